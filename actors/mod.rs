@@ -1,0 +1,21 @@
+//! The actors and the threads that host them. Nothing outside this module names actix.
+//!
+//! A call is one message to a device actor. The device runs it briefly in its handler, hands what
+//! is left to the compute threads, and whichever thread finishes it fires the done-callback. The
+//! supervisor owns the devices and is not on that path.
+
+mod arbiter;
+mod device;
+mod done;
+mod gate;
+mod handle;
+mod messages;
+mod run;
+mod spin;
+mod supervisor;
+mod system;
+
+pub use done::Ticket;
+pub use handle::{DeviceHandle, Partition};
+pub use supervisor::NewDevice;
+pub use system::{Blocking, System};

@@ -1,0 +1,88 @@
+//! The adaptive spin. Waking a parked thread costs many times what a message does, so both ends
+//! of a quick exchange stay awake for a moment. They yield between looks, which keeps the spin
+//! harmless when they share a core.
+
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::task::{Context, Poll, Wake, Waker};
+use std::time::{Duration, Instant};
+
+use futures::task::AtomicWaker;
+
+/// About two round trips between parked threads.
+const SPIN: Duration = Duration::from_micros(60);
+/// An arbiter spins only if its last wake-up came sooner than this after the work before it.
+const CLOSELY_SPACED: Duration = Duration::from_micros(250);
+/// After this many polls an arbiter returns to tokio, so that its timers fire.
+const POLLS_PER_VISIT: usize = 64;
+
+/// Looks until `ready`, for a moment at most. Returns whether it became so.
+pub fn until(ready: impl Fn() -> bool) -> bool {
+    let start = Instant::now();
+    while !ready() {
+        if start.elapsed() > SPIN {
+            return false;
+        }
+        std::thread::yield_now();
+    }
+    true
+}
+
+/// Stands between an arbiter's tasks and tokio, and absorbs the wake-ups that come during a spin.
+#[derive(Default)]
+pub struct Vigil {
+    awake: AtomicBool,
+    woken: AtomicBool,
+    parked: AtomicWaker,
+}
+
+impl Wake for Vigil {
+    fn wake(self: Arc<Self>) {
+        self.wake_by_ref();
+    }
+
+    fn wake_by_ref(self: &Arc<Self>) {
+        self.woken.store(true, SeqCst);
+        if !self.is_awake() {
+            self.parked.wake();
+        }
+    }
+}
+
+impl Vigil {
+    /// Whether the arbiter would see a message without being woken.
+    pub fn is_awake(&self) -> bool {
+        self.awake.load(SeqCst)
+    }
+
+    /// Runs an arbiter's whole set of tasks.
+    pub async fn keep(self: Arc<Self>, tasks: impl Future<Output = ()>) {
+        let (mut tasks, waker) = (pin!(tasks), Waker::from(self.clone()));
+        let mut last_work = Instant::now();
+        poll_fn(|outer| {
+            let busy = last_work.elapsed() < CLOSELY_SPACED;
+            self.awake.store(true, SeqCst);
+            for _ in 0..POLLS_PER_VISIT {
+                self.woken.store(false, SeqCst);
+                if tasks.as_mut().poll(&mut Context::from_waker(&waker)).is_ready() {
+                    self.awake.store(false, SeqCst);
+                    return Poll::Ready(());
+                }
+                last_work = Instant::now();
+                if !(busy && until(|| self.woken.load(SeqCst))) {
+                    break;
+                }
+            }
+            self.parked.register(outer.waker());
+            // Either a waker sees that the arbiter is no longer awake, or this sees its flag.
+            self.awake.store(false, SeqCst);
+            if self.woken.load(SeqCst) {
+                outer.waker().wake_by_ref();
+            }
+            Poll::Pending
+        })
+        .await;
+    }
+}

@@ -1,0 +1,186 @@
+//! Tensors as nested JSON arrays.
+//!
+//! JSON has no number for NaN or infinity, so those are the strings `"NaN"`, `"Infinity"` and
+//! `"-Infinity"`, in both directions.
+
+use std::fmt;
+
+use serde::de::{Deserializer, MapAccess, Visitor};
+use serde_json::Value;
+use tensorcast::{Code, DType, Element, Error, Outputs, Result, Tensor, TensorSpec};
+
+/// Reads an object of inputs by name, or one bare value.
+pub fn parse(bytes: &[u8]) -> Result<Vec<(Option<String>, Value)>> {
+    /// Keeps a repeated name, which a map would silently drop, for the call to refuse.
+    struct Entries;
+    impl<'de> Visitor<'de> for Entries {
+        type Value = Vec<(Option<String>, Value)>;
+
+        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+            f.write_str("an object")
+        }
+
+        fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
+            std::iter::from_fn(|| map.next_entry().transpose())
+                .map(|entry| entry.map(|(name, value)| (Some(name), value)))
+                .collect()
+        }
+    }
+
+    if bytes.starts_with(b"\xff\xfe") || bytes.starts_with(b"\xfe\xff") {
+        return Err(Error::new(Code::InvalidArgument, "the file is UTF-16; save it as UTF-8"));
+    }
+    let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+    let parsed = if text.trim_ascii_start().starts_with(b"{") {
+        let mut reader = serde_json::Deserializer::from_slice(text);
+        reader.deserialize_map(Entries).and_then(|entries| reader.end().map(|()| entries))
+    } else {
+        serde_json::from_slice(text).map(|value| vec![(None, value)])
+    };
+    parsed.map_err(|cause| {
+        Error::new(Code::InvalidArgument, format!("not .npz, .npy or valid JSON: {cause}"))
+    })
+}
+
+/// Takes the dtype from `spec` if it has one, and otherwise TensorFlow's default for the values.
+pub fn to_tensor(value: &Value, spec: Option<&TensorSpec>) -> Result<Tensor, String> {
+    let mut shape: Vec<_> =
+        std::iter::successors(value.as_array(), |items| items.first()?.as_array())
+            .map(Vec::len)
+            .collect();
+    let mut leaves = Vec::new();
+    flatten(value, &shape, &mut leaves)?;
+    if let (true, Some(dims)) = (leaves.is_empty(), spec.and_then(|spec| spec.shape().dims())) {
+        // Nesting cannot show the sizes that come after a zero.
+        shape.extend(dims.iter().skip(shape.len()).map(|dim| dim.unwrap_or(0)));
+    }
+    let dtype = spec.and_then(TensorSpec::dtype).unwrap_or_else(|| match leaves.first() {
+        Some(Value::Bool(_)) => DType::Bool,
+        Some(Value::String(_)) => DType::String,
+        Some(_) if leaves.iter().all(|leaf| leaf.is_i64()) => DType::I32,
+        _ => DType::F32,
+    });
+    let flat = match dtype {
+        DType::Bool => collect(&leaves, dtype, Value::as_bool),
+        DType::String => collect(&leaves, dtype, |leaf| leaf.as_str().map(Vec::from)),
+        DType::I8 => collect(&leaves, dtype, integer::<i8>),
+        DType::I16 => collect(&leaves, dtype, integer::<i16>),
+        DType::I32 => collect(&leaves, dtype, integer::<i32>),
+        DType::I64 => collect(&leaves, dtype, integer::<i64>),
+        DType::U8 => collect(&leaves, dtype, integer::<u8>),
+        DType::U16 => collect(&leaves, dtype, integer::<u16>),
+        DType::U32 => collect(&leaves, dtype, integer::<u32>),
+        DType::U64 => collect(&leaves, dtype, integer::<u64>),
+        _ => collect(&leaves, dtype, float),
+    };
+    flat?
+        .cast(dtype)
+        .and_then(|flat| flat.reshape(shape))
+        .map_err(|error| error.message().to_owned())
+}
+
+fn flatten<'a>(
+    value: &'a Value,
+    shape: &[usize],
+    leaves: &mut Vec<&'a Value>,
+) -> Result<(), String> {
+    match (value.as_array(), shape) {
+        (None, []) => leaves.push(value),
+        (Some(items), [len, inner @ ..]) if items.len() == *len => {
+            return items.iter().try_for_each(|item| flatten(item, inner, leaves));
+        }
+        _ => {
+            return Err(format!(
+                "its rows differ in length or depth, after element {}",
+                leaves.len()
+            ));
+        }
+    }
+    Ok(())
+}
+
+fn collect<T: Element>(
+    leaves: &[&Value],
+    dtype: DType,
+    read: impl Fn(&Value) -> Option<T>,
+) -> Result<Tensor, String> {
+    let element = |(index, leaf): (usize, &&Value)| {
+        read(leaf).ok_or_else(|| {
+            format!(
+                "element {index} is {:.40}, which is not a value of dtype {dtype}",
+                leaf.to_string()
+            )
+        })
+    };
+    leaves.iter().enumerate().map(element).collect::<Result<Vec<T>, _>>().map(Tensor::from)
+}
+
+/// `3.0` is an integer too, while a double can still tell it from its neighbours.
+fn integer<T: TryFrom<i128>>(value: &Value) -> Option<T> {
+    let number = value.as_number()?;
+    let whole = || {
+        number
+            .as_f64()
+            .filter(|float| float.fract() == 0.0 && float.abs() < 2f64.powi(53))
+            .map(|float| float as i128)
+    };
+    number.as_i128().or_else(whole)?.try_into().ok()
+}
+
+fn float(value: &Value) -> Option<f64> {
+    match value.as_str() {
+        Some(text @ ("NaN" | "Infinity" | "-Infinity")) => text.parse().ok(),
+        _ => value.as_f64(),
+    }
+}
+
+pub fn from_outputs(outputs: &Outputs) -> Result<Value> {
+    let entry = |(name, tensor): (&str, &Tensor)| {
+        let leaves = leaves(tensor).map_err(|error| {
+            Error::new(error.code(), format!("output {name:?}: {}", error.message()))
+        })?;
+        Ok((name.to_owned(), nest(&mut leaves.into_iter(), tensor.shape())))
+    };
+    outputs.iter().map(entry).collect::<Result<_>>().map(Value::Object)
+}
+
+fn leaves(tensor: &Tensor) -> Result<Vec<Value>> {
+    fn each<T: Element>(tensor: &Tensor, write: impl Fn(T) -> Value) -> Result<Vec<Value>> {
+        Ok(tensor.cast(T::DTYPE)?.as_slice::<T>()?.iter().cloned().map(write).collect())
+    }
+    let float = |value: f64| match value {
+        f64::INFINITY => "Infinity".into(),
+        f64::NEG_INFINITY => "-Infinity".into(),
+        _ if value.is_nan() => "NaN".into(),
+        _ => value.into(),
+    };
+    match tensor.dtype() {
+        DType::Bool => each::<bool>(tensor, Value::from),
+        DType::U64 => each::<u64>(tensor, Value::from),
+        DType::F64 => each(tensor, float),
+        // By way of its shortest spelling, so that 0.1 is not written as 0.10000000149011612.
+        dtype if dtype.is_float() => {
+            each(tensor, |value: f32| float(value.to_string().parse().unwrap_or(value.into())))
+        }
+        DType::String => {
+            let text = tensor
+                .as_slice::<Vec<u8>>()?
+                .iter()
+                .map(|bytes| str::from_utf8(bytes).map(Value::from));
+            text.collect::<Result<_, _>>().map_err(|_| {
+                Error::new(
+                    Code::InvalidArgument,
+                    "JSON cannot hold bytes that are not UTF-8; use .npz",
+                )
+            })
+        }
+        _ => each::<i64>(tensor, Value::from),
+    }
+}
+
+fn nest(leaves: &mut impl Iterator<Item = Value>, shape: &[usize]) -> Value {
+    match shape {
+        [] => leaves.next().unwrap_or_default(),
+        [len, inner @ ..] => (0..*len).map(|_| nest(leaves, inner)).collect(),
+    }
+}

@@ -1,0 +1,83 @@
+//! The `tensorcast` command. It uses the library's public API and nothing else.
+
+mod bench;
+mod devices;
+mod files;
+mod inspect;
+mod json;
+mod options;
+mod run;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+use std::time::Instant;
+
+use clap::{ArgAction, Parser, Subcommand};
+use tensorcast::{Code, Error, Result};
+use tracing::Level;
+use tracing_subscriber::fmt::format::FmtSpan;
+
+/// Runs TensorFlow SavedModels and frozen graphs, without TensorFlow.
+#[derive(Parser)]
+#[command(name = "tensorcast", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// Log spans and events to stderr; twice for more
+    #[arg(short, long, global = true, action = ArgAction::Count)]
+    verbose: u8,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Call a model once, and print or save its results
+    Run(run::Run),
+    /// Show a model's signatures and variables, and every op in it that is not supported
+    Inspect(inspect::Inspect),
+    /// List the devices
+    Devices(devices::Devices),
+    /// Measure a model's throughput and latency
+    Bench(bench::Bench),
+}
+
+fn main() -> ExitCode {
+    let started = Instant::now();
+    let Cli { command, verbose } = Cli::parse();
+    if verbose > 0 {
+        let level = if verbose == 1 { Level::INFO } else { Level::TRACE };
+        tracing_subscriber::fmt()
+            .with_max_level(level)
+            .with_span_events(FmtSpan::CLOSE)
+            .with_writer(io::stderr)
+            .init();
+    }
+    let work = async {
+        match command {
+            Command::Run(run) => run.execute().await,
+            Command::Inspect(inspect) => inspect.execute().await,
+            Command::Devices(devices) => devices.execute().await,
+            Command::Bench(bench) => bench.execute(started).await,
+        }
+    };
+    let tokio = tokio::runtime::Builder::new_multi_thread().enable_time().build();
+    let tokio = tokio.map_err(|cause| {
+        Error::new(Code::ResourceExhausted, format!("cannot start threads: {cause}"))
+    });
+    match tokio.and_then(|tokio| tokio.block_on(work)).and_then(|report| print(&report)) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn print(report: &str) -> Result<()> {
+    match io::stdout().write_all(report.as_bytes()) {
+        // A reader such as `head` may stop early.
+        Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => {
+            Err(Error::new(Code::Unknown, format!("cannot write the results: {cause}")))
+        }
+        _ => Ok(()),
+    }
+}

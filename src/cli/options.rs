@@ -1,0 +1,111 @@
+//! The flags that several commands share.
+
+use std::num::NonZero;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::Args;
+use tensorcast::{Call, Function, Load, Result, Runtime, Tensor, TensorSpec};
+
+use crate::files;
+
+#[derive(Args)]
+#[command(next_help_heading = "Runtime")]
+pub struct RuntimeOptions {
+    /// CPU devices
+    #[arg(long, value_name = "N", default_value = "1")]
+    cpus: NonZero<usize>,
+    /// Compute threads in all [default: the cores available]
+    #[arg(long, value_name = "N")]
+    threads: Option<NonZero<usize>>,
+}
+
+impl RuntimeOptions {
+    pub async fn start(&self) -> Result<Runtime> {
+        let builder = Runtime::builder().cpus(self.cpus.get());
+        self.threads
+            .iter()
+            .fold(builder, |builder, threads| builder.threads(threads.get()))
+            .start()
+            .await
+    }
+}
+
+#[derive(Args)]
+pub struct ModelOptions {
+    /// A SavedModel folder, its saved_model.pb, a folder of numbered versions, or a GraphDef
+    model: PathBuf,
+    /// The tags of the graph to use [default: serve, or those of the only graph]
+    #[arg(long, value_name = "A,B", value_delimiter = ',')]
+    tags: Option<Vec<String>>,
+}
+
+impl ModelOptions {
+    pub fn load<'a>(&self, runtime: &'a Runtime) -> Load<'a> {
+        self.tags.iter().fold(runtime.load(&self.model), |load, tags| load.tags(tags))
+    }
+}
+
+#[derive(Args)]
+pub struct CallOptions {
+    #[command(flatten)]
+    model: ModelOptions,
+    /// The signature to call [default: serving_default, or the only one]
+    #[arg(long, value_name = "NAME")]
+    signature: Option<String>,
+    /// Compute these tensors of the graph instead; the inputs then name the tensors that they feed
+    #[arg(long, value_name = "A,B", value_delimiter = ',', conflicts_with = "signature")]
+    fetch: Option<Vec<String>>,
+    /// The inputs, as .npz, .npy or JSON
+    #[arg(long, value_name = "FILE")]
+    inputs: Option<PathBuf>,
+    /// Fail a call that takes longer than this, such as 100ms
+    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    timeout: Option<Duration>,
+}
+
+/// A function with its inputs, to call any number of times.
+pub struct Request {
+    function: Function,
+    inputs: Vec<(String, Tensor)>,
+    timeout: Option<Duration>,
+}
+
+impl Request {
+    pub fn call(&self) -> Call {
+        let call =
+            self.function.call(self.inputs.iter().map(|(name, tensor)| (name, tensor.clone())));
+        self.timeout.into_iter().fold(call, Call::timeout)
+    }
+}
+
+impl CallOptions {
+    pub async fn prepare(&self, runtime: &Runtime) -> Result<Request> {
+        let inputs =
+            self.inputs.as_deref().map(files::Inputs::read).transpose()?.unwrap_or_default();
+        let load = self.model.load(runtime);
+        let function = match (&self.signature, &self.fetch) {
+            (Some(name), _) => load.signatures([name]).await?.signature(name)?,
+            (None, None) => load.await?.default_signature()?,
+            (None, Some(fetches)) => {
+                let model = load.no_signatures().await?;
+                // An input without a name can only be for a frozen graph's placeholder.
+                let placeholders = model
+                    .info()
+                    .signatures()
+                    .iter()
+                    .take(1)
+                    .flat_map(|whole| whole.inputs())
+                    .map(TensorSpec::name);
+                model
+                    .subgraph(inputs.names().unwrap_or_else(|| placeholders.collect()), fetches)
+                    .await?
+            }
+        };
+        Ok(Request {
+            inputs: inputs.into_tensors(function.info().inputs())?,
+            function,
+            timeout: self.timeout,
+        })
+    }
+}

@@ -1,0 +1,222 @@
+//! Folds the ops around a matrix product or convolution into its kernel.
+
+use std::collections::HashMap;
+
+use crate::error::Result;
+use crate::graph::{Graph, Node, NodeId, Port};
+use crate::kernels::{Activation, Affine, Context, Fusion, Kernel, Product, Setup, Variables};
+use crate::tensor::Tensor;
+
+/// Rewrites `graph` and returns the kernels of its fused nodes. Their ops become descriptions,
+/// such as `Conv2D+BiasAdd+Relu`. No `Identity` is left.
+pub fn fuse(
+    cx: &Context,
+    graph: &mut Graph,
+    share: &mut dyn FnMut(Tensor) -> Tensor,
+) -> Result<HashMap<NodeId, Kernel>> {
+    bypass_identities(graph);
+    let mut fuser = Fuser {
+        readers: readers(graph),
+        graph,
+        kernels: HashMap::new(),
+        variables: Variables::default(),
+    };
+    // Latest first: where two products meet in a sum, the later one takes it.
+    for id in (0..fuser.graph.nodes.len()).rev() {
+        fuser.fuse_product(cx, id, share)?;
+    }
+    let kernels = fuser.kernels;
+    bypass_identities(graph);
+    Ok(kernels)
+}
+
+fn remove(graph: &mut Graph, id: NodeId) -> Node {
+    std::mem::replace(&mut graph.nodes[id], Node::join("", Vec::new()))
+}
+
+/// Steps run in the graph's order, so the control edges that identities carry are kept anyway.
+fn bypass_identities(graph: &mut Graph) {
+    for id in 0..graph.nodes.len() {
+        graph.nodes[id].inputs =
+            graph.nodes[id].inputs.iter().map(|&port| graph.source(port)).collect();
+    }
+    graph.results = graph.results.iter().map(|&port| graph.source(port)).collect();
+    for id in 0..graph.nodes.len() {
+        if graph.nodes[id].op == "Identity" {
+            remove(graph, id);
+        }
+    }
+}
+
+/// How many inputs and results read some output of a node, and the last node that does.
+#[derive(Clone, Copy, Default)]
+struct Readers {
+    count: usize,
+    last: Option<NodeId>,
+    /// Whether any of them reads an output other than the first.
+    beyond_first: bool,
+}
+
+fn readers(graph: &Graph) -> Vec<Readers> {
+    let mut readers = vec![Readers::default(); graph.nodes.len()];
+    let inputs = graph
+        .nodes
+        .iter()
+        .enumerate()
+        .flat_map(|(id, node)| node.inputs.iter().map(move |port| (port, Some(id))));
+    for (port, last) in inputs.chain(graph.results.iter().map(|port| (port, None))) {
+        let Readers { count, beyond_first, .. } = readers[port.node];
+        readers[port.node] =
+            Readers { count: count + 1, last, beyond_first: beyond_first || port.index > 0 };
+    }
+    readers
+}
+
+struct Fuser<'a> {
+    graph: &'a mut Graph,
+    readers: Vec<Readers>,
+    kernels: HashMap<NodeId, Kernel>,
+    variables: Variables,
+}
+
+/// The nodes that a product can absorb.
+#[derive(Default)]
+struct Chain {
+    fusion: Fusion,
+    /// Each with the input through which the product's value reaches it.
+    absorbed: Vec<(NodeId, Port)>,
+    /// The node that adds the residual, and the residual.
+    sum: Option<(NodeId, Port)>,
+}
+
+impl Fuser<'_> {
+    fn fuse_product(
+        &mut self,
+        cx: &Context,
+        id: NodeId,
+        share: &mut dyn FnMut(Tensor) -> Tensor,
+    ) -> Result<()> {
+        let node = &self.graph.nodes[id];
+        let Some(&source) = node.inputs.get(Product::WEIGHTS) else { return Ok(()) };
+        let Some(weights) = self.graph.constant(source).cloned() else { return Ok(()) };
+        let Some(mut product) = Product::parse(&Setup::new(node, &self.variables), &weights) else {
+            return Ok(());
+        };
+        let chain =
+            if product.has_channels_last() { self.chain(id, &product) } else { Chain::default() };
+
+        let mut node = remove(self.graph, id);
+        let pad = node.inputs[0].node;
+        if let ("Pad", &[image, paddings], 1) = (
+            self.graph.nodes[pad].op.as_str(),
+            &self.graph.nodes[pad].inputs[..],
+            self.readers[pad].count,
+        ) && self
+            .graph
+            .constant(paddings)
+            .is_some_and(|paddings| product.absorb_padding(paddings))
+        {
+            node.inputs[0] = image;
+            remove(self.graph, pad);
+        }
+        // The unpacked weights are freed as soon as their last reader has packed them.
+        node.inputs[Product::WEIGHTS] = node.inputs[0];
+        self.readers[source.node].count -= 1;
+        if self.readers[source.node].count == 0 {
+            remove(self.graph, source.node);
+        }
+
+        // A residual exists only by the time of its sum, so the kernel then runs there.
+        let home = chain.sum.map_or(id, |(sum, _)| sum);
+        node.inputs.extend(chain.sum.map(|(_, residual)| residual));
+        for &(absorbed, input) in &chain.absorbed {
+            node.op = format!("{}+{}", node.op, remove(self.graph, absorbed).op);
+            if absorbed > home {
+                self.graph.nodes[absorbed] = Node::new("", "Identity", &[input]);
+            }
+        }
+        let kernel = product
+            .fuse(cx, weights, chain.fusion, share)
+            .map_err(|error| error.within(node.describe()))?;
+        self.kernels.insert(home, kernel);
+        self.graph.nodes[home] = node;
+        Ok(())
+    }
+
+    /// The one node that reads `id`, and which of its inputs does.
+    fn sole_reader(&self, id: NodeId) -> Option<(NodeId, usize)> {
+        let reader = self.readers[id]
+            .last
+            .filter(|reader| self.readers[id].count == 1 && !self.kernels.contains_key(reader))?;
+        Some((
+            reader,
+            self.graph.nodes[reader].inputs.iter().position(|&port| port == Port::first(id))?,
+        ))
+    }
+
+    fn chain(&self, mut current: NodeId, product: &Product) -> Chain {
+        let (mut chain, mut rank, mut reshaped) = (Chain::default(), product.rank, false);
+        while let Some((id, operand)) = self.sole_reader(current) {
+            let node = &self.graph.nodes[id];
+            let input = Port::first(std::mem::replace(&mut current, id));
+            if let Some(new_rank) =
+                self.rank_after_reshape(node, rank, product.channels).filter(|_| operand == 0)
+            {
+                (rank, reshaped) = (new_rank, true);
+                continue;
+            }
+            let constants: Vec<_> =
+                node.inputs.iter().map(|&port| self.graph.constant(port)).collect();
+            let affine = Affine::of(
+                &Setup::new(node, &self.variables),
+                operand,
+                &constants,
+                product.channels,
+                rank,
+            );
+            // Batch norm's other outputs are not computed, so nothing may read them.
+            let reads_first_only = !self.readers[id].beyond_first;
+            if let Some(affine) = affine
+                .and_then(|next| chain.fusion.affine.then(&next))
+                .filter(|_| chain.sum.is_none() && reads_first_only)
+            {
+                chain.fusion.affine = affine;
+            } else if matches!(node.op.as_str(), "Add" | "AddV2")
+                && chain.sum.is_none()
+                && !reshaped
+            {
+                (chain.fusion.residual, chain.sum) = (true, Some((id, node.inputs[1 - operand])));
+            } else if let Some(activation) = Activation::of(node) {
+                chain.fusion.activation = Some(activation);
+                chain.absorbed.push((id, input));
+                break;
+            } else {
+                break;
+            }
+            chain.absorbed.push((id, input));
+        }
+        chain
+    }
+
+    /// If the node only reshapes its input and keeps the last axis, the least rank of its result.
+    fn rank_after_reshape(&self, node: &Node, rank: usize, channels: usize) -> Option<usize> {
+        match (node.op.as_str(), &node.inputs[..]) {
+            ("Squeeze", _) if channels > 1 => {
+                let axes: Vec<i64> = node.attrs.get("squeeze_dims").ok()?;
+                Some(if axes.is_empty() { 1 } else { rank.saturating_sub(axes.len()).max(1) })
+            }
+            ("Reshape", &[_, shape]) => {
+                let maker = &self.graph.nodes[shape.node];
+                let (last_part, rank) = match (maker.op.as_str(), &maker.inputs[..]) {
+                    ("Pack", [.., last]) => (*last, maker.inputs.len()),
+                    ("ConcatV2", [.., last, _axis]) => (*last, 1),
+                    _ => (shape, self.graph.constant(shape)?.len()),
+                };
+                (self.graph.constant(last_part)?.integers().ok()?.last()
+                    == Some(&(channels as i64)))
+                .then_some(rank)
+            }
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,255 @@
+//! Turns a graph into steps over numbered slots. Loops and branches become jumps.
+//!
+//! This is also the memory plan: each value's last reader is marked, so that it can overwrite the
+//! value in place, and after it the buffer goes back to the arena and the slot to the next value.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::Machine;
+use super::execute::{Action, CpuProgram, Step};
+use super::fuse::fuse;
+use super::weights::Lease;
+use crate::error::Result;
+use crate::graph::{Flow, Graph, Node, Port};
+use crate::kernels::{Context, Operand, Variables};
+use crate::tensor::Arena;
+
+pub fn lower(
+    machine: &Arc<Machine>,
+    graph: Graph,
+    variables: Arc<Variables>,
+) -> Result<CpuProgram> {
+    machine.weights.sweep();
+    let mut lowering = Lowering {
+        machine,
+        variables: &variables,
+        lease: Lease::default(),
+        steps: Vec::new(),
+        slots: Slots::default(),
+    };
+    // The arguments arrive in the first slots.
+    let arguments = lowering.slots.take(graph.parameters.len());
+    let results =
+        lowering.graph(graph, arguments.into_iter().map(Operand::LastUse).collect())?.operands;
+    let Lowering { steps, slots, lease, .. } = lowering;
+    Ok(CpuProgram::new(machine.clone(), steps, slots.count, results, (variables, lease)))
+}
+
+#[derive(Default)]
+struct Slots {
+    count: usize,
+    free: Vec<usize>,
+    /// Slots that a loop or branch in progress will write or read again.
+    reserved: Vec<usize>,
+}
+
+impl Slots {
+    fn take(&mut self, count: usize) -> Vec<usize> {
+        let mut next = || {
+            self.free.pop().unwrap_or_else(|| {
+                self.count += 1;
+                self.count - 1
+            })
+        };
+        (0..count).map(|_| next()).collect()
+    }
+
+    fn give_back(&mut self, slots: &[usize]) {
+        self.free.extend(slots.iter().filter(|slot| !self.reserved.contains(slot)));
+    }
+}
+
+/// The values of one graph. [`Operand::LastUse`] marks those that it owns.
+struct Values {
+    operands: HashMap<Port, Operand>,
+    reads_left: HashMap<Port, usize>,
+}
+
+/// One step's inputs, and the slots that are dead after it.
+#[derive(Default)]
+struct Reads {
+    operands: Vec<Operand>,
+    dying: Vec<usize>,
+}
+
+impl Values {
+    fn of(graph: &Graph) -> Self {
+        let mut reads_left = HashMap::new();
+        for &port in graph.nodes.iter().flat_map(|node| &node.inputs).chain(&graph.results) {
+            *reads_left.entry(port).or_default() += 1;
+        }
+        Self { operands: HashMap::new(), reads_left }
+    }
+
+    /// Records a value. Returns its slot if it is owned and nothing will read it.
+    fn define(&mut self, port: Port, operand: Operand) -> Option<usize> {
+        match (self.reads_left.contains_key(&port), &operand) {
+            (false, Operand::LastUse(slot)) => Some(*slot),
+            _ => self.operands.insert(port, operand).and(None),
+        }
+    }
+
+    fn read(&mut self, ports: &[Port]) -> Reads {
+        // A value that this step reads twice is not moved, even on its last use.
+        let only_read: Vec<bool> = ports.iter().map(|port| self.reads_left[port] == 1).collect();
+        let mut reads = Reads::default();
+        for (port, only_read) in ports.iter().zip(only_read) {
+            let left = self.reads_left.entry(*port).and_modify(|left| *left -= 1).or_default();
+            reads.operands.push(match self.operands[port] {
+                Operand::LastUse(slot) => {
+                    reads.dying.extend((*left == 0).then_some(slot));
+                    if only_read { Operand::LastUse(slot) } else { Operand::Slot(slot) }
+                }
+                ref borrowed => borrowed.clone(),
+            });
+        }
+        reads
+    }
+}
+
+struct Lowering<'a> {
+    machine: &'a Machine,
+    variables: &'a Variables,
+    lease: Lease,
+    steps: Vec<Step>,
+    slots: Slots,
+}
+
+impl Lowering<'_> {
+    /// Emits a graph and returns the reads of its results.
+    fn graph(&mut self, mut graph: Graph, arguments: Vec<Operand>) -> Result<Reads> {
+        let Machine { ops, simd, pool, weights } = self.machine;
+        let mut fused =
+            fuse(&Context::new(*simd, pool, &mut Arena::default()), &mut graph, &mut |packed| {
+                weights.share(packed, &mut self.lease)
+            })?;
+        let mut values = Values::of(&graph);
+        let unread = graph
+            .parameters
+            .iter()
+            .zip(arguments)
+            .filter_map(|(&node, operand)| values.define(Port::first(node), operand));
+        let unread = unread.collect();
+        self.release(unread);
+
+        for (id, mut node) in graph.nodes.into_iter().enumerate() {
+            if let Some(value) = node.value() {
+                values.define(
+                    Port::first(id),
+                    Operand::Constant(weights.share(value.clone(), &mut self.lease)),
+                );
+                continue;
+            }
+            if matches!(node.op.as_str(), "NoOp" | Node::PARAMETER) {
+                continue;
+            }
+            let (reads, outputs) = (values.read(&node.inputs), self.slots.take(node.outputs));
+            let define =
+                |(index, &slot)| values.define(Port { node: id, index }, Operand::LastUse(slot));
+            let unread: Vec<_> = outputs.iter().enumerate().filter_map(define).collect();
+            let bodies = std::mem::take(&mut node.bodies);
+            match Flow::of(&node.op) {
+                Some(Flow::While) => self.repeat(&node, bodies, reads, &outputs)?,
+                Some(flow) => self.branch(&node, flow, bodies, reads, &outputs)?,
+                None => {
+                    let kernel =
+                        fused.remove(&id).map_or_else(|| ops.build(&node, self.variables), Ok);
+                    let kernel = kernel.map_err(|error| error.within(node.describe()))?;
+                    self.push(Action::Call(kernel), reads, outputs, node.describe());
+                }
+            }
+            self.release(unread);
+        }
+        Ok(values.read(&graph.results))
+    }
+
+    fn push(&mut self, action: Action, reads: Reads, outputs: Vec<usize>, about: String) -> usize {
+        self.slots.give_back(&reads.dying);
+        let (inputs, outputs, dying) =
+            (reads.operands.into(), outputs[..].into(), reads.dying[..].into());
+        self.steps.push(Step { action, inputs, outputs, dying, about: about.into() });
+        self.steps.len() - 1
+    }
+
+    fn assign(&mut self, reads: Reads, outputs: Vec<usize>) {
+        if !outputs.is_empty() || !reads.dying.is_empty() {
+            self.push(Action::Assign, reads, outputs, String::new());
+        }
+    }
+
+    fn release(&mut self, dying: Vec<usize>) {
+        self.assign(Reads { operands: Vec::new(), dying }, Vec::new());
+    }
+
+    /// Emits a jump whose target is filled in later.
+    fn jump(&mut self, reads: Reads, about: &Node) -> usize {
+        self.push(Action::Jump(0), reads, Vec::new(), about.describe())
+    }
+
+    /// The loop's variables live in its output slots throughout.
+    fn repeat(
+        &mut self,
+        node: &Node,
+        bodies: Vec<Graph>,
+        initial: Reads,
+        variables: &[usize],
+    ) -> Result<()> {
+        let [condition, mut body] =
+            <[Graph; 2]>::try_from(bodies).expect("a loop has a condition and a body");
+        self.assign(initial, variables.to_vec());
+        let reserved = self.slots.reserved.len();
+        self.slots.reserved.extend(variables);
+
+        let top = self.steps.len();
+        let verdict =
+            self.graph(condition, variables.iter().copied().map(Operand::Slot).collect())?;
+        let test = self.jump(verdict, node);
+        // What the body passes through unchanged, it only borrows.
+        let changing: Vec<bool> =
+            (0..variables.len()).map(|index| !body.passes_through(index)).collect();
+        let lend =
+            |(&slot, &changes)| if changes { Operand::LastUse(slot) } else { Operand::Slot(slot) };
+        let changed = (0..variables.len()).filter(|&index| changing[index]);
+        body.results = changed.clone().map(|index| body.results[index]).collect();
+        let next = self.graph(body, variables.iter().zip(&changing).map(lend).collect())?;
+        self.assign(next, changed.map(|index| variables[index]).collect());
+        self.push(Action::Jump(top), Reads::default(), Vec::new(), String::new());
+        self.steps[test].action = Action::JumpUnless(self.steps.len());
+        self.slots.reserved.truncate(reserved);
+        Ok(())
+    }
+
+    fn branch(
+        &mut self,
+        node: &Node,
+        flow: Flow,
+        bodies: Vec<Graph>,
+        mut reads: Reads,
+        outputs: &[usize],
+    ) -> Result<()> {
+        // Each branch gets the same arguments, and frees those that it owns.
+        let reserved = self.slots.reserved.len();
+        self.slots.reserved.extend(&reads.dying);
+        let test =
+            self.jump(Reads { operands: vec![reads.operands.remove(0)], dying: Vec::new() }, node);
+        let (mut starts, mut exits) = (Vec::new(), Vec::new());
+        for body in bodies {
+            starts.push(self.steps.len());
+            let results = self.graph(body, reads.operands.clone())?;
+            self.assign(results, outputs.to_vec());
+            exits.push(self.jump(Reads::default(), node));
+        }
+        self.steps[test].action = if flow == Flow::If {
+            Action::JumpUnless(starts[1])
+        } else {
+            Action::Switch(starts.into())
+        };
+        for exit in exits {
+            self.steps[exit].action = Action::Jump(self.steps.len());
+        }
+        self.slots.reserved.truncate(reserved);
+        self.release(reads.dying);
+        Ok(())
+    }
+}

@@ -1,0 +1,101 @@
+//! Dtypes, shapes and constants, from their protobuf forms.
+
+use crate::error::{Result, bail, ensure, error};
+use crate::proto::{TensorProto, TensorShapeProto};
+use crate::tensor::{DType, Element, PartialShape, Tensor, element_count};
+
+/// A reference to a TF1 variable has its dtype's number plus this.
+const REFERENCE: i32 = 100;
+
+fn known_dtype(number: i32) -> Result<DType, &'static str> {
+    Ok(match number % REFERENCE {
+        1 => DType::F32,
+        2 => DType::F64,
+        3 => DType::I32,
+        4 => DType::U8,
+        5 => DType::I16,
+        6 => DType::I8,
+        7 => DType::String,
+        9 => DType::I64,
+        10 => DType::Bool,
+        14 => DType::BF16,
+        17 => DType::U16,
+        19 => DType::F16,
+        20 => DType::Resource,
+        21 => DType::Variant,
+        22 => DType::U32,
+        23 => DType::U64,
+        8 => return Err("complex64"),
+        18 => return Err("complex128"),
+        11 => return Err("qint8"),
+        12 => return Err("quint8"),
+        13 => return Err("qint32"),
+        15 => return Err("qint16"),
+        16 => return Err("quint16"),
+        24..=28 => return Err("float8"),
+        29 => return Err("int4"),
+        30 => return Err("uint4"),
+        _ => return Err("unknown"),
+    })
+}
+
+/// The name of any of TensorFlow's `DataType`s, supported or not.
+pub fn dtype_name(number: i32) -> String {
+    known_dtype(number).map_or_else(str::to_owned, |dtype| dtype.to_string())
+}
+
+pub fn decode_dtype(number: i32) -> Result<DType> {
+    known_dtype(number).map_err(|name| error!(Unimplemented, "dtype {name} is not supported"))
+}
+
+/// An absent shape is an unknown one.
+pub fn decode_shape(proto: Option<&TensorShapeProto>) -> PartialShape {
+    match proto {
+        Some(proto) if !proto.unknown_rank => {
+            PartialShape::from_sizes(proto.dim.iter().map(|dim| dim.size))
+        }
+        _ => PartialShape::default(),
+    }
+}
+
+pub fn decode_tensor(proto: &TensorProto) -> Result<Tensor> {
+    let dtype = decode_dtype(proto.dtype)?;
+    let declared =
+        decode_shape(Some(proto.tensor_shape.as_ref().unwrap_or(&TensorShapeProto::default())));
+    let Some(shape) = declared.known() else {
+        bail!(InvalidArgument, "a constant has the incomplete shape {declared}")
+    };
+    let content = &proto.tensor_content;
+    if !content.is_empty() {
+        let Some(size) = dtype.size() else {
+            bail!(Unimplemented, "{dtype} constants in packed form are not supported")
+        };
+        let whole = element_count(&shape)? * size == content.len();
+        ensure!(whole, "a {dtype} constant of shape {shape:?} has {} bytes", content.len());
+        return Tensor::read_raw(dtype, &shape, &mut &content[..]);
+    }
+
+    let mut tensor = Tensor::zeros(dtype, &shape)?;
+    match dtype {
+        DType::F32 => fill(&mut tensor, &proto.float_val, f32::clone),
+        DType::F64 => fill(&mut tensor, &proto.double_val, f64::clone),
+        DType::F16 | DType::BF16 => fill(&mut tensor, &proto.half_val, |&bits| bits as u16),
+        DType::I8 | DType::U8 => fill(&mut tensor, &proto.int_val, |&value| value as u8),
+        DType::I16 | DType::U16 => fill(&mut tensor, &proto.int_val, |&value| value as u16),
+        DType::I32 => fill(&mut tensor, &proto.int_val, i32::clone),
+        DType::U32 => fill(&mut tensor, &proto.uint32_val, u32::clone),
+        DType::I64 => fill(&mut tensor, &proto.int64_val, i64::clone),
+        DType::U64 => fill(&mut tensor, &proto.uint64_val, u64::clone),
+        DType::Bool => fill(&mut tensor, &proto.bool_val, bool::clone),
+        _ => fill(&mut tensor, &proto.string_val, Vec::clone),
+    }
+    Ok(tensor)
+}
+
+/// A short list repeats its last value, and an empty one leaves zeros.
+fn fill<V, T: Element>(tensor: &mut Tensor, values: &[V], convert: impl Fn(&V) -> T) {
+    let repeated = values.iter().chain(values.last().into_iter().cycle());
+    for (element, value) in tensor.words_mut().iter_mut().zip(repeated) {
+        *element = convert(value);
+    }
+}

@@ -1,0 +1,37 @@
+//! Removal of the nodes that nothing needs.
+
+use super::Graph;
+
+impl Graph {
+    /// Keeps the parameters, results, targets and effects, and all that those depend on.
+    pub fn prune(&mut self) {
+        let mut live: Vec<bool> = self.nodes.iter().map(|node| node.has_effects).collect();
+        let results = self.results.iter().map(|port| &port.node);
+        for &root in self.parameters.iter().chain(&self.targets).chain(results) {
+            live[root] = true;
+        }
+        for (id, node) in self.nodes.iter().enumerate().rev() {
+            if live[id] {
+                for &needed in node.inputs.iter().map(|port| &port.node).chain(&node.after) {
+                    live[needed] = true;
+                }
+            }
+        }
+
+        let mut kept = 0;
+        let mut new_ids = Vec::with_capacity(live.len());
+        self.nodes.retain(|_| {
+            let keep = live[new_ids.len()];
+            new_ids.push(kept);
+            kept += usize::from(keep);
+            keep
+        });
+        let edges = self.nodes.iter_mut().flat_map(|node| {
+            node.inputs.iter_mut().map(|port| &mut port.node).chain(&mut node.after)
+        });
+        let results = self.results.iter_mut().map(|port| &mut port.node);
+        for id in edges.chain(results).chain(&mut self.parameters).chain(&mut self.targets) {
+            *id = new_ids[*id];
+        }
+    }
+}

@@ -1,0 +1,95 @@
+//! Ops that make a tensor from a description of it.
+
+use super::strided::strided;
+use crate::error::{Result, bail, ensure};
+use crate::kernels::base::{
+    Args, Context, Kernel, Number, Registry, Setup, kernel, resolve_axis, same_dtype, size, sizes,
+    with_wide,
+};
+use crate::tensor::{DType, Shape, Tensor, with_word};
+
+pub fn register(ops: &mut Registry) {
+    ops.add("Const", 0, |setup| {
+        let value = setup.get::<&Tensor>("value")?.clone();
+        kernel(move |_, _| Ok(value.clone()))
+    });
+    ops.add_plain("Fill", 2, |args, cx| filled(cx, &sizes(&args[0])?, &args[1]));
+    ops.add_plain("ZerosLike", 1, |args, cx| {
+        filled(cx, args[0].shape(), &Tensor::zeros(args[0].dtype(), [])?)
+    });
+    ops.add_plain("OnesLike", 1, |args, cx| {
+        filled(cx, args[0].shape(), &cx.cast(Tensor::scalar(1), args[0].dtype())?)
+    });
+    ops.add_plain("Range", 3, range);
+    ops.add("OneHot", 4, one_hot);
+}
+
+pub fn filled(cx: &Context, shape: &[usize], value: &Tensor) -> Result<Tensor> {
+    ensure!(value.len() == 1, "the value to fill with must be a scalar");
+    strided(cx, value, 0, shape, &vec![0; shape.len()])
+}
+
+fn range(args: &mut Args, cx: &Context) -> Result<Tensor> {
+    fn typed<T: Number>(
+        cx: &Context,
+        len: usize,
+        start: &Tensor,
+        delta: &Tensor,
+        index: fn(usize) -> T,
+    ) -> Result<Tensor> {
+        let (start, delta) = (start.words::<T>()[0], delta.words::<T>()[0]);
+        cx.collect(&[len], (0..).map(|step| start.plus(index(step).times(delta))))
+    }
+    ensure!(
+        args.iter().all(|x| x.len() == 1 && x.dtype() == args[0].dtype()),
+        "expected three scalars of one dtype"
+    );
+    let [start, limit, delta] = [cx.widen(&args[0])?, cx.widen(&args[1])?, cx.widen(&args[2])?];
+    macro_rules! steps {
+        ($type:ty, |$span:ident, $delta:ident| $count:expr, $convert:expr) => {{
+            let [start, limit, $delta] =
+                [&start, &limit, &delta].map(|x| $convert(x.words::<$type>()[0]));
+            let ($span, zero) = (limit - start, Default::default());
+            let approaches = ($delta > zero && $span >= zero) || ($delta < zero && $span <= zero);
+            ensure!(approaches, "steps of {} never lead from {start} to {limit}", $delta);
+            $count
+        }};
+    }
+    let whole_steps =
+        |span: i128, delta: i128| span.unsigned_abs().div_ceil(delta.unsigned_abs()) as usize;
+    let len = match start.dtype() {
+        DType::F32 => steps!(f32, |span, delta| (span / delta).ceil() as usize, f32::from),
+        DType::F64 => steps!(f64, |span, delta| (span / delta).ceil() as usize, f64::from),
+        DType::I32 => steps!(i32, |span, delta| whole_steps(span, delta), i128::from),
+        DType::I64 => steps!(i64, |span, delta| whole_steps(span, delta), i128::from),
+        DType::U64 => steps!(u64, |span, delta| whole_steps(span, delta), i128::from),
+        _ => bail!(InvalidArgument, "expected numbers"),
+    };
+    let values =
+        with_wide!(start.dtype(), T => typed::<T>(cx, len, &start, &delta, |step| step as T))?;
+    cx.cast(values, args[0].dtype())
+}
+
+fn one_hot(setup: &Setup) -> Result<Kernel> {
+    let axis = setup.get_or("axis", -1)?;
+    kernel(move |args, cx| {
+        let (indices, depth, on, off) =
+            (cx.cast(args[0].clone(), DType::I64)?, size(&args[1])?, &args[2], &args[3]);
+        same_dtype(on, off)?;
+        ensure!(on.len() == 1, "the on value must be a scalar");
+        let axis = resolve_axis(axis, indices.rank() + 1)?;
+        let inner: usize = indices.shape()[axis..].iter().product();
+        let mut shape = Shape::from_slice(indices.shape());
+        shape.insert(axis, depth);
+        let mut out = cx.allocate(on.dtype(), &shape)?;
+        ensure!(off.len() == 1, "the off value must be a scalar");
+        with_word!(on.dtype(), T => {
+            let out = out.words_mut::<T>();
+            out.fill(off.words::<T>()[0].to_owned());
+            for (at, &index) in indices.words::<i64>().iter().enumerate().filter(|(_, index)| (0..depth as i64).contains(index)) {
+                out[(at / inner * depth + index as usize) * inner + at % inner].clone_from(&on.words()[0]);
+            }
+        });
+        Ok(out)
+    })
+}

@@ -1,0 +1,84 @@
+//! Ops that join tensors.
+
+use smallvec::SmallVec;
+
+use crate::error::{Result, ensure};
+use crate::kernels::base::{ANY, Context, Registry, kernel, resolve_axis, same_dtype};
+use crate::tensor::{Element, Shape, Tensor, with_word};
+
+type Parts<'a> = SmallVec<[&'a Tensor; 8]>;
+
+pub fn register(ops: &mut Registry) {
+    ops.add_plain("ConcatV2", 2..=ANY, |args, cx| {
+        let count = args.len() - 1;
+        concat(cx, &args.iter().take(count).collect::<Parts>(), args[count].integer()?)
+    });
+    ops.add_plain("Concat", 2..=ANY, |args, cx| {
+        concat(cx, &args.iter().skip(1).collect::<Parts>(), args[0].integer()?)
+    });
+    ops.add("Pack", 1..=ANY, |setup| {
+        let axis = setup.get_or("axis", 0)?;
+        kernel(move |args, cx| stack(cx, &args.iter().collect::<Parts>(), axis))
+    });
+}
+
+fn concat(cx: &Context, parts: &[&Tensor], axis: i64) -> Result<Tensor> {
+    let first = parts[0].shape();
+    let axis = resolve_axis(axis, first.len())?;
+    let mut shape = Shape::from_slice(first);
+    for part in &parts[1..] {
+        let fits = part.rank() == first.len()
+            && (0..first.len()).all(|at| at == axis || part.shape()[at] == first[at]);
+        ensure!(fits, "shapes {first:?} and {:?} differ off axis {axis}", part.shape());
+        shape[axis] = shape[axis].saturating_add(part.shape()[axis]);
+    }
+    interleave(cx, parts, &shape, axis)
+}
+
+/// Joins one or more tensors of one shape along a new axis.
+pub fn stack(cx: &Context, parts: &[&Tensor], axis: i64) -> Result<Tensor> {
+    let mut shape = Shape::from_slice(parts[0].shape());
+    for part in parts {
+        ensure!(part.shape() == &shape[..], "cannot stack shapes {shape:?} and {:?}", part.shape());
+    }
+    let axis = resolve_axis(axis, shape.len() + 1)?;
+    shape.insert(axis, parts.len());
+    interleave(cx, parts, &shape, axis)
+}
+
+/// Each row of the output, from `axis` on, is a row of every part in turn.
+fn interleave(cx: &Context, parts: &[&Tensor], shape: &[usize], axis: usize) -> Result<Tensor> {
+    fn typed<T: Element>(
+        cx: &Context,
+        parts: &[&Tensor],
+        rows: usize,
+        out: &mut [T],
+    ) -> Result<()> {
+        let width = out.len() / rows;
+        // Narrow rows are filled a cache-sized band at a time, one part after another.
+        let band = (4096 / width).max(1);
+        cx.fill(out, width, 1, &|start, out| {
+            for (out, first) in out.chunks_mut(band * width).zip((start / width..).step_by(band)) {
+                let mut column = 0;
+                for part in parts.iter().filter(|part| !part.is_empty()) {
+                    let len = part.len() / rows;
+                    let pairs = out
+                        .chunks_exact_mut(width)
+                        .zip(part.words::<T>()[first * len..].chunks_exact(len));
+                    match len {
+                        1 => pairs.for_each(|(to, from)| to[column].clone_from(&from[0])),
+                        _ => pairs
+                            .for_each(|(to, from)| to[column..column + len].clone_from_slice(from)),
+                    }
+                    column += len;
+                }
+            }
+        })
+    }
+    parts.iter().try_for_each(|part| same_dtype(parts[0], part))?;
+    let mut out = cx.allocate(parts[0].dtype(), shape)?;
+    if !out.is_empty() {
+        with_word!(out.dtype(), T => typed::<T>(cx, parts, shape[..axis].iter().product(), out.words_mut()))?;
+    }
+    Ok(out)
+}

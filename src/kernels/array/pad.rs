@@ -1,0 +1,122 @@
+//! Padding, with a constant or by mirroring.
+
+use super::create::filled;
+use crate::error::{Result, ensure};
+use crate::kernels::base::{Context, Registry, kernel, same_dtype, sizes};
+use crate::tensor::{Element, Shape, Tensor, with_word};
+
+pub type Margins = smallvec::SmallVec<[[usize; 2]; 4]>;
+
+#[derive(Clone, Copy)]
+enum Border<'a> {
+    Constant(&'a Tensor),
+    /// Mirrored about the edge element if 1, and about the edge itself if 0.
+    Mirror(usize),
+}
+
+pub fn register(ops: &mut Registry) {
+    ops.add_plain("Pad", 2, |args, cx| {
+        pad_with_zeros(cx, &args[0], &margins(&args[1], args[0].rank())?)
+    });
+    ops.add_plain("PadV2", 3, |args, cx| {
+        same_dtype(&args[0], &args[2])?;
+        ensure!(args[2].len() == 1, "the value to pad with must be a scalar");
+        pad(cx, &args[0], &margins(&args[1], args[0].rank())?, Border::Constant(&args[2]))
+    });
+    ops.add("MirrorPad", 2, |setup| {
+        let skip = setup.choice("mode", &[("REFLECT", 1), ("SYMMETRIC", 0)])?;
+        kernel(move |args, cx| {
+            let (x, margins) = (&args[0], margins(&args[1], args[0].rank())?);
+            let fits = |(&[before, after], &size): (&[usize; 2], &usize)| {
+                before.max(after) <= size.saturating_sub(skip)
+            };
+            ensure!(
+                margins.iter().zip(x.shape()).all(fits),
+                "paddings {margins:?} are wider than what they mirror"
+            );
+            pad(cx, x, &margins, Border::Mirror(skip))
+        })
+    });
+}
+
+/// Reads the sizes before and after each of `rank` axes.
+pub fn margins(tensor: &Tensor, rank: usize) -> Result<Margins> {
+    ensure!(
+        tensor.shape() == [rank, 2],
+        "expected margins of shape [{rank}, 2], got {:?}",
+        tensor.shape()
+    );
+    Ok(sizes(tensor)?.as_chunks().0.into())
+}
+
+pub fn pad_with_zeros(cx: &Context, x: &Tensor, margins: &[[usize; 2]]) -> Result<Tensor> {
+    pad(cx, x, margins, Border::Constant(&Tensor::zeros(x.dtype(), [])?))
+}
+
+fn pad(cx: &Context, x: &Tensor, margins: &[[usize; 2]], border: Border) -> Result<Tensor> {
+    let Some(last) = margins.iter().rposition(|&margin| margin != [0, 0]) else {
+        return Ok(x.clone());
+    };
+    let padded = |(size, [before, after]): (&usize, &[usize; 2])| {
+        size.saturating_add(*before).saturating_add(*after)
+    };
+    let shape: Shape = x.shape().iter().zip(margins).map(padded).collect();
+    if let (true, Border::Constant(value)) = (x.is_empty(), border) {
+        return filled(cx, &shape, value);
+    }
+    let mut out = cx.allocate(x.dtype(), &shape)?;
+    with_word!(x.dtype(), T => pad_rows::<T>(cx, x, &shape, &margins[..=last], border, out.words_mut()))?;
+    Ok(out)
+}
+
+/// A row is everything from the last padded axis on.
+fn pad_rows<T: Element>(
+    cx: &Context,
+    x: &Tensor,
+    shape: &[usize],
+    margins: &[[usize; 2]],
+    border: Border,
+    out: &mut [T],
+) -> Result<()> {
+    let last = margins.len() - 1;
+    let block: usize = shape[last + 1..].iter().product();
+    let (width, len) = (shape[last] * block, x.shape()[last] * block);
+    let source = |axis: usize, index: usize| {
+        let (before, size) = (margins[axis][0], x.shape()[axis]);
+        match (index.checked_sub(before), border) {
+            (Some(inside), _) if inside < size => Some(inside),
+            (_, Border::Constant(_)) => None,
+            (None, Border::Mirror(skip)) => Some(before - index - 1 + skip),
+            (Some(beyond), Border::Mirror(skip)) => Some(2 * size - beyond - 1 - skip),
+        }
+    };
+    let source_row = |mut row: usize| {
+        let (mut offset, mut stride) = (0, len);
+        for axis in (0..last).rev() {
+            offset += source(axis, row % shape[axis])? * stride;
+            (row, stride) = (row / shape[axis], stride * x.shape()[axis]);
+        }
+        Some(&x.words::<T>()[offset..offset + len])
+    };
+    let value = match border {
+        Border::Constant(value) => value.words::<T>()[0].clone(),
+        Border::Mirror(_) => T::default(),
+    };
+    cx.fill(out, width, 1, &|start, out| {
+        for (out, row) in out.chunks_mut(width).zip(start / width..) {
+            let Some(from) = source_row(row) else {
+                out.fill(value.clone());
+                continue;
+            };
+            let before = margins[last][0];
+            out[before * block..][..len].clone_from_slice(from);
+            for index in (0..before).chain(before + x.shape()[last]..shape[last]) {
+                let to = &mut out[index * block..][..block];
+                match source(last, index) {
+                    Some(mirrored) => to.clone_from_slice(&from[mirrored * block..][..block]),
+                    None => to.fill(value.clone()),
+                }
+            }
+        }
+    })
+}

@@ -1,0 +1,179 @@
+//! Ops that cut parts out of a tensor.
+
+use smallvec::SmallVec;
+
+use super::strided::strided;
+use crate::error::{Result, bail, ensure};
+use crate::kernels::base::{
+    Args, Context, Kernel, Outputs, Registry, Setup, kernel, kernel_with_outputs, resolve_axis,
+    sizes, strides_of,
+};
+use crate::tensor::{Shape, Tensor};
+
+pub fn register(ops: &mut Registry) {
+    ops.add_plain("Slice", 3, slice);
+    ops.add("StridedSlice", 4, strided_slice);
+    ops.add("Split", 2, |setup| {
+        let parts: usize = setup.get("num_split")?;
+        kernel_with_outputs(move |args, cx| {
+            let axis = resolve_axis(args[0].integer()?, args[1].rank())?;
+            let len = args[1].shape()[axis];
+            ensure!(
+                parts > 0 && len.is_multiple_of(parts),
+                "an axis of {len} does not split into {parts} equal parts"
+            );
+            split(cx, &args[1], axis, std::iter::repeat_n(len / parts, parts))
+        })
+    })
+    .outputs_counted_by("num_split");
+    ops.add("SplitV", 3, split_by_sizes).outputs_counted_by("num_split");
+    ops.add("Unpack", 1, |setup| {
+        let (parts, axis): (usize, i64) = (setup.get("num")?, setup.get_or("axis", 0)?);
+        kernel_with_outputs(move |args, cx| {
+            let axis = resolve_axis(axis, args[0].rank())?;
+            let mut shape = Shape::from_slice(args[0].shape());
+            ensure!(shape.remove(axis) == parts, "axis {axis} must have size {parts}");
+            split(cx, &args[0], axis, std::iter::repeat_n(1, parts))?
+                .into_iter()
+                .map(|part| part.reshape(&shape))
+                .collect()
+        })
+    })
+    .outputs_counted_by("num");
+}
+
+/// The box of the given shape whose first corner is `begin`.
+pub fn crop(cx: &Context, x: &Tensor, begin: &[usize], shape: &[usize]) -> Result<Tensor> {
+    let strides = strides_of(x.shape());
+    let start = begin.iter().zip(&strides).map(|(&begin, &stride)| begin * stride as usize).sum();
+    strided(cx, x, start, shape, &strides)
+}
+
+fn slice(args: &mut Args, cx: &Context) -> Result<Tensor> {
+    let (x, begin, wanted) = (&args[0], sizes(&args[1])?, args[2].integers()?);
+    let size = |axis: usize| {
+        let left = x.shape()[axis].checked_sub(begin[axis])?;
+        if wanted[axis] == -1 {
+            Some(left)
+        } else {
+            usize::try_from(wanted[axis]).ok().filter(|&size| size <= left)
+        }
+    };
+    let ranks_match = begin.len() == x.rank() && wanted.len() == x.rank();
+    let Some(shape) =
+        ranks_match.then(|| (0..x.rank()).map(size).collect::<Option<Shape>>()).flatten()
+    else {
+        bail!(InvalidArgument, "a slice of size {wanted:?} at {begin:?} does not fit the input")
+    };
+    crop(cx, x, &begin, &shape)
+}
+
+fn split(
+    cx: &Context,
+    x: &Tensor,
+    axis: usize,
+    lengths: impl Iterator<Item = usize>,
+) -> Result<Outputs> {
+    let (mut shape, strides, mut start) = (Shape::from_slice(x.shape()), strides_of(x.shape()), 0);
+    let mut parts = Outputs::with_capacity(lengths.size_hint().0);
+    for len in lengths {
+        cx.spend(50)?;
+        shape[axis] = len;
+        parts.push(strided(cx, x, start, &shape, &strides)?);
+        start += len * strides[axis] as usize;
+    }
+    Ok(parts)
+}
+
+fn split_by_sizes(setup: &Setup) -> Result<Kernel> {
+    let parts: usize = setup.get("num_split")?;
+    kernel_with_outputs(move |args, cx| {
+        let (x, wanted) = (&args[0], cx.widen(&args[1])?.integers()?);
+        let axis = resolve_axis(args[2].integer()?, x.rank())?;
+        let given: i128 =
+            wanted.iter().filter(|&&size| size >= 0).map(|&size| i128::from(size)).sum();
+        let rest = x.shape()[axis] as i128 - given;
+        let fits = match wanted.iter().filter(|&&size| size < 0).collect::<SmallVec<[_; 2]>>()[..] {
+            [] => rest == 0,
+            [-1] => rest >= 0,
+            _ => false,
+        };
+        ensure!(
+            fits && wanted.len() == parts,
+            "axis {axis} does not split into {parts} parts of sizes {wanted:?}"
+        );
+        split(
+            cx,
+            x,
+            axis,
+            wanted.iter().map(|&size| if size < 0 { rest as usize } else { size as usize }),
+        )
+    })
+}
+
+fn strided_slice(setup: &Setup) -> Result<Kernel> {
+    let mask = |name| setup.get_or(name, 0i64);
+    let (open_begin, open_end) = (mask("begin_mask")?, mask("end_mask")?);
+    let (ellipsis, new_axis, shrink) =
+        (mask("ellipsis_mask")?, mask("new_axis_mask")?, mask("shrink_axis_mask")?);
+    ensure!(ellipsis.count_ones() <= 1, "a slice can have only one ellipsis");
+    kernel(move |args, cx| {
+        let (x, begin, end, steps) =
+            (&args[0], args[1].integers()?, args[2].integers()?, args[3].integers()?);
+        let terms = begin.len();
+        ensure!(
+            end.len() == terms && steps.len() == terms && terms <= 32,
+            "begin, end and strides must have one length"
+        );
+        let has = |mask: i64, term: usize| mask >> term & 1 == 1;
+        let indexed = (0..terms).filter(|&term| !has(ellipsis | new_axis, term)).count();
+        ensure!(indexed <= x.rank(), "{indexed} indices are too many for rank {}", x.rank());
+
+        let own = strides_of(x.shape());
+        let mut axes = x.shape().iter().copied().zip(own.iter().copied());
+        let mut kept = SmallVec::<[(usize, isize); 6]>::new();
+        let mut start = 0;
+        for term in 0..terms {
+            if has(ellipsis, term) {
+                kept.extend(axes.by_ref().take(x.rank() - indexed));
+            } else if has(new_axis, term) {
+                kept.push((1, 0));
+            } else if let Some((size, stride)) = axes.next() {
+                let step = steps[term];
+                ensure!(step != 0, "a stride is 0");
+                let first = if has(shrink, term) {
+                    let index =
+                        if begin[term] < 0 { begin[term] + size as i64 } else { begin[term] };
+                    ensure!(
+                        step > 0 && (0..size as i64).contains(&index),
+                        "index {} is out of range for size {size}",
+                        begin[term]
+                    );
+                    index as usize
+                } else {
+                    let bounds = [(open_begin, begin[term]), (open_end, end[term])];
+                    let (first, count) = python_slice(
+                        size,
+                        bounds.map(|(open, at)| (!has(open, term)).then_some(at)),
+                        step,
+                    );
+                    kept.push((count, if count > 1 { stride * step as isize } else { 0 }));
+                    first
+                };
+                start += first * stride as usize;
+            }
+        }
+        let (shape, strides): (Shape, SmallVec<[isize; 6]>) = kept.into_iter().chain(axes).unzip();
+        strided(cx, x, start, &shape, &strides)
+    })
+}
+
+/// The first index and the length of `[begin:end:step]` on an axis of `size`.
+fn python_slice(size: usize, [begin, end]: [Option<i64>; 2], step: i64) -> (usize, usize) {
+    let size = size as i64;
+    let (from, to) = if step > 0 { (0, size) } else { (size - 1, -1) };
+    let resolve = |at: i64| if at < 0 { at + size } else { at }.clamp(from.min(to), from.max(to));
+    let (begin, end) = (begin.map_or(from, resolve), end.map_or(to, resolve));
+    let span = ((end - begin) * step.signum()).max(0);
+    (begin.max(0) as usize, span.unsigned_abs().div_ceil(step.unsigned_abs()) as usize)
+}

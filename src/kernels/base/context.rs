@@ -1,0 +1,116 @@
+//! What a running kernel may use: memory, threads and an allowance of work.
+
+use std::borrow::Cow;
+use std::cell::{Cell, RefCell};
+
+use crate::error::{Result, ensure};
+use crate::kernels::simd::Simd;
+use crate::pool::Pool;
+use crate::tensor::{Arena, DType, Element, Tensor, convert};
+
+/// Work is counted in units of about one simple operation on one element, a nanosecond or less.
+///
+/// A kernel [spends](Self::spend) before it works, and before it has any effect. So when the
+/// allowance runs out, the kernel has done nothing and can run again on a thread with more time.
+pub struct Context<'a> {
+    pub simd: Simd,
+    pub(super) pool: &'a Pool,
+    arena: RefCell<&'a mut Arena>,
+    spent: Cell<usize>,
+    allowance: usize,
+}
+
+impl<'a> Context<'a> {
+    pub fn new(simd: Simd, pool: &'a Pool, arena: &'a mut Arena) -> Self {
+        Self { simd, pool, arena: RefCell::new(arena), spent: Cell::new(0), allowance: usize::MAX }
+    }
+
+    pub fn with_allowance(self, allowance: usize) -> Self {
+        Self { allowance, ..self }
+    }
+
+    #[inline]
+    pub fn spend(&self, work: usize) -> Result<()> {
+        self.spent.set(self.spent.get().saturating_add(work));
+        ensure!(!self.is_exhausted(), Aborted, "the allowance of work is used up");
+        Ok(())
+    }
+
+    #[inline]
+    pub fn spent(&self) -> usize {
+        self.spent.get()
+    }
+
+    #[inline]
+    pub fn is_exhausted(&self) -> bool {
+        self.spent.get() > self.allowance
+    }
+
+    /// A tensor with arbitrary contents, every element of which the caller writes.
+    #[inline]
+    pub fn allocate(&self, dtype: DType, shape: &[usize]) -> Result<Tensor> {
+        let per_element = if dtype == DType::String { 32 } else { 1 };
+        self.spend(shape.iter().fold(per_element, |work: usize, &dim| work.saturating_mul(dim)))?;
+        self.arena.borrow_mut().allocate(dtype, shape)
+    }
+
+    /// Offers a tensor's buffer to later allocations.
+    #[inline]
+    pub fn release(&self, tensor: Tensor) {
+        self.arena.borrow_mut().release(tensor);
+    }
+
+    /// A tensor of the given shape from as many values.
+    pub fn collect<T: Element>(
+        &self,
+        shape: &[usize],
+        values: impl IntoIterator<Item = T>,
+    ) -> Result<Tensor> {
+        let mut tensor = self.allocate(T::DTYPE, shape)?;
+        tensor.words_mut().iter_mut().zip(values).for_each(|(element, value)| *element = value);
+        Ok(tensor)
+    }
+
+    pub fn cast(&self, tensor: Tensor, dtype: DType) -> Result<Tensor> {
+        if tensor.dtype() == dtype {
+            return Ok(tensor);
+        }
+        let mut converted = self.allocate(dtype, tensor.shape())?;
+        convert(&tensor, &mut converted)?;
+        self.release(tensor);
+        Ok(converted)
+    }
+
+    /// The tensor in the type that its arithmetic is done in. See [`super::Number`].
+    #[inline]
+    pub fn widen<'t>(&self, tensor: &'t Tensor) -> Result<Cow<'t, Tensor>> {
+        match wide(tensor.dtype()) {
+            dtype if dtype == tensor.dtype() => Ok(Cow::Borrowed(tensor)),
+            dtype => self.cast(tensor.clone(), dtype).map(Cow::Owned),
+        }
+    }
+
+    pub fn widen_owned(&self, tensor: Tensor) -> Result<Tensor> {
+        let dtype = wide(tensor.dtype());
+        self.cast(tensor, dtype)
+    }
+}
+
+#[inline]
+fn wide(dtype: DType) -> DType {
+    match dtype {
+        DType::F16 | DType::BF16 => DType::F32,
+        DType::I8 | DType::I16 | DType::U8 | DType::U16 => DType::I32,
+        DType::U32 => DType::U64,
+        other => other,
+    }
+}
+
+/// Runs `test` once for each instruction set that this machine has, on three threads.
+#[cfg(test)]
+pub fn for_each_context(mut test: impl FnMut(&Context)) {
+    let workers = crate::pool::Workers::start(3).unwrap();
+    for simd in Simd::available() {
+        test(&Context::new(simd, workers.pool(), &mut Arena::default()));
+    }
+}

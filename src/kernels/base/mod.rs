@@ -1,0 +1,63 @@
+//! What every kernel stands on: its arguments, its context, and the table of ops.
+
+mod args;
+mod context;
+mod number;
+mod parallel;
+mod registry;
+mod variables;
+mod walk;
+
+pub use args::{Args, Operand};
+pub use context::Context;
+#[cfg(test)]
+pub use context::for_each_context;
+pub use number::Number;
+pub(crate) use number::with_wide;
+pub use registry::{ANY, Kernel, Outputs, Registry, Setup, kernel, kernel_with_outputs};
+pub use variables::{Variable, Variables};
+pub use walk::{Walk, broadcast_shape, strides_of};
+
+use crate::error::{Result, ensure, error};
+use crate::tensor::{Shape, Tensor};
+
+/// Resolves an axis that may count from the end.
+pub fn resolve_axis(axis: i64, rank: usize) -> Result<usize> {
+    let resolved = if axis < 0 { axis + rank as i64 } else { axis };
+    ensure!((0..rank as i64).contains(&resolved), "axis {axis} is out of range for rank {rank}");
+    Ok(resolved as usize)
+}
+
+/// The elements before an axis, along it and after it.
+pub fn around_axis(shape: &[usize], axis: usize) -> (usize, usize, usize) {
+    (shape[..axis].iter().product(), shape[axis], shape[axis + 1..].iter().product())
+}
+
+/// Reads an integer tensor whose values are sizes.
+pub fn sizes(tensor: &Tensor) -> Result<Shape> {
+    let values = tensor.integers()?;
+    let size = |&value: &i64| {
+        usize::try_from(value)
+            .map_err(|_| error!(InvalidArgument, "{values:?} has a negative size"))
+    };
+    values.iter().map(size).collect()
+}
+
+/// Reads a scalar that is a size.
+pub fn size(tensor: &Tensor) -> Result<usize> {
+    let value = tensor.integer()?;
+    usize::try_from(value).map_err(|_| error!(InvalidArgument, "the size {value} is negative"))
+}
+
+/// The shape of a tensor that must have rank `N`.
+pub fn dims<const N: usize>(tensor: &Tensor) -> Result<[usize; N]> {
+    tensor
+        .shape()
+        .try_into()
+        .map_err(|_| error!(InvalidArgument, "expected rank {N}, got {}", tensor.summary()))
+}
+
+pub fn same_dtype(left: &Tensor, right: &Tensor) -> Result<()> {
+    ensure!(left.dtype() == right.dtype(), "dtypes {} and {} differ", left.dtype(), right.dtype());
+    Ok(())
+}

@@ -1,0 +1,238 @@
+//! The table of ops: what each takes and gives, and how its kernel is built.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::ops::RangeInclusive;
+
+use smallvec::SmallVec;
+
+use super::{Args, Context, Variables};
+use crate::error::{Result, bail, ensure, error};
+use crate::graph::{Attr, Attrs, FromAttr, Node};
+use crate::tensor::{DType, Tensor};
+
+pub type Outputs = SmallVec<[Tensor; 1]>;
+
+/// An op with its attributes parsed.
+pub type Kernel = Box<dyn Fn(&mut Args, &Context) -> Result<Outputs> + Send + Sync>;
+
+/// The kernel of an op with one output.
+pub fn kernel(
+    run: impl Fn(&mut Args, &Context) -> Result<Tensor> + Send + Sync + 'static,
+) -> Result<Kernel> {
+    kernel_with_outputs(move |args, cx| run(args, cx).map(|output| Outputs::from_buf([output])))
+}
+
+pub fn kernel_with_outputs(
+    run: impl Fn(&mut Args, &Context) -> Result<Outputs> + Send + Sync + 'static,
+) -> Result<Kernel> {
+    Ok(Box::new(run))
+}
+
+/// No upper bound on an op's inputs.
+pub const ANY: usize = usize::MAX;
+
+pub struct Arity(RangeInclusive<usize>);
+
+impl From<usize> for Arity {
+    fn from(count: usize) -> Self {
+        Self(count..=count)
+    }
+}
+
+impl From<RangeInclusive<usize>> for Arity {
+    fn from(range: RangeInclusive<usize>) -> Self {
+        Self(range)
+    }
+}
+
+enum Gives {
+    One,
+    /// Single tensors, by the names that function bodies use for them.
+    Named(&'static [&'static str]),
+    /// A list whose length is an integer attribute.
+    Counted(&'static str),
+    OnePerInput,
+}
+
+type Build = Box<dyn Fn(&Setup) -> Result<Kernel> + Send + Sync>;
+
+pub struct Op {
+    inputs: Arity,
+    outputs: Gives,
+    hints: &'static [&'static str],
+    /// Its results depend on more than its inputs, so it is never folded.
+    pub stateful: bool,
+    /// It runs even if no one reads its outputs.
+    pub has_effects: bool,
+    build: Build,
+}
+
+impl Op {
+    pub fn outputs(&mut self, names: &'static [&'static str]) -> &mut Self {
+        self.outputs = Gives::Named(names);
+        self
+    }
+
+    pub fn outputs_counted_by(&mut self, attr: &'static str) -> &mut Self {
+        self.outputs = Gives::Counted(attr);
+        self
+    }
+
+    pub fn output_per_input(&mut self) -> &mut Self {
+        self.outputs = Gives::OnePerInput;
+        self
+    }
+
+    /// Attributes that cannot change the result. Any other that the kernel does not read is refused.
+    pub fn hints(&mut self, names: &'static [&'static str]) -> &mut Self {
+        self.hints = names;
+        self
+    }
+
+    pub fn reads_state(&mut self) -> &mut Self {
+        self.stateful = true;
+        self
+    }
+
+    pub fn with_effects(&mut self) -> &mut Self {
+        self.has_effects = true;
+        self
+    }
+
+    pub fn output_count(&self, attrs: &Attrs, inputs: usize) -> Result<usize> {
+        const MAX_OUTPUTS: usize = 1 << 20;
+        let count = match self.outputs {
+            Gives::One => 1,
+            Gives::Named(names) => names.len(),
+            Gives::Counted(attr) => attrs.get(attr)?,
+            Gives::OnePerInput => inputs,
+        };
+        ensure!(count <= MAX_OUTPUTS, "{count} outputs are more than the limit of {MAX_OUTPUTS}");
+        Ok(count)
+    }
+
+    /// The flat index of what a function body calls `node:name:index`.
+    pub fn output_index(&self, name: &str, index: usize) -> Option<usize> {
+        match self.outputs {
+            Gives::Named(names) => {
+                names.iter().position(|known| *known == name).filter(|_| index == 0)
+            }
+            _ => Some(index),
+        }
+    }
+
+    pub fn build(&self, node: &Node, variables: &Variables) -> Result<Kernel> {
+        ensure!(
+            self.inputs.0.contains(&node.inputs.len()),
+            "it cannot take {} inputs",
+            node.inputs.len()
+        );
+        let setup = Setup::new(node, variables);
+        let kernel = (self.build)(&setup)?;
+        let read = setup.read.borrow();
+        for (name, attr) in node.attrs.iter() {
+            // Types and `N` describe the inputs, which the kernel sees for itself.
+            let accounted_for = describes_types(attr)?
+                || name == "N"
+                || self.hints.contains(&name)
+                || read.contains(&name);
+            ensure!(accounted_for, Unimplemented, "attribute {name:?} is not supported");
+        }
+        Ok(kernel)
+    }
+}
+
+fn describes_types(attr: &Attr) -> Result<bool> {
+    match attr {
+        Attr::Type(_) => DType::from_attr(attr).map(|_| true),
+        Attr::List(items) => {
+            items.iter().try_fold(true, |all, item| Ok(all && describes_types(item)?))
+        }
+        _ => Ok(false),
+    }
+}
+
+/// What a kernel is built from. It records the attributes that were read.
+pub struct Setup<'a> {
+    pub node: &'a Node,
+    pub variables: &'a Variables,
+    read: RefCell<Vec<&'static str>>,
+}
+
+impl<'a> Setup<'a> {
+    pub fn new(node: &'a Node, variables: &'a Variables) -> Self {
+        Self { node, variables, read: RefCell::default() }
+    }
+
+    pub fn get<T: FromAttr<'a>>(&self, name: &'static str) -> Result<T> {
+        self.read.borrow_mut().push(name);
+        self.node.attrs.get(name)
+    }
+
+    pub fn get_or<T: FromAttr<'a>>(&self, name: &'static str, default: T) -> Result<T> {
+        self.read.borrow_mut().push(name);
+        Ok(self.node.attrs.optional(name)?.unwrap_or(default))
+    }
+
+    /// A string attribute that selects one of `options`, of which the first is the default.
+    pub fn choice<T: Copy>(&self, name: &'static str, options: &[(&'static str, T)]) -> Result<T> {
+        let value = self.get_or(name, options[0].0)?;
+        match options.iter().find(|(option, _)| *option == value) {
+            Some((_, chosen)) => Ok(*chosen),
+            None => bail!(Unimplemented, "{name}={value:?} is not supported"),
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Registry(HashMap<&'static str, Op>);
+
+impl Registry {
+    /// Adds an op with one output, whose kernel `build` makes from the node's attributes.
+    pub fn add(
+        &mut self,
+        name: &'static str,
+        inputs: impl Into<Arity>,
+        build: impl Fn(&Setup) -> Result<Kernel> + Send + Sync + 'static,
+    ) -> &mut Op {
+        self.insert(name, inputs.into(), Box::new(build))
+    }
+
+    /// Adds an op with one output and no attributes to read.
+    pub fn add_plain(
+        &mut self,
+        name: &'static str,
+        inputs: impl Into<Arity>,
+        run: fn(&mut Args, &Context) -> Result<Tensor>,
+    ) -> &mut Op {
+        self.add(name, inputs, move |_| kernel(run))
+    }
+
+    fn insert(&mut self, name: &'static str, inputs: Arity, build: Build) -> &mut Op {
+        let op = Op {
+            inputs,
+            outputs: Gives::One,
+            hints: &[],
+            stateful: false,
+            has_effects: false,
+            build,
+        };
+        self.0.entry(name).insert_entry(op).into_mut()
+    }
+
+    pub fn get(&self, name: &str) -> Option<&Op> {
+        self.0.get(name)
+    }
+
+    #[cfg(test)]
+    pub fn names(&self) -> impl Iterator<Item = &'static str> {
+        self.0.keys().copied()
+    }
+
+    pub fn build(&self, node: &Node, variables: &Variables) -> Result<Kernel> {
+        let op =
+            self.get(&node.op).ok_or_else(|| error!(Unimplemented, "the op is not supported"))?;
+        op.build(node, variables)
+    }
+}

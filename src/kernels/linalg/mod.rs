@@ -1,0 +1,21 @@
+//! Matrix products. Convolutions use the same engine, through [`multiply`].
+
+mod einsum;
+mod epilogue;
+mod gemm;
+mod matmul;
+mod pack;
+mod tile;
+
+pub use epilogue::Epilogue;
+pub use gemm::{Batch, Rows, multiply};
+pub use matmul::MatMul;
+pub use pack::{Matrices, Packed};
+pub use tile::Run;
+
+use super::base::Registry;
+
+pub fn register(ops: &mut Registry) {
+    matmul::register(ops);
+    einsum::register(ops);
+}

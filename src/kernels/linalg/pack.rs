@@ -1,0 +1,112 @@
+//! The right operand of a product, laid out in the order that the tiles read it.
+
+use crate::error::Result;
+use crate::kernels::array::strided;
+use crate::kernels::base::Context;
+use crate::tensor::{DType, Tensor};
+
+/// `count` matrices of `depth` rows and `columns` columns, somewhere in a tensor.
+#[derive(Clone, Copy)]
+pub struct Matrices {
+    pub count: usize,
+    pub depth: usize,
+    pub columns: usize,
+    /// From one matrix, row and column to the next. One of the last two is 1.
+    pub strides: [usize; 3],
+}
+
+impl Matrices {
+    /// Whole matrices one after another, each stored by rows or, if `transposed`, by columns.
+    pub fn stacked(count: usize, depth: usize, columns: usize, transposed: bool) -> Self {
+        let strides =
+            if transposed { [depth * columns, 1, depth] } else { [depth * columns, columns, 1] };
+        Self { count, depth, columns, strides }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Layout {
+    /// `[matrix][panel][depth][width]`, with zeros after the last column.
+    Panels { width: usize },
+    /// `[matrix][column][depth]`, for dot products: with too few columns to fill a vector, and
+    /// for every dtype but `f32`.
+    Columns,
+}
+
+pub struct Packed {
+    pub data: Tensor,
+    pub(super) layout: Layout,
+    pub(super) count: usize,
+    pub(super) depth: usize,
+    pub(super) columns: usize,
+}
+
+impl Packed {
+    /// `run` is how many elements along the depth are consecutive in the left operand.
+    pub fn new(cx: &Context, source: &Tensor, matrices: Matrices, run: usize) -> Result<Self> {
+        let lanes = cx.simd.lanes();
+        let narrow = 2 * matrices.columns <= lanes && run >= lanes * matrices.columns.min(2);
+        // Six rows of accumulators take three quarters of the registers.
+        let vectors =
+            matrices.columns.div_ceil(lanes).next_power_of_two().min(cx.simd.registers() / 8);
+        let panels = source.dtype() == DType::F32 && !narrow;
+        Self::with_layout(
+            cx,
+            source,
+            matrices,
+            if panels { Layout::Panels { width: vectors * lanes } } else { Layout::Columns },
+        )
+    }
+
+    pub(super) fn with_layout(
+        cx: &Context,
+        source: &Tensor,
+        matrices: Matrices,
+        layout: Layout,
+    ) -> Result<Self> {
+        let Matrices { count, depth, columns, strides: [per_matrix, per_row, per_column] } =
+            matrices;
+        let Layout::Panels { width } = layout else {
+            let strides = [per_matrix, per_column, per_row].map(|stride| stride as isize);
+            let data = strided(cx, source, 0, &[count, columns, depth], &strides)?;
+            return Ok(Self { data, layout, count, depth, columns });
+        };
+        let (simd, panels, source) = (cx.simd, columns.div_ceil(width), source.words::<u32>());
+        let mut data = cx.allocate(DType::F32, &[count, panels, depth, width])?;
+        cx.fill(data.words_mut::<u32>(), depth * width, 2, &|start, out| {
+            for (panel, index) in out.chunks_mut(depth * width).zip(start / (depth * width)..) {
+                let first = index % panels * width;
+                let (from, used) = (
+                    &source[index / panels * per_matrix + first * per_column..],
+                    width.min(columns - first),
+                );
+                if used < width {
+                    panel.fill(0);
+                }
+                if per_column == 1 {
+                    for (row, to) in panel.chunks_exact_mut(width).enumerate() {
+                        to[..used].copy_from_slice(&from[row * per_row..][..used]);
+                    }
+                } else {
+                    simd.transpose(from, per_column, panel, width, [depth, used]);
+                }
+            }
+        })?;
+        Ok(Self { data, layout, count, depth, columns })
+    }
+
+    /// The first `f32` matrix, by rows again.
+    pub fn unpack(&self, cx: &Context) -> Result<Tensor> {
+        let (data, depth) = (self.data.words::<f32>(), self.depth);
+        let at = move |row: usize, column: usize| match self.layout {
+            Layout::Panels { width } => {
+                data[(column / width * depth + row) * width + column % width]
+            }
+            Layout::Columns => data[column * depth + row],
+        };
+        cx.collect(
+            &[depth, self.columns],
+            (0..depth).flat_map(|row| (0..self.columns).map(move |column| at(row, column))),
+        )
+    }
+}

@@ -1,0 +1,227 @@
+//! Arithmetic on two tensors.
+
+use num_traits::{PrimInt, WrappingSub};
+
+use super::broadcast::{Run, broadcast, zip};
+use crate::error::{Result, bail, ensure};
+use crate::kernels::base::{ANY, Args, Context, Number, Registry, kernel, same_dtype, with_wide};
+use crate::tensor::{DType, Tensor};
+
+/// An arithmetic op, as a loop for each wide type that it takes.
+#[derive(Clone, Copy)]
+pub struct Binary {
+    floats: Option<(Run<f32, f32>, Run<f64, f64>)>,
+    integers: Option<IntegerRuns>,
+    /// Vets the right operand of the integer form.
+    check: fn(&Context, &Tensor) -> Result<()>,
+    work: usize,
+}
+
+type IntegerRuns = (Run<i32, i32>, Run<i64, i64>, Run<u64, u64>);
+
+/// Makes a [`Run`] of a function of two values. Each use gets its own type.
+macro_rules! run {
+    ($f:expr) => {
+        |simd, left, right, out| zip(simd, left, right, out, by_value($f))
+    };
+}
+
+#[inline(always)]
+fn by_value<T: Copy>(f: impl Fn(T, T) -> T) -> impl Fn(&T, &T) -> T {
+    #[inline(always)]
+    move |a, b| f(*a, *b)
+}
+
+macro_rules! floats {
+    (|$a:ident, $b:ident| $body:expr) => {
+        Binary {
+            floats: Some((run!(|$a: f32, $b: f32| $body), run!(|$a: f64, $b: f64| $body))),
+            ..NONE
+        }
+    };
+}
+
+macro_rules! integers {
+    (|$a:ident, $b:ident| $body:expr) => {{
+        let runs: IntegerRuns = (
+            run!(|$a: i32, $b: i32| $body),
+            run!(|$a: i64, $b: i64| $body),
+            run!(|$a: u64, $b: u64| $body),
+        );
+        Binary { integers: Some(runs), ..NONE }
+    }};
+}
+
+macro_rules! numbers {
+    ($($function:tt)+) => { both(floats!($($function)+), integers!($($function)+)) };
+}
+
+const fn both(floats: Binary, integers: Binary) -> Binary {
+    Binary { floats: floats.floats, ..integers }
+}
+
+const NONE: Binary = Binary { floats: None, integers: None, check: |_, _| Ok(()), work: 1 };
+
+pub const ADD: Binary = numbers!(|a, b| a.plus(b));
+pub const MUL: Binary = numbers!(|a, b| a.times(b));
+pub const SUB: Binary = both(floats!(|a, b| a - b), integers!(|a, b| a.wrapping_sub(b)));
+pub const SQUARED_DIFFERENCE: Binary =
+    both(floats!(|a, b| (a - b) * (a - b)), integers!(|a, b| a.wrapping_sub(b).wrapping_pow(2)));
+const MAXIMUM: Binary = numbers!(|a, b| a.larger(b));
+const MINIMUM: Binary = numbers!(|a, b| a.smaller(b));
+
+/// A division: its integer form refuses a zero divisor.
+const fn division(floats: Binary, integers: Binary) -> Binary {
+    Binary { check: no_zeros, work: 2, ..both(floats, integers) }
+}
+
+pub fn register(ops: &mut Registry) {
+    let truncating = integers!(|a, b| a.wrapping_div(b));
+    let div = division(floats!(|a, b| a / b), truncating);
+    let rem = division(floats!(|a, b| a % b), integers!(|a, b| a.wrapping_rem(b)));
+    let table = [
+        ("Sub", SUB),
+        ("Mul", MUL),
+        ("SquaredDifference", SQUARED_DIFFERENCE),
+        ("Maximum", MAXIMUM),
+        ("Minimum", MINIMUM),
+        ("Div", div),
+        ("RealDiv", div),
+        ("TruncateDiv", division(floats!(|a, b| (a / b).trunc()), truncating)),
+        (
+            "FloorDiv",
+            division(
+                floats!(|a, b| (a / b).floor()),
+                integers!(|a, b| floor_quotient(a.wrapping_div(b), a.wrapping_rem(b), b)),
+            ),
+        ),
+        ("Mod", rem),
+        ("TruncateMod", rem),
+        (
+            "FloorMod",
+            division(
+                floats!(|a, b| floor_remainder(a % b, b)),
+                integers!(|a, b| floor_remainder(a.wrapping_rem(b), b)),
+            ),
+        ),
+        ("DivNoNan", floats!(|a, b| if b == 0.0 { 0.0 } else { a / b })),
+        ("MulNoNan", floats!(|a, b| if b == 0.0 { 0.0 } else { a * b })),
+        ("Atan2", Binary { work: 20, ..floats!(|a, b| a.atan2(b)) }),
+        ("BitwiseAnd", integers!(|a, b| a & b)),
+        ("BitwiseOr", integers!(|a, b| a | b)),
+        ("BitwiseXor", integers!(|a, b| a ^ b)),
+    ];
+    for (name, op) in table {
+        ops.add(name, 2, move |_| kernel(move |args, cx| op.apply(cx, &args[0], &args[1])));
+    }
+    ops.add_plain("Add", 2, add);
+    ops.add_plain("AddV2", 2, add);
+    ops.add_plain("AddN", 1..=ANY, add_n);
+    ops.add_plain("Pow", 2, pow);
+    ops.add_plain("ClipByValue", 3, |args, cx| {
+        let fits = |bound: &Tensor| bound.rank() == 0 || bound.shape() == args[0].shape();
+        ensure!(
+            fits(&args[1]) && fits(&args[2]),
+            "each bound must be a scalar or have the input's shape"
+        );
+        MAXIMUM.apply(cx, &MINIMUM.apply(cx, &args[0], &args[2])?, &args[1])
+    });
+}
+
+impl Binary {
+    pub fn apply(&self, cx: &Context, a: &Tensor, b: &Tensor) -> Result<Tensor> {
+        same_dtype(a, b)?;
+        let dtype = a.dtype();
+        if let (DType::F32, Some((run, _))) = (dtype, self.floats) {
+            return broadcast(cx, a, b, self.work, run);
+        }
+        let (a, b) = (&*cx.widen(a)?, &*cx.widen(b)?);
+        if dtype.is_integer() && !a.is_empty() {
+            (self.check)(cx, b)?;
+        }
+        let wide = match (a.dtype(), self.floats, self.integers) {
+            (DType::F32, Some((run, _)), _) => broadcast(cx, a, b, self.work, run),
+            (DType::F64, Some((_, run)), _) => broadcast(cx, a, b, self.work, run),
+            (DType::I32, _, Some((run, _, _))) => broadcast(cx, a, b, self.work, run),
+            (DType::I64, _, Some((_, run, _))) => broadcast(cx, a, b, self.work, run),
+            (DType::U64, _, Some((_, _, run))) => broadcast(cx, a, b, self.work, run),
+            _ => bail!(Unimplemented, "dtype {dtype} is not supported by this op"),
+        };
+        cx.cast(wide?, dtype)
+    }
+}
+
+fn no_zeros(cx: &Context, divisor: &Tensor) -> Result<()> {
+    cx.spend(divisor.len())?;
+    ensure!(
+        !with_wide!(divisor.dtype(), T => divisor.words().contains(&T::ZERO)),
+        "integer division by zero"
+    );
+    Ok(())
+}
+
+fn no_negatives(cx: &Context, exponent: &Tensor) -> Result<()> {
+    fn any_negative<T: Number>(values: &[T]) -> bool {
+        values.iter().any(|&value| value < T::ZERO)
+    }
+    cx.spend(exponent.len())?;
+    let negative = with_wide!(exponent.dtype(), T => any_negative::<T>(exponent.words()));
+    ensure!(!negative, "integers cannot be raised to negative powers");
+    Ok(())
+}
+
+/// Whether truncation rounded the quotient up: the remainder and the divisor differ in sign.
+fn rounded_up<T: Number>(remainder: T, divisor: T) -> bool {
+    remainder != T::ZERO && (remainder < T::ZERO) != (divisor < T::ZERO)
+}
+
+fn floor_quotient<T: Number + WrappingSub>(quotient: T, remainder: T, divisor: T) -> T {
+    if rounded_up(remainder, divisor) { quotient.wrapping_sub(&T::ONE) } else { quotient }
+}
+
+fn floor_remainder<T: Number>(remainder: T, divisor: T) -> T {
+    if rounded_up(remainder, divisor) { remainder.plus(divisor) } else { remainder }
+}
+
+fn add(args: &mut Args, cx: &Context) -> Result<Tensor> {
+    let (a, b) = (&args[0], &args[1]);
+    if (a.dtype(), b.dtype()) == (DType::String, DType::String) {
+        return broadcast::<Vec<u8>, Vec<u8>>(cx, a, b, 32, |simd, a, b, out| {
+            zip(simd, a, b, out, |a, b| [&a[..], b].concat())
+        });
+    }
+    ADD.apply(cx, a, b)
+}
+
+fn add_n(args: &mut Args, cx: &Context) -> Result<Tensor> {
+    args.iter().skip(1).try_fold(args[0].clone(), |sum, term| {
+        ensure!(sum.shape() == term.shape(), "all inputs must have the same shape");
+        let next = ADD.apply(cx, &sum, term);
+        cx.release(sum);
+        next
+    })
+}
+
+fn pow(args: &mut Args, cx: &Context) -> Result<Tensor> {
+    fn integer_power<T: Number + PrimInt>(mut base: T, mut exponent: T) -> T {
+        let mut power = T::ONE;
+        while exponent > T::ZERO {
+            if exponent & T::ONE == T::ONE {
+                power = power.times(base);
+            }
+            (base, exponent) = (base.times(base), exponent >> 1);
+        }
+        power
+    }
+    // Squares and cubes, as in variances and GELU, are common, and far cheaper as products.
+    let op = match (args[1].dtype() == DType::F32).then(|| args[1].words::<f32>()) {
+        Some([2.0]) => floats!(|a, _b| a * a),
+        Some([3.0]) => floats!(|a, _b| a * a * a),
+        _ => Binary {
+            check: no_negatives,
+            work: 20,
+            ..both(floats!(|a, b| a.powf(b)), integers!(|a, b| integer_power(a, b)))
+        },
+    };
+    op.apply(cx, &args[0], &args[1])
+}

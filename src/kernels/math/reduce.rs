@@ -1,0 +1,191 @@
+//! Reductions over any set of axes.
+
+use smallvec::SmallVec;
+
+use crate::error::{Result, ensure};
+use crate::kernels::base::{Context, Number, Registry, kernel, resolve_axis, with_wide};
+use crate::tensor::{DType, Shape, Tensor};
+
+/// A long axis is reduced in blocks, and then the blocks' results are. That bounds the rounding
+/// error and lets threads share the axis, with a result that does not depend on their number.
+const BLOCK: usize = 1024;
+const LANES: usize = 16;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Reduction {
+    Sum,
+    Mean,
+    Prod,
+    Max,
+    Min,
+}
+
+pub fn register(ops: &mut Registry) {
+    use Reduction::*;
+    for (name, reduction) in [
+        ("Sum", Sum),
+        ("Mean", Mean),
+        ("Prod", Prod),
+        ("Max", Max),
+        ("Min", Min),
+        ("Any", Max),
+        ("All", Min),
+    ] {
+        ops.add(name, 2, move |setup| {
+            let keep_dims = setup.get_or("keep_dims", false)?;
+            kernel(move |args, cx| {
+                let x = &args[0];
+                let mut reduced = SmallVec::<[bool; 8]>::from_elem(false, x.rank());
+                for axis in args[1].integers()? {
+                    let repeated =
+                        std::mem::replace(&mut reduced[resolve_axis(axis, x.rank())?], true);
+                    ensure!(!repeated, "axis {axis} is given twice");
+                }
+                let kept = x.shape().iter().zip(&reduced).filter(|(_, reduced)| !**reduced);
+                let y = reduction.apply(cx, x, &reduced)?;
+                if keep_dims {
+                    Ok(y)
+                } else {
+                    y.reshape(kept.map(|(size, _)| *size).collect::<Shape>())
+                }
+            })
+        });
+    }
+}
+
+impl Reduction {
+    /// Reduces the marked axes to size 1.
+    pub fn apply(self, cx: &Context, x: &Tensor, reduced: &[bool]) -> Result<Tensor> {
+        let dtype = x.dtype();
+        let shape: Shape = x
+            .shape()
+            .iter()
+            .zip(reduced)
+            .map(|(&size, &reduced)| if reduced { 1 } else { size })
+            .collect();
+        let wide = match dtype {
+            DType::Bool => cx.cast(x.clone(), DType::I32)?,
+            DType::I32 if self == Self::Mean => cx.cast(x.clone(), DType::I64)?,
+            _ => cx.widen_owned(x.clone())?,
+        };
+        if x.is_empty() {
+            return self.of_nothing(cx, dtype, wide.dtype(), &shape);
+        }
+        let y = with_wide!(wide.dtype(), T => self.typed::<T>(cx, wide, reduced))?;
+        cx.cast(y.reshape(shape)?, dtype)
+    }
+
+    fn of_nothing(
+        self,
+        cx: &Context,
+        dtype: DType,
+        wide: DType,
+        shape: &[usize],
+    ) -> Result<Tensor> {
+        // The extremes must be those of the narrow type, which a saturating cast finds.
+        let (value, through) = match self {
+            Self::Max if dtype == DType::Bool => (0.0, dtype),
+            Self::Max => (f64::NEG_INFINITY, dtype),
+            Self::Min => (f64::INFINITY, dtype),
+            Self::Mean => (f64::NAN, wide),
+            Self::Sum => (0.0, dtype),
+            Self::Prod => (1.0, dtype),
+        };
+        cx.cast(cx.cast(cx.collect(shape, std::iter::repeat(value))?, through)?, dtype)
+    }
+
+    fn typed<T: Number>(self, cx: &Context, mut x: Tensor, reduced: &[bool]) -> Result<Tensor> {
+        let (shape, total) = (Shape::from_slice(x.shape()), x.len());
+        let (mut inner, mut len) = (1, 1);
+        // From the last axis on, each stretch of reduced axes is one axis.
+        for axis in (0..shape.len()).rev() {
+            if !reduced[axis] {
+                inner *= shape[axis];
+                continue;
+            }
+            len *= shape[axis];
+            while len > 1 && (axis == 0 || !reduced[axis - 1]) {
+                let y = match self {
+                    Self::Sum | Self::Mean => pass(cx, &x, len, inner, T::ZERO, T::plus),
+                    Self::Prod => pass(cx, &x, len, inner, T::ONE, T::times),
+                    Self::Max => pass(cx, &x, len, inner, T::LOWEST, T::larger),
+                    Self::Min => pass(cx, &x, len, inner, T::HIGHEST, T::smaller),
+                };
+                cx.release(std::mem::replace(&mut x, y?));
+                len = len.div_ceil(BLOCK);
+            }
+        }
+        if let (Self::Mean, count @ 2..) = (self, total / x.len()) {
+            x.words_mut::<T>().iter_mut().for_each(|sum| *sum = sum.per(count));
+        }
+        Ok(x)
+    }
+}
+
+/// Views `x` as `[outer, len, inner]`, and reduces each block of the middle axis.
+fn pass<T: Number>(
+    cx: &Context,
+    x: &Tensor,
+    len: usize,
+    inner: usize,
+    start: T,
+    f: impl Fn(T, T) -> T + Sync,
+) -> Result<Tensor> {
+    let (simd, values, blocks) = (cx.simd, x.words::<T>(), len.div_ceil(BLOCK));
+    let mut y = cx.allocate(T::DTYPE, &[x.len() / len * blocks])?;
+    let block = |index: usize| {
+        let (outer, first) =
+            if blocks == 1 { (index, 0) } else { (index / blocks, index % blocks * BLOCK) };
+        &values[(outer * len + first) * inner..][..(len - first).min(BLOCK) * inner]
+    };
+    cx.fill(
+        y.words_mut(),
+        if inner == 1 { 1 } else { LANES },
+        len.min(BLOCK),
+        &|first, mut out| {
+            simd.vectorize::<T>(
+                #[inline(always)]
+                || {
+                    if inner == 1 {
+                        for (out, index) in out.iter_mut().zip(first..) {
+                            *out = reduce_row(block(index), start, &f);
+                        }
+                        return;
+                    }
+                    let (mut index, mut column) = (first / inner, first % inner);
+                    while let Some(part @ [_, ..]) =
+                        out.split_off_mut(..out.len().min(inner - column))
+                    {
+                        part.fill(start);
+                        for row in block(index).chunks_exact(inner) {
+                            for (out, &value) in part.iter_mut().zip(&row[column..]) {
+                                *out = f(*out, value);
+                            }
+                        }
+                        (index, column) = (index + 1, 0);
+                    }
+                },
+            );
+        },
+    )?;
+    Ok(y)
+}
+
+#[inline(always)]
+fn reduce_row<T: Copy>(row: &[T], mut result: T, f: &impl Fn(T, T) -> T) -> T {
+    let (vectors, tail) = row.as_chunks::<LANES>();
+    if let Some((&(mut lanes), rest)) = vectors.split_first() {
+        for vector in rest {
+            for (lane, &value) in lanes.iter_mut().zip(vector) {
+                *lane = f(*lane, value);
+            }
+        }
+        for lane in lanes {
+            result = f(result, lane);
+        }
+    }
+    for &value in tail {
+        result = f(result, value);
+    }
+    result
+}

@@ -1,0 +1,200 @@
+//! Elementwise functions of one tensor.
+
+use rten_vecmath as vector;
+
+use super::special::{Erf, Erfc, Flushed};
+use crate::error::{Result, bail};
+use crate::kernels::base::{Context, Registry, kernel};
+use crate::kernels::simd::Simd;
+use crate::tensor::{DType, Element, Tensor};
+
+/// A function, in the forms that each kind of dtype needs.
+#[derive(Clone, Copy)]
+pub struct Unary {
+    pub single: fn(Simd, &mut [f32]),
+    double: fn(f64) -> f64,
+    integer: Option<fn(i128) -> i128>,
+    work: usize,
+}
+
+/// One expression for both widths, which the compiler vectorizes if it can.
+macro_rules! plain {
+    (|$x:ident| $body:expr) => {
+        Unary {
+            single: |simd, values| {
+                simd.vectorize::<f32>(
+                    #[inline(always)]
+                    || {
+                        for value in values {
+                            let $x = *value;
+                            *value = $body;
+                        }
+                    },
+                )
+            },
+            double: |$x| $body,
+            integer: None,
+            work: 1,
+        }
+    };
+}
+
+/// A function that is left to the standard library.
+macro_rules! scalar {
+    ($method:ident) => {
+        Unary {
+            single: |_, values| values.iter_mut().for_each(|x| *x = x.$method()),
+            double: f64::$method,
+            integer: None,
+            work: 16,
+        }
+    };
+}
+
+macro_rules! vector {
+    ($function:expr, $double:expr) => {
+        Unary {
+            single: |simd, values| simd.map($function, values),
+            double: $double,
+            integer: None,
+            work: 4,
+        }
+    };
+}
+
+const SELU_SCALE: f64 = 1.050_700_987_355_480_5;
+const SELU_ALPHA: f64 = 1.673_263_242_354_377_3;
+
+const FUNCTIONS: &[(&str, Unary)] = &[
+    ("Abs", plain!(|x| x.abs()).on_integers(i128::abs)),
+    ("Neg", plain!(|x| -x).on_integers(|x| -x)),
+    ("Sign", plain!(|x| if x == 0.0 { 0.0 } else { x.signum() }).on_integers(i128::signum)),
+    ("Square", plain!(|x| x * x).on_integers(|x| x.wrapping_mul(x))),
+    ("Sqrt", plain!(|x| x.sqrt())),
+    ("Rsqrt", plain!(|x| x.sqrt().recip())),
+    ("Reciprocal", plain!(|x| x.recip())),
+    ("Inv", plain!(|x| x.recip())),
+    ("Floor", plain!(|x| x.floor())),
+    ("Ceil", plain!(|x| x.ceil())),
+    ("Rint", plain!(|x| x.round_ties_even())),
+    ("Round", plain!(|x| x.round_ties_even()).on_integers(|x| x)),
+    ("Relu", plain!(|x| if x < 0.0 { 0.0 } else { x }).on_integers(|x| x.max(0))),
+    ("Relu6", plain!(|x| x.clamp(0.0, 6.0)).on_integers(|x| x.clamp(0, 6))),
+    ("Softsign", plain!(|x| x / (1.0 + x.abs()))),
+    ("Exp", vector!(Flushed(vector::Exp {}), f64::exp)),
+    ("Log", vector!(vector::Ln::default(), f64::ln)),
+    ("Log1p", vector!(vector::Ln1p::default(), f64::ln_1p)),
+    ("Tanh", vector!(vector::Tanh {}, f64::tanh)),
+    ("Sigmoid", vector!(Flushed(vector::Sigmoid {}), |x| 1.0 / (1.0 + (-x).exp()))),
+    ("Softplus", vector!(vector::Softplus {}, |x| if x > 36.0 { x } else { x.exp().ln_1p() })),
+    ("Erf", vector!(Erf, libm::erf)),
+    ("Erfc", vector!(Flushed(Erfc), libm::erfc)),
+    ("Elu", vector!(vector::Elu { alpha: 1.0 }, |x| if x < 0.0 { x.exp_m1() } else { x })),
+    (
+        "Selu",
+        Unary {
+            single: |simd, values| {
+                simd.map(vector::Elu { alpha: SELU_ALPHA as f32 }, values);
+                values.iter_mut().for_each(|x| *x *= SELU_SCALE as f32);
+            },
+            double: |x| SELU_SCALE * if x < 0.0 { SELU_ALPHA * x.exp_m1() } else { x },
+            integer: None,
+            work: 4,
+        },
+    ),
+    ("Expm1", scalar!(exp_m1)),
+    ("Sin", scalar!(sin)),
+    ("Cos", scalar!(cos)),
+    ("Tan", scalar!(tan)),
+    ("Asin", scalar!(asin)),
+    ("Acos", scalar!(acos)),
+    ("Atan", scalar!(atan)),
+    ("Sinh", scalar!(sinh)),
+    ("Cosh", scalar!(cosh)),
+    ("Asinh", scalar!(asinh)),
+    ("Acosh", scalar!(acosh)),
+    ("Atanh", scalar!(atanh)),
+];
+
+pub fn register(ops: &mut Registry) {
+    for (name, function) in FUNCTIONS {
+        ops.add(name, 1, move |_| kernel(move |args, cx| function.apply(cx, args.take(0))));
+    }
+    ops.add("Cast", 1, |setup| {
+        let (from, to): (DType, DType) = (setup.get("SrcT")?, setup.get("DstT")?);
+        if setup.get_or("Truncate", false)?
+            && from.is_float()
+            && to.is_float()
+            && from.size() > to.size()
+        {
+            bail!(Unimplemented, "Truncate=true is not supported");
+        }
+        if from != to && (from.size().is_none() || to.size().is_none()) {
+            bail!(Unimplemented, "a cast from {from} to {to} is not supported");
+        }
+        kernel(move |args, cx| cx.cast(args.take(0), to))
+    });
+}
+
+impl Unary {
+    pub fn named(op: &str) -> Option<Self> {
+        FUNCTIONS.iter().find(|(name, _)| *name == op).map(|(_, function)| *function)
+    }
+
+    const fn on_integers(self, integer: fn(i128) -> i128) -> Self {
+        Self { integer: Some(integer), ..self }
+    }
+
+    fn apply(&self, cx: &Context, x: Tensor) -> Result<Tensor> {
+        let (dtype, simd, x) = (x.dtype(), cx.simd, cx.widen_owned(x)?);
+        macro_rules! each {
+            ($type:ty, $f:expr) => {
+                map::<$type>(cx, x, 4 * self.work, &|values| {
+                    values.iter_mut().for_each(|x| *x = $f((*x).into()) as $type)
+                })
+            };
+        }
+        let y = match (x.dtype(), self.integer) {
+            (DType::F32, _) => map(cx, x, self.work, &|values| (self.single)(simd, values)),
+            (DType::F64, _) => each!(f64, self.double),
+            (DType::I32, Some(f)) => each!(i32, f),
+            (DType::I64, Some(f)) => each!(i64, f),
+            (DType::U64, Some(f)) => each!(u64, f),
+            _ => bail!(Unimplemented, "dtype {dtype} is not supported by this op"),
+        };
+        cx.cast(y?, dtype)
+    }
+}
+
+pub fn map<T: Element + Copy>(
+    cx: &Context,
+    x: Tensor,
+    work: usize,
+    f: &(dyn Fn(&mut [T]) + Sync),
+) -> Result<Tensor> {
+    map_rows(cx, x, 16, work, f)
+}
+
+/// Transforms whole rows of `x`: in place if nothing shares it, and otherwise in a copy that is
+/// made a cache-sized block at a time.
+pub fn map_rows<T: Element + Copy>(
+    cx: &Context,
+    mut x: Tensor,
+    row: usize,
+    work: usize,
+    f: &(dyn Fn(&mut [T]) + Sync),
+) -> Result<Tensor> {
+    if x.is_unique() {
+        cx.fill(x.words_mut(), row, work, &|_, values| f(values))?;
+        return Ok(x);
+    }
+    let mut y = cx.allocate(x.dtype(), x.shape())?;
+    cx.fill(y.words_mut::<T>(), row, work, &|start, values| {
+        let block = 2048usize.next_multiple_of(row);
+        for (to, from) in values.chunks_mut(block).zip(x.words()[start..].chunks(block)) {
+            to.copy_from_slice(&from[..to.len()]);
+            f(to);
+        }
+    })?;
+    Ok(y)
+}

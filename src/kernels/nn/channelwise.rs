@@ -1,0 +1,275 @@
+//! Windows that keep channels apart: depthwise convolution and pooling.
+#![allow(unsafe_code)]
+
+use rten_simd::ops::{BitOps, FloatOps, NumOps};
+use rten_simd::{Isa, SimdOp};
+
+use super::window::Axis;
+use crate::error::Result;
+use crate::kernels::base::{Context, Number, with_wide};
+use crate::kernels::linalg::Epilogue;
+use crate::kernels::simd::{Simd, clamp, load_first, store_first};
+use crate::tensor::{DType, Tensor};
+
+/// What becomes of the values under a window. Padding takes no part.
+#[derive(Clone, Copy)]
+pub enum Combine<'a> {
+    /// A weighted sum, with weights laid out as `[height, width, channels]`.
+    Weighted(&'a Tensor),
+    Max,
+    Mean,
+}
+
+/// Where one tap reads the image and the weights.
+#[derive(Clone, Copy)]
+struct Tap {
+    image: usize,
+    weight: usize,
+}
+
+/// Consecutive output pixels whose windows have the same taps.
+#[derive(Clone, Copy)]
+struct Stretch<'a> {
+    /// The first pixel's taps.
+    taps: &'a [Tap],
+    /// How far the taps move through the image from one pixel to the next.
+    step: usize,
+    channels: usize,
+}
+
+/// Fills the NHWC tensor `out` from the NHWC tensor `x`, which has as many channels.
+pub fn slide(
+    cx: &Context,
+    x: &Tensor,
+    axes: [Axis; 2],
+    combine: Combine,
+    out: &mut Tensor,
+    epilogue: Epilogue,
+) -> Result<()> {
+    let (simd, channels) = (cx.simd, x.shape()[3]);
+    if x.dtype() == DType::F32 {
+        return for_each_stretch(cx, axes, channels, out.words_mut(), &|stretch, start, out| {
+            vectorized(simd, x.words(), stretch, combine, start, out, epilogue);
+        });
+    }
+    with_wide!(x.dtype(), T => for_each_stretch::<T>(cx, axes, channels, out.words_mut(), &|stretch, _, out| {
+        plain(x.words(), stretch, combine, out);
+    }))
+}
+
+type Visit<'a, T> = dyn Fn(&Stretch, usize, &mut [T]) + Sync + 'a;
+
+fn for_each_stretch<T: Send>(
+    cx: &Context,
+    [down, across]: [Axis; 2],
+    channels: usize,
+    out: &mut [T],
+    visit: &Visit<T>,
+) -> Result<()> {
+    let taps = down.taps.min(down.input) * across.taps.min(across.input);
+    cx.fill(out, channels, 1 + taps / 4, &|mut start, mut out| {
+        let mut taps = Vec::new();
+        while !out.is_empty() {
+            let (line, x) = (start / channels / across.output, start / channels % across.output);
+            let (image, y) = (line / down.output, line % down.output);
+            let columns = across.taps_inside(x);
+            let last = across.output.min(x + out.len() / channels);
+            let pixels = (x..last).take_while(|&next| across.taps_inside(next) == columns).count();
+            taps.clear();
+            for row in down.taps_inside(y) {
+                let first = (image * down.input + down.position(y, row)) * across.input;
+                taps.extend(columns.clone().map(|column| Tap {
+                    image: (first + across.position(x, column)) * channels,
+                    weight: (row * across.taps + column) * channels,
+                }));
+            }
+            let (part, rest) = out.split_at_mut(pixels * channels);
+            visit(&Stretch { taps: &taps, step: across.stride * channels, channels }, start, part);
+            (start, out) = (start + pixels * channels, rest);
+        }
+    })
+}
+
+fn plain<T: Number>(image: &[T], stretch: &Stretch, combine: Combine, out: &mut [T]) {
+    for (at, out) in out.iter_mut().enumerate() {
+        let (pixel, channel) = (at / stretch.channels, at % stretch.channels);
+        let values = stretch
+            .taps
+            .iter()
+            .map(|tap| (image[tap.image + pixel * stretch.step + channel], tap.weight + channel));
+        *out = match combine {
+            Combine::Weighted(weights) => {
+                values.fold(T::ZERO, |sum, (value, at)| sum.plus(value.times(weights.words()[at])))
+            }
+            Combine::Max => values.fold(T::LOWEST, |max, (value, _)| max.larger(value)),
+            Combine::Mean => {
+                values.fold(T::ZERO, |sum, (value, _)| sum.plus(value)).per(stretch.taps.len())
+            }
+        };
+    }
+}
+
+const WEIGHTED: u8 = 0;
+const MAX: u8 = 1;
+const MEAN: u8 = 2;
+
+fn vectorized(
+    simd: Simd,
+    image: &[f32],
+    stretch: &Stretch,
+    combine: Combine,
+    start: usize,
+    out: &mut [f32],
+    epilogue: Epilogue,
+) {
+    // A residual comes between the bias and the activation, and is added afterwards.
+    let (bias, bounds) = (epilogue.bias, epilogue.clamp().filter(|_| epilogue.residual.is_none()));
+    match combine {
+        Combine::Weighted(weights) => simd.run(Pixels::<WEIGHTED> {
+            image,
+            weights: weights.words(),
+            stretch,
+            bias,
+            bounds,
+            out,
+        }),
+        Combine::Max => simd.run(Pixels::<MAX> { image, weights: &[], stretch, bias, bounds, out }),
+        Combine::Mean => {
+            simd.run(Pixels::<MEAN> { image, weights: &[], stretch, bias, bounds, out })
+        }
+    }
+    Epilogue {
+        bias: None,
+        activation: epilogue.activation.filter(|_| bounds.is_none()),
+        ..epilogue
+    }
+    .apply(simd, start, out);
+}
+
+struct Pixels<'a, const COMBINE: u8> {
+    image: &'a [f32],
+    weights: &'a [f32],
+    stretch: &'a Stretch<'a>,
+    bias: Option<&'a [f32]>,
+    bounds: Option<(f32, f32)>,
+    out: &'a mut [f32],
+}
+
+impl<const COMBINE: u8> SimdOp for Pixels<'_, COMBINE> {
+    type Output = ();
+
+    #[inline(always)]
+    fn eval<I: Isa>(mut self, isa: I) {
+        let Stretch { taps, step, channels } = *self.stretch;
+        let pixels = self.out.len() / channels;
+        for tap in taps {
+            assert!(tap.image + (pixels - 1) * step + channels <= self.image.len());
+            assert!(COMBINE != WEIGHTED || tap.weight + channels <= self.weights.len());
+        }
+        assert!(self.bias.is_none_or(|bias| bias.len() == channels));
+
+        // Several pixels share each load of the weights, and give the sums time to complete.
+        let mut pixel = 0;
+        while pixel + 4 <= pixels {
+            // SAFETY: the pixels exist, and the assertions above cover all of them.
+            unsafe { self.all_channels::<I, 4, 2>(isa, pixel) };
+            pixel += 4;
+        }
+        while pixel < pixels {
+            // SAFETY: as above.
+            unsafe { self.all_channels::<I, 1, 4>(isa, pixel) };
+            pixel += 1;
+        }
+    }
+}
+
+impl<const COMBINE: u8> Pixels<'_, COMBINE> {
+    /// # Safety
+    /// The `P` pixels from `pixel` on must be in `out`, and their taps in the image and weights.
+    #[inline(always)]
+    unsafe fn all_channels<I: Isa, const P: usize, const V: usize>(
+        &mut self,
+        isa: I,
+        pixel: usize,
+    ) {
+        let (lanes, channels) = (isa.f32().len(), self.stretch.channels);
+        let mut channel = 0;
+        // SAFETY: each tile keeps within the channels, and the caller vouches for the pixels.
+        unsafe {
+            while channel + V * lanes <= channels {
+                self.tile::<I, P, V>(isa, pixel, channel, lanes);
+                channel += V * lanes;
+            }
+            while channel < channels {
+                self.tile::<I, P, 1>(isa, pixel, channel, channels - channel);
+                channel += lanes;
+            }
+        }
+    }
+
+    /// `P` pixels by `V` vectors, of which `count` lanes are used.
+    ///
+    /// # Safety
+    /// As for [`Self::all_channels`], and those lanes must be within the channels.
+    #[inline(always)]
+    unsafe fn tile<I: Isa, const P: usize, const V: usize>(
+        &mut self,
+        isa: I,
+        pixel: usize,
+        channel: usize,
+        count: usize,
+    ) {
+        let (ops, Stretch { taps, step, channels }) = (isa.f32(), *self.stretch);
+        let mut sums = [[ops.splat(if COMBINE == MAX { f32::NEG_INFINITY } else { 0.0 }); P]; V];
+        for tap in taps {
+            for (vector, sums) in sums.iter_mut().enumerate() {
+                let lane = channel + vector * ops.len();
+                // SAFETY: the caller's promise. Only weighted windows have weights.
+                let weight = if COMBINE == WEIGHTED {
+                    unsafe { load_first(isa, self.weights.as_ptr().add(tap.weight + lane), count) }
+                } else {
+                    ops.one()
+                };
+                for (index, sum) in sums.iter_mut().enumerate() {
+                    // SAFETY: the caller's promise.
+                    let value = unsafe {
+                        load_first(
+                            isa,
+                            self.image.as_ptr().add(tap.image + (pixel + index) * step + lane),
+                            count,
+                        )
+                    };
+                    *sum = if COMBINE == MAX {
+                        ops.select(value, *sum, ops.gt(value, *sum))
+                    } else {
+                        ops.mul_add(value, weight, *sum)
+                    };
+                }
+            }
+        }
+        for (vector, sums) in sums.into_iter().enumerate() {
+            let lane = channel + vector * ops.len();
+            for (index, mut sum) in sums.into_iter().enumerate() {
+                if COMBINE == MEAN {
+                    sum = ops.div(sum, ops.splat(taps.len() as f32));
+                }
+                if let Some(bias) = self.bias {
+                    // SAFETY: the bias has a value for each channel.
+                    sum = ops.add(sum, unsafe { load_first(isa, bias.as_ptr().add(lane), count) });
+                }
+                if let Some(bounds) = self.bounds {
+                    sum = clamp(isa, sum, bounds);
+                }
+                // SAFETY: the caller's promise.
+                unsafe {
+                    store_first(
+                        isa,
+                        sum,
+                        self.out.as_mut_ptr().add((pixel + index) * channels + lane),
+                        count,
+                    )
+                };
+            }
+        }
+    }
+}

@@ -1,0 +1,184 @@
+//! Two-dimensional convolutions: dense, grouped, depthwise and transposed.
+
+use smallvec::SmallVec;
+
+use super::channelwise::{Combine, slide};
+use super::transposed;
+use super::window::{Axis, Window};
+use crate::error::{Result, ensure};
+use crate::kernels::array::{pad_with_zeros, strided};
+use crate::kernels::base::{Args, Context, Registry, Setup, dims, kernel, same_dtype};
+use crate::kernels::linalg::{Batch, Epilogue, Matrices, Packed, Rows, Run, multiply};
+use crate::tensor::Tensor;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kind {
+    Dense,
+    Depthwise,
+    Transposed,
+}
+
+const OPS: [(&str, usize, Kind); 3] = [
+    ("Conv2D", 2, Kind::Dense),
+    ("DepthwiseConv2dNative", 2, Kind::Depthwise),
+    ("Conv2DBackpropInput", 3, Kind::Transposed),
+];
+
+pub fn register(ops: &mut Registry) {
+    for (name, inputs, kind) in OPS {
+        ops.add(name, inputs, move |setup| {
+            let conv = Conv { kind, window: Window::parse(setup)? };
+            kernel(move |args, cx| {
+                let shape = dims(&args[1])?;
+                same_dtype(conv.images(args), &args[1])?;
+                let filter = conv.prepare(cx, &*cx.widen(&args[1])?, conv.groups(args, shape)?)?;
+                cx.cast(conv.apply(cx, args, shape, &filter, Epilogue::default())?, args[1].dtype())
+            })
+        })
+        .hints(&["use_cudnn_on_gpu"]);
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Conv {
+    pub kind: Kind,
+    pub window: Window,
+}
+
+/// A filter in the form that its kernel reads.
+pub enum Filter {
+    /// One matrix for each group.
+    Packed(Packed),
+    /// As it was given: each output channel reads one input channel.
+    Channelwise(Tensor),
+}
+
+impl Conv {
+    pub fn parse(setup: &Setup) -> Option<Self> {
+        let &(_, _, kind) = OPS.iter().find(|(name, ..)| *name == setup.node.op)?;
+        Some(Self { kind, window: Window::parse(setup).ok()? })
+    }
+
+    fn images<'a>(&self, args: &'a Args) -> &'a Tensor {
+        &args[if self.kind == Kind::Transposed { 2 } else { 0 }]
+    }
+
+    /// A dense convolution is grouped if its filter is shallower than its input. No attribute says so.
+    pub fn groups(&self, args: &Args, filter: [usize; 4]) -> Result<usize> {
+        let [.., channels] = self.window.layout.channels_last(dims(self.images(args))?);
+        let [.., inputs, outputs] = filter;
+        let groups = match self.kind {
+            Kind::Dense => channels.checked_div(inputs).filter(|&groups| {
+                groups > 0 && groups * inputs == channels && outputs.is_multiple_of(groups)
+            }),
+            Kind::Depthwise => (channels == inputs).then_some(1),
+            Kind::Transposed => (channels == outputs).then_some(1),
+        };
+        ensure!(groups.is_some(), "a filter of shape {filter:?} does not fit {channels} channels");
+        Ok(groups.unwrap_or(1))
+    }
+
+    pub fn prepare(&self, cx: &Context, filter: &Tensor, groups: usize) -> Result<Filter> {
+        let [height, width, inputs, outputs] = dims(filter)?;
+        let depth = height * width * inputs;
+        let (matrices, run) = match self.kind {
+            Kind::Depthwise => return Ok(Filter::Channelwise(filter.clone())),
+            Kind::Dense if inputs == 1 && groups > 1 => {
+                return Ok(Filter::Channelwise(filter.clone()));
+            }
+            Kind::Dense => {
+                let columns = outputs / groups;
+                let run = if groups == 1 && self.window.dilations[1] == 1 {
+                    width * inputs
+                } else {
+                    inputs
+                };
+                (Matrices { count: groups, depth, columns, strides: [columns, outputs, 1] }, run)
+            }
+            Kind::Transposed => (Matrices::stacked(1, outputs, depth, true), outputs),
+        };
+        Packed::new(cx, filter, matrices, run).map(Filter::Packed)
+    }
+
+    /// Gives a result in the widened dtype. `shape` is that of the original filter.
+    pub fn apply(
+        &self,
+        cx: &Context,
+        args: &Args,
+        shape: [usize; 4],
+        filter: &Filter,
+        epilogue: Epilogue,
+    ) -> Result<Tensor> {
+        self.window.layout.run(cx, &*cx.widen(self.images(args))?, |x| {
+            let (Filter::Packed(Packed { data, .. }) | Filter::Channelwise(data)) = filter;
+            same_dtype(x, data)?;
+            if let (Kind::Transposed, Filter::Packed(packed)) = (self.kind, filter) {
+                return transposed::apply(cx, &self.window, &args[0], x, shape, packed, epilogue);
+            }
+            let ([batch, height, width, _], [rows, columns, inputs, outputs]) = (dims(x)?, shape);
+            let axes = self.window.axes([height, width], [rows, columns])?;
+            let channels = if self.kind == Kind::Depthwise { inputs * outputs } else { outputs };
+            epilogue.produce(
+                cx,
+                x.dtype(),
+                &[batch, axes[0].output, axes[1].output, channels],
+                |out, epilogue| match filter {
+                    Filter::Packed(packed) => direct(cx, x, axes, inputs, packed, out, epilogue),
+                    Filter::Channelwise(weights) => {
+                        // Repeating each channel by the multiplier pairs inputs and outputs one to one.
+                        let repeated =
+                            strided(cx, x, 0, &[x.len(), channels / x.shape()[3]], &[1, 0])?;
+                        slide(
+                            cx,
+                            &repeated.reshape([batch, height, width, channels])?,
+                            axes,
+                            Combine::Weighted(weights),
+                            out,
+                            epilogue,
+                        )
+                    }
+                },
+            )
+        })
+    }
+}
+
+/// The matrix product itself, with each window read in place from the padded input.
+fn direct(
+    cx: &Context,
+    x: &Tensor,
+    [down, across]: [Axis; 2],
+    per_group: usize,
+    filter: &Packed,
+    out: &mut Tensor,
+    epilogue: Epilogue,
+) -> Result<()> {
+    let padded = pad_with_zeros(cx, x, &[[0, 0], down.margins(), across.margins(), [0, 0]])?;
+    let [batch, height, width, channels] = dims(&padded)?;
+    let mut runs = SmallVec::<[Run; 9]>::new();
+    for row in 0..down.taps {
+        for column in 0..across.taps {
+            let offset = (row * down.dilation * width + column * across.dilation) * channels;
+            match runs.last_mut() {
+                Some(last) if last.offset + last.len == offset => last.len += per_group,
+                _ => runs.push(Run { offset, len: per_group }),
+            }
+        }
+    }
+    let line = width * channels;
+    let grid = [
+        (batch, height * line),
+        (down.output, down.stride * line),
+        (across.output, across.stride * channels),
+    ];
+    multiply(
+        cx,
+        &Rows { data: &padded, grid, runs: &runs },
+        filter,
+        Batch::Groups { step: per_group },
+        out,
+        epilogue,
+    )?;
+    cx.release(padded);
+    Ok(())
+}

@@ -1,0 +1,168 @@
+//! Matrix products and convolutions whose weights are constant: packed once, with the
+//! arithmetic around them folded in.
+
+use std::sync::OnceLock;
+
+use super::affine::Affine;
+use super::conv::{Conv, Filter, Kind};
+use super::window::{Layout, Padding};
+use crate::error::Result;
+use crate::kernels::base::{Args, Context, Kernel, Setup, dims, kernel};
+use crate::kernels::linalg::{Epilogue, MatMul};
+use crate::kernels::math::{Activation, MUL};
+use crate::tensor::{DType, Tensor};
+
+/// A product node with constant `f32` weights.
+pub struct Product {
+    op: Operation,
+    /// The size of the result's last axis.
+    pub channels: usize,
+    /// The least rank that the result can have.
+    pub rank: usize,
+}
+
+enum Operation {
+    MatMul(MatMul),
+    Conv(Conv),
+}
+
+/// What follows a product, in this order.
+#[derive(Default)]
+pub struct Fusion {
+    pub affine: Affine,
+    /// Whether the kernel has one more input, which is added to its result.
+    pub residual: bool,
+    pub activation: Option<Activation>,
+}
+
+impl Product {
+    /// Which input holds the weights. The fused kernel does not read it.
+    pub const WEIGHTS: usize = 1;
+
+    pub fn parse(setup: &Setup, weights: &Tensor) -> Option<Self> {
+        let plain = |name| {
+            setup
+                .node
+                .attrs
+                .optional(name)
+                .is_ok_and(|dtype| dtype.is_none_or(|dtype: DType| dtype == DType::F32))
+        };
+        if weights.dtype() != DType::F32
+            || weights.is_empty()
+            || !["Ta", "Tout"].into_iter().all(plain)
+        {
+            return None;
+        }
+        if MatMul::implements(&setup.node.op) {
+            let (product, [rows, columns]) = (MatMul::parse(setup).ok()?, dims(weights).ok()?);
+            let channels = if product.transpose_right { rows } else { columns };
+            return Some(Self { op: Operation::MatMul(product), channels, rank: 2 });
+        }
+        let (conv, [.., inputs, outputs]) = (Conv::parse(setup)?, dims::<4>(weights).ok()?);
+        let channels = match conv.kind {
+            Kind::Dense => outputs,
+            Kind::Depthwise => inputs * outputs,
+            Kind::Transposed => inputs,
+        };
+        Some(Self { op: Operation::Conv(conv), channels, rank: 4 })
+    }
+
+    /// Whether [`Self::channels`] is the last axis, as any [`Fusion`] needs.
+    pub fn has_channels_last(&self) -> bool {
+        !matches!(&self.op, Operation::Conv(conv) if conv.window.layout == Layout::Nchw)
+    }
+
+    /// Takes over the zero padding of its first input, if it can.
+    pub fn absorb_padding(&mut self, paddings: &Tensor) -> bool {
+        let (Operation::Conv(conv), Ok(sizes)) = (&mut self.op, paddings.integers()) else {
+            return false;
+        };
+        let sizes: Vec<_> =
+            sizes.iter().filter_map(|&size| u16::try_from(size).ok()).map(usize::from).collect();
+        let pairs = sizes
+            .as_chunks::<2>()
+            .0
+            .try_into()
+            .map(|pairs| conv.window.layout.channels_last(pairs));
+        match (conv.kind, conv.window.padding, paddings.shape(), pairs) {
+            (
+                Kind::Dense | Kind::Depthwise,
+                Padding::Explicit([[0, 0], [0, 0]]),
+                [4, 2],
+                Ok([[0, 0], height, width, [0, 0]]),
+            ) => {
+                conv.window.padding = Padding::Explicit([height, width]);
+                true
+            }
+            _ => false,
+        }
+    }
+
+    /// Builds the kernel. `share` may swap the packed weights for an equal tensor that exists already.
+    pub fn fuse(
+        self,
+        cx: &Context,
+        mut weights: Tensor,
+        fusion: Fusion,
+        share: &mut dyn FnMut(Tensor) -> Tensor,
+    ) -> Result<Kernel> {
+        if let Some(scale) = fusion.affine.scale(self.channels) {
+            let shape = match &self.op {
+                Operation::MatMul(MatMul { transpose_right: true, .. })
+                | Operation::Conv(Conv { kind: Kind::Transposed, .. }) => &[self.channels, 1],
+                Operation::Conv(Conv { kind: Kind::Depthwise, .. }) => &weights.shape()[2..],
+                _ => &[self.channels],
+            };
+            weights = MUL.apply(cx, &weights, &Tensor::from_vec(shape, scale)?)?;
+        }
+        let tail = Tail {
+            bias: fusion.affine.shift(self.channels),
+            residual: fusion.residual,
+            activation: fusion.activation,
+        };
+        match self.op {
+            Operation::MatMul(product) => {
+                let (shape, mut packed) = (dims::<2>(&weights)?, product.pack(cx, &weights)?);
+                packed.data = share(packed.data);
+                kernel(move |args, cx| {
+                    product.apply_packed(cx, &args[0], &shape, &packed, tail.epilogue(args))
+                })
+            }
+            Operation::Conv(conv) => {
+                let (shape, mut filter) = (dims(&weights)?, conv.prepare(cx, &weights, 1)?);
+                if let Filter::Packed(packed) = &mut filter {
+                    packed.data = share(std::mem::take(&mut packed.data));
+                }
+                // Only an input shows that a convolution is grouped, so its first run packs again.
+                let grouped = OnceLock::new();
+                kernel(move |args, cx| {
+                    let apply =
+                        |filter: &Filter| conv.apply(cx, args, shape, filter, tail.epilogue(args));
+                    match (conv.groups(args, shape)?, &filter, grouped.get()) {
+                        (groups, _, Some((known, filter))) if *known == groups => apply(filter),
+                        (groups @ 2.., Filter::Packed(packed), _) => {
+                            let filter =
+                                conv.prepare(cx, &packed.unpack(cx)?.reshape(shape)?, groups)?;
+                            apply(&filter).inspect(|_| drop(grouped.set((groups, filter))))
+                        }
+                        _ => apply(&filter),
+                    }
+                })
+            }
+        }
+    }
+}
+
+/// What a fused kernel keeps to make its [`Epilogue`] from.
+struct Tail {
+    bias: Option<Vec<f32>>,
+    residual: bool,
+    activation: Option<Activation>,
+}
+
+impl Tail {
+    fn epilogue<'a>(&'a self, args: &'a Args) -> Epilogue<'a> {
+        let residual = self.residual.then(|| &args[args.len() - 1]);
+        Epilogue { bias: self.bias.as_deref(), residual, activation: self.activation }
+    }
+}

@@ -1,0 +1,113 @@
+//! Image resizing, bilinear and by nearest neighbour.
+
+use crate::error::{Result, bail, ensure};
+use crate::kernels::array::gather;
+use crate::kernels::base::{Args, Registry, Setup, dims, kernel, sizes};
+use crate::tensor::DType;
+
+pub fn register(ops: &mut Registry) {
+    ops.add("ResizeNearestNeighbor", 2, |setup| {
+        let grid = Grid::parse(setup)?;
+        kernel(move |args, cx| {
+            let [down, across] = axes(args)?.map(|(from, to)| {
+                cx.collect(&[to], (0..to).map(|index| grid.nearest(from, to, index) as i64))
+            });
+            gather(cx, &gather(cx, &args[0], &across?, 2, 0)?, &down?, 1, 0)
+        })
+    });
+    ops.add("ResizeBilinear", 2, |setup| {
+        let grid = Grid::parse(setup)?;
+        kernel(move |args, cx| {
+            let ([(height, rows), (width, columns)], [batch, _, _, channels]) =
+                (axes(args)?, dims(&args[0])?);
+            let x = cx.cast(args[0].clone(), DType::F32)?;
+            let mut out = cx.allocate(DType::F32, &[batch, rows, columns, channels])?;
+            let len = columns * channels;
+            cx.fill(out.words_mut::<f32>(), len, 3, &|start, out| {
+                let across: Vec<_> =
+                    (0..columns).map(|column| grid.neighbours(width, columns, column)).collect();
+                for (out, line) in out.chunks_mut(len).zip(start / len..) {
+                    let (lines, down) = grid.neighbours(height, rows, line % rows);
+                    let lines = lines.map(|y| {
+                        &x.words::<f32>()[(line / rows * height + y) * width * channels..]
+                    });
+                    for (out, &(pixels, right)) in out.chunks_mut(channels).zip(&across) {
+                        let [[a, b], [c, d]] =
+                            lines.map(|line| pixels.map(|x| &line[x * channels..][..channels]));
+                        for (channel, out) in out.iter_mut().enumerate() {
+                            *out = blend(
+                                blend(a[channel], b[channel], right),
+                                blend(c[channel], d[channel], right),
+                                down,
+                            );
+                        }
+                    }
+                }
+            })?;
+            Ok(out)
+        })
+    });
+}
+
+fn blend(from: f32, to: f32, fraction: f32) -> f32 {
+    from + (to - from) * fraction
+}
+
+/// The input and output size of the height, then of the width.
+fn axes(args: &Args) -> Result<[(usize, usize); 2]> {
+    match (dims(&args[0])?, &sizes(&args[1])?[..]) {
+        ([_, height, width, _], &[rows, columns])
+            if ![height, width, rows, columns].contains(&0) =>
+        {
+            Ok([(height, rows), (width, columns)])
+        }
+        _ => bail!(
+            InvalidArgument,
+            "the image and the new size must each have a positive height and width"
+        ),
+    }
+}
+
+/// How output pixels map onto the input. The arithmetic is in `f32`, to round as TensorFlow does.
+#[derive(Clone, Copy)]
+struct Grid {
+    align_corners: bool,
+    half_pixel_centers: bool,
+}
+
+impl Grid {
+    fn parse(setup: &Setup) -> Result<Self> {
+        let (align_corners, half_pixel_centers) =
+            (setup.get_or("align_corners", false)?, setup.get_or("half_pixel_centers", false)?);
+        ensure!(
+            !(align_corners && half_pixel_centers),
+            "align_corners and half_pixel_centers exclude each other"
+        );
+        Ok(Self { align_corners, half_pixel_centers })
+    }
+
+    /// The input position of an output pixel, in coordinates whose whole numbers are pixel edges
+    /// if `half_pixel_centers` is set.
+    fn position(self, from: usize, to: usize, index: usize) -> f32 {
+        let corners = usize::from(self.align_corners && to > 1);
+        (index as f32 + self.half()) * ((from - corners) as f32 / (to - corners) as f32)
+    }
+
+    fn half(self) -> f32 {
+        if self.half_pixel_centers { 0.5 } else { 0.0 }
+    }
+
+    fn nearest(self, from: usize, to: usize, index: usize) -> usize {
+        let position = self.position(from, to, index);
+        (if self.align_corners { position.round() } else { position } as usize).min(from - 1)
+    }
+
+    /// The two input pixels around an output pixel, and how far it lies towards the second.
+    fn neighbours(self, from: usize, to: usize, index: usize) -> ([usize; 2], f32) {
+        let position = self.position(from, to, index) - self.half();
+        (
+            [position.floor(), position.ceil()].map(|pixel| (pixel as usize).min(from - 1)),
+            position - position.floor(),
+        )
+    }
+}

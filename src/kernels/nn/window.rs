@@ -1,0 +1,169 @@
+//! The geometry of a window that slides over images.
+
+use std::borrow::Cow;
+use std::ops::Range;
+
+use crate::error::{Result, bail, ensure};
+use crate::kernels::array::transpose;
+use crate::kernels::base::{Context, Setup};
+use crate::tensor::Tensor;
+
+/// Keeps the arithmetic on sizes far from overflow.
+const MAX_ATTRIBUTE: usize = i32::MAX as usize;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Layout {
+    Nhwc,
+    Nchw,
+}
+
+impl Layout {
+    pub fn parse(setup: &Setup) -> Result<Self> {
+        setup.choice("data_format", &[("NHWC", Self::Nhwc), ("NCHW", Self::Nchw)])
+    }
+
+    /// The values for batch, height, width and channels, in that order.
+    pub fn channels_last<T: Copy>(self, [a, b, c, d]: [T; 4]) -> [T; 4] {
+        if self == Self::Nhwc { [a, b, c, d] } else { [a, c, d, b] }
+    }
+
+    /// Runs an NHWC kernel on images in this layout.
+    pub fn run(
+        self,
+        cx: &Context,
+        x: &Tensor,
+        kernel: impl FnOnce(&Tensor) -> Result<Tensor>,
+    ) -> Result<Tensor> {
+        let x = if self == Self::Nhwc {
+            Cow::Borrowed(x)
+        } else {
+            Cow::Owned(transpose(cx, x, &[0, 2, 3, 1])?)
+        };
+        let y = kernel(&x)?;
+        if self == Self::Nhwc { Ok(y) } else { transpose(cx, &y, &[0, 3, 1, 2]) }
+    }
+
+    /// The height and width of an attribute that has a value for each axis.
+    pub fn spatial(self, setup: &Setup, name: &'static str) -> Result<[usize; 2]> {
+        let values: Vec<usize> = setup.get_or(name, vec![1; 4])?;
+        match values[..].try_into().map(|values| self.channels_last(values)) {
+            Ok([1, height @ 1..MAX_ATTRIBUTE, width @ 1..MAX_ATTRIBUTE, 1]) => Ok([height, width]),
+            _ => bail!(
+                Unimplemented,
+                "{name}={values:?} is not supported: batch and channels must be 1, the others positive"
+            ),
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Padding {
+    Same,
+    /// Before and after the height, then the width. `VALID` is all zeros.
+    Explicit([[usize; 2]; 2]),
+}
+
+#[derive(Clone, Copy)]
+pub struct Window {
+    pub layout: Layout,
+    pub padding: Padding,
+    strides: [usize; 2],
+    pub dilations: [usize; 2],
+}
+
+impl Window {
+    pub fn parse(setup: &Setup) -> Result<Self> {
+        let layout = Layout::parse(setup)?;
+        let explicit: Vec<usize> = setup.get_or("explicit_paddings", Vec::new())?;
+        let padding = match (
+            setup.get("padding")?,
+            explicit.as_chunks::<2>().0.try_into().map(|pairs| layout.channels_last(pairs)),
+        ) {
+            ("SAME", _) => Padding::Same,
+            ("VALID", _) => Padding::Explicit([[0; 2]; 2]),
+            ("EXPLICIT", Ok([[0, 0], height, width, [0, 0]]))
+                if explicit.iter().all(|&size| size < MAX_ATTRIBUTE) =>
+            {
+                Padding::Explicit([height, width])
+            }
+            (padding, _) => bail!(
+                InvalidArgument,
+                "padding {padding:?} with explicit_paddings {explicit:?} is not valid"
+            ),
+        };
+        Ok(Self {
+            layout,
+            padding,
+            strides: layout.spatial(setup, "strides")?,
+            dilations: layout.spatial(setup, "dilations")?,
+        })
+    }
+
+    /// How a window of `taps` covers an image of size `input`, down and across.
+    pub fn axes(&self, input: [usize; 2], taps: [usize; 2]) -> Result<[Axis; 2]> {
+        ensure!(
+            taps.iter().all(|taps| (1..MAX_ATTRIBUTE).contains(taps)),
+            "a window of {taps:?} is out of range"
+        );
+        let axis = |index: usize| {
+            let (input, taps, stride, dilation) =
+                (input[index], taps[index], self.strides[index], self.dilations[index]);
+            let span = (taps - 1) * dilation + 1;
+            let (output, before) = match self.padding {
+                Padding::Same => {
+                    let output = input.div_ceil(stride);
+                    (output, (output.saturating_sub(1) * stride + span).saturating_sub(input) / 2)
+                }
+                Padding::Explicit(margins) => {
+                    let [before, after] = margins[index];
+                    let output =
+                        ((input + before + after + stride) as i64 - span as i64) / stride as i64;
+                    ensure!(
+                        output >= 0,
+                        "a window that spans {span} does not fit an input of {input}"
+                    );
+                    (output as usize, before)
+                }
+            };
+            Ok(Axis { input, output, taps, stride, dilation, before })
+        };
+        Ok([axis(0)?, axis(1)?])
+    }
+}
+
+/// Tap `t` of output `o` reads input `o * stride + t * dilation - before`.
+#[derive(Clone, Copy)]
+pub struct Axis {
+    pub input: usize,
+    pub output: usize,
+    pub taps: usize,
+    pub stride: usize,
+    pub dilation: usize,
+    pub before: usize,
+}
+
+impl Axis {
+    /// The padding that the windows reach into, before and after the input.
+    pub fn margins(&self) -> [usize; 2] {
+        let reach =
+            self.output.saturating_sub(1) * self.stride + (self.taps - 1) * self.dilation + 1;
+        [self.before, reach.saturating_sub(self.before + self.input)]
+    }
+
+    /// The taps of one output that fall on the input rather than on padding.
+    #[inline]
+    pub fn taps_inside(&self, output: usize) -> Range<usize> {
+        let taps_before = |position: usize| {
+            let distance = position.saturating_sub(output * self.stride);
+            if self.dilation == 1 { distance } else { distance.div_ceil(self.dilation) }
+                .min(self.taps)
+        };
+        taps_before(self.before)..taps_before(self.before + self.input)
+    }
+
+    /// The input that a tap inside it reads.
+    #[inline]
+    pub fn position(&self, output: usize, tap: usize) -> usize {
+        output * self.stride + tap * self.dilation - self.before
+    }
+}

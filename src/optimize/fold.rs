@@ -1,0 +1,231 @@
+//! Constant folding, and the simplifications that expose constants to it.
+
+use std::collections::HashMap;
+
+use crate::error::Result;
+use crate::graph::{Attr, Flow, Graph, Node, NodeId, Port, Ports};
+use crate::kernels::{Args, Context, Operand, Registry, Simd, Variables};
+use crate::pool::Pool;
+use crate::tensor::{Arena, Tensor};
+
+/// The work that one fold may take beyond a few passes over its inputs. What would take more is
+/// left to the run, so that a small file cannot demand a huge constant.
+const WORK_PER_NODE: usize = 4 << 20;
+const PASSES_OVER_INPUTS: usize = 24;
+/// The same for all the folds of one graph together.
+const WORK_PER_GRAPH: usize = 256 << 20;
+
+/// Gives the value of a variable that nothing writes, or `None` for any other.
+pub type Frozen<'a> = dyn Fn(&str) -> Result<Option<Tensor>> + 'a;
+
+pub struct Folder<'a> {
+    ops: &'a Registry,
+    simd: Simd,
+    pool: &'a Pool,
+    frozen: &'a Frozen<'a>,
+    values: HashMap<String, Option<Tensor>>,
+    work_left: usize,
+}
+
+/// What became of a node.
+struct Moved {
+    /// What to wait for instead of it, if anything still needs waiting for.
+    wait: Option<NodeId>,
+    outputs: Outputs,
+}
+
+enum Outputs {
+    OfNode(NodeId),
+    Replaced(Ports),
+}
+
+impl<'a> Folder<'a> {
+    pub fn new(ops: &'a Registry, simd: Simd, pool: &'a Pool, frozen: &'a Frozen<'a>) -> Self {
+        Self { ops, simd, pool, frozen, values: HashMap::new(), work_left: WORK_PER_GRAPH }
+    }
+
+    /// Returns an equivalent graph, pruned. It fails only if a variable cannot be read.
+    pub fn fold(&mut self, mut old: Graph) -> Result<Graph> {
+        old.prune();
+        let mut graph = Graph::default();
+        let mut moved = Vec::<Moved>::with_capacity(old.nodes.len());
+        let port = |moved: &[Moved], port: Port| match moved[port.node].outputs {
+            Outputs::OfNode(node) => Port { node, ..port },
+            Outputs::Replaced(ref outputs) => outputs[port.index],
+        };
+        let waits = |moved: &[Moved], nodes: &[NodeId]| {
+            nodes.iter().filter_map(|&node| moved[node].wait).collect()
+        };
+        for mut node in old.nodes {
+            node.inputs.iter_mut().for_each(|input| *input = port(&moved, *input));
+            node.after = waits(&moved, &node.after);
+            moved.push(self.place(&mut graph, node)?);
+        }
+        graph.parameters =
+            old.parameters.iter().map(|&node| port(&moved, Port::first(node)).node).collect();
+        graph.results = old.results.iter().map(|&result| port(&moved, result)).collect();
+        graph.targets = waits(&moved, &old.targets);
+        graph.prune();
+        Ok(graph)
+    }
+
+    /// Adds a node whose edges already lead into `graph`, or something simpler in its place.
+    fn place(&mut self, graph: &mut Graph, mut node: Node) -> Result<Moved> {
+        if let Some(flow) = Flow::of(&node.op) {
+            return self.place_flow(graph, node, flow);
+        }
+        self.freeze(graph, &mut node)?;
+        let forwards = matches!(
+            node.op.as_str(),
+            "Identity" | "IdentityN" | "StopGradient" | "PreventGradient" | "NoOp"
+        );
+        if forwards && node.after.is_empty() && node.inputs.len() == node.outputs {
+            return Ok(replaced_by(graph, node.inputs));
+        }
+        if let Some(values) = self.evaluate(graph, &node) {
+            // The constants inherit the order that the node had to keep.
+            let mut after = node.after;
+            after.extend(node.inputs.iter().filter_map(|&input| wait_for(graph, input)));
+            let constant = |value| {
+                Port::first(
+                    graph.add(Node { after: after.clone(), ..Node::constant(&node.name, value) }),
+                )
+            };
+            let outputs: Ports = values.into_iter().map(constant).collect();
+            return Ok(replaced_by(graph, outputs));
+        }
+        let id = graph.add(node);
+        Ok(Moved { wait: wait_for(graph, Port::first(id)), outputs: Outputs::OfNode(id) })
+    }
+
+    /// Rewrites a read of a variable that nothing writes to use a constant.
+    fn freeze(&mut self, graph: &mut Graph, node: &mut Node) -> Result<()> {
+        let handle = node
+            .inputs
+            .first()
+            .filter(|_| matches!(node.op.as_str(), "ReadVariableOp" | "ResourceGather"));
+        let Some(name) =
+            handle.and_then(|&handle| graph.nodes[graph.source(handle).node].variable())
+        else {
+            return Ok(());
+        };
+        if !self.values.contains_key(&name) {
+            self.values.insert(name.clone(), (self.frozen)(&name)?);
+        }
+        let Some(value) = self.values[&name]
+            .clone()
+            .filter(|value| node.attrs.get("dtype").ok() == Some(value.dtype()))
+        else {
+            return Ok(());
+        };
+        node.inputs[0] = Port::first(graph.add(Node::constant(name, value)));
+        if node.op == "ReadVariableOp" {
+            // Nothing writes the variable, so the read has no order to keep.
+            (node.op, node.attrs, node.after) =
+                ("Identity".to_owned(), Default::default(), Vec::new());
+        } else {
+            let axis = Tensor::scalar(node.attrs.optional("batch_dims")?.unwrap_or(0i64));
+            node.inputs.push(Port::first(graph.add(Node::constant(&node.name, axis))));
+            node.op = "GatherV2".to_owned();
+            node.attrs.remove("validate_indices");
+        }
+        Ok(())
+    }
+
+    /// A fold that fails is left to fail when it runs, if it ever does.
+    fn evaluate(&mut self, graph: &Graph, node: &Node) -> Option<Vec<Tensor>> {
+        let op = self.ops.get(&node.op).filter(|op| !op.stateful && !node.inputs.is_empty())?;
+        let inputs =
+            node.inputs.iter().map(|&input| graph.constant(input)).collect::<Option<Vec<_>>>()?;
+        let passes = PASSES_OVER_INPUTS * inputs.iter().map(|input| input.len()).sum::<usize>();
+        let operands: Vec<_> = inputs.into_iter().cloned().map(Operand::Constant).collect();
+        let (kernel, mut arena) = (op.build(node, &Variables::default()).ok()?, Arena::default());
+        let cx = Context::new(self.simd, self.pool, &mut arena)
+            .with_allowance(passes + WORK_PER_NODE.min(self.work_left));
+        let outputs = kernel(&mut Args::new(&operands, &mut [], true), &cx).ok()?;
+        self.work_left = self.work_left.saturating_sub(cx.spent().saturating_sub(passes));
+        Some(outputs.into_vec())
+    }
+
+    /// Moves constants and variable handles into the bodies, where they can be folded and packed.
+    fn place_flow(&mut self, graph: &mut Graph, mut node: Node, flow: Flow) -> Result<Moved> {
+        let first = flow.first_argument();
+        let sunk: Vec<Option<Port>> = (node.inputs.iter().skip(first).enumerate())
+            .map(|(index, &input)| {
+                let source = graph.source(input);
+                let movable =
+                    matches!(graph.nodes[source.node].op.as_str(), "Const" | "VarHandleOp");
+                (movable && (flow != Flow::While || node.bodies[1].passes_through(index)))
+                    .then_some(source)
+            })
+            .collect();
+        for (input, _) in node.inputs[first..].iter().zip(&sunk).filter(|(_, sunk)| sunk.is_some())
+        {
+            node.after.extend(wait_for(graph, *input));
+        }
+        let arguments = without_sunk(&node.inputs[first..], &sunk);
+        node.inputs.truncate(first);
+        node.inputs.extend(arguments);
+        let types = if flow == Flow::While { "T" } else { "Tin" };
+        if let Some(Attr::List(all)) = node.attrs.remove(types) {
+            node.attrs.set(types, Attr::List(without_sunk(&all, &sunk)));
+        }
+
+        for (index, mut body) in std::mem::take(&mut node.bodies).into_iter().enumerate() {
+            for (&parameter, source) in body.parameters.iter().zip(&sunk) {
+                if let Some(source) = source {
+                    body.nodes[parameter] =
+                        Node { after: Vec::new(), ..graph.nodes[source.node].clone() };
+                }
+            }
+            body.parameters = without_sunk(&body.parameters, &sunk);
+            if (flow, index) == (Flow::While, 1) {
+                body.results = without_sunk(&body.results, &sunk);
+                node.outputs = body.results.len();
+                node.attrs.remove("output_shapes");
+            }
+            node.bodies.push(self.fold(body)?);
+        }
+        node.has_effects = node.bodies.iter().any(Graph::has_effects);
+
+        let id = graph.add(node);
+        let mut kept = (0..).map(|index| Port { node: id, index });
+        let outputs = match flow {
+            Flow::While => Outputs::Replaced(
+                sunk.iter().filter_map(|source| source.or_else(|| kept.next())).collect(),
+            ),
+            Flow::If | Flow::Case => Outputs::OfNode(id),
+        };
+        Ok(Moved { wait: Some(id), outputs })
+    }
+}
+
+/// Whether the node's value is there before anything runs.
+fn is_source(node: &Node) -> bool {
+    matches!(node.op.as_str(), "Const" | "VarHandleOp" | Node::PARAMETER)
+}
+
+/// What has to have run for this value to be ready.
+fn wait_for(graph: &Graph, port: Port) -> Option<NodeId> {
+    let node = &graph.nodes[port.node];
+    (!is_source(node) || !node.after.is_empty()).then_some(port.node)
+}
+
+fn replaced_by(graph: &mut Graph, outputs: Ports) -> Moved {
+    let after: Vec<_> = outputs.iter().filter_map(|&port| wait_for(graph, port)).collect();
+    let wait = if after.len() > 1 {
+        Some(graph.add(Node::join("", after)))
+    } else {
+        after.first().copied()
+    };
+    Moved { wait, outputs: Outputs::Replaced(outputs) }
+}
+
+fn without_sunk<T: Clone>(items: &[T], sunk: &[Option<Port>]) -> Vec<T> {
+    items
+        .iter()
+        .zip(sunk)
+        .filter(|(_, sunk)| sunk.is_none())
+        .map(|(item, _)| item.clone())
+        .collect()
+}

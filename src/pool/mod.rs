@@ -1,0 +1,190 @@
+//! The compute threads: a queue of jobs, and a board where a running job asks idle threads for help.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use crossbeam_channel::{Receiver, Sender};
+use parking_lot::Mutex;
+
+use crate::error::{Result, error};
+
+/// How long an idle thread stays awake while another runs a job, whose next kernel may want help.
+const SPIN_WITHIN_JOB: Duration = Duration::from_micros(500);
+/// How long it stays awake with no job anywhere: enough for a caller to send its next call.
+const SPIN_BETWEEN_JOBS: Duration = Duration::from_micros(100);
+
+/// Work in chunks that any thread may take.
+pub trait Shareable: Send + Sync {
+    /// Takes chunks until none is left. Must not panic.
+    fn help(&self);
+}
+
+enum Work {
+    Job(Box<dyn FnOnce() + Send>),
+    /// Wakes a thread to look at the board.
+    Look,
+    Stop,
+}
+
+/// A handle to the compute threads.
+#[derive(Clone)]
+pub struct Pool(Arc<Shared>);
+
+struct Shared {
+    threads: usize,
+    sender: Sender<Work>,
+    receiver: Receiver<Work>,
+    board: Mutex<Vec<Arc<dyn Shareable>>>,
+    /// Counts postings, so that a spinning thread need not take the board's lock to notice one.
+    postings: AtomicUsize,
+    /// Threads blocked on the queue.
+    sleeping: AtomicUsize,
+    /// [`Work::Look`]s in the queue.
+    looks: AtomicUsize,
+    queued: AtomicUsize,
+    running: AtomicUsize,
+}
+
+/// Owns the threads. Dropping it runs the jobs already queued, then joins them.
+pub struct Workers {
+    pool: Pool,
+    handles: Vec<JoinHandle<()>>,
+}
+
+impl Workers {
+    pub fn start(threads: usize) -> Result<Self> {
+        let (sender, receiver) = crossbeam_channel::unbounded();
+        let pool = Pool(Arc::new(Shared {
+            threads,
+            sender,
+            receiver,
+            board: Mutex::default(),
+            postings: AtomicUsize::new(0),
+            sleeping: AtomicUsize::new(0),
+            looks: AtomicUsize::new(0),
+            queued: AtomicUsize::new(0),
+            running: AtomicUsize::new(0),
+        }));
+        let mut workers = Self { pool, handles: Vec::new() };
+        for index in 0..threads {
+            let shared = workers.pool.0.clone();
+            let builder = thread::Builder::new().name(format!("tc-compute-{index}"));
+            let handle = builder.spawn(move || shared.serve());
+            workers.handles.push(handle.map_err(|cause| {
+                error!(ResourceExhausted, "cannot start a compute thread: {cause}")
+            })?);
+        }
+        Ok(workers)
+    }
+
+    pub fn pool(&self) -> &Pool {
+        &self.pool
+    }
+
+    pub fn thread_ids(&self) -> impl Iterator<Item = thread::ThreadId> {
+        self.handles.iter().map(|handle| handle.thread().id())
+    }
+}
+
+impl Drop for Workers {
+    fn drop(&mut self) {
+        self.handles.iter().for_each(|_| self.pool.0.send(Work::Stop));
+        for handle in self.handles.drain(..) {
+            // Jobs run under `catch_unwind`, so the threads do not panic.
+            let _ = handle.join();
+        }
+        // A job queued behind the stops holds the pool that holds it.
+        self.pool.0.receiver.try_iter().for_each(drop);
+    }
+}
+
+impl Pool {
+    pub fn threads(&self) -> usize {
+        self.0.threads
+    }
+
+    /// Queues a job. Jobs start in the order they were queued.
+    pub fn spawn(&self, job: impl FnOnce() + Send + 'static) {
+        self.0.queued.fetch_add(1, SeqCst);
+        self.0.send(Work::Job(Box::new(job)));
+    }
+
+    /// Whether some job is waiting for a thread.
+    pub fn has_backlog(&self) -> bool {
+        self.0.queued.load(SeqCst) > 0
+    }
+
+    /// Lets up to `helpers` idle threads join in `work` while `own_part` runs on this one.
+    pub fn share(&self, work: Arc<dyn Shareable>, helpers: usize, own_part: impl FnOnce()) {
+        let shared = &*self.0;
+        shared.board.lock().push(work.clone());
+        shared.postings.fetch_add(1, SeqCst);
+        let unwoken = shared.sleeping.load(SeqCst).saturating_sub(shared.looks.load(SeqCst));
+        for _ in 0..helpers.min(unwoken) {
+            shared.looks.fetch_add(1, SeqCst);
+            shared.send(Work::Look);
+        }
+        own_part();
+        shared.board.lock().retain(|posted| !Arc::ptr_eq(posted, &work));
+    }
+}
+
+impl Shared {
+    fn send(&self, work: Work) {
+        // Cannot fail: `self` holds a receiver.
+        let _ = self.sender.send(work);
+    }
+
+    fn serve(&self) {
+        let mut seen = 0;
+        loop {
+            match self.spin(&mut seen).unwrap_or_else(|| self.sleep()) {
+                Work::Job(job) => {
+                    self.queued.fetch_sub(1, SeqCst);
+                    self.running.fetch_add(1, SeqCst);
+                    // The job has dropped its callback while unwinding, which reports the failure.
+                    let _ = catch_unwind(AssertUnwindSafe(job));
+                    self.running.fetch_sub(1, SeqCst);
+                }
+                Work::Look => drop(self.looks.fetch_sub(1, SeqCst)),
+                Work::Stop => return,
+            }
+        }
+    }
+
+    /// Helps with posted work until something is queued, or until nothing has come for a while.
+    fn spin(&self, seen: &mut usize) -> Option<Work> {
+        let mut idle_since = Instant::now();
+        loop {
+            if let Ok(work) = self.receiver.try_recv() {
+                return Some(work);
+            }
+            let postings = self.postings.load(SeqCst);
+            if postings != *seen {
+                *seen = postings;
+                let posted: smallvec::SmallVec<[_; 4]> =
+                    self.board.lock().iter().cloned().collect();
+                posted.iter().for_each(|work| work.help());
+                idle_since = Instant::now();
+                continue;
+            }
+            let busy = self.running.load(SeqCst) > 0;
+            if idle_since.elapsed() > if busy { SPIN_WITHIN_JOB } else { SPIN_BETWEEN_JOBS } {
+                return None;
+            }
+            // Yielding rather than pausing keeps the spin harmless when threads outnumber cores.
+            thread::yield_now();
+        }
+    }
+
+    /// A posting that races with this misses one helper, which costs time but never progress.
+    fn sleep(&self) -> Work {
+        self.sleeping.fetch_add(1, SeqCst);
+        let work = self.receiver.recv().unwrap_or(Work::Stop);
+        self.sleeping.fetch_sub(1, SeqCst);
+        work
+    }
+}

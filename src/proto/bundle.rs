@@ -1,0 +1,47 @@
+//! The values in a tensor bundle's index.
+
+use prost::Message;
+
+use super::TensorShapeProto;
+
+#[derive(Clone, PartialEq, Message)]
+pub struct BundleHeaderProto {
+    #[prost(int32, tag = "1")]
+    pub num_shards: i32,
+    /// 0 is little-endian.
+    #[prost(int32, tag = "2")]
+    pub endianness: i32,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct BundleEntryProto {
+    #[prost(int32, tag = "1")]
+    pub dtype: i32,
+    #[prost(message, optional, tag = "2")]
+    pub shape: Option<TensorShapeProto>,
+    #[prost(uint32, tag = "3")]
+    pub shard_id: u32,
+    #[prost(uint64, tag = "4")]
+    pub offset: u64,
+    #[prost(uint64, tag = "5")]
+    pub size: u64,
+    #[prost(fixed32, tag = "6")]
+    pub crc32c: u32,
+    #[prost(message, repeated, tag = "7")]
+    pub slices: Vec<TensorSliceProto>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct TensorSliceProto {
+    #[prost(message, repeated, tag = "1")]
+    pub extent: Vec<Extent>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Extent {
+    #[prost(int64, tag = "1")]
+    pub start: i64,
+    /// Absent for a whole dimension.
+    #[prost(int64, optional, tag = "2")]
+    pub length: Option<i64>,
+}

@@ -1,0 +1,9 @@
+//! The parts of TensorFlow's protobuf messages that we read, written from their field numbers.
+
+mod bundle;
+mod framework;
+mod saved_model;
+
+pub use bundle::*;
+pub use framework::*;
+pub use saved_model::*;

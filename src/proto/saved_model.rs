@@ -1,0 +1,86 @@
+//! `saved_model.pb`.
+
+use std::collections::BTreeMap;
+
+use prost::Message;
+
+use super::{GraphDef, TensorShapeProto};
+
+#[derive(Clone, PartialEq, Message)]
+pub struct SavedModel {
+    #[prost(message, repeated, tag = "2")]
+    pub meta_graphs: Vec<MetaGraphDef>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct MetaGraphDef {
+    #[prost(message, optional, tag = "1")]
+    pub meta_info_def: Option<MetaInfoDef>,
+    #[prost(message, optional, tag = "2")]
+    pub graph_def: Option<GraphDef>,
+    #[prost(message, optional, tag = "3")]
+    pub saver_def: Option<SaverDef>,
+    #[prost(btree_map = "string, message", tag = "4")]
+    pub collection_def: BTreeMap<String, CollectionDef>,
+    #[prost(btree_map = "string, message", tag = "5")]
+    pub signature_def: BTreeMap<String, SignatureDef>,
+    #[prost(message, repeated, tag = "6")]
+    pub asset_file_def: Vec<AssetFileDef>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct MetaInfoDef {
+    #[prost(string, repeated, tag = "4")]
+    pub tags: Vec<String>,
+    #[prost(string, tag = "5")]
+    pub tensorflow_version: String,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct SaverDef {
+    #[prost(string, tag = "1")]
+    pub filename_tensor_name: String,
+    #[prost(string, tag = "3")]
+    pub restore_op_name: String,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct CollectionDef {
+    #[prost(message, optional, tag = "1")]
+    pub node_list: Option<NodeList>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct NodeList {
+    #[prost(string, repeated, tag = "1")]
+    pub value: Vec<String>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct SignatureDef {
+    #[prost(btree_map = "string, message", tag = "1")]
+    pub inputs: BTreeMap<String, TensorInfo>,
+    #[prost(btree_map = "string, message", tag = "2")]
+    pub outputs: BTreeMap<String, TensorInfo>,
+    #[prost(btree_map = "string, message", tag = "4")]
+    pub defaults: BTreeMap<String, super::TensorProto>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct TensorInfo {
+    /// Empty for a sparse or composite tensor.
+    #[prost(string, tag = "1")]
+    pub name: String,
+    #[prost(int32, tag = "2")]
+    pub dtype: i32,
+    #[prost(message, optional, tag = "3")]
+    pub tensor_shape: Option<TensorShapeProto>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct AssetFileDef {
+    #[prost(message, optional, tag = "1")]
+    pub tensor_info: Option<TensorInfo>,
+    #[prost(string, tag = "2")]
+    pub filename: String,
+}

@@ -1,0 +1,245 @@
+//! All that can be learnt of a model without reading its weights or involving a device.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+use std::sync::Arc;
+
+use super::info::{ModelInfo, TensorSpec, VariableInfo};
+use super::interface::Interface;
+use crate::cpu::Machine;
+use crate::error::{Error, Result, choices, ensure, error};
+use crate::graph::{Graph, Node, Port};
+use crate::optimize::{Boundary, Folder, Saved, Usage, inline, saved_variables, unsupported};
+use crate::saved_model::{MetaGraph, ModelFiles};
+use crate::tensor::{PartialShape, Tensor};
+
+/// A model's files, and the role of each of its variables.
+pub struct Source {
+    machine: Arc<Machine>,
+    files: ModelFiles,
+    saved: BTreeMap<String, Saved>,
+    /// These live on the device. The other saved variables are constants.
+    written: BTreeSet<String>,
+    /// The variables of an init op that cannot run, and why it cannot.
+    uninitialized: (BTreeSet<String>, BTreeSet<String>),
+}
+
+/// A function before its weights are read. It has a graph unless it cannot run.
+pub struct Draft {
+    pub interface: Interface,
+    pub graph: Result<Graph>,
+}
+
+pub struct Analysis {
+    pub source: Source,
+    pub info: ModelInfo,
+    pub signatures: Vec<Draft>,
+    /// The init op, and the asset paths that it takes.
+    pub init: Option<(Graph, Vec<Tensor>)>,
+}
+
+impl Analysis {
+    pub fn of(machine: Arc<Machine>, path: &Path, tags: Option<BTreeSet<String>>) -> Result<Self> {
+        let (files, model) = ModelFiles::open(path, tags)?;
+        let path = files.path().to_owned();
+        let source = Source {
+            machine,
+            files,
+            saved: BTreeMap::new(),
+            written: BTreeSet::new(),
+            uninitialized: Default::default(),
+        };
+        Self::of_model(source, &model).map_err(|error| error.within(path.display()))
+    }
+
+    fn of_model(mut source: Source, model: &MetaGraph) -> Result<Self> {
+        if let (Some(saver), Some(_)) = (&model.meta.saver_def, &source.files.bundle) {
+            let boundary = Boundary {
+                feeds: vec![&saver.filename_tensor_name],
+                targets: vec![&saver.restore_op_name],
+                ..Boundary::default()
+            };
+            source.saved = saved_variables(
+                &source.import(model, &boundary).map_err(|error| error.within("the restore op"))?,
+            );
+        }
+        let init = source.import_init(model).map_err(|error| error.within("the init op"))?;
+
+        let interfaces = match model.meta.meta_info_def {
+            None if model.meta.signature_def.is_empty() => {
+                vec![Interface::of_whole_graph(model, &source.machine.ops)]
+            }
+            _ => model
+                .signatures()
+                .map(|(name, signature)| Interface::of_signature(model, name, signature))
+                .collect::<Result<_>>()?,
+        };
+        let signatures: Vec<_> =
+            interfaces.into_iter().map(|interface| source.draft(model, interface)).collect();
+        let runnable = signatures
+            .iter()
+            .flat_map(|draft| &draft.graph)
+            .chain(init.iter().map(|(graph, _)| graph));
+        source.written = runnable.flat_map(|graph| Usage::of(graph).written).collect();
+
+        let meta = model.meta.meta_info_def.clone().unwrap_or_default();
+        let info = ModelInfo {
+            path: source.files.path().to_owned(),
+            tags: meta.tags,
+            tensorflow_version: Some(meta.tensorflow_version).filter(|version| !version.is_empty()),
+            signatures: signatures.iter().map(|draft| draft.interface.info.clone()).collect(),
+            variables: source
+                .saved
+                .iter()
+                .map(|(name, saved)| source.describe(name, &saved.handle))
+                .collect(),
+        };
+        Ok(Self { source, info, signatures, init })
+    }
+}
+
+impl Source {
+    /// Drafts a function between any tensors, from the graph file as it was loaded.
+    pub fn draft_subgraph(
+        &self,
+        feeds: Vec<String>,
+        fetches: Vec<String>,
+    ) -> Result<(Interface, Graph)> {
+        let model = self.files.read_graph()?;
+        let Draft { interface, graph } =
+            self.draft(&model, Interface::of_tensors(&model, &fetches.join(","), feeds, fetches));
+        let graph = graph?;
+        let written = Usage::of(&graph).written;
+        let frozen: Vec<_> = written.iter().filter(|name| self.is_frozen(name)).collect();
+        ensure!(
+            frozen.is_empty(),
+            FailedPrecondition,
+            "no signature writes {}, so they were compiled in as constants and cannot be written",
+            choices(frozen)
+        );
+        Ok((interface, graph))
+    }
+
+    /// Reads the weights that a drafted graph needs, and folds them in.
+    pub fn freeze(&self, graph: Graph) -> Result<Graph> {
+        self.fold(graph, &|name| self.is_frozen(name).then(|| self.read(name)).transpose())
+    }
+
+    /// A graph that gives the written variables their saved values, and those values.
+    pub fn restore(&self) -> Result<(Graph, Vec<Tensor>)> {
+        let (mut graph, mut values) = (Graph::default(), Vec::new());
+        for (name, saved) in self.saved.iter().filter(|(name, _)| self.written.contains(*name)) {
+            let inputs = [
+                Port::first(graph.add(Node { after: Vec::new(), ..saved.handle.clone() })),
+                graph.add_parameter(name),
+            ];
+            graph.add(Node {
+                outputs: 0,
+                has_effects: true,
+                ..Node::new(name, "AssignVariableOp", &inputs)
+            });
+            values.push(self.read(name)?);
+        }
+        Ok((graph, values))
+    }
+
+    fn is_frozen(&self, variable: &str) -> bool {
+        self.saved.contains_key(variable) && !self.written.contains(variable)
+    }
+
+    fn read(&self, variable: &str) -> Result<Tensor> {
+        let bundle = self
+            .files
+            .bundle
+            .as_ref()
+            .ok_or_else(|| error!(NotFound, "the model has no checkpoint"))?;
+        self.saved[variable].read(bundle)
+    }
+
+    fn fold(&self, graph: Graph, frozen: &dyn Fn(&str) -> Result<Option<Tensor>>) -> Result<Graph> {
+        Folder::new(&self.machine.ops, self.machine.simd, &self.machine.pool, frozen).fold(graph)
+    }
+
+    fn import(&self, model: &MetaGraph, boundary: &Boundary) -> Result<Graph> {
+        self.fold(inline(&self.machine.ops, &model.graph, &model.library, boundary)?, &|_| Ok(None))
+    }
+
+    /// An init op that cannot run stops only the functions that use its variables.
+    fn import_init(&mut self, model: &MetaGraph) -> Result<Option<(Graph, Vec<Tensor>)>> {
+        let Some(target) = model.init_op() else { return Ok(None) };
+        let (mut boundary, mut paths) =
+            (Boundary { targets: vec![target], ..Boundary::default() }, Vec::new());
+        for asset in &model.meta.asset_file_def {
+            if let Some(tensor) = asset
+                .tensor_info
+                .as_ref()
+                .filter(|tensor| !boundary.feeds.contains(&tensor.name.as_str()))
+            {
+                boundary.feeds.push(&tensor.name);
+                paths.push(Tensor::scalar(
+                    self.files.asset(&asset.filename)?.into_os_string().into_encoded_bytes(),
+                ));
+            }
+        }
+        let graph = self.import(model, &boundary)?;
+        let missing = unsupported(&self.machine.ops, &graph);
+        if !missing.is_empty() {
+            self.uninitialized = (Usage::of(&graph).used, missing);
+            return Ok(None);
+        }
+        Ok(graph.has_effects().then_some((graph, paths)))
+    }
+
+    fn draft(&self, model: &MetaGraph, mut interface: Interface) -> Draft {
+        let mut missing = BTreeSet::from_iter(interface.info.unsupported.clone());
+        let imported = if missing.is_empty() {
+            self.import(model, &interface.boundary())
+        } else {
+            Ok(Graph::default())
+        };
+        let graph = imported.and_then(|graph| {
+            missing.extend(unsupported(&self.machine.ops, &graph));
+            if !Usage::of(&graph).used.is_disjoint(&self.uninitialized.0) {
+                missing.extend(self.uninitialized.1.clone());
+            }
+            let list = missing.iter().map(String::as_str).collect::<Vec<_>>().join(", ");
+            ensure!(
+                missing.is_empty(),
+                Unimplemented,
+                "it needs what tensorcast does not support: {list}"
+            );
+            let unfed: Vec<_> = graph
+                .nodes
+                .iter()
+                .filter(|node| node.op == "Placeholder")
+                .map(|node| format!("{}:0", node.name))
+                .collect();
+            ensure!(
+                unfed.is_empty(),
+                "it needs values for the placeholders {}; feed them too",
+                choices(unfed)
+            );
+            Ok(graph)
+        });
+        interface.info.unsupported = match &graph {
+            Err(error) if missing.is_empty() => vec![error.message().to_owned()],
+            _ => missing.into_iter().collect(),
+        };
+        let graph = graph.map_err(|error: Error| {
+            error.within(format_args!("cannot run {:?}", interface.info.name))
+        });
+        Draft { interface, graph }
+    }
+
+    fn describe(&self, name: &str, handle: &Node) -> VariableInfo {
+        let shape = handle.attrs.get::<&PartialShape>("shape").cloned().unwrap_or_default();
+        VariableInfo {
+            spec: TensorSpec {
+                name: name.to_owned(),
+                dtype: handle.attrs.get("dtype").ok(),
+                shape,
+            },
+            written: self.written.contains(name),
+        }
+    }
+}

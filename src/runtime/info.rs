@@ -1,0 +1,130 @@
+//! Descriptions of a model, for people and for tools.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use crate::tensor::{DType, PartialShape};
+
+/// What a model offers, and what it would need that tensorcast lacks.
+#[derive(Clone, Debug)]
+pub struct ModelInfo {
+    pub(super) path: PathBuf,
+    pub(super) tags: Vec<String>,
+    pub(super) tensorflow_version: Option<String>,
+    pub(super) signatures: Vec<SignatureInfo>,
+    pub(super) variables: Vec<VariableInfo>,
+}
+
+impl ModelInfo {
+    /// The graph file that was read.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The tags of the graph that was chosen. A frozen graph has none.
+    pub fn tags(&self) -> &[String] {
+        &self.tags
+    }
+
+    /// The release of TensorFlow that saved the model, if it says.
+    pub fn tensorflow_version(&self) -> Option<&str> {
+        self.tensorflow_version.as_deref()
+    }
+
+    /// The signatures, by name. A frozen graph has one, `serving_default`, from its placeholders
+    /// to the nodes that nothing reads.
+    pub fn signatures(&self) -> &[SignatureInfo] {
+        &self.signatures
+    }
+
+    /// The variables that the model's checkpoint restores, by name.
+    pub fn variables(&self) -> &[VariableInfo] {
+        &self.variables
+    }
+}
+
+/// The inputs and outputs of a signature.
+#[derive(Clone, Debug)]
+pub struct SignatureInfo {
+    pub(super) name: String,
+    pub(super) inputs: Vec<TensorSpec>,
+    pub(super) outputs: Vec<TensorSpec>,
+    pub(super) unsupported: Vec<String>,
+}
+
+impl SignatureInfo {
+    /// The name to give to [`Model::signature`](super::Model::signature).
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// What a call takes.
+    pub fn inputs(&self) -> &[TensorSpec] {
+        &self.inputs
+    }
+
+    /// What a call gives.
+    pub fn outputs(&self) -> &[TensorSpec] {
+        &self.outputs
+    }
+
+    /// Everything that keeps the signature from running: each op that is missing, and each
+    /// attribute or dtype that is refused. Empty if it can run.
+    pub fn unsupported(&self) -> &[String] {
+        &self.unsupported
+    }
+}
+
+/// A named tensor as the model declares it. It prints as `name: float32 [?, 64]`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TensorSpec {
+    pub(super) name: String,
+    pub(super) dtype: Option<DType>,
+    pub(super) shape: PartialShape,
+}
+
+impl TensorSpec {
+    /// The name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The dtype, if the model declares one that tensorcast has.
+    pub fn dtype(&self) -> Option<DType> {
+        self.dtype
+    }
+
+    /// The shape.
+    pub fn shape(&self) -> &PartialShape {
+        &self.shape
+    }
+}
+
+impl fmt::Display for TensorSpec {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: ", self.name.escape_debug())?;
+        if let Some(dtype) = self.dtype {
+            write!(f, "{dtype} ")?;
+        }
+        self.shape.fmt(f)
+    }
+}
+
+/// A variable of a model.
+#[derive(Clone, Debug)]
+pub struct VariableInfo {
+    pub(super) spec: TensorSpec,
+    pub(super) written: bool,
+}
+
+impl VariableInfo {
+    /// Its name, dtype and shape.
+    pub fn spec(&self) -> &TensorSpec {
+        &self.spec
+    }
+
+    /// Whether a signature or the init op may write it. The others are compiled in as constants.
+    pub fn is_written(&self) -> bool {
+        self.written
+    }
+}

@@ -1,0 +1,198 @@
+//! A function's inputs and outputs, by the names that callers use and those that the graph uses.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use super::info::{SignatureInfo, TensorSpec};
+use crate::error::{Result, bail, choices, ensure};
+use crate::graph::{
+    Attrs, decode_dtype, decode_shape, decode_tensor, dtype_name, split_tensor_name,
+};
+use crate::kernels::Registry;
+use crate::optimize::Boundary;
+use crate::proto::{NodeDef, SignatureDef, TensorInfo};
+use crate::saved_model::MetaGraph;
+use crate::tensor::{PartialShape, Tensor};
+
+pub const DEFAULT_SIGNATURE: &str = "serving_default";
+
+pub struct Interface {
+    pub info: SignatureInfo,
+    /// The graph's name for each input and output.
+    feeds: Vec<String>,
+    fetches: Vec<String>,
+    /// For each input, the value that it has if a call leaves it out.
+    defaults: Vec<Option<Tensor>>,
+}
+
+impl Interface {
+    pub fn of_signature(model: &MetaGraph, name: &str, signature: &SignatureDef) -> Result<Self> {
+        let mut unsupported = Vec::new();
+        let mut side = |tensors: &BTreeMap<String, TensorInfo>| -> (Vec<_>, Vec<_>) {
+            let describe = |(key, info): (&String, &TensorInfo)| {
+                let dtype = decode_dtype(info.dtype).ok();
+                if info.name.is_empty() {
+                    unsupported.push(format!("the sparse or ragged tensor {key:?}"));
+                } else if dtype.is_none() {
+                    unsupported.push(format!("the {} tensor {key:?}", dtype_name(info.dtype)));
+                }
+                let shape = declared(model, decode_shape(info.tensor_shape.as_ref()));
+                (TensorSpec { name: key.clone(), dtype, shape }, info.name.clone())
+            };
+            tensors.iter().map(describe).unzip()
+        };
+        let ((inputs, feeds), (outputs, fetches)) =
+            (side(&signature.inputs), side(&signature.outputs));
+        let defaults = signature
+            .inputs
+            .keys()
+            .map(|key| signature.defaults.get(key).map(decode_tensor).transpose());
+        let info = SignatureInfo { name: name.to_owned(), inputs, outputs, unsupported };
+        Ok(Self { info, feeds, fetches, defaults: defaults.collect::<Result<_>>()? })
+    }
+
+    /// Between any tensors of the graph, which callers know by those same names.
+    pub fn of_tensors(
+        model: &MetaGraph,
+        name: &str,
+        feeds: Vec<String>,
+        fetches: Vec<String>,
+    ) -> Self {
+        let placeholders: HashMap<&str, &NodeDef> = model
+            .graph
+            .node
+            .iter()
+            .filter(|node| node.op.starts_with("Placeholder"))
+            .map(|node| (node.name.as_str(), node))
+            .collect();
+        let describe = |tensor: &String| {
+            let node = placeholders.get(split_tensor_name(tensor).0);
+            let attrs =
+                node.map(|node| Attrs::decode(&node.attr, &Attrs::default())).unwrap_or_default();
+            let shape = attrs.get::<&PartialShape>("shape").cloned().unwrap_or_default();
+            TensorSpec {
+                name: tensor.clone(),
+                dtype: attrs.get("dtype").ok(),
+                shape: declared(model, shape),
+            }
+        };
+        let (inputs, outputs) =
+            (feeds.iter().map(describe).collect(), fetches.iter().map(describe).collect());
+        let info =
+            SignatureInfo { name: name.to_owned(), inputs, outputs, unsupported: Vec::new() };
+        Self { info, defaults: vec![None; feeds.len()], feeds, fetches }
+    }
+
+    /// From a frozen graph's placeholders to the tensors that nothing reads.
+    pub fn of_whole_graph(model: &MetaGraph, ops: &Registry) -> Self {
+        let nodes = &model.graph.node;
+        let read: HashSet<&str> = nodes
+            .iter()
+            .flat_map(|node| &node.input)
+            .map(|input| split_tensor_name(input.trim_start_matches('^')).0)
+            .collect();
+        let has_outputs = |node: &NodeDef| {
+            ops.get(&node.op)
+                .is_none_or(|op| !matches!(op.output_count(&Attrs::default(), 1), Ok(0)))
+        };
+        let is_result = |node: &&NodeDef| {
+            !read.contains(node.name.as_str()) && !node.input.is_empty() && has_outputs(node)
+        };
+        let first_output = |node: &NodeDef| format!("{}:0", node.name);
+        let feeds = nodes
+            .iter()
+            .filter(|node| node.op == "Placeholder" && read.contains(node.name.as_str()))
+            .map(first_output);
+        Self::of_tensors(
+            model,
+            DEFAULT_SIGNATURE,
+            feeds.collect(),
+            nodes.iter().filter(is_result).map(first_output).collect(),
+        )
+    }
+
+    pub fn boundary(&self) -> Boundary<'_> {
+        let [feeds, fetches] =
+            [&self.feeds, &self.fetches].map(|names| names.iter().map(String::as_str).collect());
+        Boundary { feeds, fetches, targets: Vec::new() }
+    }
+
+    /// Checks a call's inputs, and puts them in the order of the graph's parameters.
+    pub fn bind<K: AsRef<str>>(
+        &self,
+        given: impl IntoIterator<Item = (K, Tensor)>,
+    ) -> Result<Vec<Tensor>> {
+        let mut bound = vec![None; self.feeds.len()];
+        for (name, tensor) in given {
+            self.bind_one(&mut bound, name.as_ref(), tensor)?;
+        }
+        self.complete(bound)
+    }
+
+    fn bind_one(&self, bound: &mut [Option<Tensor>], name: &str, tensor: Tensor) -> Result<()> {
+        let Some(index) = position(&self.info.inputs, name) else {
+            bail!(
+                InvalidArgument,
+                "there is no input {name:?}; the inputs are {}",
+                self.input_list()
+            )
+        };
+        let TensorSpec { dtype, shape, .. } = &self.info.inputs[index];
+        if let Some(dtype) = dtype.filter(|&dtype| dtype != tensor.dtype()) {
+            bail!(
+                InvalidArgument,
+                "input {name:?} must have dtype {dtype}, not {}",
+                tensor.dtype()
+            );
+        }
+        ensure!(
+            shape.accepts(tensor.shape()),
+            "input {name:?} must have shape {shape}, not {:?}",
+            tensor.shape()
+        );
+        ensure!(bound[index].replace(tensor).is_none(), "input {name:?} is given twice");
+        Ok(())
+    }
+
+    fn complete(&self, mut bound: Vec<Option<Tensor>>) -> Result<Vec<Tensor>> {
+        for (value, default) in
+            bound.iter_mut().zip(&self.defaults).filter(|(value, _)| value.is_none())
+        {
+            value.clone_from(default);
+        }
+        if bound.iter().any(Option::is_none) {
+            let missing = bound
+                .iter()
+                .zip(&self.info.inputs)
+                .filter(|(value, _)| value.is_none())
+                .map(|(_, spec)| &spec.name);
+            bail!(
+                InvalidArgument,
+                "no value was given for {}; the inputs are {}",
+                choices(missing),
+                self.input_list()
+            );
+        }
+        Ok(bound.into_iter().map(Option::unwrap_or_default).collect())
+    }
+
+    fn input_list(&self) -> String {
+        let inputs: Vec<_> = self.info.inputs.iter().map(TensorSpec::to_string).collect();
+        if inputs.is_empty() { "none".to_owned() } else { inputs.join(", ") }
+    }
+}
+
+/// Finds a tensor by name. As in TensorFlow, `x` and `x:0` are the same.
+pub fn position(specs: &[TensorSpec], name: &str) -> Option<usize> {
+    let exact = specs.iter().position(|spec| spec.name == name);
+    exact.or_else(|| {
+        specs.iter().position(|spec| split_tensor_name(&spec.name) == split_tensor_name(name))
+    })
+}
+
+fn declared(model: &MetaGraph, shape: PartialShape) -> PartialShape {
+    if model.has_legacy_shapes() && shape.dims() == Some(&[]) {
+        PartialShape::default()
+    } else {
+        shape
+    }
+}

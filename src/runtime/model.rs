@@ -1,0 +1,92 @@
+//! A loaded model.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+
+use super::function::Function;
+use super::info::{ModelInfo, SignatureInfo};
+use super::interface::DEFAULT_SIGNATURE;
+use super::load::Compiler;
+use crate::actors::Partition;
+use crate::error::{Error, Result, choices, error};
+
+/// A model whose signatures are compiled and ready to call. Clones share it.
+///
+/// Its functions outlive it, and its memory is freed when the last of them is dropped.
+#[derive(Clone)]
+pub struct Model(Arc<Loaded>);
+
+struct Loaded {
+    info: ModelInfo,
+    functions: BTreeMap<String, Result<Function>>,
+    compiler: Compiler,
+    /// Keeps the written variables on the device, for functions that are compiled later.
+    _variables: Partition,
+}
+
+pub(super) fn unknown_signature(info: &ModelInfo, name: &str) -> Error {
+    let known = choices(info.signatures().iter().map(SignatureInfo::name));
+    error!(
+        NotFound,
+        "{} has no signature {name:?}; its signatures are {known}",
+        info.path().display()
+    )
+}
+
+impl Model {
+    pub(super) fn new(
+        info: ModelInfo,
+        functions: BTreeMap<String, Result<Function>>,
+        compiler: Compiler,
+        variables: Partition,
+    ) -> Self {
+        Self(Arc::new(Loaded { info, functions, compiler, _variables: variables }))
+    }
+
+    /// The model's signatures and variables.
+    pub fn info(&self) -> &ModelInfo {
+        &self.0.info
+    }
+
+    /// The function of a signature. If it cannot run, the error lists all that it lacks.
+    pub fn signature(&self, name: &str) -> Result<Function> {
+        self.0.functions.get(name).ok_or_else(|| unknown_signature(self.info(), name))?.clone()
+    }
+
+    /// The function of the model's only signature, or else of `serving_default`.
+    pub fn default_signature(&self) -> Result<Function> {
+        match self.info().signatures() {
+            [only] => self.signature(only.name()),
+            _ => self.signature(DEFAULT_SIGNATURE),
+        }
+    }
+
+    /// Compiles a function between any tensors of the graph, named like `dense/Relu:0`.
+    ///
+    /// Whatever lies above a feed is cut off. Calls know the inputs and outputs by these names.
+    pub async fn subgraph<F: Into<String>, R: Into<String>>(
+        &self,
+        feeds: impl IntoIterator<Item = F>,
+        fetches: impl IntoIterator<Item = R>,
+    ) -> Result<Function> {
+        let (feeds, fetches) = (
+            feeds.into_iter().map(Into::into).collect(),
+            fetches.into_iter().map(Into::into).collect(),
+        );
+        let (compiler, source) = (&self.0.compiler, self.0.compiler.source.clone());
+        let (interface, graph) =
+            compiler.blocking.run(move || source.draft_subgraph(feeds, fetches)).await?;
+        let partition = compiler.compile(interface.info.name(), graph).await?;
+        Ok(Function::new(interface, partition))
+    }
+}
+
+impl fmt::Debug for Model {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Model")
+            .field("path", &self.info().path())
+            .field("signatures", &self.0.functions.keys())
+            .finish()
+    }
+}

@@ -1,0 +1,170 @@
+//! The tensor bundle: a checkpoint's index and data shards.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+
+use prost::Message;
+use prost::encoding::decode_varint;
+
+use super::locate::{OpenFile, read_bytes};
+use super::slices::{self, Region};
+use super::table::{self, mask};
+use crate::error::{Result, bail, ensure, error};
+use crate::graph::{decode_dtype, decode_shape};
+use crate::proto::{BundleEntryProto, BundleHeaderProto};
+use crate::tensor::{DType, Shape, Tensor, element_count};
+
+/// An open checkpoint. Tensors are read when asked for, so it holds no copy of the weights.
+pub struct Bundle {
+    index_path: PathBuf,
+    entries: HashMap<Vec<u8>, BundleEntryProto>,
+    shards: Vec<OpenFile>,
+}
+
+impl Bundle {
+    /// Reads `PREFIX.index`, and checks that every shard is there and long enough.
+    pub fn open(prefix: &Path) -> Result<Self> {
+        let index = OpenFile::open(prefix.with_extension("index"))?;
+        let (header, entries) =
+            read_index(&index.read_all()?).map_err(|error| error.within(index.path.display()))?;
+        let count = header.num_shards;
+        let shards = (0..count)
+            .map(|id| OpenFile::open(prefix.with_extension(format!("data-{id:05}-of-{count:05}"))));
+        let bundle =
+            Self { index_path: index.path, entries, shards: shards.collect::<Result<_>>()? };
+        for entry in bundle.entries.values().filter(|entry| entry.slices.is_empty()) {
+            let (shard, end) = (bundle.shard(entry)?, entry.offset.saturating_add(entry.size));
+            ensure!(
+                end <= shard.len,
+                DataLoss,
+                "{}: the file is truncated: it has {} bytes, fewer than its index describes; copy or export the model again",
+                shard.path.display(),
+                shard.len
+            );
+        }
+        Ok(bundle)
+    }
+
+    /// Reads a tensor and verifies its checksum. `part` is `RestoreV2`'s shape-and-slice text,
+    /// which is empty for the whole tensor.
+    pub fn read(&self, key: &[u8], part: &str) -> Result<Tensor> {
+        let read = || {
+            let entry = self.entry(key)?;
+            if entry.slices.is_empty() && part.is_empty() {
+                return self.read_entry(entry);
+            }
+            let shape = shape_of(entry)?;
+            let wanted = Region::parse(part, &shape)?;
+            let mut tensor = Tensor::zeros(decode_dtype(entry.dtype)?, &wanted.shape)?;
+            let mut filled = 0;
+            if entry.slices.is_empty() {
+                filled = slices::copy_overlap(
+                    &self.read_entry(entry)?,
+                    &Region::whole(&shape),
+                    &mut tensor,
+                    &wanted,
+                )?;
+            }
+            for slice in &entry.slices {
+                let stored = self.read_entry(self.entry(&slices::key(key, slice))?)?;
+                filled += slices::copy_overlap(
+                    &stored,
+                    &Region::of_slice(slice, &shape)?,
+                    &mut tensor,
+                    &wanted,
+                )?;
+            }
+            ensure!(
+                filled == tensor.len(),
+                DataLoss,
+                "its slices in {} do not cover it",
+                self.index_path.display()
+            );
+            Ok(tensor)
+        };
+        read().map_err(|error| {
+            error.within(format_args!("tensor {:?}", String::from_utf8_lossy(key)))
+        })
+    }
+
+    fn entry(&self, key: &[u8]) -> Result<&BundleEntryProto> {
+        self.entries.get(key).ok_or_else(|| {
+            error!(
+                NotFound,
+                "not in {}; do the graph and variables come from one export?",
+                self.index_path.display()
+            )
+        })
+    }
+
+    fn shard(&self, entry: &BundleEntryProto) -> Result<&OpenFile> {
+        let shard = self.shards.get(entry.shard_id as usize);
+        shard.ok_or_else(|| {
+            error!(DataLoss, "{} names a shard that it does not have", self.index_path.display())
+        })
+    }
+
+    fn read_entry(&self, entry: &BundleEntryProto) -> Result<Tensor> {
+        let (dtype, shape) = (decode_dtype(entry.dtype)?, shape_of(entry)?);
+        let count = element_count(&shape)? as u64;
+        self.shard(entry)?.read_at(entry.offset, entry.size, |reader| {
+            let (tensor, checksum) = match dtype.size() {
+                Some(size) if count * size as u64 == entry.size => {
+                    let tensor = Tensor::read_raw(dtype, &shape, reader)?;
+                    let checksum = crc32c::crc32c(tensor.raw()?);
+                    (tensor, checksum)
+                }
+                None if dtype == DType::String && count <= entry.size => {
+                    decode_strings(&read_bytes(reader, entry.size)?, &shape)?
+                }
+                None if dtype != DType::String => {
+                    bail!(Unimplemented, "saved {dtype} tensors are not supported")
+                }
+                _ => bail!(DataLoss, "{} bytes cannot hold {dtype}{shape:?}", entry.size),
+            };
+            ensure!(
+                mask(checksum) == entry.crc32c,
+                DataLoss,
+                "the data fails its checksum; copy or export the model again"
+            );
+            Ok(tensor)
+        })
+    }
+}
+
+fn read_index(bytes: &[u8]) -> Result<(BundleHeaderProto, HashMap<Vec<u8>, BundleEntryProto>)> {
+    let damaged = |cause| error!(DataLoss, "an entry is damaged: {cause}");
+    let (mut header, mut entries) = (None, HashMap::new());
+    table::for_each_entry(bytes, |key, value| {
+        if key.is_empty() {
+            header = Some(BundleHeaderProto::decode(value).map_err(damaged)?);
+        } else {
+            entries.insert(key.to_vec(), BundleEntryProto::decode(value).map_err(damaged)?);
+        }
+        Ok(())
+    })?;
+    let header = header.ok_or_else(|| error!(DataLoss, "the index has no header"))?;
+    ensure!(header.endianness == 0, Unimplemented, "big-endian checkpoints are not supported");
+    Ok((header, entries))
+}
+
+fn shape_of(entry: &BundleEntryProto) -> Result<Shape> {
+    let shape =
+        entry.shape.as_ref().map_or(Some(Shape::new()), |shape| decode_shape(Some(shape)).known());
+    shape.ok_or_else(|| error!(DataLoss, "its saved shape is incomplete"))
+}
+
+/// Decodes varint lengths, their checksum, then the strings. Also returns the entry's checksum,
+/// which takes each length as four bytes rather than as it is stored.
+fn decode_strings(mut bytes: &[u8], shape: &[usize]) -> Result<(Tensor, u32)> {
+    let damaged = || error!(DataLoss, "the lengths of its strings are damaged");
+    let mut tensor = Tensor::zeros(DType::String, shape)?;
+    let lengths = (0..tensor.len()).map(|_| decode_varint(&mut bytes).ok()?.try_into().ok());
+    let lengths: Vec<u32> = lengths.collect::<Option<_>>().ok_or_else(damaged)?;
+    let checksum = crc32c::crc32c_append(crc32c::crc32c(bytemuck::cast_slice(&lengths)), bytes);
+    bytes.split_off(..4).ok_or_else(damaged)?;
+    for (string, len) in tensor.words_mut().iter_mut().zip(lengths) {
+        *string = bytes.split_off(..len as usize).ok_or_else(damaged)?.to_vec();
+    }
+    Ok((tensor, checksum))
+}

@@ -1,0 +1,165 @@
+//! Model files: SavedModels with their tensor bundles, and frozen GraphDefs.
+
+mod bundle;
+mod locate;
+mod slices;
+mod table;
+
+use std::collections::BTreeSet;
+use std::path::{Component, Path, PathBuf};
+
+pub use bundle::Bundle;
+use bytes::Bytes;
+use locate::{Format, OpenFile};
+use prost::Message;
+
+use crate::error::{Error, Result, bail, choices, ensure, error};
+use crate::graph::{Library, split_tensor_name};
+use crate::proto::{GraphDef, MetaGraphDef, SavedModel, SignatureDef};
+
+const INIT_SIGNATURE: &str = "__saved_model_init_op";
+
+/// A model's files, held open so that they can be read again even if the folder is replaced.
+pub struct ModelFiles {
+    graph: OpenFile,
+    format: Format,
+    /// Of the graph file when it was opened, to notice one that is overwritten in place.
+    checksum: u32,
+    tags: Option<BTreeSet<String>>,
+    pub bundle: Option<Bundle>,
+}
+
+/// The decoded graph file. It is large, and is dropped once functions are compiled.
+pub struct MetaGraph {
+    pub graph: GraphDef,
+    pub library: Library,
+    /// Everything else. A frozen graph has nothing here.
+    pub meta: MetaGraphDef,
+}
+
+impl ModelFiles {
+    /// Opens a SavedModel or GraphDef. Without `tags`, takes the `serve` graph or the only one.
+    pub fn open(path: &Path, tags: Option<BTreeSet<String>>) -> Result<(Self, MetaGraph)> {
+        let (path, format) = locate::graph_file(path)?;
+        let graph = OpenFile::open(path)?;
+        let bytes = graph.read_all()?;
+        let mut files =
+            Self { graph, format, checksum: crc32c::crc32c(&bytes), tags, bundle: None };
+        let meta_graph = files.decode(bytes)?;
+        let prefix = files.folder().join("variables").join("variables");
+        // A TF1 model without variables may have a saver and yet no checkpoint.
+        let has_variables = meta_graph.graph.node.iter().any(|node| node.op == "VarHandleOp");
+        if meta_graph.meta.saver_def.is_some()
+            && (has_variables || prefix.with_extension("index").exists())
+        {
+            files.bundle = Some(Bundle::open(&prefix)?);
+        }
+        Ok((files, meta_graph))
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.graph.path
+    }
+
+    fn folder(&self) -> &Path {
+        self.path().parent().unwrap_or(Path::new(""))
+    }
+
+    pub fn read_graph(&self) -> Result<MetaGraph> {
+        let bytes = self.graph.read_all()?;
+        let unchanged = crc32c::crc32c(&bytes) == self.checksum;
+        ensure!(
+            unchanged,
+            DataLoss,
+            "{} was overwritten after it was loaded; load it again",
+            self.path().display()
+        );
+        self.decode(bytes)
+    }
+
+    /// The path of an asset, which must lie inside the model's `assets` folder.
+    pub fn asset(&self, name: &str) -> Result<PathBuf> {
+        let inside = Path::new(name).components().all(|part| matches!(part, Component::Normal(_)));
+        ensure!(inside, PermissionDenied, "asset {name:?} lies outside the model's folder");
+        Ok(self.folder().join("assets").join(name))
+    }
+
+    fn decode(&self, bytes: Vec<u8>) -> Result<MetaGraph> {
+        let decode = || {
+            let bytes = Bytes::from(bytes);
+            let mut meta = match self.format {
+                Format::SavedModel => {
+                    self.select(SavedModel::decode(bytes).map_err(|cause| self.damaged(cause))?)?
+                }
+                Format::GraphDef => {
+                    let graph = GraphDef::decode(bytes).map_err(|cause| self.damaged(cause))?;
+                    MetaGraphDef { graph_def: Some(graph), ..MetaGraphDef::default() }
+                }
+            };
+            let graph = meta.graph_def.take().filter(|graph| !graph.node.is_empty());
+            let graph = graph.ok_or_else(|| self.damaged("it has no nodes"))?;
+            Ok(MetaGraph { library: Library::of(&graph)?, graph, meta })
+        };
+        decode().map_err(|error: Error| error.within(self.path().display()))
+    }
+
+    fn damaged(&self, cause: impl std::fmt::Display) -> Error {
+        error!(
+            DataLoss,
+            "the file is truncated, damaged or not a {:?} ({cause}); copy or export it again",
+            self.format
+        )
+    }
+
+    fn select(&self, model: SavedModel) -> Result<MetaGraphDef> {
+        let tags_of = |meta: &MetaGraphDef| -> BTreeSet<String> {
+            meta.meta_info_def.iter().flat_map(|info| info.tags.clone()).collect()
+        };
+        let mut graphs = model.meta_graphs;
+        if graphs.is_empty() {
+            return Err(self.damaged("it has no graph"));
+        }
+        let wanted = match &self.tags {
+            Some(tags) => tags.clone(),
+            None if graphs.len() == 1 => tags_of(&graphs[0]),
+            None => BTreeSet::from(["serve".to_owned()]),
+        };
+        let joined = |tags: BTreeSet<String>| Vec::from_iter(tags).join(",");
+        match graphs.iter().position(|meta| tags_of(meta) == wanted) {
+            Some(index) => Ok(graphs.swap_remove(index)),
+            None => {
+                let present = choices(graphs.iter().map(tags_of).map(joined));
+                bail!(
+                    NotFound,
+                    "no graph has the tags {:?}; the tag sets are {present}",
+                    joined(wanted)
+                )
+            }
+        }
+    }
+}
+
+impl MetaGraph {
+    /// The signatures that are meant for callers.
+    pub fn signatures(&self) -> impl Iterator<Item = (&String, &SignatureDef)> {
+        self.meta.signature_def.iter().filter(|(name, _)| !name.starts_with("__saved_model_"))
+    }
+
+    /// The node to run once after the variables are restored.
+    pub fn init_op(&self) -> Option<&str> {
+        let signature = self.meta.signature_def.get(INIT_SIGNATURE);
+        let from_signature =
+            signature.and_then(|signature| Some(&signature.outputs.get(INIT_SIGNATURE)?.name));
+        let from_collection =
+            |key: &str| self.meta.collection_def.get(key)?.node_list.as_ref()?.value.first();
+        let name = from_signature
+            .or_else(|| from_collection("saved_model_main_op"))
+            .or_else(|| from_collection("legacy_init_op"))?;
+        Some(split_tensor_name(name).0)
+    }
+
+    /// Old graphs wrote an empty shape to mean an unknown one.
+    pub fn has_legacy_shapes(&self) -> bool {
+        self.graph.versions.as_ref().is_none_or(|versions| versions.producer <= 21)
+    }
+}

@@ -1,0 +1,96 @@
+//! The sorted table, in LevelDB's format, that indexes a tensor bundle.
+
+use std::borrow::Cow;
+
+use prost::encoding::decode_varint;
+
+use crate::error::{Error, Result, bail, ensure, error};
+
+const FOOTER_LEN: usize = 48;
+const MAGIC: u64 = 0xdb47_7524_8b80_fb57;
+/// Far above any real index. Shared key prefixes and Snappy let a small file claim much more.
+const MAX_DECODED: usize = 1 << 30;
+
+/// Checksums are stored scrambled, so that a checksum of data that holds checksums stays strong.
+pub fn mask(crc: u32) -> u32 {
+    crc.rotate_right(15).wrapping_add(0xa282_ead8)
+}
+
+/// Visits every key and value in order, verifying each block's checksum.
+pub fn for_each_entry(
+    file: &[u8],
+    mut visit: impl FnMut(&[u8], &[u8]) -> Result<()>,
+) -> Result<()> {
+    let footer =
+        file.last_chunk::<FOOTER_LEN>().filter(|footer| footer.ends_with(&MAGIC.to_le_bytes()));
+    let Some(footer) = footer else {
+        bail!(DataLoss, "the file is truncated or is not a checkpoint index")
+    };
+    let mut handles = &footer[..];
+    let _metaindex = (varint(&mut handles)?, varint(&mut handles)?);
+    let mut decoded = 0;
+    for_each_in_block(&block(file, &mut handles)?, |_, mut handle| {
+        for_each_in_block(&block(file, &mut handle)?, |key, value| {
+            decoded += 1 + key.len() + value.len();
+            ensure!(
+                decoded <= MAX_DECODED,
+                DataLoss,
+                "the index is larger than the limit of 1 GiB"
+            );
+            visit(key, value)
+        })
+    })
+}
+
+fn malformed() -> Error {
+    error!(DataLoss, "a block of the index is malformed")
+}
+
+fn varint(bytes: &mut &[u8]) -> Result<usize> {
+    decode_varint(bytes).ok().and_then(|value| value.try_into().ok()).ok_or_else(malformed)
+}
+
+/// The block that `handle` points at, decompressed.
+fn block<'a>(file: &'a [u8], handle: &mut &[u8]) -> Result<Cow<'a, [u8]>> {
+    let (offset, size) = (varint(handle)?, varint(handle)?);
+    let (stored, rest) =
+        file.get(offset..).and_then(|rest| rest.split_at_checked(size)).ok_or_else(malformed)?;
+    let &[compression, ref checksum @ ..] = rest.first_chunk::<5>().ok_or_else(malformed)?;
+    let computed = mask(crc32c::crc32c_append(crc32c::crc32c(stored), &[compression]));
+    ensure!(
+        computed == u32::from_le_bytes(*checksum),
+        DataLoss,
+        "a block of the index fails its checksum"
+    );
+    match compression {
+        0 => Ok(stored.into()),
+        1 if snap::raw::decompress_len(stored).is_ok_and(|len| len <= MAX_DECODED) => {
+            snap::raw::Decoder::new()
+                .decompress_vec(stored)
+                .map(Cow::Owned)
+                .map_err(|_| malformed())
+        }
+        _ => Err(malformed()),
+    }
+}
+
+fn for_each_in_block(
+    block: &[u8],
+    mut visit: impl FnMut(&[u8], &[u8]) -> Result<()>,
+) -> Result<()> {
+    let (rest, restarts) = block.split_last_chunk::<4>().ok_or_else(malformed)?;
+    let restart_bytes = (u32::from_le_bytes(*restarts) as usize).saturating_mul(4);
+    let mut entries = &rest[..rest.len().checked_sub(restart_bytes).ok_or_else(malformed)?];
+    let mut key = Vec::new();
+    while !entries.is_empty() {
+        let (shared, fresh, value_len) =
+            (varint(&mut entries)?, varint(&mut entries)?, varint(&mut entries)?);
+        if shared > key.len() {
+            return Err(malformed());
+        }
+        key.truncate(shared);
+        key.extend_from_slice(entries.split_off(..fresh).ok_or_else(malformed)?);
+        visit(&key, entries.split_off(..value_len).ok_or_else(malformed)?)?;
+    }
+    Ok(())
+}

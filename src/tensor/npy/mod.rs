@@ -1,0 +1,71 @@
+//! numpy's `.npy` and `.npz` files.
+//!
+//! Reading covers what numpy writes for numbers, booleans and strings: either byte order, C or
+//! Fortran order, and stored or compressed archives. `S` strings lose their padding, and `U`
+//! strings become UTF-8. Pickled objects are refused.
+//!
+//! ```
+//! use std::io::Cursor;
+//! use tensorcast::{Tensor, npy};
+//!
+//! let ids = Tensor::from(vec![3i64, 1, 4]);
+//! let mut file = Cursor::new(Vec::new());
+//! npy::write_npz(&mut file, [("ids", &ids)])?;
+//! assert_eq!(npy::read_npz(file)?, [("ids".to_owned(), ids)]);
+//! # Ok::<(), tensorcast::Error>(())
+//! ```
+
+mod array;
+mod header;
+
+use std::io::{self, Read, Seek, Write};
+
+pub use array::{read_npy, write_npy};
+use zip::result::ZipError;
+use zip::write::SimpleFileOptions;
+use zip::{CompressionMethod, ZipArchive, ZipWriter};
+
+use super::Tensor;
+use crate::error::{Error, Result, error};
+
+/// Reads every array of an `.npz` archive, with its name, and verifies the checksums.
+pub fn read_npz(reader: impl Read + Seek) -> Result<Vec<(String, Tensor)>> {
+    let mut archive = ZipArchive::new(reader).map_err(zip_error)?;
+    let mut arrays = Vec::new();
+    for index in 0..archive.len() {
+        let mut entry = archive.by_index(index).map_err(zip_error)?;
+        let name = String::from_utf8_lossy(entry.name_raw()).into_owned();
+        let name = name.strip_suffix(".npy").unwrap_or(&name).to_owned();
+        let tensor = read_npy(&mut entry).and_then(|tensor| {
+            // The checksum is compared only at the end of the entry.
+            io::copy(&mut entry, &mut io::sink()).map_err(|cause| error!(DataLoss, "{cause}"))?;
+            Ok(tensor)
+        });
+        let tensor = tensor.map_err(|error| error.within(format_args!("array {name:?}")))?;
+        arrays.push((name, tensor));
+    }
+    Ok(arrays)
+}
+
+/// Writes named arrays as `numpy.savez` does. See [`write_npy`] for the dtypes.
+pub fn write_npz<'a>(
+    writer: impl Write + Seek,
+    arrays: impl IntoIterator<Item = (&'a str, &'a Tensor)>,
+) -> Result<()> {
+    let mut archive = ZipWriter::new(writer);
+    let options =
+        SimpleFileOptions::default().compression_method(CompressionMethod::Stored).large_file(true);
+    for (name, tensor) in arrays {
+        archive.start_file(format!("{name}.npy"), options).map_err(zip_error)?;
+        write_npy(&mut archive, tensor)
+            .map_err(|error| error.within(format_args!("array {name:?}")))?;
+    }
+    archive.finish().map_err(zip_error)?.flush().map_err(Error::from_io)
+}
+
+fn zip_error(error: ZipError) -> Error {
+    match error {
+        ZipError::Io(error) => Error::from_io(error),
+        other => error!(DataLoss, "not a whole .npz archive ({other})"),
+    }
+}

@@ -1,0 +1,41 @@
+//! Tensors as little-endian bytes, which is how every file format here stores numbers.
+
+use std::io::Read;
+
+use super::{DType, Tensor};
+use crate::error::{Error, Result, bail};
+
+#[cfg(target_endian = "big")]
+compile_error!("tensorcast reads tensors in place and so needs a little-endian target");
+
+impl Tensor {
+    /// Reads the elements of a numeric or boolean tensor straight into their final place.
+    pub(crate) fn read_raw(dtype: DType, shape: &[usize], reader: &mut dyn Read) -> Result<Self> {
+        let mut tensor = Self::zeros(if dtype == DType::Bool { DType::U8 } else { dtype }, shape)?;
+        reader.read_exact(tensor.raw_mut()?).map_err(Error::from_io)?;
+        tensor.cast(dtype)
+    }
+
+    /// The bytes of a numeric or boolean tensor.
+    pub(crate) fn raw(&self) -> Result<&[u8]> {
+        Ok(match self.dtype.size() {
+            Some(1) if self.dtype == DType::Bool => bytemuck::cast_slice(self.words::<bool>()),
+            Some(1) => self.words(),
+            Some(2) => bytemuck::cast_slice(self.words::<u16>()),
+            Some(4) => bytemuck::cast_slice(self.words::<u32>()),
+            Some(_) => bytemuck::cast_slice(self.words::<u64>()),
+            None => bail!(Unimplemented, "{} elements have no fixed size", self.dtype),
+        })
+    }
+
+    /// The bytes of a numeric tensor that nothing shares.
+    pub(super) fn raw_mut(&mut self) -> Result<&mut [u8]> {
+        Ok(match self.dtype.size() {
+            Some(1) => self.words_mut(),
+            Some(2) => bytemuck::cast_slice_mut(self.words_mut::<u16>()),
+            Some(4) => bytemuck::cast_slice_mut(self.words_mut::<u32>()),
+            Some(_) => bytemuck::cast_slice_mut(self.words_mut::<u64>()),
+            None => bail!(Unimplemented, "{} elements have no fixed size", self.dtype),
+        })
+    }
+}

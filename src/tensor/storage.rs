@@ -1,0 +1,174 @@
+//! Where a tensor's elements live, and how Rust types map onto that.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use bytemuck::allocation::{cast_vec, try_zeroed_vec};
+use half::{bf16, f16};
+
+use super::DType;
+use crate::error::{Result, bail, error};
+
+/// Room for the shapes, counters and predicates that make up most of a graph's values.
+pub(super) type Inline = [u64; 3];
+
+const CACHE_LINE: usize = 64;
+
+#[derive(Clone)]
+pub(super) enum Storage {
+    Inline(Inline),
+    Heap {
+        buffer: Arc<Buffer>,
+        start: usize,
+    },
+    /// A resource handle or a tensor list.
+    Opaque(Arc<dyn Any + Send + Sync>),
+}
+
+/// Elements by size rather than by type, so that one buffer can serve `f32` and then `i32`.
+pub enum Buffer {
+    Bits8(Vec<u8>),
+    Bits16(Vec<u16>),
+    Bits32(Vec<u32>),
+    Bits64(Vec<u64>),
+    Bools(Vec<bool>),
+    Strings(Vec<Vec<u8>>),
+}
+
+impl Buffer {
+    /// Zeroed room for `len` elements from [`Self::aligned_start`] on.
+    pub(super) fn zeroed(dtype: DType, len: usize) -> Result<Self> {
+        let padded = len + dtype.size().map_or(0, |size| CACHE_LINE / size);
+        let buffer = match (dtype, dtype.size()) {
+            (DType::Bool, _) => try_zeroed_vec(padded).map(Self::Bools),
+            (DType::String, _) => empty_strings(len).map(Self::Strings).ok_or(()),
+            (_, Some(1)) => try_zeroed_vec(padded).map(Self::Bits8),
+            (_, Some(2)) => try_zeroed_vec(padded).map(Self::Bits16),
+            (_, Some(4)) => try_zeroed_vec(padded).map(Self::Bits32),
+            (_, Some(_)) => try_zeroed_vec(padded).map(Self::Bits64),
+            (_, None) => bail!(Unimplemented, "cannot make a tensor of {dtype} elements"),
+        };
+        buffer.map_err(|()| error!(ResourceExhausted, "cannot allocate {len} {dtype} elements"))
+    }
+
+    /// The first element on a cache line, where vector loads never straddle two lines.
+    pub(super) fn aligned_start(&self) -> usize {
+        match self {
+            Self::Bits32(words) => words.as_ptr().align_offset(CACHE_LINE).min(words.len()),
+            _ => 0,
+        }
+    }
+
+    /// How many elements of `dtype` fit after the aligned start. Strings are never reused.
+    pub(super) fn room_for(&self, dtype: DType) -> usize {
+        match (self, dtype.size()) {
+            (Self::Bools(words), _) if dtype == DType::Bool => words.len(),
+            (Self::Bits8(words), Some(1)) if dtype != DType::Bool => words.len(),
+            (Self::Bits16(words), Some(2)) => words.len(),
+            (Self::Bits32(words), Some(4)) => words.len() - self.aligned_start(),
+            (Self::Bits64(words), Some(8)) => words.len(),
+            _ => 0,
+        }
+    }
+}
+
+fn empty_strings(len: usize) -> Option<Vec<Vec<u8>>> {
+    let mut strings = Vec::new();
+    strings.try_reserve_exact(len).ok()?;
+    strings.resize(len, Vec::new());
+    Some(strings)
+}
+
+/// A Rust type that a [`Tensor`](super::Tensor) can hold.
+///
+/// These are the primitive integers up to 64 bits, `f32`, `f64`, [`f16`](struct@f16), [`bf16`],
+/// `bool`, and `Vec<u8>` for byte strings.
+pub trait Element: Stored + Clone + Default + PartialEq + Send + Sync + 'static {
+    /// The dtype of a tensor of these.
+    const DTYPE: DType;
+}
+
+/// The sealed half of [`Element`]. The views panic on a buffer of another element size, which
+/// callers rule out by checking the dtype.
+pub trait Stored: Sized {
+    fn into_buffer(values: Vec<Self>) -> Buffer;
+    fn view(buffer: &Buffer) -> &[Self];
+    fn view_mut(buffer: &mut Buffer) -> &mut [Self];
+    fn view_inline(words: &[u64]) -> &[Self];
+    fn view_inline_mut(words: &mut [u64]) -> &mut [Self];
+}
+
+macro_rules! element {
+    ($type:ty, $dtype:ident, $variant:ident, $wrap:expr, $view:expr, $view_mut:expr, $inline:expr, $inline_mut:expr) => {
+        impl Element for $type {
+            const DTYPE: DType = DType::$dtype;
+        }
+
+        impl Stored for $type {
+            fn into_buffer(values: Vec<Self>) -> Buffer {
+                Buffer::$variant($wrap(values))
+            }
+
+            #[inline]
+            fn view(buffer: &Buffer) -> &[Self] {
+                let Buffer::$variant(words) = buffer else { wrong_view(Self::DTYPE) };
+                $view(words)
+            }
+
+            #[inline]
+            fn view_mut(buffer: &mut Buffer) -> &mut [Self] {
+                let Buffer::$variant(words) = buffer else { wrong_view(Self::DTYPE) };
+                $view_mut(words)
+            }
+
+            #[inline]
+            fn view_inline(words: &[u64]) -> &[Self] {
+                $inline(words)
+            }
+
+            #[inline]
+            fn view_inline_mut(words: &mut [u64]) -> &mut [Self] {
+                $inline_mut(words)
+            }
+        }
+    };
+}
+
+macro_rules! numbers {
+    ($($type:ty: $dtype:ident in $variant:ident),+) => {$(
+        element!($type, $dtype, $variant, cast_vec, bytemuck::cast_slice, bytemuck::cast_slice_mut,
+            bytemuck::cast_slice, bytemuck::cast_slice_mut);
+    )+};
+}
+
+numbers!(
+    u8: U8 in Bits8, i8: I8 in Bits8,
+    u16: U16 in Bits16, i16: I16 in Bits16, f16: F16 in Bits16, bf16: BF16 in Bits16,
+    u32: U32 in Bits32, i32: I32 in Bits32, f32: F32 in Bits32,
+    u64: U64 in Bits64, i64: I64 in Bits64, f64: F64 in Bits64
+);
+element!(
+    bool,
+    Bool,
+    Bools,
+    Vec::from,
+    Vec::as_slice,
+    Vec::as_mut_slice,
+    bytemuck::checked::cast_slice,
+    bytemuck::checked::cast_slice_mut
+);
+element!(
+    Vec<u8>,
+    String,
+    Strings,
+    Vec::from,
+    Vec::as_slice,
+    Vec::as_mut_slice,
+    |_| wrong_view(DType::String),
+    |_| wrong_view(DType::String)
+);
+
+#[cold]
+pub(super) fn wrong_view(dtype: DType) -> ! {
+    panic!("a tensor of another element size was read as {dtype}")
+}
