@@ -64,9 +64,10 @@ impl Handler<Compiled> for DeviceActor {
 
     fn handle(
         &mut self,
-        Compiled { partition, program, reply: (reply, _permit) }: Compiled,
+        Compiled { partition, program, reply: (reply, permit) }: Compiled,
         _: &mut Context<Self>,
     ) {
+        drop(permit);
         // A caller that gave up has already sent its `Release`, so nothing may be kept for it.
         if reply.send(program.as_ref().map(drop).map_err(Error::clone)).is_ok() {
             self.partitions.extend(program.map(|program| (partition, program)));

@@ -128,13 +128,15 @@ impl Bench {
 
 async fn closed_loop(request: Arc<Request>, until: Instant) -> Tally {
     let (mut tally, mut start) = (Tally::new(), Instant::now());
-    while start < until {
+    loop {
         let outcome = request.call().await;
         let end = Instant::now();
         tally.record(outcome.map(|_| end - start));
+        if end >= until {
+            return tally;
+        }
         start = end;
     }
-    tally
 }
 
 async fn open_loop(request: Arc<Request>, length: Duration, rate: f64) -> Tally {

@@ -27,3 +27,59 @@ impl Registry {
         ops
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+    use std::fs;
+
+    use prost::Message;
+
+    use super::*;
+    use crate::proto::{FunctionDef, GraphDef, SavedModel};
+
+    const PROJECT: &str = env!("CARGO_MANIFEST_DIR");
+
+    #[test]
+    fn every_op_has_a_case_from_tensorflow() {
+        let read = |path: &str| fs::read(format!("{PROJECT}/tests/fixtures/{path}")).unwrap();
+        let index = String::from_utf8(read("ops/index.txt")).unwrap();
+        let families: BTreeSet<_> =
+            index.lines().filter_map(|line| line.split(' ').next()).collect();
+        let mut graphs: Vec<_> = families
+            .iter()
+            .map(|family| GraphDef::decode(&read(&format!("ops/{family}.pb"))[..]).unwrap())
+            .collect();
+        graphs.extend(
+            SavedModel::decode(&read("models/toolbox/saved_model.pb")[..])
+                .unwrap()
+                .meta_graphs
+                .remove(0)
+                .graph_def,
+        );
+
+        let mut untested: BTreeSet<_> = Registry::builtin().names().collect();
+        for graph in graphs {
+            let functions = graph.library.into_iter().flat_map(|library| library.function);
+            for node in functions
+                .flat_map(|bytes| FunctionDef::decode(bytes).unwrap().node_def)
+                .chain(graph.node)
+            {
+                untested.remove(node.op.as_str());
+            }
+        }
+        assert_eq!(untested, BTreeSet::new());
+    }
+
+    #[test]
+    fn the_docs_list_exactly_the_registered_ops() {
+        let page = fs::read_to_string(format!("{PROJECT}/docs/ops.md")).unwrap();
+        let table = page.split("\n## ").find(|section| section.starts_with("Kernels")).unwrap();
+        let listed: BTreeSet<_> = table.split('`').skip(1).step_by(2).collect();
+        let registered: BTreeSet<_> = Registry::builtin().names().collect();
+        assert_eq!(
+            listed.symmetric_difference(&registered).collect::<Vec<_>>(),
+            Vec::<&&str>::new()
+        );
+    }
+}

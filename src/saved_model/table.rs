@@ -94,3 +94,34 @@ fn for_each_in_block(
     }
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Appends a Snappy block with one restart point, and returns its handle.
+    fn append_block(file: &mut Vec<u8>, entries: &[u8]) -> [u8; 2] {
+        let block = [entries, &[0, 0, 0, 0, 1, 0, 0, 0]].concat();
+        let mut stored = snap::raw::Encoder::new().compress_vec(&block).unwrap();
+        let handle = [file.len() as u8, stored.len() as u8];
+        stored.push(1);
+        file.extend([&stored[..], &mask(crc32c::crc32c(&stored)).to_le_bytes()].concat());
+        handle
+    }
+
+    #[test]
+    fn reads_compressed_blocks_and_shared_prefixes() {
+        let mut file = Vec::new();
+        let data = append_block(&mut file, b"\x00\x04\x01biasA\x02\x01\x02nBC");
+        let index = append_block(&mut file, &[&b"\x00\x01\x02c"[..], &data].concat());
+        file.extend([&[0, 0][..], &index, &[0; 36], &MAGIC.to_le_bytes()].concat());
+
+        let mut entries = Vec::new();
+        let record = |key: &[u8], value: &[u8]| {
+            entries.push(format!("{}={}", key.escape_ascii(), value.escape_ascii()));
+            Ok(())
+        };
+        for_each_entry(&file, record).unwrap();
+        assert_eq!(entries, ["bias=A", "bin=BC"]);
+    }
+}

@@ -9,6 +9,8 @@ pub trait Number: Element + Copy + PartialOrd {
     const ONE: Self;
     const LOWEST: Self;
     const HIGHEST: Self;
+    /// The lowest finite value.
+    const MIN: Self;
 
     fn plus(self, other: Self) -> Self;
     fn times(self, other: Self) -> Self;
@@ -40,6 +42,7 @@ macro_rules! number {
             const ONE: Self = 1 as Self;
             const LOWEST: Self = $lowest;
             const HIGHEST: Self = $highest;
+            const MIN: Self = <$type>::MIN;
 
             #[inline(always)]
             fn plus(self, other: Self) -> Self {

@@ -1,5 +1,7 @@
 //! The inner loops of a product: a tile of results held in registers.
 #![allow(unsafe_code)]
+// Constant indices are what lets the compiler keep the arrays of sums in registers.
+#![allow(clippy::needless_range_loop)]
 
 use rten_simd::ops::{BitOps, NumOps};
 use rten_simd::{Isa, SimdOp};

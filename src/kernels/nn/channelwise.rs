@@ -16,6 +16,7 @@ use crate::tensor::{DType, Tensor};
 pub enum Combine<'a> {
     /// A weighted sum, with weights laid out as `[height, width, channels]`.
     Weighted(&'a Tensor),
+    /// As in TensorFlow, it passes over NaN and is never below the lowest finite value.
     Max,
     Mean,
 }
@@ -101,7 +102,9 @@ fn plain<T: Number>(image: &[T], stretch: &Stretch, combine: Combine, out: &mut 
             Combine::Weighted(weights) => {
                 values.fold(T::ZERO, |sum, (value, at)| sum.plus(value.times(weights.words()[at])))
             }
-            Combine::Max => values.fold(T::LOWEST, |max, (value, _)| max.larger(value)),
+            Combine::Max => {
+                values.fold(T::MIN, |max, (value, _)| if value > max { value } else { max })
+            }
             Combine::Mean => {
                 values.fold(T::ZERO, |sum, (value, _)| sum.plus(value)).per(stretch.taps.len())
             }
@@ -220,12 +223,12 @@ impl<const COMBINE: u8> Pixels<'_, COMBINE> {
         count: usize,
     ) {
         let (ops, Stretch { taps, step, channels }) = (isa.f32(), *self.stretch);
-        let mut sums = [[ops.splat(if COMBINE == MAX { f32::NEG_INFINITY } else { 0.0 }); P]; V];
+        let mut sums = [[ops.splat(if COMBINE == MAX { f32::MIN } else { 0.0 }); P]; V];
         for tap in taps {
             for (vector, sums) in sums.iter_mut().enumerate() {
                 let lane = channel + vector * ops.len();
-                // SAFETY: the caller's promise. Only weighted windows have weights.
                 let weight = if COMBINE == WEIGHTED {
+                    // SAFETY: the caller's promise.
                     unsafe { load_first(isa, self.weights.as_ptr().add(tap.weight + lane), count) }
                 } else {
                     ops.one()

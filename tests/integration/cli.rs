@@ -1,0 +1,218 @@
+//! The command line.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+use tensorcast::Tensor;
+
+use crate::support::*;
+
+/// A folder to run in, with the fixture models at hand by short names.
+struct Shell(TempDir);
+
+impl Shell {
+    fn new() -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        copy_folder(&fixture("models"), folder.path());
+        Self(folder)
+    }
+
+    fn path(&self) -> &Path {
+        self.0.path()
+    }
+
+    fn write(&self, name: &str, contents: impl AsRef<[u8]>) -> &Self {
+        fs::write(self.path().join(name), contents).unwrap();
+        self
+    }
+
+    /// Returns stdout if the status is 0, and stderr otherwise.
+    #[track_caller]
+    fn run(&self, line: &str, status: i32) -> String {
+        let output = Command::new(env!("CARGO_BIN_EXE_tensorcast"))
+            .args(line.split(' '))
+            .current_dir(self.path())
+            .output()
+            .unwrap();
+        let [stdout, stderr] =
+            [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        assert_eq!(output.status.code(), Some(status), "{line}: {stderr}");
+        assert!(status == 0 || stdout.is_empty());
+        if status == 0 { stdout } else { stderr }
+    }
+
+    #[track_caller]
+    fn json(&self, line: &str) -> Value {
+        serde_json::from_str(&self.run(line, 0)).unwrap()
+    }
+}
+
+#[test]
+fn the_readmes_command_prints_the_samples_labels() {
+    let shell = Shell::new();
+    copy_folder(&in_project("examples/digits"), shell.path());
+    let labels =
+        arrays(in_project("examples/digits/held_out.npz"))["label"].as_slice::<i64>().unwrap()[..5]
+            .to_vec();
+    assert!(
+        shell
+            .run("run model --inputs samples.json", 0)
+            .contains(&format!("digit: int64 [5]\n{labels:?}\n"))
+    );
+}
+
+#[test]
+fn results_go_to_each_kind_of_file() {
+    let shell = Shell::new();
+    shell.write("in.json", "\u{feff}{\"x\": [[1, 1, 0.1]],\r\n \"shift\": 0}");
+    for file in ["out.npz", "out.npy", "out.json"] {
+        assert_eq!(shell.run(&format!("run toolbox --inputs in.json --outputs {file}"), 0), "");
+    }
+    let expected = Tensor::from_vec([1, 3], vec![1.0, 2.0, 0.1f32 * 3.0]).unwrap();
+    assert_eq!(arrays(shell.path().join("out.npz"))["y"], expected);
+    assert_eq!(
+        tensorcast::npy::read_npy(&fs::read(shell.path().join("out.npy")).unwrap()[..]).unwrap(),
+        expected
+    );
+    assert_eq!(
+        fs::read_to_string(shell.path().join("out.json")).unwrap(),
+        format!("{{\"y\":[[1.0,2.0,{}]]}}\n", 0.1f32 * 3.0)
+    );
+}
+
+#[test]
+fn a_failure_leaves_the_output_file_as_it_was() {
+    let shell = Shell::new();
+    let before = fs::read_dir(shell.write("out.npy", "earlier").path()).unwrap().count();
+    assert!(shell.run("run sharded --outputs out.npy", 1).contains("14 outputs"));
+    assert_eq!(fs::read_to_string(shell.path().join("out.npy")).unwrap(), "earlier");
+    assert_eq!(fs::read_dir(shell.path()).unwrap().count(), before);
+}
+
+#[test]
+fn json_takes_its_dtypes_from_the_signature() {
+    let shell = Shell::new();
+    let run = |inputs: &str, signature: &str| {
+        shell
+            .write("in", inputs)
+            .json(&format!("run toolbox --signature {signature} --inputs in --json"))
+    };
+    assert_eq!(run("[\"wörld\"]", "greet"), json!({"greeting": ["hello wörld"]}));
+    assert_eq!(run("9007199254740993", "add")["after"], 9007199254741003i64);
+    assert_eq!(run("{\"x\": [], \"shift\": 1}", "serving_default"), json!({"y": []}));
+    assert_eq!(
+        run("{\"x\": [[\"NaN\", \"-Infinity\", 1]], \"shift\": 1}", "serving_default"),
+        json!({"y": [["NaN", "-Infinity", 4.0]]})
+    );
+}
+
+#[test]
+fn bad_json_is_explained() {
+    let shell = Shell::new();
+    for (signature, inputs, mention) in [
+        ("pick", "1.5", "1.5, which is not a value of dtype int32"),
+        ("pick", "3000000000", "dtype int32"),
+        ("pick", "{\"index\": 1, \"index\": 2}", "given twice"),
+        ("pick", "{\"idx\": 1}", "the inputs are index: int32 []"),
+        ("pick", "{\"index\": 1,\n}", "line 2"),
+        ("serving_default", "[[1, 2, 3]]", "[\"shift\", \"x\"]"),
+        ("serving_default", "{\"x\": [[1, 2, 3], [4, 5]]}", "rows differ"),
+    ] {
+        let message = shell
+            .write("in.json", inputs)
+            .run(&format!("run toolbox --signature {signature} --inputs in.json"), 1);
+        assert!(message.contains(mention) && message.lines().count() == 1, "{message}");
+    }
+}
+
+#[test]
+fn a_frozen_graph_takes_fetches() {
+    let shell = Shell::new();
+    assert_eq!(
+        shell.write("in", "[[3, 1]]").json("run frozen.pb --inputs in --fetch hidden:0 --json"),
+        json!({"hidden:0": [[5.0, 0.0]]})
+    );
+    assert_eq!(
+        shell
+            .write("in", "{\"hidden\": [[0.5, 1]]}")
+            .json("run frozen.pb --inputs in --fetch y --json"),
+        json!({"y": [[10.5, 11.0]]})
+    );
+}
+
+#[test]
+fn failures_exit_with_one_and_wrong_flags_with_two() {
+    let shell = Shell::new();
+    assert!(
+        shell
+            .write("in", "-1")
+            .run("run toolbox --signature spin --inputs in --timeout 20ms", 1)
+            .contains("DEADLINE_EXCEEDED")
+    );
+    assert!(shell.run("run toolbox --inputs absent.npz", 1).contains("absent.npz"));
+    assert!(shell.run("run toolbox --signature unsupported", 1).contains("Cholesky, Digamma"));
+    for line in [
+        "run",
+        "run toolbox --timeout soon",
+        "run toolbox --outputs out.csv",
+        "devices --cpus 0",
+        "bench toolbox --rate 5 --concurrency 2",
+    ] {
+        shell.run(line, 2);
+    }
+}
+
+#[test]
+fn inspect_shows_signatures_variables_and_what_is_missing() {
+    let shell = Shell::new();
+    let text = shell.run("inspect toolbox", 0);
+    for line in [
+        "signature serving_default",
+        "  input   x: float32 [?, 3]",
+        "  unsupported: Cholesky",
+        "  count: int64 [] (written)",
+    ] {
+        assert!(text.lines().any(|own| own == line), "{line:?} is not in\n{text}");
+    }
+    let report = shell.json("inspect toolbox --json");
+    let signature = |name: &str| {
+        report["signatures"].as_array().unwrap().iter().find(|own| own["name"] == name).unwrap()
+    };
+    assert_eq!(
+        signature("serving_default")["inputs"][1],
+        json!({"name": "x", "dtype": "float32", "shape": [null, 3]})
+    );
+    assert_eq!(signature("unsupported")["unsupported"][1], "Digamma");
+    assert_eq!(
+        report["variables"][1],
+        json!({"name": "scale", "dtype": "float32", "shape": [3], "written": false})
+    );
+}
+
+#[test]
+fn devices_lists_each_cpu() {
+    let report = Shell::new().json("devices --cpus 2 --json");
+    assert_eq!(report["devices"].as_array().unwrap().len(), 2);
+    assert_eq!(report["devices"][1]["name"], "/job:localhost/replica:0/task:0/device:CPU:1");
+}
+
+#[test]
+fn bench_counts_successes_and_errors() {
+    let shell = Shell::new();
+    let bench = |turns: &str, flags: &str| {
+        shell
+            .write("in", turns)
+            .json(&format!("bench toolbox --signature spin --inputs in --json {flags}"))
+    };
+    let open = bench("3", "--seconds 0.1 --rate 200");
+    assert_eq!((&open["calls"], &open["errors"]), (&json!(20), &json!(0)));
+    let closed = bench("3", "--seconds 0.1 --concurrency 3");
+    for field in ["calls_per_second", "p50_us", "p99_us", "first_result_ms"] {
+        assert!(closed[field].as_f64().unwrap() > 0.0, "{field}");
+    }
+    let late = bench("-1", "--seconds 0.1 --rate 100 --timeout 2ms");
+    assert_eq!((&late["calls_per_second"], &late["errors"]), (&json!(0.0), &json!(10)));
+}

@@ -1,0 +1,14 @@
+//! Tests through the public API and the command line.
+
+mod calls;
+#[cfg(feature = "cli")]
+mod cli;
+mod errors;
+mod layers;
+mod lifecycle;
+mod models;
+mod npy;
+mod ops;
+mod spans;
+mod support;
+mod tensors;

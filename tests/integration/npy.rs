@@ -1,0 +1,78 @@
+//! Files that numpy wrote.
+
+use std::fs;
+use std::io::Cursor;
+
+use tensorcast::{Code, DType, Tensor, npy};
+
+use crate::support::{arrays, assert_fails, fixture};
+
+fn counting(dtype: DType) -> Tensor {
+    Tensor::from_vec([2, 3, 4], (0..24).collect()).unwrap().cast(dtype).unwrap()
+}
+
+#[test]
+fn every_form_reads_as_the_same_values() {
+    use DType::*;
+    let codes = "f2 f4 f8 i1 i2 i4 i8 u1 u2 u4 u8".split(' ');
+    let words = Tensor::from_strings([2, 2], ["", "naïve", "a\0b", "🦀"]).unwrap();
+    for file in ["npy/stored.npz", "npy/compressed.npz"] {
+        let arrays = arrays(fixture(file));
+        for (code, dtype) in
+            codes.clone().zip([F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64])
+        {
+            assert_eq!(arrays[&format!("<{code}")], counting(dtype));
+            assert_eq!(arrays[&format!(">{code}")], counting(dtype));
+        }
+        assert_eq!(arrays["fortran"], counting(I32));
+        assert_eq!(arrays["bool"], counting(Bool));
+        assert_eq!(arrays["scalar"], Tensor::scalar(1.5f32));
+        assert_eq!(arrays["empty"], Tensor::zeros(I64, [0, 3]).unwrap());
+        for name in ["S", "U", "U_big_fortran"] {
+            assert_eq!(arrays[name], words);
+        }
+    }
+}
+
+#[test]
+fn what_is_written_reads_back() {
+    let (arrays, mut file) = (arrays(fixture("npy/stored.npz")), Cursor::new(Vec::new()));
+    npy::write_npz(&mut file, arrays.iter().map(|(name, tensor)| (name.as_str(), tensor))).unwrap();
+    assert_eq!(arrays, npy::read_npz(file).unwrap().into_iter().collect());
+
+    let mut written = Vec::new();
+    npy::write_npy(&mut written, &counting(DType::BF16)).unwrap();
+    assert_eq!(written[128..], fs::read(fixture("npy/counting.npy")).unwrap()[128..]);
+    assert_fails(
+        npy::write_npy(Vec::new(), &Tensor::scalar(b"a\0".to_vec())),
+        Code::InvalidArgument,
+        &["NUL"],
+    );
+}
+
+#[test]
+fn what_has_no_tensor_is_refused_by_name() {
+    let read = |name| npy::read_npy(&fs::read(fixture(name)).unwrap()[..]);
+    assert_fails(read("npy/objects.npy"), Code::Unimplemented, &["pickled", "astype"]);
+    assert_fails(read("npy/complex.npy"), Code::Unimplemented, &["<c8"]);
+}
+
+#[test]
+fn damage_is_an_error_and_never_another_value() {
+    let single = fs::read(fixture("npy/counting.npy")).unwrap();
+    for len in 0..single.len() {
+        assert_fails(npy::read_npy(&single[..len]), Code::DataLoss, &["truncated"]);
+    }
+    let mut rng = fastrand::Rng::with_seed(1);
+    for file in ["npy/stored.npz", "npy/compressed.npz"] {
+        let (whole, expected) = (fs::read(fixture(file)).unwrap(), arrays(fixture(file)));
+        for _ in 0..200 {
+            let mut damaged = whole.clone();
+            damaged[rng.usize(..whole.len())] ^= 1 << rng.u8(..8);
+            // No checksum covers the names in an archive's directory, so go by the values.
+            for (name, tensor) in npy::read_npz(Cursor::new(damaged)).unwrap_or_default() {
+                assert!(expected.values().any(|known| *known == tensor), "{name}");
+            }
+        }
+    }
+}

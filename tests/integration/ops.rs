@@ -1,0 +1,115 @@
+//! Replays the cases that `make_ops.py` ran in TensorFlow.
+
+use std::collections::HashMap;
+
+use tensorcast::{Code, Model, Outputs, Result, Tensor};
+
+use crate::support::{compare, fixture, run_alone, runtime};
+
+struct Case {
+    name: String,
+    inputs: Vec<String>,
+    outputs: Vec<String>,
+    wanted: Vec<String>,
+    /// `None` if TensorFlow refuses the inputs.
+    atol: Option<f64>,
+}
+
+fn cases() -> HashMap<String, Vec<Case>> {
+    let mut families = HashMap::<_, Vec<_>>::new();
+    for line in std::fs::read_to_string(fixture("ops/index.txt")).unwrap().lines() {
+        let [family, name, inputs, outputs, atol] = line.split(' ').collect::<Vec<_>>()[..] else {
+            panic!("{line}")
+        };
+        let names = |kind, count: &str| {
+            (0..count.parse().unwrap()).map(|n: usize| format!("{name}/{kind}{n}")).collect()
+        };
+        let atol = atol.parse().ok();
+        let wanted = if atol.is_some() { names("want", outputs) } else { Vec::new() };
+        let case = Case {
+            name: name.to_owned(),
+            inputs: names("in", inputs),
+            outputs: names("out", outputs),
+            wanted,
+            atol,
+        };
+        families.entry(family.to_owned()).or_default().push(case);
+    }
+    families
+}
+
+/// Runs some cases as one graph, feeding the first `fed` inputs of each. The rest are constants.
+async fn run(model: &Model, cases: &[&Case], fed: usize, constants: &Outputs) -> Result<Outputs> {
+    let feeds: Vec<_> = cases.iter().flat_map(|case| case.inputs.iter().take(fed)).collect();
+    let function =
+        model.subgraph(feeds.clone(), cases.iter().flat_map(|case| &case.outputs)).await?;
+    function.call(feeds.into_iter().map(|name| (name, constants[name].clone()))).await
+}
+
+async fn failures(model: &Model, cases: &[Case]) -> Vec<String> {
+    let stored = cases.iter().flat_map(|case| case.inputs.iter().chain(&case.wanted));
+    let constants = model.subgraph([""; 0], stored).await.unwrap().call::<&str>([]).await.unwrap();
+    let (valid, invalid): (Vec<_>, Vec<_>) = cases.iter().partition(|case| case.atol.is_some());
+    let mut failures = Vec::new();
+    // All fed tests the kernels, one fed tests packing and fusion, and none fed tests folding.
+    for fed in [usize::MAX, 1, 0] {
+        let together = run(model, &valid, fed, &constants).await;
+        for case in &valid {
+            let outputs = match &together {
+                Ok(outputs) => Ok(outputs.clone()),
+                Err(_) => run(model, &[case], fed, &constants).await,
+            };
+            let check = |outputs: Outputs| {
+                let pairs = case.outputs.iter().zip(&case.wanted);
+                let mut pairs = pairs
+                    .map(|(got, want)| -> (&Tensor, &Tensor) { (&outputs[got], &constants[want]) });
+                pairs.try_for_each(|(got, want)| compare(got, want, case.atol.unwrap()))
+            };
+            if let Err(problem) = outputs.map_err(|error| error.to_string()).and_then(check) {
+                failures.push(format!(
+                    "{} with {} fed: {problem}",
+                    case.name,
+                    fed.min(case.inputs.len())
+                ));
+            }
+        }
+        for case in &invalid {
+            match run(model, &[case], fed, &constants).await {
+                Err(error) if error.code() == Code::InvalidArgument => {}
+                other => {
+                    failures.push(format!("{} should be an invalid argument: {other:?}", case.name))
+                }
+            }
+        }
+    }
+    failures
+}
+
+#[tokio::test]
+#[ignore = "run once for each instruction set by the next test"]
+async fn replay() {
+    let (runtime, mut all) = (runtime().await, Vec::new());
+    for (family, cases) in cases() {
+        let model =
+            runtime.load(fixture(&format!("ops/{family}.pb"))).no_signatures().await.unwrap();
+        all.extend(
+            failures(&model, &cases).await.into_iter().map(|failure| format!("{family} {failure}")),
+        );
+    }
+    assert!(all.is_empty(), "{} failures:\n{}", all.len(), all.join("\n"));
+}
+
+#[test]
+fn every_instruction_set_gives_tensorflows_answers() {
+    let detected = [
+        #[cfg(target_arch = "x86_64")]
+        ("avx512", is_x86_feature_detected!("avx512vl") && is_x86_feature_detected!("avx512bw")),
+        #[cfg(target_arch = "x86_64")]
+        ("avx2", is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")),
+        ("neon", cfg!(target_arch = "aarch64")),
+        ("portable", true),
+    ];
+    for (name, _) in detected.into_iter().filter(|(_, present)| *present) {
+        run_alone("ops::replay", ("TENSORCAST_SIMD", name));
+    }
+}
