@@ -1,63 +1,66 @@
-//! A thread that hosts actors.
+//! Where actors run: on a thread of ours, or on the caller's `LocalSet`.
 //!
-//! It is a plain thread with a `LocalSet`, not an actix `Arbiter`: that needs a `System`, cannot
+//! Ours is a plain thread with a `LocalSet`, not an actix `Arbiter`: that needs a `System`, cannot
 //! be started from inside tokio, and leaves no room for the spin.
 
 use std::sync::Arc;
-use std::thread::{self, JoinHandle, ThreadId};
+use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+use actix::{Actor, Addr, Context};
+use futures::FutureExt;
 use tokio::runtime::{Builder, Handle};
 use tokio::sync::{mpsc, oneshot};
-use tokio::task::LocalSet;
+use tokio::task::{LocalSet, spawn_local};
 
 use super::spin::Vigil;
-use crate::error::{Error, Result, error};
+use crate::error::{Error, Result, catch_panic, error};
+use crate::pool::mark_runtime_thread;
 
 type Task = Box<dyn FnOnce() + Send>;
 
-/// Dropping it drops its actors and joins its thread.
+/// A thread that hosts actors. Dropping it drops them and joins the thread.
 pub struct Arbiter {
     spawner: Spawner,
     stop: Option<oneshot::Sender<()>>,
     thread: Option<JoinHandle<()>>,
 }
 
-/// Starts things on an [`Arbiter`] from any thread.
+/// Starts actors from any thread.
 #[derive(Clone)]
 pub struct Spawner {
     tasks: mpsc::UnboundedSender<Task>,
     pub vigil: Arc<Vigil>,
+    /// For those actors' timers and blocking work.
     pub tokio: Handle,
+}
+
+async fn serve(mut tasks: mpsc::UnboundedReceiver<Task>) {
+    while let Some(task) = tasks.recv().await {
+        task();
+    }
 }
 
 impl Arbiter {
     pub fn start(name: &str) -> Result<Self> {
         let failed = |cause| error!(ResourceExhausted, "cannot start the thread {name}: {cause}");
         let mut builder = Builder::new_current_thread();
-        let runtime = builder
-            .enable_time()
-            .thread_name("tc-loader")
-            .thread_keep_alive(Duration::from_millis(100))
-            .build()
-            .map_err(failed)?;
-        let ((tasks, mut queue), (stop, stopped)) =
-            (mpsc::unbounded_channel::<Task>(), oneshot::channel());
+        builder.enable_time().thread_name("tc-loader").on_thread_start(mark_runtime_thread);
+        let runtime =
+            builder.thread_keep_alive(Duration::from_millis(100)).build().map_err(failed)?;
+        let ((tasks, queue), (stop, stopped)) = (mpsc::unbounded_channel(), oneshot::channel());
         let spawner = Spawner { tasks, vigil: Arc::default(), tokio: runtime.handle().clone() };
         let vigil = spawner.vigil.clone();
-        let serve = move || {
+        let host = move || {
+            mark_runtime_thread();
             let local = LocalSet::new();
-            local.spawn_local(async move {
-                while let Some(task) = queue.recv().await {
-                    task();
-                }
-            });
-            runtime.block_on(vigil.keep(local.run_until(async { stopped.await.unwrap_or(()) })));
+            local.spawn_local(serve(queue));
+            runtime.block_on(vigil.keep(local.run_until(stopped.map(drop))));
             // Actors' timers must be dropped inside their runtime.
             let _inside = runtime.enter();
             drop(local);
         };
-        let thread = thread::Builder::new().name(name.to_owned()).spawn(serve).map_err(failed)?;
+        let thread = thread::Builder::new().name(name.to_owned()).spawn(host).map_err(failed)?;
         Ok(Self { spawner, stop: Some(stop), thread: Some(thread) })
     }
 
@@ -65,8 +68,9 @@ impl Arbiter {
         &self.spawner
     }
 
-    pub fn thread_id(&self) -> Option<ThreadId> {
-        self.thread.as_ref().map(|thread| thread.thread().id())
+    /// Lets go of a thread that may never return. It still stops if it ever does.
+    pub fn abandon(mut self) {
+        self.thread.take();
     }
 }
 
@@ -80,16 +84,38 @@ impl Drop for Arbiter {
 }
 
 impl Spawner {
-    /// Starts an actor on the arbiter's thread. Messages can be sent to it at once.
-    pub fn start<A: actix::Actor<Context = actix::Context<A>>>(
+    /// The `LocalSet` that is running the caller. Its vigil is never awake, so nobody spins.
+    pub fn on_current_local_set(tokio: Handle) -> Result<Self> {
+        let (tasks, queue) = mpsc::unbounded_channel();
+        // tokio has no way to ask whether there is one.
+        let spawned = catch_panic(|| spawn_local(serve(queue)));
+        spawned.map_err(|_| {
+            error!(FailedPrecondition, "start_local must be awaited inside a tokio LocalSet")
+        })?;
+        Ok(Self { tasks, vigil: Arc::default(), tokio })
+    }
+
+    /// Starts an actor, to which messages can be sent at once.
+    ///
+    /// actix's own `Supervisor` does not survive a panic, so the actor is polled under a guard.
+    /// `on_panic` hears of one first. It is dropped last, however the actor ends, and also if the
+    /// actor never starts.
+    pub fn start<A: Actor<Context = Context<A>> + Send>(
         &self,
-        create: impl FnOnce() -> A + Send + 'static,
-    ) -> actix::Addr<A> {
-        // The capacity bounds nothing, since messages go by `do_send`. The gate bounds runs.
-        let (sender, receiver) = actix::dev::channel::channel(0);
-        let start = move || drop(actix::Context::with_receiver(receiver).run(create()));
-        // If the arbiter is gone, the mailbox is dropped here, and so is every message sent to it.
-        let _ = self.tasks.send(Box::new(start));
-        actix::Addr::new(sender)
+        actor: A,
+        on_panic: impl Fn(Error) + Send + 'static,
+    ) -> Addr<A> {
+        // A capacity would bound nothing, since messages go by `do_send`. Gates bound the runs.
+        let (sender, mailbox) = actix::dev::channel::channel(0);
+        let guarded = move || async move {
+            let mut running = Box::pin(Context::with_receiver(mailbox).into_future(actor));
+            if let Err(payload) = std::panic::AssertUnwindSafe(&mut running).catch_unwind().await {
+                on_panic(Error::from_panic(&*payload));
+            }
+            catch_panic(|| drop(running)).unwrap_or_else(on_panic);
+        };
+        // If the host is gone the task is dropped here, and with it every message to the actor.
+        let _ = self.tasks.send(Box::new(move || drop(spawn_local(guarded()))));
+        Addr::new(sender)
     }
 }

@@ -1,28 +1,26 @@
-//! The device actor. It owns a backend and the partitions compiled for it.
+//! The device actor. It owns a backend and the programs compiled for it.
 
 use std::collections::HashMap;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use actix::{Actor, AsyncContext, Context, Handler};
+use actix::{Actor, ActorContext, AsyncContext, Context, Handler};
 use uuid::Uuid;
 
-use super::messages::{Compile, Compiled, Execute, Release};
+use super::messages::{CheckHealth, Compile, Compiled, Execute, Release, Stop};
+use super::site::Site;
 use crate::backend::{Backend, Program};
-use crate::device::DeviceInfo;
-use crate::error::{Error, error};
-use crate::pool::Pool;
+use crate::error::{catch_panic, error};
 
 pub struct DeviceActor {
-    info: DeviceInfo,
+    site: Arc<Site>,
+    /// Before the backend, since they may need it as they are dropped.
+    programs: HashMap<Uuid, Arc<dyn Program>>,
     backend: Arc<dyn Backend>,
-    pool: Pool,
-    partitions: HashMap<Uuid, Arc<dyn Program>>,
 }
 
 impl DeviceActor {
-    pub fn new(info: DeviceInfo, backend: Arc<dyn Backend>, pool: Pool) -> Self {
-        Self { info, backend, pool, partitions: HashMap::new() }
+    pub fn new(site: Arc<Site>, backend: Arc<dyn Backend>) -> Self {
+        Self { site, programs: HashMap::new(), backend }
     }
 }
 
@@ -33,28 +31,24 @@ impl Actor for DeviceActor {
 impl Handler<Execute> for DeviceActor {
     type Result = ();
 
-    fn handle(&mut self, Execute { partition, arguments, run }: Execute, _: &mut Context<Self>) {
-        let Some(program) = self.partitions.get(&partition) else {
-            return run.finish(Err(error!(NotFound, "the function is no longer on the device")));
-        };
-        let span = tracing::info_span!(parent: &run.span, "partition", device = self.info.name());
-        run.start(program.clone().start(arguments), span, &self.pool);
+    fn handle(&mut self, Execute { id, run }: Execute, _: &mut Context<Self>) {
+        match self.programs.get(&id) {
+            Some(program) => run.start(program.clone()),
+            None => run.finish(Err(error!(NotFound, "the function is no longer on the device"))),
+        }
     }
 }
 
 impl Handler<Compile> for DeviceActor {
     type Result = ();
 
-    fn handle(
-        &mut self,
-        Compile { partition, model, graph, reply }: Compile,
-        context: &mut Context<Self>,
-    ) {
+    fn handle(&mut self, Compile { id, partition, run }: Compile, context: &mut Context<Self>) {
         let (backend, address) = (self.backend.clone(), context.address());
-        tokio::task::spawn_blocking(move || {
-            let program = catch_unwind(AssertUnwindSafe(|| backend.compile(graph, model)));
-            let program = program.unwrap_or_else(|payload| Err(Error::from_panic(&*payload)));
-            address.do_send(Compiled { partition, program, reply });
+        self.site.host.tokio.spawn_blocking(move || {
+            // A panic over one graph fails that load, and is no reason to end others' runs.
+            let program =
+                run.site.guard(move || catch_panic(|| backend.compile(partition)).flatten());
+            address.do_send(Compiled { id, program, run });
         });
     }
 }
@@ -62,23 +56,36 @@ impl Handler<Compile> for DeviceActor {
 impl Handler<Compiled> for DeviceActor {
     type Result = ();
 
-    fn handle(
-        &mut self,
-        Compiled { partition, program, reply: (reply, permit) }: Compiled,
-        _: &mut Context<Self>,
-    ) {
-        drop(permit);
-        // A caller that gave up has already sent its `Release`, so nothing may be kept for it.
-        if reply.send(program.as_ref().map(drop).map_err(Error::clone)).is_ok() {
-            self.partitions.extend(program.map(|program| (partition, program)));
-        }
+    fn handle(&mut self, Compiled { id, program, run }: Compiled, _: &mut Context<Self>) {
+        // A caller that gave up may have sent its `Release` already, so nothing is kept for it.
+        let wanted = !run.request.is_abandoned();
+        let kept = program.map(|program| self.programs.extend(wanted.then_some((id, program))));
+        run.finish(kept.map(|()| Vec::new()));
     }
 }
 
 impl Handler<Release> for DeviceActor {
     type Result = ();
 
-    fn handle(&mut self, Release(partition): Release, _: &mut Context<Self>) {
-        self.partitions.remove(&partition);
+    fn handle(&mut self, Release(id): Release, _: &mut Context<Self>) {
+        self.programs.remove(&id);
+    }
+}
+
+impl Handler<CheckHealth> for DeviceActor {
+    type Result = ();
+
+    fn handle(&mut self, CheckHealth(_answered): CheckHealth, _: &mut Context<Self>) {
+        if let Err(cause) = self.backend.check_health() {
+            self.site.crash(&cause.within("its health check failed"));
+        }
+    }
+}
+
+impl Handler<Stop> for DeviceActor {
+    type Result = ();
+
+    fn handle(&mut self, _: Stop, context: &mut Context<Self>) {
+        context.stop();
     }
 }

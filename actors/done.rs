@@ -1,13 +1,12 @@
 //! The done-callback, which is called exactly once however a run ends.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
 
 use super::spin;
-use crate::error::{Error, Result, error};
+use crate::error::{Error, Result, catch_panic, error};
 use crate::tensor::Tensor;
 
 pub type Callback = Box<dyn FnOnce(Result<Vec<Tensor>>) + Send>;
@@ -15,30 +14,27 @@ pub type Callback = Box<dyn FnOnce(Result<Vec<Tensor>>) + Send>;
 struct Shared {
     callback: Mutex<Option<Callback>>,
     cancelled: AtomicBool,
-    /// The callback has been called, or the run has gone to a compute thread.
-    left_actor: AtomicBool,
+    /// The answer is likely to come sooner than a parked thread could be woken.
+    imminent: AtomicBool,
 }
 
 impl Shared {
     fn fire(&self, result: Result<Vec<Tensor>>) {
         let callback = self.callback.lock().take();
-        if let Some(callback) = callback
-            && let Err(payload) = catch_unwind(AssertUnwindSafe(|| callback(result)))
-        {
-            tracing::error!(error = %Error::from_panic(&*payload), "a done-callback failed");
+        if let Some(Err(error)) = callback.map(|callback| catch_panic(|| callback(result))) {
+            tracing::error!(%error, "a done-callback failed");
         }
-        self.left_actor.store(true, Ordering::Release);
+        self.imminent.store(false, Ordering::Release);
     }
 }
 
 /// The run's end of a callback. Dropping it reports an error, so no path can lose a caller.
 pub struct Done(Arc<Shared>);
 
-/// The caller's end.
+/// The other end, for whoever may have to stop the run.
 pub struct Ticket {
     shared: Arc<Shared>,
-    /// Whether the answer is likely to come sooner than a parked thread could be woken.
-    pub(super) expect_soon: bool,
+    cancels_on_drop: bool,
 }
 
 impl Done {
@@ -47,12 +43,12 @@ impl Done {
         Self(Arc::new(Shared {
             callback,
             cancelled: AtomicBool::new(false),
-            left_actor: AtomicBool::new(false),
+            imminent: AtomicBool::new(false),
         }))
     }
 
     pub fn ticket(&self) -> Ticket {
-        Ticket { shared: self.0.clone(), expect_soon: false }
+        Ticket { shared: self.0.clone(), cancels_on_drop: false }
     }
 
     pub fn finish(self, result: Result<Vec<Tensor>>) {
@@ -60,11 +56,11 @@ impl Done {
     }
 
     pub fn is_cancelled(&self) -> bool {
-        self.0.cancelled.load(Ordering::Relaxed)
+        self.0.cancelled.load(Ordering::Acquire)
     }
 
-    pub fn note_handed_off(&self) {
-        self.0.left_actor.store(true, Ordering::Release);
+    pub fn set_imminent(&self, imminent: bool) {
+        self.0.imminent.store(imminent, Ordering::Release);
     }
 }
 
@@ -77,21 +73,32 @@ impl Drop for Done {
 }
 
 impl Ticket {
-    /// A queued run never starts, and a running one stops at its next op or loop turn.
-    pub fn cancel(&self) {
-        self.shared.cancelled.store(true, Ordering::Relaxed);
+    /// Once cancelled, a queued run never starts, and a running one stops at its next op or loop turn.
+    pub fn cancel_on_drop(mut self) -> Self {
+        self.cancels_on_drop = true;
+        self
     }
 
-    /// Answers the caller now, ahead of the run's own end.
+    /// Answers the caller now, ahead of the run's own end, and cancels the run.
     pub(super) fn fail(&self, error: Error) {
-        self.cancel();
-        self.shared.fire(Err(error));
+        // The callback is claimed first, or the run could answer that it was merely cancelled.
+        let claimed = self.shared.callback.lock().take().map(Done::new);
+        self.shared.cancelled.store(true, Ordering::Release);
+        if let Some(done) = claimed {
+            done.finish(Err(error));
+        }
     }
 
     /// Waits a moment for an answer that is about to come.
     pub fn linger(&self) {
-        if self.expect_soon {
-            spin::until(|| self.shared.left_actor.load(Ordering::Acquire));
+        spin::until(|| !self.shared.imminent.load(Ordering::Acquire));
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        if self.cancels_on_drop {
+            self.shared.cancelled.store(true, Ordering::Release);
         }
     }
 }

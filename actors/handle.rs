@@ -1,98 +1,95 @@
 //! How the rest of the crate talks to a device actor.
 
 use std::sync::Arc;
-use std::time::Instant;
 
 use actix::Addr;
 use tokio::sync::oneshot;
 use uuid::Uuid;
 
 use super::device::DeviceActor;
-use super::done::{Callback, Done, Ticket};
-use super::gate::{Gate, shut_down};
+use super::gate::{Refusal, shut_down};
 use super::messages::{Compile, Execute, Release};
-use super::run::{Run, Site};
-use super::spin::Vigil;
-use crate::device::DeviceInfo;
-use crate::error::Result;
-use crate::graph::Graph;
+use super::run::{Request, Run};
+use super::site::Site;
+use crate::backend::Partition;
+use crate::device::Device;
+use crate::error::{Result, bail};
 use crate::tensor::Tensor;
 
+/// One incarnation's actor.
 #[derive(Clone)]
 pub struct DeviceHandle {
-    pub info: DeviceInfo,
+    pub(super) site: Arc<Site>,
     pub(super) address: Addr<DeviceActor>,
-    pub(super) gate: Arc<Gate>,
-    pub(super) vigil: Arc<Vigil>,
 }
 
 impl DeviceHandle {
-    /// Compiles a graph on the device. Graphs of one `model` share their variables.
-    pub async fn compile(&self, name: &str, graph: Graph, model: Uuid) -> Result<Partition> {
-        let permit = self.gate.admit()?;
-        let registration = Arc::new(Registration { device: self.clone(), id: Uuid::new_v4() });
+    pub fn device(&self) -> &Device {
+        &self.site.device
+    }
+
+    pub async fn compile(&self, name: &str, partition: Partition) -> Result<Instance> {
+        let instance = Instance { device: self.clone(), id: Uuid::new_v4() };
+        self.ask(name, Vec::new(), |run| {
+            self.address.do_send(Compile { id: instance.id, partition, run })
+        })
+        .await?;
+        Ok(instance)
+    }
+
+    /// Admits a step of loading, and waits for it. Dropping the future cancels it.
+    async fn ask(&self, name: &str, arguments: Vec<Tensor>, send: impl FnOnce(Run)) -> Result<()> {
         let (reply, replied) = oneshot::channel();
-        self.address.do_send(Compile {
-            partition: registration.id,
-            model,
-            graph,
-            reply: (reply, permit),
-        });
-        replied.await.map_err(|_| shut_down())??;
-        Ok(Partition::new(registration, name))
+        let request =
+            Request::new(name, arguments, None, Box::new(|result| drop(reply.send(result))));
+        let _cancel = request.ticket().cancel_on_drop();
+        let Ok(permit) = self.site.gate.admit(&request.done, false) else {
+            bail!(Unavailable, "{} takes no more runs", self.device().name())
+        };
+        send(Run { site: self.site.clone(), permit, request });
+        replied.await.map_err(|_| shut_down())?.map(drop)
     }
 }
 
-/// Frees the partition on its device when dropped.
-struct Registration {
+/// A compiled partition on one incarnation of a device. Dropping it frees the program.
+pub struct Instance {
     device: DeviceHandle,
     id: Uuid,
 }
 
-impl Drop for Registration {
-    fn drop(&mut self) {
-        self.device.address.do_send(Release(self.id));
-    }
-}
-
-/// A compiled graph on a device.
-pub struct Partition {
-    registration: Arc<Registration>,
-    name: String,
-    site: Arc<Site>,
-}
-
-impl Partition {
-    fn new(registration: Arc<Registration>, name: &str) -> Self {
-        let DeviceHandle { info, gate, .. } = &registration.device;
-        let site =
-            Arc::new(Site { about: format!("{name:?} on {}", info.name()), gate: gate.clone() });
-        Self { registration, name: name.to_owned(), site }
-    }
-
-    /// The same compiled graph under another name in errors and spans.
-    pub fn alias(&self, name: &str) -> Self {
-        Self::new(self.registration.clone(), name)
-    }
-
-    /// Sends one run to the device. If it is refused, `callback` is called before this returns.
-    pub fn run(
-        &self,
-        arguments: Vec<Tensor>,
-        deadline: Option<Instant>,
-        callback: Callback,
-    ) -> Ticket {
-        let (Registration { device, id }, done) = (&*self.registration, Done::new(callback));
-        let mut ticket = done.ticket();
-        match device.gate.admit() {
-            Err(error) => done.finish(Err(error.within(&self.site.about))),
+impl Instance {
+    /// Sends a request to the device, or hands it back if the device takes no more runs.
+    /// `on_admit` comes before the run can start.
+    #[must_use]
+    pub fn submit(&self, request: Request, on_admit: impl FnOnce()) -> Option<Request> {
+        let DeviceHandle { site, address } = &self.device;
+        match site.gate.admit(&request.done, true) {
+            Err(Refusal::Closed) => return Some(request),
+            Err(Refusal::Full(error)) => request.finish(Err(error.within(site.device.name()))),
             Ok(permit) => {
-                ticket.expect_soon = device.gate.in_flight() == 1 && device.vigil.is_awake();
-                let span = tracing::info_span!("run", id = %Uuid::new_v4(), function = self.name);
-                let run = Run { site: self.site.clone(), deadline, span, permit, done };
-                device.address.do_send(Execute { partition: *id, arguments, run });
+                on_admit();
+                if site.gate.in_flight() == 1 && site.host.vigil.is_awake() {
+                    request.done.set_imminent(true);
+                }
+                address.do_send(Execute {
+                    id: self.id,
+                    run: Run { site: site.clone(), permit, request },
+                });
             }
         }
-        ticket
+        None
+    }
+
+    /// Runs the program as a step of loading.
+    pub async fn run_once(&self, name: &str, arguments: Vec<Tensor>) -> Result<()> {
+        self.device
+            .ask(name, arguments, |run| self.device.address.do_send(Execute { id: self.id, run }))
+            .await
+    }
+}
+
+impl Drop for Instance {
+    fn drop(&mut self) {
+        self.device.address.do_send(Release(self.id));
     }
 }

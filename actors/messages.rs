@@ -2,51 +2,52 @@
 
 use std::sync::Arc;
 
-use actix::Message;
 use tokio::sync::oneshot;
 use uuid::Uuid;
 
-use super::gate::Permit;
 use super::run::Run;
-use crate::backend::Program;
+use crate::backend::{Partition, Program};
 use crate::error::Result;
-use crate::graph::Graph;
-use crate::tensor::Tensor;
 
-/// The permit makes a shutdown wait for the reply to be sent.
-pub type Reply = (oneshot::Sender<Result<()>>, Permit);
-
-/// Compile a graph, and keep it under the id `partition`.
+/// Compile a partition and keep it under `id`. It travels as a run without results, so that it is
+/// drained, cancelled and answered like one.
 pub struct Compile {
-    pub partition: Uuid,
-    pub model: Uuid,
-    pub graph: Graph,
-    pub reply: Reply,
+    pub id: Uuid,
+    pub partition: Partition,
+    pub run: Run,
 }
 
 /// From the device to itself, when the backend has finished with a [`Compile`].
 pub struct Compiled {
-    pub partition: Uuid,
+    pub id: Uuid,
     pub program: Result<Arc<dyn Program>>,
-    pub reply: Reply,
-}
-
-/// Free a partition, once the runs already started have ended.
-pub struct Release(pub Uuid);
-
-/// Run a partition. The answer goes to the run's done-callback.
-pub struct Execute {
-    pub partition: Uuid,
-    pub arguments: Vec<Tensor>,
     pub run: Run,
 }
 
-macro_rules! without_reply {
+/// Free a program, once the runs already started have ended.
+pub struct Release(pub Uuid);
+
+/// Run a program. The answer goes to the run's done-callback.
+pub struct Execute {
+    pub id: Uuid,
+    pub run: Run,
+}
+
+/// Ask the backend how it is. The sender is dropped when that is done.
+pub struct CheckHealth(pub oneshot::Sender<()>);
+
+/// End the actor, and drop its backend and programs.
+pub struct Stop;
+
+/// Declares messages that have no reply of actix's kind.
+macro_rules! one_way {
     ($($message:ty),+) => {$(
-        impl Message for $message {
+        impl actix::Message for $message {
             type Result = ();
         }
     )+};
 }
 
-without_reply!(Compile, Compiled, Release, Execute);
+pub(super) use one_way;
+
+one_way!(Compile, Compiled, Release, Execute, CheckHealth, Stop);

@@ -7,15 +7,23 @@
 mod arbiter;
 mod device;
 mod done;
+mod events;
+mod fleet;
 mod gate;
 mod handle;
+mod incarnation;
 mod messages;
+mod policy;
 mod run;
+mod site;
 mod spin;
 mod supervisor;
 mod system;
 
 pub use done::Ticket;
-pub use handle::{DeviceHandle, Partition};
-pub use supervisor::NewDevice;
-pub use system::{Blocking, System};
+pub use events::{DeviceChange, DeviceEvent, DeviceEvents};
+pub use fleet::Fleet;
+pub use handle::{DeviceHandle, Instance};
+pub use policy::Supervision;
+pub use run::Request;
+pub use system::{Hosting, System};

@@ -1,101 +1,84 @@
-//! One run, from its first turn to its callback.
+//! One run, from the request to its callback.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use tokio::runtime::Handle;
 use tokio::task::AbortHandle;
 use tracing::Span;
+use uuid::Uuid;
 
-use super::done::Done;
-use super::gate::{Gate, Permit};
-use crate::backend::{Execution, Turn};
+use super::done::{Callback, Done, Ticket};
+use super::gate::Permit;
+use super::site::Site;
+use crate::backend::{Execution, Program, Turn};
 use crate::error::{Error, Result, ensure, error};
-use crate::pool::Pool;
 use crate::tensor::Tensor;
 
 /// How long a run keeps a compute thread while others wait for one. Most runs finish within it,
 /// and so are answered in order; an endless loop delays the others by no more.
 const TIME_SLICE: Duration = Duration::from_millis(50);
 
-/// What all the runs of one function on one device have in common.
-pub struct Site {
-    /// Names the function and the device in errors.
-    pub about: String,
-    pub gate: Arc<Gate>,
-}
-
-pub struct Run {
-    pub site: Arc<Site>,
-    pub deadline: Option<Instant>,
-    pub span: Span,
-    pub permit: Permit,
-    pub done: Done,
+/// A run that no device has admitted yet.
+pub struct Request {
+    pub(super) arguments: Vec<Tensor>,
+    deadline: Option<Instant>,
+    span: Span,
+    pub(super) done: Done,
 }
 
 fn deadline_exceeded() -> Error {
     error!(DeadlineExceeded, "the deadline passed before the run had finished")
 }
 
-impl Run {
-    /// Takes the first turn on the actor's thread, and leaves any others to `pool`.
-    pub fn start(self, mut execution: Box<dyn Execution>, span: Span, pool: &Pool) {
-        match span.in_scope(|| self.advance(&mut *execution, Turn::Brief)).transpose() {
-            Some(result) => self.finish(result),
-            None => {
-                self.done.note_handed_off();
-                LongRun {
-                    _alarm: self.deadline.map(|deadline| self.alarm(deadline)),
-                    run: self,
-                    execution,
-                    span,
-                }
-                .queue(pool);
-            }
-        }
+impl Request {
+    pub fn new(
+        function: &str,
+        arguments: Vec<Tensor>,
+        deadline: Option<Instant>,
+        callback: Callback,
+    ) -> Self {
+        let span = tracing::info_span!("run", id = %Uuid::new_v4(), function);
+        Self { arguments, deadline, span, done: Done::new(callback) }
+    }
+
+    pub fn ticket(&self) -> Ticket {
+        self.done.ticket()
     }
 
     pub fn finish(self, result: Result<Vec<Tensor>>) {
-        let Self { site, span, permit, done, .. } = self;
-        let _entered = span.enter();
-        let result = result.map_err(|error| error.within(&site.about));
+        let _entered = self.span.enter();
         if let Err(error) = &result {
             tracing::debug!(%error, "the run failed");
         }
-        // Given back first, so that the callback can make the next call.
-        drop(permit);
-        done.finish(result);
+        self.done.finish(result);
+    }
+
+    /// Whether nobody is waiting for the answer any more.
+    pub fn is_abandoned(&self) -> bool {
+        self.done.is_cancelled()
     }
 
     fn check(&self) -> Result<()> {
         if self.deadline.is_some_and(|deadline| Instant::now() >= deadline) {
             return Err(deadline_exceeded());
         }
-        ensure!(!self.done.is_cancelled(), Cancelled, "the caller cancelled the run");
-        ensure!(
-            !self.site.gate.is_abandoned(),
-            Cancelled,
-            "the runtime was dropped; use Runtime::shutdown to let calls finish"
-        );
+        ensure!(!self.is_abandoned(), Cancelled, "the run was cancelled");
         Ok(())
     }
 
-    fn advance(&self, execution: &mut dyn Execution, turn: Turn) -> Result<Option<Vec<Tensor>>> {
-        self.check()?;
-        execution.advance(turn)
-    }
-
-    /// Answers on time even if the run is then in a queue or in the middle of a long op.
-    fn alarm(&self, deadline: Instant) -> Alarm {
-        let (ticket, site) = (self.done.ticket(), self.site.clone());
-        let task = tokio::task::spawn_local(async move {
+    /// Answers on time even if the run is then waiting, or in the middle of a long op.
+    pub(super) fn alarm(&self, timers: &Handle) -> Option<Alarm> {
+        let (deadline, ticket) = (self.deadline?, self.ticket());
+        let ring = async move {
             tokio::time::sleep_until(deadline.into()).await;
-            ticket.fail(deadline_exceeded().within(&site.about));
-        });
-        Alarm(task.abort_handle())
+            ticket.fail(deadline_exceeded());
+        };
+        Some(Alarm(timers.spawn(ring).abort_handle()))
     }
 }
 
-struct Alarm(AbortHandle);
+pub struct Alarm(AbortHandle);
 
 impl Drop for Alarm {
     fn drop(&mut self) {
@@ -103,33 +86,77 @@ impl Drop for Alarm {
     }
 }
 
+/// A request that a device has admitted.
+pub struct Run {
+    pub site: Arc<Site>,
+    pub permit: Permit,
+    pub request: Request,
+}
+
+impl Run {
+    /// Takes the first turn on the actor's thread, and leaves any others to the compute threads.
+    pub fn start(mut self, program: Arc<dyn Program>) {
+        let span = tracing::info_span!(parent: &self.request.span, "partition", device = self.site.device.info().full_name());
+        let arguments = std::mem::take(&mut self.request.arguments);
+        let first_turn = || {
+            self.request.check()?;
+            let mut execution = program.start(arguments)?;
+            Ok(execution.advance(Turn::BRIEF)?.ok_or(execution))
+        };
+        match span.in_scope(|| self.site.guard(first_turn)) {
+            Err(error) => self.finish(Err(error)),
+            Ok(Ok(results)) => self.finish(Ok(results)),
+            Ok(Err(execution)) => {
+                self.request.done.set_imminent(false);
+                let _alarm = self.request.alarm(&self.site.host.tokio);
+                LongRun { execution, span, _alarm, run: self }.queue();
+            }
+        }
+    }
+
+    pub fn finish(self, result: Result<Vec<Tensor>>) {
+        // Given back first, so that the callback can make the next call.
+        drop(self.permit);
+        // A run that was stopped by the end of its device reports that, whoever answers it first.
+        let locate = |error: Error| {
+            self.site.device.check().err().unwrap_or_else(|| error.within(self.site.device.name()))
+        };
+        self.request.finish(result.map_err(locate));
+    }
+}
+
 /// A run that is too long for the actor's thread.
 struct LongRun {
-    run: Run,
     execution: Box<dyn Execution>,
     span: Span,
     _alarm: Option<Alarm>,
+    run: Run,
 }
 
 impl LongRun {
-    fn queue(self, pool: &Pool) {
-        let own_pool = pool.clone();
-        pool.spawn(move || self.take_turn(&own_pool));
+    fn queue(self) {
+        self.run.site.pool.clone().spawn(move || self.take_turn());
     }
 
-    fn take_turn(mut self, pool: &Pool) {
-        let (started, run) = (Instant::now(), &self.run);
-        let should_pause =
-            || run.check().is_err() || (pool.has_backlog() && started.elapsed() > TIME_SLICE);
-        let outcome =
-            self.span.in_scope(|| run.advance(&mut *self.execution, Turn::Until(&should_pause)));
-        match outcome.transpose().or_else(|| run.check().err().map(Err)) {
+    fn take_turn(mut self) {
+        let (started, Run { site, request, .. }) = (Instant::now(), &self.run);
+        let should_pause = || {
+            request.check().is_err() || (site.pool.has_backlog() && started.elapsed() > TIME_SLICE)
+        };
+        let turn =
+            || request.check().and_then(|()| self.execution.advance(Turn::until(&should_pause)));
+        let outcome = self.span.in_scope(|| site.guard(turn));
+        match outcome.transpose().or_else(|| request.check().err().map(Err)) {
+            None => self.queue(),
             Some(result) => {
                 // Freed before the callback, so that a caller who has its answer sees the memory back.
-                drop((self.execution, self.span));
-                self.run.finish(result);
+                let freed = site.guard(|| {
+                    drop(self.execution);
+                    Ok(())
+                });
+                drop(self.span);
+                self.run.finish(freed.and(result));
             }
-            None => self.queue(pool),
         }
     }
 }

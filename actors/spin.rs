@@ -20,9 +20,9 @@ const POLLS_PER_VISIT: usize = 64;
 
 /// Looks until `ready`, for a moment at most. Returns whether it became so.
 pub fn until(ready: impl Fn() -> bool) -> bool {
-    let start = Instant::now();
+    let mut start = None;
     while !ready() {
-        if start.elapsed() > SPIN {
+        if start.get_or_insert_with(Instant::now).elapsed() > SPIN {
             return false;
         }
         std::thread::yield_now();

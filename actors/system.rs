@@ -1,24 +1,30 @@
 //! A runtime's threads as one value: started together, and drained and joined in order.
 
 use std::sync::Arc;
-use std::thread::{self, JoinHandle, ThreadId};
+use std::thread::{self, JoinHandle};
 
-use actix::Addr;
-use tokio::sync::{oneshot, watch};
+use tokio::sync::{broadcast, oneshot, watch};
 
-use super::arbiter::Arbiter;
-use super::gate::shut_down;
-use super::supervisor::{Add, Drain, Membership, NewDevice, Supervisor};
-use crate::error::{Error, Result};
-use crate::pool::Workers;
+use super::arbiter::{Arbiter, Spawner};
+use super::events::BACKLOG;
+use super::fleet::Fleet;
+use super::gate::Gate;
+use super::policy::Supervision;
+use super::supervisor::{Close, Drain, Settings, Supervisor};
+use crate::error::{Result, error};
+use crate::pool::{Workers, is_runtime_thread, mark_runtime_thread};
+
+/// Where device actors run.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Hosting {
+    Threads,
+    CurrentLocalSet,
+}
 
 pub struct System {
-    supervisor: Addr<Supervisor>,
-    membership: watch::Receiver<Arc<Membership>>,
-    blocking: Blocking,
+    fleet: Fleet,
     /// Taken when shutdown begins.
     threads: Option<Threads>,
-    own_threads: Vec<ThreadId>,
     /// The thread that is shutting the others down.
     closer: Option<JoinHandle<()>>,
 }
@@ -26,62 +32,52 @@ pub struct System {
 /// In the order in which they are joined.
 struct Threads {
     _supervisor: Arbiter,
-    _devices: Arbiter,
+    _devices: Option<Arbiter>,
     _workers: Workers,
 }
 
-/// Runs work that blocks, such as reading a model, on threads of the runtime's own.
-#[derive(Clone)]
-pub struct Blocking(tokio::runtime::Handle);
-
-impl Blocking {
-    pub async fn run<T: Send + 'static>(
-        &self,
-        work: impl FnOnce() -> Result<T> + Send + 'static,
-    ) -> Result<T> {
-        let span = tracing::Span::current();
-        let outcome = self.0.spawn_blocking(move || span.in_scope(work)).await;
-        outcome.map_err(|failure| {
-            failure
-                .try_into_panic()
-                .map_or_else(|_| shut_down(), |payload| Error::from_panic(&*payload))
-        })?
-    }
-}
-
 impl System {
-    pub fn start(workers: Workers) -> Result<Self> {
-        let (control, devices) = (Arbiter::start("tc-supervisor")?, Arbiter::start("tc-devices")?);
-        let (publisher, membership) = watch::channel(Arc::default());
-        let supervisor = Supervisor {
-            arbiter: devices.spawner().clone(),
-            pool: workers.pool().clone(),
-            membership: publisher,
-        };
+    /// Starts a supervisor with no devices.
+    pub fn start(
+        workers: Workers,
+        hosting: Hosting,
+        policy: Supervision,
+        max_in_flight: usize,
+    ) -> Result<Self> {
+        let (control, host_is_local) =
+            (Arbiter::start("tc-supervisor")?, hosting == Hosting::CurrentLocalSet);
+        let tokio = control.spawner().tokio.clone();
+        let devices = (!host_is_local).then(|| Arbiter::start("tc-devices")).transpose()?;
+        let host = devices.as_ref().map_or_else(
+            || Spawner::on_current_local_set(tokio.clone()),
+            |devices| Ok(devices.spawner().clone()),
+        )?;
+
+        let ((publisher, membership), announcer) =
+            (watch::channel(Arc::default()), broadcast::Sender::new(BACKLOG));
+        let settings =
+            Settings { host, host_is_local, pool: workers.pool().clone(), policy, max_in_flight };
+        let events = announcer.downgrade();
+        let supervisor = Supervisor::new(settings, publisher, announcer);
+        let supervisor = control
+            .spawner()
+            .start(supervisor, |error| tracing::error!(%error, "the supervisor failed"));
         Ok(Self {
-            supervisor: control.spawner().start(|| supervisor),
-            membership,
-            blocking: Blocking(control.spawner().tokio.clone()),
-            own_threads: workers
-                .thread_ids()
-                .chain(control.thread_id())
-                .chain(devices.thread_id())
-                .collect(),
+            fleet: Fleet {
+                supervisor,
+                membership,
+                events,
+                lobby: Gate::new(max_in_flight, Arc::default()),
+                tokio,
+                host_is_local,
+            },
             threads: Some(Threads { _supervisor: control, _devices: devices, _workers: workers }),
             closer: None,
         })
     }
 
-    pub async fn add(&self, devices: Vec<NewDevice>) -> Result<()> {
-        self.supervisor.send(Add(devices)).await.map_err(|_| shut_down())
-    }
-
-    pub fn membership(&self) -> Arc<Membership> {
-        self.membership.borrow().clone()
-    }
-
-    pub fn blocking(&self) -> &Blocking {
-        &self.blocking
+    pub fn fleet(&self) -> &Fleet {
+        &self.fleet
     }
 
     /// Lets the admitted runs finish, then joins every thread.
@@ -95,10 +91,17 @@ impl System {
     fn begin_shutdown(&mut self) -> oneshot::Receiver<()> {
         let (finished, on_finish) = oneshot::channel();
         if let Some(threads) = self.threads.take() {
-            let drain = self.supervisor.send(Drain);
+            let Fleet { supervisor, lobby, .. } = self.fleet.clone();
+            lobby.set_open(false);
             let close = move || {
-                // An error means that the supervisor is gone, and with it anything to wait for.
-                let _ = futures::executor::block_on(drain);
+                mark_runtime_thread();
+                // Calls in the lobby still need the devices. An error means that the supervisor is
+                // gone, and with it anything to wait for.
+                let _ = futures::executor::block_on(async {
+                    lobby.drained().await;
+                    supervisor.send(Drain).await?;
+                    supervisor.send(Close).await
+                });
                 drop((threads, finished));
             };
             let closer = thread::Builder::new().name("tc-shutdown".to_owned()).spawn(close);
@@ -112,11 +115,13 @@ impl System {
 
 impl Drop for System {
     fn drop(&mut self) {
-        self.membership().devices.iter().for_each(|device| device.gate.abandon());
+        let reason =
+            error!(Cancelled, "the runtime was dropped; use Runtime::shutdown to let calls finish");
+        let membership = self.fleet.membership.borrow().clone();
+        self.fleet.lobby.end(&reason);
+        membership.actors.values().for_each(|actor| actor.site.gate.end(&reason));
         self.begin_shutdown();
-        if let Some(closer) =
-            self.closer.take().filter(|_| !self.own_threads.contains(&thread::current().id()))
-        {
+        if let Some(closer) = self.closer.take().filter(|_| !is_runtime_thread()) {
             // It has nothing to report: the arbiters log their own failures.
             let _ = closer.join();
         }

@@ -1,5 +1,6 @@
 //! The one error type, and TensorFlow's canonical status codes.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 use std::sync::Arc;
 use std::{fmt, io};
@@ -77,29 +78,45 @@ impl fmt::Display for Code {
 
 /// A failure: a [`Code`] to match on, and a message for people.
 #[derive(Clone)]
-pub struct Error(Arc<(Code, String)>);
+pub struct Error(Arc<Details>);
+
+struct Details {
+    code: Code,
+    message: String,
+    fatal: bool,
+}
 
 impl Error {
     /// Makes an error.
     #[cold]
     pub fn new(code: Code, message: impl Into<String>) -> Self {
-        Self(Arc::new((code, message.into())))
+        Self(Arc::new(Details { code, message: message.into(), fatal: false }))
+    }
+
+    /// Makes the error with which a [backend](crate::backend) says that its device is unusable.
+    /// That ends the device's incarnation, and the supervisor restarts it.
+    pub fn fatal(message: impl Into<String>) -> Self {
+        Self(Arc::new(Details { code: Code::Unavailable, message: message.into(), fatal: true }))
+    }
+
+    pub(crate) fn is_fatal(&self) -> bool {
+        self.0.fatal
     }
 
     /// The kind of failure.
     pub fn code(&self) -> Code {
-        self.0.0
+        self.0.code
     }
 
     /// What went wrong and where. The wording may change between releases.
     pub fn message(&self) -> &str {
-        &self.0.1
+        &self.0.message
     }
 
     /// Puts the place of the failure in front of the message.
     #[cold]
     pub(crate) fn within(self, place: impl fmt::Display) -> Self {
-        Self::new(self.code(), format!("{place}: {}", self.message()))
+        Self(Arc::new(Details { message: format!("{place}: {}", self.message()), ..*self.0 }))
     }
 
     pub(crate) fn from_io(error: io::Error) -> Self {
@@ -140,6 +157,11 @@ impl fmt::Debug for Error {
 }
 
 impl std::error::Error for Error {}
+
+/// Runs code that is not ours to trust, with a panic as the error.
+pub(crate) fn catch_panic<T>(code: impl FnOnce() -> T) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(code)).map_err(|payload| Error::from_panic(&*payload))
+}
 
 /// Quotes the valid choices for an error message, cutting a long list short.
 pub(crate) fn choices<S: AsRef<str>>(names: impl IntoIterator<Item = S>) -> String {

@@ -9,13 +9,13 @@ mod tensor;
 
 mod graph;
 
-mod device;
+pub mod device;
 mod kernels;
 mod saved_model;
 
 mod optimize;
 
-mod backend;
+pub mod backend;
 
 mod cpu;
 
@@ -24,11 +24,15 @@ mod actors;
 
 mod runtime;
 
-pub use device::DeviceInfo;
+#[cfg(doctest)]
+#[doc = include_str!("../docs/devices.md")]
+struct DevicesPage;
+
+pub use actors::{DeviceChange, DeviceEvent, DeviceEvents, Supervision};
 pub use error::{Code, Error, Result};
 pub use half::{bf16, f16};
 pub use runtime::{
-    Call, Devices, Function, Load, Model, ModelInfo, Outputs, Runtime, RuntimeBuilder,
+    Call, DeviceSpec, Devices, Function, Load, Model, ModelInfo, Outputs, Runtime, RuntimeBuilder,
     SignatureInfo, TensorSpec, VariableInfo,
 };
 pub use tensor::{DType, Element, PartialShape, Tensor, npy};

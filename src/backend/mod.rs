@@ -1,35 +1,80 @@
-//! What a device actor needs from the hardware behind it.
+//! Adding a type of device.
+//!
+//! Implement [`DeviceFactory`] to report the hardware and to make a [`Backend`] for each logical
+//! device, then register it with [`RuntimeBuilder::factory`](crate::RuntimeBuilder::factory). The
+//! runtime supplies the rest: an actor, admission, deadlines, a memory budget and supervision.
+//! The CPU is such a backend too. `examples/custom_device.rs` is a whole one.
+//!
+//! An error fails only its own run. A [fatal](crate::Error::fatal) error, a panic during a run or a
+//! failed health check ends the device's incarnation, and the supervisor asks the factory for a new
+//! backend.
 
+mod factories;
+mod factory;
+mod partition;
+
+use std::fmt;
 use std::sync::Arc;
 
-use uuid::Uuid;
+pub(crate) use factories::{Blueprint, Factories};
+pub use factory::{DeviceContext, DeviceFactory};
+pub use partition::{Node, Partition};
 
 use crate::error::Result;
-use crate::graph::Graph;
+pub use crate::graph::Port;
 use crate::tensor::Tensor;
 
+/// What runs graphs for one incarnation of one device. It is dropped when that ends.
 pub trait Backend: Send + Sync {
-    /// May take long: it is never called on an actor's thread. Programs compiled for one `model`
-    /// share its variables, which last as long as any of those programs.
-    fn compile(&self, graph: Graph, model: Uuid) -> Result<Arc<dyn Program>>;
+    /// Prepares a graph to be run many times, or refuses it. This may block.
+    fn compile(&self, partition: Partition) -> Result<Arc<dyn Program>>;
+
+    /// Is asked at intervals, on the device's own thread. An error, or no answer in time, is a crash.
+    fn check_health(&self) -> Result<()> {
+        Ok(())
+    }
 }
 
-/// A compiled partition. It can run any number of times at once.
+/// A compiled [`Partition`]. It can have any number of runs at once.
 pub trait Program: Send + Sync {
-    fn start(self: Arc<Self>, arguments: Vec<Tensor>) -> Box<dyn Execution>;
+    /// Sets up a run, with a value for each of the partition's parameters. This must be quick.
+    fn start(self: Arc<Self>, arguments: Vec<Tensor>) -> Result<Box<dyn Execution>>;
 }
 
 /// One run of a [`Program`], which can pause and go on from another thread.
+///
+/// A run that is cancelled or late is dropped at its next pause.
 pub trait Execution: Send {
-    /// Returns the results, or `None` if the turn ended first.
-    fn advance(&mut self, turn: Turn) -> Result<Option<Vec<Tensor>>>;
+    /// Returns a value for each of the partition's results, or `None` to pause until the next turn.
+    fn advance(&mut self, turn: Turn<'_>) -> Result<Option<Vec<Tensor>>>;
 }
 
 /// How long [`Execution::advance`] may keep its thread.
 #[derive(Clone, Copy)]
-pub enum Turn<'a> {
-    /// On the actor's thread: about as long as a hop to another thread would take.
-    Brief,
-    /// On a compute thread: until this says to pause. It is asked between ops and loop turns.
-    Until(&'a dyn Fn() -> bool),
+pub struct Turn<'a>(Option<&'a dyn Fn() -> bool>);
+
+impl<'a> Turn<'a> {
+    pub(crate) const BRIEF: Self = Self(None);
+
+    pub(crate) fn until(should_pause: &'a dyn Fn() -> bool) -> Self {
+        Self(Some(should_pause))
+    }
+
+    /// The first turn is brief: it is on the device actor's thread, and should take 100 µs at most.
+    /// A run that needs longer, or that would block, pauses. Its later turns are on compute threads.
+    pub fn is_brief(&self) -> bool {
+        self.0.is_none()
+    }
+
+    /// Whether the run has been cancelled, or others have waited long for its thread. Ask between
+    /// steps of a long turn.
+    pub fn should_pause(&self) -> bool {
+        self.0.is_some_and(|should_pause| should_pause())
+    }
+}
+
+impl fmt::Debug for Turn<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Turn").field("is_brief", &self.is_brief()).finish()
+    }
 }

@@ -34,7 +34,7 @@ enum Command {
     Run(run::Run),
     /// Show a model's signatures and variables, and every op in it that is not supported
     Inspect(inspect::Inspect),
-    /// List the devices
+    /// List the physical and logical devices
     Devices(devices::Devices),
     /// Measure a model's throughput and latency
     Bench(bench::Bench),

@@ -4,7 +4,9 @@ use std::num::NonZero;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use bytesize::ByteSize;
 use clap::Args;
+use tensorcast::device::DeviceName;
 use tensorcast::{Call, Function, Load, Result, Runtime, Tensor, TensorSpec};
 
 use crate::files;
@@ -18,16 +20,21 @@ pub struct RuntimeOptions {
     /// Compute threads in all [default: the cores available]
     #[arg(long, value_name = "N")]
     threads: Option<NonZero<usize>>,
+    /// The memory limit of each CPU device, such as 64MiB [default: none]
+    #[arg(long, value_name = "SIZE")]
+    memory_limit: Option<ByteSize>,
 }
 
 impl RuntimeOptions {
     pub async fn start(&self) -> Result<Runtime> {
-        let builder = Runtime::builder().cpus(self.cpus.get());
-        self.threads
-            .iter()
-            .fold(builder, |builder, threads| builder.threads(threads.get()))
-            .start()
-            .await
+        let mut builder = Runtime::builder().cpus(self.cpus.get());
+        if let Some(threads) = self.threads {
+            builder = builder.threads(threads.get());
+        }
+        if let Some(limit) = self.memory_limit {
+            builder = builder.memory_limit(limit.as_u64());
+        }
+        builder.start().await
     }
 }
 
@@ -38,11 +45,19 @@ pub struct ModelOptions {
     /// The tags of the graph to use [default: serve, or those of the only graph]
     #[arg(long, value_name = "A,B", value_delimiter = ',')]
     tags: Option<Vec<String>>,
+    /// Run on the best device that matches this name or pattern, such as CPU:1 [default: a CPU]
+    #[arg(long, value_name = "NAME", value_parser = device_pattern)]
+    device: Option<String>,
+}
+
+fn device_pattern(text: &str) -> Result<String, String> {
+    text.parse::<DeviceName>().map(|_| text.to_owned()).map_err(|error| error.message().to_owned())
 }
 
 impl ModelOptions {
     pub fn load<'a>(&self, runtime: &'a Runtime) -> Load<'a> {
-        self.tags.iter().fold(runtime.load(&self.model), |load, tags| load.tags(tags))
+        let load = self.tags.iter().fold(runtime.load(&self.model), |load, tags| load.tags(tags));
+        self.device.iter().fold(load, |load, pattern| load.device(pattern))
     }
 }
 

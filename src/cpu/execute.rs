@@ -1,17 +1,16 @@
 //! The executor: a synchronous loop over steps, which can pause between any two.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
-use super::Machine;
 use super::weights::Lease;
+use super::{CpuBackend, Machine};
 use crate::backend::{Execution, Program, Turn};
-use crate::error::{Error, Result, ensure};
-use crate::kernels::{Args, Context, Kernel, Operand, Variables};
-use crate::tensor::{Arena, DType, Tensor};
+use crate::error::{Result, catch_panic, ensure};
+use crate::kernels::{Args, Context, Kernel, Operand};
+use crate::tensor::{Arena, DType, Memory, Tensor};
 
 /// The work that a brief turn may do, in the units of [`Context`]: roughly 100 µs.
 const BRIEF_WORK: usize = 100_000;
@@ -41,32 +40,39 @@ pub struct Step {
     pub about: Box<str>,
 }
 
+pub struct Plan {
+    pub steps: Vec<Step>,
+    pub parameters: usize,
+    pub slots: usize,
+    pub results: Vec<Operand>,
+}
+
 pub struct CpuProgram {
     machine: Arc<Machine>,
-    steps: Vec<Step>,
-    slots: usize,
-    results: Vec<Operand>,
+    memory: Memory,
+    plan: Plan,
     /// One for each thread that has run the program at the same moment.
     arenas: Mutex<Vec<Arena>>,
-    _keep_alive: (Arc<Variables>, Lease),
+    _weights: Lease,
 }
 
 impl CpuProgram {
-    pub fn new(
-        machine: Arc<Machine>,
-        steps: Vec<Step>,
-        slots: usize,
-        results: Vec<Operand>,
-        keep_alive: (Arc<Variables>, Lease),
-    ) -> Self {
-        Self { machine, steps, slots, results, arenas: Mutex::default(), _keep_alive: keep_alive }
+    pub fn new(backend: &CpuBackend, plan: Plan, weights: Lease) -> Self {
+        let (machine, memory) = (backend.machine.clone(), backend.device.memory().clone());
+        Self { machine, memory, plan, arenas: Mutex::default(), _weights: weights }
     }
 }
 
 impl Program for CpuProgram {
-    fn start(self: Arc<Self>, mut slots: Vec<Tensor>) -> Box<dyn Execution> {
-        slots.resize_with(self.slots, Tensor::default);
-        Box::new(CpuExecution { program: self, state: State { slots, next: 0 } })
+    fn start(self: Arc<Self>, mut slots: Vec<Tensor>) -> Result<Box<dyn Execution>> {
+        ensure!(
+            slots.len() == self.plan.parameters,
+            "expected {} arguments, got {}",
+            self.plan.parameters,
+            slots.len()
+        );
+        slots.resize_with(self.plan.slots, Tensor::default);
+        Ok(Box::new(CpuExecution { program: self, state: State { slots, next: 0 } }))
     }
 }
 
@@ -81,23 +87,27 @@ struct State {
 }
 
 impl Execution for CpuExecution {
-    fn advance(&mut self, turn: Turn) -> Result<Option<Vec<Tensor>>> {
-        let (program, state) = (&*self.program, &mut self.state);
-        let mut arena = program.arenas.lock().pop().unwrap_or_default();
-        let cx = Context::new(program.machine.simd, &program.machine.pool, &mut arena);
-        let cx = if let Turn::Brief = turn { cx.with_allowance(BRIEF_WORK) } else { cx };
-        let outcome = catch_unwind(AssertUnwindSafe(|| state.run(&program.steps, &cx, turn)));
-        let outcome = outcome.unwrap_or_else(|payload| Err(Error::from_panic(&*payload)));
+    fn advance(&mut self, turn: Turn<'_>) -> Result<Option<Vec<Tensor>>> {
+        let (CpuProgram { machine, memory, plan, arenas, .. }, state) =
+            (&*self.program, &mut self.state);
+        let mut arena = arenas.lock().pop().unwrap_or_else(|| Arena::new(memory.clone()));
+        let cx = Context::new(machine.simd, &machine.pool, &mut arena);
+        let cx = if turn.is_brief() { cx.with_allowance(BRIEF_WORK) } else { cx };
+        // A kernel's panic fails its run. It says nothing about the device.
+        let outcome = catch_panic(|| state.run(&plan.steps, &cx, turn)).flatten();
         // A step that ran out of allowance has done nothing, and is the first of the next turn.
         let outcome = if cx.is_exhausted() { Ok(false) } else { outcome };
         if let Ok(true) = outcome {
             arena.trim();
         }
-        program.arenas.lock().push(arena);
-        let finished =
-            outcome.map_err(|error| error.within(state.describe(&program.steps[state.next])))?;
-        Ok(finished
-            .then(|| program.results.iter().map(|result| result.take(&mut state.slots)).collect()))
+        arenas.lock().push(arena);
+        if !outcome.map_err(|error| error.within(state.describe(&plan.steps[state.next])))? {
+            return Ok(None);
+        }
+        let mut results: Vec<_> =
+            plan.results.iter().map(|result| result.take(&mut state.slots)).collect();
+        results.iter_mut().for_each(Tensor::leave_device);
+        Ok(Some(results))
     }
 }
 
@@ -108,10 +118,8 @@ impl State {
         let mut moving = Vec::new();
         while let Some(step) = steps.get(self.next) {
             cx.spend(STEP_WORK)?;
-            if let Turn::Until(should_pause) = turn
-                && cx.spent() - checked_at > WORK_BETWEEN_CHECKS
-            {
-                if should_pause() {
+            if cx.spent() - checked_at > WORK_BETWEEN_CHECKS {
+                if turn.should_pause() {
                     return Ok(false);
                 }
                 checked_at = cx.spent();
@@ -119,12 +127,13 @@ impl State {
             let mut next = self.next + 1;
             match &step.action {
                 Action::Call(kernel) => {
-                    let outputs = kernel(
-                        &mut Args::new(&step.inputs, &mut self.slots, matches!(turn, Turn::Brief)),
-                        cx,
-                    )?;
+                    let outputs =
+                        kernel(&mut Args::new(&step.inputs, &mut self.slots, turn.is_brief()), cx)?;
                     // A kernel's output slots are never those of its inputs.
-                    for (&slot, output) in step.outputs.iter().zip(outputs) {
+                    for (&slot, mut output) in step.outputs.iter().zip(outputs) {
+                        if output.dtype() == DType::String {
+                            output.charge_strings()?;
+                        }
                         self.slots[slot] = output;
                     }
                 }

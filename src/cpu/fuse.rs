@@ -4,26 +4,20 @@ use std::collections::HashMap;
 
 use crate::error::Result;
 use crate::graph::{Graph, Node, NodeId, Port};
-use crate::kernels::{Activation, Affine, Context, Fusion, Kernel, Product, Setup, Variables};
+use crate::kernels::{Activation, Affine, Context, Fusion, Kernel, Product, Setup};
 use crate::tensor::Tensor;
+
+/// Takes a kernel's final weights, and returns the copy of them to keep.
+type Adopt<'a> = dyn FnMut(Tensor) -> Result<Tensor> + 'a;
 
 /// Rewrites `graph` and returns the kernels of its fused nodes. Their ops become descriptions,
 /// such as `Conv2D+BiasAdd+Relu`. No `Identity` is left.
-pub fn fuse(
-    cx: &Context,
-    graph: &mut Graph,
-    share: &mut dyn FnMut(Tensor) -> Tensor,
-) -> Result<HashMap<NodeId, Kernel>> {
+pub fn fuse(cx: &Context, graph: &mut Graph, adopt: &mut Adopt) -> Result<HashMap<NodeId, Kernel>> {
     bypass_identities(graph);
-    let mut fuser = Fuser {
-        readers: readers(graph),
-        graph,
-        kernels: HashMap::new(),
-        variables: Variables::default(),
-    };
+    let mut fuser = Fuser { readers: readers(graph), graph, kernels: HashMap::new() };
     // Latest first: where two products meet in a sum, the later one takes it.
     for id in (0..fuser.graph.nodes.len()).rev() {
-        fuser.fuse_product(cx, id, share)?;
+        fuser.fuse_product(cx, id, adopt)?;
     }
     let kernels = fuser.kernels;
     bypass_identities(graph);
@@ -76,7 +70,6 @@ struct Fuser<'a> {
     graph: &'a mut Graph,
     readers: Vec<Readers>,
     kernels: HashMap<NodeId, Kernel>,
-    variables: Variables,
 }
 
 /// The nodes that a product can absorb.
@@ -90,16 +83,11 @@ struct Chain {
 }
 
 impl Fuser<'_> {
-    fn fuse_product(
-        &mut self,
-        cx: &Context,
-        id: NodeId,
-        share: &mut dyn FnMut(Tensor) -> Tensor,
-    ) -> Result<()> {
+    fn fuse_product(&mut self, cx: &Context, id: NodeId, adopt: &mut Adopt) -> Result<()> {
         let node = &self.graph.nodes[id];
         let Some(&source) = node.inputs.get(Product::WEIGHTS) else { return Ok(()) };
         let Some(weights) = self.graph.constant(source).cloned() else { return Ok(()) };
-        let Some(mut product) = Product::parse(&Setup::new(node, &self.variables), &weights) else {
+        let Some(mut product) = Product::parse(&Setup::new(node), &weights) else {
             return Ok(());
         };
         let chain =
@@ -136,7 +124,7 @@ impl Fuser<'_> {
             }
         }
         let kernel = product
-            .fuse(cx, weights, chain.fusion, share)
+            .fuse(cx, weights, chain.fusion, adopt)
             .map_err(|error| error.within(node.describe()))?;
         self.kernels.insert(home, kernel);
         self.graph.nodes[home] = node;
@@ -167,13 +155,7 @@ impl Fuser<'_> {
             }
             let constants: Vec<_> =
                 node.inputs.iter().map(|&port| self.graph.constant(port)).collect();
-            let affine = Affine::of(
-                &Setup::new(node, &self.variables),
-                operand,
-                &constants,
-                product.channels,
-                rank,
-            );
+            let affine = Affine::of(&Setup::new(node), operand, &constants, product.channels, rank);
             // Batch norm's other outputs are not computed, so nothing may read them.
             let reads_first_only = !self.readers[id].beyond_first;
             if let Some(affine) = affine

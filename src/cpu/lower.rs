@@ -4,36 +4,34 @@
 //! value in place, and after it the buffer goes back to the arena and the slot to the next value.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 
-use super::Machine;
-use super::execute::{Action, CpuProgram, Step};
+use super::execute::{Action, CpuProgram, Plan, Step};
 use super::fuse::fuse;
 use super::weights::Lease;
+use super::{CpuBackend, Machine};
+use crate::backend::Partition;
 use crate::error::Result;
 use crate::graph::{Flow, Graph, Node, Port};
 use crate::kernels::{Context, Operand, Variables};
 use crate::tensor::Arena;
 
-pub fn lower(
-    machine: &Arc<Machine>,
-    graph: Graph,
-    variables: Arc<Variables>,
-) -> Result<CpuProgram> {
-    machine.weights.sweep();
+pub fn lower(backend: &CpuBackend, Partition { graph, model }: Partition) -> Result<CpuProgram> {
+    let CpuBackend { machine, device, weights } = backend;
+    let variables =
+        &|container: &str, name: &str| device.resources().variable(container, name, model);
     let mut lowering = Lowering {
         machine,
-        variables: &variables,
-        lease: Lease::default(),
+        variables,
+        lease: Lease::new(weights.clone())?,
         steps: Vec::new(),
         slots: Slots::default(),
     };
     // The arguments arrive in the first slots.
-    let arguments = lowering.slots.take(graph.parameters.len());
-    let results =
-        lowering.graph(graph, arguments.into_iter().map(Operand::LastUse).collect())?.operands;
+    let parameters = graph.parameters.len();
+    let arguments = lowering.slots.take(parameters).into_iter().map(Operand::LastUse).collect();
+    let results = lowering.graph(graph, arguments)?.operands;
     let Lowering { steps, slots, lease, .. } = lowering;
-    Ok(CpuProgram::new(machine.clone(), steps, slots.count, results, (variables, lease)))
+    Ok(CpuProgram::new(backend, Plan { steps, parameters, slots: slots.count, results }, lease))
 }
 
 #[derive(Default)]
@@ -110,7 +108,7 @@ impl Values {
 
 struct Lowering<'a> {
     machine: &'a Machine,
-    variables: &'a Variables,
+    variables: &'a Variables<'a>,
     lease: Lease,
     steps: Vec<Step>,
     slots: Slots,
@@ -119,10 +117,10 @@ struct Lowering<'a> {
 impl Lowering<'_> {
     /// Emits a graph and returns the reads of its results.
     fn graph(&mut self, mut graph: Graph, arguments: Vec<Operand>) -> Result<Reads> {
-        let Machine { ops, simd, pool, weights } = self.machine;
+        let Machine { ops, simd, pool, .. } = self.machine;
         let mut fused =
             fuse(&Context::new(*simd, pool, &mut Arena::default()), &mut graph, &mut |packed| {
-                weights.share(packed, &mut self.lease)
+                self.lease.adopt(packed)
             })?;
         let mut values = Values::of(&graph);
         let unread = graph
@@ -135,10 +133,11 @@ impl Lowering<'_> {
 
         for (id, mut node) in graph.nodes.into_iter().enumerate() {
             if let Some(value) = node.value() {
-                values.define(
-                    Port::first(id),
-                    Operand::Constant(weights.share(value.clone(), &mut self.lease)),
-                );
+                let value = self
+                    .lease
+                    .adopt(value.clone())
+                    .map_err(|error| error.within(node.describe()))?;
+                values.define(Port::first(id), Operand::Constant(value));
                 continue;
             }
             if matches!(node.op.as_str(), "NoOp" | Node::PARAMETER) {

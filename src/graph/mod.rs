@@ -19,13 +19,16 @@ pub type NodeId = usize;
 
 /// One output of a node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub struct Port {
-    pub node: NodeId,
+    /// The node's position in its graph.
+    pub node: usize,
+    /// Which of its outputs.
     pub index: usize,
 }
 
 impl Port {
-    pub fn first(node: NodeId) -> Self {
+    pub(crate) fn first(node: NodeId) -> Self {
         Self { node, index: 0 }
     }
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use crate::error::Result;
 use crate::graph::{Attr, Flow, Graph, Node, NodeId, Port, Ports};
-use crate::kernels::{Args, Context, Operand, Registry, Simd, Variables};
+use crate::kernels::{Args, Context, Operand, Registry, Simd};
 use crate::pool::Pool;
 use crate::tensor::{Arena, Tensor};
 
@@ -139,7 +139,7 @@ impl<'a> Folder<'a> {
             node.inputs.iter().map(|&input| graph.constant(input)).collect::<Option<Vec<_>>>()?;
         let passes = PASSES_OVER_INPUTS * inputs.iter().map(|input| input.len()).sum::<usize>();
         let operands: Vec<_> = inputs.into_iter().cloned().map(Operand::Constant).collect();
-        let (kernel, mut arena) = (op.build(node, &Variables::default()).ok()?, Arena::default());
+        let (kernel, mut arena) = (op.build(node, None).ok()?, Arena::default());
         let cx = Context::new(self.simd, self.pool, &mut arena)
             .with_allowance(passes + WORK_PER_NODE.min(self.work_left));
         let outputs = kernel(&mut Args::new(&operands, &mut [], true), &cx).ok()?;

@@ -1,5 +1,6 @@
 //! The compute threads: a queue of jobs, and a board where a running job asks idle threads for help.
 
+use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
@@ -15,6 +16,19 @@ use crate::error::{Result, error};
 const SPIN_WITHIN_JOB: Duration = Duration::from_micros(500);
 /// How long it stays awake with no job anywhere: enough for a caller to send its next call.
 const SPIN_BETWEEN_JOBS: Duration = Duration::from_micros(100);
+
+thread_local! {
+    static IS_RUNTIME_THREAD: Cell<bool> = const { Cell::new(false) };
+}
+
+pub fn mark_runtime_thread() {
+    IS_RUNTIME_THREAD.set(true);
+}
+
+/// Whether some runtime owns this thread, which then must never wait for a runtime to stop.
+pub fn is_runtime_thread() -> bool {
+    IS_RUNTIME_THREAD.get()
+}
 
 /// Work in chunks that any thread may take.
 pub trait Shareable: Send + Sync {
@@ -83,10 +97,6 @@ impl Workers {
     pub fn pool(&self) -> &Pool {
         &self.pool
     }
-
-    pub fn thread_ids(&self) -> impl Iterator<Item = thread::ThreadId> {
-        self.handles.iter().map(|handle| handle.thread().id())
-    }
 }
 
 impl Drop for Workers {
@@ -139,6 +149,7 @@ impl Shared {
     }
 
     fn serve(&self) {
+        mark_runtime_thread();
         let mut seen = 0;
         loop {
             match self.spin(&mut seen).unwrap_or_else(|| self.sleep()) {

@@ -110,14 +110,19 @@ impl Source {
             self.draft(&model, Interface::of_tensors(&model, &fetches.join(","), feeds, fetches));
         let graph = graph?;
         let written = Usage::of(&graph).written;
-        let frozen: Vec<_> = written.iter().filter(|name| self.is_frozen(name)).collect();
+        let frozen: Vec<_> = written.difference(&self.written).collect();
         ensure!(
             frozen.is_empty(),
             FailedPrecondition,
-            "no signature writes {}, so they were compiled in as constants and cannot be written",
+            "no signature writes {}, so they count as constants and cannot be written",
             choices(frozen)
         );
         Ok((interface, graph))
+    }
+
+    /// The graph of a function that has been drafted before.
+    pub fn draft_again(&self, interface: &Interface) -> Result<Graph> {
+        self.import(&self.files.read_graph()?, &interface.boundary())
     }
 
     /// Reads the weights that a drafted graph needs, and folds them in.
@@ -143,7 +148,12 @@ impl Source {
         Ok((graph, values))
     }
 
-    fn is_frozen(&self, variable: &str) -> bool {
+    /// Whether the model has variables that live on its device.
+    pub fn has_state(&self) -> bool {
+        !self.written.is_empty()
+    }
+
+    pub fn is_frozen(&self, variable: &str) -> bool {
         self.saved.contains_key(variable) && !self.written.contains(variable)
     }
 

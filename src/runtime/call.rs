@@ -28,7 +28,7 @@ pub struct Call {
 
 struct Running {
     answer: oneshot::Receiver<Result<Outputs>>,
-    ticket: Ticket,
+    _cancel: Ticket,
 }
 
 impl Call {
@@ -67,18 +67,12 @@ impl Future for Call {
             let ticket =
                 self.function.start(arguments?, self.deadline, |result| drop(sender.send(result)));
             ticket.linger();
-            self.running = Some(Running { answer, ticket });
+            self.running = Some(Running { answer, _cancel: ticket.cancel_on_drop() });
         }
         let running = self.running.as_mut().expect("a call was polled after it had finished");
         // This also takes from tokio's budget, so a loop of quick calls still lets other tasks run.
         let answer = std::task::ready!(Pin::new(&mut running.answer).poll(context));
         Poll::Ready(answer.unwrap_or_else(|_| Err(error!(Internal, "the call was never answered"))))
-    }
-}
-
-impl Drop for Running {
-    fn drop(&mut self) {
-        self.ticket.cancel();
     }
 }
 

@@ -8,35 +8,35 @@ use super::call::Call;
 use super::info::SignatureInfo;
 use super::interface::Interface;
 use super::outputs::Outputs;
-use crate::actors::{Partition, Ticket};
+use super::routine::Routine;
+use crate::actors::{Request, Ticket};
 use crate::error::Result;
 use crate::tensor::Tensor;
 
 /// A compiled function. Clone it freely: any number of tasks can call it at once, with no lock.
+///
+/// If its device crashes or is removed, the next call compiles it again where it can run.
 #[derive(Clone)]
-pub struct Function(Arc<Compiled>);
-
-struct Compiled {
+pub struct Function {
     interface: Arc<Interface>,
-    partition: Partition,
+    routine: Arc<Routine>,
 }
 
 impl Function {
-    pub(super) fn new(interface: Interface, partition: Partition) -> Self {
-        Self(Arc::new(Compiled { interface: Arc::new(interface), partition }))
+    pub(super) fn new(interface: Arc<Interface>, routine: Arc<Routine>) -> Self {
+        Self { interface, routine }
     }
 
     /// The function's inputs and outputs.
     pub fn info(&self) -> &SignatureInfo {
-        &self.0.interface.info
+        &self.interface.info
     }
 
     /// Prepares a call with the given inputs, by name. Await it, or give it a callback.
     pub fn call<K: AsRef<str>>(&self, inputs: impl IntoIterator<Item = (K, Tensor)>) -> Call {
-        let arguments = self.0.interface.bind(inputs);
         Call::new(
             self.clone(),
-            arguments.map_err(|error| error.within(format_args!("{:?}", self.info().name()))),
+            self.interface.bind(inputs).map_err(|error| self.interface.locate(error)),
         )
     }
 
@@ -46,12 +46,12 @@ impl Function {
         deadline: Option<Instant>,
         done: impl FnOnce(Result<Outputs>) + Send + 'static,
     ) -> Ticket {
-        let interface = self.0.interface.clone();
-        self.0.partition.run(
-            arguments,
-            deadline,
-            Box::new(|result| done(result.map(|values| Outputs::new(interface, values)))),
-        )
+        let interface = self.interface.clone();
+        let callback = Box::new(|result| done(Outputs::new(interface, result)));
+        let request = Request::new(self.info().name(), arguments, deadline, callback);
+        let ticket = request.ticket();
+        self.routine.start(request);
+        ticket
     }
 }
 

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::info::{SignatureInfo, TensorSpec};
-use crate::error::{Result, bail, choices, ensure};
+use crate::error::{Error, Result, bail, choices, ensure};
 use crate::graph::{
     Attrs, decode_dtype, decode_shape, decode_tensor, dtype_name, split_tensor_name,
 };
@@ -108,6 +108,11 @@ impl Interface {
             feeds.collect(),
             nodes.iter().filter(is_result).map(first_output).collect(),
         )
+    }
+
+    /// Names the function in an error.
+    pub fn locate(&self, error: Error) -> Error {
+        error.within(format_args!("{:?}", self.info.name))
     }
 
     pub fn boundary(&self) -> Boundary<'_> {

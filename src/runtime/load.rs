@@ -1,22 +1,22 @@
-//! Loading: analyse, restore, initialise, then compile each signature on a device.
+//! Loading: analyse the model, then compile each signature on a device.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use futures::future::BoxFuture;
-use tokio::sync::oneshot;
+
 use tracing::Instrument;
-use uuid::Uuid;
 
 use super::Runtime;
-use super::analysis::{Analysis, Draft, Source};
+use super::analysis::{Analysis, Draft};
 use super::function::Function;
+use super::home::Resident;
 use super::model::{Model, unknown_signature};
-use crate::actors::{Blocking, DeviceHandle, Partition};
+use super::routine::Routine;
+use crate::device::DeviceName;
 use crate::error::{Result, error};
 use crate::graph::Graph;
-use crate::tensor::Tensor;
 
 /// A model that is about to be loaded. Set any options, then await it.
 #[derive(Debug)]
@@ -26,11 +26,12 @@ pub struct Load<'a> {
     path: PathBuf,
     tags: Option<BTreeSet<String>>,
     signatures: Option<BTreeSet<String>>,
+    device: Result<DeviceName>,
 }
 
 impl<'a> Load<'a> {
     pub(super) fn new(runtime: &'a Runtime, path: PathBuf) -> Self {
-        Self { runtime, path, tags: None, signatures: None }
+        Self { runtime, path, tags: None, signatures: None, device: "/device:CPU".parse() }
     }
 
     /// Chooses among a SavedModel's graphs. The default is the one tagged `serve`, or the only one.
@@ -51,11 +52,18 @@ impl<'a> Load<'a> {
         Self { signatures: Some(BTreeSet::new()), ..self }
     }
 
+    /// Puts the model on the best device that matches a pattern, such as `CPU:1` or `/device:NPU`,
+    /// rather than on a CPU. If that device goes, the model moves to another that matches.
+    pub fn device(self, pattern: &str) -> Self {
+        Self { device: pattern.parse(), ..self }
+    }
+
     async fn run(self) -> Result<Model> {
-        let Self { runtime, path, tags, signatures: wanted } = self;
-        let (machine, blocking) = (runtime.machine.clone(), runtime.system.blocking().clone());
+        let Self { runtime, path, tags, signatures: wanted, device } = self;
+        let (pattern, machine, devices) =
+            (device?, runtime.machine.clone(), runtime.devices().clone());
         let Analysis { source, info, signatures, init } =
-            blocking.run(move || Analysis::of(machine, &path, tags)).await?;
+            devices.fleet.blocking(move || Analysis::of(machine, &path, tags)).await?;
         for name in wanted.iter().flatten() {
             let draft = signatures.iter().find(|draft| draft.interface.info.name == *name);
             draft
@@ -64,21 +72,12 @@ impl<'a> Load<'a> {
                 .as_ref()
                 .map_err(Clone::clone)?;
         }
+        let resident = Resident::new(source, devices, pattern, init);
 
-        let device = runtime.system.membership().devices[0].clone();
-        let compiler =
-            Compiler { source: Arc::new(source), blocking, device, model: Uuid::new_v4() };
-        let source = compiler.source.clone();
-        let (restore, values) = compiler.blocking.run(move || source.restore()).await?;
-        let variables = compiler.run_once("the restore op", restore, values).await?;
-        if let Some((graph, assets)) = init {
-            compiler.run_once("the init op", graph, assets).await?;
-        }
-
-        let mut compiled = Vec::<(Graph, Partition)>::new();
+        let mut compiled = Vec::<(Graph, Arc<Routine>)>::new();
         let mut functions = BTreeMap::new();
         for Draft { interface, graph } in signatures {
-            let name = interface.info.name.clone();
+            let (name, interface) = (interface.info.name.clone(), Arc::new(interface));
             let function = match graph {
                 Err(error) => Err(error),
                 Ok(_) if wanted.as_ref().is_some_and(|wanted| !wanted.contains(&name)) => {
@@ -89,18 +88,21 @@ impl<'a> Load<'a> {
                 }
                 Ok(graph) => {
                     // Keras exports one function under two names.
-                    let partition =
+                    let routine =
                         match compiled.iter().find(|(known, _)| known.computes_same(&graph)) {
-                            Some((_, twin)) => twin.alias(&name),
-                            None => compiler.compile(&name, graph.clone()).await?,
+                            Some((_, twin)) => twin.clone(),
+                            None => {
+                                Routine::compile(resident.clone(), interface.clone(), graph.clone())
+                                    .await?
+                            }
                         };
-                    compiled.push((graph, partition.alias(&name)));
-                    Ok(Function::new(interface, partition))
+                    compiled.push((graph, routine.clone()));
+                    Ok(Function::new(interface, routine))
                 }
             };
             functions.insert(name, function);
         }
-        Ok(Model::new(info, functions, compiler, variables))
+        Ok(Model::new(info, functions, resident))
     }
 }
 
@@ -111,34 +113,5 @@ impl<'a> IntoFuture for Load<'a> {
     fn into_future(self) -> Self::IntoFuture {
         let span = tracing::info_span!("load", path = ?self.path);
         Box::pin(self.run().instrument(span))
-    }
-}
-
-/// Takes one model's graphs the rest of the way to its device.
-pub struct Compiler {
-    pub source: Arc<Source>,
-    pub blocking: Blocking,
-    device: DeviceHandle,
-    model: Uuid,
-}
-
-impl Compiler {
-    pub async fn compile(&self, name: &str, graph: Graph) -> Result<Partition> {
-        let source = self.source.clone();
-        let graph = self.blocking.run(move || source.freeze(graph)).await?;
-        self.device.compile(name, graph, self.model).await
-    }
-
-    async fn run_once(
-        &self,
-        name: &str,
-        graph: Graph,
-        arguments: Vec<Tensor>,
-    ) -> Result<Partition> {
-        let partition = self.compile(name, graph).await?;
-        let (sender, receiver) = oneshot::channel();
-        partition.run(arguments, None, Box::new(|result| drop(sender.send(result))));
-        receiver.await.map_err(|_| error!(Internal, "{name} was never answered"))??;
-        Ok(partition)
     }
 }

@@ -5,10 +5,10 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::function::Function;
+use super::home::Resident;
 use super::info::{ModelInfo, SignatureInfo};
 use super::interface::DEFAULT_SIGNATURE;
-use super::load::Compiler;
-use crate::actors::Partition;
+use super::routine::Routine;
 use crate::error::{Error, Result, choices, error};
 
 /// A model whose signatures are compiled and ready to call. Clones share it.
@@ -20,9 +20,7 @@ pub struct Model(Arc<Loaded>);
 struct Loaded {
     info: ModelInfo,
     functions: BTreeMap<String, Result<Function>>,
-    compiler: Compiler,
-    /// Keeps the written variables on the device, for functions that are compiled later.
-    _variables: Partition,
+    resident: Arc<Resident>,
 }
 
 pub(super) fn unknown_signature(info: &ModelInfo, name: &str) -> Error {
@@ -38,10 +36,9 @@ impl Model {
     pub(super) fn new(
         info: ModelInfo,
         functions: BTreeMap<String, Result<Function>>,
-        compiler: Compiler,
-        variables: Partition,
+        resident: Arc<Resident>,
     ) -> Self {
-        Self(Arc::new(Loaded { info, functions, compiler, _variables: variables }))
+        Self(Arc::new(Loaded { info, functions, resident }))
     }
 
     /// The model's signatures and variables.
@@ -74,11 +71,14 @@ impl Model {
             feeds.into_iter().map(Into::into).collect(),
             fetches.into_iter().map(Into::into).collect(),
         );
-        let (compiler, source) = (&self.0.compiler, self.0.compiler.source.clone());
+        let (resident, source) = (&self.0.resident, self.0.resident.source.clone());
         let (interface, graph) =
-            compiler.blocking.run(move || source.draft_subgraph(feeds, fetches)).await?;
-        let partition = compiler.compile(interface.info.name(), graph).await?;
-        Ok(Function::new(interface, partition))
+            resident.fleet().blocking(move || source.draft_subgraph(feeds, fetches)).await?;
+        let interface = Arc::new(interface);
+        Ok(Function::new(
+            interface.clone(),
+            Routine::compile(resident.clone(), interface, graph).await?,
+        ))
     }
 }
 

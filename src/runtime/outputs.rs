@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::info::TensorSpec;
 use super::interface::{Interface, position};
-use crate::error::choices;
+use crate::error::{Result, choices, error};
 use crate::tensor::Tensor;
 
 /// The results of a call, by name: `outputs["scores"]`.
@@ -17,8 +17,17 @@ pub struct Outputs {
 }
 
 impl Outputs {
-    pub(super) fn new(interface: Arc<Interface>, values: Vec<Tensor>) -> Self {
-        Self { interface, values }
+    pub(super) fn new(interface: Arc<Interface>, result: Result<Vec<Tensor>>) -> Result<Self> {
+        let wanted = interface.info.outputs().len();
+        match result {
+            Ok(values) if values.len() == wanted => Ok(Self { interface, values }),
+            Ok(values) => Err(interface.locate(error!(
+                Internal,
+                "the backend returned {} results, not {wanted}",
+                values.len()
+            ))),
+            Err(error) => Err(interface.locate(error)),
+        }
     }
 
     /// The output of that name, if there is one.

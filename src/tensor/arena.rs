@@ -1,9 +1,10 @@
-//! Reuse of buffers, so that a steady run neither allocates nor touches fresh pages.
+//! Allocation for runs: charged to a device, and reusing buffers so that a steady run neither
+//! allocates nor touches fresh pages.
 
 use std::sync::Arc;
 
-use super::storage::{Buffer, Storage};
-use super::{DType, Tensor};
+use super::storage::{Block, Buffer, Storage};
+use super::{DType, Memory, Reservation, Tensor};
 use crate::error::Result;
 
 /// Bounds the search in [`Arena::allocate`].
@@ -11,43 +12,71 @@ const MAX_SPARES: usize = 64;
 /// A result keeps its whole buffer alive, so a buffer serves only requests near its own size.
 const MAX_SLACK: usize = 4;
 
-/// Buffers that their tensors no longer need.
-#[derive(Default)]
+/// The default arena is the host's, for work before a graph reaches a device. It has no limit.
 pub(crate) struct Arena {
+    memory: Memory,
     /// Most recently released last: that one is the likeliest to be in cache.
-    spares: Vec<Arc<Buffer>>,
+    spares: Vec<Arc<Block>>,
     /// How many spares, from the front, have lain unused since the last [`Arena::trim`].
     stale: usize,
 }
 
+impl Default for Arena {
+    fn default() -> Self {
+        Self::new(Memory::new("the host".to_owned(), None))
+    }
+}
+
 impl Arena {
+    pub fn new(memory: Memory) -> Self {
+        Self { memory, spares: Vec::new(), stale: 0 }
+    }
+
+    pub fn reserve(&self, bytes: usize) -> Result<Reservation> {
+        self.memory.reserve(bytes as u64)
+    }
+
     /// A tensor whose elements are left over from earlier use. The caller writes all of them.
     #[inline]
     pub fn allocate(&mut self, dtype: DType, shape: &[usize]) -> Result<Tensor> {
         Tensor::allocate(dtype, shape, |len| {
-            let fits = |spare: &Arc<Buffer>| {
-                (len.max(1)..=len * MAX_SLACK + 64).contains(&spare.room_for(dtype))
+            let fits = |spare: &Arc<Block>| {
+                (len.max(1)..=len * MAX_SLACK + 64).contains(&spare.buffer.room_for(dtype))
             };
             let Some(index) = self.spares.iter().rposition(fits) else {
-                return Buffer::zeroed(dtype, len).map(Arc::new);
+                let charge = Some(self.reserve(len * dtype.footprint())?);
+                return Ok(Arc::new(Block { buffer: Buffer::zeroed(dtype, len)?, charge }));
             };
             self.stale -= usize::from(index < self.stale);
             Ok(self.spares.remove(index))
         })
     }
 
-    /// Keeps the tensor's buffer if nothing else refers to it.
+    /// Whether the tensor's elements are already counted here, or are too few to count.
+    pub fn accounts_for(&self, tensor: &Tensor) -> bool {
+        match &tensor.storage {
+            Storage::Heap { block, .. } => {
+                block.charge.as_ref().is_some_and(|charge| charge.is_from(&self.memory))
+            }
+            Storage::Inline(_) | Storage::Opaque(_) => true,
+        }
+    }
+
+    /// Keeps the tensor's buffer if nothing else refers to it. Under a limit nothing is kept, so
+    /// that whether a run fits depends only on what is really in use.
     #[inline]
     pub fn release(&mut self, tensor: Tensor) {
-        if let Storage::Heap { buffer, .. } = tensor.storage
+        let reusable = matches!(tensor.storage, Storage::Heap { .. })
             && tensor.dtype != DType::String
-            && Arc::strong_count(&buffer) == 1
-        {
+            && tensor.is_unique()
+            && self.memory.limit().is_none()
+            && self.accounts_for(&tensor);
+        if let (true, Storage::Heap { block, .. }) = (reusable, tensor.storage) {
             if self.spares.len() == MAX_SPARES {
                 self.spares.remove(0);
                 self.stale = self.stale.saturating_sub(1);
             }
-            self.spares.push(buffer);
+            self.spares.push(block);
         }
     }
 
@@ -55,6 +84,37 @@ impl Arena {
     pub fn trim(&mut self) {
         self.spares.drain(..self.stale);
         self.stale = self.spares.len();
+    }
+}
+
+impl Tensor {
+    /// The bytes that the elements take, the contents of strings included.
+    pub(crate) fn footprint(&self) -> usize {
+        let contents = self.as_strings().map_or(0, |strings| strings.iter().map(Vec::len).sum());
+        self.len * self.dtype.footprint() + contents
+    }
+
+    fn as_strings(&self) -> Option<&[Vec<u8>]> {
+        (self.dtype == DType::String).then(|| self.words())
+    }
+
+    fn charge_mut(&mut self) -> Option<&mut Option<Reservation>> {
+        let Storage::Heap { block, .. } = &mut self.storage else { return None };
+        Some(&mut Arc::get_mut(block)?.charge)
+    }
+
+    /// Charges for the contents of a new string tensor, whose size is known only once it is filled.
+    pub(crate) fn charge_strings(&mut self) -> Result<()> {
+        let bytes = if self.is_unique() { self.footprint() as u64 } else { 0 };
+        match self.charge_mut() {
+            Some(Some(charge)) => charge.grow(bytes.saturating_sub(charge.bytes())),
+            _ => Ok(()),
+        }
+    }
+
+    /// Stops counting a result against its device, unless the device still refers to it.
+    pub(crate) fn leave_device(&mut self) {
+        self.charge_mut().map(Option::take);
     }
 }
 
@@ -81,7 +141,6 @@ mod tests {
             arena.release(tensor);
             arena.trim();
         }
-        assert_eq!(arena.spares.len(), 1);
-        assert!(arena.spares[0].room_for(DType::F32) < 200);
+        assert_eq!(arena.memory.used(), 400);
     }
 }

@@ -52,6 +52,11 @@ impl DType {
         matches!(self, I8 | I16 | I32 | I64 | U8 | U16 | U32 | U64)
     }
 
+    /// Bytes that one element takes in a buffer. A string's contents lie elsewhere.
+    pub(crate) fn footprint(self) -> usize {
+        self.size().unwrap_or(size_of::<Vec<u8>>())
+    }
+
     /// Bytes in one element, for numbers and booleans.
     pub(crate) fn size(self) -> Option<usize> {
         use DType::*;

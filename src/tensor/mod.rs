@@ -4,10 +4,12 @@ mod arena;
 mod cast;
 mod display;
 mod dtype;
+mod memory;
 pub mod npy;
 mod raw;
 mod shape;
 mod storage;
+mod variable;
 
 use std::any::Any;
 use std::sync::Arc;
@@ -16,10 +18,12 @@ pub(crate) use arena::Arena;
 pub(crate) use cast::convert;
 pub use dtype::DType;
 pub(crate) use dtype::{with_number, with_types, with_word};
+pub use memory::{Memory, Reservation};
 pub use shape::PartialShape;
 pub(crate) use shape::{Shape, element_count};
 pub use storage::Element;
-use storage::{Buffer, Inline, Storage, wrong_view};
+use storage::{Block, Buffer, Inline, Storage, wrong_view};
+pub(crate) use variable::Variable;
 
 use crate::error::{Result, ensure, error};
 
@@ -68,22 +72,24 @@ impl Tensor {
 
     /// A tensor of zeros, `false` or empty strings. One too large for memory is an error.
     pub fn zeros(dtype: DType, shape: impl AsRef<[usize]>) -> Result<Self> {
-        Self::allocate(dtype, shape.as_ref(), |len| Buffer::zeroed(dtype, len).map(Arc::new))
+        Self::allocate(dtype, shape.as_ref(), |len| {
+            Buffer::zeroed(dtype, len).map(Block::uncharged)
+        })
     }
 
     #[inline]
     fn allocate(
         dtype: DType,
         shape: &[usize],
-        buffer: impl FnOnce(usize) -> Result<Arc<Buffer>>,
+        block: impl FnOnce(usize) -> Result<Arc<Block>>,
     ) -> Result<Self> {
         let len = element_count(shape)?;
         let storage = if dtype.size().is_some_and(|size| size * len <= size_of::<Inline>()) {
             Storage::Inline(Inline::default())
         } else {
-            let buffer =
-                buffer(len).map_err(|error| error.within(format_args!("shape {shape:?}")))?;
-            Storage::Heap { start: buffer.aligned_start(), buffer }
+            let block =
+                block(len).map_err(|error| error.within(format_args!("shape {shape:?}")))?;
+            Storage::Heap { start: block.buffer.aligned_start(), block }
         };
         Ok(Self { dtype, len, shape: Shape::from_slice(shape), storage })
     }
@@ -143,7 +149,7 @@ impl Tensor {
     pub(crate) fn words<T: Element>(&self) -> &[T] {
         match &self.storage {
             Storage::Inline(words) => &T::view_inline(words)[..self.len],
-            Storage::Heap { buffer, start } => &T::view(buffer)[*start..][..self.len],
+            Storage::Heap { block, start } => &T::view(&block.buffer)[*start..][..self.len],
             Storage::Opaque(_) => wrong_view(T::DTYPE),
         }
     }
@@ -153,9 +159,9 @@ impl Tensor {
     pub(crate) fn words_mut<T: Element>(&mut self) -> &mut [T] {
         match &mut self.storage {
             Storage::Inline(words) => &mut T::view_inline_mut(words)[..self.len],
-            Storage::Heap { buffer, start } => {
-                let buffer = Arc::get_mut(buffer).expect("only an unshared tensor is written");
-                &mut T::view_mut(buffer)[*start..][..self.len]
+            Storage::Heap { block, start } => {
+                let block = Arc::get_mut(block).expect("only an unshared tensor is written");
+                &mut T::view_mut(&mut block.buffer)[*start..][..self.len]
             }
             Storage::Opaque(_) => wrong_view(T::DTYPE),
         }
@@ -166,7 +172,7 @@ impl Tensor {
     pub(crate) fn is_unique(&self) -> bool {
         match &self.storage {
             Storage::Inline(_) => true,
-            Storage::Heap { buffer, .. } => Arc::strong_count(buffer) == 1,
+            Storage::Heap { block, .. } => Arc::strong_count(block) == 1,
             Storage::Opaque(value) => Arc::strong_count(value) == 1,
         }
     }
@@ -175,12 +181,12 @@ impl Tensor {
     pub(crate) fn view(&self, offset: usize, shape: &[usize]) -> Result<Self> {
         let len = element_count(shape)?;
         ensure!(offset + len <= self.len, Internal, "a view lies outside its tensor");
-        let Storage::Heap { buffer, start } = &self.storage else {
+        let Storage::Heap { block, start } = &self.storage else {
             let mut part = Self::zeros(self.dtype, shape)?;
             with_word!(self.dtype, T => part.words_mut::<T>().clone_from_slice(&self.words()[offset..][..len]));
             return Ok(part);
         };
-        let storage = Storage::Heap { buffer: buffer.clone(), start: start + offset };
+        let storage = Storage::Heap { block: block.clone(), start: start + offset };
         Ok(Self { dtype: self.dtype, len, shape: Shape::from_slice(shape), storage })
     }
 
@@ -228,7 +234,7 @@ impl Default for Tensor {
 impl<T: Element> From<Vec<T>> for Tensor {
     fn from(values: Vec<T>) -> Self {
         let len = values.len();
-        let storage = Storage::Heap { buffer: Arc::new(T::into_buffer(values)), start: 0 };
+        let storage = Storage::Heap { block: Block::uncharged(T::into_buffer(values)), start: 0 };
         Self { dtype: T::DTYPE, len, shape: Shape::from_slice(&[len]), storage }
     }
 }

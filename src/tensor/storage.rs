@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bytemuck::allocation::{cast_vec, try_zeroed_vec};
 use half::{bf16, f16};
 
-use super::DType;
+use super::{DType, Reservation};
 use crate::error::{Result, bail, error};
 
 /// Room for the shapes, counters and predicates that make up most of a graph's values.
@@ -18,11 +18,23 @@ const CACHE_LINE: usize = 64;
 pub(super) enum Storage {
     Inline(Inline),
     Heap {
-        buffer: Arc<Buffer>,
+        block: Arc<Block>,
         start: usize,
     },
     /// A resource handle or a tensor list.
     Opaque(Arc<dyn Any + Send + Sync>),
+}
+
+pub(super) struct Block {
+    pub buffer: Buffer,
+    /// Present while the buffer counts against a device.
+    pub charge: Option<Reservation>,
+}
+
+impl Block {
+    pub fn uncharged(buffer: Buffer) -> Arc<Self> {
+        Arc::new(Self { buffer, charge: None })
+    }
 }
 
 /// Elements by size rather than by type, so that one buffer can serve `f32` and then `i32`.

@@ -159,6 +159,8 @@ fn failures_exit_with_one_and_wrong_flags_with_two() {
         "run toolbox --timeout soon",
         "run toolbox --outputs out.csv",
         "devices --cpus 0",
+        "devices --memory-limit lots",
+        "run toolbox --device cpu0",
         "bench toolbox --rate 5 --concurrency 2",
     ] {
         shell.run(line, 2);
@@ -193,8 +195,28 @@ fn inspect_shows_signatures_variables_and_what_is_missing() {
 }
 
 #[test]
-fn devices_lists_each_cpu() {
-    let report = Shell::new().json("devices --cpus 2 --json");
+fn a_model_runs_on_the_chosen_device_within_its_limit() {
+    let shell = Shell::new();
+    let run =
+        "run toolbox --signature total --inputs in --cpus 2 --device CPU:1 --memory-limit 1MiB";
+    assert!(shell.write("in", "[1000]").run(run, 0).contains("1000.0"));
+    assert!(
+        shell.write("in", "[1000000]").run(run, 1).contains("CPU:1 cannot allocate 4000000 bytes")
+    );
+    assert!(shell.run("run toolbox --device CPU:1", 1).contains("no device that matches"));
+}
+
+#[test]
+fn devices_lists_the_hardware_and_each_cpu() {
+    let shell = Shell::new();
+    assert!(shell.run("devices --memory-limit 64MiB", 0).contains("memory limit     64.0 MiB"));
+    let report = shell.json("devices --cpus 2 --memory-limit 64MiB --json");
+    assert_eq!(report["physical"][0]["name"], "/physical_device:CPU:0");
+    assert!(report["physical"][0]["details"]["instruction_set"].is_string());
+    assert_eq!(
+        (&report["devices"][1]["memory_limit"], &report["devices"][1]["bus_id"]),
+        (&json!(64 << 20), &json!(0))
+    );
     assert_eq!(report["devices"].as_array().unwrap().len(), 2);
     assert_eq!(report["devices"][1]["name"], "/job:localhost/replica:0/task:0/device:CPU:1");
 }

@@ -57,10 +57,7 @@ async fn a_function_outlives_its_model_and_runtimes_are_independent() {
 #[tokio::test]
 #[ignore = "counts the process's threads, so the next test runs it alone"]
 async fn count_threads_and_descriptors() {
-    let count = || {
-        ["/proc/self/task", "/proc/self/fd"]
-            .map(|folder| std::fs::read_dir(folder).unwrap().count())
-    };
+    let count = threads_and_descriptors;
     let before = count();
     for round in 0..10 {
         let (runtime, model) = toolbox().await;

@@ -3,6 +3,7 @@
 mod calls;
 #[cfg(feature = "cli")]
 mod cli;
+mod devices;
 mod errors;
 mod layers;
 mod lifecycle;

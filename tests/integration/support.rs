@@ -94,3 +94,8 @@ pub fn run_alone(test: &str, variable: (&str, &str)) {
         "with {variable:?}:\n{report}"
     );
 }
+
+#[cfg(target_os = "linux")]
+pub fn threads_and_descriptors() -> [usize; 2] {
+    ["/proc/self/task", "/proc/self/fd"].map(|folder| fs::read_dir(folder).unwrap().count())
+}

@@ -9,6 +9,7 @@ mod shape;
 mod slice;
 mod strided;
 
+pub use create::filled;
 pub use gather::gather;
 pub use join::stack;
 pub use pad::pad_with_zeros;

@@ -6,7 +6,7 @@ use std::cell::{Cell, RefCell};
 use crate::error::{Result, ensure};
 use crate::kernels::simd::Simd;
 use crate::pool::Pool;
-use crate::tensor::{Arena, DType, Element, Tensor, convert};
+use crate::tensor::{Arena, DType, Element, Reservation, Tensor, convert, with_word};
 
 /// Work is counted in units of about one simple operation on one element, a nanosecond or less.
 ///
@@ -52,6 +52,21 @@ impl<'a> Context<'a> {
         let per_element = if dtype == DType::String { 32 } else { 1 };
         self.spend(shape.iter().fold(per_element, |work: usize, &dim| work.saturating_mul(dim)))?;
         self.arena.borrow_mut().allocate(dtype, shape)
+    }
+
+    /// Counts memory that is not a tensor's against the device.
+    pub fn reserve(&self, bytes: usize) -> Result<Reservation> {
+        self.arena.borrow().reserve(bytes)
+    }
+
+    /// The tensor in the device's own memory, as one that outlives the run must be.
+    pub fn own(&self, tensor: &Tensor) -> Result<Tensor> {
+        if self.arena.borrow().accounts_for(tensor) {
+            return Ok(tensor.clone());
+        }
+        let mut copy = self.allocate(tensor.dtype(), tensor.shape())?;
+        with_word!(tensor.dtype(), T => copy.words_mut::<T>().clone_from_slice(tensor.words()));
+        copy.charge_strings().map(|()| copy)
     }
 
     /// Offers a tensor's buffer to later allocations.

@@ -5,7 +5,7 @@ mod context;
 mod number;
 mod parallel;
 mod registry;
-mod variables;
+
 mod walk;
 
 pub use args::{Args, Operand};
@@ -14,8 +14,8 @@ pub use context::Context;
 pub use context::for_each_context;
 pub use number::Number;
 pub(crate) use number::with_wide;
-pub use registry::{ANY, Kernel, Outputs, Registry, Setup, kernel, kernel_with_outputs};
-pub use variables::{Variable, Variables};
+pub use registry::{ANY, Kernel, Outputs, Registry, Setup, Variables, kernel, kernel_with_outputs};
+
 pub use walk::{Walk, broadcast_shape, strides_of};
 
 use crate::error::{Result, ensure, error};

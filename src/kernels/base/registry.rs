@@ -3,13 +3,17 @@
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::{Args, Context, Variables};
+use super::{Args, Context};
 use crate::error::{Result, bail, ensure, error};
 use crate::graph::{Attr, Attrs, FromAttr, Node};
-use crate::tensor::{DType, Tensor};
+use crate::tensor::{DType, Tensor, Variable};
+
+/// Finds a variable by container and name, as a kernel is built.
+pub type Variables<'a> = dyn Fn(&str, &str) -> Result<Arc<Variable>> + 'a;
 
 pub type Outputs = SmallVec<[Tensor; 1]>;
 
@@ -122,13 +126,14 @@ impl Op {
         }
     }
 
-    pub fn build(&self, node: &Node, variables: &Variables) -> Result<Kernel> {
+    /// Without `variables`, the kernel is good for checking or folding but has no state to use.
+    pub fn build(&self, node: &Node, variables: Option<&Variables>) -> Result<Kernel> {
         ensure!(
             self.inputs.0.contains(&node.inputs.len()),
             "it cannot take {} inputs",
             node.inputs.len()
         );
-        let setup = Setup::new(node, variables);
+        let setup = Setup { variables, ..Setup::new(node) };
         let kernel = (self.build)(&setup)?;
         let read = setup.read.borrow();
         for (name, attr) in node.attrs.iter() {
@@ -156,13 +161,17 @@ fn describes_types(attr: &Attr) -> Result<bool> {
 /// What a kernel is built from. It records the attributes that were read.
 pub struct Setup<'a> {
     pub node: &'a Node,
-    pub variables: &'a Variables,
+    variables: Option<&'a Variables<'a>>,
     read: RefCell<Vec<&'static str>>,
 }
 
 impl<'a> Setup<'a> {
-    pub fn new(node: &'a Node, variables: &'a Variables) -> Self {
-        Self { node, variables, read: RefCell::default() }
+    pub fn new(node: &'a Node) -> Self {
+        Self { node, variables: None, read: RefCell::default() }
+    }
+
+    pub fn variable(&self, container: &str, name: &str) -> Result<Arc<Variable>> {
+        self.variables.map_or_else(|| Ok(Variable::unassigned(name)), |find| find(container, name))
     }
 
     pub fn get<T: FromAttr<'a>>(&self, name: &'static str) -> Result<T> {
@@ -233,6 +242,6 @@ impl Registry {
     pub fn build(&self, node: &Node, variables: &Variables) -> Result<Kernel> {
         let op =
             self.get(&node.op).ok_or_else(|| error!(Unimplemented, "the op is not supported"))?;
-        op.build(node, variables)
+        op.build(node, Some(variables))
     }
 }

@@ -8,7 +8,7 @@ use super::conv::{Conv, Filter, Kind};
 use super::window::{Layout, Padding};
 use crate::error::Result;
 use crate::kernels::base::{Args, Context, Kernel, Setup, dims, kernel};
-use crate::kernels::linalg::{Epilogue, MatMul};
+use crate::kernels::linalg::{Epilogue, MatMul, Packed};
 use crate::kernels::math::{Activation, MUL};
 use crate::tensor::{DType, Tensor};
 
@@ -98,13 +98,13 @@ impl Product {
         }
     }
 
-    /// Builds the kernel. `share` may swap the packed weights for an equal tensor that exists already.
+    /// Builds the kernel. `adopt` gets the final weights, and returns the copy of them to keep.
     pub fn fuse(
         self,
         cx: &Context,
         mut weights: Tensor,
         fusion: Fusion,
-        share: &mut dyn FnMut(Tensor) -> Tensor,
+        adopt: &mut dyn FnMut(Tensor) -> Result<Tensor>,
     ) -> Result<Kernel> {
         if let Some(scale) = fusion.affine.scale(self.channels) {
             let shape = match &self.op {
@@ -115,24 +115,20 @@ impl Product {
             };
             weights = MUL.apply(cx, &weights, &Tensor::from_vec(shape, scale)?)?;
         }
-        let tail = Tail {
-            bias: fusion.affine.shift(self.channels),
-            residual: fusion.residual,
-            activation: fusion.activation,
-        };
+        let bias = fusion.affine.shift(self.channels).map(|bias| adopt(bias.into())).transpose()?;
+        let tail = Tail { bias, residual: fusion.residual, activation: fusion.activation };
         match self.op {
             Operation::MatMul(product) => {
                 let (shape, mut packed) = (dims::<2>(&weights)?, product.pack(cx, &weights)?);
-                packed.data = share(packed.data);
+                packed.data = adopt(packed.data)?;
                 kernel(move |args, cx| {
                     product.apply_packed(cx, &args[0], &shape, &packed, tail.epilogue(args))
                 })
             }
             Operation::Conv(conv) => {
                 let (shape, mut filter) = (dims(&weights)?, conv.prepare(cx, &weights, 1)?);
-                if let Filter::Packed(packed) = &mut filter {
-                    packed.data = share(std::mem::take(&mut packed.data));
-                }
+                let (Filter::Packed(Packed { data, .. }) | Filter::Channelwise(data)) = &mut filter;
+                *data = adopt(std::mem::take(data))?;
                 // Only an input shows that a convolution is grouped, so its first run packs again.
                 let grouped = OnceLock::new();
                 kernel(move |args, cx| {
@@ -155,7 +151,7 @@ impl Product {
 
 /// What a fused kernel keeps to make its [`Epilogue`] from.
 struct Tail {
-    bias: Option<Vec<f32>>,
+    bias: Option<Tensor>,
     residual: bool,
     activation: Option<Activation>,
 }
@@ -163,6 +159,10 @@ struct Tail {
 impl Tail {
     fn epilogue<'a>(&'a self, args: &'a Args) -> Epilogue<'a> {
         let residual = self.residual.then(|| &args[args.len() - 1]);
-        Epilogue { bias: self.bias.as_deref(), residual, activation: self.activation }
+        Epilogue {
+            bias: self.bias.as_ref().map(Tensor::words),
+            residual,
+            activation: self.activation,
+        }
     }
 }

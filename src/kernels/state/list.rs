@@ -3,22 +3,23 @@
 use std::sync::Arc;
 
 use crate::error::{Result, bail, ensure, error};
-use crate::kernels::array::stack;
+use crate::kernels::array::{filled, stack};
 use crate::kernels::base::{
     Args, Context, Kernel, Registry, Setup, kernel, kernel_with_outputs, size,
 };
-use crate::tensor::{DType, PartialShape, Tensor};
+use crate::tensor::{DType, PartialShape, Reservation, Tensor};
 
 /// The work of making or copying one item's handle.
 const ITEM_WORK: usize = 20;
 
-#[derive(Clone)]
 struct List {
     dtype: DType,
     element_shape: PartialShape,
     /// An item that was never set reads as zeros.
     items: Vec<Option<Tensor>>,
     max_len: usize,
+    /// For the room in `items`. The items are charged for themselves.
+    charge: Option<Reservation>,
 }
 
 pub fn register(ops: &mut Registry) {
@@ -51,7 +52,9 @@ pub fn register(ops: &mut Registry) {
         update(cx, args.take(0), |list| {
             list.check(&item)?;
             ensure!(list.items.len() < list.max_len, "the list is full at {} items", list.max_len);
-            list.items.push(Some(item));
+            let last = list.items.len();
+            list.resize(cx, last + 1)?;
+            list.items[last] = Some(item);
             Ok(())
         })
     });
@@ -110,8 +113,14 @@ fn update(
         return change(list).map(|()| handle);
     }
     let shared = list(&handle)?;
-    cx.spend(shared.items.len() * ITEM_WORK)?;
-    let mut copy = shared.clone();
+    let mut copy = List {
+        element_shape: shared.element_shape.clone(),
+        items: Vec::new(),
+        charge: None,
+        ..*shared
+    };
+    copy.resize(cx, shared.items.len())?;
+    copy.items.clone_from_slice(&shared.items);
     change(&mut copy).map(|()| copy.into_tensor())
 }
 
@@ -131,6 +140,7 @@ impl List {
             element_shape: partial_shape(element_shape)?,
             items: Vec::new(),
             max_len: usize::MAX,
+            charge: None,
         })
     }
 
@@ -141,9 +151,13 @@ impl List {
     fn resize(&mut self, cx: &Context, len: usize) -> Result<()> {
         let more = len.saturating_sub(self.items.len());
         cx.spend(more.saturating_mul(ITEM_WORK))?;
-        self.items
-            .try_reserve(more)
-            .map_err(|_| error!(ResourceExhausted, "cannot allocate a list of {len} items"))?;
+        if len > self.items.capacity() {
+            let room = len.max(2 * self.items.capacity());
+            self.charge = Some(cx.reserve(room.saturating_mul(size_of::<Tensor>()))?);
+            let grown = self.items.try_reserve_exact(room - self.items.len());
+            grown
+                .map_err(|_| error!(ResourceExhausted, "cannot allocate a list of {len} items"))?;
+        }
         self.items.resize(len, None);
         Ok(())
     }
@@ -183,8 +197,7 @@ impl List {
         let Some(known) = shape.known() else {
             bail!(InvalidArgument, "an item that was never set has the incomplete shape {shape}")
         };
-        cx.spend(crate::tensor::element_count(&known)?)?;
-        Tensor::zeros(self.dtype, known)
+        filled(cx, &known, &Tensor::zeros(self.dtype, [])?)
     }
 
     fn item_or_zeros(&self, cx: &Context, index: usize, hint: &Tensor) -> Result<Tensor> {

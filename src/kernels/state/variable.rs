@@ -2,19 +2,18 @@
 
 use crate::error::{Result, ensure, error};
 use crate::kernels::array::gather;
-use crate::kernels::base::{
-    Kernel, Outputs, Registry, Setup, Variable, kernel, kernel_with_outputs,
-};
+use crate::kernels::base::{Kernel, Outputs, Registry, Setup, kernel, kernel_with_outputs};
 use crate::kernels::math::{ADD, SUB};
-use crate::tensor::{DType, Tensor};
+use crate::tensor::{DType, Tensor, Variable};
 
 pub fn register(ops: &mut Registry) {
     ops.add("VarHandleOp", 0, |setup| {
-        let variable = setup.variables.get_or_create(setup.node.variable().unwrap_or_default());
+        let variable = setup
+            .variable(setup.get_or("container", "")?, &setup.node.variable().unwrap_or_default())?;
         let handle = Tensor::from_opaque(DType::Resource, variable);
         kernel(move |_, _| Ok(handle.clone()))
     })
-    .hints(&["container", "shared_name", "debug_name", "shape", "allowed_devices"])
+    .hints(&["shared_name", "debug_name", "shape", "allowed_devices"])
     .reads_state();
     ops.add("ReadVariableOp", 1, |setup| {
         let dtype = setup.get("dtype")?;
@@ -77,14 +76,14 @@ fn read(handle: &Tensor, dtype: DType) -> Result<Tensor> {
 
 fn assign(setup: &Setup) -> Result<Kernel> {
     let keep_shape = setup.get_or("validate_shape", false)?;
-    kernel_with_outputs(move |args, _| {
-        let (new, Variable { name, value }) = (&args[1], variable(&args[0])?);
+    kernel_with_outputs(move |args, cx| {
+        let (new, Variable { name, value }) = (cx.own(&args[1])?, variable(&args[0])?);
         let mut value = value.lock();
         if let Some(old) = &*value {
             let fits = old.dtype() == new.dtype() && (!keep_shape || old.shape() == new.shape());
             ensure!(fits, "variable {name:?} holds {}", old.summary());
         }
-        *value = Some(new.clone());
+        *value = Some(new);
         Ok(Outputs::new())
     })
 }

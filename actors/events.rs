@@ -1,0 +1,83 @@
+//! News of changes to a runtime's devices.
+
+use std::fmt;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use futures::stream::{self, BoxStream, Stream, StreamExt};
+use tokio::sync::broadcast::Receiver;
+use tokio::sync::broadcast::error::RecvError;
+
+use crate::device::Device;
+use crate::error::Error;
+
+/// How many events a slow reader may fall behind before it misses some.
+pub(super) const BACKLOG: usize = 1024;
+
+/// Something that happened to a device.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct DeviceEvent {
+    /// The [epoch](crate::device::StaticDeviceManager::epoch) of the snapshot that first showed it.
+    /// The events of one batch share it.
+    pub epoch: u64,
+    /// The incarnation that it happened to.
+    pub device: Device,
+    /// What happened.
+    pub change: DeviceChange,
+    /// How many events just before this one were dropped because the reader was 1,024 behind.
+    pub missed: u64,
+}
+
+/// The kinds of [`DeviceEvent`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum DeviceChange {
+    /// It was added.
+    Joined,
+    /// Its removal has begun.
+    Draining,
+    /// Its removal failed, and it serves on.
+    Resumed,
+    /// It was removed, or the runtime shut down.
+    Removed,
+    /// It crashed, or could not be made again after a crash.
+    Crashed(Error),
+    /// It is the new incarnation of one that crashed.
+    Restarted,
+    /// It used up its restart budget, and is no longer listed.
+    GivenUp,
+}
+
+/// A `Stream` of the [`DeviceEvent`]s since it was made. It ends when the runtime does.
+pub struct DeviceEvents(BoxStream<'static, DeviceEvent>);
+
+impl DeviceEvents {
+    pub(super) fn new(receiver: Option<Receiver<DeviceEvent>>) -> Self {
+        let next = |receiver: Option<Receiver<DeviceEvent>>| async move {
+            let (mut receiver, mut missed) = (receiver?, 0);
+            loop {
+                match receiver.recv().await {
+                    Ok(event) => return Some((DeviceEvent { missed, ..event }, Some(receiver))),
+                    Err(RecvError::Lagged(count)) => missed += count,
+                    Err(RecvError::Closed) => return None,
+                }
+            }
+        };
+        Self(stream::unfold(receiver, next).fuse().boxed())
+    }
+}
+
+impl Stream for DeviceEvents {
+    type Item = DeviceEvent;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<DeviceEvent>> {
+        self.0.poll_next_unpin(context)
+    }
+}
+
+impl fmt::Debug for DeviceEvents {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("DeviceEvents").finish_non_exhaustive()
+    }
+}

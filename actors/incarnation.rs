@@ -1,0 +1,111 @@
+//! One life of a device: starting its actor, watching its health, and freeing it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::oneshot;
+use tokio::task::{AbortHandle, spawn_blocking, spawn_local};
+use tokio::time::{sleep, timeout};
+
+use super::arbiter::Arbiter;
+use super::device::DeviceActor;
+use super::handle::DeviceHandle;
+use super::messages::{CheckHealth, Stop};
+use super::policy::Supervision;
+use super::site::Site;
+use crate::backend::Backend;
+use crate::device::DeviceState;
+use crate::error::{Error, catch_panic, error};
+
+/// What the supervisor holds of a device actor. Its methods run on the supervisor's thread.
+pub struct Incarnation {
+    pub handle: DeviceHandle,
+    /// A backend that might block has a thread to itself.
+    own_thread: Option<Arbiter>,
+    health_checks: Option<AbortHandle>,
+    actor_dropped: oneshot::Receiver<()>,
+}
+
+/// Lives exactly as long as the actor. An actor that ends before its device has crashed.
+struct Lifeline {
+    site: Arc<Site>,
+    _dropped: oneshot::Sender<()>,
+}
+
+impl Lifeline {
+    fn cut(&self, cause: Error) {
+        self.site.crash(&cause);
+    }
+}
+
+impl Drop for Lifeline {
+    fn drop(&mut self) {
+        self.cut(error!(
+            Unavailable,
+            "its actor stopped, as when the LocalSet that hosts it is dropped"
+        ));
+    }
+}
+
+impl Incarnation {
+    pub fn start(
+        site: Site,
+        backend: Arc<dyn Backend>,
+        own_thread: Option<Arbiter>,
+        health: Option<&Supervision>,
+    ) -> Self {
+        let (site, (_dropped, actor_dropped)) = (Arc::new(site), oneshot::channel());
+        let lifeline = Lifeline { site: site.clone(), _dropped };
+        let address = site
+            .host
+            .start(DeviceActor::new(site.clone(), backend), move |panic| lifeline.cut(panic));
+        let handle = DeviceHandle { site, address };
+        let health_checks = health
+            .map(|policy| spawn_local(watch_health(handle.clone(), policy.clone())).abort_handle());
+        Self { handle, own_thread, health_checks, actor_dropped }
+    }
+
+    /// Ends the device if it has not crashed. The future says when its memory has been freed, or
+    /// gives up on an actor that is stuck after `patience`.
+    pub fn retire(self, reason: &Error, patience: Duration) -> impl Future<Output = ()> + use<> {
+        let DeviceHandle { site, address } = self.handle;
+        self.health_checks.inspect(AbortHandle::abort);
+        site.device.end(DeviceState::Removed, reason);
+        let reason = site.device.check().err().unwrap_or_else(|| reason.clone());
+        site.gate.end(&reason);
+        // Resources go first, because dropping one may need the backend.
+        if let Err(error) = catch_panic(|| site.device.resources().close(reason)) {
+            tracing::error!(%error, "a resource failed as it was dropped");
+        }
+        address.do_send(Stop);
+        async move {
+            match (timeout(patience, self.actor_dropped).await, self.own_thread) {
+                (Ok(_), Some(thread)) => drop(spawn_blocking(|| drop(thread)).await),
+                (Err(_), Some(thread)) => {
+                    tracing::warn!(device = %site.device.name(), "the device's thread is stuck, and is left behind");
+                    thread.abandon();
+                }
+                (_, None) => {}
+            }
+        }
+    }
+}
+
+async fn watch_health(DeviceHandle { site, address }: DeviceHandle, policy: Supervision) {
+    loop {
+        sleep(policy.health_interval).await;
+        let (answer, mut answered) = oneshot::channel();
+        address.do_send(CheckHealth(answer));
+        // A mailbox has no priorities, so the question may be behind many runs. Those show life too.
+        let mut finished = site.gate.finished();
+        while timeout(policy.health_timeout, &mut answered).await.is_err() {
+            let before = std::mem::replace(&mut finished, site.gate.finished());
+            if finished == before {
+                return site.crash(&error!(
+                    Unavailable,
+                    "it has not responded for {:?}", policy.health_timeout
+                ));
+            }
+        }
+    }
+}

@@ -1,0 +1,48 @@
+//! What one incarnation of a device shares with its runs, wherever they are.
+
+use std::sync::Arc;
+
+use super::arbiter::Spawner;
+use super::gate::Gate;
+use crate::device::{Device, DeviceState};
+use crate::error::{Error, Result, catch_panic, error};
+use crate::pool::Pool;
+
+pub struct Site {
+    pub device: Device,
+    pub gate: Arc<Gate>,
+    pub pool: Pool,
+    pub host: Spawner,
+    /// Tells the supervisor.
+    pub report_crash: Box<dyn Fn(Device, Error) + Send + Sync>,
+}
+
+impl Site {
+    /// Calls into the backend. A panic or a fatal error there ends the incarnation.
+    pub fn guard<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
+        match catch_panic(call) {
+            Ok(Err(error)) if !error.is_fatal() => Err(error),
+            outcome => outcome.flatten().inspect_err(|cause| self.crash(cause)),
+        }
+    }
+
+    /// Has no effect on an incarnation that has ended.
+    pub fn crash(&self, cause: &Error) {
+        let reason = error!(Unavailable, "{} crashed: {}", self.device.name(), cause.message());
+        if self.device.end(DeviceState::Crashed, &reason) {
+            self.gate.end(&reason);
+            (self.report_crash)(self.device.clone(), reason);
+        }
+    }
+
+    /// A device that says it is serving has an open gate, or did a moment ago.
+    pub fn set_draining(&self, draining: bool) {
+        if draining {
+            self.device.set_draining(true);
+            self.gate.set_open(false);
+        } else {
+            self.gate.set_open(true);
+            self.device.set_draining(false);
+        }
+    }
+}

@@ -1,0 +1,214 @@
+//! The supervisor actor, which is the dynamic device manager. It alone changes which devices
+//! exist, and publishes each change as a snapshot with the next epoch.
+
+#[cfg(test)]
+mod cases;
+mod removal;
+mod restart;
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use actix::{Actor, Addr, AsyncContext, Context, Handler, Message};
+use futures::FutureExt;
+use futures::future::{BoxFuture, Shared};
+pub use removal::{Close, Drain, Remove};
+use restart::Crashed;
+use tokio::sync::{broadcast, watch};
+use tokio::time::Instant;
+
+use super::arbiter::{Arbiter, Spawner};
+use super::events::{DeviceChange, DeviceEvent};
+use super::gate::{Gate, shut_down};
+use super::handle::DeviceHandle;
+use super::incarnation::Incarnation;
+use super::policy::Supervision;
+use super::site::Site;
+use crate::backend::{Backend, Blueprint};
+use crate::device::{Device, DeviceName, StaticDeviceManager};
+use crate::error::{Error, Result, catch_panic};
+use crate::pool::Pool;
+
+/// The devices at one moment.
+#[derive(Default)]
+pub struct Membership {
+    pub devices: StaticDeviceManager,
+    /// By incarnation. A device that has crashed has none.
+    pub actors: HashMap<u64, DeviceHandle>,
+}
+
+/// How the supervisor runs its devices.
+pub struct Settings {
+    /// Where device actors run, unless they have a thread of their own.
+    pub host: Spawner,
+    /// Whether that is the caller's thread, which then hosts every device.
+    pub host_is_local: bool,
+    pub pool: Pool,
+    pub policy: Supervision,
+    pub max_in_flight: usize,
+}
+
+pub struct Supervisor {
+    settings: Settings,
+    devices: StaticDeviceManager,
+    slots: BTreeMap<DeviceName, Slot>,
+    /// Incarnations whose memory and threads are still being given back.
+    retiring: Vec<Retirement>,
+    closing: bool,
+    membership: watch::Sender<Arc<Membership>>,
+    events: broadcast::Sender<DeviceEvent>,
+}
+
+type Retirement = Shared<BoxFuture<'static, ()>>;
+
+/// A device through all its incarnations.
+struct Slot {
+    device: Device,
+    blueprint: Blueprint,
+    /// `None` from a crash until the restart.
+    actor: Option<Incarnation>,
+    recent_restarts: VecDeque<Instant>,
+    /// The epoch at which the removal in progress began.
+    removal: Option<u64>,
+}
+
+impl Actor for Supervisor {
+    type Context = Context<Self>;
+}
+
+/// A device whose backend has been made, ready to be started.
+pub struct NewDevice {
+    device: Device,
+    blueprint: Blueprint,
+    backend: Arc<dyn Backend>,
+    own_thread: Option<Arbiter>,
+}
+
+impl NewDevice {
+    /// All that can block or fail, so that the supervisor's own step can do neither.
+    pub fn create(device: Device, blueprint: Blueprint, host_is_local: bool) -> Result<Self> {
+        let backend = catch_panic(|| (blueprint.create)(&device)).flatten()?;
+        let own_thread = (!blueprint.is_builtin && !host_is_local)
+            .then(|| Arbiter::start("tc-device"))
+            .transpose()?;
+        Ok(Self { device, blueprint, backend, own_thread })
+    }
+
+    /// Drops a device that will not be started, away from the supervisor: that runs users' code.
+    fn discard(unused: impl Send + 'static) {
+        tokio::task::spawn_blocking(|| drop(unused));
+    }
+}
+
+impl Supervisor {
+    pub fn new(
+        settings: Settings,
+        membership: watch::Sender<Arc<Membership>>,
+        events: broadcast::Sender<DeviceEvent>,
+    ) -> Self {
+        let (devices, slots) = Default::default();
+        Self { settings, devices, slots, retiring: Vec::new(), closing: false, membership, events }
+    }
+
+    fn start_actor(&self, new: NewDevice, supervisor: Addr<Self>) -> Incarnation {
+        let (
+            NewDevice { device, blueprint, backend, own_thread },
+            Settings { host, pool, policy, max_in_flight, .. },
+        ) = (new, &self.settings);
+        let site = Site {
+            gate: Gate::new(*max_in_flight, device.in_flight_counter()),
+            device,
+            pool: pool.clone(),
+            host: own_thread.as_ref().map_or(host, Arbiter::spawner).clone(),
+            report_crash: Box::new(move |device, reason| {
+                supervisor.do_send(Crashed { device, reason })
+            }),
+        };
+        Incarnation::start(site, backend, own_thread, (!blueprint.is_builtin).then_some(policy))
+    }
+
+    fn retire(&mut self, actor: Option<Incarnation>, reason: &Error) -> Retirement {
+        // The thread that drops a runtime may be the one that hosts its actors.
+        let cannot_wait = self.closing && self.settings.host_is_local;
+        let patience = if cannot_wait {
+            Duration::ZERO
+        } else {
+            self.settings.policy.health_timeout.max(Duration::from_secs(1))
+        };
+        let retirement =
+            futures::future::OptionFuture::from(actor.map(|actor| actor.retire(reason, patience)))
+                .map(drop)
+                .boxed()
+                .shared();
+        tokio::task::spawn_local(retirement.clone());
+        self.retiring.retain(|earlier| earlier.peek().is_none());
+        self.retiring.push(retirement.clone());
+        retirement
+    }
+
+    /// Makes a change known, first as a snapshot and then as events.
+    fn publish<'a>(&mut self, change: DeviceChange, changed: impl IntoIterator<Item = &'a Device>) {
+        let mut changed = changed.into_iter().peekable();
+        if changed.peek().is_none() {
+            return;
+        }
+        let epoch = self.devices.epoch() + 1;
+        let _span = tracing::info_span!("membership", epoch).entered();
+        self.devices = self.devices.clone().at_epoch(epoch);
+        let actors = self.slots.values().filter_map(|slot| {
+            Some((slot.device.info().incarnation(), slot.actor.as_ref()?.handle.clone()))
+        });
+        self.membership.send_replace(Arc::new(Membership {
+            devices: self.devices.clone(),
+            actors: actors.collect(),
+        }));
+        for device in changed {
+            match change {
+                DeviceChange::Crashed(_) | DeviceChange::GivenUp => {
+                    tracing::warn!(?device, ?change)
+                }
+                _ => tracing::info!(?device, ?change),
+            }
+            // An error means that nobody is listening.
+            let _ = self.events.send(DeviceEvent {
+                epoch,
+                device: device.clone(),
+                change: change.clone(),
+                missed: 0,
+            });
+        }
+    }
+}
+
+/// Add all of these devices, or none.
+pub struct Add(pub Vec<NewDevice>);
+
+impl Message for Add {
+    type Result = Result<Vec<Device>>;
+}
+
+impl Handler<Add> for Supervisor {
+    type Result = Result<Vec<Device>>;
+
+    fn handle(&mut self, Add(batch): Add, context: &mut Context<Self>) -> Self::Result {
+        let added: Vec<_> = batch.iter().map(|new| new.device.clone()).collect();
+        self.devices = match self.devices.with(&added) {
+            Ok(devices) if !self.closing => devices,
+            refused => {
+                NewDevice::discard(batch);
+                return Err(refused.err().unwrap_or_else(shut_down));
+            }
+        };
+        for new in batch {
+            let (device, blueprint) = (new.device.clone(), new.blueprint.clone());
+            let actor = Some(self.start_actor(new, context.address()));
+            self.slots.insert(
+                device.name().clone(),
+                Slot { device, blueprint, actor, recent_restarts: VecDeque::new(), removal: None },
+            );
+        }
+        self.publish(DeviceChange::Joined, &added);
+        Ok(added)
+    }
+}

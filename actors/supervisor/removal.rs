@@ -1,0 +1,173 @@
+//! Removing devices: drain them, then let all of them go or none.
+
+use std::sync::Arc;
+
+use actix::{AsyncContext, Context, Handler, Message, ResponseFuture};
+use futures::future::join_all;
+use tokio::sync::oneshot;
+use tokio::task::spawn_local;
+
+use super::super::events::DeviceChange;
+use super::super::gate::{Gate, shut_down};
+use super::super::messages::one_way;
+use super::{Retirement, Slot, Supervisor};
+use crate::device::{Device, DeviceManager, DeviceSelector};
+use crate::error::{Error, Result, ensure, error};
+
+/// Remove all of these devices, or none. It goes on even if the asker stops waiting.
+pub struct Remove {
+    pub selectors: Vec<DeviceSelector>,
+    pub reply: oneshot::Sender<Result<()>>,
+}
+
+/// From the supervisor to itself, when a removal's drain has finished or run out of time.
+struct Drained {
+    removal: u64,
+    in_time: bool,
+    reply: oneshot::Sender<Result<()>>,
+}
+
+one_way!(Remove, Drained);
+
+fn ensure_nothing_is_lost(device: &Device) -> Result<()> {
+    ensure!(
+        !device.holds_written_state(),
+        FailedPrecondition,
+        "{} holds variables that a model has written; drop that model and its functions first",
+        device.name()
+    );
+    Ok(())
+}
+
+async fn drained(gates: Vec<Arc<Gate>>) {
+    join_all(gates.iter().map(|gate| gate.drained())).await;
+}
+
+impl Slot {
+    fn set_draining(&self, draining: bool) -> Option<Arc<Gate>> {
+        let site = &self.actor.as_ref()?.handle.site;
+        site.set_draining(draining);
+        Some(site.gate.clone())
+    }
+}
+
+impl Supervisor {
+    fn check_removal(&self, selectors: &[DeviceSelector]) -> Result<Vec<Device>> {
+        if self.closing {
+            return Err(shut_down());
+        }
+        let devices = self.devices.removable(selectors)?;
+        for device in &devices {
+            ensure!(
+                self.slots[device.name()].removal.is_none(),
+                FailedPrecondition,
+                "{} is being removed already",
+                device.name()
+            );
+            ensure_nothing_is_lost(device)?;
+        }
+        Ok(devices)
+    }
+
+    fn let_go(&mut self, devices: &[Device], reason: impl Fn(&Device) -> Error) -> Vec<Retirement> {
+        self.devices = self.devices.without(devices);
+        let mut retire = |device: &Device| {
+            let actor = self.slots.remove(device.name()).and_then(|slot| slot.actor);
+            self.retire(actor, &reason(device))
+        };
+        let retirements = devices.iter().map(&mut retire).collect();
+        self.publish(DeviceChange::Removed, devices);
+        retirements
+    }
+}
+
+impl Handler<Remove> for Supervisor {
+    type Result = ();
+
+    fn handle(&mut self, Remove { selectors, reply }: Remove, context: &mut Context<Self>) {
+        let devices = match self.check_removal(&selectors) {
+            Ok(devices) if !devices.is_empty() => devices,
+            nothing_to_do => return drop(reply.send(nothing_to_do.map(drop))),
+        };
+        let (removal, mut gates) = (self.devices.epoch(), Vec::new());
+        for slot in self.slots.values_mut().filter(|slot| devices.contains(&slot.device)) {
+            slot.removal = Some(removal);
+            gates.extend(slot.set_draining(true));
+        }
+        self.publish(DeviceChange::Draining, &devices);
+        let (limit, supervisor) = (self.settings.policy.drain_timeout, context.address());
+        spawn_local(async move {
+            let in_time = tokio::time::timeout(limit, drained(gates)).await.is_ok();
+            supervisor.do_send(Drained { removal, in_time, reply });
+        });
+    }
+}
+
+impl Handler<Drained> for Supervisor {
+    type Result = ();
+
+    fn handle(&mut self, Drained { removal, in_time, reply }: Drained, _: &mut Context<Self>) {
+        // By slot rather than by incarnation: a device may have crashed and come back meanwhile.
+        let slots = self.slots.values().filter(|slot| slot.removal == Some(removal));
+        let devices: Vec<_> = slots.map(|slot| slot.device.clone()).collect();
+        let verdict = devices.iter().try_for_each(|device| {
+            let (name, runs, limit) =
+                (device.name(), device.status().in_flight, self.settings.policy.drain_timeout);
+            ensure!(
+                in_time || runs == 0,
+                DeadlineExceeded,
+                "{name} still has {runs} runs after {limit:?}, so it serves on"
+            );
+            ensure_nothing_is_lost(device)
+        });
+        if verdict.is_ok() {
+            let retirements = self.let_go(&devices, |device| {
+                error!(Unavailable, "{} has been removed", device.name())
+            });
+            spawn_local(async move {
+                join_all(retirements).await;
+                reply.send(verdict)
+            });
+            return;
+        }
+        for slot in self.slots.values_mut().filter(|slot| slot.removal == Some(removal)) {
+            slot.removal = None;
+            slot.set_draining(self.closing);
+        }
+        self.publish(DeviceChange::Resumed, &devices);
+        drop(reply.send(verdict));
+    }
+}
+
+/// The first step of shutting down: refuse new runs everywhere, and reply when the last has ended.
+pub struct Drain;
+
+impl Message for Drain {
+    type Result = ();
+}
+
+impl Handler<Drain> for Supervisor {
+    type Result = ResponseFuture<()>;
+
+    fn handle(&mut self, _: Drain, _: &mut Context<Self>) -> Self::Result {
+        self.closing = true;
+        Box::pin(drained(self.slots.values().filter_map(|slot| slot.set_draining(true)).collect()))
+    }
+}
+
+/// The second step: end every device, and reply when all that they held is freed.
+pub struct Close;
+
+impl Message for Close {
+    type Result = ();
+}
+
+impl Handler<Close> for Supervisor {
+    type Result = ResponseFuture<()>;
+
+    fn handle(&mut self, _: Close, _: &mut Context<Self>) -> Self::Result {
+        self.let_go(&self.devices.list(), |_| shut_down());
+        let retiring = std::mem::take(&mut self.retiring);
+        Box::pin(async move { drop(join_all(retiring).await) })
+    }
+}

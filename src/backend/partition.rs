@@ -1,0 +1,129 @@
+//! The graph that a backend is given, as outsiders may see it.
+
+use std::fmt;
+
+use uuid::Uuid;
+
+use crate::error::Result;
+use crate::graph::{self, Graph, Port};
+use crate::tensor::{DType, Tensor};
+
+/// TensorFlow ops for one device, with calls inlined, constants folded and weights as `Const` nodes.
+///
+/// Each node comes after all that it depends on, so running them in order is always right.
+#[derive(Clone)]
+pub struct Partition {
+    pub(crate) graph: Graph,
+    /// Partitions of one model share its variables.
+    pub(crate) model: Uuid,
+}
+
+impl Partition {
+    /// The nodes. A [`Port`] refers to one by its position here.
+    pub fn nodes(&self) -> impl ExactSizeIterator<Item = Node<'_>> {
+        self.graph.nodes.iter().map(|node| Node { node, model: self.model })
+    }
+
+    /// For each argument of a run, the position of the node that stands for it. Its op is `_Arg`.
+    pub fn parameters(&self) -> &[usize] {
+        &self.graph.parameters
+    }
+
+    /// The values that a run returns.
+    pub fn results(&self) -> &[Port] {
+        &self.graph.results
+    }
+}
+
+impl fmt::Debug for Partition {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list().entries(self.nodes()).finish()
+    }
+}
+
+/// One op of a [`Partition`].
+///
+/// TensorFlow leaves out attributes that have their default value, so the getters give `None` for
+/// those, and an error for one of another type.
+#[derive(Clone, Copy)]
+pub struct Node<'a> {
+    node: &'a graph::Node,
+    model: Uuid,
+}
+
+impl<'a> Node<'a> {
+    /// Its name in the model.
+    pub fn name(&self) -> &'a str {
+        &self.node.name
+    }
+
+    /// TensorFlow's name for the op, such as `MatMul`.
+    pub fn op(&self) -> &'a str {
+        &self.node.op
+    }
+
+    /// Where its inputs come from.
+    pub fn inputs(&self) -> &'a [Port] {
+        &self.node.inputs
+    }
+
+    /// The number of its outputs.
+    pub fn outputs(&self) -> usize {
+        self.node.outputs
+    }
+
+    /// The value of a `Const`.
+    pub fn constant(&self) -> Option<&'a Tensor> {
+        self.node.value()
+    }
+
+    /// The condition and body of a `While`, or the branches of an `If` or a `Case`.
+    pub fn bodies(&self) -> Vec<Partition> {
+        self.node
+            .bodies
+            .iter()
+            .map(|body| Partition { graph: body.clone(), model: self.model })
+            .collect()
+    }
+
+    /// The names of its attributes, so that a backend can refuse those that it does not know.
+    pub fn attribute_names(&self) -> impl Iterator<Item = &'a str> {
+        self.node.attrs.iter().map(|(name, _)| name)
+    }
+
+    /// An integer attribute.
+    pub fn int(&self, name: &str) -> Result<Option<i64>> {
+        self.node.attrs.optional(name)
+    }
+
+    /// An attribute that is a list of integers.
+    pub fn ints(&self, name: &str) -> Result<Option<Vec<i64>>> {
+        self.node.attrs.optional(name)
+    }
+
+    /// A float attribute.
+    pub fn float(&self, name: &str) -> Result<Option<f32>> {
+        self.node.attrs.optional(name)
+    }
+
+    /// A boolean attribute.
+    pub fn bool(&self, name: &str) -> Result<Option<bool>> {
+        self.node.attrs.optional(name)
+    }
+
+    /// A string attribute.
+    pub fn string(&self, name: &str) -> Result<Option<&'a str>> {
+        self.node.attrs.optional(name)
+    }
+
+    /// A type attribute.
+    pub fn dtype(&self, name: &str) -> Result<Option<DType>> {
+        self.node.attrs.optional(name)
+    }
+}
+
+impl fmt::Debug for Node<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.node.describe())
+    }
+}

@@ -1,0 +1,87 @@
+//! The host's processor as a physical device.
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader};
+use std::sync::{Arc, OnceLock};
+
+use super::Machine;
+use crate::backend::{Backend, DeviceContext, DeviceFactory};
+use crate::device::{CPU, MemoryInfo, PhysicalDevice};
+use crate::error::{Result, error};
+
+pub struct CpuFactory {
+    machine: Arc<Machine>,
+    hardware: OnceLock<PhysicalDevice>,
+}
+
+impl CpuFactory {
+    pub fn new(machine: Arc<Machine>) -> Self {
+        Self { machine, hardware: OnceLock::new() }
+    }
+
+    /// The model and the NUMA node come from Linux. Elsewhere the architecture stands in.
+    fn inspect(&self) -> PhysicalDevice {
+        let architecture = std::env::consts::ARCH;
+        let device = PhysicalDevice::new(
+            field("/proc/cpuinfo", "model name").unwrap_or_else(|| architecture.to_owned()),
+        )
+        .with_detail("architecture", architecture)
+        .with_detail("instruction_set", self.machine.simd.name())
+        .with_detail("cores", std::thread::available_parallelism().map_or(1, usize::from))
+        .with_detail("compute_threads", self.machine.pool.threads());
+        numa_node().into_iter().fold(device, PhysicalDevice::with_numa_node)
+    }
+}
+
+impl DeviceFactory for CpuFactory {
+    fn device_type(&self) -> &str {
+        CPU
+    }
+
+    fn platform(&self) -> &str {
+        "host"
+    }
+
+    fn priority(&self) -> i32 {
+        60
+    }
+
+    fn physical_devices(&self) -> Result<Vec<PhysicalDevice>> {
+        Ok(vec![self.hardware.get_or_init(|| self.inspect()).clone()])
+    }
+
+    fn memory(&self, _: usize) -> Result<MemoryInfo> {
+        let bytes = |name| {
+            Some(field("/proc/meminfo", name)?.strip_suffix(" kB")?.parse::<u64>().ok()? << 10)
+        };
+        let known = bytes("MemAvailable")
+            .zip(bytes("MemTotal"))
+            .map(|(free, total)| MemoryInfo::new(free, total));
+        known.ok_or_else(|| {
+            error!(Unknown, "this system does not report it; give each CPU device a limit in bytes")
+        })
+    }
+
+    fn create_backend(&self, context: &DeviceContext) -> Result<Arc<dyn Backend>> {
+        Ok(context.host_backend())
+    }
+}
+
+/// The first `name: value` line. It reads no further, since `/proc/cpuinfo` is slow on many cores.
+fn field(path: &str, name: &str) -> Option<String> {
+    BufReader::new(File::open(path).ok()?).lines().map_while(Result::ok).find_map(|line| {
+        let (key, value) = line.split_once(':')?;
+        (key.trim() == name).then(|| value.trim().to_owned())
+    })
+}
+
+/// The node of the first core that this process may use.
+fn numa_node() -> Option<u32> {
+    let cores = field("/proc/self/status", "Cpus_allowed_list")?;
+    let entries =
+        fs::read_dir(format!("/sys/devices/system/cpu/cpu{}", cores.split([',', '-']).next()?))
+            .ok()?;
+    entries
+        .flatten()
+        .find_map(|entry| entry.file_name().to_str()?.strip_prefix("node")?.parse().ok())
+}

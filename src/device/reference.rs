@@ -1,0 +1,183 @@
+//! A reference to a device, which stays safe to hold after the device has gone.
+
+use std::fmt;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+
+use super::{DeviceInfo, DeviceName, Memory, Resources};
+use crate::error::{Error, Result};
+
+/// One incarnation of a device. Clones refer to the same one.
+///
+/// Holding it keeps none of the device's memory alive. Once the device is removed or has crashed,
+/// [`check`](Self::check) says so.
+#[derive(Clone)]
+pub struct Device(Arc<Shared>);
+
+struct Shared {
+    info: DeviceInfo,
+    memory: Memory,
+    resources: Resources,
+    restarts: u32,
+    in_flight: Arc<AtomicUsize>,
+    /// With the reason, once the incarnation has ended.
+    state: Mutex<(DeviceState, Option<Error>)>,
+    /// For each model on the device, whether a call may have written its variables.
+    written: Mutex<Vec<Weak<AtomicBool>>>,
+}
+
+/// Where a device is in its life.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum DeviceState {
+    /// It takes runs.
+    Serving,
+    /// It is being removed: it finishes its runs and takes no more.
+    Draining,
+    /// This incarnation has ended in a crash. The supervisor lists it until a new one replaces it
+    /// or it is given up.
+    Crashed,
+    /// It has been removed, or its runtime has shut down.
+    Removed,
+}
+
+/// A device at one moment.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DeviceStatus {
+    /// Where it is in its life.
+    pub state: DeviceState,
+    /// Runs that are queued or running.
+    pub in_flight: usize,
+    /// Bytes in use.
+    pub memory_used: u64,
+    /// The most bytes that have been in use at once.
+    pub memory_peak: u64,
+    /// How many incarnations the supervisor had to replace before this one.
+    pub restarts: u32,
+}
+
+impl Device {
+    /// A device that belongs to no runtime, for a [`DeviceSet`](super::DeviceSet) or a
+    /// [`StaticDeviceManager`](super::StaticDeviceManager). It has resources but runs nothing.
+    pub fn new(info: DeviceInfo) -> Self {
+        Self::after_restarts(info, 0)
+    }
+
+    fn after_restarts(info: DeviceInfo, restarts: u32) -> Self {
+        Self(Arc::new(Shared {
+            memory: Memory::new(info.full_name().to_owned(), info.memory_limit()),
+            resources: Resources::new(info.name().job().unwrap_or_default()),
+            info,
+            restarts,
+            in_flight: Arc::default(),
+            state: Mutex::new((DeviceState::Serving, None)),
+            written: Mutex::default(),
+        }))
+    }
+
+    /// The next incarnation.
+    pub(crate) fn successor(&self) -> Self {
+        Self::after_restarts(self.info().reincarnated(), self.0.restarts + 1)
+    }
+
+    /// Its attributes.
+    pub fn info(&self) -> &DeviceInfo {
+        &self.0.info
+    }
+
+    /// Its name.
+    pub fn name(&self) -> &DeviceName {
+        self.info().name()
+    }
+
+    /// Its memory budget.
+    pub fn memory(&self) -> &Memory {
+        &self.0.memory
+    }
+
+    /// Its containers. They are emptied when the device goes, and then refuse every use.
+    pub fn resources(&self) -> &Resources {
+        &self.0.resources
+    }
+
+    /// Its state, queue, memory and restarts.
+    pub fn status(&self) -> DeviceStatus {
+        DeviceStatus {
+            state: self.state(),
+            in_flight: self.0.in_flight.load(Ordering::Relaxed),
+            memory_used: self.memory().used(),
+            memory_peak: self.memory().peak(),
+            restarts: self.0.restarts,
+        }
+    }
+
+    /// Fails with [`Code::Unavailable`](crate::Code::Unavailable) and the reason, if this
+    /// incarnation has ended.
+    pub fn check(&self) -> Result<()> {
+        self.0.state.lock().1.clone().map_or(Ok(()), Err)
+    }
+
+    pub(crate) fn state(&self) -> DeviceState {
+        self.0.state.lock().0
+    }
+
+    /// Has no effect on a device that has ended.
+    pub(crate) fn set_draining(&self, draining: bool) {
+        if let (state, None) = &mut *self.0.state.lock() {
+            *state = if draining { DeviceState::Draining } else { DeviceState::Serving };
+        }
+    }
+
+    /// Ends the incarnation, unless it has ended already. Returns whether this call did.
+    pub(crate) fn end(&self, state: DeviceState, reason: &Error) -> bool {
+        let mut current = self.0.state.lock();
+        let first = current.1.is_none();
+        if first {
+            *current = (state, Some(reason.clone()));
+        }
+        first
+    }
+
+    /// For whoever admits runs to keep up to date.
+    pub(crate) fn in_flight_counter(&self) -> Arc<AtomicUsize> {
+        self.0.in_flight.clone()
+    }
+
+    /// A flag for a model to set before its variables here are written.
+    pub(crate) fn track_writes(&self) -> Arc<AtomicBool> {
+        let (flag, mut flags) = (Arc::default(), self.0.written.lock());
+        flags.retain(|flag| flag.strong_count() > 0);
+        flags.push(Arc::downgrade(&flag));
+        flag
+    }
+
+    /// Whether removing the device would lose something that a loaded model has written.
+    pub(crate) fn holds_written_state(&self) -> bool {
+        self.check().is_ok()
+            && self
+                .0
+                .written
+                .lock()
+                .iter()
+                .filter_map(Weak::upgrade)
+                .any(|flag| flag.load(Ordering::SeqCst))
+    }
+}
+
+/// The same incarnation.
+impl PartialEq for Device {
+    fn eq(&self, other: &Self) -> bool {
+        self.info().incarnation() == other.info().incarnation()
+    }
+}
+
+impl Eq for Device {}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Device({}, {:016x}, {:?})", self.name(), self.info().incarnation(), self.state())
+    }
+}

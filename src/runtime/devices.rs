@@ -1,0 +1,207 @@
+//! The dynamic device manager, as users see it.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+
+use crate::actors::{DeviceEvents, Fleet};
+use crate::backend::{DeviceFactory, Factories};
+use crate::device::{
+    Device, DeviceManager, DeviceName, DeviceOptions, DeviceSelector, DeviceSet, PhysicalDevice,
+    StaticDeviceManager,
+};
+use crate::error::Result;
+
+/// A runtime's devices. Changes go through the supervisor actor, one at a time, and each is whole
+/// or not at all. To read them, import [`DeviceManager`]. Clones refer to the same runtime.
+///
+/// ```
+/// use tensorcast::Runtime;
+/// use tensorcast::device::DeviceManager;
+///
+/// # futures::executor::block_on(async {
+/// let runtime = Runtime::builder().start().await?;
+/// let device = runtime.devices().add("CPU:1").await?;
+/// assert_eq!(runtime.devices().count(), 2);
+///
+/// runtime.devices().remove("CPU:1").await?;
+/// assert!(device.check().is_err());
+/// # Ok::<(), tensorcast::Error>(())
+/// # }).unwrap();
+/// ```
+#[derive(Clone)]
+pub struct Devices {
+    pub(super) fleet: Fleet,
+    factories: Arc<Factories>,
+}
+
+impl DeviceManager for Devices {
+    fn snapshot(&self) -> StaticDeviceManager {
+        self.fleet.snapshot()
+    }
+}
+
+impl Devices {
+    pub(super) fn new(fleet: Fleet, factories: Factories) -> Self {
+        Self { fleet, factories: Arc::new(factories) }
+    }
+
+    /// Adds a device, made by the factory of its type.
+    pub async fn add(&self, device: impl Into<DeviceSpec>) -> Result<Device> {
+        Ok(self.add_all([device]).await?.remove(0))
+    }
+
+    /// Adds all of these devices, or none.
+    pub async fn add_all<S: Into<DeviceSpec>>(
+        &self,
+        devices: impl IntoIterator<Item = S>,
+    ) -> Result<Vec<Device>> {
+        let (specs, factories): (Vec<DeviceSpec>, _) =
+            (devices.into_iter().map(Into::into).collect(), self.factories.clone());
+        let describe = move |spec: DeviceSpec| {
+            factories.describe(
+                spec.name?.or(&DeviceName::localhost()),
+                spec.physical_index,
+                spec.memory_limit,
+            )
+        };
+        self.fleet.add(move || specs.into_iter().map(describe).collect()).await
+    }
+
+    /// Carves logical devices from the hardware of one type, and adds all of them or none.
+    ///
+    /// They are numbered from 0. As in TensorFlow, a name that this has once put on a physical
+    /// device cannot be put on another by it later.
+    pub async fn create(&self, device_type: &str, options: DeviceOptions) -> Result<Vec<Device>> {
+        self.create_types(BTreeMap::from([(device_type.to_owned(), options)])).await
+    }
+
+    pub(super) async fn create_types(
+        &self,
+        options: BTreeMap<String, DeviceOptions>,
+    ) -> Result<Vec<Device>> {
+        let factories = self.factories.clone();
+        let carve = move || {
+            options
+                .iter()
+                .map(|(device_type, options)| factories.carve(device_type, options))
+                .collect::<Result<Vec<_>>>()
+        };
+        let batch = self.fleet.blocking(carve).await?.concat();
+        let hardware: Vec<_> = batch
+            .iter()
+            .map(|(device, blueprint)| (device.name().clone(), blueprint.physical_index))
+            .collect();
+        self.fleet.add(|| Ok(batch)).await.inspect(|_| self.factories.remember(hardware))
+    }
+
+    /// Removes a device, by any of its aliases or by reference. See [`remove_all`](Self::remove_all).
+    pub async fn remove(&self, device: impl Into<DeviceSelector>) -> Result<()> {
+        self.remove_all([device]).await
+    }
+
+    /// Removes all of these devices, or none. They take no new runs and finish those that they
+    /// have. When this returns, their memory has been freed.
+    ///
+    /// It fails, and they serve on, if one of them is the host CPU, holds variables that a loaded
+    /// model has written, or outlasts the [drain timeout](crate::Supervision::drain_timeout). Once
+    /// polled, it goes on even if the future is dropped.
+    pub async fn remove_all<S: Into<DeviceSelector>>(
+        &self,
+        devices: impl IntoIterator<Item = S>,
+    ) -> Result<()> {
+        let selectors = devices.into_iter().map(Into::into).collect();
+        self.fleet.remove(selectors).await
+    }
+
+    /// The changes from now on. Take a [snapshot](DeviceManager::snapshot) afterwards, and its epoch
+    /// tells which events it already shows.
+    pub fn events(&self) -> DeviceEvents {
+        self.fleet.events()
+    }
+
+    /// Adds a type of device, without creating any. Returns `false` if the type keeps a factory of
+    /// higher priority. Devices that exist keep the factory that made them.
+    pub fn register(&self, factory: impl DeviceFactory) -> Result<bool> {
+        self.factories.register(Arc::new(factory))
+    }
+
+    /// The hardware of every type, the CPU first.
+    pub async fn physical(&self) -> Result<Vec<PhysicalDevice>> {
+        let factories = self.factories.clone();
+        let list = move || {
+            factories
+                .types()
+                .iter()
+                .map(|(device_type, _)| factories.physical(device_type))
+                .collect::<Result<Vec<_>>>()
+        };
+        Ok(self.fleet.blocking(list).await?.concat())
+    }
+
+    /// One physical device. As in TensorFlow, an index out of range is an internal error.
+    pub async fn physical_device(&self, device_type: &str, index: usize) -> Result<PhysicalDevice> {
+        let (factories, device_type) = (self.factories.clone(), device_type.to_owned());
+        self.fleet.blocking(move || factories.physical_device(&device_type, index)).await
+    }
+
+    /// The devices as they are now, with their factories' priorities and the host CPU as client.
+    pub fn device_set(&self) -> DeviceSet {
+        self.set_of(&self.snapshot())
+    }
+
+    pub(super) fn set_of(&self, snapshot: &StaticDeviceManager) -> DeviceSet {
+        let mut set = DeviceSet::from_iter(snapshot.list());
+        self.factories
+            .types()
+            .into_iter()
+            .for_each(|(device_type, priority)| set.set_priority(device_type, priority));
+        // Cannot fail: the set is new, and the host CPU is in it.
+        let _ = snapshot.host_cpu().map(|host| set.set_client_device(host));
+        set
+    }
+}
+
+impl fmt::Debug for Devices {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list().entries(self.list()).finish()
+    }
+}
+
+/// A device to [add](Devices::add). A name such as `"CPU:1"` converts into one.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct DeviceSpec {
+    name: Result<DeviceName>,
+    physical_index: usize,
+    memory_limit: Option<u64>,
+}
+
+impl DeviceSpec {
+    /// The name must set the type and id. The task defaults to [`DeviceName::localhost`].
+    pub fn new(name: &str) -> Self {
+        Self { name: name.parse(), physical_index: 0, memory_limit: None }
+    }
+
+    /// Which of its type's physical devices it is on, by default the first.
+    pub fn physical_index(self, index: usize) -> Self {
+        Self { physical_index: index, ..self }
+    }
+
+    /// Its memory limit in bytes, instead of the default that [`DeviceOptions`] describes.
+    pub fn memory_limit(self, bytes: u64) -> Self {
+        Self { memory_limit: Some(bytes), ..self }
+    }
+}
+
+impl<S: AsRef<str> + ?Sized> From<&S> for DeviceSpec {
+    fn from(name: &S) -> Self {
+        Self::new(name.as_ref())
+    }
+}
+
+impl From<DeviceName> for DeviceSpec {
+    fn from(name: DeviceName) -> Self {
+        Self { name: Ok(name), physical_index: 0, memory_limit: None }
+    }
+}

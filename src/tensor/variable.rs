@@ -1,0 +1,19 @@
+//! The cell behind a variable that some function writes.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::Tensor;
+
+pub struct Variable {
+    pub name: String,
+    /// `None` until it is first assigned. A write replaces the tensor, so a read is a snapshot.
+    pub value: Mutex<Option<Tensor>>,
+}
+
+impl Variable {
+    pub fn unassigned(name: &str) -> Arc<Self> {
+        Arc::new(Self { name: name.to_owned(), value: Mutex::new(None) })
+    }
+}

@@ -1,0 +1,120 @@
+//! Churn leaves threads, descriptors and live bytes where they started.
+
+use std::alloc::System;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
+use tensorcast::{Code, Function, Runtime, Tensor};
+
+use super::fake::Fake;
+use crate::support::*;
+
+#[global_allocator]
+static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
+
+/// Hash tables and queues keep some spare room. That is less than one byte for each cycle.
+const SPARE_BYTES: usize = 16 << 10;
+
+fn footprint() -> ([usize; 2], usize) {
+    let stats = ALLOCATOR.stats();
+    (threads_and_descriptors(), stats.bytes_allocated.saturating_sub(stats.bytes_deallocated))
+}
+
+/// Loader threads leave on their own soon after their work, and no event tells of that.
+fn wait_until(what: &str, done: impl Fn() -> bool) {
+    let start = Instant::now();
+    while !done() {
+        assert!(
+            start.elapsed() < Duration::from_secs(60),
+            "{what}, but the footprint is {:?}",
+            footprint()
+        );
+        std::thread::yield_now();
+    }
+}
+
+/// Runs `churn` a little to warm up, and then in earnest.
+async fn assert_no_leak(cycles: usize, churn: impl AsyncFn(usize)) {
+    churn(20).await;
+    let names = || {
+        std::fs::read_dir("/proc/self/task")
+            .unwrap()
+            .flat_map(|task| std::fs::read(task?.path().join("comm")))
+    };
+    wait_until("the loaders should have left", || names().all(|name| name != b"tc-loader\n"));
+    let before = footprint();
+    churn(cycles).await;
+    wait_until(&format!("it was {before:?}"), || {
+        let (handles, bytes) = footprint();
+        handles == before.0 && bytes <= before.1 + SPARE_BYTES
+    });
+}
+
+/// Calls until told to stop, and returns how many calls found a device.
+async fn keep_calling(function: Function, stop: Arc<AtomicBool>, may_be_homeless: bool) -> usize {
+    let (x, mut served) = (Tensor::from_vec([1, 2], vec![3.0f32, 1.0]).unwrap(), 0);
+    while !stop.load(Ordering::Relaxed) {
+        match function.call([("x", x.clone())]).await {
+            Ok(outputs) => {
+                assert_eq!(outputs["y"].as_slice::<f32>().unwrap(), [15.0, 10.0]);
+                served += 1;
+            }
+            Err(error) => assert!(may_be_homeless && error.code() == Code::Unavailable, "{error}"),
+        }
+        tokio::task::yield_now().await;
+    }
+    served
+}
+
+async fn add_and_remove(runtime: &Runtime, name: &str, cycles: usize) {
+    let (devices, stop) = (runtime.devices(), Arc::new(AtomicBool::new(false)));
+    devices.add(name).await.unwrap();
+    let mut callers = Vec::new();
+    for (device, may_be_homeless) in [("CPU:0", false), (name, true)] {
+        let function = runtime
+            .load(fixture("models/frozen.pb"))
+            .device(device)
+            .await
+            .unwrap()
+            .default_signature()
+            .unwrap();
+        callers.push(tokio::spawn(keep_calling(function, stop.clone(), may_be_homeless)));
+    }
+    for _ in 0..cycles {
+        devices.remove(name).await.unwrap();
+        devices.add(name).await.unwrap();
+    }
+    stop.store(true, Ordering::Relaxed);
+    assert!(futures::future::try_join_all(callers).await.unwrap()[0] > 0);
+    devices.remove(name).await.unwrap();
+}
+
+#[tokio::test]
+#[ignore = "measures the whole process, so the next test runs it alone"]
+async fn churn() {
+    let runtime = runtime().await;
+    runtime.devices().register(Fake::new("NPU")).unwrap();
+    assert_no_leak(20_000, async |cycles| add_and_remove(&runtime, "CPU:1", cycles).await).await;
+    // These have a thread each.
+    assert_no_leak(500, async |cycles| add_and_remove(&runtime, "NPU:0", cycles).await).await;
+    let load_and_drop = async |cycles| {
+        for _ in 0..cycles {
+            let model = runtime.load(fixture("models/toolbox")).await.unwrap();
+            model.signature("add").unwrap().call([("amount", Tensor::scalar(1i64))]).await.unwrap();
+            model
+                .signature("total")
+                .unwrap()
+                .call([("size", vec![100_000i64].into())])
+                .await
+                .unwrap();
+        }
+    };
+    assert_no_leak(100, load_and_drop).await;
+}
+
+#[test]
+fn devices_and_models_leave_nothing_behind() {
+    run_alone("devices::leaks::churn", ("RUST_TEST_THREADS", "1"));
+}

@@ -1,0 +1,13 @@
+//! Device names, managers, factories, memory and supervision.
+
+mod backends;
+mod cases;
+mod fake;
+#[cfg(target_os = "linux")]
+mod leaks;
+mod local;
+mod memory;
+mod properties;
+mod removal;
+mod resources;
+mod supervision;
