@@ -82,7 +82,7 @@ impl Incarnation {
             match (timeout(patience, self.actor_dropped).await, self.own_thread) {
                 (Ok(_), Some(thread)) => drop(spawn_blocking(|| drop(thread)).await),
                 (Err(_), Some(thread)) => {
-                    tracing::warn!(device = %site.device.name(), "the device's thread is stuck, and is left behind");
+                    tracing::warn!(device = %site.device.name(), "a stuck thread is left behind");
                     thread.abandon();
                 }
                 (_, None) => {}
@@ -96,7 +96,8 @@ async fn watch_health(DeviceHandle { site, address }: DeviceHandle, policy: Supe
         sleep(policy.health_interval).await;
         let (answer, mut answered) = oneshot::channel();
         address.do_send(CheckHealth(answer));
-        // A mailbox has no priorities, so the question may be behind many runs. Those show life too.
+        // A mailbox has no priorities, so the question may be behind many runs. Those show life
+        // too.
         let mut finished = site.gate.finished();
         while timeout(policy.health_timeout, &mut answered).await.is_err() {
             let before = std::mem::replace(&mut finished, site.gate.finished());

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-/// The supervisor's patience. Give it to [`RuntimeBuilder::supervision`](crate::RuntimeBuilder::supervision).
+/// The supervisor's patience. Give it to
+/// [`RuntimeBuilder::supervision`](crate::RuntimeBuilder::supervision).
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Supervision {

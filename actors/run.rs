@@ -96,7 +96,8 @@ pub struct Run {
 impl Run {
     /// Takes the first turn on the actor's thread, and leaves any others to the compute threads.
     pub fn start(mut self, program: Arc<dyn Program>) {
-        let span = tracing::info_span!(parent: &self.request.span, "partition", device = self.site.device.info().full_name());
+        let device = self.site.device.info().full_name();
+        let span = tracing::info_span!(parent: &self.request.span, "partition", device);
         let arguments = std::mem::take(&mut self.request.arguments);
         let first_turn = || {
             self.request.check()?;
@@ -149,7 +150,8 @@ impl LongRun {
         match outcome.transpose().or_else(|| request.check().err().map(Err)) {
             None => self.queue(),
             Some(result) => {
-                // Freed before the callback, so that a caller who has its answer sees the memory back.
+                // Freed before the callback, so that a caller who has its answer sees the memory
+                // back.
                 let freed = site.guard(|| {
                     drop(self.execution);
                     Ok(())

@@ -94,13 +94,23 @@ impl Script {
             }
             "lookup" => match manager.lookup(text("name")) {
                 Ok(found) => {
-                    json!({ "code": "OK", "device": found.name().to_string(), "incarnation": self.number_of(found.info().incarnation()) })
+                    json!({
+                        "code": "OK",
+                        "device": found.name().to_string(),
+                        "incarnation": self.number_of(found.info().incarnation()),
+                    })
                 }
                 missing => status(missing),
             },
             "list" => manager.list().iter().map(|device| device.name().to_string()).collect(),
             "list_attributes" => {
-                let describe = |info: &DeviceInfo| json!({ "name": info.full_name(), "type": info.device_type(), "incarnation": self.number_of(info.incarnation()) });
+                let describe = |info: &DeviceInfo| {
+                    json!({
+                        "name": info.full_name(),
+                        "type": info.device_type(),
+                        "incarnation": self.number_of(info.incarnation()),
+                    })
+                };
                 manager.list_attributes().iter().map(describe).collect()
             }
             "contains" => {

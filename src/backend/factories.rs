@@ -51,7 +51,8 @@ impl Factories {
         {
             Ordering::Equal => bail!(
                 AlreadyExists,
-                "type {device_type} has a factory of priority {priority} already; give one of them another"
+                "type {device_type} has a factory of priority \
+                 {priority} already; give one of them another"
             ),
             Ordering::Less => Ok(false),
             Ordering::Greater => {

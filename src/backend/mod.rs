@@ -29,7 +29,8 @@ pub trait Backend: Send + Sync {
     /// Prepares a graph to be run many times, or refuses it. This may block.
     fn compile(&self, partition: Partition) -> Result<Arc<dyn Program>>;
 
-    /// Is asked at intervals, on the device's own thread. An error, or no answer in time, is a crash.
+    /// Is asked at intervals, on the device's own thread. An error, or no answer in time, is a
+    /// crash.
     fn check_health(&self) -> Result<()> {
         Ok(())
     }
@@ -61,7 +62,8 @@ impl<'a> Turn<'a> {
     }
 
     /// The first turn is brief: it is on the device actor's thread, and should take 100 µs at most.
-    /// A run that needs longer, or that would block, pauses. Its later turns are on compute threads.
+    /// A run that needs longer, or that would block, pauses. Its later turns are on compute
+    /// threads.
     pub fn is_brief(&self) -> bool {
         self.0.is_none()
     }

@@ -8,7 +8,8 @@ use crate::error::Result;
 use crate::graph::{self, Graph, Port};
 use crate::tensor::{DType, Tensor};
 
-/// TensorFlow ops for one device, with calls inlined, constants folded and weights as `Const` nodes.
+/// TensorFlow ops for one device, with calls inlined, constants folded and weights as `Const`
+/// nodes.
 ///
 /// Each node comes after all that it depends on, so running them in order is always right.
 #[derive(Clone)]

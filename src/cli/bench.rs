@@ -1,5 +1,6 @@
 //! `tensorcast bench`: calls from tokio tasks through the public API, as a service would make them.
 
+use std::num::NonZero;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -20,8 +21,8 @@ pub struct Bench {
     #[arg(long, value_name = "S", default_value = "3", value_parser = positive)]
     seconds: f64,
     /// Closed loop: this many tasks each make one call after another
-    #[arg(long, value_name = "N", default_value = "1", value_parser = clap::value_parser!(u16).range(1..))]
-    concurrency: u16,
+    #[arg(long, value_name = "N", default_value = "1")]
+    concurrency: NonZero<u16>,
     /// Open loop: start this many calls a second, and time each from when it was due
     #[arg(long, value_name = "R", conflicts_with = "concurrency", value_parser = positive)]
     rate: Option<f64>,
@@ -99,8 +100,15 @@ impl Bench {
             .map(|quantile| latencies.value_at_quantile(quantile) as f64 / 1e3);
         if self.json {
             let report = json!({
-                "calls": latencies.len(), "errors": errors, "seconds": seconds, "calls_per_second": calls_per_second,
-                "p50_us": p50, "p90_us": p90, "p99_us": p99, "max_us": max, "first_result_ms": first_result_ms,
+                "calls": latencies.len(),
+                "errors": errors,
+                "seconds": seconds,
+                "calls_per_second": calls_per_second,
+                "p50_us": p50,
+                "p90_us": p90,
+                "p99_us": p99,
+                "max_us": max,
+                "first_result_ms": first_result_ms,
             });
             return Ok(format!("{report:#}\n"));
         }
@@ -121,7 +129,7 @@ impl Bench {
         }
         let until = Instant::now() + length;
         let callers: JoinSet<_> =
-            (0..self.concurrency).map(|_| closed_loop(request.clone(), until)).collect();
+            (0..self.concurrency.get()).map(|_| closed_loop(request.clone(), until)).collect();
         callers.join_all().await.into_iter().fold(Tally::new(), Tally::merge)
     }
 }

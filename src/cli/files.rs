@@ -23,7 +23,8 @@ fn io_error(path: &Path, cause: io::Error) -> Error {
     in_file(path, code, cause)
 }
 
-/// The contents of an input file. JSON has no dtypes, so it is converted once the function is known.
+/// The contents of an input file. JSON has no dtypes, so it is converted once the function is
+/// known.
 #[derive(Default)]
 pub struct Inputs {
     path: PathBuf,
@@ -71,7 +72,8 @@ impl Inputs {
                 (None, _) => {
                     let names: Vec<_> = specs.iter().map(TensorSpec::name).collect();
                     return Err(invalid(format!(
-                        "it holds one array without a name, but the inputs are {names:?}; use .npz or a JSON object"
+                        "it holds one array without a name, but the inputs \
+                         are {names:?}; use .npz or a JSON object"
                     )));
                 }
             };

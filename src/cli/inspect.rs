@@ -52,7 +52,10 @@ fn as_text(info: &ModelInfo) -> String {
 }
 
 fn as_json(info: &ModelInfo) -> Value {
-    let spec = |spec: &TensorSpec| json!({ "name": spec.name(), "dtype": spec.dtype().map(|dtype| dtype.to_string()), "shape": spec.shape().dims() });
+    let spec = |spec: &TensorSpec| {
+        let dtype = spec.dtype().map(|dtype| dtype.to_string());
+        json!({ "name": spec.name(), "dtype": dtype, "shape": spec.shape().dims() })
+    };
     let signature = |signature: &SignatureInfo| {
         json!({
             "name": signature.name(),

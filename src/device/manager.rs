@@ -124,7 +124,8 @@ impl<S: AsRef<str> + ?Sized> From<&S> for DeviceSelector {
     }
 }
 
-/// A fixed collection of devices: one that you build, or a runtime's at one moment. Clones are cheap.
+/// A fixed collection of devices: one that you build, or a runtime's at one moment. Clones are
+/// cheap.
 #[derive(Clone, Debug, Default)]
 pub struct StaticDeviceManager {
     /// In the order in which they were added.

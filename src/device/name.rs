@@ -20,7 +20,8 @@ use crate::error::{Error, Result, bail, ensure, error};
 ///
 /// let any_gpu: DeviceName = "/device:GPU:*".parse()?;
 /// assert!(any_gpu.matches(&name));
-/// assert_eq!(any_gpu.merge(&"/task:3".parse()?, Merge::Strict)?.to_string(), "/task:3/device:GPU:*");
+/// let merged = any_gpu.merge(&"/task:3".parse()?, Merge::Strict)?;
+/// assert_eq!(merged.to_string(), "/task:3/device:GPU:*");
 /// # Ok::<(), tensorcast::Error>(())
 /// ```
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -71,7 +72,8 @@ impl DeviceName {
         let valid = identifier(job).and(identifier(device_type)).is_some();
         ensure!(
             valid,
-            "job {job:?} and type {device_type:?} must each be a letter, then letters, digits or underscores"
+            "job {job:?} and type {device_type:?} must each be a \
+             letter, then letters, digits or underscores"
         );
         Self::parse_full(&format!(
             "/job:{job}/replica:{replica}/task:{task}/device:{device_type}:{id}"
@@ -98,7 +100,11 @@ impl DeviceName {
                 .and_then(|rest| rest.split('/').try_for_each(|component| name.set(component))),
         };
         parsed.map(|()| name).ok_or_else(|| {
-            error!(InvalidArgument, "{text:?} is not a device name; write it like CPU:0, /device:GPU:* or /job:worker/task:1/device:CPU:0")
+            error!(
+                InvalidArgument,
+                "{text:?} is not a device name; write it like CPU:0, \
+                 /device:GPU:* or /job:worker/task:1/device:CPU:0"
+            )
         })
     }
 

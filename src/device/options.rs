@@ -106,24 +106,22 @@ impl DeviceOptions {
 
         let mut devices = Vec::new();
         for (position, index) in kept.into_iter().enumerate() {
-            let limits = match self
-                .virtual_devices
-                .get(position)
-                .filter(|limits| !limits.is_empty())
-            {
-                None => vec![self.default_limit(device_type, || memory(index))?],
-                Some(limits) => {
-                    let (wanted, total) = (
-                        limits.iter().fold(0u64, |sum, &limit| sum.saturating_add(limit)),
-                        memory(index)?.total,
-                    );
-                    ensure!(
-                        wanted <= total,
-                        "virtual devices of {wanted} bytes do not fit physical device {index}, which has {total}"
-                    );
-                    limits.iter().copied().map(Some).collect()
-                }
-            };
+            let limits =
+                match self.virtual_devices.get(position).filter(|limits| !limits.is_empty()) {
+                    None => vec![self.default_limit(device_type, || memory(index))?],
+                    Some(limits) => {
+                        let (wanted, total) = (
+                            limits.iter().fold(0u64, |sum, &limit| sum.saturating_add(limit)),
+                            memory(index)?.total,
+                        );
+                        ensure!(
+                            wanted <= total,
+                            "virtual devices of {wanted} bytes do not fit \
+                         physical device {index}, which has {total}"
+                        );
+                        limits.iter().copied().map(Some).collect()
+                    }
+                };
             for limit in limits {
                 devices.push((
                     DeviceName::parse_local(&format!("{device_type}:{}", devices.len()))?.or(&task),
@@ -151,7 +149,12 @@ impl DeviceOptions {
                 .ok()
                 .filter(|index| *index < physical && !indices.contains(index));
             indices.push(index.ok_or_else(|| {
-                error!(InvalidArgument, "{entry:?} in the visible list {:?} must be a number below {physical}, given once", self.visible)
+                error!(
+                    InvalidArgument,
+                    "{entry:?} in the visible list {:?} must be a \
+                     number below {physical}, given once",
+                    self.visible
+                )
             })?);
         }
         Ok(indices)

@@ -34,7 +34,8 @@ pub struct FunctionRef {
 pub struct Attrs(Vec<(String, Attr)>);
 
 impl Attrs {
-    /// Decodes all but the hints, whose names start with `_`. Placeholders are filled from `caller`.
+    /// Decodes all but the hints, whose names start with `_`. Placeholders are filled from
+    /// `caller`.
     pub fn decode(attrs: &BTreeMap<String, AttrValue>, caller: &Attrs) -> Self {
         let attrs = attrs.iter().filter(|(name, _)| !name.starts_with('_'));
         Self(attrs.map(|(name, value)| (name.clone(), Attr::decode(value, caller))).collect())
@@ -142,7 +143,9 @@ from_attr! {
     usize, "an integer that is not negative", Attr::Int(value @ 0..) => Ok(*value as usize);
     f32, "a float", Attr::Float(value) => Ok(*value);
     bool, "a boolean", Attr::Bool(value) => Ok(*value);
-    &'a str, "a string", Attr::Bytes(bytes) => str::from_utf8(bytes).map_err(|_| error!(InvalidArgument, "expected UTF-8"));
+    &'a str, "a string", Attr::Bytes(bytes) => {
+        str::from_utf8(bytes).map_err(|_| error!(InvalidArgument, "expected UTF-8"))
+    };
     DType, "a type", Attr::Type(number) => decode_dtype(*number);
     &'a PartialShape, "a shape", Attr::Shape(shape) => Ok(shape);
     &'a Tensor, "a tensor", Attr::Tensor(tensor) => Ok(tensor);

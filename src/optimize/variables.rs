@@ -62,7 +62,8 @@ impl Saved {
                 .is_none_or(|shape| shape.accepts(value.shape()));
         ensure!(
             fits,
-            "the checkpoint has {} for variable {name:?}; do the graph and variables come from one export?",
+            "the checkpoint has {} for variable {name:?}; do the \
+             graph and variables come from one export?",
             value.summary()
         );
         Ok(value)

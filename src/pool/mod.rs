@@ -1,4 +1,5 @@
-//! The compute threads: a queue of jobs, and a board where a running job asks idle threads for help.
+//! The compute threads: a queue of jobs, and a board where a running job asks idle threads for
+//! help.
 
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};

@@ -79,7 +79,8 @@ impl RuntimeBuilder {
         self
     }
 
-    /// Which devices of a type to create at the start. For `CPU` this overrides [`cpus`](Self::cpus).
+    /// Which devices of a type to create at the start. For `CPU` this overrides
+    /// [`cpus`](Self::cpus).
     pub fn device_options(
         mut self,
         device_type: impl Into<String>,

@@ -95,7 +95,8 @@ impl Devices {
         self.fleet.add(|| Ok(batch)).await.inspect(|_| self.factories.remember(hardware))
     }
 
-    /// Removes a device, by any of its aliases or by reference. See [`remove_all`](Self::remove_all).
+    /// Removes a device, by any of its aliases or by reference. See
+    /// [`remove_all`](Self::remove_all).
     pub async fn remove(&self, device: impl Into<DeviceSelector>) -> Result<()> {
         self.remove_all([device]).await
     }
@@ -114,8 +115,8 @@ impl Devices {
         self.fleet.remove(selectors).await
     }
 
-    /// The changes from now on. Take a [snapshot](DeviceManager::snapshot) afterwards, and its epoch
-    /// tells which events it already shows.
+    /// The changes from now on. Take a [snapshot](DeviceManager::snapshot) afterwards, and its
+    /// epoch tells which events it already shows.
     pub fn events(&self) -> DeviceEvents {
         self.fleet.events()
     }

@@ -35,7 +35,8 @@ impl Outputs {
         position(self.interface.info.outputs(), name).map(|index| &self.values[index])
     }
 
-    /// Every output with its name, in the order of [`SignatureInfo::outputs`](super::SignatureInfo::outputs).
+    /// Every output with its name, in the order of
+    /// [`SignatureInfo::outputs`](super::SignatureInfo::outputs).
     pub fn iter(&self) -> impl ExactSizeIterator<Item = (&str, &Tensor)> {
         self.interface.info.outputs().iter().map(TensorSpec::name).zip(&self.values)
     }

@@ -14,7 +14,8 @@ use crate::optimize::Usage;
 
 pub struct Routine {
     resident: Arc<Resident>,
-    /// To draft the graph again. Keeping the graph itself would keep a frozen model's weights twice.
+    /// To draft the graph again. Keeping the graph itself would keep a frozen model's weights
+    /// twice.
     interface: Arc<Interface>,
     uses_state: bool,
     writes: bool,

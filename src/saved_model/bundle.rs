@@ -37,7 +37,8 @@ impl Bundle {
             ensure!(
                 end <= shard.len,
                 DataLoss,
-                "{}: the file is truncated: it has {} bytes, fewer than its index describes; copy or export the model again",
+                "{}: the file is truncated: it has {} bytes, fewer than its \
+                 index describes; copy or export the model again",
                 shard.path.display(),
                 shard.len
             );

@@ -116,7 +116,8 @@ pub fn copy_overlap(
     with_word!(from.dtype(), T => {
         let (from, to) = (from.words::<T>(), to.words_mut::<T>());
         for element in (0..count).step_by(row) {
-            to[offset_in(target, element)..][..row].clone_from_slice(&from[offset_in(source, element)..][..row]);
+            let from = &from[offset_in(source, element)..][..row];
+            to[offset_in(target, element)..][..row].clone_from_slice(from);
         }
     });
     Ok(count)

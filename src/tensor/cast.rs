@@ -25,7 +25,9 @@ pub(crate) fn convert(from: &Tensor, to: &mut Tensor) -> Result<()> {
     let refuse = || bail!(Unimplemented, "cannot cast {source} to {target}");
     match (source, target) {
         (DType::Bool, _) => {
-            with_number!(target, T => map(from, to, |x: bool| -> T { u8::from(x).as_() }), _ => refuse())
+            with_number!(target, T => {
+                map(from, to, |x: bool| -> T { u8::from(x).as_() })
+            }, _ => refuse())
         }
         (_, DType::Bool) => {
             with_number!(source, S => map(from, to, |x: S| x != S::default()), _ => refuse())

@@ -15,7 +15,9 @@ impl Tensor {
     }
 
     fn write_element(&self, f: &mut fmt::Formatter<'_>, index: usize) -> fmt::Result {
-        with_number!(self.dtype, T => fmt::Debug::fmt(&self.words::<T>()[index], f), _ => match self.dtype {
+        with_number!(self.dtype, T => {
+            fmt::Debug::fmt(&self.words::<T>()[index], f)
+        }, _ => match self.dtype {
             DType::Bool => write!(f, "{}", self.words::<bool>()[index]),
             DType::String => {
                 let bytes = &self.words::<Vec<u8>>()[index];

@@ -118,7 +118,10 @@ macro_rules! with_word {
 }
 
 macro_rules! with_types {
-    ($dtype:expr, $T:ident => $body:expr, _ => $other:expr, [$($($variant:ident)|+ : $type:ty),+]) => {
+    (
+        $dtype:expr, $T:ident => $body:expr, _ => $other:expr,
+        [$($($variant:ident)|+ : $type:ty),+]
+    ) => {
         match $dtype {
             $($($crate::tensor::DType::$variant)|+ => {
                 type $T = $type;

@@ -8,7 +8,8 @@ use crate::error::{Result, error};
 
 /// A device's memory budget. Clones share it.
 ///
-/// A backend [reserves](Self::reserve) bytes before it allocates them, so the limit is never passed.
+/// A backend [reserves](Self::reserve) bytes before it allocates them, so the limit is never
+/// passed.
 #[derive(Clone)]
 pub struct Memory(Arc<Ledger>);
 
@@ -73,7 +74,11 @@ impl Reservation {
             used.checked_add(bytes).filter(|&total| total <= limit)
         });
         let before = before.map_err(|used| {
-            error!(ResourceExhausted, "{device} cannot allocate {bytes} bytes: its memory limit is {limit} bytes, and {used} are in use")
+            error!(
+                ResourceExhausted,
+                "{device} cannot allocate {bytes} bytes: its memory \
+                 limit is {limit} bytes, and {used} are in use"
+            )
         })?;
         peak.fetch_max(before + bytes, Relaxed);
         self.bytes += bytes;

@@ -183,7 +183,9 @@ impl Tensor {
         ensure!(offset + len <= self.len, Internal, "a view lies outside its tensor");
         let Storage::Heap { block, start } = &self.storage else {
             let mut part = Self::zeros(self.dtype, shape)?;
-            with_word!(self.dtype, T => part.words_mut::<T>().clone_from_slice(&self.words()[offset..][..len]));
+            with_word!(self.dtype, T => {
+                part.words_mut::<T>().clone_from_slice(&self.words()[offset..][..len])
+            });
             return Ok(part);
         };
         let storage = Storage::Heap { block: block.clone(), start: start + offset };

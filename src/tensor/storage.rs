@@ -111,7 +111,10 @@ pub trait Stored: Sized {
 }
 
 macro_rules! element {
-    ($type:ty, $dtype:ident, $variant:ident, $wrap:expr, $view:expr, $view_mut:expr, $inline:expr, $inline_mut:expr) => {
+    (
+        $type:ty, $dtype:ident, $variant:ident,
+        $wrap:expr, $view:expr, $view_mut:expr, $inline:expr, $inline_mut:expr
+    ) => {
         impl Element for $type {
             const DTYPE: DType = DType::$dtype;
         }

@@ -83,12 +83,14 @@ fn one_hot(setup: &Setup) -> Result<Kernel> {
         shape.insert(axis, depth);
         let mut out = cx.allocate(on.dtype(), &shape)?;
         ensure!(off.len() == 1, "the off value must be a scalar");
+        let indices = indices.words::<i64>().iter().enumerate();
+        let hot = indices.filter(|(_, index)| (0..depth as i64).contains(index));
+        let hot =
+            hot.map(|(at, &index)| (at / inner * depth + index as usize) * inner + at % inner);
         with_word!(on.dtype(), T => {
             let out = out.words_mut::<T>();
             out.fill(off.words::<T>()[0].to_owned());
-            for (at, &index) in indices.words::<i64>().iter().enumerate().filter(|(_, index)| (0..depth as i64).contains(index)) {
-                out[(at / inner * depth + index as usize) * inner + at % inner].clone_from(&on.words()[0]);
-            }
+            hot.for_each(|at| out[at].clone_from(&on.words()[0]));
         });
         Ok(out)
     })

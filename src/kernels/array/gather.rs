@@ -93,7 +93,9 @@ fn copy_rows(
             }
         })
     }
-    with_word!(from.dtype(), T => typed::<T>(cx, from.words(), width, per_group, group, out.words_mut()))
+    with_word!(from.dtype(), T => {
+        typed::<T>(cx, from.words(), width, per_group, group, out.words_mut())
+    })
 }
 
 fn gather_nd(args: &mut Args, cx: &Context) -> Result<Tensor> {

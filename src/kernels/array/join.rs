@@ -78,7 +78,9 @@ fn interleave(cx: &Context, parts: &[&Tensor], shape: &[usize], axis: usize) -> 
     parts.iter().try_for_each(|part| same_dtype(parts[0], part))?;
     let mut out = cx.allocate(parts[0].dtype(), shape)?;
     if !out.is_empty() {
-        with_word!(out.dtype(), T => typed::<T>(cx, parts, shape[..axis].iter().product(), out.words_mut()))?;
+        with_word!(out.dtype(), T => {
+            typed::<T>(cx, parts, shape[..axis].iter().product(), out.words_mut())
+        })?;
     }
     Ok(out)
 }

@@ -65,7 +65,9 @@ fn pad(cx: &Context, x: &Tensor, margins: &[[usize; 2]], border: Border) -> Resu
         return filled(cx, &shape, value);
     }
     let mut out = cx.allocate(x.dtype(), &shape)?;
-    with_word!(x.dtype(), T => pad_rows::<T>(cx, x, &shape, &margins[..=last], border, out.words_mut()))?;
+    with_word!(x.dtype(), T => {
+        pad_rows::<T>(cx, x, &shape, &margins[..=last], border, out.words_mut())
+    })?;
     Ok(out)
 }
 

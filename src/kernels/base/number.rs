@@ -1,5 +1,7 @@
 //! The types that arithmetic is done in.
 
+use std::ops::{Add, Div, Mul};
+
 use crate::tensor::Element;
 
 /// One of the five wide types. Kernels widen the narrower dtypes to these and cast the result
@@ -62,7 +64,7 @@ macro_rules! number {
     )+};
 }
 
-number!(f32, f64: Self::NEG_INFINITY, Self::INFINITY, std::ops::Add::add, std::ops::Mul::mul, std::ops::Div::div);
+number!(f32, f64: Self::NEG_INFINITY, Self::INFINITY, Add::add, Mul::mul, Div::div);
 number!(i32, i64, u64: Self::MIN, Self::MAX, Self::wrapping_add, Self::wrapping_mul,
     |sum: Self, count| sum.checked_div(count).unwrap_or(0));
 

@@ -133,7 +133,8 @@ impl Split {
 
     fn work(&self, end: End) {
         while let Some(index) = self.claim(end) {
-            // SAFETY: `index` is claimed and unfinished, so `Context::share` still borrows the task.
+            // SAFETY: `index` is claimed and unfinished, so `Context::share` still borrows the
+            // task.
             let call = || unsafe { (*self.task)(index as usize) };
             if let Err(payload) = catch_unwind(AssertUnwindSafe(call)) {
                 self.panic.lock().get_or_insert(payload);

@@ -88,7 +88,8 @@ impl Op {
         self
     }
 
-    /// Attributes that cannot change the result. Any other that the kernel does not read is refused.
+    /// Attributes that cannot change the result. Any other that the kernel does not read is
+    /// refused.
     pub fn hints(&mut self, names: &'static [&'static str]) -> &mut Self {
         self.hints = names;
         self

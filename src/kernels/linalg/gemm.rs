@@ -29,7 +29,12 @@ pub struct Rows<'a> {
     pub runs: &'a [Run],
 }
 
-impl Rows<'_> {
+impl<'a> Rows<'a> {
+    /// An ordinary matrix, whose every row is the one run.
+    pub fn matrix(data: &'a Tensor, rows: usize, run: &'a [Run; 1]) -> Self {
+        Self { data, grid: [(1, 0), (1, 0), (rows, run[0].len)], runs: run }
+    }
+
     fn count(&self) -> usize {
         self.grid.iter().map(|(size, _)| size).product()
     }
@@ -222,7 +227,8 @@ impl Product<'_> {
                         }),
                         clamp: finish.clamp(),
                     };
-                    // SAFETY: the slicing and the assertion above bound every read, and the caller the writes.
+                    // SAFETY: the slicing and the assertion above bound every read, and the caller
+                    // the writes.
                     unsafe { strip.compute(self.simd, lanes) };
                 }
                 done += len;

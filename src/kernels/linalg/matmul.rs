@@ -131,11 +131,8 @@ impl MatMul {
                     );
                 });
             }
-            let rows = Rows {
-                data: &left,
-                grid: [(1, 0), (1, 0), (height, depth)],
-                runs: &[Run { offset: 0, len: depth }],
-            };
+            let run = [Run { offset: 0, len: depth }];
+            let rows = Rows::matrix(&left, height, &run);
             multiply(cx, &rows, right, Batch::Stacked(&pairs), out, epilogue)
         })
     }

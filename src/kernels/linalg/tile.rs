@@ -44,7 +44,8 @@ pub struct Strip<'a> {
 impl Strip<'_> {
     /// # Safety
     /// Every pointer must be valid over the extent that its field describes, `width` must be one,
-    /// two or four vectors and at least `columns`, and no other thread may touch this part of `out`.
+    /// two or four vectors and at least `columns`, and no other thread may touch this part of
+    /// `out`.
     pub unsafe fn compute(self, simd: Simd, lanes: usize) {
         let (whole, rest) = self.rows.split_at(self.rows.len() / ROWS * ROWS);
         let skip = whole.len() * self.stride;
@@ -169,47 +170,60 @@ unsafe fn finish<I: Isa, const R: usize, const V: usize>(
     isa: I,
     strip: &Strip,
     offset: usize,
-    mut sums: [[I::F32; V]; R],
+    sums: [[I::F32; V]; R],
 ) {
-    let ops = isa.f32();
-    macro_rules! finish {
-        ($columns:expr) => {
-            macro_rules! each {
-                (|$sum:ident, $row:ident, $column:ident, $count:ident| $body:expr) => {
-                    for $row in 0..R {
-                        for vector in 0..V {
-                            let ($sum, $column) = (&mut sums[$row][vector], vector * ops.len());
-                            let $count = usize::saturating_sub($columns, $column);
-                            // SAFETY: only the `$count` lanes that lie within the strip's columns are touched.
-                            unsafe { $body }
-                        }
+    // A full tile gets its own copy, in which every count is a constant and no mask is needed.
+    let full = V * isa.f32().len();
+    // SAFETY: the caller's promise, for the same number of columns either way.
+    unsafe {
+        if strip.columns == full {
+            store(isa, strip, offset, sums, full);
+        } else {
+            store(isa, strip, offset, sums, strip.columns);
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn store<I: Isa, const R: usize, const V: usize>(
+    isa: I,
+    strip: &Strip,
+    offset: usize,
+    mut sums: [[I::F32; V]; R],
+    columns: usize,
+) {
+    let (ops, out) = (isa.f32(), strip.out.wrapping_add(offset));
+    let place = |row: usize, stride: usize, vector: usize| {
+        (row * stride + vector * ops.len(), columns.saturating_sub(vector * ops.len()))
+    };
+    macro_rules! add {
+        ($term:expr, $stride:expr) => {
+            if let Some(term) = $term {
+                for row in 0..R {
+                    for vector in 0..V {
+                        let (at, count) = place(row, $stride, vector);
+                        // SAFETY: only the lanes that lie within the strip's columns are read.
+                        let value = unsafe { load_first(isa, term.wrapping_add(at), count) };
+                        sums[row][vector] = ops.add(sums[row][vector], value);
                     }
-                };
-            }
-            let out = strip.out.wrapping_add(offset);
-            let residual = strip.residual.map(|residual| residual.wrapping_add(offset));
-            if strip.resume {
-                each!(|sum, row, column, count| *sum = ops.add(*sum, load_first(isa, out.wrapping_add(row * strip.stride + column), count)));
-            }
-            if let Some(bias) = strip.bias {
-                each!(|sum, row, column, count| *sum = ops.add(*sum, load_first(isa, bias.wrapping_add(column), count)));
-            }
-            if let Some(residual) = residual {
-                each!(|sum, row, column, count| *sum = ops.add(*sum, load_first(isa, residual.wrapping_add(row * strip.stride + column), count)));
-            }
-            if let Some(bounds) = strip.clamp {
-                for sum in sums.as_flattened_mut() {
-                    *sum = clamp(isa, *sum, bounds);
                 }
             }
-            each!(|sum, row, column, count| store_first(isa, *sum, out.wrapping_add(row * strip.stride + column), count));
         };
     }
-    // A full tile gets its own copy, in which every count is a constant and no mask is needed.
-    if strip.columns == V * ops.len() {
-        finish!(V * ops.len());
-    } else {
-        finish!(strip.columns);
+    add!(strip.resume.then_some(out.cast_const()), strip.stride);
+    add!(strip.bias, 0);
+    add!(strip.residual.map(|residual| residual.wrapping_add(offset)), strip.stride);
+    if let Some(bounds) = strip.clamp {
+        for sum in sums.as_flattened_mut() {
+            *sum = clamp(isa, *sum, bounds);
+        }
+    }
+    for row in 0..R {
+        for vector in 0..V {
+            let (at, count) = place(row, strip.stride, vector);
+            // SAFETY: only the lanes that lie within the strip's columns are written.
+            unsafe { store_first(isa, sums[row][vector], out.wrapping_add(at), count) };
+        }
     }
 }
 
@@ -240,9 +254,13 @@ impl<const C: usize> SimdOp for Dots<'_, C> {
                 ($k:expr, $count:expr) => {
                     for (sums, row) in sums.iter_mut().zip(rows) {
                         for (sum, column) in sums.iter_mut().zip(columns) {
-                            // SAFETY: both slices are as long as the run, and `$k + $count` is within it.
-                            let (a, b) = unsafe { (load_first(isa, row.as_ptr().add($k), $count), load_first(isa, column.as_ptr().add($k), $count)) };
-                            *sum = ops.mul_add(a, b, *sum);
+                            // SAFETY: both slices are as long as the run, and `$k + $count` is
+                            // within it.
+                            unsafe {
+                                let a = load_first(isa, row.as_ptr().add($k), $count);
+                                let b = load_first(isa, column.as_ptr().add($k), $count);
+                                *sum = ops.mul_add(a, b, *sum);
+                            }
                         }
                     }
                 };

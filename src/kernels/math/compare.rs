@@ -133,6 +133,8 @@ fn select(cx: &Context, condition: &Tensor, then: &Tensor, otherwise: &Tensor) -
         broadcast_shape(condition.shape(), &broadcast_shape(then.shape(), otherwise.shape())?)?;
     let mut out = cx.allocate(then.dtype(), &shape)?;
     let walk = Walk::broadcast(&shape, [condition.shape(), then.shape(), otherwise.shape()]);
-    with_word!(then.dtype(), T => typed::<T>(cx, &walk, mask, [then.words(), otherwise.words()], out.words_mut()))?;
+    with_word!(then.dtype(), T => {
+        typed::<T>(cx, &walk, mask, [then.words(), otherwise.words()], out.words_mut())
+    })?;
     Ok(out)
 }

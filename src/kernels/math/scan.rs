@@ -43,7 +43,9 @@ fn cumulative(setup: &Setup, multiply: bool) -> Result<Kernel> {
         let (_, len, inner) = around_axis(x.shape(), resolve_axis(args[1].integer()?, x.rank())?);
         let mut y = cx.allocate(x.dtype(), x.shape())?;
         if !x.is_empty() {
-            with_wide!(x.dtype(), T => typed::<T>(x.words(), y.words_mut(), len, inner, [multiply, exclusive, reverse]));
+            with_wide!(x.dtype(), T => {
+                typed::<T>(x.words(), y.words_mut(), len, inner, [multiply, exclusive, reverse])
+            });
         }
         cx.cast(y, args[0].dtype())
     })

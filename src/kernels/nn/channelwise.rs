@@ -53,9 +53,10 @@ pub fn slide(
             vectorized(simd, x.words(), stretch, combine, start, out, epilogue);
         });
     }
-    with_wide!(x.dtype(), T => for_each_stretch::<T>(cx, axes, channels, out.words_mut(), &|stretch, _, out| {
-        plain(x.words(), stretch, combine, out);
-    }))
+    with_wide!(x.dtype(), T => {
+        let visit: &Visit<T> = &|stretch, _, out| plain(x.words(), stretch, combine, out);
+        for_each_stretch(cx, axes, channels, out.words_mut(), visit)
+    })
 }
 
 type Visit<'a, T> = dyn Fn(&Stretch, usize, &mut [T]) + Sync + 'a;

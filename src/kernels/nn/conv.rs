@@ -63,7 +63,8 @@ impl Conv {
         &args[if self.kind == Kind::Transposed { 2 } else { 0 }]
     }
 
-    /// A dense convolution is grouped if its filter is shallower than its input. No attribute says so.
+    /// A dense convolution is grouped if its filter is shallower than its input. No attribute says
+    /// so.
     pub fn groups(&self, args: &Args, filter: [usize; 4]) -> Result<usize> {
         let [.., channels] = self.window.layout.channels_last(dims(self.images(args))?);
         let [.., inputs, outputs] = filter;
@@ -125,7 +126,8 @@ impl Conv {
                 |out, epilogue| match filter {
                     Filter::Packed(packed) => direct(cx, x, axes, inputs, packed, out, epilogue),
                     Filter::Channelwise(weights) => {
-                        // Repeating each channel by the multiplier pairs inputs and outputs one to one.
+                        // Repeating each channel by the multiplier pairs inputs and outputs one to
+                        // one.
                         let repeated =
                             strided(cx, x, 0, &[x.len(), channels / x.shape()[3]], &[1, 0])?;
                         slide(

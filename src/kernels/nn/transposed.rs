@@ -38,14 +38,19 @@ pub fn apply(
         let pixels = batch * rows * columns;
         let mut windows = cx.allocate(x.dtype(), &[pixels, taps_down, taps_across, channels])?;
         if pixels > 0 {
-            let left = Rows { data: x, grid: [(1, 0), (1, 0), (pixels, depth)], runs: &[Run { offset: 0, len: depth }] };
-            multiply(cx, &left, filter, Batch::Stacked(&[(0, 0)]), &mut windows, Epilogue::default())?;
+            let run = [Run { offset: 0, len: depth }];
+            let (left, single) = (Rows::matrix(x, pixels, &run), Batch::Stacked(&[(0, 0)]));
+            multiply(cx, &left, filter, single, &mut windows, Epilogue::default())?;
         }
         let simd = cx.simd;
-        match x.dtype() {
-            DType::F32 => add_up(cx, windows.words(), axes, channels, out.words_mut(), &|start, row| epilogue.apply(simd, start, row)),
-            dtype => with_wide!(dtype, T => add_up::<T>(cx, windows.words(), axes, channels, out.words_mut(), &|_, _| {})),
-        }?;
+        if x.dtype() == DType::F32 {
+            let finish = |start, row: &mut [f32]| epilogue.apply(simd, start, row);
+            add_up(cx, windows.words(), axes, channels, out.words_mut(), &finish)?;
+        } else {
+            with_wide!(x.dtype(), T => {
+                add_up::<T>(cx, windows.words(), axes, channels, out.words_mut(), &|_, _| {})?;
+            });
+        }
         cx.release(windows);
         Ok(())
     })

@@ -50,7 +50,8 @@ impl Layout {
             Ok([1, height @ 1..MAX_ATTRIBUTE, width @ 1..MAX_ATTRIBUTE, 1]) => Ok([height, width]),
             _ => bail!(
                 Unimplemented,
-                "{name}={values:?} is not supported: batch and channels must be 1, the others positive"
+                "{name}={values:?} is not supported: batch and \
+                 channels must be 1, the others positive"
             ),
         }
     }

@@ -24,7 +24,13 @@ fn cases<'a>(file: &'a Value, section: &str) -> &'a [Value] {
 }
 
 fn fields(name: &DeviceName) -> Value {
-    let mut all = json!({ "job": name.job(), "replica": name.replica(), "task": name.task(), "type": name.device_type(), "id": name.id() });
+    let mut all = json!({
+        "job": name.job(),
+        "replica": name.replica(),
+        "task": name.task(),
+        "type": name.device_type(),
+        "id": name.id(),
+    });
     all.as_object_mut().unwrap().retain(|_, value| !value.is_null());
     all
 }
@@ -72,9 +78,10 @@ fn name_case(case: &Value) -> Value {
         "task_name" => printed(name().task_name()),
         "split" => {
             let split = |name: DeviceName| {
-                Some(
-                    json!({ "task": name.address_space().to_string(), "device": name.local_aliases()?[1] }),
-                )
+                Some(json!({
+                    "task": name.address_space().to_string(),
+                    "device": name.local_aliases()?[1],
+                }))
             };
             full("name").ok().and_then(split).into()
         }
@@ -131,7 +138,10 @@ fn device_cases_of_sets() {
         };
         let describe = |found: &Device| {
             let position = set.devices().iter().position(|device| device == found).unwrap();
-            json!({ "device": found.name().to_string(), "incarnation": case["devices"][position]["incarnation"] })
+            json!({
+                "device": found.name().to_string(),
+                "incarnation": case["devices"][position]["incarnation"],
+            })
         };
         for step in items(&case["steps"]) {
             let got = match step["op"].as_str().unwrap() {
@@ -206,7 +216,13 @@ fn device_options(script: &Value) -> DeviceOptions {
 async fn device_cases_of_the_pluggable_factory() {
     let describe = |device: &Device| {
         let (info, Locality { numa_node, bus_id, .. }) = (device.info(), device.info().locality());
-        json!({ "name": info.name().to_string(), "memory_limit": info.memory_limit(), "numa_node": numa_node, "bus_id": bus_id, "description": info.description() })
+        json!({
+            "name": info.name().to_string(),
+            "memory_limit": info.memory_limit(),
+            "numa_node": numa_node,
+            "bus_id": bus_id,
+            "description": info.description(),
+        })
     };
     for case in cases(&file("device_manager.json"), "pluggable_factory_cases") {
         let runtime = Runtime::builder().threads(1).start().await.unwrap();
@@ -228,7 +244,8 @@ async fn device_cases_of_the_pluggable_factory() {
                     status("details", device.map(|device| json!(device.details())))
                 }
                 "create" => {
-                    // TensorFlow's factory hands its devices to the caller, so none is left for the next step.
+                    // TensorFlow's factory hands its devices to the caller, so none is left for the
+                    // next step.
                     let created = devices.create("NPU", device_options(&step["options"])).await;
                     devices.remove_all(created.iter().flatten()).await.unwrap();
                     assert_eq!(devices.count(), 1);
