@@ -67,11 +67,6 @@ impl Arbiter {
     pub fn spawner(&self) -> &Spawner {
         &self.spawner
     }
-
-    /// Lets go of a thread that may never return. It still stops if it ever does.
-    pub fn abandon(mut self) {
-        self.thread.take();
-    }
 }
 
 impl Drop for Arbiter {

@@ -1,8 +1,11 @@
 //! The done-callback, which is called exactly once however a run ends.
 
+use std::future::poll_fn;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::Poll;
 
+use futures::task::AtomicWaker;
 use parking_lot::Mutex;
 
 use super::spin;
@@ -11,18 +14,31 @@ use crate::tensor::Tensor;
 
 pub type Callback = Box<dyn FnOnce(Result<Vec<Tensor>>) + Send>;
 
+/// Runs a user's callback, whose panic must not take a thread or a device with it.
+pub fn call_back(callback: impl FnOnce()) {
+    if let Err(error) = catch_panic(callback) {
+        tracing::error!(%error, "a done-callback failed");
+    }
+}
+
 struct Shared {
     callback: Mutex<Option<Callback>>,
     cancelled: AtomicBool,
+    on_cancel: AtomicWaker,
     /// The answer is likely to come sooner than a parked thread could be woken.
     imminent: AtomicBool,
 }
 
 impl Shared {
+    fn cancel(&self) {
+        self.cancelled.store(true, Ordering::Release);
+        self.on_cancel.wake();
+    }
+
     fn fire(&self, result: Result<Vec<Tensor>>) {
         let callback = self.callback.lock().take();
-        if let Some(Err(error)) = callback.map(|callback| catch_panic(|| callback(result))) {
-            tracing::error!(%error, "a done-callback failed");
+        if let Some(callback) = callback {
+            call_back(|| callback(result));
         }
         self.imminent.store(false, Ordering::Release);
     }
@@ -43,6 +59,7 @@ impl Done {
         Self(Arc::new(Shared {
             callback,
             cancelled: AtomicBool::new(false),
+            on_cancel: AtomicWaker::new(),
             imminent: AtomicBool::new(false),
         }))
     }
@@ -84,10 +101,23 @@ impl Ticket {
     pub(super) fn fail(&self, error: Error) {
         // The callback is claimed first, or the run could answer that it was merely cancelled.
         let claimed = self.shared.callback.lock().take().map(Done::new);
-        self.shared.cancelled.store(true, Ordering::Release);
+        self.shared.cancel();
         if let Some(done) = claimed {
             done.finish(Err(error));
         }
+    }
+
+    /// Resolves when nobody waits for the answer any more. Only one task may wait for this.
+    pub(super) async fn cancelled(&self) {
+        poll_fn(|context| {
+            self.shared.on_cancel.register(context.waker());
+            if self.shared.cancelled.load(Ordering::Acquire) {
+                Poll::Ready(())
+            } else {
+                Poll::Pending
+            }
+        })
+        .await;
     }
 
     /// Waits a moment for an answer that is about to come.
@@ -99,7 +129,7 @@ impl Ticket {
 impl Drop for Ticket {
     fn drop(&mut self) {
         if self.cancels_on_drop {
-            self.shared.cancelled.store(true, Ordering::Release);
+            self.shared.cancel();
         }
     }
 }

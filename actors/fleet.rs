@@ -1,10 +1,14 @@
 //! A handle to a runtime's supervisor and to what it publishes.
 
+use std::pin::pin;
 use std::sync::Arc;
 
 use actix::Addr;
+use futures::FutureExt;
+use futures::future::{BoxFuture, Shared, select};
 use tokio::runtime::Handle;
 use tokio::sync::{broadcast, oneshot, watch};
+use tokio::task::JoinError;
 
 use super::events::{DeviceEvent, DeviceEvents};
 use super::gate::{Gate, Refusal, shut_down};
@@ -14,6 +18,9 @@ use super::supervisor::{Add, Membership, NewDevice, Remove, Supervisor};
 use crate::backend::Blueprint;
 use crate::device::{Device, DeviceManager, DeviceSelector, StaticDeviceManager};
 use crate::error::{Error, Result};
+
+/// The outcome of a task, for any number of waiters.
+pub type Job = Shared<BoxFuture<'static, Result<()>>>;
 
 #[derive(Clone)]
 pub struct Fleet {
@@ -44,11 +51,7 @@ impl Fleet {
     ) -> Result<T> {
         let span = tracing::Span::current();
         let outcome = self.tokio.spawn_blocking(move || span.in_scope(work)).await;
-        outcome.map_err(|failure| {
-            failure
-                .try_into_panic()
-                .map_or_else(|_| shut_down(), |payload| Error::from_panic(&*payload))
-        })?
+        outcome.map_err(task_failed)?
     }
 
     /// Makes the backends of the devices that `describe` returns, then adds all of them or none.
@@ -95,22 +98,31 @@ impl Fleet {
         self.membership.borrow().actors.get(&device.info().incarnation()).cloned()
     }
 
-    /// Holds a request that has no device, while `find_device` looks for one on the supervisor's
-    /// thread. A deadline answers the caller but does not stop the search, which later calls need.
+    /// Runs a task to its end on the supervisor's thread, whether or not anyone waits for it.
+    pub fn spawn(&self, task: impl Future<Output = Result<()>> + Send + 'static) -> Job {
+        self.tokio.spawn(task).map(|outcome| outcome.map_err(task_failed)?).boxed().shared()
+    }
+
+    /// Holds a request that has no device while `deliver` finds it one, or until its caller gives up.
     pub fn defer<F: Future<Output = ()> + Send + 'static>(
         &self,
-        request: Request,
-        find_device: impl FnOnce(Request) -> F,
+        mut request: Request,
+        deliver: impl FnOnce(Request) -> F,
     ) {
         let permit = match self.lobby.admit(&request.done, true) {
             Ok(permit) => permit,
             Err(Refusal::Closed) => return request.finish(Err(shut_down())),
             Err(Refusal::Full(error)) => return request.finish(Err(error)),
         };
-        let (alarm, search) = (request.alarm(&self.tokio), find_device(request));
+        request.set_alarm(&self.tokio);
+        let (ticket, delivery) = (request.ticket(), deliver(request));
         self.tokio.spawn(async move {
-            search.await;
-            drop((alarm, permit));
+            select(pin!(delivery), pin!(ticket.cancelled())).await;
+            drop(permit);
         });
     }
+}
+
+fn task_failed(failure: JoinError) -> Error {
+    failure.try_into_panic().map_or_else(|_| shut_down(), |payload| Error::from_panic(&*payload))
 }

@@ -61,13 +61,16 @@ impl Instance {
     /// Sends a request to the device, or hands it back if the device takes no more runs.
     /// `on_admit` comes before the run can start.
     #[must_use]
-    pub fn submit(&self, request: Request, on_admit: impl FnOnce()) -> Option<Request> {
+    pub fn submit(&self, mut request: Request, on_admit: impl FnOnce()) -> Option<Request> {
         let DeviceHandle { site, address } = &self.device;
         match site.gate.admit(&request.done, true) {
             Err(Refusal::Closed) => return Some(request),
             Err(Refusal::Full(error)) => request.finish(Err(error.within(site.device.name()))),
             Ok(permit) => {
                 on_admit();
+                if let Some(timers) = &site.outside_timers {
+                    request.set_alarm(timers);
+                }
                 if site.gate.in_flight() == 1 && site.host.vigil.is_awake() {
                     request.done.set_imminent(true);
                 }

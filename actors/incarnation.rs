@@ -1,10 +1,11 @@
 //! One life of a device: starting its actor, watching its health, and freeing it.
 
 use std::sync::Arc;
+use std::thread;
 use std::time::Duration;
 
 use tokio::sync::oneshot;
-use tokio::task::{AbortHandle, spawn_blocking, spawn_local};
+use tokio::task::{AbortHandle, spawn_local};
 use tokio::time::{sleep, timeout};
 
 use super::arbiter::Arbiter;
@@ -16,6 +17,7 @@ use super::site::Site;
 use crate::backend::Backend;
 use crate::device::DeviceState;
 use crate::error::{Error, catch_panic, error};
+use crate::pool::mark_runtime_thread;
 
 /// What the supervisor holds of a device actor. Its methods run on the supervisor's thread.
 pub struct Incarnation {
@@ -52,7 +54,7 @@ impl Incarnation {
         site: Site,
         backend: Arc<dyn Backend>,
         own_thread: Option<Arbiter>,
-        health: Option<&Supervision>,
+        health: Option<Supervision>,
     ) -> Self {
         let (site, (_dropped, actor_dropped)) = (Arc::new(site), oneshot::channel());
         let lifeline = Lifeline { site: site.clone(), _dropped };
@@ -60,8 +62,8 @@ impl Incarnation {
             .host
             .start(DeviceActor::new(site.clone(), backend), move |panic| lifeline.cut(panic));
         let handle = DeviceHandle { site, address };
-        let health_checks = health
-            .map(|policy| spawn_local(watch_health(handle.clone(), policy.clone())).abort_handle());
+        let health_checks =
+            health.map(|policy| spawn_local(watch_health(handle.clone(), policy)).abort_handle());
         Self { handle, own_thread, health_checks, actor_dropped }
     }
 
@@ -73,19 +75,26 @@ impl Incarnation {
         site.device.end(DeviceState::Removed, reason);
         let reason = site.device.check().err().unwrap_or_else(|| reason.clone());
         site.gate.end(&reason);
-        // Resources go first, because dropping one may need the backend.
-        if let Err(error) = catch_panic(|| site.device.resources().close(reason)) {
-            tracing::error!(%error, "a resource failed as it was dropped");
-        }
-        address.do_send(Stop);
+        let (resources, (freed, on_freed)) =
+            (site.device.resources().close(reason), oneshot::channel::<()>());
+        // Any of these steps may be stuck in users' code, so they get a thread that can be left behind.
+        let free = move || {
+            mark_runtime_thread();
+            // Resources go first, because dropping one may need the backend.
+            if let Err(error) = catch_panic(|| drop(resources)) {
+                tracing::error!(%error, "a resource failed as it was dropped");
+            }
+            address.do_send(Stop);
+            // The sender is dropped with the actor, never used.
+            let _ = self.actor_dropped.blocking_recv();
+            drop((self.own_thread, freed));
+        };
+        let thread = thread::Builder::new().name("tc-retire".to_owned()).spawn(free);
         async move {
-            match (timeout(patience, self.actor_dropped).await, self.own_thread) {
-                (Ok(_), Some(thread)) => drop(spawn_blocking(|| drop(thread)).await),
-                (Err(_), Some(thread)) => {
-                    tracing::warn!(device = %site.device.name(), "a stuck thread is left behind");
-                    thread.abandon();
-                }
-                (_, None) => {}
+            match (timeout(patience, on_freed).await, thread) {
+                (Ok(_), Ok(thread)) => drop(thread.join()),
+                _ if patience.is_zero() => {}
+                _ => tracing::warn!(device = %site.device.name(), "stuck, and left behind"),
             }
         }
     }

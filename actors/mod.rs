@@ -20,9 +20,9 @@ mod spin;
 mod supervisor;
 mod system;
 
-pub use done::Ticket;
+pub use done::{Ticket, call_back};
 pub use events::{DeviceChange, DeviceEvent, DeviceEvents};
-pub use fleet::Fleet;
+pub use fleet::{Fleet, Job};
 pub use handle::{DeviceHandle, Instance};
 pub use policy::Supervision;
 pub use run::Request;

@@ -23,6 +23,7 @@ const TIME_SLICE: Duration = Duration::from_millis(50);
 pub struct Request {
     pub(super) arguments: Vec<Tensor>,
     deadline: Option<Instant>,
+    alarm: Option<Alarm>,
     span: Span,
     pub(super) done: Done,
 }
@@ -39,7 +40,7 @@ impl Request {
         callback: Callback,
     ) -> Self {
         let span = tracing::info_span!("run", id = %Uuid::new_v4(), function);
-        Self { arguments, deadline, span, done: Done::new(callback) }
+        Self { arguments, deadline, alarm: None, span, done: Done::new(callback) }
     }
 
     pub fn ticket(&self) -> Ticket {
@@ -67,18 +68,21 @@ impl Request {
         Ok(())
     }
 
-    /// Answers on time even if the run is then waiting, or in the middle of a long op.
-    pub(super) fn alarm(&self, timers: &Handle) -> Option<Alarm> {
-        let (deadline, ticket) = (self.deadline?, self.ticket());
-        let ring = async move {
-            tokio::time::sleep_until(deadline.into()).await;
-            ticket.fail(deadline_exceeded());
-        };
-        Some(Alarm(timers.spawn(ring).abort_handle()))
+    /// Answers on time even if the run is then waiting, or in the middle of a long op. A run that
+    /// is sure to be quick does without.
+    pub(super) fn set_alarm(&mut self, timers: &Handle) {
+        if let (Some(deadline), None) = (self.deadline, &self.alarm) {
+            let ticket = self.ticket();
+            let ring = async move {
+                tokio::time::sleep_until(deadline.into()).await;
+                ticket.fail(deadline_exceeded());
+            };
+            self.alarm = Some(Alarm(timers.spawn(ring).abort_handle()));
+        }
     }
 }
 
-pub struct Alarm(AbortHandle);
+struct Alarm(AbortHandle);
 
 impl Drop for Alarm {
     fn drop(&mut self) {
@@ -109,8 +113,8 @@ impl Run {
             Ok(Ok(results)) => self.finish(Ok(results)),
             Ok(Err(execution)) => {
                 self.request.done.set_imminent(false);
-                let _alarm = self.request.alarm(&self.site.host.tokio);
-                LongRun { execution, span, _alarm, run: self }.queue();
+                self.request.set_alarm(&self.site.host.tokio);
+                LongRun { execution, span, run: self }.queue();
             }
         }
     }
@@ -118,11 +122,10 @@ impl Run {
     pub fn finish(self, result: Result<Vec<Tensor>>) {
         // Given back first, so that the callback can make the next call.
         drop(self.permit);
-        // A run that was stopped by the end of its device reports that, whoever answers it first.
-        let locate = |error: Error| {
-            self.site.device.check().err().unwrap_or_else(|| error.within(self.site.device.name()))
-        };
-        self.request.finish(result.map_err(locate));
+        // A run that outlived its device reports that, even if it got to its end: what it wrote is gone.
+        let device = &self.site.device;
+        self.request
+            .finish(device.check().and(result.map_err(|error| error.within(device.name()))));
     }
 }
 
@@ -130,7 +133,7 @@ impl Run {
 struct LongRun {
     execution: Box<dyn Execution>,
     span: Span,
-    _alarm: Option<Alarm>,
+
     run: Run,
 }
 

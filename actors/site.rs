@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use tokio::runtime::Handle;
+
 use super::arbiter::Spawner;
 use super::gate::Gate;
 use crate::device::{Device, DeviceState};
@@ -13,6 +15,8 @@ pub struct Site {
     pub gate: Arc<Gate>,
     pub pool: Pool,
     pub host: Spawner,
+    /// Another thread's timers, if the backend might block its own while runs wait in the mailbox.
+    pub outside_timers: Option<Handle>,
     /// Tells the supervisor.
     pub report_crash: Box<dyn Fn(Device, Error) + Send + Sync>,
 }

@@ -15,6 +15,7 @@ use futures::FutureExt;
 use futures::future::{BoxFuture, Shared};
 pub use removal::{Close, Drain, Remove};
 use restart::Crashed;
+use tokio::runtime::Handle;
 use tokio::sync::{broadcast, watch};
 use tokio::time::Instant;
 
@@ -26,8 +27,8 @@ use super::incarnation::Incarnation;
 use super::policy::Supervision;
 use super::site::Site;
 use crate::backend::{Backend, Blueprint};
-use crate::device::{Device, DeviceName, StaticDeviceManager};
-use crate::error::{Error, Result, catch_panic};
+use crate::device::{Device, DeviceName, DeviceState, StaticDeviceManager};
+use crate::error::{Error, Result, catch_panic, error};
 use crate::pool::Pool;
 
 /// The devices at one moment.
@@ -79,20 +80,35 @@ impl Actor for Supervisor {
 
 /// A device whose backend has been made, ready to be started.
 pub struct NewDevice {
+    unstarted: Unstarted,
     device: Device,
     blueprint: Blueprint,
     backend: Arc<dyn Backend>,
     own_thread: Option<Arbiter>,
 }
 
+/// Frees the resources of a device that never starts. They may refer to it, and so never be dropped.
+struct Unstarted(Option<Device>);
+
+impl Drop for Unstarted {
+    fn drop(&mut self) {
+        if let Some(device) = self.0.take() {
+            let reason = error!(Unavailable, "{} never joined", device.name());
+            device.end(DeviceState::Removed, &reason);
+            drop(device.resources().close(reason));
+        }
+    }
+}
+
 impl NewDevice {
     /// All that can block or fail, so that the supervisor's own step can do neither.
     pub fn create(device: Device, blueprint: Blueprint, host_is_local: bool) -> Result<Self> {
+        let unstarted = Unstarted(Some(device.clone()));
         let backend = catch_panic(|| (blueprint.create)(&device)).flatten()?;
         let own_thread = (!blueprint.is_builtin && !host_is_local)
             .then(|| Arbiter::start("tc-device"))
             .transpose()?;
-        Ok(Self { device, blueprint, backend, own_thread })
+        Ok(Self { unstarted, device, blueprint, backend, own_thread })
     }
 
     /// Drops a device that will not be started, away from the supervisor: that runs users' code.
@@ -112,20 +128,23 @@ impl Supervisor {
     }
 
     fn start_actor(&self, new: NewDevice, supervisor: Addr<Self>) -> Incarnation {
-        let (
-            NewDevice { device, blueprint, backend, own_thread },
-            Settings { host, pool, policy, max_in_flight, .. },
-        ) = (new, &self.settings);
+        let NewDevice { device, blueprint, backend, own_thread, mut unstarted } = new;
+        let Settings { host, host_is_local, pool, policy, max_in_flight } = &self.settings;
+        unstarted.0 = None;
         let site = Site {
             gate: Gate::new(*max_in_flight, device.in_flight_counter()),
             device,
             pool: pool.clone(),
+            outside_timers: (!blueprint.is_builtin).then(Handle::current),
             host: own_thread.as_ref().map_or(host, Arbiter::spawner).clone(),
             report_crash: Box::new(move |device, reason| {
                 supervisor.do_send(Crashed { device, reason })
             }),
         };
-        Incarnation::start(site, backend, own_thread, (!blueprint.is_builtin).then_some(policy))
+        // Silence from the caller's thread means only that it is not polling its `LocalSet`.
+        let timeout = if *host_is_local { Duration::MAX } else { policy.health_timeout };
+        let health = policy.clone().health_checks(policy.health_interval, timeout);
+        Incarnation::start(site, backend, own_thread, (!blueprint.is_builtin).then_some(health))
     }
 
     fn retire(&mut self, actor: Option<Incarnation>, reason: &Error) -> Retirement {

@@ -104,9 +104,9 @@ impl Execution for CpuExecution {
         if !outcome.map_err(|error| error.within(state.describe(&plan.steps[state.next])))? {
             return Ok(None);
         }
-        let mut results: Vec<_> =
+        let results: Vec<_> =
             plan.results.iter().map(|result| result.take(&mut state.slots)).collect();
-        results.iter_mut().for_each(Tensor::leave_device);
+        Tensor::leave_device(&results);
         Ok(Some(results))
     }
 }
@@ -130,7 +130,7 @@ impl State {
                     let outputs =
                         kernel(&mut Args::new(&step.inputs, &mut self.slots, turn.is_brief()), cx)?;
                     // A kernel's output slots are never those of its inputs.
-                    for (&slot, mut output) in step.outputs.iter().zip(outputs) {
+                    for (&slot, output) in step.outputs.iter().zip(outputs) {
                         if output.dtype() == DType::String {
                             output.charge_strings()?;
                         }

@@ -1,7 +1,7 @@
 //! Which logical devices to carve from a factory's hardware.
 
 use super::{CPU, DeviceName, MemoryInfo};
-use crate::error::{Result, ensure, error};
+use crate::error::{Code, Error, Result, ensure, error};
 
 const MIB: u64 = 1 << 20;
 /// Far more than any machine needs. It keeps a slip from creating devices without end.
@@ -72,18 +72,15 @@ impl DeviceOptions {
             task.task_name().as_ref() == Some(&task),
             "the prefix {task:?} must set the job, replica and task, and no more"
         );
-        // TensorFlow reports this one mistake as an internal error.
-        ensure!(
-            self.memory_fraction <= 1.0 || self.memory_fraction.is_nan(),
-            Internal,
-            "the memory fraction {} is above 1",
-            self.memory_fraction
-        );
-        ensure!(
-            self.memory_fraction >= 0.0,
-            "the memory fraction {} must be from 0 to 1",
-            self.memory_fraction
-        );
+        let fraction = self.memory_fraction;
+        if !(0.0..=1.0).contains(&fraction) {
+            // TensorFlow reports one that is too large as an internal error.
+            let code = if fraction > 1.0 { Code::Internal } else { Code::InvalidArgument };
+            return Err(Error::new(
+                code,
+                format!("the memory fraction {fraction} is not from 0 to 1"),
+            ));
+        }
 
         let mut kept = self.visible_indices(device_type, physical)?;
         match self.count {

@@ -34,7 +34,7 @@ struct Container {
 
 impl Container {
     /// Compiled functions keep their variables, which therefore lose their values instead.
-    fn clear(&mut self) -> impl Sized + use<> {
+    fn clear(&mut self) -> impl Send + use<> {
         let values: Vec<_> = self
             .variables
             .values()
@@ -175,10 +175,14 @@ impl Resources {
         }
     }
 
-    /// Frees everything, and answers every later use with `reason`.
-    pub(crate) fn close(&self, reason: Error) {
+    /// Answers every later use with `reason`, and returns the contents for the caller to drop.
+    pub(crate) fn close(&self, reason: Error) -> impl Send + use<> {
         let containers = std::mem::replace(&mut *self.containers.lock(), Err(reason));
-        containers.into_iter().flatten().for_each(|(_, mut container)| drop(container.clear()));
+        containers
+            .into_iter()
+            .flatten()
+            .map(|(_, mut container)| container.clear())
+            .collect::<Vec<_>>()
     }
 }
 

@@ -9,7 +9,7 @@ use tokio::sync::oneshot;
 
 use super::function::Function;
 use super::outputs::Outputs;
-use crate::actors::Ticket;
+use crate::actors::{Ticket, call_back};
 use crate::error::{Result, error};
 use crate::tensor::Tensor;
 
@@ -47,13 +47,10 @@ impl Call {
     /// `done` runs on one of the runtime's threads, so it must not block. If the call is refused,
     /// as for a wrong input, `done` runs at once on this thread.
     pub fn on_done(mut self, done: impl FnOnce(Result<Outputs>) + Send + 'static) {
-        match self.arguments.take() {
-            Some(Ok(arguments)) => drop(self.function.start(arguments, self.deadline, done)),
-            Some(Err(error)) => done(Err(error)),
-            None => done(Err(error!(
-                FailedPrecondition,
-                "the call was polled before it was given a callback"
-            ))),
+        let polled = || Err(error!(FailedPrecondition, "the call has started already"));
+        match self.arguments.take().unwrap_or_else(polled) {
+            Ok(arguments) => drop(self.function.start(arguments, self.deadline, done)),
+            Err(error) => call_back(|| done(Err(error))),
         }
     }
 }

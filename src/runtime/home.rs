@@ -28,8 +28,10 @@ pub struct Home {
 }
 
 impl Home {
-    pub fn is_serving(&self) -> bool {
-        self.actor.device().state() == DeviceState::Serving
+    /// Whether a step of loading that failed here should be tried on another device. After a crash
+    /// it is not: the step may have been the cause, and would take down every device in turn.
+    pub fn was_withdrawn(&self) -> bool {
+        matches!(self.actor.device().state(), DeviceState::Draining | DeviceState::Removed)
     }
 
     pub fn note_write(&self) {
@@ -105,9 +107,8 @@ impl Resident {
             };
             match self.set_up(&mut home).await {
                 Ok(()) => *current = Some(Arc::new(home)),
-                Err(error) if home.is_serving() => return Err(error),
-                // The device went away meanwhile, and there may be another.
-                Err(_) => {}
+                Err(_) if home.was_withdrawn() => {}
+                Err(error) => return Err(error),
             }
         }
     }

@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use arc_swap::ArcSwapOption;
-use tokio::sync::Mutex;
+use futures::FutureExt;
+use parking_lot::Mutex;
 
 use super::home::{Home, Resident};
 use super::interface::Interface;
-use crate::actors::{Instance, Request};
+use crate::actors::{Instance, Job, Request};
 use crate::error::Result;
 use crate::graph::Graph;
 use crate::optimize::Usage;
@@ -20,8 +21,9 @@ pub struct Routine {
     uses_state: bool,
     writes: bool,
     binding: ArcSwapOption<Binding>,
-    /// Held while compiling, so that calls which arrive meanwhile wait in order for the one result.
-    rebinding: Mutex<()>,
+    /// The latest search for a device. All the calls that need one share it, and it outlives
+    /// their deadlines, or calls with short ones would never see it finish.
+    rebinding: Mutex<Option<Job>>,
 }
 
 struct Binding {
@@ -43,7 +45,7 @@ impl Routine {
             uses_state,
             writes: !written.is_empty(),
             binding: ArcSwapOption::empty(),
-            rebinding: Mutex::new(()),
+            rebinding: Mutex::new(None),
         };
         routine.bind(Some(graph)).await?;
         Ok(Arc::new(routine))
@@ -53,9 +55,7 @@ impl Routine {
     pub fn start(self: &Arc<Self>, request: Request) {
         if let Some(request) = self.submit(request) {
             let routine = self.clone();
-            self.resident
-                .fleet()
-                .defer(request, |request| async move { routine.rebind_and_submit(request).await });
+            self.resident.fleet().defer(request, |request| routine.rebind_and_submit(request));
         }
     }
 
@@ -69,21 +69,37 @@ impl Routine {
         })
     }
 
-    async fn rebind_and_submit(&self, mut request: Request) {
+    async fn rebind_and_submit(self: Arc<Self>, mut request: Request) {
+        // A search that began before this call may have missed a device that has joined since.
+        let mut may_be_stale = true;
         loop {
-            if let Err(error) = self.bind(None).await {
-                return request.finish(Err(error));
-            }
-            match self.submit(request) {
-                Some(refused) if !refused.is_abandoned() => request = refused,
-                _ => return,
+            let (search, is_new) = self.search();
+            match search.await {
+                Err(_) if std::mem::take(&mut may_be_stale) && !is_new => {}
+                Err(error) => return request.finish(Err(error)),
+                Ok(()) => match self.submit(request) {
+                    Some(refused) => request = refused,
+                    None => return,
+                },
             }
         }
     }
 
+    /// The search in progress, or else a new one.
+    fn search(self: &Arc<Self>) -> (Job, bool) {
+        let mut latest = self.rebinding.lock();
+        if let Some(search) =
+            latest.clone().filter(|search| search.clone().now_or_never().is_none())
+        {
+            return (search, false);
+        }
+        let routine = self.clone();
+        let search = self.resident.fleet().spawn(async move { routine.bind(None).await });
+        (latest.insert(search).clone(), true)
+    }
+
     /// Makes sure of a binding to a device that is serving.
     async fn bind(&self, mut drafted: Option<Graph>) -> Result<()> {
-        let _turn = self.rebinding.lock().await;
         loop {
             let home = self.resident.home().await?;
             if self.binding.load().as_ref().is_some_and(|binding| Arc::ptr_eq(&binding.home, &home))
@@ -102,9 +118,8 @@ impl Routine {
             };
             match self.resident.compile(&home, self.interface.info.name(), graph).await {
                 Ok(instance) => self.binding.store(Some(Arc::new(Binding { home, instance }))),
-                Err(error) if home.is_serving() => return Err(error),
-                // The device went away meanwhile, and there may be another.
-                Err(_) => {}
+                Err(_) if home.was_withdrawn() => {}
+                Err(error) => return Err(error),
             }
         }
     }

@@ -98,23 +98,34 @@ impl Tensor {
         (self.dtype == DType::String).then(|| self.words())
     }
 
-    fn charge_mut(&mut self) -> Option<&mut Option<Reservation>> {
-        let Storage::Heap { block, .. } = &mut self.storage else { return None };
-        Some(&mut Arc::get_mut(block)?.charge)
+    fn block(&self) -> Option<&Arc<Block>> {
+        if let Storage::Heap { block, .. } = &self.storage { Some(block) } else { None }
     }
 
     /// Charges for the contents of a new string tensor, whose size is known only once it is filled.
-    pub(crate) fn charge_strings(&mut self) -> Result<()> {
-        let bytes = if self.is_unique() { self.footprint() as u64 } else { 0 };
-        match self.charge_mut() {
-            Some(Some(charge)) => charge.grow(bytes.saturating_sub(charge.bytes())),
-            _ => Ok(()),
-        }
+    pub(crate) fn charge_strings(&self) -> Result<()> {
+        let charge = self
+            .block()
+            .and_then(|block| block.charge.as_ref())
+            .filter(|charge| charge.bytes() > 0 && self.is_unique());
+        charge.map_or(Ok(()), |charge| {
+            charge.grow((self.footprint() as u64).saturating_sub(charge.bytes()))
+        })
     }
 
-    /// Stops counting a result against its device, unless the device still refers to it.
-    pub(crate) fn leave_device(&mut self) {
-        self.charge_mut().map(Option::take);
+    /// Stops counting a run's results against its device, unless the device still refers to them.
+    pub(crate) fn leave_device(results: &[Self]) {
+        let blocks = results.iter().filter_map(Self::block);
+        for block in blocks.clone() {
+            let held_by_results =
+                || blocks.clone().filter(|other| Arc::ptr_eq(other, block)).count();
+            let holders = Arc::strong_count(block);
+            if let Some(charge) =
+                block.charge.as_ref().filter(|_| holders == 1 || holders == held_by_results())
+            {
+                charge.give_back();
+            }
+        }
     }
 }
 

@@ -28,7 +28,7 @@ impl Memory {
     /// Counts `bytes` as used until the reservation is dropped, or fails with
     /// [`Code::ResourceExhausted`](crate::Code::ResourceExhausted) if that would pass the limit.
     pub fn reserve(&self, bytes: u64) -> Result<Reservation> {
-        let mut reservation = Reservation { memory: self.clone(), bytes: 0 };
+        let reservation = Reservation { memory: self.clone(), bytes: AtomicU64::new(0) };
         reservation.grow(bytes).map(|()| reservation)
     }
 
@@ -63,11 +63,11 @@ impl fmt::Debug for Memory {
 #[must_use = "the bytes are given back when this is dropped"]
 pub struct Reservation {
     memory: Memory,
-    bytes: u64,
+    bytes: AtomicU64,
 }
 
 impl Reservation {
-    pub(crate) fn grow(&mut self, bytes: u64) -> Result<()> {
+    pub(crate) fn grow(&self, bytes: u64) -> Result<()> {
         let Ledger { device, limit, used, peak } = &*self.memory.0;
         let limit = limit.unwrap_or(u64::MAX);
         let before = used.fetch_update(Relaxed, Relaxed, |used| {
@@ -81,21 +81,25 @@ impl Reservation {
             )
         })?;
         peak.fetch_max(before + bytes, Relaxed);
-        self.bytes += bytes;
+        self.bytes.fetch_add(bytes, Relaxed);
         Ok(())
     }
 
     pub(crate) fn is_from(&self, memory: &Memory) -> bool {
-        Arc::ptr_eq(&self.memory.0, &memory.0)
+        Arc::ptr_eq(&self.memory.0, &memory.0) && self.bytes() > 0
     }
 
     pub(crate) fn bytes(&self) -> u64 {
-        self.bytes
+        self.bytes.load(Relaxed)
+    }
+
+    pub(crate) fn give_back(&self) {
+        self.memory.0.used.fetch_sub(self.bytes.swap(0, Relaxed), Relaxed);
     }
 }
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        self.memory.0.used.fetch_sub(self.bytes, Relaxed);
+        self.give_back();
     }
 }

@@ -22,6 +22,7 @@ pub fn register(ops: &mut Registry) {
     });
     ops.add_plain("Range", 3, range);
     ops.add("OneHot", 4, one_hot);
+    ops.add_plain("MatrixBandPart", 3, band_part);
 }
 
 pub fn filled(cx: &Context, shape: &[usize], value: &Tensor) -> Result<Tensor> {
@@ -68,6 +69,29 @@ fn range(args: &mut Args, cx: &Context) -> Result<Tensor> {
     let values =
         with_wide!(start.dtype(), T => typed::<T>(cx, len, &start, &delta, |step| step as T))?;
     cx.cast(values, args[0].dtype())
+}
+
+/// A negative width keeps the whole of that triangle.
+fn band_part(args: &mut Args, cx: &Context) -> Result<Tensor> {
+    let (x, below, above) = (&args[0], args[1].integer()?, args[2].integer()?);
+    let Some(&[rows, columns]) = x.shape().last_chunk() else {
+        bail!(InvalidArgument, "the input must have at least two dimensions")
+    };
+    ensure!(below <= rows as i64 && above <= columns as i64, "the band is wider than the matrix");
+    let band = |row: usize| {
+        let start = usize::try_from(below).map_or(0, |below| row.saturating_sub(below));
+        let end = usize::try_from(above).map_or(columns, |above| row + above + 1);
+        start.min(columns)..end.min(columns)
+    };
+    let mut out = cx.allocate(x.dtype(), x.shape())?;
+    with_word!(x.dtype(), T => cx.fill(out.words_mut::<T>(), columns, 1, &|start, out| {
+        for (out, line) in out.chunks_mut(columns).zip(start / columns..) {
+            out.fill(T::default());
+            let kept = band(line % rows);
+            out[kept.clone()].clone_from_slice(&x.words()[line * columns..][kept]);
+        }
+    }))?;
+    Ok(out)
 }
 
 fn one_hot(setup: &Setup) -> Result<Kernel> {

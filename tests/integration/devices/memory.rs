@@ -89,3 +89,13 @@ async fn weights_count_and_are_given_back() {
     runtime.load(fixture("models/frozen.pb")).device("CPU:2").await.unwrap();
     assert!(devices[1].memory().used() < 1000);
 }
+
+#[tokio::test]
+async fn a_result_that_is_returned_twice_is_the_callers_too() {
+    let (runtime, _, device) = limited().await;
+    let model = runtime.load(fixture("models/frozen.pb")).no_signatures().await.unwrap();
+    let function = model.subgraph(["x"], ["y", "y:0"]).await.unwrap();
+    let x = Tensor::from_vec([50_000, 2], vec![0.0f32; 100_000]).unwrap();
+    let outputs = function.call([("x", x)]).await.unwrap();
+    assert!(outputs["y"].len() == 100_000 && device.memory().used() < 10_000);
+}

@@ -3,7 +3,7 @@
 use std::sync::mpsc;
 use std::time::Duration;
 
-use futures::StreamExt;
+use futures::{FutureExt, StreamExt};
 use tensorcast::device::{DeviceManager, DeviceState};
 use tensorcast::{Code, DeviceChange, Error, Model, Result, Tensor};
 
@@ -200,5 +200,76 @@ async fn a_crash_reloads_unwritten_variables_and_never_resets_written_ones() {
         crash().await;
         assert_fails(count().await, Code::DataLoss, &["power cut", "load the model again"]);
         assert_eq!(sum_below(&model, 4).await.unwrap(), 6);
+    }
+}
+
+#[tokio::test]
+async fn a_load_that_crashes_a_device_is_not_tried_on_the_others() {
+    let npu = Fake::new("NPU").boards(2);
+    let (runtime, _, mut events) = npu.serve(eager()).await;
+    npu.at(Point::Compile, || Err(Error::fatal("poison")));
+    let load = runtime.load(fixture("models/frozen.pb")).device("/device:NPU");
+    assert_fails(load.await, Code::Unavailable, &["NPU:0 crashed", "poison"]);
+    assert_eq!(changes(&mut events, 2).await, ["Crashed", "Restarted"]);
+    let restarts: Vec<_> =
+        runtime.devices().list().iter().map(|device| device.status().restarts).collect();
+    assert_eq!(restarts, [0, 1, 0]);
+}
+
+#[tokio::test]
+async fn a_deadline_holds_behind_a_blocked_actor() {
+    let (npu, latch) = (Fake::new("NPU"), Latch::new());
+    let (_runtime, model, _) =
+        npu.serve(eager().health_checks(Duration::from_millis(1), Duration::MAX)).await;
+    npu.once_at(Point::Health, 0, latch.hook());
+    latch.reached().await;
+    let call = spin(&model.signature("spin").unwrap(), 1).timeout(Duration::from_millis(5));
+    assert_fails(call.await, Code::DeadlineExceeded, &[]);
+    latch.open();
+}
+
+#[tokio::test]
+async fn calls_that_gave_up_on_a_restart_do_not_hold_up_shutdown() {
+    let npu = Fake::new("NPU");
+    let (runtime, model, _) = npu.serve(eager().backoff(Duration::MAX, Duration::MAX)).await;
+    npu.at(Point::Start, || Err(Error::fatal("lost")));
+    let function = model.signature("spin").unwrap();
+    assert_fails(spin(&function, 1).await, Code::Unavailable, &["lost"]);
+    assert!(spin(&function, 1).now_or_never().is_none());
+    assert_fails(
+        spin(&function, 1).timeout(Duration::from_millis(1)).await,
+        Code::DeadlineExceeded,
+        &[],
+    );
+    runtime.shutdown().await;
+}
+
+#[tokio::test]
+async fn a_stuck_compile_or_destructor_does_not_stop_the_restart() {
+    struct Stubborn(Latch);
+    impl Drop for Stubborn {
+        fn drop(&mut self) {
+            self.0.hold();
+        }
+    }
+    for in_destructor in [false, true] {
+        let (npu, latch) = (Fake::new("NPU"), Latch::new());
+        let (runtime, model, _) =
+            npu.serve(eager().health_checks(Duration::MAX, Duration::ZERO)).await;
+        let mut stuck_load =
+            runtime.load(fixture("models/frozen.pb")).device("NPU:0").into_future();
+        if in_destructor {
+            let device = runtime.devices().lookup("NPU:0").unwrap();
+            device.resources().create("", "stubborn", Stubborn(latch.clone())).unwrap();
+        } else {
+            npu.once_at(Point::Compile, 0, latch.hook());
+            futures::future::select(&mut stuck_load, Box::pin(latch.reached())).await;
+        }
+        npu.once_at(Point::Start, 0, || Err(Error::fatal("lost")));
+        assert_fails(sum_below(&model, 1).await, Code::Unavailable, &["lost"]);
+        assert_eq!(sum_below(&model, 4).await.unwrap(), 6);
+        drop(stuck_load);
+        runtime.shutdown().await;
+        latch.open();
     }
 }
