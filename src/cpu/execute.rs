@@ -106,6 +106,7 @@ impl Execution for CpuExecution {
         }
         let results: Vec<_> =
             plan.results.iter().map(|result| result.take(&mut state.slots)).collect();
+        state.slots.clear();
         Tensor::leave_device(&results);
         Ok(Some(results))
     }

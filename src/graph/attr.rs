@@ -1,6 +1,7 @@
 //! Node attributes.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use super::decode::{decode_dtype, decode_shape, decode_tensor};
 use crate::error::{Code, Error, Result, bail, error};
@@ -17,7 +18,8 @@ pub enum Attr {
     Type(i32),
     Shape(PartialShape),
     Tensor(Tensor),
-    Function(FunctionRef),
+    /// Shared, since placeholders can copy one into itself at each level of calls.
+    Function(Arc<FunctionRef>),
     List(Vec<Attr>),
     /// A value that could not be decoded. It is an error only once something needs it.
     Unreadable(Code, String),
@@ -79,10 +81,10 @@ impl Attr {
             )
         };
         let function = |proto: &NameAttrList| {
-            Self::Function(FunctionRef {
+            Self::Function(Arc::new(FunctionRef {
                 name: proto.name.clone(),
                 attrs: Attrs::decode(&proto.attr, caller),
-            })
+            }))
         };
         match &value.value {
             None => Self::List(Vec::new()),

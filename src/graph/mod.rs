@@ -14,6 +14,9 @@ use smallvec::SmallVec;
 
 use crate::tensor::Tensor;
 
+/// The name that TensorFlow gives to every anonymous resource.
+const ANONYMOUS: &str = "cd2c89b7-88b7-44c8-ad83-06c2a9158347";
+
 /// A node's position in [`Graph::nodes`].
 pub type NodeId = usize;
 
@@ -122,15 +125,20 @@ impl Node {
         if self.op != "VarHandleOp" {
             return None;
         }
-        let text = |attr| self.attrs.get::<&str>(attr).ok().filter(|text| !text.is_empty());
-        // Every anonymous handle has this one name, yet is a variable of its own.
-        let shared =
-            text("shared_name").filter(|name| *name != "cd2c89b7-88b7-44c8-ad83-06c2a9158347");
-        let name = shared.unwrap_or(&self.name);
+        let name = self.shared_name().unwrap_or(&self.name);
         Some(
-            text("container")
+            self.text("container")
                 .map_or_else(|| name.to_owned(), |container| format!("{container}:{name}")),
         )
+    }
+
+    /// `None` for an anonymous resource, which is one of its own whatever other nodes there are.
+    pub fn shared_name(&self) -> Option<&str> {
+        self.text("shared_name").filter(|name| *name != ANONYMOUS)
+    }
+
+    fn text(&self, attr: &str) -> Option<&str> {
+        self.attrs.get::<&str>(attr).ok().filter(|text| !text.is_empty())
     }
 
     /// Names the node for an error message.
@@ -191,9 +199,14 @@ impl Graph {
 
     /// Whether two graphs differ only in names.
     pub fn computes_same(&self, other: &Self) -> bool {
+        // Equal values are not enough: zero has a sign.
+        fn bits(node: &Node) -> Option<&[u8]> {
+            node.value()?.raw().ok()
+        }
         let same = |(a, b): (&Node, &Node)| {
-            (&a.op, &a.inputs, &a.after, &a.attrs, a.variable(), a.bodies.len())
-                == (&b.op, &b.inputs, &b.after, &b.attrs, b.variable(), b.bodies.len())
+            bits(a) == bits(b)
+                && (&a.op, &a.inputs, &a.after, &a.attrs, a.variable(), a.bodies.len())
+                    == (&b.op, &b.inputs, &b.after, &b.attrs, b.variable(), b.bodies.len())
                 && a.bodies.iter().zip(&b.bodies).all(|(a, b)| a.computes_same(b))
         };
         (&self.parameters, &self.results, &self.targets)

@@ -1,19 +1,18 @@
 //! Constant folding, and the simplifications that expose constants to it.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use crate::error::Result;
 use crate::graph::{Attr, Flow, Graph, Node, NodeId, Port, Ports};
 use crate::kernels::{Args, Context, Operand, Registry, Simd};
 use crate::pool::Pool;
-use crate::tensor::{Arena, Tensor};
+use crate::tensor::{Arena, DType, Tensor};
 
-/// The work that one fold may take beyond a few passes over its inputs. What would take more is
-/// left to the run, so that a small file cannot demand a huge constant.
+/// The work that one fold, and all the folds of a graph, may take beyond a few passes over their
+/// inputs. What would take more is left to the run, so a small file cannot demand huge constants.
 const WORK_PER_NODE: usize = 4 << 20;
-const PASSES_OVER_INPUTS: usize = 24;
-/// The same for all the folds of one graph together.
-const WORK_PER_GRAPH: usize = 256 << 20;
+const WORK_PER_GRAPH: usize = 64 << 20;
+const PASSES: usize = 8;
 
 /// Gives the value of a variable that nothing writes, or `None` for any other.
 pub type Frozen<'a> = dyn Fn(&str) -> Result<Option<Tensor>> + 'a;
@@ -74,6 +73,7 @@ impl<'a> Folder<'a> {
         if let Some(flow) = Flow::of(&node.op) {
             return self.place_flow(graph, node, flow);
         }
+        self.work_left += PASSES * node.value().map_or(0, Tensor::len);
         self.freeze(graph, &mut node)?;
         let forwards = matches!(
             node.op.as_str(),
@@ -110,7 +110,9 @@ impl<'a> Folder<'a> {
             return Ok(());
         };
         if !self.values.contains_key(&name) {
-            self.values.insert(name.clone(), (self.frozen)(&name)?);
+            let value = (self.frozen)(&name)?;
+            self.work_left += PASSES * value.as_ref().map_or(0, Tensor::len);
+            self.values.insert(name.clone(), value);
         }
         let Some(value) = self.values[&name]
             .clone()
@@ -137,14 +139,22 @@ impl<'a> Folder<'a> {
         let op = self.ops.get(&node.op).filter(|op| !op.stateful && !node.inputs.is_empty())?;
         let inputs =
             node.inputs.iter().map(|&input| graph.constant(input)).collect::<Option<Vec<_>>>()?;
-        let passes = PASSES_OVER_INPUTS * inputs.iter().map(|input| input.len()).sum::<usize>();
+        // A string can be of any size, which the count of work does not see.
+        if inputs.iter().any(|input| input.dtype() == DType::String) {
+            return None;
+        }
+        let distinct: HashSet<_> =
+            node.inputs.iter().copied().zip(inputs.iter().map(|input| input.len())).collect();
+        let given: usize = distinct.into_iter().map(|(_, len)| len).sum();
+        let allowance = WORK_PER_NODE + PASSES * given;
         let operands: Vec<_> = inputs.into_iter().cloned().map(Operand::Constant).collect();
         let (kernel, mut arena) = (op.build(node, None).ok()?, Arena::default());
         let cx = Context::new(self.simd, self.pool, &mut arena)
-            .with_allowance(passes + WORK_PER_NODE.min(self.work_left));
+            .with_allowance(allowance.min(self.work_left));
         let outputs = kernel(&mut Args::new(&operands, &mut [], true), &cx).ok()?;
-        self.work_left = self.work_left.saturating_sub(cx.spent().saturating_sub(passes));
-        Some(outputs.into_vec())
+        self.work_left -= cx.spent();
+        let made: usize = outputs.iter().map(Tensor::len).sum();
+        (made <= given.max(WORK_PER_NODE)).then(|| outputs.into_vec())
     }
 
     /// Moves constants and variable handles into the bodies, where they can be folded and packed.

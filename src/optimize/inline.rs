@@ -15,6 +15,17 @@ const MAX_DEPTH: usize = 64;
 /// Nodes after inlining, which can multiply a small file without bound.
 const MAX_NODES: usize = 2_000_000;
 
+/// How the names of TensorFlow's ops that write state begin.
+const WRITERS: [&str; 7] = [
+    "Assign",
+    "ResourceApply",
+    "ResourceScatter",
+    "ResourceSparseApply",
+    "ResourceStridedSliceAssign",
+    "LookupTableI",
+    "LookupTableRemove",
+];
+
 /// Where a computation starts and ends within a graph.
 #[derive(Default)]
 pub struct Boundary<'a> {
@@ -42,7 +53,7 @@ pub fn inline(
             "{feed:?} is fed twice"
         );
     }
-    let mut inliner = Inliner { ops, library, depth: 0, nodes: 0 };
+    let mut inliner = Inliner { ops, library, depth: 0, nodes: 0, constants: HashMap::new() };
     for &fetch in &boundary.fetches {
         let port = inliner.value(&mut graph, &mut scope, fetch)?;
         graph.results.push(port);
@@ -145,7 +156,16 @@ impl<'a> Scope<'a> {
             {
                 None
             }
-            Input::Control(node) if self.given.contains_key(&(node, 0)) => None,
+            // Any other node that is fed must still run for those that wait for it.
+            Input::Control(node)
+                if self.given.contains_key(&(node, 0))
+                    && self
+                        .definitions
+                        .get(node)
+                        .is_none_or(|def| def.op.starts_with("Placeholder")) =>
+            {
+                None
+            }
             Input::Data { node, .. } | Input::Control(node) => Some(node),
         }
     }
@@ -156,6 +176,8 @@ struct Inliner<'a> {
     library: &'a Library,
     depth: usize,
     nodes: usize,
+    /// By function and node, so that all the calls of a function share its constants.
+    constants: HashMap<(Arc<str>, String), Attrs>,
 }
 
 impl Inliner<'_> {
@@ -294,9 +316,9 @@ impl Inliner<'_> {
             ResourceExhausted,
             "the graph has more than {MAX_NODES} nodes once calls are inlined"
         );
+        ensure!(def.op != Node::PARAMETER, "its op {:?} is internal to TensorFlow", def.op);
         let mut node = Node::new(&def.name, &def.op, &[]);
-        (node.function, node.attrs) =
-            (scope.function.clone(), Attrs::decode(&def.attr, scope.attrs));
+        (node.function, node.attrs) = (scope.function.clone(), self.attrs(scope, def));
         for input in &def.input {
             self.connect(graph, scope, input, &mut node)?;
         }
@@ -319,6 +341,18 @@ impl Inliner<'_> {
                 (op.output_count(&node.attrs, node.inputs.len())?, op.has_effects);
         }
         Ok(Imported { node: graph.add(node), call_results: None })
+    }
+
+    fn attrs(&mut self, scope: &Scope, def: &NodeDef) -> Attrs {
+        let decode = || Attrs::decode(&def.attr, scope.attrs);
+        match &scope.function {
+            Some(function) if def.op == "Const" && scope.attrs.iter().next().is_none() => self
+                .constants
+                .entry((function.clone(), def.name.clone()))
+                .or_insert_with(decode)
+                .clone(),
+            _ => decode(),
+        }
     }
 
     fn add_bodies(&mut self, node: &mut Node, flow: Flow) -> Result<()> {
@@ -424,9 +458,16 @@ impl Inliner<'_> {
         }
         for node in &def.node_def {
             let may_have_effects =
-                matches!(node.op.as_str(), "StatefulPartitionedCall" | "While" | "If" | "Case");
-            if may_have_effects || self.ops.get(&node.op).is_some_and(|op| op.has_effects) {
-                finished.extend(self.completion(graph, &mut scope, &node.name)?);
+                matches!(node.op.as_str(), "StatefulPartitionedCall" | "While" | "If" | "Case")
+                    || self.library.contains(&node.op);
+            let op = self.ops.get(&node.op);
+            // One that we lack must be reported, not pruned.
+            let is_unknown_writer =
+                op.is_none() && WRITERS.iter().any(|prefix| node.op.starts_with(prefix));
+            if may_have_effects || is_unknown_writer || op.is_some_and(|op| op.has_effects) {
+                let node = self.completion(graph, &mut scope, &node.name)?;
+                graph.targets.extend(node.filter(|_| is_unknown_writer));
+                finished.extend(node);
             }
         }
         Ok(Imported { node: graph.add(Node::join(name, finished)), call_results: Some(results) })

@@ -67,13 +67,11 @@ impl Bundle {
                 )?;
             }
             for slice in &entry.slices {
-                let stored = self.read_entry(self.entry(&slices::key(key, slice))?)?;
-                filled += slices::copy_overlap(
-                    &stored,
-                    &Region::of_slice(slice, &shape)?,
-                    &mut tensor,
-                    &wanted,
-                )?;
+                let region = Region::of_slice(slice, &shape)?;
+                if region.meets(&wanted) {
+                    let stored = self.read_entry(self.entry(&slices::key(key, slice))?)?;
+                    filled += slices::copy_overlap(&stored, &region, &mut tensor, &wanted)?;
+                }
             }
             ensure!(
                 filled == tensor.len(),

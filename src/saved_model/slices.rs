@@ -24,9 +24,18 @@ impl Region {
                     (start.try_into().ok()?, length.try_into().ok()?);
             }
         }
-        let inside =
-            (0..full.len()).all(|axis| region.start[axis] + region.shape[axis] <= full[axis]);
+        let inside = (0..full.len()).all(|axis| region.end(axis) <= full[axis]);
         (inside && extents.len() == full.len()).then_some(region)
+    }
+
+    fn end(&self, axis: usize) -> usize {
+        self.start[axis] + self.shape[axis]
+    }
+
+    pub fn meets(&self, other: &Self) -> bool {
+        (0..self.shape.len()).all(|axis| {
+            self.start[axis].max(other.start[axis]) < self.end(axis).min(other.end(axis))
+        })
     }
 
     pub fn of_slice(slice: &TensorSliceProto, full: &[usize]) -> Result<Self> {
@@ -99,10 +108,10 @@ pub fn copy_overlap(
     let axes = 0..from.rank();
     let start: Shape =
         axes.clone().map(|axis| source.start[axis].max(target.start[axis])).collect();
-    let end = |region: &Region, axis: usize| region.start[axis] + region.shape[axis];
+
     let shape: Shape = axes
         .clone()
-        .map(|axis| end(source, axis).min(end(target, axis)).saturating_sub(start[axis]))
+        .map(|axis| source.end(axis).min(target.end(axis)).saturating_sub(start[axis]))
         .collect();
     let (count, row) = (shape.iter().product(), shape.last().map_or(1, |&row| row.max(1)));
     let offset_in = |region: &Region, mut element: usize| {

@@ -44,12 +44,22 @@ impl Arena {
                 (len.max(1)..=len * MAX_SLACK + 64).contains(&spare.buffer.room_for(dtype))
             };
             let Some(index) = self.spares.iter().rposition(fits) else {
+                self.drop_outgrown(dtype, len);
                 let charge = Some(self.reserve(len * dtype.footprint())?);
                 return Ok(Arc::new(Block { buffer: Buffer::zeroed(dtype, len)?, charge }));
             };
             self.stale -= usize::from(index < self.stale);
             Ok(self.spares.remove(index))
         })
+    }
+
+    /// A value that grows with each turn of a loop would leave a trail of buffers that are each just
+    /// too small. The larger one that is about to be made can serve in their place.
+    fn drop_outgrown(&mut self, dtype: DType, len: usize) {
+        let outgrown =
+            |spare: &Arc<Block>| (len / 2 + 1..len).contains(&spare.buffer.room_for(dtype));
+        self.stale -= self.spares[..self.stale].iter().filter(|spare| outgrown(spare)).count();
+        self.spares.retain(|spare| !outgrown(spare));
     }
 
     /// Whether the tensor's elements are already counted here, or are too few to count.
@@ -142,6 +152,16 @@ mod tests {
         assert_ne!(arena.allocate(DType::F32, &[100]).unwrap().words::<u32>().as_ptr(), address);
         arena.release(first);
         assert_eq!(arena.allocate(DType::I32, &[9, 10]).unwrap().words::<u32>().as_ptr(), address);
+    }
+
+    #[test]
+    fn a_growing_value_leaves_no_trail() {
+        let (mut arena, mut value) = (Arena::default(), Tensor::default());
+        for len in (10_000..20_000).step_by(100) {
+            let grown = arena.allocate(DType::F32, &[len]).unwrap();
+            arena.release(std::mem::replace(&mut value, grown));
+        }
+        assert!(arena.memory.peak() <= 2 * 4 * 20_000);
     }
 
     #[test]

@@ -151,3 +151,24 @@ async fn a_runtime_needs_a_device_and_a_thread() {
     assert_fails(Runtime::builder().cpus(0).start().await, Code::InvalidArgument, &["cpus"]);
     assert_fails(Runtime::builder().threads(0).start().await, Code::InvalidArgument, &["threads"]);
 }
+
+#[tokio::test]
+async fn a_small_graph_that_asks_for_terabytes_loads_and_then_meets_the_limit() {
+    let runtime = Runtime::builder().memory_limit(128 << 20).start().await.unwrap();
+    let model = runtime.load(fixture("models/hazards.pb")).no_signatures().await.unwrap();
+    for fetch in ["doubled_numbers", "doubled_text"] {
+        let function = model.subgraph([""; 0], [fetch]).await.unwrap();
+        assert_fails(function.call::<&str>([]).await, Code::ResourceExhausted, &["memory limit"]);
+    }
+    assert_fails(model.subgraph(["x"], ["scratch"]).await, Code::Unimplemented, &["made anew"]);
+}
+
+#[tokio::test]
+async fn a_call_whose_result_is_fed_still_runs_for_those_that_wait_for_it() {
+    let runtime = runtime().await;
+    let model = runtime.load(fixture("models/hazards.pb")).no_signatures().await.unwrap();
+    let feeds = ["x", "StatefulPartitionedCall_1"];
+    let function = model.subgraph(feeds, ["after_call"]).await.unwrap();
+    let outcome = function.call(feeds.map(|name| (name, Tensor::scalar(-1.0f32)))).await;
+    assert_fails(outcome, Code::InvalidArgument, &["not positive"]);
+}

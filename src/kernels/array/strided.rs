@@ -44,6 +44,7 @@ pub fn strided(
     if walk.outer.is_empty() && walk.inner.1 == [1] {
         return x.view(start, shape);
     }
+    cx.afford_repeats(x, element_count(shape)?)?;
     let mut out = cx.allocate(x.dtype(), shape)?;
     match (walk.outer.last(), walk.inner) {
         (Some((4.., [1])), (columns @ 4.., [stride]))

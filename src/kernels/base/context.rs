@@ -59,6 +59,16 @@ impl<'a> Context<'a> {
         self.arena.borrow().reserve(bytes)
     }
 
+    /// Checks in advance that there is time and room to repeat these strings up to `len` elements.
+    pub fn afford_repeats(&self, strings: &Tensor, len: usize) -> Result<()> {
+        if strings.dtype() != DType::String || strings.is_empty() {
+            return Ok(());
+        }
+        let bytes = strings.footprint().saturating_mul(len / strings.len());
+        self.spend(bytes)?;
+        self.reserve(bytes).map(drop)
+    }
+
     /// The tensor in the device's own memory, as one that outlives the run must be.
     pub fn own(&self, tensor: &Tensor) -> Result<Tensor> {
         if self.arena.borrow().accounts_for(tensor) {

@@ -4,8 +4,10 @@ use num_traits::{PrimInt, WrappingSub};
 
 use super::broadcast::{Run, broadcast, zip};
 use crate::error::{Result, bail, ensure};
-use crate::kernels::base::{ANY, Args, Context, Number, Registry, kernel, same_dtype, with_wide};
-use crate::tensor::{DType, Tensor};
+use crate::kernels::base::{
+    ANY, Args, Context, Number, Registry, broadcast_shape, kernel, same_dtype, with_wide,
+};
+use crate::tensor::{DType, Tensor, element_count};
 
 /// An arithmetic op, as a loop for each wide type that it takes.
 #[derive(Clone, Copy)]
@@ -186,6 +188,8 @@ fn floor_remainder<T: Number>(remainder: T, divisor: T) -> T {
 fn add(args: &mut Args, cx: &Context) -> Result<Tensor> {
     let (a, b) = (&args[0], &args[1]);
     if (a.dtype(), b.dtype()) == (DType::String, DType::String) {
+        let len = element_count(&broadcast_shape(a.shape(), b.shape())?)?;
+        [a, b].into_iter().try_for_each(|side| cx.afford_repeats(side, len))?;
         return broadcast::<Vec<u8>, Vec<u8>>(cx, a, b, 32, |simd, a, b, out| {
             zip(simd, a, b, out, |a, b| [&a[..], b].concat())
         });

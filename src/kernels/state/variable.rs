@@ -8,6 +8,8 @@ use crate::tensor::{DType, Tensor, Variable};
 
 pub fn register(ops: &mut Registry) {
     ops.add("VarHandleOp", 0, |setup| {
+        let is_per_call = setup.node.function.is_some() && setup.node.shared_name().is_none();
+        ensure!(!is_per_call, Unimplemented, "a variable made anew by each call is not supported");
         let variable = setup
             .variable(setup.get_or("container", "")?, &setup.node.variable().unwrap_or_default())?;
         let handle = Tensor::from_opaque(DType::Resource, variable);
