@@ -103,7 +103,8 @@ impl Fleet {
         self.tokio.spawn(task).map(|outcome| outcome.map_err(task_failed)?).boxed().shared()
     }
 
-    /// Holds a request that has no device while `deliver` finds it one, or until its caller gives up.
+    /// Holds a request that has no device while `deliver` finds it one, or until its caller gives
+    /// up.
     pub fn defer<F: Future<Output = ()> + Send + 'static>(
         &self,
         mut request: Request,

@@ -77,7 +77,8 @@ impl Incarnation {
         site.gate.end(&reason);
         let (resources, (freed, on_freed)) =
             (site.device.resources().close(reason), oneshot::channel::<()>());
-        // Any of these steps may be stuck in users' code, so they get a thread that can be left behind.
+        // Any of these steps may be stuck in users' code, so they get a thread that can be left
+        // behind.
         let free = move || {
             mark_runtime_thread();
             // Resources go first, because dropping one may need the backend.

@@ -120,12 +120,13 @@ impl Run {
     }
 
     pub fn finish(self, result: Result<Vec<Tensor>>) {
-        // Given back first, so that the callback can make the next call.
-        drop(self.permit);
-        // A run that outlived its device reports that, even if it got to its end: what it wrote is gone.
+        // A run that outlived its device reports that, even if it got to its end: what it wrote is
+        // gone. This is asked while the permit still keeps a drain from ending the device.
         let device = &self.site.device;
-        self.request
-            .finish(device.check().and(result.map_err(|error| error.within(device.name()))));
+        let result = device.check().and(result.map_err(|error| error.within(device.name())));
+        // Given back before the callback, so that it can make the next call.
+        drop(self.permit);
+        self.request.finish(result);
     }
 }
 

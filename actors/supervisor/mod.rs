@@ -87,7 +87,8 @@ pub struct NewDevice {
     own_thread: Option<Arbiter>,
 }
 
-/// Frees the resources of a device that never starts. They may refer to it, and so never be dropped.
+/// Frees the resources of a device that never starts. They may refer to it, and so never be
+/// dropped.
 struct Unstarted(Option<Device>);
 
 impl Drop for Unstarted {

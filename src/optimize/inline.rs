@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use crate::error::{Result, bail, choices, ensure, error};
+use super::scope::{Imported, Input, Scope};
+use crate::error::{Result, bail, ensure, error};
 use crate::graph::{
     Attrs, Flow, FunctionRef, Graph, Library, Node, NodeId, Port, Ports, split_tensor_name,
 };
@@ -63,112 +64,6 @@ pub fn inline(
         graph.targets.extend(node);
     }
     Ok(graph)
-}
-
-/// The nodes of the top-level graph or of one call.
-struct Scope<'a> {
-    definitions: HashMap<&'a str, &'a NodeDef>,
-    function: Option<Arc<str>>,
-    /// The values of the function's attribute placeholders.
-    attrs: &'a Attrs,
-    /// Feeds, or the call's arguments.
-    given: HashMap<(&'a str, usize), Port>,
-    /// What the call itself has to wait for.
-    entry: Option<NodeId>,
-    /// `None` while a node's inputs are being imported.
-    imported: HashMap<&'a str, Option<Imported>>,
-}
-
-struct Imported {
-    /// The node itself, or for a call one that follows all of it.
-    node: NodeId,
-    call_results: Option<Vec<Port>>,
-}
-
-/// One entry of a node's input list.
-enum Input<'a> {
-    Control(&'a str),
-    /// Without an index, a whole list.
-    Data {
-        node: &'a str,
-        output: Option<&'a str>,
-        index: Option<usize>,
-    },
-}
-
-impl<'a> Scope<'a> {
-    fn new(nodes: &'a [NodeDef], function: Option<Arc<str>>, attrs: &'a Attrs) -> Result<Self> {
-        let mut definitions = HashMap::with_capacity(nodes.len());
-        for node in nodes {
-            ensure!(
-                definitions.insert(node.name.as_str(), node).is_none(),
-                "two nodes are named {:?}",
-                node.name
-            );
-        }
-        Ok(Self {
-            definitions,
-            function,
-            attrs,
-            given: HashMap::new(),
-            entry: None,
-            imported: HashMap::new(),
-        })
-    }
-
-    fn definition(&self, name: &str) -> Result<&'a NodeDef> {
-        self.definitions.get(name).copied().ok_or_else(|| {
-            let shared_start = |known: &str| {
-                known
-                    .chars()
-                    .zip(name.chars())
-                    .take_while(|(a, b)| a.eq_ignore_ascii_case(b))
-                    .count()
-            };
-            let mut known: Vec<_> = self.definitions.keys().collect();
-            known.sort_by_cached_key(|known| {
-                (usize::MAX - shared_start(known), known.len(), **known)
-            });
-            error!(NotFound, "there is no node {name:?}; the nodes are {}", choices(known))
-        })
-    }
-
-    fn parse(&self, input: &'a str) -> Input<'a> {
-        if let Some(node) = input.strip_prefix('^') {
-            return Input::Control(node);
-        }
-        let (node, index) = split_tensor_name(input);
-        match (&self.function, node.split_once(':')) {
-            (Some(_), Some((name, output))) => Input::Data {
-                node: name,
-                output: Some(output),
-                index: (node != input).then_some(index),
-            },
-            _ => Input::Data { node, output: None, index: Some(index) },
-        }
-    }
-
-    /// The node that must be imported before this input can be resolved.
-    fn dependency(&self, input: &'a str) -> Option<&'a str> {
-        match self.parse(input) {
-            Input::Data { node, output: None, index: Some(index) }
-                if self.given.contains_key(&(node, index)) =>
-            {
-                None
-            }
-            // Any other node that is fed must still run for those that wait for it.
-            Input::Control(node)
-                if self.given.contains_key(&(node, 0))
-                    && self
-                        .definitions
-                        .get(node)
-                        .is_none_or(|def| def.op.starts_with("Placeholder")) =>
-            {
-                None
-            }
-            Input::Data { node, .. } | Input::Control(node) => Some(node),
-        }
-    }
 }
 
 struct Inliner<'a> {
@@ -398,26 +293,14 @@ impl Inliner<'_> {
         arguments: &[Port],
         after: Vec<NodeId>,
     ) -> Result<Imported> {
-        let name = &function.name;
+        let (name, def) = (&function.name, self.library.get(&function.name)?);
         ensure!(
             self.depth < MAX_DEPTH,
             Unimplemented,
             "function {name:?} is recursive, or is nested more than {MAX_DEPTH} deep"
         );
+        // An error ends the whole import, so only success has to count this down again.
         self.depth += 1;
-        let imported = self.call_body(graph, function, arguments, after);
-        self.depth -= 1;
-        imported
-    }
-
-    fn call_body(
-        &mut self,
-        graph: &mut Graph,
-        function: &FunctionRef,
-        arguments: &[Port],
-        after: Vec<NodeId>,
-    ) -> Result<Imported> {
-        let (name, def) = (&function.name, self.library.get(&function.name)?);
         let (inputs, outputs) = def
             .signature
             .as_ref()
@@ -470,6 +353,7 @@ impl Inliner<'_> {
                 finished.extend(node);
             }
         }
+        self.depth -= 1;
         Ok(Imported { node: graph.add(Node::join(name, finished)), call_results: Some(results) })
     }
 }

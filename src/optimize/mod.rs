@@ -2,6 +2,7 @@
 
 mod fold;
 mod inline;
+mod scope;
 mod support;
 mod variables;
 

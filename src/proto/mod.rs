@@ -3,6 +3,7 @@
 mod bundle;
 mod framework;
 mod saved_model;
+pub mod text;
 
 pub use bundle::*;
 pub use framework::*;

@@ -23,10 +23,6 @@ pub fn graph_file(path: &Path) -> Result<(PathBuf, Format)> {
     let file = if is_folder { in_folder(path)? } else { path.to_owned() };
     let shown = file.display();
     match file.extension().and_then(|extension| extension.to_str()) {
-        Some("pbtxt") => bail!(
-            Unimplemented,
-            "{shown}: text protobufs are not supported; save the model in binary form"
-        ),
         Some("keras" | "h5" | "hdf5") => {
             bail!(
                 InvalidArgument,
@@ -39,7 +35,9 @@ pub fn graph_file(path: &Path) -> Result<(PathBuf, Format)> {
                 "{shown} is a .{format} file; give the SavedModel that it was converted from"
             )
         }
-        _ if file.ends_with("saved_model.pb") => Ok((file, Format::SavedModel)),
+        _ if file.file_stem().is_some_and(|stem| stem == "saved_model") => {
+            Ok((file, Format::SavedModel))
+        }
         _ => Ok((file, Format::GraphDef)),
     }
 }

@@ -15,7 +15,7 @@ use prost::Message;
 
 use crate::error::{Error, Result, bail, choices, ensure, error};
 use crate::graph::{Library, split_tensor_name};
-use crate::proto::{GraphDef, MetaGraphDef, SavedModel, SignatureDef};
+use crate::proto::{GraphDef, MetaGraphDef, SavedModel, SignatureDef, text};
 
 const INIT_SIGNATURE: &str = "__saved_model_init_op";
 
@@ -86,7 +86,11 @@ impl ModelFiles {
 
     fn decode(&self, bytes: Vec<u8>) -> Result<MetaGraph> {
         let decode = || {
-            let bytes = Bytes::from(bytes);
+            let bytes = Bytes::from(match self.format {
+                _ if self.path().extension().is_none_or(|extension| extension != "pbtxt") => bytes,
+                Format::SavedModel => text::text_to_binary(&bytes, &text::SAVED_MODEL)?,
+                Format::GraphDef => text::text_to_binary(&bytes, &text::GRAPH_DEF)?,
+            });
             let mut meta = match self.format {
                 Format::SavedModel => {
                     self.select(SavedModel::decode(bytes).map_err(|cause| self.damaged(cause))?)?

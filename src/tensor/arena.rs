@@ -53,8 +53,8 @@ impl Arena {
         })
     }
 
-    /// A value that grows with each turn of a loop would leave a trail of buffers that are each just
-    /// too small. The larger one that is about to be made can serve in their place.
+    /// A value that grows with each turn of a loop would leave a trail of buffers that are each
+    /// just too small. The larger one that is about to be made can serve in their place.
     fn drop_outgrown(&mut self, dtype: DType, len: usize) {
         let outgrown =
             |spare: &Arc<Block>| (len / 2 + 1..len).contains(&spare.buffer.room_for(dtype));

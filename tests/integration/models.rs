@@ -139,3 +139,16 @@ async fn weights_stay_obtainable_after_the_folder_is_gone() {
     let outputs = model.subgraph([""; 0], [read]).await.unwrap().call::<&str>([]).await.unwrap();
     assert_eq!(outputs[read], vec![1.0f32, 2.0, 3.0].into());
 }
+
+#[tokio::test]
+async fn a_model_in_text_form_runs() {
+    let runtime = runtime().await;
+    let function = runtime.load(fixture("models/text")).await.unwrap().default_signature().unwrap();
+    let outputs = function.call([("x", vec![2.0f32, -4.0].into())]).await.unwrap();
+    assert_eq!(outputs["y"], vec![6.0f32, -3.0].into());
+    assert_eq!(outputs["packed"], vec![f32::NEG_INFINITY, 0.1, 2e-30].into());
+    assert_eq!(outputs["text"], Tensor::scalar(b"\"\\\xff\0\n".to_vec()));
+    for dtype in [DType::F16, DType::F64, DType::I8, DType::I64, DType::U32, DType::U64] {
+        assert_eq!(outputs[&dtype.to_string()], Tensor::scalar(100).cast(dtype).unwrap());
+    }
+}

@@ -1,0 +1,114 @@
+//! The names of the fields that the binary decoder reads.
+
+use Kind::{Bool, Bytes, DataType, Double, Float, Message, Unread};
+
+#[derive(Clone, Copy)]
+pub enum Kind {
+    Message(&'static Schema),
+    Bytes,
+    /// With the lowest and highest value.
+    Int(i64, u64),
+    Float,
+    Double,
+    Bool,
+    DataType,
+    /// Checked for syntax, and dropped.
+    Unread,
+}
+
+const I32: Kind = Kind::Int(i32::MIN as i64, i32::MAX as u64);
+const I64: Kind = Kind::Int(i64::MIN, i64::MAX as u64);
+
+pub struct Schema {
+    pub fields: &'static [(&'static str, u32, Kind)],
+    /// Whether every field is listed, so that any other is a typo. That matters in the messages
+    /// that people write by hand.
+    pub is_complete: bool,
+}
+
+macro_rules! schemas {
+    ($($name:ident $complete:literal { $($field:tt = $tag:literal $kind:expr),* $(,)? })+) => {$(
+        pub static $name: Schema = Schema {
+            fields: &[$((stringify!($field), $tag, $kind)),*],
+            is_complete: $complete,
+        };
+    )+};
+}
+
+macro_rules! map_of {
+    ($value:expr) => {{
+        static ENTRY: Schema =
+            Schema { fields: &[("key", 1, Bytes), ("value", 2, $value)], is_complete: true };
+        Message(&ENTRY)
+    }};
+}
+
+schemas! {
+    UNREAD false {}
+
+    GRAPH_DEF true {
+        node = 1 Message(&NODE), library = 2 Message(&LIBRARY), versions = 4 Message(&VERSIONS),
+        version = 3 Unread, debug_info = 5 Unread,
+    }
+    VERSIONS false { producer = 1 I32 }
+    NODE true {
+        name = 1 Bytes, op = 2 Bytes, input = 3 Bytes, device = 4 Bytes,
+        attr = 5 map_of!(Message(&ATTR)), experimental_debug_info = 6 Unread,
+        experimental_type = 7 Unread,
+    }
+    LIBRARY false { function = 1 Message(&FUNCTION) }
+    FUNCTION false {
+        signature = 1 Message(&OP), node_def = 3 Message(&NODE), ret = 4 map_of!(Bytes),
+        control_ret = 6 map_of!(Bytes),
+    }
+    OP false { name = 1 Bytes, input_arg = 2 Message(&ARG), output_arg = 3 Message(&ARG) }
+    ARG false { name = 1 Bytes, number_attr = 5 Bytes, type_list_attr = 6 Bytes }
+    ATTR true {
+        list = 1 Message(&LIST), s = 2 Bytes, i = 3 I64, f = 4 Float, b = 5 Bool,
+        type = 6 DataType, shape = 7 Message(&SHAPE), tensor = 8 Message(&TENSOR),
+        placeholder = 9 Bytes, func = 10 Message(&FUNCTION_REF),
+    }
+    LIST true {
+        s = 2 Bytes, i = 3 I64, f = 4 Float, b = 5 Bool, type = 6 DataType,
+        shape = 7 Message(&SHAPE), tensor = 8 Message(&TENSOR), func = 9 Message(&FUNCTION_REF),
+    }
+    FUNCTION_REF true { name = 1 Bytes, attr = 2 map_of!(Message(&ATTR)) }
+    SHAPE true { dim = 2 Message(&DIM), unknown_rank = 3 Bool }
+    DIM true { size = 1 I64, name = 2 Unread }
+    TENSOR true {
+        dtype = 1 DataType, tensor_shape = 2 Message(&SHAPE), version_number = 3 Unread,
+        tensor_content = 4 Bytes, float_val = 5 Float, double_val = 6 Double, int_val = 7 I32,
+        string_val = 8 Bytes, scomplex_val = 9 Unread, int64_val = 10 I64, bool_val = 11 Bool,
+        dcomplex_val = 12 Unread, half_val = 13 I32, resource_handle_val = 14 Unread,
+        variant_val = 15 Unread, uint32_val = 16 Kind::Int(0, u32::MAX as u64),
+        uint64_val = 17 Kind::Int(0, u64::MAX), float8_val = 18 Unread,
+    }
+
+    SAVED_MODEL true { saved_model_schema_version = 1 Unread, meta_graphs = 2 Message(&META_GRAPH) }
+    META_GRAPH false {
+        meta_info_def = 1 Message(&META_INFO), graph_def = 2 Message(&GRAPH_DEF),
+        saver_def = 3 Message(&SAVER), collection_def = 4 map_of!(Message(&COLLECTION)),
+        signature_def = 5 map_of!(Message(&SIGNATURE)), asset_file_def = 6 Message(&ASSET),
+    }
+    META_INFO false { tags = 4 Bytes, tensorflow_version = 5 Bytes }
+    SAVER false { filename_tensor_name = 1 Bytes, restore_op_name = 3 Bytes }
+    COLLECTION false { node_list = 1 Message(&NODE_LIST) }
+    NODE_LIST false { value = 1 Bytes }
+    SIGNATURE false {
+        inputs = 1 map_of!(Message(&TENSOR_INFO)), outputs = 2 map_of!(Message(&TENSOR_INFO)),
+        defaults = 4 map_of!(Message(&TENSOR)),
+    }
+    TENSOR_INFO false { name = 1 Bytes, dtype = 2 DataType, tensor_shape = 3 Message(&SHAPE) }
+    ASSET false { tensor_info = 1 Message(&TENSOR_INFO), filename = 2 Bytes }
+}
+
+/// The number of a name such as `DT_FLOAT` or `DT_FLOAT_REF`.
+pub fn data_type(name: &str) -> Option<i128> {
+    const IN_ORDER: &str = "INVALID FLOAT DOUBLE INT32 UINT8 INT16 INT8 STRING COMPLEX64 INT64 BOOL \
+        QINT8 QUINT8 QINT32 BFLOAT16 QINT16 QUINT16 UINT16 COMPLEX128 HALF RESOURCE VARIANT UINT32 \
+        UINT64 FLOAT8_E5M2 FLOAT8_E4M3FN FLOAT8_E4M3FNUZ FLOAT8_E4M3B11FNUZ \
+        FLOAT8_E5M2FNUZ INT4 UINT4";
+    let name = name.strip_prefix("DT_")?;
+    let (name, first) = name.strip_suffix("_REF").map_or((name, 0), |base| (base, 100));
+    IN_ORDER.split(' ').zip(first..).find(|(known, _)| *known == name).map(|(_, number)| number)
+}
