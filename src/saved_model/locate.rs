@@ -22,7 +22,7 @@ pub fn graph_file(path: &Path) -> Result<(PathBuf, Format)> {
     let is_folder = path.metadata().map_err(|error| Error::in_file(path, error))?.is_dir();
     let file = if is_folder { in_folder(path)? } else { path.to_owned() };
     let shown = file.display();
-    match file.extension().and_then(|extension| extension.to_str()) {
+    match file.extension().unwrap_or_default().to_ascii_lowercase().to_str() {
         Some("keras" | "h5" | "hdf5") => {
             bail!(
                 InvalidArgument,

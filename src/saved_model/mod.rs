@@ -87,7 +87,13 @@ impl ModelFiles {
     fn decode(&self, bytes: Vec<u8>) -> Result<MetaGraph> {
         let decode = || {
             let bytes = Bytes::from(match self.format {
-                _ if self.path().extension().is_none_or(|extension| extension != "pbtxt") => bytes,
+                _ if self
+                    .path()
+                    .extension()
+                    .is_none_or(|extension| !extension.eq_ignore_ascii_case("pbtxt")) =>
+                {
+                    bytes
+                }
                 Format::SavedModel => text::text_to_binary(&bytes, &text::SAVED_MODEL)?,
                 Format::GraphDef => text::text_to_binary(&bytes, &text::GRAPH_DEF)?,
             });

@@ -114,6 +114,8 @@ fn bad_json_is_explained() {
     let shell = Shell::new();
     for (signature, inputs, mention) in [
         ("pick", "1.5", "1.5, which is not a value of dtype int32"),
+        ("pick", "[1,\n NaN]", "in double quotes"),
+        ("pick", "[-Infinity]", "in double quotes"),
         ("pick", "3000000000", "dtype int32"),
         ("pick", "{\"index\": 1, \"index\": 2}", "given twice"),
         ("pick", "{\"idx\": 1}", "the inputs are index: int32 []"),

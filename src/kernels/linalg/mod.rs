@@ -1,5 +1,6 @@
 //! Matrix products. Convolutions use the same engine, through [`multiply`].
 
+mod contraction;
 mod einsum;
 mod epilogue;
 mod gemm;
@@ -7,6 +8,7 @@ mod matmul;
 mod pack;
 mod tile;
 
+pub use contraction::Contraction;
 pub use epilogue::Epilogue;
 pub use gemm::{Batch, Rows, multiply};
 pub use matmul::MatMul;

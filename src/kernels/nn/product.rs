@@ -8,7 +8,7 @@ use super::conv::{Conv, Filter, Kind};
 use super::window::{Layout, Padding};
 use crate::error::Result;
 use crate::kernels::base::{Args, Context, Kernel, Setup, dims, kernel};
-use crate::kernels::linalg::{Epilogue, MatMul, Packed};
+use crate::kernels::linalg::{Contraction, Epilogue, MatMul, Packed};
 use crate::kernels::math::{Activation, MUL};
 use crate::tensor::{DType, Tensor};
 
@@ -23,6 +23,8 @@ pub struct Product {
 
 enum Operation {
     MatMul(MatMul),
+    /// With whether the weights give the result exactly one axis.
+    Einsum(Contraction, bool),
     Conv(Conv),
 }
 
@@ -53,6 +55,13 @@ impl Product {
         {
             return None;
         }
+        if setup.node.op == "Einsum" {
+            let product = Contraction::of(setup.get("equation").ok()?, weights.rank())?;
+            let columns = &weights.shape()[product.depth..];
+            let (op, channels) =
+                (Operation::Einsum(product, columns.len() == 1), columns.iter().product());
+            return Some(Self { op, channels, rank: product.rows.0 + columns.len() });
+        }
         if MatMul::implements(&setup.node.op) {
             let (product, [rows, columns]) = (MatMul::parse(setup).ok()?, dims(weights).ok()?);
             let channels = if product.transpose_right { rows } else { columns };
@@ -69,7 +78,11 @@ impl Product {
 
     /// Whether [`Self::channels`] is the last axis, as any [`Fusion`] needs.
     pub fn has_channels_last(&self) -> bool {
-        !matches!(&self.op, Operation::Conv(conv) if conv.window.layout == Layout::Nchw)
+        match self.op {
+            Operation::MatMul(_) => true,
+            Operation::Einsum(_, has_one_axis) => has_one_axis,
+            Operation::Conv(conv) => conv.window.layout == Layout::Nhwc,
+        }
     }
 
     /// Takes over the zero padding of its first input, if it can.
@@ -123,6 +136,13 @@ impl Product {
                 packed.data = adopt(packed.data)?;
                 kernel(move |args, cx| {
                     product.apply_packed(cx, &args[0], &shape, &packed, tail.epilogue(args))
+                })
+            }
+            Operation::Einsum(product, _) => {
+                let (shape, mut packed) = (weights.shape().to_vec(), product.pack(cx, &weights)?);
+                packed.data = adopt(packed.data)?;
+                kernel(move |args, cx| {
+                    product.apply(cx, &args[0], &shape, &packed, tail.epilogue(args))
                 })
             }
             Operation::Conv(conv) => {
