@@ -134,7 +134,6 @@ impl Run {
 struct LongRun {
     execution: Box<dyn Execution>,
     span: Span,
-
     run: Run,
 }
 
