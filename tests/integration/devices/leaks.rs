@@ -1,12 +1,10 @@
 //! Churn leaves threads, descriptors and live bytes where they started.
 
 use std::alloc::System;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
-use tensorcast::{Code, Function, Runtime, Tensor};
+use tensorcast::{Code, Function, Result, Runtime, Tensor};
 
 use super::fake::Fake;
 use crate::support::*;
@@ -52,42 +50,32 @@ async fn assert_no_leak(cycles: usize, churn: impl AsyncFn(usize)) {
     });
 }
 
-/// Calls until told to stop, and returns how many calls found a device.
-async fn keep_calling(function: Function, stop: Arc<AtomicBool>, may_be_homeless: bool) -> usize {
-    let (x, mut served) = (Tensor::from_vec([1, 2], vec![3.0f32, 1.0]).unwrap(), 0);
-    while !stop.load(Ordering::Relaxed) {
-        match function.call([("x", x.clone())]).await {
-            Ok(outputs) => {
-                assert_eq!(outputs["y"].as_slice::<f32>().unwrap(), [15.0, 10.0]);
-                served += 1;
-            }
-            Err(error) => assert!(may_be_homeless && error.code() == Code::Unavailable, "{error}"),
-        }
-        tokio::task::yield_now().await;
-    }
-    served
+async fn call(function: &Function) -> Result<()> {
+    let outputs = function.call([("x", Tensor::from_vec([1, 2], vec![3.0f32, 1.0])?)]).await?;
+    assert_eq!(outputs["y"].as_slice::<f32>()?, [15.0, 10.0]);
+    Ok(())
 }
 
+/// Every change races with a call on the host CPU and with one on the device that comes and goes.
 async fn add_and_remove(runtime: &Runtime, name: &str, cycles: usize) {
-    let (devices, stop) = (runtime.devices(), Arc::new(AtomicBool::new(false)));
+    let devices = runtime.devices();
     devices.add(name).await.unwrap();
-    let mut callers = Vec::new();
-    for (device, may_be_homeless) in [("CPU:0", false), (name, true)] {
-        let function = runtime
-            .load(fixture("models/frozen.pb"))
-            .device(device)
-            .await
-            .unwrap()
-            .default_signature()
-            .unwrap();
-        callers.push(tokio::spawn(keep_calling(function, stop.clone(), may_be_homeless)));
+    let load = async |device| {
+        runtime.load(fixture("models/frozen.pb")).device(device).await?.default_signature()
+    };
+    let (steady, moving) = (load("CPU:0").await.unwrap(), load(name).await.unwrap());
+    let calls = async || {
+        let (steady, moving) = tokio::join!(call(&steady), call(&moving));
+        assert!(moving.err().is_none_or(|error| error.code() == Code::Unavailable));
+        steady
+    };
+    for cycle in 0..cycles {
+        tokio::try_join!(calls(), devices.remove(name)).unwrap();
+        tokio::try_join!(calls(), devices.add(name)).unwrap();
+        if cycle % 10 == 0 {
+            call(&moving).await.unwrap();
+        }
     }
-    for _ in 0..cycles {
-        devices.remove(name).await.unwrap();
-        devices.add(name).await.unwrap();
-    }
-    stop.store(true, Ordering::Relaxed);
-    assert!(futures::future::try_join_all(callers).await.unwrap()[0] > 0);
     devices.remove(name).await.unwrap();
 }
 
