@@ -152,3 +152,19 @@ async fn a_model_in_text_form_runs() {
         assert_eq!(outputs[&dtype.to_string()], Tensor::scalar(100).cast(dtype).unwrap());
     }
 }
+
+#[tokio::test]
+async fn an_input_with_a_default_may_be_left_out() {
+    let (runtime, folder) = (runtime().await, tempfile::tempdir().unwrap());
+    copy_folder(&fixture("models/text"), folder.path());
+    let file = folder.path().join("saved_model.pbtxt");
+    let default = "defaults { key: 'x' value {
+        dtype: DT_FLOAT tensor_shape { dim { size: 1 } } float_val: 5 } }";
+    let before = "method_name: \"tensorflow/serving/predict\"";
+    let text = fs::read_to_string(&file).unwrap().replace(before, &format!("{default} {before}"));
+    fs::write(file, text).unwrap();
+    let function = runtime.load(folder.path()).await.unwrap().default_signature().unwrap();
+    assert_eq!(function.call::<&str>([]).await.unwrap()["y"], vec![15.0f32].into());
+    let given = function.call([("x", vec![1.0f32].into())]).await.unwrap();
+    assert_eq!(given["y"], vec![3.0f32].into());
+}
