@@ -100,10 +100,10 @@ impl Ticket {
     /// Answers the caller now, ahead of the run's own end, and cancels the run.
     pub(super) fn fail(&self, error: Error) {
         // The callback is claimed first, or the run could answer that it was merely cancelled.
-        let claimed = self.shared.callback.lock().take().map(Done::new);
+        let claimed = self.shared.callback.lock().take();
         self.shared.cancel();
-        if let Some(done) = claimed {
-            done.finish(Err(error));
+        if let Some(callback) = claimed {
+            call_back(|| callback(Err(error)));
         }
     }
 

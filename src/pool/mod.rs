@@ -2,7 +2,6 @@
 //! help.
 
 use std::cell::Cell;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::thread::{self, JoinHandle};
@@ -11,7 +10,7 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::{Receiver, Sender};
 use parking_lot::Mutex;
 
-use crate::error::{Result, error};
+use crate::error::{Result, catch_panic, error};
 
 /// How long an idle thread stays awake while another runs a job, whose next kernel may want help.
 const SPIN_WITHIN_JOB: Duration = Duration::from_micros(500);
@@ -104,7 +103,7 @@ impl Drop for Workers {
     fn drop(&mut self) {
         self.handles.iter().for_each(|_| self.pool.0.send(Work::Stop));
         for handle in self.handles.drain(..) {
-            // Jobs run under `catch_unwind`, so the threads do not panic.
+            // Jobs run under `catch_panic`, so the threads do not panic.
             let _ = handle.join();
         }
         // A job queued behind the stops holds the pool that holds it.
@@ -158,7 +157,7 @@ impl Shared {
                     self.queued.fetch_sub(1, SeqCst);
                     self.running.fetch_add(1, SeqCst);
                     // The job has dropped its callback while unwinding, which reports the failure.
-                    let _ = catch_unwind(AssertUnwindSafe(job));
+                    let _ = catch_panic(job);
                     self.running.fetch_sub(1, SeqCst);
                 }
                 Work::Look => drop(self.looks.fetch_sub(1, SeqCst)),

@@ -82,17 +82,16 @@ impl Resident {
         let mut current = self.home.lock().await;
         loop {
             if let Some(home) = &*current {
-                // Variables must live in one place, and a drain may yet fail.
-                if self.source.has_state() {
-                    self.fleet()
-                        .wait_for(|_| {
-                            (home.actor.device().state() != DeviceState::Draining).then_some(())
-                        })
-                        .await?;
-                }
-                match home.actor.device().state() {
+                let state = || home.actor.device().state();
+                match state() {
                     DeviceState::Serving => return Ok(home.clone()),
-                    DeviceState::Draining if self.source.has_state() => continue,
+                    // Variables must live in one place, and a drain may yet fail.
+                    DeviceState::Draining if self.source.has_state() => {
+                        self.fleet()
+                            .wait_for(|_| (state() != DeviceState::Draining).then_some(()))
+                            .await?;
+                        continue;
+                    }
                     _ => {}
                 }
             }

@@ -64,19 +64,15 @@ impl Arena {
 
     /// Whether the tensor's elements are already counted here, or are too few to count.
     pub fn accounts_for(&self, tensor: &Tensor) -> bool {
-        match &tensor.storage {
-            Storage::Heap { block, .. } => {
-                block.charge.as_ref().is_some_and(|charge| charge.is_from(&self.memory))
-            }
-            Storage::Inline(_) | Storage::Opaque(_) => true,
-        }
+        let is_ours = |charge: &Reservation| charge.is_from(&self.memory);
+        tensor.block().is_none_or(|block| block.charge.as_ref().is_some_and(is_ours))
     }
 
     /// Keeps the tensor's buffer if nothing else refers to it. Under a limit nothing is kept, so
     /// that whether a run fits depends only on what is really in use.
     #[inline]
     pub fn release(&mut self, tensor: Tensor) {
-        let reusable = matches!(tensor.storage, Storage::Heap { .. })
+        let reusable = tensor.block().is_some()
             && tensor.dtype != DType::String
             && tensor.is_unique()
             && self.memory.limit().is_none()
@@ -100,14 +96,11 @@ impl Arena {
 impl Tensor {
     /// The bytes that the elements take, the contents of strings included.
     pub(crate) fn footprint(&self) -> usize {
-        let contents = self.as_strings().map_or(0, |strings| strings.iter().map(Vec::len).sum());
-        self.len * self.dtype.footprint() + contents
+        let strings: &[Vec<u8>] = if self.dtype == DType::String { self.words() } else { &[] };
+        self.len * self.dtype.footprint() + strings.iter().map(Vec::len).sum::<usize>()
     }
 
-    fn as_strings(&self) -> Option<&[Vec<u8>]> {
-        (self.dtype == DType::String).then(|| self.words())
-    }
-
+    #[inline]
     fn block(&self) -> Option<&Arc<Block>> {
         if let Storage::Heap { block, .. } = &self.storage { Some(block) } else { None }
     }
