@@ -6,21 +6,30 @@ use std::sync::Arc;
 use actix::{Actor, ActorContext, AsyncContext, Context, Handler};
 use uuid::Uuid;
 
-use super::messages::{CheckHealth, Compile, Compiled, Execute, Release, Stop};
+use super::messages::{CheckHealth, Compile, Compiled, Deliver, Execute, Release, Stop};
+use super::part::{Part, Programs};
+use super::run::Receipt;
 use super::site::Site;
-use crate::backend::{Backend, Program};
-use crate::error::{catch_panic, error};
+use crate::backend::Backend;
+use crate::error::catch_panic;
+use crate::tensor::Tensor;
 
 pub struct DeviceActor {
     site: Arc<Site>,
     /// Before the backend, since they may need it as they are dropped.
-    programs: HashMap<Uuid, Arc<dyn Program>>,
+    programs: HashMap<Uuid, Box<Programs>>,
     backend: Arc<dyn Backend>,
 }
 
 impl DeviceActor {
     pub fn new(site: Arc<Site>, backend: Arc<dyn Backend>) -> Self {
         Self { site, programs: HashMap::new(), backend }
+    }
+
+    fn proceed(&self, part: Box<Part>, arrived: Option<Tensor>) {
+        // A part holds its instance, so the programs have not been released.
+        let programs = &self.programs[&part.instance().id];
+        part.proceed(arrived, Some(programs));
     }
 }
 
@@ -31,10 +40,17 @@ impl Actor for DeviceActor {
 impl Handler<Execute> for DeviceActor {
     type Result = ();
 
-    fn handle(&mut self, Execute { id, run }: Execute, _: &mut Context<Self>) {
-        match self.programs.get(&id) {
-            Some(program) => run.start(program.clone()),
-            None => run.finish(Err(error!(NotFound, "the function is no longer on the device"))),
+    fn handle(&mut self, Execute(part): Execute, _: &mut Context<Self>) {
+        self.proceed(part, None);
+    }
+}
+
+impl Handler<Deliver> for DeviceActor {
+    type Result = ();
+
+    fn handle(&mut self, Deliver { run, to, channel, tensor }: Deliver, _: &mut Context<Self>) {
+        if let Receipt::Arrived(part, tensor) = run.deliver(to, channel, tensor) {
+            self.proceed(part, Some(tensor));
         }
     }
 }
@@ -42,13 +58,18 @@ impl Handler<Execute> for DeviceActor {
 impl Handler<Compile> for DeviceActor {
     type Result = ();
 
-    fn handle(&mut self, Compile { id, partition, run }: Compile, context: &mut Context<Self>) {
-        let (backend, address) = (self.backend.clone(), context.address());
+    fn handle(
+        &mut self,
+        Compile { id, segments, reply, permit }: Compile,
+        context: &mut Context<Self>,
+    ) {
+        let (site, backend, address) = (self.site.clone(), self.backend.clone(), context.address());
         self.site.host.tokio.spawn_blocking(move || {
+            let compile = || segments.into_iter().map(|segment| backend.compile(segment)).collect();
             // A panic over one graph fails that load, and is no reason to end others' runs.
-            let program =
-                run.site.guard(move || catch_panic(|| backend.compile(partition)).flatten());
-            address.do_send(Compiled { id, program, run });
+            let programs = site.guard(|| catch_panic(compile).flatten());
+            drop(backend);
+            address.do_send(Compiled { id, programs, reply, permit });
         });
     }
 }
@@ -56,11 +77,17 @@ impl Handler<Compile> for DeviceActor {
 impl Handler<Compiled> for DeviceActor {
     type Result = ();
 
-    fn handle(&mut self, Compiled { id, program, run }: Compiled, _: &mut Context<Self>) {
+    fn handle(
+        &mut self,
+        Compiled { id, programs, reply, permit }: Compiled,
+        _: &mut Context<Self>,
+    ) {
+        let kept = programs.map(|programs| drop(self.programs.insert(id, programs)));
+        drop(permit);
         // A caller that gave up may have sent its `Release` already, so nothing is kept for it.
-        let wanted = !run.request.is_abandoned();
-        let kept = program.map(|program| self.programs.extend(wanted.then_some((id, program))));
-        run.finish(kept.map(|()| Vec::new()));
+        if !reply.send(kept.map_err(|error| error.within(self.site.device.name()))) {
+            self.programs.remove(&id);
+        }
     }
 }
 

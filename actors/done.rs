@@ -1,18 +1,34 @@
 //! The done-callback, which is called exactly once however a run ends.
 
-use std::future::poll_fn;
+use std::future::{pending, poll_fn};
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::task::Poll;
+use std::task::{Poll, Waker};
+use std::time::Instant;
 
+use futures::future::{Either, select};
 use futures::task::AtomicWaker;
 use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
 
+use super::gate::Guest;
 use super::spin;
-use crate::error::{Error, Result, catch_panic, error};
-use crate::tensor::Tensor;
+use crate::device::Argument;
+use crate::error::{Error, Result, catch_panic, ensure, error};
+use crate::place::Placement;
 
-pub type Callback = Box<dyn FnOnce(Result<Vec<Tensor>>) + Send>;
+const LATE: &str = "the deadline passed before the run had finished";
+const CANCELLED: &str = "the call was cancelled";
+
+/// The outcome of a call that succeeded.
+pub struct Answer {
+    /// All tensors or all handles, as the caller asked.
+    pub results: Vec<Argument>,
+    pub placement: Placement,
+}
+
+pub type Callback = Box<dyn FnOnce(Result<Answer>) + Send>;
 
 /// Runs a user's callback, whose panic must not take a thread or a device with it.
 pub fn call_back(callback: impl FnOnce()) {
@@ -23,6 +39,9 @@ pub fn call_back(callback: impl FnOnce()) {
 
 struct Shared {
     callback: Mutex<Option<Callback>>,
+    deadline: Option<Instant>,
+    /// A child of the caller's, so that nothing here can cancel other calls.
+    token: Option<CancellationToken>,
     cancelled: AtomicBool,
     on_cancel: AtomicWaker,
     /// The answer is likely to come sooner than a parked thread could be woken.
@@ -35,7 +54,7 @@ impl Shared {
         self.on_cancel.wake();
     }
 
-    fn fire(&self, result: Result<Vec<Tensor>>) {
+    fn fire(&self, result: Result<Answer>) {
         let callback = self.callback.lock().take();
         if let Some(callback) = callback {
             call_back(|| callback(result));
@@ -54,10 +73,16 @@ pub struct Ticket {
 }
 
 impl Done {
-    pub fn new(callback: Callback) -> Self {
+    pub fn new(
+        callback: Callback,
+        deadline: Option<Instant>,
+        token: Option<CancellationToken>,
+    ) -> Self {
         let callback = Mutex::new(Some(callback));
         Self(Arc::new(Shared {
             callback,
+            deadline,
+            token,
             cancelled: AtomicBool::new(false),
             on_cancel: AtomicWaker::new(),
             imminent: AtomicBool::new(false),
@@ -68,16 +93,8 @@ impl Done {
         Ticket { shared: self.0.clone(), cancels_on_drop: false }
     }
 
-    pub fn finish(self, result: Result<Vec<Tensor>>) {
+    pub fn finish(self, result: Result<Answer>) {
         self.0.fire(result);
-    }
-
-    pub fn is_cancelled(&self) -> bool {
-        self.0.cancelled.load(Ordering::Acquire)
-    }
-
-    pub fn set_imminent(&self, imminent: bool) {
-        self.0.imminent.store(imminent, Ordering::Release);
     }
 }
 
@@ -97,6 +114,54 @@ impl Ticket {
         self
     }
 
+    /// Whether nobody is waiting for the answer any more.
+    pub(super) fn is_cancelled(&self) -> bool {
+        self.shared.cancelled.load(Ordering::Acquire)
+    }
+
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        self.shared.deadline
+    }
+
+    /// Fails if the call should go no further.
+    pub(super) fn check(&self) -> Result<()> {
+        let Shared { deadline, token, .. } = &*self.shared;
+        ensure!(
+            deadline.is_none_or(|deadline| Instant::now() < deadline),
+            DeadlineExceeded,
+            "{LATE}"
+        );
+        let is_cancelled =
+            self.is_cancelled() || token.as_ref().is_some_and(CancellationToken::is_cancelled);
+        ensure!(!is_cancelled, Cancelled, "{CANCELLED}");
+        Ok(())
+    }
+
+    /// A task that fails the call at its deadline or by its token, if it has either.
+    pub(super) fn alarm(self) -> Option<impl Future<Output = ()>> {
+        let (deadline, token) = (self.shared.deadline, self.shared.token.clone());
+        (deadline.is_some() || token.is_some()).then_some(async move {
+            let late = deadline.map_or(Either::Left(pending()), |deadline| {
+                Either::Right(tokio::time::sleep_until(deadline.into()))
+            });
+            let cancelled = token
+                .map_or(Either::Left(pending()), |token| Either::Right(token.cancelled_owned()));
+            self.fail(match select(pin!(late), pin!(cancelled)).await {
+                Either::Left(_) => error!(DeadlineExceeded, "{LATE}"),
+                Either::Right(_) => error!(Cancelled, "{CANCELLED}"),
+            });
+        })
+    }
+
+    pub(super) fn set_imminent(&self, imminent: bool) {
+        self.shared.imminent.store(imminent, Ordering::Release);
+    }
+
+    /// Replaces what is woken when the call is cancelled.
+    pub(super) fn on_cancel(&self, waker: &Waker) {
+        self.shared.on_cancel.register(waker);
+    }
+
     /// Answers the caller now, ahead of the run's own end, and cancels the run.
     pub(super) fn fail(&self, error: Error) {
         // The callback is claimed first, or the run could answer that it was merely cancelled.
@@ -110,12 +175,8 @@ impl Ticket {
     /// Resolves when nobody waits for the answer any more. Only one task may wait for this.
     pub(super) async fn cancelled(&self) {
         poll_fn(|context| {
-            self.shared.on_cancel.register(context.waker());
-            if self.shared.cancelled.load(Ordering::Acquire) {
-                Poll::Ready(())
-            } else {
-                Poll::Pending
-            }
+            self.on_cancel(context.waker());
+            if self.is_cancelled() { Poll::Ready(()) } else { Poll::Pending }
         })
         .await;
     }
@@ -123,6 +184,12 @@ impl Ticket {
     /// Waits a moment for an answer that is about to come.
     pub fn linger(&self) {
         spin::until(|| !self.shared.imminent.load(Ordering::Acquire));
+    }
+}
+
+impl Guest for Ticket {
+    fn evict(self: Arc<Self>, _: usize, reason: &Error) {
+        self.fail(reason.clone());
     }
 }
 
@@ -141,19 +208,24 @@ mod tests {
 
     fn outcomes(end: impl FnOnce(Done)) -> Vec<Result<(), Code>> {
         let (sender, receiver) = crossbeam_channel::unbounded();
-        end(Done::new(Box::new(move |result| {
-            sender.send(result.map(drop).map_err(|error| error.code())).unwrap()
-        })));
+        end(Done::new(
+            Box::new(move |result| {
+                sender.send(result.map(drop).map_err(|error| error.code())).unwrap()
+            }),
+            None,
+            None,
+        ));
         receiver.into_iter().collect()
     }
 
     #[test]
     fn every_way_of_ending_calls_back_once() {
-        assert_eq!(outcomes(|done| done.finish(Ok(Vec::new()))), [Ok(())]);
+        let aborted = || Err(error!(Aborted, "no"));
+        assert_eq!(outcomes(|done| done.finish(aborted())), [Err(Code::Aborted)]);
         assert_eq!(outcomes(drop), [Err(Code::Unavailable)]);
         let late = |done: Done| {
             done.ticket().fail(error!(DeadlineExceeded, "late"));
-            done.finish(Ok(Vec::new()));
+            done.finish(aborted());
         };
         assert_eq!(outcomes(late), [Err(Code::DeadlineExceeded)]);
     }

@@ -2,34 +2,36 @@
 
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use actix::Addr;
 use futures::FutureExt;
-use futures::future::{BoxFuture, Shared, select};
+use futures::future::select;
 use tokio::runtime::Handle;
 use tokio::sync::{broadcast, oneshot, watch};
 use tokio::task::JoinError;
 
+use super::done::{Callback, Ticket};
 use super::events::{DeviceEvent, DeviceEvents};
-use super::gate::{Gate, Refusal, shut_down};
+use super::gate::{Gate, Patience, Refusal};
 use super::handle::DeviceHandle;
-use super::run::Request;
+use super::request::{Calls, Request, Router, Terms};
 use super::supervisor::{Add, Membership, NewDevice, Remove, Supervisor};
 use crate::backend::Blueprint;
-use crate::device::{Device, DeviceManager, DeviceSelector, StaticDeviceManager};
-use crate::error::{Error, Result};
-
-/// The outcome of a task, for any number of waiters.
-pub type Job = Shared<BoxFuture<'static, Result<()>>>;
+use crate::device::{Argument, Device, DeviceManager, DeviceSelector, StaticDeviceManager};
+use crate::error::{Error, Result, error};
 
 #[derive(Clone)]
 pub struct Fleet {
     pub(super) supervisor: Addr<Supervisor>,
     pub(super) membership: watch::Receiver<Arc<Membership>>,
+    /// That of the latest membership, for the path of a call.
+    pub(super) epoch: Arc<AtomicU64>,
     /// Weak, so that the streams end with the supervisor.
     pub(super) events: broadcast::WeakSender<DeviceEvent>,
     /// Admits the calls that are waiting for a device.
     pub(super) lobby: Arc<Gate>,
+    pub(super) calls: Arc<Calls>,
     /// The supervisor's thread.
     pub(super) tokio: Handle,
     pub(super) host_is_local: bool,
@@ -38,6 +40,10 @@ pub struct Fleet {
 impl Fleet {
     pub fn snapshot(&self) -> StaticDeviceManager {
         self.membership.borrow().devices.snapshot()
+    }
+
+    pub fn epoch(&self) -> u64 {
+        self.epoch.load(Ordering::Acquire)
     }
 
     pub fn events(&self) -> DeviceEvents {
@@ -93,14 +99,47 @@ impl Fleet {
         }
     }
 
+    /// Ends an incarnation as a fault in it would.
+    pub fn crash(&self, device: &Device, cause: &Error) -> Result<()> {
+        let actor = self.actor_of(device).filter(|_| device.check().is_ok());
+        let actor = actor.ok_or_else(|| {
+            error!(FailedPrecondition, "that incarnation of {} has ended already", device.name())
+        })?;
+        actor.site.crash(cause);
+        Ok(())
+    }
+
     /// `None` if that incarnation has ended.
     pub fn actor_of(&self, device: &Device) -> Option<DeviceHandle> {
         self.membership.borrow().actors.get(&device.info().incarnation()).cloned()
     }
 
     /// Runs a task to its end on the supervisor's thread, whether or not anyone waits for it.
-    pub fn spawn(&self, task: impl Future<Output = Result<()>> + Send + 'static) -> Job {
-        self.tokio.spawn(task).map(|outcome| outcome.map_err(task_failed)?).boxed().shared()
+    pub fn spawn<T: Send + 'static>(
+        &self,
+        task: impl Future<Output = T> + Send + 'static,
+    ) -> impl Future<Output = Result<T>> + Send + 'static {
+        self.tokio.spawn(task).map(|outcome| outcome.map_err(task_failed))
+    }
+
+    /// Begins a call, and returns the means to stop it.
+    pub fn call(
+        &self,
+        function: &str,
+        arguments: Vec<Argument>,
+        terms: Terms,
+        callback: Callback,
+        router: Arc<dyn Router>,
+    ) -> Ticket {
+        let (pass, may_start) = self.calls.begin();
+        let request = Request::new(function, arguments, terms, callback, router.clone(), pass);
+        let ticket = request.ticket();
+        if may_start {
+            router.route(request)
+        } else {
+            request.fail(shut_down())
+        }
+        ticket
     }
 
     /// Holds a request that has no device while `deliver` finds it one, or until its caller gives
@@ -110,10 +149,16 @@ impl Fleet {
         mut request: Request,
         deliver: impl FnOnce(Request) -> F,
     ) {
-        let permit = match self.lobby.admit(&request.done, true) {
+        let is_new = request.patience != Patience::Assured;
+        let permit = match self.lobby.enter(Arc::new(request.ticket()), 0, is_new) {
             Ok(permit) => permit,
-            Err(Refusal::Closed) => return request.finish(Err(shut_down())),
-            Err(Refusal::Full(error)) => return request.finish(Err(error)),
+            Err(Refusal::Closed(reason)) => return request.fail(reason.unwrap_or_else(shut_down)),
+            Err(Refusal::Full) => {
+                return request.fail(error!(
+                    ResourceExhausted,
+                    "too many calls are waiting for a device; retry later, or raise max_queued"
+                ));
+            }
         };
         request.set_alarm(&self.tokio);
         let (ticket, delivery) = (request.ticket(), deliver(request));
@@ -124,6 +169,13 @@ impl Fleet {
     }
 }
 
-fn task_failed(failure: JoinError) -> Error {
+pub fn shut_down() -> Error {
+    error!(
+        Unavailable,
+        "the runtime has shut down; keep the Runtime alive for as long as its functions are called"
+    )
+}
+
+pub fn task_failed(failure: JoinError) -> Error {
     failure.try_into_panic().map_or_else(|_| shut_down(), |payload| Error::from_panic(&*payload))
 }

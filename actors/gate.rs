@@ -1,83 +1,213 @@
-//! Admission. Mailboxes are unbounded, so this is what bounds the runs in flight. It also knows
-//! each of them, so that it can answer them all even if their actor never runs again.
+//! Admission. Mailboxes are unbounded, so this is what bounds the runs on a device, and queues the
+//! rest. It also knows each run, so that it can answer them all even if their actor never runs
+//! again.
 
+use std::collections::BTreeMap;
 use std::pin::pin;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
+use std::task::{Wake, Waker};
+use std::time::Instant;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use slab::Slab;
 use tokio::sync::Notify;
 
-use super::done::{Done, Ticket};
-use crate::error::{Error, error};
+use super::done::Ticket;
+use super::pace::Pace;
+use crate::error::{Error, Result, bail, ensure};
 
-pub struct Gate {
-    capacity: usize,
-    ledger: Mutex<Ledger>,
-    /// The ledger's count, for readers that take no lock.
-    in_flight: Arc<AtomicUsize>,
-    emptied: Notify,
+/// How many calls a device takes.
+#[derive(Clone, Copy, Debug)]
+pub struct Capacity {
+    pub in_flight: usize,
+    pub queued: usize,
 }
 
-struct Ledger {
-    state: State,
-    runs: Slab<Ticket>,
-    finished: u64,
+impl Default for Capacity {
+    fn default() -> Self {
+        Self { in_flight: 64, queued: 1 << 16 }
+    }
 }
 
-#[derive(PartialEq)]
-enum State {
-    Open,
-    Closed,
-    Ended,
+/// What a gate admits. `seat` tells a guest's gates apart. No lock is held during these calls.
+pub trait Guest: Send + Sync {
+    /// The gate has ended while the guest held its permit.
+    fn evict(self: Arc<Self>, seat: usize, reason: &Error);
+}
+
+/// A guest that can queue. One of these is called, once.
+pub trait Waiter: Guest {
+    fn admit(self: Arc<Self>, seat: usize, permit: Permit);
+
+    /// The gate has closed, or the waiter's caller has given up.
+    fn turn_away(self: Arc<Self>);
+}
+
+/// On what terms a call queues.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Patience {
+    None,
+    /// If there is room in the queue, and time before its deadline.
+    Bounded,
+    /// It has been accepted before, and must not fail because a device did.
+    Assured,
 }
 
 pub enum Refusal {
-    Closed,
-    Full(Error),
+    /// With the reason, if it is for good.
+    Closed(Option<Error>),
+    Full,
 }
 
-/// Travels with a run, and is given back when the run has ended.
+pub struct Gate {
+    capacity: Capacity,
+    ledger: Mutex<Ledger>,
+    /// Copies for readers that take no lock: the runs and waiters, and whether it is open.
+    load: Arc<AtomicUsize>,
+    is_open: AtomicBool,
+    arrivals: AtomicU64,
+    emptied: Notify,
+}
+
+#[derive(Default)]
+struct Ledger {
+    ended: Option<Error>,
+    runs: Slab<(Arc<dyn Guest>, usize)>,
+    /// In the order of arrival.
+    queue: BTreeMap<u64, (Arc<dyn Waiter>, usize)>,
+    /// Some thread is admitting from the queue. One at a time keeps the order, and the stack flat.
+    is_calling: bool,
+    finished: u64,
+    pace: Pace,
+}
+
+/// A place on the device, which is given back when this is dropped.
 pub struct Permit {
     gate: Arc<Gate>,
     key: usize,
 }
 
-pub fn shut_down() -> Error {
-    error!(
-        Unavailable,
-        "the runtime has shut down; keep the Runtime alive for as long as its functions are called"
-    )
+/// Takes a waiter out of the queue when its call is cancelled.
+struct Withdrawal(Weak<Gate>, u64);
+
+impl Wake for Withdrawal {
+    fn wake(self: Arc<Self>) {
+        let Some(gate) = self.0.upgrade() else { return };
+        let mut ledger = gate.ledger.lock();
+        let withdrawn = ledger.queue.remove(&self.1);
+        gate.call_next(ledger);
+        withdrawn.into_iter().for_each(|(waiter, _)| waiter.turn_away());
+    }
 }
 
 impl Gate {
-    pub fn new(capacity: usize, in_flight: Arc<AtomicUsize>) -> Arc<Self> {
-        let ledger = Mutex::new(Ledger { state: State::Open, runs: Slab::new(), finished: 0 });
-        Arc::new(Self { capacity, ledger, in_flight, emptied: Notify::new() })
+    pub fn new(capacity: Capacity, load: Arc<AtomicUsize>) -> Arc<Self> {
+        let (ledger, arrivals, emptied) = Default::default();
+        Arc::new(Self { capacity, ledger, load, is_open: AtomicBool::new(true), arrivals, emptied })
     }
 
-    /// Work that is not `bounded`, such as loading a model, is admitted past the capacity.
-    pub fn admit(self: &Arc<Self>, done: &Done, bounded: bool) -> Result<Permit, Refusal> {
+    /// Admits at once or not at all. Work that is not `bounded`, such as compiling, is admitted
+    /// past the capacity and the queue.
+    pub fn enter(
+        self: &Arc<Self>,
+        guest: Arc<dyn Guest>,
+        seat: usize,
+        bounded: bool,
+    ) -> Result<Permit, Refusal> {
         let mut ledger = self.ledger.lock();
-        if ledger.state != State::Open {
-            return Err(Refusal::Closed);
+        if !self.is_open() {
+            return Err(Refusal::Closed(ledger.ended.clone()));
         }
-        if bounded && ledger.runs.len() >= self.capacity {
-            let full = error!(
-                ResourceExhausted,
-                "{} calls are in flight already; retry later, or raise max_in_flight",
-                self.capacity
-            );
-            return Err(Refusal::Full(full));
+        if bounded && (self.is_full(&ledger) || ledger.is_calling || !ledger.queue.is_empty()) {
+            return Err(Refusal::Full);
         }
-        let key = ledger.runs.insert(done.ticket());
-        self.in_flight.store(ledger.runs.len(), Ordering::Relaxed);
-        Ok(Permit { gate: self.clone(), key })
+        Ok(self.permit(&mut ledger, guest, seat))
     }
 
-    pub fn in_flight(&self) -> usize {
-        self.in_flight.load(Ordering::Relaxed)
+    /// Queues a waiter that [`enter`](Self::enter) found no room for.
+    pub fn queue(
+        self: &Arc<Self>,
+        waiter: Arc<dyn Waiter>,
+        seat: usize,
+        ticket: &Ticket,
+        patience: Patience,
+    ) -> Result<()> {
+        let arrival = self.arrivals.fetch_add(1, Relaxed);
+        ticket.on_cancel(&Waker::from(Arc::new(Withdrawal(Arc::downgrade(self), arrival))));
+        let mut ledger = self.ledger.lock();
+        if !self.is_open() || ticket.is_cancelled() {
+            drop(ledger);
+            waiter.turn_away();
+            return Ok(());
+        }
+        let Capacity { in_flight, queued } = self.capacity;
+        let ahead = (ledger.runs.len() + ledger.queue.len()).checked_sub(in_flight);
+        match (ahead, patience) {
+            (None, _) | (_, Patience::Assured) => {}
+            (Some(_), Patience::None) => {
+                bail!(
+                    ResourceExhausted,
+                    "{in_flight} calls are in flight already (max_in_flight), and this one may not wait"
+                )
+            }
+            (Some(ahead), Patience::Bounded) => {
+                ensure!(
+                    ledger.queue.len() < queued,
+                    ResourceExhausted,
+                    "{queued} calls are waiting already; retry later, or raise max_queued"
+                );
+                if let Some((deadline, wait)) =
+                    ticket.deadline().zip(ledger.pace.time_for(ahead + 1))
+                {
+                    let left = deadline.saturating_duration_since(Instant::now());
+                    ensure!(
+                        wait < left,
+                        ResourceExhausted,
+                        "the call would miss its deadline: it has {left:.1?} left, and would wait about {wait:.1?} behind {ahead} others"
+                    );
+                }
+            }
+        }
+        ledger.queue.insert(arrival, (waiter, seat));
+        self.call_next(ledger);
+        Ok(())
+    }
+
+    fn is_full(&self, ledger: &Ledger) -> bool {
+        ledger.runs.len() >= self.capacity.in_flight
+    }
+
+    fn permit(self: &Arc<Self>, ledger: &mut Ledger, guest: Arc<dyn Guest>, seat: usize) -> Permit {
+        let key = ledger.runs.insert((guest, seat));
+        if self.is_full(ledger) {
+            ledger.pace.filled(Instant::now());
+        }
+        self.load.store(ledger.runs.len() + ledger.queue.len(), Relaxed);
+        Permit { gate: self.clone(), key }
+    }
+
+    /// Admits from the queue while there is room, and unlocks.
+    fn call_next(self: &Arc<Self>, mut ledger: MutexGuard<Ledger>) {
+        if !std::mem::replace(&mut ledger.is_calling, true) {
+            while self.is_open()
+                && !self.is_full(&ledger)
+                && let Some((_, (waiter, seat))) = ledger.queue.pop_first()
+            {
+                let permit = self.permit(&mut ledger, waiter.clone(), seat);
+                MutexGuard::unlocked(&mut ledger, || waiter.admit(seat, permit));
+            }
+            ledger.is_calling = false;
+        }
+        self.load.store(ledger.runs.len() + ledger.queue.len(), Relaxed);
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.is_open.load(Relaxed)
+    }
+
+    pub fn load(&self) -> usize {
+        self.load.load(Relaxed)
     }
 
     /// How many runs have ended, which shows whether a busy device is making progress.
@@ -86,11 +216,26 @@ impl Gate {
     }
 
     /// Has no effect once the gate has ended.
-    pub fn set_open(&self, open: bool) {
-        let mut ledger = self.ledger.lock();
-        if ledger.state != State::Ended {
-            ledger.state = if open { State::Open } else { State::Closed };
-        }
+    pub fn open(&self) {
+        let ledger = self.ledger.lock();
+        self.is_open.store(ledger.ended.is_none(), Relaxed);
+    }
+
+    /// Admits no more. It must be [ended](Self::end) next.
+    pub fn bar(&self) {
+        let _ledger = self.ledger.lock();
+        self.is_open.store(false, Relaxed);
+    }
+
+    /// Admits no more, and turns the queue away.
+    pub fn close(&self) {
+        let queue = {
+            let mut ledger = self.ledger.lock();
+            self.is_open.store(false, Relaxed);
+            self.load.store(ledger.runs.len(), Relaxed);
+            std::mem::take(&mut ledger.queue)
+        };
+        queue.into_values().for_each(|(waiter, _)| waiter.turn_away());
     }
 
     /// Waits until a closed gate has no run in flight.
@@ -105,28 +250,35 @@ impl Gate {
         }
     }
 
-    /// Closes for good, and fails every run in flight. They stop when they next look.
+    /// Closes for good, and evicts every run in flight. They stop when they next look.
     pub fn end(&self, reason: &Error) {
-        let runs = {
+        let (runs, queue) = {
             let mut ledger = self.ledger.lock();
-            ledger.state = State::Ended;
-            self.in_flight.store(0, Ordering::Relaxed);
-            std::mem::take(&mut ledger.runs)
+            ledger.ended.get_or_insert_with(|| reason.clone());
+            self.is_open.store(false, Relaxed);
+            self.load.store(0, Relaxed);
+            (std::mem::take(&mut ledger.runs), std::mem::take(&mut ledger.queue))
         };
-        runs.iter().for_each(|(_, run)| run.fail(reason.clone()));
+        runs.into_iter().for_each(|(_, (guest, seat))| guest.evict(seat, reason));
+        queue.into_values().for_each(|(waiter, _)| waiter.turn_away());
         self.emptied.notify_waiters();
     }
 }
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        let mut ledger = self.gate.ledger.lock();
-        ledger.runs.try_remove(self.key);
+        let gate = &self.gate;
+        let mut ledger = gate.ledger.lock();
+        if gate.is_full(&ledger) {
+            ledger.pace.freed(Instant::now());
+        }
+        // Dropped after the lock is released.
+        let _guest = ledger.runs.try_remove(self.key);
         ledger.finished += 1;
-        self.gate.in_flight.store(ledger.runs.len(), Ordering::Relaxed);
-        if ledger.state == State::Closed && ledger.runs.is_empty() {
-            drop(ledger);
-            self.gate.emptied.notify_waiters();
+        let is_drained = !gate.is_open() && ledger.runs.is_empty();
+        gate.call_next(ledger);
+        if is_drained {
+            gate.emptied.notify_waiters();
         }
     }
 }

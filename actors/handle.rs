@@ -3,18 +3,19 @@
 use std::sync::Arc;
 
 use actix::Addr;
+use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use uuid::Uuid;
 
 use super::device::DeviceActor;
-use super::gate::{Refusal, shut_down};
-use super::messages::{Compile, Execute, Release};
-use super::run::{Request, Run};
+use super::fleet::shut_down;
+use super::gate::Guest;
+use super::messages::{Compile, Release};
 use super::site::Site;
 use crate::backend::Partition;
 use crate::device::Device;
-use crate::error::{Result, bail};
-use crate::tensor::Tensor;
+use crate::error::{Error, Result, bail};
+use crate::partition::Script;
 
 /// One incarnation's actor.
 #[derive(Clone)]
@@ -23,71 +24,54 @@ pub struct DeviceHandle {
     pub(super) address: Addr<DeviceActor>,
 }
 
+/// The answer to a [`Compile`], from the device or from its crash, whichever is first.
+pub struct Reply(Mutex<Option<oneshot::Sender<Result<()>>>>);
+
+impl Reply {
+    /// Returns whether anyone was still waiting.
+    pub fn send(&self, outcome: Result<()>) -> bool {
+        self.0.lock().take().is_some_and(|sender| sender.send(outcome).is_ok())
+    }
+}
+
+impl Guest for Reply {
+    fn evict(self: Arc<Self>, _: usize, reason: &Error) {
+        self.send(Err(reason.clone()));
+    }
+}
+
 impl DeviceHandle {
     pub fn device(&self) -> &Device {
         &self.site.device
     }
 
-    pub async fn compile(&self, name: &str, partition: Partition) -> Result<Instance> {
-        let instance = Instance { device: self.clone(), id: Uuid::new_v4() };
-        self.ask(name, Vec::new(), |run| {
-            self.address.do_send(Compile { id: instance.id, partition, run })
-        })
-        .await?;
-        Ok(instance)
-    }
-
-    /// Admits a step of loading, and waits for it. Dropping the future cancels it.
-    async fn ask(&self, name: &str, arguments: Vec<Tensor>, send: impl FnOnce(Run)) -> Result<()> {
-        let (reply, replied) = oneshot::channel();
-        let request =
-            Request::new(name, arguments, None, Box::new(|result| drop(reply.send(result))));
-        let _cancel = request.ticket().cancel_on_drop();
-        let Ok(permit) = self.site.gate.admit(&request.done, false) else {
+    /// Compiles a script's segments.
+    pub async fn compile(&self, script: Script, segments: Vec<Partition>) -> Result<Instance> {
+        let instance = Instance { device: self.clone(), id: Uuid::new_v4(), script };
+        let (sender, replied) = oneshot::channel();
+        let reply = Arc::new(Reply(Mutex::new(Some(sender))));
+        let Ok(permit) = self.site.gate.enter(reply.clone(), 0, false) else {
             bail!(Unavailable, "{} takes no more runs", self.device().name())
         };
-        send(Run { site: self.site.clone(), permit, request });
-        replied.await.map_err(|_| shut_down())?.map(drop)
+        self.address.do_send(Compile { id: instance.id, segments, reply, permit });
+        replied.await.map_err(|_| shut_down())?.map(|()| instance)
     }
 }
 
-/// A compiled partition on one incarnation of a device. Dropping it frees the program.
+/// One device's part of a compiled function. Dropping it frees the programs.
 pub struct Instance {
     device: DeviceHandle,
-    id: Uuid,
+    pub(super) id: Uuid,
+    pub(super) script: Script,
 }
 
 impl Instance {
-    /// Sends a request to the device, or hands it back if the device takes no more runs.
-    /// `on_admit` comes before the run can start.
-    #[must_use]
-    pub fn submit(&self, mut request: Request, on_admit: impl FnOnce()) -> Option<Request> {
-        let DeviceHandle { site, address } = &self.device;
-        match site.gate.admit(&request.done, true) {
-            Err(Refusal::Closed) => return Some(request),
-            Err(Refusal::Full(error)) => request.finish(Err(error.within(site.device.name()))),
-            Ok(permit) => {
-                on_admit();
-                if let Some(timers) = &site.outside_timers {
-                    request.set_alarm(timers);
-                }
-                if site.gate.in_flight() == 1 && site.host.vigil.is_awake() {
-                    request.done.set_imminent(true);
-                }
-                address.do_send(Execute {
-                    id: self.id,
-                    run: Run { site: site.clone(), permit, request },
-                });
-            }
-        }
-        None
+    pub(super) fn site(&self) -> &Site {
+        &self.device.site
     }
 
-    /// Runs the program as a step of loading.
-    pub async fn run_once(&self, name: &str, arguments: Vec<Tensor>) -> Result<()> {
-        self.device
-            .ask(name, arguments, |run| self.device.address.do_send(Execute { id: self.id, run }))
-            .await
+    pub(super) fn address(&self) -> &Addr<DeviceActor> {
+        &self.device.address
     }
 }
 

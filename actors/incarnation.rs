@@ -79,8 +79,10 @@ impl Incarnation {
             (site.device.resources().close(reason), oneshot::channel::<()>());
         // Any of these steps may be stuck in users' code, so they get a thread that can be left
         // behind.
+        let device = site.device.clone();
         let free = move || {
             mark_runtime_thread();
+            device.tenants().iter().for_each(|tenant| tenant.evict(&device));
             // Resources go first, because dropping one may need the backend.
             if let Err(error) = catch_panic(|| drop(resources)) {
                 tracing::error!(%error, "a resource failed as it was dropped");

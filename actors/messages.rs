@@ -5,32 +5,42 @@ use std::sync::Arc;
 use tokio::sync::oneshot;
 use uuid::Uuid;
 
+use super::gate::Permit;
+use super::handle::Reply;
+use super::part::{Part, Programs};
 use super::run::Run;
-use crate::backend::{Partition, Program};
+use crate::backend::Partition;
 use crate::error::Result;
+use crate::tensor::Tensor;
 
-/// Compile a partition and keep it under `id`. It travels as a run without results, so that it is
-/// drained, cancelled and answered like one.
+/// Compile a function's segments and keep them under `id`. The permit makes a drain wait for that.
 pub struct Compile {
     pub id: Uuid,
-    pub partition: Partition,
-    pub run: Run,
+    pub segments: Vec<Partition>,
+    pub reply: Arc<Reply>,
+    pub permit: Permit,
 }
 
 /// From the device to itself, when the backend has finished with a [`Compile`].
 pub struct Compiled {
     pub id: Uuid,
-    pub program: Result<Arc<dyn Program>>,
-    pub run: Run,
+    pub programs: Result<Box<Programs>>,
+    pub reply: Arc<Reply>,
+    pub permit: Permit,
 }
 
-/// Free a program, once the runs already started have ended.
+/// Free a function's programs. No run of them is left.
 pub struct Release(pub Uuid);
 
-/// Run a program. The answer goes to the run's done-callback.
-pub struct Execute {
-    pub id: Uuid,
-    pub run: Run,
+/// Start this device's part of a run, or go on with it.
+pub struct Execute(pub Box<Part>);
+
+/// A tensor from another device of a run. It is shared, not copied.
+pub struct Deliver {
+    pub run: Arc<Run>,
+    pub to: usize,
+    pub channel: usize,
+    pub tensor: Tensor,
 }
 
 /// Ask the backend how it is. The sender is dropped when that is done.
@@ -50,4 +60,4 @@ macro_rules! one_way {
 
 pub(super) use one_way;
 
-one_way!(Compile, Compiled, Release, Execute, CheckHealth, Stop);
+one_way!(Compile, Compiled, Release, Execute, Deliver, CheckHealth, Stop);

@@ -1,8 +1,9 @@
 //! The actors and the threads that host them. Nothing outside this module names actix.
 //!
-//! A call is one message to a device actor. The device runs it briefly in its handler, hands what
-//! is left to the compute threads, and whichever thread finishes it fires the done-callback. The
-//! supervisor owns the devices and is not on that path.
+//! A run is one message to each device actor that takes part, and one more for each tensor that
+//! crosses between them. A device runs a segment briefly in its handler and hands what is left to
+//! the compute threads. Whichever thread ends the last part fires the done-callback. The supervisor
+//! owns the devices and is not on that path.
 
 mod arbiter;
 mod device;
@@ -13,17 +14,22 @@ mod gate;
 mod handle;
 mod incarnation;
 mod messages;
+mod pace;
+mod part;
+mod plan;
 mod policy;
+mod request;
 mod run;
 mod site;
 mod spin;
 mod supervisor;
 mod system;
 
-pub use done::{Ticket, call_back};
+pub use done::{Answer, Ticket, call_back};
 pub use events::{DeviceChange, DeviceEvent, DeviceEvents};
-pub use fleet::{Fleet, Job};
-pub use handle::{DeviceHandle, Instance};
+pub use fleet::Fleet;
+pub use gate::Capacity;
+pub use plan::Plan;
 pub use policy::Supervision;
-pub use run::Request;
+pub use request::{Request, Router, Terms};
 pub use system::{Hosting, System};

@@ -14,6 +14,7 @@ pub struct Supervision {
     pub(super) health_interval: Duration,
     pub(super) health_timeout: Duration,
     pub(super) drain_timeout: Duration,
+    pub(super) retries: u32,
 }
 
 impl Default for Supervision {
@@ -26,6 +27,7 @@ impl Default for Supervision {
             health_interval: Duration::from_secs(1),
             health_timeout: Duration::from_secs(5),
             drain_timeout: Duration::from_secs(30),
+            retries: 3,
         }
     }
 }
@@ -57,6 +59,12 @@ impl Supervision {
     /// Fails a removal whose devices still have runs after this long. The default is 30 s.
     pub fn drain_timeout(self, timeout: Duration) -> Self {
         Self { drain_timeout: timeout, ..self }
+    }
+
+    /// Runs a pure call again at most this many times, when a device crashes under it. The limit
+    /// keeps a call that causes crashes from taking down every device. The default is 3.
+    pub fn retries(self, retries: u32) -> Self {
+        Self { retries, ..self }
     }
 
     pub(super) fn backoff_after(&self, recent_restarts: usize) -> Duration {

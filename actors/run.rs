@@ -1,167 +1,324 @@
-//! One run, from the request to its callback.
+//! One attempt to run a call by one plan: admission to its devices, the tensors between its parts,
+//! and its one outcome.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-use tokio::runtime::Handle;
-use tokio::task::AbortHandle;
-use tracing::Span;
-use uuid::Uuid;
+use parking_lot::{Mutex, MutexGuard};
+use smallvec::SmallVec;
 
-use super::done::{Callback, Done, Ticket};
-use super::gate::Permit;
+use super::done::{Answer, Ticket};
+use super::gate::{Guest, Patience, Permit, Refusal, Waiter};
+use super::part::Part;
+use super::plan::Plan;
+use super::request::Request;
 use super::site::Site;
-use crate::backend::{Execution, Program, Turn};
+use crate::device::{Argument, DeviceState, TensorHandle};
 use crate::error::{Error, Result, ensure, error};
 use crate::tensor::Tensor;
 
-/// How long a run keeps a compute thread while others wait for one. Most runs finish within it,
-/// and so are answered in order; an endless loop delays the others by no more.
-const TIME_SLICE: Duration = Duration::from_millis(50);
-
-/// A run that no device has admitted yet.
-pub struct Request {
-    pub(super) arguments: Vec<Tensor>,
-    deadline: Option<Instant>,
-    alarm: Option<Alarm>,
-    span: Span,
-    pub(super) done: Done,
-}
-
-fn deadline_exceeded() -> Error {
-    error!(DeadlineExceeded, "the deadline passed before the run had finished")
-}
-
-impl Request {
-    pub fn new(
-        function: &str,
-        arguments: Vec<Tensor>,
-        deadline: Option<Instant>,
-        callback: Callback,
-    ) -> Self {
-        let span = tracing::info_span!("run", id = %Uuid::new_v4(), function);
-        Self { arguments, deadline, alarm: None, span, done: Done::new(callback) }
-    }
-
-    pub fn ticket(&self) -> Ticket {
-        self.done.ticket()
-    }
-
-    pub fn finish(self, result: Result<Vec<Tensor>>) {
-        let _entered = self.span.enter();
-        if let Err(error) = &result {
-            tracing::debug!(%error, "the run failed");
-        }
-        self.done.finish(result);
-    }
-
-    /// Whether nobody is waiting for the answer any more.
-    pub fn is_abandoned(&self) -> bool {
-        self.done.is_cancelled()
-    }
-
-    fn check(&self) -> Result<()> {
-        if self.deadline.is_some_and(|deadline| Instant::now() >= deadline) {
-            return Err(deadline_exceeded());
-        }
-        ensure!(!self.is_abandoned(), Cancelled, "the run was cancelled");
-        Ok(())
-    }
-
-    /// Answers on time even if the run is then waiting, or in the middle of a long op. A run that
-    /// is sure to be quick does without.
-    pub(super) fn set_alarm(&mut self, timers: &Handle) {
-        if let (Some(deadline), None) = (self.deadline, &self.alarm) {
-            let ticket = self.ticket();
-            let ring = async move {
-                tokio::time::sleep_until(deadline.into()).await;
-                ticket.fail(deadline_exceeded());
-            };
-            self.alarm = Some(Alarm(timers.spawn(ring).abort_handle()));
-        }
-    }
-}
-
-struct Alarm(AbortHandle);
-
-impl Drop for Alarm {
-    fn drop(&mut self) {
-        self.0.abort();
-    }
-}
-
-/// A request that a device has admitted.
 pub struct Run {
-    pub site: Arc<Site>,
-    pub permit: Permit,
-    pub request: Request,
+    pub plan: Arc<Plan>,
+    pub ticket: Ticket,
+    keeps_results: bool,
+    /// Some device has begun to compute.
+    has_started: AtomicBool,
+    has_failed: AtomicBool,
+    progress: Mutex<Progress>,
+}
+
+/// Nothing is called or dropped while this is locked.
+struct Progress {
+    /// Taken by whoever ends the attempt.
+    request: Option<Request>,
+    is_launched: bool,
+    /// One for each of the plan's instances.
+    seats: SmallVec<[Seat; 1]>,
+    /// The first, and the cause of any others.
+    failure: Option<Failure>,
+}
+
+#[derive(Default)]
+struct Seat {
+    /// Held from admission until the part ends.
+    permit: Option<Permit>,
+    /// Tensors that came before the part asked for them, by channel.
+    inbox: Vec<VecDeque<Tensor>>,
+    /// The part, while it waits for that channel. It holds no thread.
+    parked: Option<(usize, Box<Part>)>,
+    results: Vec<Argument>,
+}
+
+#[derive(Clone)]
+enum Failure {
+    Crash(Error),
+    Other(Error),
+}
+
+/// What a part gets when it asks for a tensor.
+pub enum Receipt {
+    Arrived(Box<Part>, Tensor),
+    Parked,
 }
 
 impl Run {
-    /// Takes the first turn on the actor's thread, and leaves any others to the compute threads.
-    pub fn start(mut self, program: Arc<dyn Program>) {
-        let device = self.site.device.info().full_name();
-        let span = tracing::info_span!(parent: &self.request.span, "partition", device);
-        let arguments = std::mem::take(&mut self.request.arguments);
-        let first_turn = || {
-            self.request.check()?;
-            let mut execution = program.start(arguments)?;
-            Ok(execution.advance(Turn::BRIEF)?.ok_or(execution))
+    pub fn begin(plan: Arc<Plan>, request: Request) {
+        let seats = plan.instances.iter().map(|_| Seat::default()).collect();
+        let run = Self {
+            plan,
+            ticket: request.ticket(),
+            keeps_results: request.keeps_results,
+            has_started: AtomicBool::new(false),
+            has_failed: AtomicBool::new(false),
+            progress: Mutex::new(Progress {
+                request: Some(request),
+                is_launched: false,
+                seats,
+                failure: None,
+            }),
         };
-        match span.in_scope(|| self.site.guard(first_turn)) {
-            Err(error) => self.finish(Err(error)),
-            Ok(Ok(results)) => self.finish(Ok(results)),
-            Ok(Err(execution)) => {
-                self.request.done.set_imminent(false);
-                self.request.set_alarm(&self.site.host.tokio);
-                LongRun { execution, span, run: self }.queue();
-            }
+        Arc::new(run).seek_admission(0);
+    }
+
+    fn site(&self, seat: usize) -> &Site {
+        self.plan.instances[seat].site()
+    }
+
+    /// Every run takes its permits in the order of the devices' names, so none can wait for a run
+    /// that waits for it.
+    fn seek_admission(self: Arc<Self>, seat: usize) {
+        match self.site(seat).gate.enter(self.clone(), seat, true) {
+            Ok(permit) => self.admit(seat, permit),
+            Err(Refusal::Closed(_)) => self.turn_away(),
+            Err(Refusal::Full) => self.queue(seat),
         }
     }
 
-    pub fn finish(self, result: Result<Vec<Tensor>>) {
-        // A run that outlived its device reports that, even if it got to its end: what it wrote is
-        // gone. This is asked while the permit still keeps a drain from ending the device.
-        let device = &self.site.device;
-        let result = device.check().and(result.map_err(|error| error.within(device.name())));
-        // Given back before the callback, so that it can make the next call.
-        drop(self.permit);
-        self.request.finish(result);
-    }
-}
-
-/// A run that is too long for the actor's thread.
-struct LongRun {
-    execution: Box<dyn Execution>,
-    span: Span,
-    run: Run,
-}
-
-impl LongRun {
-    fn queue(self) {
-        self.run.site.pool.clone().spawn(move || self.take_turn());
-    }
-
-    fn take_turn(mut self) {
-        let (started, Run { site, request, .. }) = (Instant::now(), &self.run);
-        let should_pause = || {
-            request.check().is_err() || (site.pool.has_backlog() && started.elapsed() > TIME_SLICE)
+    fn queue(self: Arc<Self>, seat: usize) {
+        let site = self.site(seat);
+        let Some(patience) = self.progress.lock().request.as_mut().map(|request| {
+            request.set_alarm(site.timers());
+            match request.patience {
+                Patience::Bounded => std::mem::replace(&mut request.patience, Patience::Assured),
+                other => other,
+            }
+        }) else {
+            return;
         };
-        let turn =
-            || request.check().and_then(|()| self.execution.advance(Turn::until(&should_pause)));
-        let outcome = self.span.in_scope(|| site.guard(turn));
-        match outcome.transpose().or_else(|| request.check().err().map(Err)) {
-            None => self.queue(),
-            Some(result) => {
-                // Freed before the callback, so that a caller who has its answer sees the memory
-                // back.
-                let freed = site.guard(|| {
-                    drop(self.execution);
-                    Ok(())
+        let queued = self.ticket.check().and_then(|()| {
+            let queued = site.gate.queue(self.clone(), seat, &self.ticket, patience);
+            queued.map_err(|error| error.within(site.device.name()))
+        });
+        if let Err(error) = queued
+            && let Some(request) = self.withdraw()
+        {
+            request.fail(error);
+        }
+    }
+
+    /// Ends an attempt that has not been launched.
+    fn withdraw(&self) -> Option<Request> {
+        let mut progress = self.progress.lock();
+        if progress.is_launched {
+            return None;
+        }
+        let taken = (progress.request.take(), std::mem::take(&mut progress.seats));
+        drop(progress);
+        taken.0
+    }
+
+    /// Sends each device its part.
+    fn launch(self: &Arc<Self>, mut progress: MutexGuard<Progress>) {
+        let Some(request) = &mut progress.request else { return };
+        let instances = &self.plan.instances;
+        let arguments =
+            request.arguments.iter().map(Argument::value).collect::<Result<SmallVec<[_; 4]>>>();
+        let arguments = match arguments {
+            Ok(arguments) if !self.plan.is_outdated() => arguments,
+            unusable => {
+                drop(progress);
+                return match (self.withdraw(), unusable) {
+                    (Some(request), Err(error)) => request.fail(error),
+                    (request, _) => request.into_iter().for_each(Request::reroute),
+                };
+            }
+        };
+        request.patience = Patience::Assured;
+        if let Some(timers) =
+            instances.iter().find_map(|instance| instance.site().outside_timers.as_ref())
+        {
+            request.set_alarm(timers);
+        }
+        let span = request.span.clone();
+        progress.is_launched = true;
+        drop(progress);
+        let first = self.site(0);
+        self.ticket.set_imminent(first.gate.load() == 1 && first.host.vigil.is_awake());
+        (0..instances.len())
+            .for_each(|seat| Part::new(self.clone(), seat, &arguments, &span).hand_over());
+    }
+
+    /// Fails if the run should go no further.
+    pub fn check(&self) -> Result<()> {
+        ensure!(!self.has_failed.load(SeqCst), Cancelled, "another part of the run has failed");
+        self.ticket.check()
+    }
+
+    /// Comes before any device computes.
+    pub fn start(&self) -> Result<()> {
+        self.check()?;
+        if !self.has_started.load(SeqCst) {
+            self.plan.writes.iter().for_each(|stay| stay.set_written(true));
+            self.has_started.store(true, SeqCst);
+            // Either this sees a crash, or the crash sees that the run has started.
+            ensure!(!self.has_failed.load(SeqCst), Cancelled, "a device of the run has failed");
+        }
+        Ok(())
+    }
+
+    /// The run will not be over in a moment.
+    pub fn expect_delay(&self, seat: usize) {
+        self.ticket.set_imminent(false);
+        if let Some(request) = &mut self.progress.lock().request {
+            request.set_alarm(self.site(seat).timers());
+        }
+    }
+
+    /// Takes a tensor for a part, or else keeps the part until one comes.
+    pub fn receive(&self, part: Box<Part>, channel: usize) -> Receipt {
+        let mut progress = self.progress.lock();
+        if progress.failure.is_some() {
+            drop(progress);
+            return Receipt::Parked;
+        }
+        let seat = &mut progress.seats[part.seat];
+        if let Some(tensor) = seat.inbox.get_mut(channel).and_then(VecDeque::pop_front) {
+            return Receipt::Arrived(part, tensor);
+        }
+        seat.parked = Some((channel, part));
+        Receipt::Parked
+    }
+
+    /// Hands over a tensor that has reached its device. Returns the part if it was waiting for it.
+    pub fn deliver(&self, to: usize, channel: usize, tensor: Tensor) -> Receipt {
+        let mut progress = self.progress.lock();
+        if progress.failure.is_none()
+            && let Some(seat) = progress.seats.get_mut(to)
+        {
+            if let Some((_, part)) = seat.parked.take_if(|(awaited, _)| *awaited == channel) {
+                return Receipt::Arrived(part, tensor);
+            }
+            seat.inbox.resize_with(self.plan.instances[to].script.channels, VecDeque::new);
+            seat.inbox[channel].push_back(tensor);
+        }
+        Receipt::Parked
+    }
+
+    /// Ends one part. Only the first word on a part counts.
+    pub fn end_part(&self, seat: usize, outcome: Result<Vec<Tensor>>) {
+        // This is done while the permit still keeps a drain from ending the device.
+        let device = &self.site(seat).device;
+        let present = |tensor| match self.keeps_results {
+            true => TensorHandle::new(device, tensor, true).map(Argument::Handle),
+            false => Ok(Argument::Tensor(tensor)),
+        };
+        let outcome = outcome.and_then(|results| results.into_iter().map(present).collect());
+        // A part that outlived its device reports that, even if it got to its end: what it wrote
+        // is gone.
+        self.conclude(seat, device.check().and(outcome));
+    }
+
+    fn conclude(&self, index: usize, outcome: Result<Vec<Argument>>) {
+        let (mut stopped, mut progress) = (Vec::new(), self.progress.lock());
+        let Some(seat) = progress.seats.get_mut(index).filter(|seat| seat.permit.is_some()) else {
+            return;
+        };
+        let permit = seat.permit.take();
+        match outcome {
+            Ok(results) => seat.results = results,
+            Err(error) if progress.failure.is_none() => {
+                let device = &self.site(index).device;
+                progress.failure = Some(match device.state() {
+                    DeviceState::Crashed => Failure::Crash(device.check().err().unwrap_or(error)),
+                    _ => Failure::Other(error),
                 });
-                drop(self.span);
-                self.run.finish(freed.and(result));
+                self.has_failed.store(true, SeqCst);
+                stopped.extend(progress.seats.iter_mut().filter_map(|seat| seat.parked.take()));
+            }
+            Err(_) => {}
+        }
+        let is_last = progress.seats.iter().all(|seat| seat.permit.is_none());
+        let ending =
+            is_last.then(|| (progress.request.take(), std::mem::take(&mut progress.seats)));
+        let failure = progress.failure.clone().filter(|_| is_last);
+        drop(progress);
+        // Given back before the callback, so that it can make the next call.
+        drop((permit, stopped));
+        if let Some((Some(request), seats)) = ending {
+            self.answer(request, seats, failure);
+        }
+    }
+
+    fn answer(&self, request: Request, seats: SmallVec<[Seat; 1]>, failure: Option<Failure>) {
+        let Some(failure) = failure else {
+            let (results, placement) = (self.gather(seats), self.plan.placement.clone());
+            return request.finish(Ok(Answer { results, placement }));
+        };
+        drop(seats);
+        self.ticket.set_imminent(false);
+        match failure {
+            Failure::Other(error) => request.fail(error),
+            Failure::Crash(_) if !self.has_started.load(SeqCst) => request.reroute(),
+            Failure::Crash(crash) if self.plan.is_pure => {
+                request.survive(crash).into_iter().for_each(Request::reroute)
+            }
+            Failure::Crash(crash) => {
+                request.fail(error!(
+                    Unavailable,
+                    "{}; the call may have written state, so it was not retried",
+                    crash.message()
+                ));
             }
         }
+    }
+
+    /// Puts the parts' results in the function's order.
+    fn gather(&self, mut seats: SmallVec<[Seat; 1]>) -> Vec<Argument> {
+        if let [only] = &mut seats[..] {
+            return std::mem::take(&mut only.results);
+        }
+        let mut parts: Vec<_> = seats.into_iter().map(|seat| seat.results.into_iter()).collect();
+        let devices = &self.plan.placement.assignment().outputs;
+        let results: Vec<_> = devices.iter().filter_map(|&seat| parts[seat].next()).collect();
+        // A result that was also sent to another device could not be let go of until now.
+        Tensor::leave_device(results.iter().filter_map(Argument::tensor));
+        results
+    }
+}
+
+impl Guest for Run {
+    fn evict(self: Arc<Self>, seat: usize, reason: &Error) {
+        match self.withdraw() {
+            Some(request) => request.reroute(),
+            None => self.conclude(seat, Err(reason.clone())),
+        }
+    }
+}
+
+impl Waiter for Run {
+    fn admit(self: Arc<Self>, seat: usize, permit: Permit) {
+        let mut progress = self.progress.lock();
+        let Some(place) = progress.seats.get_mut(seat) else { return drop(progress) };
+        place.permit = Some(permit);
+        if seat + 1 == progress.seats.len() {
+            return self.launch(progress);
+        }
+        drop(progress);
+        self.seek_admission(seat + 1);
+    }
+
+    fn turn_away(self: Arc<Self>) {
+        self.withdraw().into_iter().for_each(Request::reroute);
     }
 }

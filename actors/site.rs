@@ -22,6 +22,11 @@ pub struct Site {
 }
 
 impl Site {
+    /// Timers that fire whatever the backend does.
+    pub fn timers(&self) -> &Handle {
+        self.outside_timers.as_ref().unwrap_or(&self.host.tokio)
+    }
+
     /// Calls into the backend. A panic or a fatal error there ends the incarnation.
     pub fn guard<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
         match catch_panic(call) {
@@ -33,6 +38,8 @@ impl Site {
     /// Has no effect on an incarnation that has ended.
     pub fn crash(&self, cause: &Error) {
         let reason = error!(Unavailable, "{} crashed: {}", self.device.name(), cause.message());
+        // First, so that no retry of a run that has seen the crash can come back in.
+        self.gate.bar();
         if self.device.end(DeviceState::Crashed, &reason) {
             self.gate.end(&reason);
             (self.report_crash)(self.device.clone(), reason);
@@ -43,9 +50,9 @@ impl Site {
     pub fn set_draining(&self, draining: bool) {
         if draining {
             self.device.set_draining(true);
-            self.gate.set_open(false);
+            self.gate.close();
         } else {
-            self.gate.set_open(true);
+            self.gate.open();
             self.device.set_draining(false);
         }
     }

@@ -1,18 +1,22 @@
 //! A runtime's threads as one value: started together, and drained and joined in order.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
+use futures::future::select;
 use tokio::sync::{broadcast, oneshot, watch};
+use tokio_util::sync::CancellationToken;
 
 use super::arbiter::{Arbiter, Spawner};
 use super::events::BACKLOG;
-use super::fleet::Fleet;
-use super::gate::Gate;
+use super::fleet::{Fleet, shut_down};
+use super::gate::{Capacity, Gate};
 use super::policy::Supervision;
+use super::request::Calls;
 use super::supervisor::{Close, Drain, Settings, Supervisor};
 use crate::error::{Result, error};
-use crate::pool::{Workers, is_runtime_thread, mark_runtime_thread};
+use crate::pool::{ComputePool, is_runtime_thread, mark_runtime_thread};
 
 /// Where device actors run.
 #[derive(Clone, Copy, PartialEq)]
@@ -27,22 +31,24 @@ pub struct System {
     threads: Option<Threads>,
     /// The thread that is shutting the others down.
     closer: Option<JoinHandle<()>>,
+    /// Tells it not to wait for calls.
+    dropped: CancellationToken,
 }
 
 /// In the order in which they are joined.
 struct Threads {
     _supervisor: Arbiter,
     _devices: Option<Arbiter>,
-    _workers: Workers,
+    _workers: ComputePool,
 }
 
 impl System {
     /// Starts a supervisor with no devices.
     pub fn start(
-        workers: Workers,
+        workers: ComputePool,
         hosting: Hosting,
         policy: Supervision,
-        max_in_flight: usize,
+        capacity: Capacity,
     ) -> Result<Self> {
         let (control, host_is_local) =
             (Arbiter::start("tc-supervisor")?, hosting == Hosting::CurrentLocalSet);
@@ -55,8 +61,12 @@ impl System {
 
         let ((publisher, membership), announcer) =
             (watch::channel(Arc::default()), broadcast::Sender::new(BACKLOG));
+        let (calls, pool) = (Calls::new(policy.retries), workers.pool().clone());
         let settings =
-            Settings { host, host_is_local, pool: workers.pool().clone(), policy, max_in_flight };
+            Settings { host, host_is_local, pool, policy, capacity, epoch: Arc::default() };
+        let epoch = settings.epoch.clone();
+        let lobby =
+            Capacity { in_flight: capacity.in_flight.saturating_add(capacity.queued), queued: 0 };
         let events = announcer.downgrade();
         let supervisor = Supervisor::new(settings, publisher, announcer);
         let supervisor = control
@@ -67,12 +77,15 @@ impl System {
                 supervisor,
                 membership,
                 events,
-                lobby: Gate::new(max_in_flight, Arc::default()),
+                epoch,
+                lobby: Gate::new(lobby, Arc::default()),
+                calls,
                 tokio,
                 host_is_local,
             },
             threads: Some(Threads { _supervisor: control, _devices: devices, _workers: workers }),
             closer: None,
+            dropped: CancellationToken::new(),
         })
     }
 
@@ -91,14 +104,15 @@ impl System {
     fn begin_shutdown(&mut self) -> oneshot::Receiver<()> {
         let (finished, on_finish) = oneshot::channel();
         if let Some(threads) = self.threads.take() {
-            let Fleet { supervisor, lobby, .. } = self.fleet.clone();
-            lobby.set_open(false);
+            let Fleet { supervisor, lobby, calls, .. } = self.fleet.clone();
+            let dropped = self.dropped.clone();
+            calls.close();
             let close = move || {
                 mark_runtime_thread();
-                // Calls in the lobby still need the devices. An error means that the supervisor is
-                // gone, and with it anything to wait for.
+                // An error means that the supervisor is gone, and with it anything to wait for.
                 let _ = futures::executor::block_on(async {
-                    lobby.drained().await;
+                    select(pin!(calls.ended()), pin!(dropped.cancelled())).await;
+                    lobby.end(&shut_down());
                     supervisor.send(Drain).await?;
                     supervisor.send(Close).await
                 });
@@ -120,6 +134,7 @@ impl Drop for System {
         let membership = self.fleet.membership.borrow().clone();
         self.fleet.lobby.end(&reason);
         membership.actors.values().for_each(|actor| actor.site.gate.end(&reason));
+        self.dropped.cancel();
         self.begin_shutdown();
         if let Some(closer) = self.closer.take().filter(|_| !is_runtime_thread()) {
             // It has nothing to report: the arbiters log their own failures.

@@ -13,7 +13,11 @@ pub mod device;
 mod kernels;
 mod saved_model;
 
+pub mod builder;
 mod optimize;
+mod place;
+
+mod partition;
 
 pub mod backend;
 
@@ -29,10 +33,18 @@ mod runtime;
 struct DevicesPage;
 
 pub use actors::{DeviceChange, DeviceEvent, DeviceEvents, Supervision};
+
+pub use device::handle::{Argument, TensorHandle};
 pub use error::{Code, Error, Result};
 pub use half::{bf16, f16};
+pub use optimize::Optimizer;
+pub use place::{PlacedNode, Placement};
+pub use pool::ComputePool;
 pub use runtime::{
-    Call, DeviceSpec, Devices, Function, Load, Model, ModelInfo, Outputs, Runtime, RuntimeBuilder,
-    SignatureInfo, TensorSpec, VariableInfo,
+    Call, DeviceSpec, Devices, Function, Instantiate, Library, Load, Model, ModelInfo, Outputs,
+    Runtime, RuntimeBuilder, SignatureInfo, TensorSpec, VariableInfo, Variables,
 };
 pub use tensor::{DType, Element, PartialShape, Tensor, npy};
+/// For [`Call::cancel_with`]. It is `tokio-util`'s, and works without tokio.
+#[doc(no_inline)]
+pub use tokio_util::sync::CancellationToken;

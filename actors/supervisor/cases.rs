@@ -6,11 +6,11 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use super::super::{Fleet, Hosting, Supervision, System};
+use super::super::{Capacity, Fleet, Hosting, Supervision, System};
 use crate::backend::{Backend, Blueprint, Partition, Program};
 use crate::device::{Device, DeviceInfo, DeviceManager, StaticDeviceManager};
 use crate::error::{Result, bail};
-use crate::pool::Workers;
+use crate::pool::ComputePool;
 
 struct Idle;
 
@@ -139,9 +139,13 @@ async fn device_cases_of_the_manager() {
     let file: Value = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
     assert!(items(&file["cases"]).count() > 0);
     for case in items(&file["cases"]) {
-        let system =
-            System::start(Workers::start(1).unwrap(), Hosting::Threads, Supervision::new(), 1)
-                .unwrap();
+        let system = System::start(
+            ComputePool::new(1).unwrap(),
+            Hosting::Threads,
+            Supervision::new(),
+            Capacity::default(),
+        )
+        .unwrap();
         let mut script = Script { fleet: system.fleet().clone(), devices: HashMap::new() };
         if case["initial"].is_array() {
             let devices = script.make(&case["initial"]).unwrap();

@@ -8,6 +8,7 @@ mod restart;
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use actix::{Actor, Addr, AsyncContext, Context, Handler, Message};
@@ -21,7 +22,8 @@ use tokio::time::Instant;
 
 use super::arbiter::{Arbiter, Spawner};
 use super::events::{DeviceChange, DeviceEvent};
-use super::gate::{Gate, shut_down};
+use super::fleet::shut_down;
+use super::gate::{Capacity, Gate};
 use super::handle::DeviceHandle;
 use super::incarnation::Incarnation;
 use super::policy::Supervision;
@@ -47,7 +49,9 @@ pub struct Settings {
     pub host_is_local: bool,
     pub pool: Pool,
     pub policy: Supervision,
-    pub max_in_flight: usize,
+    pub capacity: Capacity,
+    /// Where each epoch is noted once it has been published.
+    pub epoch: Arc<AtomicU64>,
 }
 
 pub struct Supervisor {
@@ -130,10 +134,10 @@ impl Supervisor {
 
     fn start_actor(&self, new: NewDevice, supervisor: Addr<Self>) -> Incarnation {
         let NewDevice { device, blueprint, backend, own_thread, mut unstarted } = new;
-        let Settings { host, host_is_local, pool, policy, max_in_flight } = &self.settings;
+        let Settings { host, host_is_local, pool, policy, capacity, .. } = &self.settings;
         unstarted.0 = None;
         let site = Site {
-            gate: Gate::new(*max_in_flight, device.in_flight_counter()),
+            gate: Gate::new(*capacity, device.in_flight_counter()),
             device,
             pool: pool.clone(),
             outside_timers: (!blueprint.is_builtin).then(Handle::current),
@@ -183,6 +187,7 @@ impl Supervisor {
             devices: self.devices.clone(),
             actors: actors.collect(),
         }));
+        self.settings.epoch.store(epoch, Ordering::Release);
         for device in changed {
             match change {
                 DeviceChange::Crashed(_) | DeviceChange::GivenUp => {

@@ -1,17 +1,19 @@
 //! Removing devices: drain them, then let all of them go or none.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use actix::{AsyncContext, Context, Handler, Message, ResponseFuture};
 use futures::future::join_all;
 use tokio::sync::oneshot;
-use tokio::task::spawn_local;
+use tokio::task::{spawn_blocking, spawn_local};
 
 use super::super::events::DeviceChange;
-use super::super::gate::{Gate, shut_down};
+use super::super::fleet::{shut_down, task_failed};
+use super::super::gate::Gate;
 use super::super::messages::one_way;
 use super::{Retirement, Slot, Supervisor};
-use crate::device::{Device, DeviceManager, DeviceSelector};
+use crate::device::{Device, DeviceManager, DeviceSelector, StaticDeviceManager};
 use crate::error::{Error, Result, ensure, error};
 
 /// Remove all of these devices, or none. It goes on even if the asker stops waiting.
@@ -23,20 +25,33 @@ pub struct Remove {
 /// From the supervisor to itself, when a removal's drain has finished or run out of time.
 struct Drained {
     removal: u64,
-    in_time: bool,
+    verdict: Result<()>,
     reply: oneshot::Sender<Result<()>>,
 }
 
 one_way!(Remove, Drained);
 
-fn ensure_nothing_is_lost(device: &Device) -> Result<()> {
-    ensure!(
-        !device.holds_written_state(),
-        FailedPrecondition,
-        "{} holds variables that a model has written; drop that model and its functions first",
-        device.name()
-    );
+/// Moves the variables and tensors off drained devices. What has moved stays moved.
+fn evacuate(devices: &[Device], others: &StaticDeviceManager) -> Result<()> {
+    for device in devices {
+        let moved =
+            device.tenants().into_iter().try_for_each(|tenant| tenant.move_out(device, others));
+        moved.map_err(|cause| {
+            error!(
+                FailedPrecondition,
+                "{} serves on, because its state has nowhere to go: {}",
+                device.name(),
+                cause.message()
+            )
+        })?;
+    }
     Ok(())
+}
+
+fn outlasted(devices: &[Device], limit: Duration) -> Error {
+    let busiest = devices.iter().map(|device| (device.status().in_flight, device.name())).max();
+    let (runs, name) = busiest.expect("a removal has a device");
+    error!(DeadlineExceeded, "{name} still has {runs} runs after {limit:?}, so it serves on")
 }
 
 async fn drained(gates: Vec<Arc<Gate>>) {
@@ -64,7 +79,6 @@ impl Supervisor {
                 "{} is being removed already",
                 device.name()
             );
-            ensure_nothing_is_lost(device)?;
         }
         Ok(devices)
     }
@@ -96,9 +110,20 @@ impl Handler<Remove> for Supervisor {
         }
         self.publish(DeviceChange::Draining, &devices);
         let (limit, supervisor) = (self.settings.policy.drain_timeout, context.address());
+        let membership = self.membership.subscribe();
         spawn_local(async move {
-            let in_time = tokio::time::timeout(limit, drained(gates)).await.is_ok();
-            supervisor.do_send(Drained { removal, in_time, reply });
+            let verdict = match tokio::time::timeout(limit, drained(gates)).await {
+                Err(_) => Err(outlasted(&devices, limit)),
+                Ok(()) if devices.iter().all(|device| device.tenants().is_empty()) => Ok(()),
+                Ok(()) => {
+                    let others = membership.borrow().devices.clone();
+                    spawn_blocking(move || evacuate(&devices, &others))
+                        .await
+                        .map_err(task_failed)
+                        .flatten()
+                }
+            };
+            supervisor.do_send(Drained { removal, verdict, reply });
         });
     }
 }
@@ -106,20 +131,10 @@ impl Handler<Remove> for Supervisor {
 impl Handler<Drained> for Supervisor {
     type Result = ();
 
-    fn handle(&mut self, Drained { removal, in_time, reply }: Drained, _: &mut Context<Self>) {
+    fn handle(&mut self, Drained { removal, verdict, reply }: Drained, _: &mut Context<Self>) {
         // By slot rather than by incarnation: a device may have crashed and come back meanwhile.
         let slots = self.slots.values().filter(|slot| slot.removal == Some(removal));
         let devices: Vec<_> = slots.map(|slot| slot.device.clone()).collect();
-        let verdict = devices.iter().try_for_each(|device| {
-            let (name, runs, limit) =
-                (device.name(), device.status().in_flight, self.settings.policy.drain_timeout);
-            ensure!(
-                in_time || runs == 0,
-                DeadlineExceeded,
-                "{name} still has {runs} runs after {limit:?}, so it serves on"
-            );
-            ensure_nothing_is_lost(device)
-        });
         if verdict.is_ok() {
             let retirements = self.let_go(&devices, |device| {
                 error!(Unavailable, "{} has been removed", device.name())
@@ -139,7 +154,7 @@ impl Handler<Drained> for Supervisor {
     }
 }
 
-/// The first step of shutting down: refuse new runs everywhere, and reply when the last has ended.
+/// The first step of shutting down: close every gate, and reply when all are empty.
 pub struct Drain;
 
 impl Message for Drain {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::{Backend, DeviceContext, DeviceFactory};
+use super::{Backend, DeviceContext, DeviceFactory, Partition, Program};
 use crate::device::{CPU, Device, DeviceName, DeviceOptions, MemoryInfo, PhysicalDevice};
 use crate::error::{Code, Error, Result, bail, choices, ensure, error};
 
@@ -72,6 +72,18 @@ impl Factories {
             .collect();
         types.sort_by_key(|(name, _)| name != CPU);
         types
+    }
+
+    /// Each type's factory, with whether it is the built-in one.
+    pub fn by_type(&self) -> BTreeMap<String, (Arc<dyn DeviceFactory>, bool)> {
+        let entry = |(name, factory): (&String, _)| {
+            (name.clone(), (Arc::clone(factory), self.is_builtin(factory)))
+        };
+        self.by_type.lock().iter().map(entry).collect()
+    }
+
+    fn is_builtin(&self, factory: &Arc<dyn DeviceFactory>) -> bool {
+        Arc::ptr_eq(factory, &self.builtin)
     }
 
     fn get(&self, device_type: &str) -> Result<Arc<dyn DeviceFactory>> {
@@ -167,15 +179,32 @@ impl Factories {
         let (info, physical_index) =
             (hardware.logical(name, limit.or(self.cpu_limit))?, hardware.index());
         let (is_builtin, factory, host) =
-            (Arc::ptr_eq(factory, &self.builtin), factory.clone(), self.host.clone());
+            (self.is_builtin(factory), factory.clone(), self.host.clone());
         let create = move |device: &Device| {
             let context =
                 DeviceContext { device: device.clone(), physical_index, host: host(device) };
-            factory
+            let own = factory
                 .create_backend(&context)
-                .map_err(|error| error.within(format_args!("cannot create {}", device.name())))
+                .map_err(|error| error.within(format_args!("cannot create {}", device.name())))?;
+            Ok(Arc::new(WithHost { own, host: context.host }) as Arc<dyn Backend>)
         };
         Ok((Device::new(info), Blueprint { create: Arc::new(create), is_builtin, physical_index }))
+    }
+}
+
+/// A device's backend, and beside it the host's for users' kernels.
+struct WithHost {
+    own: Arc<dyn Backend>,
+    host: Arc<dyn Backend>,
+}
+
+impl Backend for WithHost {
+    fn compile(&self, partition: Partition) -> Result<Arc<dyn Program>> {
+        if partition.on_host { self.host.compile(partition) } else { self.own.compile(partition) }
+    }
+
+    fn check_health(&self) -> Result<()> {
+        self.own.check_health()
     }
 }
 

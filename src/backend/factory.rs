@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::Backend;
+use super::{Backend, Node};
 use crate::device::{Device, MemoryInfo, PhysicalDevice};
 use crate::error::Result;
 
@@ -19,6 +19,15 @@ pub trait DeviceFactory: Send + Sync + 'static {
     /// is TensorFlow's for a pluggable device. The built-in CPU has 60.
     fn priority(&self) -> i32 {
         220
+    }
+
+    /// Whether its backends can run a node. The placer puts the others on other types of device.
+    /// By default it is all that the [host backend](DeviceContext::host_backend) can run.
+    ///
+    /// A loop or branch that it does not support is run for it, a part at a time. Variables are
+    /// kept by the host backend, so support their ops only if they are handed to that.
+    fn supports(&self, node: Node<'_>) -> bool {
+        node.has_host_kernel()
     }
 
     /// The hardware that is present.

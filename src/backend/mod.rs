@@ -1,14 +1,17 @@
-//! Adding a type of device.
+//! Adding a type of device, or a kernel.
 //!
 //! Implement [`DeviceFactory`] to report the hardware and to make a [`Backend`] for each logical
 //! device, then register it with [`RuntimeBuilder::factory`](crate::RuntimeBuilder::factory). The
 //! runtime supplies the rest: an actor, admission, deadlines, a memory budget and supervision.
 //! The CPU is such a backend too. `examples/custom_device.rs` is a whole one.
 //!
+//! To add an op or to replace one kernel, a [`Kernel`] is enough.
+//!
 //! An error fails only its own run. A [fatal](crate::Error::fatal) error, a panic during a run or a
 //! failed health check ends the device's incarnation, and the supervisor asks the factory for a new
 //! backend.
 
+mod custom;
 mod factories;
 mod factory;
 mod partition;
@@ -16,6 +19,8 @@ mod partition;
 use std::fmt;
 use std::sync::Arc;
 
+pub(crate) use custom::CustomKernels;
+pub use custom::{Kernel, KernelCreator, OpDef};
 pub(crate) use factories::{Blueprint, Factories};
 pub use factory::{DeviceContext, DeviceFactory};
 pub use partition::{Node, Partition};

@@ -8,8 +8,11 @@ use crate::error::Result;
 use crate::graph::{self, Graph, Port};
 use crate::tensor::{DType, Tensor};
 
-/// TensorFlow ops for one device, with calls inlined, constants folded and weights as `Const`
-/// nodes.
+/// TensorFlow ops for one device, with weights as `Const` nodes.
+///
+/// It holds the nodes that the device's factory [supports](super::DeviceFactory::supports), and
+/// `_Arg`, `Const`, `Identity` and `NoOp`. A function that spans devices is cut wherever it waits
+/// for another, so a partition never sends or receives: it takes arguments and gives results.
 ///
 /// Each node comes after all that it depends on, so running them in order is always right.
 #[derive(Clone)]
@@ -17,12 +20,15 @@ pub struct Partition {
     pub(crate) graph: Graph,
     /// Partitions of one model share its variables.
     pub(crate) model: Uuid,
+    pub(crate) fuses: bool,
+    /// Its nodes have users' kernels, which the host runs in the device's name.
+    pub(crate) on_host: bool,
 }
 
 impl Partition {
     /// The nodes. A [`Port`] refers to one by its position here.
     pub fn nodes(&self) -> impl ExactSizeIterator<Item = Node<'_>> {
-        self.graph.nodes.iter().map(|node| Node { node, model: self.model })
+        self.graph.nodes.iter().map(|node| Node { node, model: self.model, fuses: self.fuses })
     }
 
     /// For each argument of a run, the position of the node that stands for it. Its op is `_Arg`.
@@ -50,9 +56,20 @@ impl fmt::Debug for Partition {
 pub struct Node<'a> {
     node: &'a graph::Node,
     model: Uuid,
+    fuses: bool,
 }
 
 impl<'a> Node<'a> {
+    /// A node that is in no partition yet.
+    pub(crate) fn alone(node: &'a graph::Node) -> Self {
+        Self { node, model: Uuid::nil(), fuses: true }
+    }
+
+    /// Whether the [host backend](super::DeviceContext::host_backend) has a built-in kernel for it.
+    pub fn has_host_kernel(&self) -> bool {
+        !self.node.lacks_kernel
+    }
+
     /// Its name in the model.
     pub fn name(&self) -> &'a str {
         &self.node.name
@@ -78,12 +95,18 @@ impl<'a> Node<'a> {
         self.node.value()
     }
 
-    /// The condition and body of a `While`, or the branches of an `If` or a `Case`.
+    /// The condition and body of a `While`, the branches of an `If` or a `Case`, or the body of a
+    /// `PartitionedCall`.
     pub fn bodies(&self) -> Vec<Partition> {
         self.node
             .bodies
             .iter()
-            .map(|body| Partition { graph: body.clone(), model: self.model })
+            .map(|body| Partition {
+                graph: body.clone(),
+                model: self.model,
+                fuses: self.fuses,
+                on_host: false,
+            })
             .collect()
     }
 

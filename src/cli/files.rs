@@ -126,32 +126,53 @@ impl OutputFile {
 
     /// Writes beside the destination and then renames, so that the file is whole or untouched.
     pub fn write(&self, outputs: &Outputs) -> Result<()> {
-        // Renaming onto a link would replace the link rather than the file that it names.
-        let path = self.path.canonicalize().unwrap_or_else(|_| self.path.clone());
-        let failed = |cause| io_error(&self.path, cause);
-        let folder =
-            path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        // Made by `create_new` rather than by the builder, so that it gets the usual permissions.
-        let temporary = tempfile::Builder::new()
-            .prefix(".tensorcast-")
-            .make_in(folder, |path| fs::File::create_new(path))
-            .map_err(failed)?;
-        let mut writer = BufWriter::new(temporary.as_file());
-        let written = match (self.format, &outputs.iter().collect::<Vec<_>>()[..]) {
-            (Format::Npz, _) => npy::write_npz(&mut writer, outputs.iter()),
-            (Format::Npy, [(_, only)]) => npy::write_npy(&mut writer, only),
-            (Format::Npy, all) => Err(Error::new(
-                Code::InvalidArgument,
-                format!(".npy holds one array, but there are {} outputs; use .npz", all.len()),
-            )),
-            (Format::Json, _) => json::from_outputs(outputs).and_then(|value| {
-                writeln!(writer, "{value}")
-                    .map_err(|cause| Error::new(Code::Unknown, cause.to_string()))
-            }),
-        };
-        written.map_err(|error| in_file(&self.path, error.code(), error.message()))?;
-        writer.flush().and_then(|()| temporary.as_file().sync_all()).map_err(failed)?;
-        drop(writer);
-        temporary.persist(path).map(drop).map_err(|failure| failed(failure.error))
+        write_whole(&self.path, |mut writer| {
+            match (self.format, &outputs.iter().collect::<Vec<_>>()[..]) {
+                (Format::Npz, _) => npy::write_npz(&mut writer, outputs.iter()),
+                (Format::Npy, [(_, only)]) => npy::write_npy(&mut writer, only),
+                (Format::Npy, all) => Err(Error::new(
+                    Code::InvalidArgument,
+                    format!(".npy holds one array, but there are {} outputs; use .npz", all.len()),
+                )),
+                (Format::Json, _) => {
+                    json::from_outputs(outputs).and_then(|value| write_json(writer, &value))
+                }
+            }
+        })
     }
+}
+
+/// Writes a file whole or not at all.
+pub fn write_whole(
+    named: &Path,
+    write: impl FnOnce(&mut BufWriter<&fs::File>) -> Result<()>,
+) -> Result<()> {
+    // Renaming onto a link would replace the link rather than the file that it names.
+    let path = named.canonicalize().unwrap_or_else(|_| named.to_owned());
+    let failed = |cause| io_error(named, cause);
+    // A pipe or a terminal, such as /dev/stderr, is written to rather than replaced.
+    let is_stream =
+        named.metadata().is_ok_and(|metadata| !metadata.is_file() && !metadata.is_dir());
+    let fill = |file: &fs::File| {
+        let mut writer = BufWriter::new(file);
+        write(&mut writer).map_err(|error| in_file(named, error.code(), error.message()))?;
+        writer.flush().map_err(failed)
+    };
+    if is_stream {
+        return fill(&fs::File::options().write(true).open(named).map_err(failed)?);
+    }
+    let folder =
+        path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    // Made by `create_new` rather than by the builder, so that it gets the usual permissions.
+    let temporary = tempfile::Builder::new()
+        .prefix(".tensorcast-")
+        .make_in(folder, |path| fs::File::create_new(path))
+        .map_err(failed)?;
+    fill(temporary.as_file())?;
+    temporary.as_file().sync_all().map_err(failed)?;
+    temporary.persist(path).map(drop).map_err(|failure| failed(failure.error))
+}
+
+pub fn write_json(writer: &mut impl Write, value: &serde_json::Value) -> Result<()> {
+    writeln!(writer, "{value}").map_err(|cause| Error::new(Code::Unknown, cause.to_string()))
 }

@@ -45,9 +45,12 @@ pub struct ModelOptions {
     /// The tags of the graph to use [default: serve, or those of the only graph]
     #[arg(long, value_name = "A,B", value_delimiter = ',')]
     tags: Option<Vec<String>>,
-    /// Run on the best device that matches this name or pattern, such as CPU:1 [default: a CPU]
+    /// Where nodes that name no device run, such as CPU:1; calls spread over all that match
     #[arg(long, value_name = "NAME", value_parser = device_pattern)]
     device: Option<String>,
+    /// Fail if a node cannot run on a device that it asks for, instead of using another
+    #[arg(long)]
+    strict_placement: bool,
 }
 
 fn device_pattern(text: &str) -> Result<String, String> {
@@ -57,7 +60,10 @@ fn device_pattern(text: &str) -> Result<String, String> {
 impl ModelOptions {
     pub fn load<'a>(&self, runtime: &'a Runtime) -> Load<'a> {
         let load = self.tags.iter().fold(runtime.load(&self.model), |load, tags| load.tags(tags));
-        self.device.iter().fold(load, |load, pattern| load.device(pattern))
+        self.device
+            .iter()
+            .fold(load, |load, pattern| load.device(pattern))
+            .soft_placement(!self.strict_placement)
     }
 }
 
@@ -81,7 +87,7 @@ pub struct CallOptions {
 
 /// A function with its inputs, to call any number of times.
 pub struct Request {
-    function: Function,
+    pub function: Function,
     inputs: Vec<(String, Tensor)>,
     timeout: Option<Duration>,
 }

@@ -1,9 +1,11 @@
 //! `tensorcast run`.
 
-use clap::Args;
-use tensorcast::{Result, Tensor};
+use std::path::PathBuf;
 
-use crate::files::OutputFile;
+use clap::Args;
+use tensorcast::{Placement, Result, Tensor};
+
+use crate::files::{OutputFile, write_json, write_whole};
 use crate::json;
 use crate::options::{CallOptions, RuntimeOptions};
 
@@ -17,14 +19,29 @@ pub struct Run {
     /// Print the results in full, as JSON
     #[arg(long, conflicts_with = "outputs")]
     json: bool,
+    /// Write to this file, as JSON, how many nodes of each op each device runs
+    #[arg(long, value_name = "FILE")]
+    log_placement: Option<PathBuf>,
     #[command(flatten)]
     runtime: RuntimeOptions,
+}
+
+fn op_counts(placement: &Placement) -> serde_json::Value {
+    let devices = placement.op_counts().into_iter();
+    devices
+        .map(|(device, counts)| (device.to_string(), serde_json::Value::from_iter(counts)))
+        .collect()
 }
 
 impl Run {
     pub async fn execute(self) -> Result<String> {
         let runtime = self.runtime.start().await?;
-        let outputs = self.call.prepare(&runtime).await?.call().await?;
+        let request = self.call.prepare(&runtime).await?;
+        if let Some(path) = &self.log_placement {
+            let counts = op_counts(&request.function.placement().await?);
+            write_whole(path, |writer| write_json(writer, &counts))?;
+        }
+        let outputs = request.call().await?;
         let show = |(name, tensor): (&str, &Tensor)| {
             format!("{}: {} {:?}\n{tensor}\n", name.escape_debug(), tensor.dtype(), tensor.shape())
         };

@@ -9,15 +9,19 @@ use super::weights::Lease;
 use super::{CpuBackend, Machine};
 use crate::backend::{Execution, Program, Turn};
 use crate::error::{Result, catch_panic, ensure};
+use crate::graph::{Flow, is_true};
 use crate::kernels::{Args, Context, Kernel, Operand};
-use crate::tensor::{Arena, DType, Memory, Tensor};
+use crate::tensor::{Arena, DType, Memory, Reservation, Tensor};
 
 /// The work that a brief turn may do, in the units of [`Context`]: roughly 100 µs.
-const BRIEF_WORK: usize = 100_000;
+pub const BRIEF_WORK: usize = 100_000;
 /// The work of a step itself, whatever its tensors.
 const STEP_WORK: usize = 50;
 /// The work between two questions whether to pause.
 const WORK_BETWEEN_CHECKS: usize = 20_000;
+
+/// How deep a recursion may go.
+const MAX_FRAMES: usize = 10_000;
 
 pub enum Action {
     Call(Kernel),
@@ -28,6 +32,16 @@ pub enum Action {
     JumpUnless(usize),
     /// Jumps to the target that the input selects, or to the last if it is out of range.
     Switch(Box<[usize]>),
+    /// Sets the slots aside, and goes to a recursive function with the inputs in new ones.
+    Enter(Subroutine),
+    /// Goes back to the last `Enter`, whose outputs the inputs become.
+    Return,
+}
+
+#[derive(Clone)]
+pub struct Subroutine {
+    pub start: usize,
+    pub parameters: Box<[usize]>,
 }
 
 pub struct Step {
@@ -72,7 +86,10 @@ impl Program for CpuProgram {
             slots.len()
         );
         slots.resize_with(self.plan.slots, Tensor::default);
-        Ok(Box::new(CpuExecution { program: self, state: State { slots, next: 0 } }))
+        Ok(Box::new(CpuExecution {
+            program: self,
+            state: State { slots, next: 0, callers: Vec::new() },
+        }))
     }
 }
 
@@ -84,6 +101,8 @@ struct CpuExecution {
 struct State {
     slots: Vec<Tensor>,
     next: usize,
+    /// The `Enter` steps that have not returned, each with its slots.
+    callers: Vec<(usize, Vec<Tensor>, Reservation)>,
 }
 
 impl Execution for CpuExecution {
@@ -107,7 +126,7 @@ impl Execution for CpuExecution {
         let results: Vec<_> =
             plan.results.iter().map(|result| result.take(&mut state.slots)).collect();
         state.slots.clear();
-        Tensor::leave_device(&results);
+
         Ok(Some(results))
     }
 }
@@ -146,10 +165,16 @@ impl State {
                     next = if is_true(step.inputs[0].get(&self.slots))? { next } else { *target }
                 }
                 Action::Switch(targets) => {
-                    let index = step.inputs[0].get(&self.slots);
-                    ensure!(index.rank() == 0, "the branch index must be a scalar");
-                    next =
-                        targets[(index.integer()? as u64).min(targets.len() as u64 - 1) as usize];
+                    next = targets
+                        [Flow::Case.choose(step.inputs[0].get(&self.slots), targets.len())?];
+                }
+                Action::Enter(subroutine) => {
+                    self.enter(step, subroutine, cx)?;
+                    continue;
+                }
+                Action::Return => {
+                    self.leave(step, steps);
+                    continue;
                 }
             }
             for &slot in &step.dying {
@@ -165,6 +190,32 @@ impl State {
         Ok(true)
     }
 
+    fn enter(&mut self, step: &Step, subroutine: &Subroutine, cx: &Context) -> Result<()> {
+        ensure!(
+            self.callers.len() < MAX_FRAMES,
+            ResourceExhausted,
+            "the recursion is more than {MAX_FRAMES} calls deep"
+        );
+        cx.spend(self.slots.len())?;
+        let charge = cx.reserve(size_of_val(&self.slots[..]))?;
+        let mut slots = vec![Tensor::default(); self.slots.len()];
+        for (&slot, input) in subroutine.parameters.iter().zip(&step.inputs) {
+            slots[slot] = input.take(&mut self.slots);
+        }
+        step.dying.iter().for_each(|&slot| self.slots[slot] = Tensor::default());
+        self.callers.push((self.next, std::mem::replace(&mut self.slots, slots), charge));
+        self.next = subroutine.start;
+        Ok(())
+    }
+
+    fn leave(&mut self, step: &Step, steps: &[Step]) {
+        let (call, mut slots, _) = self.callers.pop().expect("only a call leads to a return");
+        for (&slot, result) in steps[call].outputs.iter().zip(&step.inputs) {
+            slots[slot] = result.take(&mut self.slots);
+        }
+        (self.slots, self.next) = (slots, call + 1);
+    }
+
     /// Names a step that has failed. An input that its kernel had already consumed shows as `_`.
     fn describe(&self, step: &Step) -> String {
         let summary = |input: &Operand| match (input, input.get(&self.slots)) {
@@ -177,14 +228,4 @@ impl State {
             step.inputs.iter().map(summary).collect::<Vec<_>>().join(", ")
         )
     }
-}
-
-/// A scalar is true unless it is zero or an empty string. Anything else is true unless it is empty.
-fn is_true(condition: &Tensor) -> Result<bool> {
-    Ok(match condition.dtype() {
-        _ if condition.rank() > 0 => !condition.is_empty(),
-        DType::Bool => condition.words()[0],
-        DType::String => !condition.words::<Vec<u8>>()[0].is_empty(),
-        _ => condition.cast(DType::Bool)?.words()[0],
-    })
 }

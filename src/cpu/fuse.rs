@@ -11,9 +11,8 @@ use crate::tensor::Tensor;
 type Adopt<'a> = dyn FnMut(Tensor) -> Result<Tensor> + 'a;
 
 /// Rewrites `graph` and returns the kernels of its fused nodes. Their ops become descriptions,
-/// such as `Conv2D+BiasAdd+Relu`. No `Identity` is left.
+/// such as `Conv2D+BiasAdd+Relu`. It has no `Identity`, before or after.
 pub fn fuse(cx: &Context, graph: &mut Graph, adopt: &mut Adopt) -> Result<HashMap<NodeId, Kernel>> {
-    bypass_identities(graph);
     let mut fuser = Fuser { readers: readers(graph), graph, kernels: HashMap::new() };
     // Latest first: where two products meet in a sum, the later one takes it.
     for id in (0..fuser.graph.nodes.len()).rev() {
@@ -29,7 +28,7 @@ fn remove(graph: &mut Graph, id: NodeId) -> Node {
 }
 
 /// Steps run in the graph's order, so the control edges that identities carry are kept anyway.
-fn bypass_identities(graph: &mut Graph) {
+pub fn bypass_identities(graph: &mut Graph) {
     for id in 0..graph.nodes.len() {
         graph.nodes[id].inputs =
             graph.nodes[id].inputs.iter().map(|&port| graph.source(port)).collect();

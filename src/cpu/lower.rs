@@ -5,23 +5,29 @@
 
 use std::collections::HashMap;
 
-use super::execute::{Action, CpuProgram, Plan, Step};
-use super::fuse::fuse;
+use super::custom::take_custom_kernels;
+use super::execute::{Action, CpuProgram, Plan, Step, Subroutine};
+use super::fuse::{bypass_identities, fuse};
 use super::weights::Lease;
 use super::{CpuBackend, Machine};
 use crate::backend::Partition;
+use crate::device::Device;
 use crate::error::Result;
 use crate::graph::{Flow, Graph, Node, Port};
 use crate::kernels::{Context, Operand, Variables};
 use crate::tensor::Arena;
 
-pub fn lower(backend: &CpuBackend, Partition { graph, model }: Partition) -> Result<CpuProgram> {
+pub fn lower(backend: &CpuBackend, partition: Partition) -> Result<CpuProgram> {
+    let Partition { graph, model, fuses, .. } = partition;
     let CpuBackend { machine, device, weights } = backend;
     let variables =
         &|container: &str, name: &str| device.resources().variable(container, name, model);
     let mut lowering = Lowering {
         machine,
+        device,
         variables,
+        fuses,
+        subroutines: HashMap::new(),
         lease: Lease::new(weights.clone())?,
         steps: Vec::new(),
         slots: Slots::default(),
@@ -108,7 +114,11 @@ impl Values {
 
 struct Lowering<'a> {
     machine: &'a Machine,
+    device: &'a Device,
     variables: &'a Variables<'a>,
+    fuses: bool,
+    /// The recursive calls around the nodes being lowered, by their callee.
+    subroutines: HashMap<usize, Subroutine>,
     lease: Lease,
     steps: Vec<Step>,
     slots: Slots,
@@ -117,11 +127,13 @@ struct Lowering<'a> {
 impl Lowering<'_> {
     /// Emits a graph and returns the reads of its results.
     fn graph(&mut self, mut graph: Graph, arguments: Vec<Operand>) -> Result<Reads> {
-        let Machine { ops, simd, pool, .. } = self.machine;
-        let mut fused =
-            fuse(&Context::new(*simd, pool, &mut Arena::default()), &mut graph, &mut |packed| {
-                self.lease.adopt(packed)
-            })?;
+        let Machine { ops, simd, pool, custom, .. } = self.machine;
+        let mut kernels = take_custom_kernels(custom, self.device, &mut graph)?;
+        bypass_identities(&mut graph);
+        if self.fuses {
+            let (arena, adopt) = (&mut Arena::default(), &mut |packed| self.lease.adopt(packed));
+            kernels.extend(fuse(&Context::new(*simd, pool, arena), &mut graph, adopt)?);
+        }
         let mut values = Values::of(&graph);
         let unread = graph
             .parameters
@@ -150,10 +162,12 @@ impl Lowering<'_> {
             let bodies = std::mem::take(&mut node.bodies);
             match Flow::of(&node.op) {
                 Some(Flow::While) => self.repeat(&node, bodies, reads, &outputs)?,
+                Some(Flow::Call) => self.call(&node, bodies, reads, outputs)?,
                 Some(flow) => self.branch(&node, flow, bodies, reads, &outputs)?,
+                None if node.op == Node::RECURSE => self.enter(&node, reads, outputs),
                 None => {
                     let kernel =
-                        fused.remove(&id).map_or_else(|| ops.build(&node, self.variables), Ok);
+                        kernels.remove(&id).map_or_else(|| ops.build(&node, self.variables), Ok);
                     let kernel = kernel.map_err(|error| error.within(node.describe()))?;
                     self.push(Action::Call(kernel), reads, outputs, node.describe());
                 }
@@ -184,6 +198,38 @@ impl Lowering<'_> {
     /// Emits a jump whose target is filled in later.
     fn jump(&mut self, reads: Reads, about: &Node) -> usize {
         self.push(Action::Jump(0), reads, Vec::new(), about.describe())
+    }
+
+    fn call(
+        &mut self,
+        node: &Node,
+        mut bodies: Vec<Graph>,
+        reads: Reads,
+        outputs: Vec<usize>,
+    ) -> Result<()> {
+        let (body, parameters) = (bodies.remove(0), self.slots.take(reads.operands.len()));
+        let arguments = parameters.iter().copied().map(Operand::LastUse).collect();
+        let Some(callee) = node.callee() else {
+            self.assign(reads, parameters);
+            let results = self.graph(body, arguments)?;
+            self.assign(results, outputs);
+            return Ok(());
+        };
+        // The body lies behind the step that enters it and a jump past it.
+        let subroutine = Subroutine { start: self.steps.len() + 2, parameters: parameters.into() };
+        self.subroutines.insert(callee, subroutine);
+        self.enter(node, reads, outputs);
+        let past = self.jump(Reads::default(), node);
+        let results = self.graph(body, arguments)?;
+        self.push(Action::Return, results, Vec::new(), node.describe());
+        self.steps[past].action = Action::Jump(self.steps.len());
+        Ok(())
+    }
+
+    fn enter(&mut self, node: &Node, reads: Reads, outputs: Vec<usize>) {
+        let subroutine = node.callee().and_then(|callee| self.subroutines.get(&callee).cloned());
+        let subroutine = subroutine.expect("a recursion lies inside its call");
+        self.push(Action::Enter(subroutine), reads, outputs, node.describe());
     }
 
     /// The loop's variables live in its output slots throughout.

@@ -1,5 +1,6 @@
 //! The CPU backend: fuses a graph, packs its weights, and lays it out as a list of steps.
 
+mod custom;
 mod execute;
 mod factory;
 mod fuse;
@@ -11,7 +12,7 @@ use std::sync::Arc;
 pub use factory::CpuFactory;
 use weights::{DeviceWeights, SharedWeights};
 
-use crate::backend::{Backend, Partition, Program};
+use crate::backend::{Backend, CustomKernels, Partition, Program};
 use crate::device::Device;
 use crate::error::Result;
 use crate::kernels::{Registry, Simd};
@@ -20,19 +21,17 @@ use crate::pool::Pool;
 /// What all the CPU backends of a runtime have in common.
 pub struct Machine {
     pub ops: Registry,
+    pub custom: CustomKernels,
     pub simd: Simd,
     pub pool: Pool,
     weights: Arc<SharedWeights>,
 }
 
 impl Machine {
-    pub fn new(pool: Pool) -> Result<Self> {
-        Ok(Self {
-            ops: Registry::builtin(),
-            simd: Simd::from_environment()?,
-            pool,
-            weights: Arc::default(),
-        })
+    pub fn new(pool: Pool, custom: CustomKernels) -> Result<Self> {
+        let mut ops = Registry::builtin();
+        custom.declare_in(&mut ops)?;
+        Ok(Self { ops, custom, simd: Simd::from_environment()?, pool, weights: Arc::default() })
     }
 }
 

@@ -188,16 +188,25 @@ impl StaticDeviceManager {
         })
     }
 
+    pub(crate) fn select(&self, DeviceSelector(selector): &DeviceSelector) -> Result<Device> {
+        let device = match selector {
+            Selector::Reference(device) => device.clone(),
+            Selector::Alias(name) => self.lookup(name)?,
+        };
+        ensure!(
+            self.devices.contains(&device),
+            "that incarnation of {} is no longer here",
+            device.name()
+        );
+        Ok(device)
+    }
+
     /// The devices that a removal means, if every one of them can be removed.
     pub(crate) fn removable(&self, selectors: &[DeviceSelector]) -> Result<Vec<Device>> {
         let mut devices = Vec::new();
-        for DeviceSelector(selector) in selectors {
-            let device = match selector {
-                Selector::Reference(device) => device.clone(),
-                Selector::Alias(name) => self.lookup(name)?,
-            };
+        for selector in selectors {
+            let device = self.select(selector)?;
             let name = device.name();
-            ensure!(self.devices.contains(&device), "that incarnation of {name} is no longer here");
             ensure!(
                 self.host_cpu.as_deref() != Some(name),
                 "{name} is the host CPU, which cannot be removed"

@@ -3,6 +3,7 @@
 //! A runtime's own devices are reached through [`Runtime::devices`](crate::Runtime::devices). To
 //! add a new type of device, see [`backend`](crate::backend).
 
+pub(crate) mod handle;
 mod info;
 mod manager;
 mod name;
@@ -11,7 +12,9 @@ mod physical;
 mod reference;
 mod resources;
 mod set;
+mod tenant;
 
+pub(crate) use handle::{Argument, TensorHandle};
 pub use info::{DeviceInfo, Locality};
 pub use manager::{DeviceManager, DeviceSelector, StaticDeviceManager};
 pub use name::{DeviceName, Merge};
@@ -20,6 +23,7 @@ pub use physical::{MemoryInfo, PhysicalDevice};
 pub use reference::{Device, DeviceState, DeviceStatus};
 pub use resources::Resources;
 pub use set::DeviceSet;
+pub(crate) use tenant::{Stay, Tenancy, Tenant};
 
 pub use crate::tensor::{Memory, Reservation};
 

@@ -1,11 +1,12 @@
 //! A reference to a device, which stays safe to hold after the device has gone.
 
 use std::fmt;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use parking_lot::Mutex;
 
+use super::tenant::Tenants;
 use super::{DeviceInfo, DeviceName, Memory, Resources};
 use crate::error::{Error, Result};
 
@@ -24,8 +25,7 @@ struct Shared {
     in_flight: Arc<AtomicUsize>,
     /// With the reason, once the incarnation has ended.
     state: Mutex<(DeviceState, Option<Error>)>,
-    /// For each model on the device, whether a call may have written its variables.
-    written: Mutex<Vec<Weak<AtomicBool>>>,
+    tenants: Tenants,
 }
 
 /// Where a device is in its life.
@@ -74,7 +74,7 @@ impl Device {
             restarts,
             in_flight: Arc::default(),
             state: Mutex::new((DeviceState::Serving, None)),
-            written: Mutex::default(),
+            tenants: Tenants::default(),
         }))
     }
 
@@ -146,24 +146,12 @@ impl Device {
         self.0.in_flight.clone()
     }
 
-    /// A flag for a model to set before its variables here are written.
-    pub(crate) fn track_writes(&self) -> Arc<AtomicBool> {
-        let (flag, mut flags) = (Arc::default(), self.0.written.lock());
-        flags.retain(|flag| flag.strong_count() > 0);
-        flags.push(Arc::downgrade(&flag));
-        flag
+    pub(super) fn tenant_list(&self) -> &Tenants {
+        &self.0.tenants
     }
 
-    /// Whether removing the device would lose something that a loaded model has written.
-    pub(crate) fn holds_written_state(&self) -> bool {
-        self.check().is_ok()
-            && self
-                .0
-                .written
-                .lock()
-                .iter()
-                .filter_map(Weak::upgrade)
-                .any(|flag| flag.load(Ordering::SeqCst))
+    pub(crate) fn is_serving(&self) -> bool {
+        self.state() == DeviceState::Serving
     }
 }
 

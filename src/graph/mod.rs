@@ -2,15 +2,21 @@
 
 mod attr;
 mod decode;
+mod encode;
+mod flow;
 mod library;
 mod prune;
+mod wish;
 
 use std::sync::Arc;
 
 pub use attr::{Attr, Attrs, FromAttr, FunctionRef};
 pub use decode::{decode_dtype, decode_shape, decode_tensor, dtype_name};
+pub use encode::{encode_dtype, encode_shape, encode_tensor};
+pub use flow::{Flow, is_true};
 pub use library::{Library, split_tensor_name};
 use smallvec::SmallVec;
+pub use wish::{Group, Wish};
 
 use crate::tensor::Tensor;
 
@@ -53,38 +59,16 @@ pub struct Node {
     pub has_effects: bool,
     /// The graphs of a [`Flow`] node.
     pub bodies: Vec<Graph>,
-}
-
-/// The functional control-flow ops, stateless or not.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Flow {
-    /// Bodies: the condition, then the loop body. Both take the node's inputs.
-    While,
-    /// Bodies: then, else. Input 0 is the condition, and the bodies take the rest.
-    If,
-    /// Bodies: the branches. Input 0 is the index, and the bodies take the rest.
-    Case,
-}
-
-impl Flow {
-    pub fn of(op: &str) -> Option<Self> {
-        match op.strip_prefix("Stateless").unwrap_or(op) {
-            "While" => Some(Self::While),
-            "If" => Some(Self::If),
-            "Case" => Some(Self::Case),
-            _ => None,
-        }
-    }
-
-    /// The first of the node's inputs that its bodies take.
-    pub fn first_argument(self) -> usize {
-        usize::from(self != Self::While)
-    }
+    pub wish: Wish,
+    /// None of the built-in kernels takes it, so it needs a user's kernel or backend.
+    pub lacks_kernel: bool,
 }
 
 impl Node {
     /// The op of a graph's parameters.
     pub const PARAMETER: &str = "_Arg";
+    /// The op that runs an enclosing call again: the one with the same [`callee`](Self::callee).
+    pub const RECURSE: &str = "_Recurse";
 
     /// A node with one output and no attributes.
     pub fn new(name: impl Into<String>, op: &str, inputs: &[Port]) -> Self {
@@ -98,6 +82,8 @@ impl Node {
             attrs: Attrs::default(),
             has_effects: false,
             bodies: Vec::new(),
+            wish: Wish::default(),
+            lacks_kernel: false,
         }
     }
 
@@ -110,6 +96,28 @@ impl Node {
     /// A `NoOp` that follows all of `after`.
     pub fn join(name: impl Into<String>, after: Vec<NodeId>) -> Self {
         Self { after, outputs: 0, ..Self::new(name, "NoOp", &[]) }
+    }
+
+    /// A `VarHandleOp` for the variable of that name.
+    pub fn handle(name: &str) -> Self {
+        let mut node = Self::new(name, "VarHandleOp", &[]);
+        node.attrs.set("shared_name", Attr::Bytes(name.into()));
+        node
+    }
+
+    /// Whether it only holds, names or orders values. Every backend takes these.
+    pub fn is_plumbing(&self) -> bool {
+        matches!(self.op.as_str(), "Const" | "Identity" | "NoOp" | Self::PARAMETER)
+    }
+
+    /// The number that ties a recursive call to the [`RECURSE`](Self::RECURSE) nodes inside it.
+    pub fn callee(&self) -> Option<usize> {
+        self.attrs.raw("_callee").and_then(|number| usize::from_attr(number).ok())
+    }
+
+    /// The container of a `VarHandleOp`. The default one has the empty name.
+    pub fn container(&self) -> &str {
+        self.text("container").unwrap_or_default()
     }
 
     /// The value of a `Const`.
@@ -205,6 +213,7 @@ impl Graph {
         }
         let same = |(a, b): (&Node, &Node)| {
             bits(a) == bits(b)
+                && a.wish == b.wish
                 && (&a.op, &a.inputs, &a.after, &a.attrs, a.variable(), a.bodies.len())
                     == (&b.op, &b.inputs, &b.after, &b.attrs, b.variable(), b.bodies.len())
                 && a.bodies.iter().zip(&b.bodies).all(|(a, b)| a.computes_same(b))
@@ -221,5 +230,17 @@ impl Graph {
             visitor(self, node);
             node.bodies.iter().for_each(|body| body.visit(visitor));
         }
+    }
+
+    pub fn visit_mut(&mut self, visitor: &mut impl FnMut(&mut Node)) {
+        for node in &mut self.nodes {
+            visitor(node);
+            node.bodies.iter_mut().for_each(|body| body.visit_mut(visitor));
+        }
+    }
+
+    /// Whether any node passes the test, in loop bodies and branches too.
+    pub fn any(&self, test: &impl Fn(&Node) -> bool) -> bool {
+        self.nodes.iter().any(|node| test(node) || node.bodies.iter().any(|body| body.any(test)))
     }
 }

@@ -58,7 +58,8 @@ mod tests {
                 .graph_def,
         );
 
-        let mut untested: BTreeSet<_> = Registry::builtin().names().collect();
+        let ops = Registry::builtin();
+        let mut untested: BTreeSet<_> = ops.names().collect();
         for graph in graphs {
             let functions = graph.library.into_iter().flat_map(|library| library.function);
             for node in functions
@@ -76,7 +77,8 @@ mod tests {
         let page = fs::read_to_string(format!("{PROJECT}/docs/ops.md")).unwrap();
         let table = page.split("\n## ").find(|section| section.starts_with("Kernels")).unwrap();
         let listed: BTreeSet<_> = table.split('`').skip(1).step_by(2).collect();
-        let registered: BTreeSet<_> = Registry::builtin().names().collect();
+        let ops = Registry::builtin();
+        let registered: BTreeSet<_> = ops.names().collect();
         assert_eq!(
             listed.symmetric_difference(&registered).collect::<Vec<_>>(),
             Vec::<&&str>::new()

@@ -2,6 +2,8 @@
 
 use std::collections::{HashMap, HashSet};
 
+use super::Optimizer;
+use super::merge::Twins;
 use crate::error::Result;
 use crate::graph::{Attr, Flow, Graph, Node, NodeId, Port, Ports};
 use crate::kernels::{Args, Context, Operand, Registry, Simd};
@@ -22,6 +24,9 @@ pub struct Folder<'a> {
     simd: Simd,
     pool: &'a Pool,
     frozen: &'a Frozen<'a>,
+    options: Optimizer,
+    /// The built-in kernel must not stand in for a user's.
+    has_custom_kernel: &'a dyn Fn(&Node) -> bool,
     values: HashMap<String, Option<Tensor>>,
     work_left: usize,
 }
@@ -39,14 +44,22 @@ enum Outputs {
 }
 
 impl<'a> Folder<'a> {
-    pub fn new(ops: &'a Registry, simd: Simd, pool: &'a Pool, frozen: &'a Frozen<'a>) -> Self {
-        Self { ops, simd, pool, frozen, values: HashMap::new(), work_left: WORK_PER_GRAPH }
+    pub fn new(
+        ops: &'a Registry,
+        simd: Simd,
+        pool: &'a Pool,
+        frozen: &'a Frozen<'a>,
+        options: Optimizer,
+        has_custom_kernel: &'a dyn Fn(&Node) -> bool,
+    ) -> Self {
+        let (values, work_left) = (HashMap::new(), WORK_PER_GRAPH);
+        Self { ops, simd, pool, frozen, options, has_custom_kernel, values, work_left }
     }
 
     /// Returns an equivalent graph, pruned. It fails only if a variable cannot be read.
     pub fn fold(&mut self, mut old: Graph) -> Result<Graph> {
         old.prune();
-        let mut graph = Graph::default();
+        let (mut graph, mut twins) = (Graph::default(), Twins::default());
         let mut moved = Vec::<Moved>::with_capacity(old.nodes.len());
         let port = |moved: &[Moved], port: Port| match moved[port.node].outputs {
             Outputs::OfNode(node) => Port { node, ..port },
@@ -58,7 +71,7 @@ impl<'a> Folder<'a> {
         for mut node in old.nodes {
             node.inputs.iter_mut().for_each(|input| *input = port(&moved, *input));
             node.after = waits(&moved, &node.after);
-            moved.push(self.place(&mut graph, node)?);
+            moved.push(self.place(&mut graph, &mut twins, node)?);
         }
         graph.parameters =
             old.parameters.iter().map(|&node| port(&moved, Port::first(node)).node).collect();
@@ -69,17 +82,22 @@ impl<'a> Folder<'a> {
     }
 
     /// Adds a node whose edges already lead into `graph`, or something simpler in its place.
-    fn place(&mut self, graph: &mut Graph, mut node: Node) -> Result<Moved> {
+    fn place(&mut self, graph: &mut Graph, twins: &mut Twins, mut node: Node) -> Result<Moved> {
         if let Some(flow) = Flow::of(&node.op) {
             return self.place_flow(graph, node, flow);
         }
         self.work_left += PASSES * node.value().map_or(0, Tensor::len);
-        self.freeze(graph, &mut node)?;
+        self.freeze(graph, twins, &mut node)?;
         let forwards = matches!(
             node.op.as_str(),
             "Identity" | "IdentityN" | "StopGradient" | "PreventGradient" | "NoOp"
         );
-        if forwards && node.after.is_empty() && node.inputs.len() == node.outputs {
+        if forwards
+            && node.after.is_empty()
+            && node.inputs.len() == node.outputs
+            && !moves_its_input(graph, &node)
+            && !(self.has_custom_kernel)(&node)
+        {
             return Ok(replaced_by(graph, node.inputs));
         }
         if let Some(values) = self.evaluate(graph, &node) {
@@ -87,26 +105,30 @@ impl<'a> Folder<'a> {
             let mut after = node.after;
             after.extend(node.inputs.iter().filter_map(|&input| wait_for(graph, input)));
             let constant = |value| {
-                Port::first(
-                    graph.add(Node { after: after.clone(), ..Node::constant(&node.name, value) }),
-                )
+                let (after, wish) = (after.clone(), node.wish.clone());
+                let constant = Node { after, wish, ..Node::constant(&node.name, value) };
+                Port::first(self.add(graph, twins, constant))
             };
             let outputs: Ports = values.into_iter().map(constant).collect();
             return Ok(replaced_by(graph, outputs));
         }
-        let id = graph.add(node);
+        let id = self.add(graph, twins, node);
         Ok(Moved { wait: wait_for(graph, Port::first(id)), outputs: Outputs::OfNode(id) })
     }
 
+    fn add(&self, graph: &mut Graph, twins: &mut Twins, node: Node) -> NodeId {
+        let is_stateless = self.ops.get(&node.op).is_some_and(|op| !op.stateful && !op.has_effects);
+        if self.options.merges && is_stateless { twins.add(graph, node) } else { graph.add(node) }
+    }
+
     /// Rewrites a read of a variable that nothing writes to use a constant.
-    fn freeze(&mut self, graph: &mut Graph, node: &mut Node) -> Result<()> {
+    fn freeze(&mut self, graph: &mut Graph, twins: &mut Twins, node: &mut Node) -> Result<()> {
         let handle = node
             .inputs
             .first()
             .filter(|_| matches!(node.op.as_str(), "ReadVariableOp" | "ResourceGather"));
-        let Some(name) =
-            handle.and_then(|&handle| graph.nodes[graph.source(handle).node].variable())
-        else {
+        let handle = handle.map(|&handle| &graph.nodes[graph.source(handle).node]);
+        let Some((handle, name)) = handle.zip(handle.and_then(Node::variable)) else {
             return Ok(());
         };
         if !self.values.contains_key(&name) {
@@ -120,14 +142,16 @@ impl<'a> Folder<'a> {
         else {
             return Ok(());
         };
-        node.inputs[0] = Port::first(graph.add(Node::constant(name, value)));
+        // As before, it runs where the variable is.
+        node.wish.device = handle.wish.device.clone().or(node.wish.device.take());
+        node.inputs[0] = Port::first(self.add(graph, twins, Node::constant(name, value)));
         if node.op == "ReadVariableOp" {
             // Nothing writes the variable, so the read has no order to keep.
             (node.op, node.attrs, node.after) =
                 ("Identity".to_owned(), Default::default(), Vec::new());
         } else {
             let axis = Tensor::scalar(node.attrs.optional("batch_dims")?.unwrap_or(0i64));
-            node.inputs.push(Port::first(graph.add(Node::constant(&node.name, axis))));
+            node.inputs.push(Port::first(self.add(graph, twins, Node::constant(&node.name, axis))));
             node.op = "GatherV2".to_owned();
             node.attrs.remove("validate_indices");
         }
@@ -141,6 +165,9 @@ impl<'a> Folder<'a> {
             node.inputs.iter().map(|&input| graph.constant(input)).collect::<Option<Vec<_>>>()?;
         // A string can be of any size, which the count of work does not see.
         if inputs.iter().any(|input| input.dtype() == DType::String) {
+            return None;
+        }
+        if !self.options.folds || (self.has_custom_kernel)(node) {
             return None;
         }
         let distinct: HashSet<_> =
@@ -164,7 +191,8 @@ impl<'a> Folder<'a> {
             .map(|(index, &input)| {
                 let source = graph.source(input);
                 let movable =
-                    matches!(graph.nodes[source.node].op.as_str(), "Const" | "VarHandleOp");
+                    matches!(graph.nodes[source.node].op.as_str(), "Const" | "VarHandleOp")
+                        && node.callee().is_none();
                 (movable && (flow != Flow::While || node.bodies[1].passes_through(index)))
                     .then_some(source)
             })
@@ -204,7 +232,7 @@ impl<'a> Folder<'a> {
             Flow::While => Outputs::Replaced(
                 sunk.iter().filter_map(|source| source.or_else(|| kept.next())).collect(),
             ),
-            Flow::If | Flow::Case => Outputs::OfNode(id),
+            Flow::If | Flow::Case | Flow::Call => Outputs::OfNode(id),
         };
         Ok(Moved { wait: Some(id), outputs })
     }
@@ -213,6 +241,14 @@ impl<'a> Folder<'a> {
 /// Whether the node's value is there before anything runs.
 fn is_source(node: &Node) -> bool {
     matches!(node.op.as_str(), "Const" | "VarHandleOp" | Node::PARAMETER)
+}
+
+/// Whether a node that only forwards a value is there to bring it to another device.
+fn moves_its_input(graph: &Graph, node: &Node) -> bool {
+    let [input] = node.inputs[..] else { return false };
+    let (source, wish) = (&graph.nodes[input.node], &node.wish);
+    !matches!(source.op.as_str(), "Const" | "VarHandleOp")
+        && (!wish.groups.is_empty() || (wish.device.is_some() && wish.device != source.wish.device))
 }
 
 /// What has to have run for this value to be ready.

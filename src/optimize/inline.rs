@@ -1,17 +1,18 @@
-//! Imports the part of a `GraphDef` that some tensors need, with every call inlined.
+//! Imports a function, or the part of a `GraphDef` that some tensors need, with the calls in it.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use super::scope::{Imported, Input, Scope};
+use super::wishes::Around;
 use crate::error::{Result, bail, ensure, error};
 use crate::graph::{
-    Attrs, Flow, FunctionRef, Graph, Library, Node, NodeId, Port, Ports, split_tensor_name,
+    Attr, Attrs, Flow, FunctionRef, Graph, Library, Node, NodeId, Port, Ports, split_tensor_name,
 };
 use crate::kernels::Registry;
-use crate::proto::{GraphDef, NodeDef};
+use crate::proto::{GraphDef, NodeDef, OpDef};
 
-/// Calls, loops and branches inside one another. Recursion ends here too.
+/// Calls, loops and branches inside one another.
 const MAX_DEPTH: usize = 64;
 /// Nodes after inlining, which can multiply a small file without bound.
 const MAX_NODES: usize = 2_000_000;
@@ -38,44 +39,81 @@ pub struct Boundary<'a> {
 }
 
 /// Ops that the registry lacks are kept as they are, so that all of them can be reported at once.
-pub fn inline(
-    ops: &Registry,
-    def: &GraphDef,
-    library: &Library,
-    boundary: &Boundary,
-) -> Result<Graph> {
-    let (mut graph, no_attrs) = (Graph::default(), Attrs::default());
-    let mut scope = Scope::new(&def.node, None, &no_attrs)?;
-    for &feed in &boundary.feeds {
-        let (node, index) = split_tensor_name(feed);
-        scope.definition(node)?;
-        ensure!(
-            scope.given.insert((node, index), graph.add_parameter(feed)).is_none(),
-            "{feed:?} is fed twice"
-        );
-    }
-    let mut inliner = Inliner { ops, library, depth: 0, nodes: 0, constants: HashMap::new() };
-    for &fetch in &boundary.fetches {
-        let port = inliner.value(&mut graph, &mut scope, fetch)?;
-        graph.results.push(port);
-    }
-    for &target in &boundary.targets {
-        let node = inliner.completion(&mut graph, &mut scope, split_tensor_name(target).0)?;
-        graph.targets.extend(node);
-    }
-    Ok(graph)
-}
-
-struct Inliner<'a> {
+pub struct Inliner<'a> {
     ops: &'a Registry,
     library: &'a Library,
-    depth: usize,
+    /// If not, each call stays a node with a body.
+    inlines: bool,
+    /// The calls being imported, the outermost first.
+    active: Vec<FunctionRef>,
+    /// Functions that were found to call themselves. These are never inlined.
+    recursive: HashSet<String>,
     nodes: usize,
+    groups: usize,
     /// By function and node, so that all the calls of a function share its constants.
     constants: HashMap<(Arc<str>, String), Attrs>,
 }
 
-impl Inliner<'_> {
+/// One use of a function.
+struct Call<'a> {
+    function: &'a FunctionRef,
+    arguments: &'a [Port],
+    after: Vec<NodeId>,
+    around: Around,
+}
+
+impl<'a> Inliner<'a> {
+    pub fn new(ops: &'a Registry, library: &'a Library, inlines: bool) -> Self {
+        let (active, recursive, constants) = Default::default();
+        Self { ops, library, inlines, active, recursive, nodes: 0, groups: 0, constants }
+    }
+
+    pub fn subgraph(self, def: &GraphDef, boundary: &Boundary) -> Result<Graph> {
+        self.build(|inliner, graph| {
+            let (no_attrs, around) = (Attrs::default(), Around::default());
+            let mut scope = Scope::new(&def.node, None, &no_attrs, around, &mut inliner.groups)?;
+            for &feed in &boundary.feeds {
+                let (node, index) = split_tensor_name(feed);
+                scope.definition(node)?;
+                let is_new = scope.given.insert((node, index), graph.add_parameter(feed)).is_none();
+                ensure!(is_new, "{feed:?} is fed twice");
+            }
+            for &fetch in &boundary.fetches {
+                let port = inliner.value(graph, &mut scope, fetch)?;
+                graph.results.push(port);
+            }
+            for &target in &boundary.targets {
+                let node = inliner.completion(graph, &mut scope, split_tensor_name(target).0)?;
+                graph.targets.extend(node);
+            }
+            Ok(())
+        })
+    }
+
+    /// `arguments` has a node without inputs for each of the function's: a parameter, or a
+    /// variable's handle.
+    pub fn function(self, function: &FunctionRef, arguments: &[Node]) -> Result<Graph> {
+        self.build(|inliner, graph| {
+            let add = |node: &Node| match node.op.as_str() {
+                Node::PARAMETER => graph.add_parameter(&node.name),
+                _ => Port::first(graph.add(node.clone())),
+            };
+            let arguments: Ports = arguments.iter().map(add).collect();
+            inliner.fill(graph, function, &arguments, Around::default())
+        })
+    }
+
+    /// Begins again whenever a function that was being inlined turns out to be recursive.
+    fn build(mut self, import: impl Fn(&mut Self, &mut Graph) -> Result<()>) -> Result<Graph> {
+        loop {
+            let (mut graph, known) = (Graph::default(), self.recursive.len());
+            match import(&mut self, &mut graph) {
+                Err(_) if self.recursive.len() > known => self.active.clear(),
+                outcome => return outcome.map(|()| graph),
+            }
+        }
+    }
+
     /// Imports one tensor and all that it needs.
     fn value<'s>(
         &mut self,
@@ -211,9 +249,11 @@ impl Inliner<'_> {
             ResourceExhausted,
             "the graph has more than {MAX_NODES} nodes once calls are inlined"
         );
-        ensure!(def.op != Node::PARAMETER, "its op {:?} is internal to TensorFlow", def.op);
+        let is_internal = matches!(def.op.as_str(), Node::PARAMETER | Node::RECURSE);
+        ensure!(!is_internal, "its op {:?} is internal to the runtime", def.op);
         let mut node = Node::new(&def.name, &def.op, &[]);
         (node.function, node.attrs) = (scope.function.clone(), self.attrs(scope, def));
+        node.wish = scope.wishes.of(def);
         for input in &def.input {
             self.connect(graph, scope, input, &mut node)?;
         }
@@ -222,15 +262,21 @@ impl Inliner<'_> {
             node.after.extend(scope.entry);
         }
 
-        if self.library.contains(&def.op) {
-            let function = FunctionRef { name: def.op.clone(), attrs: node.attrs.clone() };
-            return self.call(graph, &function, &node.inputs, node.after);
-        }
-        if matches!(def.op.as_str(), "PartitionedCall" | "StatefulPartitionedCall") {
-            return self.call(graph, node.attrs.get("f")?, &node.inputs, node.after);
+        let function = match def.op.as_str() {
+            name if self.library.contains(name) => {
+                Some(FunctionRef { name: name.to_owned(), attrs: node.attrs.clone() })
+            }
+            "PartitionedCall" | "StatefulPartitionedCall" => {
+                Some(node.attrs.get::<&FunctionRef>("f")?.clone())
+            }
+            _ => None,
+        };
+        if let Some(function) = &function {
+            let (arguments, after, around) = (&node.inputs, node.after, scope.wishes.inside(def));
+            return self.call(graph, Call { function, arguments, after, around }, self.inlines);
         }
         if let Some(flow) = Flow::of(&def.op) {
-            self.add_bodies(&mut node, flow)?;
+            self.add_bodies(&mut node, flow, &scope.wishes.inside(def))?;
         } else if let Some(op) = op {
             (node.outputs, node.has_effects) =
                 (op.output_count(&node.attrs, node.inputs.len())?, op.has_effects);
@@ -250,11 +296,11 @@ impl Inliner<'_> {
         }
     }
 
-    fn add_bodies(&mut self, node: &mut Node, flow: Flow) -> Result<()> {
+    fn add_bodies(&mut self, node: &mut Node, flow: Flow, around: &Around) -> Result<()> {
         let functions: Vec<&FunctionRef> = match flow {
             Flow::While => vec![node.attrs.get("cond")?, node.attrs.get("body")?],
             Flow::If => vec![node.attrs.get("then_branch")?, node.attrs.get("else_branch")?],
-            Flow::Case => node.attrs.get("branches")?,
+            Flow::Case | Flow::Call => node.attrs.get("branches")?,
         };
         let arguments = node
             .inputs
@@ -264,10 +310,7 @@ impl Inliner<'_> {
         for function in functions {
             let mut body = Graph::default();
             let parameters: Ports = (0..arguments).map(|_| body.add_parameter("")).collect();
-            body.results = self
-                .call(&mut body, function, &parameters, Vec::new())?
-                .call_results
-                .unwrap_or_default();
+            self.fill(&mut body, function, &parameters, around.clone())?;
             node.bodies.push(body);
         }
         let counts: Vec<_> = node.bodies.iter().map(|body| body.results.len()).collect();
@@ -286,42 +329,82 @@ impl Inliner<'_> {
         Ok(())
     }
 
-    fn call(
+    /// Makes a function the whole of a graph.
+    fn fill(
         &mut self,
         graph: &mut Graph,
         function: &FunctionRef,
         arguments: &[Port],
-        after: Vec<NodeId>,
-    ) -> Result<Imported> {
+        around: Around,
+    ) -> Result<()> {
+        let call = Call { function, arguments, after: Vec::new(), around };
+        graph.results = self.call(graph, call, true)?.call_results.unwrap_or_default();
+        Ok(())
+    }
+
+    fn call(&mut self, graph: &mut Graph, call: Call, may_inline: bool) -> Result<Imported> {
+        let (name, outer) =
+            (&call.function.name, self.active.iter().position(|active| active == call.function));
+        // This error is never seen: it has the import begin again.
+        ensure!(outer.is_none() || !self.recursive.insert(name.clone()), "{name:?} is recursive");
+        let is_recursive = self.recursive.contains(name);
+        if may_inline && !is_recursive {
+            return self.expand(graph, call);
+        }
+        let mut node =
+            Node { after: call.after, ..Node::new(name, "PartitionedCall", call.arguments) };
+        if is_recursive {
+            node.attrs.set("_callee", Attr::Int(outer.unwrap_or(self.active.len()) as i64));
+        }
+        if outer.is_some() {
+            let outputs = self.signature(name, call.arguments.len())?.output_arg.len();
+            (node.op, node.outputs, node.has_effects) = (Node::RECURSE.to_owned(), outputs, true);
+        } else {
+            let mut body = Graph::default();
+            let arguments: &Ports =
+                &call.arguments.iter().map(|_| body.add_parameter("")).collect();
+            let call = Call { arguments, after: Vec::new(), ..call };
+            body.results = self.expand(&mut body, call)?.call_results.unwrap_or_default();
+            (node.outputs, node.has_effects) = (body.results.len(), body.has_effects());
+            node.bodies.push(body);
+        }
+        let (outputs, node) = (0..node.outputs, graph.add(node));
+        Ok(Imported {
+            node,
+            call_results: Some(outputs.map(|index| Port { node, index }).collect()),
+        })
+    }
+
+    fn signature(&self, name: &str, arguments: usize) -> Result<&'a OpDef> {
+        let signature = self.library.signature(name)?;
+        let expected = signature.input_arg.len();
+        ensure!(
+            expected == arguments,
+            "function {name:?} takes {expected} arguments, not {arguments}"
+        );
+        Ok(signature)
+    }
+
+    /// Adds the nodes of a function's body.
+    fn expand(&mut self, graph: &mut Graph, call: Call) -> Result<Imported> {
+        let Call { function, arguments, after, around } = call;
         let (name, def) = (&function.name, self.library.get(&function.name)?);
         ensure!(
-            self.depth < MAX_DEPTH,
+            self.active.len() < MAX_DEPTH,
             Unimplemented,
-            "function {name:?} is recursive, or is nested more than {MAX_DEPTH} deep"
+            "function {name:?} is nested more than {MAX_DEPTH} deep"
         );
-        // An error ends the whole import, so only success has to count this down again.
-        self.depth += 1;
-        let (inputs, outputs) = def
-            .signature
-            .as_ref()
-            .map_or((&[][..], &[][..]), |signature| (&signature.input_arg, &signature.output_arg));
-        let has_lists = inputs
-            .iter()
-            .chain(outputs)
-            .any(|arg| !arg.number_attr.is_empty() || !arg.type_list_attr.is_empty());
-        ensure!(
-            !has_lists,
-            Unimplemented,
-            "function {name:?} has list arguments, which are not supported"
-        );
-        ensure!(
-            inputs.len() == arguments.len(),
-            "function {name:?} takes {} arguments, not {}",
-            inputs.len(),
-            arguments.len()
-        );
-
-        let mut scope = Scope::new(&def.node_def, Some(name.as_str().into()), &function.attrs)?;
+        // An error ends the whole import, so only success has to undo this.
+        self.active.push(function.clone());
+        let OpDef { input_arg: inputs, output_arg: outputs, .. } =
+            self.signature(name, arguments.len())?;
+        let mut scope = Scope::new(
+            &def.node_def,
+            Some(name.as_str().into()),
+            &function.attrs,
+            around,
+            &mut self.groups,
+        )?;
         scope.given.extend(
             inputs.iter().zip(arguments).map(|(arg, &port)| ((arg.name.as_str(), 0), port)),
         );
@@ -353,7 +436,7 @@ impl Inliner<'_> {
                 finished.extend(node);
             }
         }
-        self.depth -= 1;
+        self.active.pop();
         Ok(Imported { node: graph.add(Node::join(name, finished)), call_results: Some(results) })
     }
 }

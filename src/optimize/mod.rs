@@ -2,11 +2,15 @@
 
 mod fold;
 mod inline;
+mod merge;
+mod options;
 mod scope;
 mod support;
 mod variables;
+mod wishes;
 
-pub use fold::Folder;
-pub use inline::{Boundary, inline};
+pub use fold::{Folder, Frozen};
+pub use inline::{Boundary, Inliner};
+pub use options::Optimizer;
 pub use support::unsupported;
 pub use variables::{Saved, Usage, saved_variables};

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use super::wishes::{Around, Wishes};
 use crate::error::{Result, choices, ensure, error};
 use crate::graph::{Attrs, NodeId, Port, split_tensor_name};
 use crate::proto::NodeDef;
@@ -13,6 +14,7 @@ pub struct Scope<'a> {
     pub function: Option<Arc<str>>,
     /// The values of the function's attribute placeholders.
     pub attrs: &'a Attrs,
+    pub wishes: Wishes<'a>,
     /// Feeds, or the call's arguments.
     pub given: HashMap<(&'a str, usize), Port>,
     /// What the call itself has to wait for.
@@ -39,7 +41,13 @@ pub enum Input<'a> {
 }
 
 impl<'a> Scope<'a> {
-    pub fn new(nodes: &'a [NodeDef], function: Option<Arc<str>>, attrs: &'a Attrs) -> Result<Self> {
+    pub fn new(
+        nodes: &'a [NodeDef],
+        function: Option<Arc<str>>,
+        attrs: &'a Attrs,
+        around: Around,
+        groups_made: &mut usize,
+    ) -> Result<Self> {
         let mut definitions = HashMap::with_capacity(nodes.len());
         for node in nodes {
             ensure!(
@@ -49,6 +57,7 @@ impl<'a> Scope<'a> {
             );
         }
         Ok(Self {
+            wishes: Wishes::new(nodes, &definitions, around, groups_made),
             definitions,
             function,
             attrs,

@@ -5,19 +5,28 @@ use std::collections::BTreeSet;
 use crate::graph::{Flow, Graph, Node};
 use crate::kernels::Registry;
 
-/// Each unknown op by name, and each known op that refuses its attributes, with the reason.
-pub fn unsupported(ops: &Registry, graph: &Graph) -> BTreeSet<String> {
+/// Marks the nodes that no built-in kernel takes, and lists those that no user's kernel can take
+/// either: each unknown op by name, and each known op that refuses its attributes, with the reason.
+pub fn unsupported(
+    ops: &Registry,
+    graph: &mut Graph,
+    has_custom_kernel: &dyn Fn(&Node) -> bool,
+) -> BTreeSet<String> {
     let mut found = BTreeSet::new();
-    graph.visit(&mut |_, node| {
-        if node.op == Node::PARAMETER || node.op == "Placeholder" || Flow::of(&node.op).is_some() {
+    graph.visit_mut(&mut |node| {
+        if matches!(node.op.as_str(), Node::PARAMETER | Node::RECURSE | "Placeholder")
+            || Flow::of(&node.op).is_some()
+        {
             return;
         }
         let name = node.op.escape_debug();
-        match ops.get(&node.op).map(|op| op.build(node, None)) {
-            None => found.insert(name.to_string()),
-            Some(Err(error)) => found.insert(format!("{name} ({})", error.message())),
-            Some(Ok(_)) => false,
-        };
+        let Some(op) = ops.get(&node.op) else { return found.extend([name.to_string()]) };
+        if let Err(error) = op.build(node, None) {
+            if !op.is_declared && !has_custom_kernel(node) {
+                found.insert(format!("{name} ({})", error.message()));
+            }
+            node.lacks_kernel = true;
+        }
     });
     found
 }

@@ -8,7 +8,7 @@ use crate::saved_model::Bundle;
 use crate::tensor::Tensor;
 
 /// The variables that some folded graphs use.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Usage {
     pub used: BTreeSet<String>,
     pub written: BTreeSet<String>,

@@ -1,6 +1,8 @@
 //! The compute threads: a queue of jobs, and a board where a running job asks idle threads for
 //! help.
 
+mod shared;
+
 use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
@@ -9,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender};
 use parking_lot::Mutex;
+pub use shared::ComputePool;
 
 use crate::error::{Result, catch_panic, error};
 
@@ -69,7 +72,8 @@ pub struct Workers {
 }
 
 impl Workers {
-    pub fn start(threads: usize) -> Result<Self> {
+    /// Each thread first calls `setup` with its index.
+    pub fn start(threads: usize, setup: Arc<dyn Fn(usize) + Send + Sync>) -> Result<Self> {
         let (sender, receiver) = crossbeam_channel::unbounded();
         let pool = Pool(Arc::new(Shared {
             threads,
@@ -84,9 +88,14 @@ impl Workers {
         }));
         let mut workers = Self { pool, handles: Vec::new() };
         for index in 0..threads {
-            let shared = workers.pool.0.clone();
+            let (shared, setup) = (workers.pool.0.clone(), setup.clone());
             let builder = thread::Builder::new().name(format!("tc-compute-{index}"));
-            let handle = builder.spawn(move || shared.serve());
+            let handle = builder.spawn(move || {
+                if let Err(error) = catch_panic(|| setup(index)) {
+                    tracing::error!(%error, "a compute thread's setup failed");
+                }
+                shared.serve();
+            });
             workers.handles.push(handle.map_err(|cause| {
                 error!(ResourceExhausted, "cannot start a compute thread: {cause}")
             })?);
@@ -102,6 +111,10 @@ impl Workers {
 impl Drop for Workers {
     fn drop(&mut self) {
         self.handles.iter().for_each(|_| self.pool.0.send(Work::Stop));
+        // Dropped from a callback, it cannot wait for the thread that it is on.
+        if self.handles.iter().any(|handle| handle.thread().id() == thread::current().id()) {
+            return;
+        }
         for handle in self.handles.drain(..) {
             // Jobs run under `catch_panic`, so the threads do not panic.
             let _ = handle.join();

@@ -69,12 +69,24 @@ pub struct OpDef {
     pub input_arg: Vec<ArgDef>,
     #[prost(message, repeated, tag = "3")]
     pub output_arg: Vec<ArgDef>,
+    #[prost(message, repeated, tag = "4")]
+    pub attr: Vec<AttrDef>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct AttrDef {
+    #[prost(string, tag = "1")]
+    pub name: String,
 }
 
 #[derive(Clone, PartialEq, Message)]
 pub struct ArgDef {
     #[prost(string, tag = "1")]
     pub name: String,
+    #[prost(int32, tag = "3")]
+    pub dtype: i32,
+    #[prost(string, tag = "4")]
+    pub type_attr: String,
     #[prost(string, tag = "5")]
     pub number_attr: String,
     #[prost(string, tag = "6")]

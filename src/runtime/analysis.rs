@@ -2,20 +2,21 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
-use std::sync::Arc;
+
+use bytes::Bytes;
 
 use super::info::{ModelInfo, TensorSpec, VariableInfo};
 use super::interface::Interface;
-use crate::cpu::Machine;
+use super::prepare::{Preparer, ensure_supported};
 use crate::error::{Error, Result, choices, ensure, error};
-use crate::graph::{Graph, Node, Port};
-use crate::optimize::{Boundary, Folder, Saved, Usage, inline, saved_variables, unsupported};
+use crate::graph::{Graph, Library, Node};
+use crate::optimize::{Boundary, Optimizer, Saved, Usage, saved_variables};
 use crate::saved_model::{MetaGraph, ModelFiles};
 use crate::tensor::{PartialShape, Tensor};
 
 /// A model's files, and the role of each of its variables.
 pub struct Source {
-    machine: Arc<Machine>,
+    pub preparer: Preparer,
     files: ModelFiles,
     saved: BTreeMap<String, Saved>,
     /// These live on the device. The other saved variables are constants.
@@ -39,11 +40,11 @@ pub struct Analysis {
 }
 
 impl Analysis {
-    pub fn of(machine: Arc<Machine>, path: &Path, tags: Option<BTreeSet<String>>) -> Result<Self> {
+    pub fn of(preparer: Preparer, path: &Path, tags: Option<BTreeSet<String>>) -> Result<Self> {
         let (files, model) = ModelFiles::open(path, tags)?;
         let path = files.path().to_owned();
         let source = Source {
-            machine,
+            preparer,
             files,
             saved: BTreeMap::new(),
             written: BTreeSet::new(),
@@ -59,15 +60,18 @@ impl Analysis {
                 targets: vec![&saver.restore_op_name],
                 ..Boundary::default()
             };
-            source.saved = saved_variables(
-                &source.import(model, &boundary).map_err(|error| error.within("the restore op"))?,
-            );
+            // It is read rather than run, which takes every optimization.
+            let reader = Preparer { optimizer: Optimizer::all(), ..source.preparer.clone() };
+            let restore =
+                reader.draft(&model.library, |inliner| inliner.subgraph(&model.graph, &boundary));
+            source.saved =
+                saved_variables(&restore.map_err(|error| error.within("the restore op"))?.0);
         }
         let init = source.import_init(model).map_err(|error| error.within("the init op"))?;
 
         let interfaces = match model.meta.meta_info_def {
             None if model.meta.signature_def.is_empty() => {
-                vec![Interface::of_whole_graph(model, &source.machine.ops)]
+                vec![Interface::of_whole_graph(model, &source.preparer.machine.ops)]
             }
             _ => model
                 .signatures()
@@ -108,56 +112,50 @@ impl Source {
         let model = self.files.read_graph()?;
         let Draft { interface, graph } =
             self.draft(&model, Interface::of_tensors(&model, &fetches.join(","), feeds, fetches));
-        let graph = graph?;
-        let written = Usage::of(&graph).written;
-        let frozen: Vec<_> = written.difference(&self.written).collect();
+        Ok((interface, graph?))
+    }
+
+    /// The graph of a function that has been drafted before.
+    pub fn draft_again(&self, interface: &Interface) -> Result<Graph> {
+        Ok(self.import(&self.files.read_graph()?, &interface.boundary())?.0)
+    }
+
+    /// Reads the weights that a drafted graph needs, and folds them in.
+    pub fn freeze(&self, preparer: &Preparer, graph: Graph) -> Result<Graph> {
+        let mut frozen = Usage::of(&graph).written;
+        frozen.retain(|name| self.is_frozen(name));
         ensure!(
             frozen.is_empty(),
             FailedPrecondition,
             "no signature writes {}, so they count as constants and cannot be written",
             choices(frozen)
         );
-        Ok((interface, graph))
+        preparer.fold(graph, &|name| self.is_frozen(name).then(|| self.read(name)).transpose())
     }
 
-    /// The graph of a function that has been drafted before.
-    pub fn draft_again(&self, interface: &Interface) -> Result<Graph> {
-        self.import(&self.files.read_graph()?, &interface.boundary())
-    }
-
-    /// Reads the weights that a drafted graph needs, and folds them in.
-    pub fn freeze(&self, graph: Graph) -> Result<Graph> {
-        self.fold(graph, &|name| self.is_frozen(name).then(|| self.read(name)).transpose())
-    }
-
-    /// A graph that gives the written variables their saved values, and those values.
-    pub fn restore(&self) -> Result<(Graph, Vec<Tensor>)> {
-        let (mut graph, mut values) = (Graph::default(), Vec::new());
-        for (name, saved) in self.saved.iter().filter(|(name, _)| self.written.contains(*name)) {
-            let inputs = [
-                Port::first(graph.add(Node { after: Vec::new(), ..saved.handle.clone() })),
-                graph.add_parameter(name),
-            ];
-            graph.add(Node {
-                outputs: 0,
-                has_effects: true,
-                ..Node::new(name, "AssignVariableOp", &inputs)
-            });
-            values.push(self.read(name)?);
-        }
-        Ok((graph, values))
-    }
-
-    /// Whether the model has variables that live on its device.
-    pub fn has_state(&self) -> bool {
-        !self.written.is_empty()
+    /// The model's functions, in memory of their own rather than in that of the whole file.
+    pub fn functions(&self) -> Result<BTreeMap<String, Bytes>> {
+        let graph = self.files.read_graph()?.graph;
+        let entries = graph.library.iter().flat_map(Library::entries);
+        entries
+            .map(|entry| entry.map(|(name, bytes)| (name, Bytes::copy_from_slice(&bytes))))
+            .collect()
     }
 
     pub fn is_frozen(&self, variable: &str) -> bool {
         self.saved.contains_key(variable) && !self.written.contains(variable)
     }
 
-    fn read(&self, variable: &str) -> Result<Tensor> {
+    pub fn saved_names(&self) -> impl Iterator<Item = &String> {
+        self.saved.keys()
+    }
+
+    /// The `VarHandleOp` of a variable that the checkpoint has.
+    pub fn handle(&self, variable: &str) -> Option<&Node> {
+        self.saved.get(variable).map(|saved| &saved.handle)
+    }
+
+    pub fn read(&self, variable: &str) -> Result<Tensor> {
         let bundle = self
             .files
             .bundle
@@ -166,12 +164,8 @@ impl Source {
         self.saved[variable].read(bundle)
     }
 
-    fn fold(&self, graph: Graph, frozen: &dyn Fn(&str) -> Result<Option<Tensor>>) -> Result<Graph> {
-        Folder::new(&self.machine.ops, self.machine.simd, &self.machine.pool, frozen).fold(graph)
-    }
-
-    fn import(&self, model: &MetaGraph, boundary: &Boundary) -> Result<Graph> {
-        self.fold(inline(&self.machine.ops, &model.graph, &model.library, boundary)?, &|_| Ok(None))
+    fn import(&self, model: &MetaGraph, boundary: &Boundary) -> Result<(Graph, BTreeSet<String>)> {
+        self.preparer.draft(&model.library, |inliner| inliner.subgraph(&model.graph, boundary))
     }
 
     /// An init op that cannot run stops only the functions that use its variables.
@@ -191,8 +185,7 @@ impl Source {
                 ));
             }
         }
-        let graph = self.import(model, &boundary)?;
-        let missing = unsupported(&self.machine.ops, &graph);
+        let (graph, missing) = self.import(model, &boundary)?;
         if !missing.is_empty() {
             self.uninitialized = (Usage::of(&graph).used, missing);
             return Ok(None);
@@ -205,19 +198,14 @@ impl Source {
         let imported = if missing.is_empty() {
             self.import(model, &interface.boundary())
         } else {
-            Ok(Graph::default())
+            Ok(Default::default())
         };
-        let graph = imported.and_then(|graph| {
-            missing.extend(unsupported(&self.machine.ops, &graph));
+        let graph = imported.and_then(|(graph, unsupported)| {
+            missing.extend(unsupported);
             if !Usage::of(&graph).used.is_disjoint(&self.uninitialized.0) {
                 missing.extend(self.uninitialized.1.clone());
             }
-            let list = missing.iter().map(String::as_str).collect::<Vec<_>>().join(", ");
-            ensure!(
-                missing.is_empty(),
-                Unimplemented,
-                "it needs what tensorcast does not support: {list}"
-            );
+            ensure_supported(&missing)?;
             let unfed: Vec<_> = graph
                 .nodes
                 .iter()

@@ -6,14 +6,13 @@ use std::num::NonZero;
 use std::sync::Arc;
 
 use super::{Devices, Runtime};
-use crate::actors::{Hosting, Supervision, System};
-use crate::backend::{Backend, DeviceFactory, Factories};
+use crate::actors::{Capacity, Hosting, Supervision, System};
+use crate::backend::{Backend, CustomKernels, DeviceFactory, Factories, KernelCreator, OpDef};
 use crate::cpu::{CpuBackend, CpuFactory, Machine};
 use crate::device::{CPU, Device, DeviceManager, DeviceName, DeviceOptions};
 use crate::error::{Result, ensure};
-use crate::pool::Workers;
-
-const MAX_THREADS: usize = 1024;
+use crate::pool::ComputePool;
+use crate::tensor::Tensor;
 
 /// The options of a [`Runtime`].
 #[derive(Clone)]
@@ -22,7 +21,10 @@ pub struct RuntimeBuilder {
     cpus: usize,
     threads: usize,
     memory_limit: Option<u64>,
-    max_in_flight: usize,
+    pool: Option<ComputePool>,
+    max_in_flight: Option<usize>,
+    max_queued: usize,
+    custom: CustomKernels,
     supervision: Supervision,
     factories: Vec<Arc<dyn DeviceFactory>>,
     device_options: BTreeMap<String, DeviceOptions>,
@@ -33,9 +35,14 @@ impl Default for RuntimeBuilder {
     fn default() -> Self {
         Self {
             cpus: 1,
-            threads: std::thread::available_parallelism().map_or(1, NonZero::get).min(MAX_THREADS),
+            threads: std::thread::available_parallelism()
+                .map_or(1, NonZero::get)
+                .min(ComputePool::MAX_THREADS),
             memory_limit: None,
-            max_in_flight: 1 << 16,
+            pool: None,
+            max_in_flight: None,
+            max_queued: Capacity::default().queued,
+            custom: CustomKernels::default(),
             supervision: Supervision::default(),
             factories: Vec::new(),
             device_options: BTreeMap::new(),
@@ -61,10 +68,47 @@ impl RuntimeBuilder {
         Self { memory_limit: Some(bytes), ..self }
     }
 
-    /// How many calls a device holds, running or waiting their turn, before it refuses more with
-    /// [`Code::ResourceExhausted`](crate::Code::ResourceExhausted). The default is 65,536.
+    /// Runs kernels on threads that you have started, and may share with other runtimes. This
+    /// overrides [`threads`](Self::threads).
+    pub fn compute_pool(self, pool: ComputePool) -> Self {
+        Self { pool: Some(pool), ..self }
+    }
+
+    /// How many calls a device works on at once. Others queue for it. The default is 64, or four
+    /// for each compute thread if that is more.
     pub fn max_in_flight(self, calls: usize) -> Self {
-        Self { max_in_flight: calls, ..self }
+        Self { max_in_flight: Some(calls), ..self }
+    }
+
+    /// How many calls may queue for a device before it refuses more with
+    /// [`Code::ResourceExhausted`](crate::Code::ResourceExhausted). The default is 65,536.
+    pub fn max_queued(self, calls: usize) -> Self {
+        Self { max_queued: calls, ..self }
+    }
+
+    /// Declares an op that tensorcast does not have, so that models and functions can use it.
+    pub fn op(mut self, op: OpDef) -> Self {
+        self.custom.ops.push(op);
+        self
+    }
+
+    /// Runs every node of an op with this closure on one type of device, instead of any built-in
+    /// kernel. To read the node's attributes, use [`kernel_creator`](Self::kernel_creator).
+    pub fn kernel(
+        mut self,
+        device_type: &str,
+        op: &str,
+        compute: impl Fn(&[Tensor]) -> Result<Vec<Tensor>> + Send + Sync + 'static,
+    ) -> Self {
+        self.custom.add(device_type, op, compute);
+        self
+    }
+
+    /// Adds a hook that is asked first for the kernel of each node on one type of device. Of several
+    /// hooks and kernels that take a node, the last to be added gets it.
+    pub fn kernel_creator(mut self, device_type: &str, creator: impl KernelCreator) -> Self {
+        self.custom.creators.push((device_type.to_owned(), Arc::new(creator)));
+        self
     }
 
     /// How devices are checked, restarted and drained.
@@ -112,14 +156,12 @@ impl RuntimeBuilder {
 
     async fn start_with(mut self, hosting: Hosting) -> Result<Runtime> {
         ensure!(self.cpus > 0, "cpus must be at least 1");
-        ensure!(
-            (1..=MAX_THREADS).contains(&self.threads),
-            "threads must be from 1 to {MAX_THREADS}, not {}",
-            self.threads
-        );
-        ensure!(self.max_in_flight > 0, "max_in_flight must be at least 1");
-        let workers = Workers::start(self.threads)?;
-        let machine = Arc::new(Machine::new(workers.pool().clone())?);
+        ensure!(self.max_in_flight != Some(0), "max_in_flight must be at least 1");
+        let workers = self.pool.map_or_else(|| ComputePool::new(self.threads), Ok)?;
+        let in_flight =
+            self.max_in_flight.unwrap_or(Capacity::default().in_flight.max(4 * workers.threads()));
+        let capacity = Capacity { in_flight, queued: self.max_queued };
+        let machine = Arc::new(Machine::new(workers.pool().clone(), self.custom)?);
         let host = machine.clone();
         let host = Arc::new(move |device: &Device| -> Arc<dyn Backend> {
             Arc::new(CpuBackend::new(host.clone(), device.clone()))
@@ -140,15 +182,15 @@ impl RuntimeBuilder {
             device_type == CPU || named.is_empty() || named.contains(&device_type.as_str())
         });
 
-        let system = System::start(workers, hosting, self.supervision, self.max_in_flight)?;
-        let devices = Devices::new(system.fleet().clone(), factories);
+        let system = System::start(workers, hosting, self.supervision, capacity)?;
+        let devices = Devices::new(system.fleet().clone(), factories, machine);
         devices.create_types(self.device_options).await?;
         ensure!(
             devices.host_cpu().is_some(),
             NotFound,
             "a runtime needs a CPU device, and the options for CPU leave none"
         );
-        Ok(Runtime { system, devices, machine })
+        Ok(Runtime { system, devices })
     }
 }
 

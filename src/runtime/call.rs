@@ -6,63 +6,124 @@ use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use tokio::sync::oneshot;
+use tokio_util::sync::CancellationToken;
 
 use super::function::Function;
-use super::outputs::Outputs;
-use crate::actors::{Ticket, call_back};
+use super::outputs::{Outputs, Unwrap};
+use crate::actors::{Terms, Ticket, call_back};
+use crate::device::{Argument, TensorHandle};
 use crate::error::{Result, error};
 use crate::tensor::Tensor;
 
-/// A call of a [`Function`]. It starts when it is first polled, on any executor.
+/// A call of a [`Function`]. It starts when it is first polled, on any executor. Set its options
+/// before that.
 ///
 /// Dropping it cancels the run: a queued one never starts, and a running one stops at its next op
-/// or loop turn. Writes to variables that it has already made stay made.
+/// or loop turn, on every device. Writes to variables that it has already made stay made.
 #[must_use = "a call does nothing until it is awaited or given a callback"]
-pub struct Call {
+pub struct Call<T = Tensor> {
     function: Function,
-    deadline: Option<Instant>,
+    terms: Terms,
+    unwrap: Unwrap<T>,
     /// Taken when the call starts.
-    arguments: Option<Result<Vec<Tensor>>>,
-    running: Option<Running>,
+    arguments: Option<Result<Vec<Argument>>>,
+    running: Option<Running<T>>,
 }
 
-struct Running {
-    answer: oneshot::Receiver<Result<Outputs>>,
+struct Running<T> {
+    answer: oneshot::Receiver<Result<Outputs<T>>>,
     _cancel: Ticket,
 }
 
+fn started_already() -> Result<Vec<Argument>> {
+    Err(error!(FailedPrecondition, "the call has started already"))
+}
+
 impl Call {
-    pub(super) fn new(function: Function, arguments: Result<Vec<Tensor>>) -> Self {
-        Self { function, deadline: None, arguments: Some(arguments), running: None }
+    pub(super) fn new(function: Function, arguments: Result<Vec<Argument>>) -> Self {
+        let unwrap =
+            |result| if let Argument::Tensor(tensor) = result { Some(tensor) } else { None };
+        Self {
+            function,
+            terms: Terms::default(),
+            unwrap,
+            arguments: Some(arguments),
+            running: None,
+        }
     }
 
+    /// Leaves the results on the devices that make them, and returns handles to them.
+    pub fn keep_on_device(self) -> Call<TensorHandle> {
+        Call {
+            function: self.function,
+            terms: Terms { keeps_results: true, ..self.terms },
+            unwrap: |result| {
+                if let Argument::Handle(handle) = result { Some(handle) } else { None }
+            },
+            arguments: Some(self.arguments.unwrap_or_else(started_already)),
+            running: None,
+        }
+    }
+}
+
+impl<T: Send + 'static> Call<T> {
     /// Fails the call with [`Code::DeadlineExceeded`](crate::Code::DeadlineExceeded) if it has not
-    /// finished this long from now. Set it before the call starts.
-    pub fn timeout(self, timeout: Duration) -> Self {
-        Self { deadline: Instant::now().checked_add(timeout), ..self }
+    /// finished this long from now.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.terms.deadline = Instant::now().checked_add(timeout);
+        self
+    }
+
+    /// Like [`timeout`](Self::timeout), with a moment that several calls can share.
+    pub fn deadline(mut self, deadline: Instant) -> Self {
+        self.terms.deadline = Some(deadline);
+        self
+    }
+
+    /// Fails the call with [`Code::Cancelled`](crate::Code::Cancelled) if the token is cancelled.
+    /// The call only listens: however it ends, it cancels no other that shares the token.
+    pub fn cancel_with(mut self, token: &CancellationToken) -> Self {
+        self.terms.token = Some(token.clone());
+        self
+    }
+
+    /// Fails the call with [`Code::ResourceExhausted`](crate::Code::ResourceExhausted) rather than
+    /// queue it for a device that is full.
+    pub fn no_wait(mut self) -> Self {
+        self.terms.refuses_to_wait = true;
+        self
     }
 
     /// Starts the call now, and has it call `done` exactly once, whatever happens.
     ///
     /// `done` runs on one of the runtime's threads, so it must not block. If the call is refused,
     /// as for a wrong input, `done` runs at once on this thread.
-    pub fn on_done(mut self, done: impl FnOnce(Result<Outputs>) + Send + 'static) {
-        let polled = || Err(error!(FailedPrecondition, "the call has started already"));
-        match self.arguments.take().unwrap_or_else(polled) {
-            Ok(arguments) => drop(self.function.start(arguments, self.deadline, done)),
+    pub fn on_done(mut self, done: impl FnOnce(Result<Outputs<T>>) + Send + 'static) {
+        match self.arguments.take().unwrap_or_else(started_already) {
+            Ok(arguments) => drop(self.start(arguments, done)),
             Err(error) => call_back(|| done(Err(error))),
         }
     }
+
+    fn start(
+        &mut self,
+        arguments: Vec<Argument>,
+        done: impl FnOnce(Result<Outputs<T>>) + Send + 'static,
+    ) -> Ticket {
+        let (terms, unwrap) = (std::mem::take(&mut self.terms), self.unwrap);
+        self.function.start(arguments, terms, move |interface, answer| {
+            done(Outputs::new(interface, answer, unwrap))
+        })
+    }
 }
 
-impl Future for Call {
-    type Output = Result<Outputs>;
+impl<T: Send + 'static> Future for Call<T> {
+    type Output = Result<Outputs<T>>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         if let Some(arguments) = self.arguments.take() {
             let (sender, answer) = oneshot::channel();
-            let ticket =
-                self.function.start(arguments?, self.deadline, |result| drop(sender.send(result)));
+            let ticket = self.start(arguments?, |result| drop(sender.send(result)));
             ticket.linger();
             self.running = Some(Running { answer, _cancel: ticket.cancel_on_drop() });
         }
@@ -73,11 +134,8 @@ impl Future for Call {
     }
 }
 
-impl fmt::Debug for Call {
+impl<T> fmt::Debug for Call<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Call")
-            .field("function", &self.function)
-            .field("deadline", &self.deadline)
-            .finish_non_exhaustive()
+        f.debug_struct("Call").field("function", &self.function).finish_non_exhaustive()
     }
 }

@@ -6,11 +6,13 @@ use std::sync::Arc;
 
 use crate::actors::{DeviceEvents, Fleet};
 use crate::backend::{DeviceFactory, Factories};
+use crate::cpu::Machine;
 use crate::device::{
     Device, DeviceManager, DeviceName, DeviceOptions, DeviceSelector, DeviceSet, PhysicalDevice,
-    StaticDeviceManager,
+    StaticDeviceManager, TensorHandle,
 };
-use crate::error::Result;
+use crate::error::{Error, Result};
+use crate::tensor::Tensor;
 
 /// A runtime's devices. Changes go through the supervisor actor, one at a time, and each is whole
 /// or not at all. To read them, import [`DeviceManager`]. Clones refer to the same runtime.
@@ -32,7 +34,8 @@ use crate::error::Result;
 #[derive(Clone)]
 pub struct Devices {
     pub(super) fleet: Fleet,
-    factories: Arc<Factories>,
+    pub(super) factories: Arc<Factories>,
+    pub(super) machine: Arc<Machine>,
 }
 
 impl DeviceManager for Devices {
@@ -42,8 +45,8 @@ impl DeviceManager for Devices {
 }
 
 impl Devices {
-    pub(super) fn new(fleet: Fleet, factories: Factories) -> Self {
-        Self { fleet, factories: Arc::new(factories) }
+    pub(super) fn new(fleet: Fleet, factories: Factories, machine: Arc<Machine>) -> Self {
+        Self { fleet, factories: Arc::new(factories), machine }
     }
 
     /// Adds a device, made by the factory of its type.
@@ -102,17 +105,33 @@ impl Devices {
     }
 
     /// Removes all of these devices, or none. They take no new runs and finish those that they
-    /// have. When this returns, their memory has been freed.
+    /// have, and then their variables and tensors move to other devices. When this returns, their
+    /// memory has been freed.
     ///
-    /// It fails, and they serve on, if one of them is the host CPU, holds variables that a loaded
-    /// model has written, or outlasts the [drain timeout](crate::Supervision::drain_timeout). Once
-    /// polled, it goes on even if the future is dropped.
+    /// It fails, and they serve on, if one of them is the host CPU, outlasts the
+    /// [drain timeout](crate::Supervision::drain_timeout), or has state that no other device can
+    /// take. Once polled, it goes on even if the future is dropped.
     pub async fn remove_all<S: Into<DeviceSelector>>(
         &self,
         devices: impl IntoIterator<Item = S>,
     ) -> Result<()> {
         let selectors = devices.into_iter().map(Into::into).collect();
         self.fleet.remove(selectors).await
+    }
+
+    /// Ends a device's incarnation as a fault in it would, with all that follows a crash. This is
+    /// for a watchdog of your own, or for a drill.
+    pub fn crash(&self, device: impl Into<DeviceSelector>, cause: &str) -> Result<()> {
+        self.fleet.crash(&self.snapshot().select(&device.into())?, &Error::fatal(cause))
+    }
+
+    /// Puts a tensor on a device, for calls to take by its handle.
+    pub async fn put(
+        &self,
+        device: impl Into<DeviceSelector>,
+        tensor: Tensor,
+    ) -> Result<TensorHandle> {
+        TensorHandle::new(&self.snapshot().select(&device.into())?, tensor, false)
     }
 
     /// The changes from now on. Take a [snapshot](DeviceManager::snapshot) afterwards, and its

@@ -2,58 +2,88 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::time::Instant;
 
 use super::call::Call;
 use super::info::SignatureInfo;
 use super::interface::Interface;
-use super::outputs::Outputs;
 use super::routine::Routine;
-use crate::actors::{Request, Ticket};
+use crate::actors::{Answer, Terms, Ticket};
+use crate::device::Argument;
 use crate::error::Result;
+use crate::place::Placement;
 use crate::tensor::Tensor;
 
 /// A compiled function. Clone it freely: any number of tasks can call it at once, with no lock.
 ///
-/// If its device crashes or is removed, the next call compiles it again where it can run.
+/// It follows the devices as they join, leave and crash. Its kernels are freed when the last clone
+/// has been dropped and its last call has ended. Clones are equal.
 #[derive(Clone)]
-pub struct Function {
+pub struct Function(pub(super) Arc<Handle>);
+
+pub(super) struct Handle {
     interface: Arc<Interface>,
     routine: Arc<Routine>,
 }
 
 impl Function {
     pub(super) fn new(interface: Arc<Interface>, routine: Arc<Routine>) -> Self {
-        Self { interface, routine }
+        Self(Arc::new(Handle { interface, routine }))
     }
 
     /// The function's inputs and outputs.
     pub fn info(&self) -> &SignatureInfo {
-        &self.interface.info
+        &self.0.interface.info
     }
 
     /// Prepares a call with the given inputs, by name. Await it, or give it a callback.
     pub fn call<K: AsRef<str>>(&self, inputs: impl IntoIterator<Item = (K, Tensor)>) -> Call {
-        Call::new(
-            self.clone(),
-            self.interface.bind(inputs).map_err(|error| self.interface.locate(error)),
-        )
+        self.call_with(inputs.into_iter().map(|(name, tensor)| (name, tensor.into())))
+    }
+
+    /// Like [`call`](Self::call), with any mix of tensors and handles.
+    pub fn call_with<K: AsRef<str>>(
+        &self,
+        inputs: impl IntoIterator<Item = (K, Argument)>,
+    ) -> Call {
+        self.prepare(self.0.interface.bind(inputs))
+    }
+
+    /// Prepares a call with tensors or handles in the order of [`SignatureInfo::inputs`].
+    pub fn call_positional<A: Into<Argument>>(&self, inputs: impl IntoIterator<Item = A>) -> Call {
+        self.prepare(self.0.interface.bind_in_order(inputs.into_iter().map(Into::into).collect()))
+    }
+
+    fn prepare(&self, arguments: Result<Vec<Argument>>) -> Call {
+        Call::new(self.clone(), arguments.map_err(|error| self.0.interface.locate(error)))
+    }
+
+    /// Where its nodes run now, once every change of devices so far has been taken into account.
+    /// A function that is spread has others too: [`Outputs::placement`](crate::Outputs::placement)
+    /// has that of each call.
+    pub async fn placement(&self) -> Result<Placement> {
+        self.0.routine.placement().await.map_err(|error| self.0.interface.locate(error))
     }
 
     pub(super) fn start(
         &self,
-        arguments: Vec<Tensor>,
-        deadline: Option<Instant>,
-        done: impl FnOnce(Result<Outputs>) + Send + 'static,
+        arguments: Vec<Argument>,
+        terms: Terms,
+        done: impl FnOnce(Arc<Interface>, Result<Answer>) + Send + 'static,
     ) -> Ticket {
-        let interface = self.interface.clone();
-        let callback = Box::new(|result| done(Outputs::new(interface, result)));
-        let request = Request::new(self.info().name(), arguments, deadline, callback);
-        let ticket = request.ticket();
-        self.routine.start(request);
-        ticket
+        let Handle { interface, routine } = &*self.0;
+        let interface = interface.clone();
+        let callback = Box::new(|result| done(interface, result));
+        routine.fleet().call(self.info().name(), arguments, terms, callback, routine.clone())
     }
 }
+
+impl PartialEq for Function {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Function {}
 
 impl fmt::Debug for Function {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::info::{SignatureInfo, TensorSpec};
+use crate::device::Argument;
 use crate::error::{Error, Result, bail, choices, ensure};
 use crate::graph::{
     Attrs, decode_dtype, decode_shape, decode_tensor, dtype_name, split_tensor_name,
@@ -48,6 +49,14 @@ impl Interface {
             .map(|key| signature.defaults.get(key).map(decode_tensor).transpose());
         let info = SignatureInfo { name: name.to_owned(), inputs, outputs, unsupported };
         Ok(Self { info, feeds, fetches, defaults: defaults.collect::<Result<_>>()? })
+    }
+
+    /// Of a library's function, which is not part of a graph.
+    pub fn of_function(name: &str, inputs: Vec<TensorSpec>, outputs: Vec<TensorSpec>) -> Self {
+        let defaults = vec![None; inputs.len()];
+        let info =
+            SignatureInfo { name: name.to_owned(), inputs, outputs, unsupported: Vec::new() };
+        Self { info, feeds: Vec::new(), fetches: Vec::new(), defaults }
     }
 
     /// Between any tensors of the graph, which callers know by those same names.
@@ -124,16 +133,40 @@ impl Interface {
     /// Checks a call's inputs, and puts them in the order of the graph's parameters.
     pub fn bind<K: AsRef<str>>(
         &self,
-        given: impl IntoIterator<Item = (K, Tensor)>,
-    ) -> Result<Vec<Tensor>> {
-        let mut bound = vec![None; self.feeds.len()];
-        for (name, tensor) in given {
-            self.bind_one(&mut bound, name.as_ref(), tensor)?;
+        given: impl IntoIterator<Item = (K, Argument)>,
+    ) -> Result<Vec<Argument>> {
+        let mut bound = vec![None; self.defaults.len()];
+        for (name, argument) in given {
+            self.bind_one(&mut bound, name.as_ref(), argument)?;
         }
         self.complete(bound)
     }
 
-    fn bind_one(&self, bound: &mut [Option<Tensor>], name: &str, tensor: Tensor) -> Result<()> {
+    /// Inputs at the end may be left out if they have defaults.
+    pub fn bind_in_order(&self, given: Vec<Argument>) -> Result<Vec<Argument>> {
+        let count = self.defaults.len();
+        ensure!(
+            given.len() <= count,
+            "{} inputs were given; the inputs are {}",
+            given.len(),
+            self.input_list()
+        );
+        self.info
+            .inputs
+            .iter()
+            .zip(&given)
+            .try_for_each(|(spec, argument)| check(spec, argument))?;
+        self.complete(
+            given.into_iter().map(Some).chain(std::iter::repeat(None)).take(count).collect(),
+        )
+    }
+
+    fn bind_one(
+        &self,
+        bound: &mut [Option<Argument>],
+        name: &str,
+        argument: Argument,
+    ) -> Result<()> {
         let Some(index) = position(&self.info.inputs, name) else {
             bail!(
                 InvalidArgument,
@@ -141,28 +174,16 @@ impl Interface {
                 self.input_list()
             )
         };
-        let TensorSpec { dtype, shape, .. } = &self.info.inputs[index];
-        if let Some(dtype) = dtype.filter(|&dtype| dtype != tensor.dtype()) {
-            bail!(
-                InvalidArgument,
-                "input {name:?} must have dtype {dtype}, not {}",
-                tensor.dtype()
-            );
-        }
-        ensure!(
-            shape.accepts(tensor.shape()),
-            "input {name:?} must have shape {shape}, not {:?}",
-            tensor.shape()
-        );
-        ensure!(bound[index].replace(tensor).is_none(), "input {name:?} is given twice");
+        check(&self.info.inputs[index], &argument)?;
+        ensure!(bound[index].replace(argument).is_none(), "input {name:?} is given twice");
         Ok(())
     }
 
-    fn complete(&self, mut bound: Vec<Option<Tensor>>) -> Result<Vec<Tensor>> {
+    fn complete(&self, mut bound: Vec<Option<Argument>>) -> Result<Vec<Argument>> {
         for (value, default) in
             bound.iter_mut().zip(&self.defaults).filter(|(value, _)| value.is_none())
         {
-            value.clone_from(default);
+            *value = default.clone().map(Argument::Tensor);
         }
         if bound.iter().any(Option::is_none) {
             let missing = bound
@@ -177,13 +198,25 @@ impl Interface {
                 self.input_list()
             );
         }
-        Ok(bound.into_iter().map(Option::unwrap_or_default).collect())
+        Ok(bound.into_iter().map(|value| value.expect("none is missing")).collect())
     }
 
     fn input_list(&self) -> String {
         let inputs: Vec<_> = self.info.inputs.iter().map(TensorSpec::to_string).collect();
         if inputs.is_empty() { "none".to_owned() } else { inputs.join(", ") }
     }
+}
+
+fn check(TensorSpec { name, dtype, shape }: &TensorSpec, argument: &Argument) -> Result<()> {
+    let (given_dtype, given_shape) = argument.dtype_and_shape();
+    if let Some(dtype) = dtype.filter(|&dtype| dtype != given_dtype) {
+        bail!(InvalidArgument, "input {name:?} must have dtype {dtype}, not {given_dtype}");
+    }
+    ensure!(
+        shape.accepts(given_shape),
+        "input {name:?} must have shape {shape}, not {given_shape:?}"
+    );
+    Ok(())
 }
 
 /// Finds a tensor by name. As in TensorFlow, `x` and `x:0` are the same.

@@ -1,4 +1,4 @@
-//! Loading: analyse the model, then compile each signature on a device.
+//! Loading: analyse the model, then place and compile each signature.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
@@ -10,12 +10,18 @@ use tracing::Instrument;
 use super::Runtime;
 use super::analysis::{Analysis, Draft};
 use super::function::Function;
-use super::home::Resident;
+
 use super::model::{Model, unknown_signature};
+use super::origin::Origin;
+use super::prepare::Preparer;
 use super::routine::Routine;
+use super::scene::Scene;
+use super::state::State;
 use crate::device::DeviceName;
 use crate::error::{Result, error};
 use crate::graph::Graph;
+use crate::optimize::Optimizer;
+use crate::place::Policy;
 
 /// A model that is about to be loaded. Set any options, then await it.
 #[derive(Debug)]
@@ -26,11 +32,14 @@ pub struct Load<'a> {
     tags: Option<BTreeSet<String>>,
     signatures: Option<BTreeSet<String>>,
     device: Result<DeviceName>,
+    is_soft: bool,
+    optimizer: Optimizer,
 }
 
 impl<'a> Load<'a> {
     pub(super) fn new(runtime: &'a Runtime, path: PathBuf) -> Self {
-        Self { runtime, path, tags: None, signatures: None, device: "/device:CPU".parse() }
+        let (device, optimizer) = (Ok(DeviceName::default()), Optimizer::all());
+        Self { runtime, path, tags: None, signatures: None, device, is_soft: true, optimizer }
     }
 
     /// Chooses among a SavedModel's graphs. The default is the one tagged `serve`, or the only one.
@@ -51,18 +60,43 @@ impl<'a> Load<'a> {
         Self { signatures: Some(BTreeSet::new()), ..self }
     }
 
-    /// Puts the model on the best device that matches a pattern, such as `CPU:1` or `/device:NPU`,
-    /// rather than on a CPU. If that device goes, the model moves to another that matches.
+    /// The target: where nodes that name no device run, such as `CPU:1` or `/device:NPU`. Calls of
+    /// a pure function spread over all the devices that match.
+    ///
+    /// By default they are all those of the best type that can run any of the function.
     pub fn device(self, pattern: &str) -> Self {
         Self { device: pattern.parse(), ..self }
     }
 
+    /// Whether a node may run on another device of the same task, when none that it asks for can
+    /// run it or when the target has gone. It is on by default, as in Python.
+    pub fn soft_placement(self, on: bool) -> Self {
+        Self { is_soft: on, ..self }
+    }
+
+    /// Chooses the optimizations, instead of all of them.
+    pub fn optimizer(self, optimizer: Optimizer) -> Self {
+        Self { optimizer, ..self }
+    }
+
     async fn run(self) -> Result<Model> {
-        let Self { runtime, path, tags, signatures: wanted, device } = self;
-        let (pattern, machine, devices) =
-            (device?, runtime.machine.clone(), runtime.devices().clone());
-        let Analysis { source, info, signatures, init } =
-            devices.fleet.blocking(move || Analysis::of(machine, &path, tags)).await?;
+        let Self { runtime, path, tags, signatures: wanted, device, is_soft, optimizer } = self;
+        let (policy, devices) =
+            (Policy { pattern: device?, is_soft, ..Policy::default() }, runtime.devices().clone());
+        Scene::ensure_listed(&devices, &policy.pattern)?;
+        let analyse = move || {
+            let preparer = Preparer { machine: devices.machine.clone(), optimizer };
+            let Analysis { source, info, signatures, init } = Analysis::of(preparer, &path, tags)?;
+            let source = Arc::new(source);
+            let state = State::new(devices, Some(source.clone()));
+            let graphs = signatures
+                .iter()
+                .flat_map(|draft| &draft.graph)
+                .chain(init.iter().map(|(graph, _)| graph));
+            graphs.for_each(|graph| state.declare(graph, &policy, true));
+            Ok((Origin { source, state, policy }, info, signatures, init))
+        };
+        let (origin, info, signatures, init) = runtime.devices().fleet.blocking(analyse).await?;
         for name in wanted.iter().flatten() {
             let draft = signatures.iter().find(|draft| draft.interface.info.name == *name);
             draft
@@ -71,7 +105,9 @@ impl<'a> Load<'a> {
                 .as_ref()
                 .map_err(Clone::clone)?;
         }
-        let resident = Resident::new(source, devices, pattern, init);
+        if let Some((graph, assets)) = init {
+            origin.initialize(graph, assets).await.map_err(|error| error.within("the init op"))?;
+        }
 
         let mut compiled = Vec::<(Graph, Arc<Routine>)>::new();
         let mut functions = BTreeMap::new();
@@ -90,10 +126,7 @@ impl<'a> Load<'a> {
                     let routine =
                         match compiled.iter().find(|(known, _)| known.computes_same(&graph)) {
                             Some((_, twin)) => twin.clone(),
-                            None => {
-                                Routine::compile(resident.clone(), interface.clone(), graph.clone())
-                                    .await?
-                            }
+                            None => origin.compile(interface.clone(), graph.clone()).await?,
                         };
                     compiled.push((graph, routine.clone()));
                     Ok(Function::new(interface, routine))
@@ -101,7 +134,7 @@ impl<'a> Load<'a> {
             };
             functions.insert(name, function);
         }
-        Ok(Model::new(info, functions, resident))
+        Ok(Model::new(info, functions, origin))
     }
 }
 

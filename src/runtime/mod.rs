@@ -5,29 +5,39 @@ mod builder;
 mod call;
 mod devices;
 mod function;
-mod home;
 mod info;
+mod instantiate;
 mod interface;
+mod library;
 mod load;
 mod model;
+mod needs;
+mod origin;
 mod outputs;
+mod prepare;
+mod replicas;
 mod routine;
+mod scene;
+mod state;
+mod variables;
 
 use std::fmt;
 use std::path::Path;
-use std::sync::Arc;
 
 pub use builder::RuntimeBuilder;
 pub use call::Call;
 pub use devices::{DeviceSpec, Devices};
 pub use function::Function;
 pub use info::{ModelInfo, SignatureInfo, TensorSpec, VariableInfo};
+pub use instantiate::Instantiate;
+pub use library::Library;
 pub use load::Load;
 pub use model::Model;
 pub use outputs::Outputs;
+use state::State;
+pub use variables::Variables;
 
 use crate::actors::System;
-use crate::cpu::Machine;
 
 /// A supervisor, its device actors and the compute threads, all on threads of the runtime's own.
 ///
@@ -37,7 +47,6 @@ use crate::cpu::Machine;
 pub struct Runtime {
     system: System,
     devices: Devices,
-    machine: Arc<Machine>,
 }
 
 impl Runtime {
@@ -52,6 +61,12 @@ impl Runtime {
     /// the highest is taken, or a frozen GraphDef.
     pub fn load(&self, path: impl AsRef<Path>) -> Load<'_> {
         Load::new(self, path.as_ref().to_owned())
+    }
+
+    /// An empty library, for functions that are [written in Rust](crate::builder) or come as
+    /// protobufs.
+    pub fn new_library(&self) -> Library {
+        Library::new(State::new(self.devices.clone(), None), Default::default())
     }
 
     /// The runtime's devices: to list, watch, add and remove.

@@ -5,10 +5,10 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::function::Function;
-use super::home::Resident;
 use super::info::{ModelInfo, SignatureInfo};
 use super::interface::DEFAULT_SIGNATURE;
-use super::routine::Routine;
+use super::origin::Origin;
+use super::{Library, Variables};
 use crate::error::{Error, Result, choices, error};
 
 /// A model whose signatures are compiled and ready to call. Clones share it.
@@ -20,7 +20,7 @@ pub struct Model(Arc<Loaded>);
 struct Loaded {
     info: ModelInfo,
     functions: BTreeMap<String, Result<Function>>,
-    resident: Arc<Resident>,
+    origin: Origin,
 }
 
 pub(super) fn unknown_signature(info: &ModelInfo, name: &str) -> Error {
@@ -36,9 +36,9 @@ impl Model {
     pub(super) fn new(
         info: ModelInfo,
         functions: BTreeMap<String, Result<Function>>,
-        resident: Arc<Resident>,
+        origin: Origin,
     ) -> Self {
-        Self(Arc::new(Loaded { info, functions, resident }))
+        Self(Arc::new(Loaded { info, functions, origin }))
     }
 
     /// The model's signatures and variables.
@@ -71,14 +71,23 @@ impl Model {
             feeds.into_iter().map(Into::into).collect(),
             fetches.into_iter().map(Into::into).collect(),
         );
-        let (resident, source) = (&self.0.resident, self.0.resident.source.clone());
-        let (interface, graph) =
-            resident.fleet().blocking(move || source.draft_subgraph(feeds, fetches)).await?;
+        let source = self.0.origin.source.clone();
+        let draft = move || source.draft_subgraph(feeds, fetches);
+        let (interface, graph) = self.0.origin.state.devices.fleet.blocking(draft).await?;
         let interface = Arc::new(interface);
-        Ok(Function::new(
-            interface.clone(),
-            Routine::compile(resident.clone(), interface, graph).await?,
-        ))
+        Ok(Function::new(interface.clone(), self.0.origin.compile(interface, graph).await?))
+    }
+
+    /// The model's variables, by the names in [`ModelInfo::variables`].
+    pub fn variables(&self) -> Variables {
+        Variables(self.0.origin.state.clone())
+    }
+
+    /// A new library that has all of the model's functions, and shares its variables.
+    pub async fn library(&self) -> Result<Library> {
+        let (state, source) = (self.0.origin.state.clone(), self.0.origin.source.clone());
+        let functions = state.devices.fleet.blocking(move || source.functions()).await?;
+        Ok(Library::new(state, functions))
     }
 }
 

@@ -1,126 +1,150 @@
-//! A graph compiled on its model's device, and compiled again whenever the model moves.
+//! Sends each call of a graph to one of its replicas, and keeps those in step with the devices.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
-use arc_swap::ArcSwapOption;
+use arc_swap::ArcSwap;
 use futures::FutureExt;
+use futures::future::{BoxFuture, Shared};
 use parking_lot::Mutex;
 
-use super::home::{Home, Resident};
-use super::interface::Interface;
-use crate::actors::{Instance, Job, Request};
+use super::replicas::{Compiler, Replica, Replicas, Setback};
+use crate::actors::{Fleet, Request, Router};
 use crate::error::Result;
 use crate::graph::Graph;
-use crate::optimize::Usage;
+use crate::place::Placement;
+
+/// A review of the replicas, for any number of waiters.
+type Review = Shared<BoxFuture<'static, Result<(), Setback>>>;
 
 pub struct Routine {
-    resident: Arc<Resident>,
-    /// To draft the graph again. Keeping the graph itself would keep a frozen model's weights
-    /// twice.
-    interface: Arc<Interface>,
-    uses_state: bool,
-    writes: bool,
-    binding: ArcSwapOption<Binding>,
-    /// The latest search for a device. All the calls that need one share it, and it outlives
-    /// their deadlines, or calls with short ones would never see it finish.
-    rebinding: Mutex<Option<Job>>,
-}
-
-struct Binding {
-    home: Arc<Home>,
-    instance: Instance,
+    compiler: Arc<Compiler>,
+    replicas: ArcSwap<Replicas>,
+    /// The replica that took the last call, and the next to be compared with it.
+    favourite: AtomicUsize,
+    rival: AtomicUsize,
+    /// All the calls that need a review share one, and it outlives their deadlines, or calls with
+    /// short ones would never see it finish.
+    review: Mutex<Option<Review>>,
+    is_reviewing: AtomicBool,
 }
 
 impl Routine {
-    pub async fn compile(
-        resident: Arc<Resident>,
-        interface: Arc<Interface>,
-        graph: Graph,
-    ) -> Result<Arc<Self>> {
-        let Usage { used, written } = Usage::of(&graph);
-        let uses_state = used.iter().any(|name| !resident.source.is_frozen(name));
-        let routine = Self {
-            resident,
-            interface,
-            uses_state,
-            writes: !written.is_empty(),
-            binding: ArcSwapOption::empty(),
-            rebinding: Mutex::new(None),
-        };
-        routine.bind(Some(graph)).await?;
-        Ok(Arc::new(routine))
+    /// `graph` is the one that the compiler was made for.
+    pub async fn new(compiler: Compiler, graph: Graph) -> Result<Arc<Self>> {
+        let compiler = Arc::new(compiler);
+        let (replicas, outcome) = compiler.review(Arc::default(), false, Some(graph)).await;
+        outcome.map_err(|setback| setback.error)?;
+        let (favourite, rival, review, is_reviewing) = Default::default();
+        let replicas = ArcSwap::from_pointee(replicas);
+        Ok(Arc::new(Self { compiler, replicas, favourite, rival, review, is_reviewing }))
     }
 
-    /// Sends the request straight to the device, or else by way of finding one.
-    pub fn start(self: &Arc<Self>, request: Request) {
-        if let Some(request) = self.submit(request) {
-            let routine = self.clone();
-            self.resident.fleet().defer(request, |request| routine.rebind_and_submit(request));
+    pub fn fleet(&self) -> &Fleet {
+        self.compiler.fleet()
+    }
+
+    /// The first replica's, once every change of devices so far has been taken into account.
+    pub async fn placement(self: &Arc<Self>) -> Result<Placement> {
+        let epoch = self.fleet().epoch();
+        loop {
+            let replicas = self.replicas.load_full();
+            let usable = replicas.list.iter().find(|replica| replica.plan.load().is_some());
+            match usable.filter(|_| replicas.epoch >= epoch) {
+                Some(replica) => return Ok(replica.plan.placement.clone()),
+                None => self.reviewed().await.map_err(|setback| setback.error)?,
+            }
         }
     }
 
-    /// Hands the request back if the device takes no more runs.
-    fn submit(&self, request: Request) -> Option<Request> {
-        let Some(binding) = &*self.binding.load() else { return Some(request) };
-        binding.instance.submit(request, || {
-            if self.writes {
-                binding.home.note_write();
-            }
-        })
+    /// The less busy of two replicas, with its load. That costs the same however many there are.
+    fn choose<'a>(
+        &self,
+        replicas: &'a [Replica],
+        request: &Request,
+    ) -> Option<(&'a Replica, usize)> {
+        let loaded = |index: usize| Some((index, replicas.get(index)?.plan.load()?));
+        let (index, load) = if replicas.len() > 1 {
+            let held_on =
+                request.arguments.iter().find_map(|argument| Some(argument.handle()?.device()));
+            let nearest = held_on
+                .and_then(|device| replicas.iter().position(|replica| replica.target == device));
+            let first = nearest.unwrap_or_else(|| self.favourite.load(Relaxed));
+            let pair = [first, self.rival.fetch_add(1, Relaxed) % replicas.len()];
+            let better = pair.into_iter().filter_map(loaded).min_by_key(|&(_, load)| load);
+            let chosen = better.or_else(|| (0..replicas.len()).find_map(loaded))?;
+            self.favourite.store(chosen.0, Relaxed);
+            chosen
+        } else {
+            loaded(0)?
+        };
+        Some((&replicas[index], load))
     }
 
-    async fn rebind_and_submit(self: Arc<Self>, mut request: Request) {
-        // A search that began before this call may have missed a device that has joined since.
-        let mut may_be_stale = true;
+    /// Hands the request back if no replica can take it.
+    fn submit(self: &Arc<Self>, request: Request) -> Option<Request> {
+        let replicas = self.replicas.load();
+        let Some((replica, load)) = self.choose(&replicas.list, &request) else {
+            return Some(request);
+        };
+        // Calls go on as they were while a better placement, or one more, is compiled.
+        let wants_more = load > 0 && replicas.can_grow;
+        if (wants_more || replicas.epoch < self.fleet().epoch()) && !self.is_reviewing.load(Relaxed)
+        {
+            drop(self.review(load > 0));
+        }
+        replica.plan.submit(request);
+        None
+    }
+
+    async fn submit_when_ready(self: Arc<Self>, mut request: Request) {
         loop {
-            let (search, is_new) = self.search();
-            match search.await {
-                Err(_) if std::mem::take(&mut may_be_stale) && !is_new => {}
-                Err(error) => return request.finish(Err(error)),
-                Ok(()) => match self.submit(request) {
-                    Some(refused) => request = refused,
+            let outcome = self.reviewed().await;
+            let Some(refused) = self.submit(request) else { return };
+            request = match outcome {
+                Ok(()) => refused,
+                Err(Setback { error, is_crash: false }) => return refused.fail(error),
+                Err(Setback { error, is_crash: true }) => match refused.survive(error) {
+                    Some(survivor) => survivor,
                     None => return,
                 },
-            }
-        }
-    }
-
-    /// The search in progress, or else a new one.
-    fn search(self: &Arc<Self>) -> (Job, bool) {
-        let mut latest = self.rebinding.lock();
-        if let Some(search) =
-            latest.clone().filter(|search| search.clone().now_or_never().is_none())
-        {
-            return (search, false);
-        }
-        let routine = self.clone();
-        let search = self.resident.fleet().spawn(async move { routine.bind(None).await });
-        (latest.insert(search).clone(), true)
-    }
-
-    /// Makes sure of a binding to a device that is serving.
-    async fn bind(&self, mut drafted: Option<Graph>) -> Result<()> {
-        loop {
-            let home = self.resident.home().await?;
-            if self.binding.load().as_ref().is_some_and(|binding| Arc::ptr_eq(&binding.home, &home))
-            {
-                return Ok(());
-            }
-            if let Some(loss) = home.lost.as_ref().filter(|_| self.uses_state) {
-                return Err(loss.clone());
-            }
-            let (source, interface) = (self.resident.source.clone(), self.interface.clone());
-            let graph = match drafted.take() {
-                Some(graph) => graph,
-                None => {
-                    self.resident.fleet().blocking(move || source.draft_again(&interface)).await?
-                }
             };
-            match self.resident.compile(&home, self.interface.info.name(), graph).await {
-                Ok(instance) => self.binding.store(Some(Arc::new(Binding { home, instance }))),
-                Err(_) if home.was_withdrawn() => {}
-                Err(error) => return Err(error),
-            }
+        }
+    }
+
+    async fn reviewed(self: &Arc<Self>) -> Result<(), Setback> {
+        let (review, is_new) = self.review(false);
+        match review.await {
+            // One that began earlier may have missed a device that has joined since.
+            Err(Setback { is_crash: false, .. }) if !is_new => self.review(false).0.await,
+            outcome => outcome,
+        }
+    }
+
+    /// The review in progress, or else a new one.
+    fn review(self: &Arc<Self>, is_busy: bool) -> (Review, bool) {
+        let mut latest = self.review.lock();
+        if let Some(review) = latest.clone().filter(|_| self.is_reviewing.load(Relaxed)) {
+            return (review, false);
+        }
+        self.is_reviewing.store(true, Relaxed);
+        let routine = self.clone();
+        let task = self.fleet().spawn(async move {
+            let current = routine.replicas.load_full();
+            let (replicas, outcome) = routine.compiler.review(current, is_busy, None).await;
+            routine.replicas.store(Arc::new(replicas));
+            routine.is_reviewing.store(false, Relaxed);
+            outcome
+        });
+        let review = task.map(|outcome| outcome.map_err(Setback::from)?).boxed().shared();
+        (latest.insert(review).clone(), true)
+    }
+}
+
+impl Router for Routine {
+    fn route(self: Arc<Self>, request: Request) {
+        if let Some(request) = self.submit(request) {
+            self.fleet().defer(request, |request| self.clone().submit_when_ready(request));
         }
     }
 }

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use super::storage::{Block, Buffer, Storage};
-use super::{DType, Memory, Reservation, Tensor};
+use super::{DType, Memory, Reservation, Tensor, with_word};
 use crate::error::Result;
 
 /// Bounds the search in [`Arena::allocate`].
@@ -51,6 +51,16 @@ impl Arena {
             self.stale -= usize::from(index < self.stale);
             Ok(self.spares.remove(index))
         })
+    }
+
+    /// The same value in memory of its own.
+    pub fn copy(&mut self, tensor: &Tensor) -> Result<Tensor> {
+        if tensor.block().is_none() {
+            return Ok(tensor.clone());
+        }
+        let mut copy = self.allocate(tensor.dtype(), tensor.shape())?;
+        with_word!(tensor.dtype(), T => copy.words_mut::<T>().clone_from_slice(tensor.words()));
+        copy.charge_strings().map(|()| copy)
     }
 
     /// A value that grows with each turn of a loop would leave a trail of buffers that are each
@@ -116,9 +126,26 @@ impl Tensor {
         })
     }
 
+    /// Counts the elements against a device instead of any other, unless they are shared: then
+    /// they stay the concern of whoever made them.
+    pub(crate) fn charge_to(&mut self, memory: &Memory) -> Result<()> {
+        let is_ours =
+            |block: &Arc<Block>| block.charge.as_ref().is_some_and(|charge| charge.is_from(memory));
+        if self.block().is_none_or(is_ours) || !self.is_unique() {
+            return Ok(());
+        }
+        let charge = memory.reserve(self.footprint() as u64)?;
+        if let Storage::Heap { block, .. } = &mut self.storage
+            && let Some(block) = Arc::get_mut(block)
+        {
+            block.charge = Some(charge);
+        }
+        Ok(())
+    }
+
     /// Stops counting a run's results against its device, unless the device still refers to them.
-    pub(crate) fn leave_device(results: &[Self]) {
-        let blocks = results.iter().filter_map(Self::block);
+    pub(crate) fn leave_device<'a>(results: impl Iterator<Item = &'a Self> + Clone) {
+        let blocks = results.filter_map(Self::block);
         for block in blocks.clone() {
             let held_by_results =
                 || blocks.clone().filter(|other| Arc::ptr_eq(other, block)).count();

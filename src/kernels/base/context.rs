@@ -6,7 +6,7 @@ use std::cell::{Cell, RefCell};
 use crate::error::{Result, ensure};
 use crate::kernels::simd::Simd;
 use crate::pool::Pool;
-use crate::tensor::{Arena, DType, Element, Reservation, Tensor, convert, with_word};
+use crate::tensor::{Arena, DType, Element, Reservation, Tensor, convert};
 
 /// Work is counted in units of about one simple operation on one element, a nanosecond or less.
 ///
@@ -74,9 +74,8 @@ impl<'a> Context<'a> {
         if self.arena.borrow().accounts_for(tensor) {
             return Ok(tensor.clone());
         }
-        let mut copy = self.allocate(tensor.dtype(), tensor.shape())?;
-        with_word!(tensor.dtype(), T => copy.words_mut::<T>().clone_from_slice(tensor.words()));
-        copy.charge_strings().map(|()| copy)
+        self.spend(tensor.footprint() / 4)?;
+        self.arena.borrow_mut().copy(tensor)
     }
 
     /// Offers a tensor's buffer to later allocations.
@@ -134,7 +133,7 @@ fn wide(dtype: DType) -> DType {
 /// Runs `test` once for each instruction set that this machine has, on three threads.
 #[cfg(test)]
 pub fn for_each_context(mut test: impl FnMut(&Context)) {
-    let workers = crate::pool::Workers::start(3).unwrap();
+    let workers = crate::pool::ComputePool::new(3).unwrap();
     for simd in Simd::available() {
         test(&Context::new(simd, workers.pool(), &mut Arena::default()));
     }

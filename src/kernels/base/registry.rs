@@ -53,7 +53,7 @@ impl From<RangeInclusive<usize>> for Arity {
 enum Gives {
     One,
     /// Single tensors, by the names that function bodies use for them.
-    Named(&'static [&'static str]),
+    Named(Vec<String>),
     /// A list whose length is an integer attribute.
     Counted(&'static str),
     OnePerInput,
@@ -69,12 +69,17 @@ pub struct Op {
     pub stateful: bool,
     /// It runs even if no one reads its outputs.
     pub has_effects: bool,
+    /// Its kernel keeps state that the runtime cannot see, so no run of it can be repeated and no
+    /// second kernel can stand in for it.
+    pub has_hidden_state: bool,
+    /// A user declared it, and brings its kernels.
+    pub is_declared: bool,
     build: Build,
 }
 
 impl Op {
-    pub fn outputs(&mut self, names: &'static [&'static str]) -> &mut Self {
-        self.outputs = Gives::Named(names);
+    pub fn outputs(&mut self, names: &[&str]) -> &mut Self {
+        self.outputs = Gives::Named(names.iter().map(|&name| name.to_owned()).collect());
         self
     }
 
@@ -109,7 +114,7 @@ impl Op {
         const MAX_OUTPUTS: usize = 1 << 20;
         let count = match self.outputs {
             Gives::One => 1,
-            Gives::Named(names) => names.len(),
+            Gives::Named(ref names) => names.len(),
             Gives::Counted(attr) => attrs.get(attr)?,
             Gives::OnePerInput => inputs,
         };
@@ -120,7 +125,7 @@ impl Op {
     /// The flat index of what a function body calls `node:name:index`.
     pub fn output_index(&self, name: &str, index: usize) -> Option<usize> {
         match self.outputs {
-            Gives::Named(names) => {
+            Gives::Named(ref names) => {
                 names.iter().position(|known| *known == name).filter(|_| index == 0)
             }
             _ => Some(index),
@@ -196,7 +201,7 @@ impl<'a> Setup<'a> {
 }
 
 #[derive(Default)]
-pub struct Registry(HashMap<&'static str, Op>);
+pub struct Registry(HashMap<String, Op>);
 
 impl Registry {
     /// Adds an op with one output, whose kernel `build` makes from the node's attributes.
@@ -219,16 +224,26 @@ impl Registry {
         self.add(name, inputs, move |_| kernel(run))
     }
 
-    fn insert(&mut self, name: &'static str, inputs: Arity, build: Build) -> &mut Op {
+    /// Adds an op that has no built-in kernel.
+    pub fn declare(&mut self, name: &str) -> &mut Op {
+        let refuse = |_: &Setup| bail!(Unimplemented, "it has no kernel for this type of device");
+        let op = self.insert(name, Arity(0..=ANY), Box::new(refuse));
+        op.is_declared = true;
+        op
+    }
+
+    fn insert(&mut self, name: &str, inputs: Arity, build: Build) -> &mut Op {
         let op = Op {
             inputs,
             outputs: Gives::One,
             hints: &[],
             stateful: false,
             has_effects: false,
+            has_hidden_state: false,
+            is_declared: false,
             build,
         };
-        self.0.entry(name).insert_entry(op).into_mut()
+        self.0.entry(name.to_owned()).insert_entry(op).into_mut()
     }
 
     pub fn get(&self, name: &str) -> Option<&Op> {
@@ -236,8 +251,8 @@ impl Registry {
     }
 
     #[cfg(test)]
-    pub fn names(&self) -> impl Iterator<Item = &'static str> {
-        self.0.keys().copied()
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.0.keys().map(String::as_str)
     }
 
     pub fn build(&self, node: &Node, variables: &Variables) -> Result<Kernel> {

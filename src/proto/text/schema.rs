@@ -61,8 +61,15 @@ schemas! {
         signature = 1 Message(&OP), node_def = 3 Message(&NODE), ret = 4 map_of!(Bytes),
         control_ret = 6 map_of!(Bytes),
     }
-    OP false { name = 1 Bytes, input_arg = 2 Message(&ARG), output_arg = 3 Message(&ARG) }
-    ARG false { name = 1 Bytes, number_attr = 5 Bytes, type_list_attr = 6 Bytes }
+    OP false {
+        name = 1 Bytes, input_arg = 2 Message(&ARG), output_arg = 3 Message(&ARG),
+        attr = 4 Message(&ATTR_DEF),
+    }
+    ATTR_DEF false { name = 1 Bytes }
+    ARG false {
+        name = 1 Bytes, type = 3 DataType, type_attr = 4 Bytes, number_attr = 5 Bytes,
+        type_list_attr = 6 Bytes,
+    }
     ATTR true {
         list = 1 Message(&LIST), s = 2 Bytes, i = 3 I64, f = 4 Float, b = 5 Bool,
         type = 6 DataType, shape = 7 Message(&SHAPE), tensor = 8 Message(&TENSOR),

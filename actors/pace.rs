@@ -1,0 +1,51 @@
+//! How quickly a full device makes room, which tells how long its queue will take.
+
+use std::time::{Duration, Instant};
+
+/// The mean is over about this many of the latest waits.
+const WINDOW: u32 = 32;
+/// With fewer, nothing is predicted.
+const ENOUGH: u32 = 4;
+
+#[derive(Default)]
+pub struct Pace {
+    full_since: Option<Instant>,
+    /// From the last place being taken to one being given back.
+    mean_wait: Duration,
+    waits: u32,
+}
+
+impl Pace {
+    pub fn filled(&mut self, now: Instant) {
+        self.full_since.get_or_insert(now);
+    }
+
+    pub fn freed(&mut self, now: Instant) {
+        if let Some(since) = self.full_since.take() {
+            self.waits = WINDOW.min(self.waits + 1);
+            self.mean_wait = (self.mean_wait * (self.waits - 1) + (now - since)) / self.waits;
+        }
+    }
+
+    /// How long it takes for that many places to come free, if that is known.
+    pub fn time_for(&self, places: usize) -> Option<Duration> {
+        let places = u32::try_from(places).unwrap_or(u32::MAX);
+        (self.waits >= ENOUGH).then(|| self.mean_wait.saturating_mul(places))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_time_spent_full_counts() {
+        let (mut pace, start, second) = (Pace::default(), Instant::now(), Duration::from_secs(1));
+        for (round, wait) in [1, 3, 1, 3].into_iter().enumerate() {
+            assert_eq!(pace.time_for(10), None);
+            pace.filled(start + second * 100 * round as u32);
+            pace.freed(start + second * (100 * round as u32 + wait));
+        }
+        assert_eq!(pace.time_for(10).map(|time| time.as_secs_f32().round()), Some(20.0));
+    }
+}

@@ -1,0 +1,38 @@
+//! A function as it is compiled for one placement.
+
+use std::sync::Arc;
+
+use super::handle::Instance;
+use super::request::Request;
+use super::run::Run;
+use crate::device::Stay;
+use crate::place::Placement;
+
+pub struct Plan {
+    pub placement: Placement,
+    /// One for each of the placement's devices.
+    pub instances: Vec<Instance>,
+    /// The variables that it uses, where it expects them.
+    pub uses: Vec<Arc<Stay>>,
+    pub writes: Vec<Arc<Stay>>,
+    /// A run that a crash cuts short can be repeated.
+    pub is_pure: bool,
+}
+
+impl Plan {
+    /// The calls on its busiest device, or `None` if it cannot take any.
+    pub fn load(&self) -> Option<usize> {
+        let mut gates = self.instances.iter().map(|instance| &instance.site().gate);
+        let busiest = gates.try_fold(0, |most, gate| gate.is_open().then(|| gate.load().max(most)));
+        busiest.filter(|_| !self.is_outdated())
+    }
+
+    pub(super) fn is_outdated(&self) -> bool {
+        self.uses.iter().any(|stay| stay.is_over())
+    }
+
+    /// If its devices do not take the request, that goes back to its router.
+    pub fn submit(self: &Arc<Self>, request: Request) {
+        Run::begin(self.clone(), request);
+    }
+}

@@ -1,0 +1,171 @@
+//! One call, through all its attempts to run.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::time::Instant;
+
+use tokio::runtime::Handle;
+use tokio::sync::Notify;
+use tokio::task::AbortHandle;
+use tokio_util::sync::CancellationToken;
+use tracing::Span;
+use uuid::Uuid;
+
+use super::done::{Answer, Callback, Done, Ticket};
+use super::gate::Patience;
+use crate::device::Argument;
+use crate::error::{Error, Result};
+
+/// Finds a request a plan to run by, at first and again whenever its devices fail it.
+pub trait Router: Send + Sync {
+    fn route(self: Arc<Self>, request: Request);
+}
+
+/// What a caller asks of a call, beyond its arguments.
+#[derive(Clone, Debug, Default)]
+pub struct Terms {
+    pub deadline: Option<Instant>,
+    pub token: Option<CancellationToken>,
+    pub refuses_to_wait: bool,
+    pub keeps_results: bool,
+}
+
+pub struct Request {
+    pub arguments: Vec<Argument>,
+    pub(super) keeps_results: bool,
+    pub(super) patience: Patience,
+    pub(super) span: Span,
+    router: Arc<dyn Router>,
+    retries_left: u32,
+    alarm: Option<Alarm>,
+    done: Done,
+    /// After the callback, so that a shutdown waits for that.
+    _pass: Pass,
+}
+
+impl Request {
+    pub(super) fn new(
+        function: &str,
+        arguments: Vec<Argument>,
+        terms: Terms,
+        callback: Callback,
+        router: Arc<dyn Router>,
+        pass: Pass,
+    ) -> Self {
+        Self {
+            arguments,
+            keeps_results: terms.keeps_results,
+            patience: if terms.refuses_to_wait { Patience::None } else { Patience::Bounded },
+            span: tracing::info_span!("run", id = %Uuid::new_v4(), function),
+            router,
+            retries_left: pass.0.retries,
+            alarm: None,
+            done: Done::new(callback, terms.deadline, terms.token.map(|token| token.child_token())),
+            _pass: pass,
+        }
+    }
+
+    pub fn ticket(&self) -> Ticket {
+        self.done.ticket()
+    }
+
+    pub(super) fn finish(mut self, result: Result<Answer>) {
+        let _entered = self.span.enter();
+        if let Err(error) = &result {
+            tracing::debug!(%error, "the run failed");
+        }
+        // So that a caller who has its answer sees its handles' memory back.
+        self.arguments.clear();
+        self.done.finish(result);
+    }
+
+    pub fn fail(self, error: Error) {
+        self.finish(Err(error));
+    }
+
+    /// Sends it on its way again, unless its caller has given up.
+    pub(super) fn reroute(self) {
+        match self.ticket().check() {
+            Ok(()) => self.router.clone().route(self),
+            Err(error) => self.fail(error),
+        }
+    }
+
+    /// Counts a crash that it may have caused. Past the limit it fails, and is not returned.
+    pub fn survive(mut self, crash: Error) -> Option<Self> {
+        let Some(left) = self.retries_left.checked_sub(1) else {
+            self.fail(crash.within("no retry is left"));
+            return None;
+        };
+        tracing::debug!(parent: &self.span, %crash, "retrying");
+        self.retries_left = left;
+        Some(self)
+    }
+
+    /// Answers on time even if the call is then waiting, or in the middle of a long op. A run that
+    /// is sure to be quick does without.
+    pub(super) fn set_alarm(&mut self, timers: &Handle) {
+        if self.alarm.is_none()
+            && let Some(ring) = self.ticket().alarm()
+        {
+            self.alarm = Some(Alarm(timers.spawn(ring).abort_handle()));
+        }
+    }
+}
+
+struct Alarm(AbortHandle);
+
+impl Drop for Alarm {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}
+
+/// Counts a runtime's calls, wherever they are, so that a shutdown can wait for them.
+pub struct Calls {
+    /// Their number, with [`Self::CLOSED`].
+    count: AtomicUsize,
+    ended: Notify,
+    retries: u32,
+}
+
+/// One call's part of the count.
+pub struct Pass(Arc<Calls>);
+
+impl Calls {
+    const CLOSED: usize = 1 << (usize::BITS - 1);
+
+    pub fn new(retries: u32) -> Arc<Self> {
+        Arc::new(Self { count: AtomicUsize::new(0), ended: Notify::new(), retries })
+    }
+
+    /// The pass is counted even if the answer is that no new call may start.
+    pub fn begin(self: &Arc<Self>) -> (Pass, bool) {
+        (Pass(self.clone()), self.count.fetch_add(1, SeqCst) < Self::CLOSED)
+    }
+
+    pub fn close(&self) {
+        self.count.fetch_or(Self::CLOSED, SeqCst);
+    }
+
+    /// Waits, once closed, for the last call to end.
+    pub async fn ended(&self) {
+        loop {
+            let mut ended = pin!(self.ended.notified());
+            ended.as_mut().enable();
+            if self.count.load(SeqCst) == Self::CLOSED {
+                return;
+            }
+            ended.await;
+        }
+    }
+}
+
+impl Drop for Pass {
+    fn drop(&mut self) {
+        if self.0.count.fetch_sub(1, SeqCst) == Calls::CLOSED + 1 {
+            self.0.ended.notify_waiters();
+        }
+    }
+}

@@ -1,0 +1,178 @@
+//! Tensors that stay on a device.
+
+use std::fmt;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::{Device, DeviceManager, DeviceState, StaticDeviceManager, Tenancy, Tenant};
+use crate::error::{Error, Result, error};
+use crate::tensor::{DType, Reservation, Shape, Tensor};
+
+/// A tensor that lives on a device, and counts against its memory until the last clone is dropped.
+///
+/// It comes from [`Call::keep_on_device`](crate::Call::keep_on_device) or
+/// [`Devices::put`](crate::Devices::put), and any call takes it as an [`Argument`]. If its device
+/// is removed it moves to another. If its device crashes, every use of it is
+/// [`Code::DataLoss`](crate::Code::DataLoss).
+#[derive(Clone)]
+pub struct TensorHandle(Arc<Resident>);
+
+struct Resident {
+    dtype: DType,
+    shape: Shape,
+    place: Mutex<Place>,
+}
+
+struct Place {
+    device: Device,
+    /// `None` once the device has ended.
+    held: Option<(Tensor, Reservation, Tenancy)>,
+}
+
+impl TensorHandle {
+    pub(crate) fn new(device: &Device, tensor: Tensor, from_run: bool) -> Result<Self> {
+        let place = Mutex::new(Place { device: device.clone(), held: None });
+        let resident =
+            Arc::new(Resident { dtype: tensor.dtype(), shape: tensor.shape().into(), place });
+        resident.settle(&mut resident.place.lock(), device, tensor, from_run)?;
+        Ok(Self(resident))
+    }
+
+    /// The type of the elements.
+    pub fn dtype(&self) -> DType {
+        self.0.dtype
+    }
+
+    /// The size of each dimension.
+    pub fn shape(&self) -> &[usize] {
+        &self.0.shape
+    }
+
+    /// Where it is now, or was lost.
+    pub fn device(&self) -> Device {
+        self.0.place.lock().device.clone()
+    }
+
+    /// Brings the value to the caller. From a device in this process that copies nothing.
+    pub async fn fetch(&self) -> Result<Tensor> {
+        self.value()
+    }
+
+    fn value(&self) -> Result<Tensor> {
+        let Place { device, held } = &*self.0.place.lock();
+        device.check().map_err(|cause| match device.state() {
+            DeviceState::Crashed => {
+                error!(DataLoss, "a handle's tensor is gone, because {}", cause.message())
+            }
+            _ => cause,
+        })?;
+        Ok(held.as_ref().expect("only a device that has ended evicts").0.clone())
+    }
+}
+
+impl Resident {
+    fn settle(
+        self: &Arc<Self>,
+        place: &mut Place,
+        device: &Device,
+        tensor: Tensor,
+        from_run: bool,
+    ) -> Result<()> {
+        let charge = device.memory().reserve(tensor.footprint() as u64)?;
+        let tenancy = device.lodge(Arc::downgrade(self) as _, from_run);
+        let tenancy =
+            tenancy.ok_or_else(|| error!(Unavailable, "{} is not serving", device.name()))?;
+        *place = Place { device: device.clone(), held: Some((tensor, charge, tenancy)) };
+        Ok(())
+    }
+}
+
+impl Tenant for Resident {
+    fn move_out(self: Arc<Self>, from: &Device, devices: &StaticDeviceManager) -> Result<()> {
+        let mut place = self.place.lock();
+        let tensor = match &place.held {
+            Some((tensor, ..)) if place.device == *from && from.check().is_ok() => tensor.clone(),
+            _ => return Ok(()),
+        };
+        let mut others = devices.list();
+        others.retain(Device::is_serving);
+        others.sort_by_key(|other| {
+            let is_far = other.name().address_space() != from.name().address_space();
+            (is_far, other.info().device_type() != from.info().device_type())
+        });
+        let mut refusal: Error = error!(Unavailable, "no other device is serving");
+        for other in &others {
+            match self.settle(&mut place, other, tensor.clone(), false) {
+                Ok(()) => return Ok(()),
+                Err(error) => refusal = error,
+            }
+        }
+        Err(refusal.within(format_args!("a handle's tensor, {}", tensor.summary())))
+    }
+
+    fn evict(&self, from: &Device) {
+        let mut place = self.place.lock();
+        if place.device == *from {
+            place.held = None;
+        }
+    }
+}
+
+impl fmt::Debug for TensorHandle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "TensorHandle({} {:?} on {})", self.dtype(), self.shape(), self.device().name())
+    }
+}
+
+/// An input of a call: a tensor, or a handle to one.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Argument {
+    /// A tensor that the caller holds.
+    Tensor(Tensor),
+    /// A tensor that a device holds.
+    Handle(TensorHandle),
+}
+
+impl Argument {
+    pub(crate) fn dtype_and_shape(&self) -> (DType, &[usize]) {
+        match self {
+            Self::Tensor(tensor) => (tensor.dtype(), tensor.shape()),
+            Self::Handle(handle) => (handle.dtype(), handle.shape()),
+        }
+    }
+
+    pub(crate) fn value(&self) -> Result<Tensor> {
+        match self {
+            Self::Tensor(tensor) => Ok(tensor.clone()),
+            Self::Handle(handle) => handle.value(),
+        }
+    }
+
+    pub(crate) fn tensor(&self) -> Option<&Tensor> {
+        if let Self::Tensor(tensor) = self { Some(tensor) } else { None }
+    }
+
+    pub(crate) fn handle(&self) -> Option<&TensorHandle> {
+        if let Self::Handle(handle) = self { Some(handle) } else { None }
+    }
+}
+
+impl From<Tensor> for Argument {
+    fn from(tensor: Tensor) -> Self {
+        Self::Tensor(tensor)
+    }
+}
+
+impl From<TensorHandle> for Argument {
+    fn from(handle: TensorHandle) -> Self {
+        Self::Handle(handle)
+    }
+}
+
+impl From<&TensorHandle> for Argument {
+    fn from(handle: &TensorHandle) -> Self {
+        Self::Handle(handle.clone())
+    }
+}

@@ -1,0 +1,51 @@
+//! The switches of the optimizer.
+
+/// Which optimizations a function gets. All are on by default.
+///
+/// Results are the same either way, except that fusion may round floats differently.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[must_use]
+pub struct Optimizer {
+    pub(crate) folds: bool,
+    pub(crate) merges: bool,
+    pub(crate) inlines: bool,
+    pub(crate) fuses: bool,
+}
+
+impl Default for Optimizer {
+    fn default() -> Self {
+        Self::all()
+    }
+}
+
+impl Optimizer {
+    /// Every optimization.
+    pub fn all() -> Self {
+        Self { folds: true, merges: true, inlines: true, fuses: true }
+    }
+
+    /// No optimization. Nodes that nothing needs are still left out, as TensorFlow requires.
+    pub fn none() -> Self {
+        Self { folds: false, merges: false, inlines: false, fuses: false }
+    }
+
+    /// Computes once, in advance, the nodes whose inputs are all constants.
+    pub fn constant_folding(self, on: bool) -> Self {
+        Self { folds: on, ..self }
+    }
+
+    /// Keeps one of any stateless nodes that compute the same on the same device.
+    pub fn common_subexpressions(self, on: bool) -> Self {
+        Self { merges: on, ..self }
+    }
+
+    /// Replaces calls by their bodies, so that the other optimizations reach across them.
+    pub fn inlining(self, on: bool) -> Self {
+        Self { inlines: on, ..self }
+    }
+
+    /// Lets the CPU backend pack constant weights, and run several nodes as one kernel.
+    pub fn fusion(self, on: bool) -> Self {
+        Self { fuses: on, ..self }
+    }
+}

@@ -1,0 +1,66 @@
+//! Cuts a placed graph into segments for backends, and a script for each device.
+//!
+//! A segment is what one device can run without hearing from another. A script says when to
+//! receive, run a segment, send, loop and branch, so no backend has to do any of that.
+//!
+//! Nodes are taken in waves, and a value crosses between devices only from one wave to a later
+//! one. Every script is a part of that one order and sending never waits, so no run can deadlock.
+//! Each edge is a queue, so a loop's turns need no numbers.
+
+mod flow;
+mod frame;
+mod script;
+
+use frame::{Frame, Parts};
+pub use script::{Script, Step};
+
+use crate::graph::Graph;
+use crate::place::Assignment;
+
+pub struct Segment {
+    pub graph: Graph,
+    pub on_host: bool,
+}
+
+/// One device's share of a function.
+#[derive(Default)]
+pub struct Part {
+    pub script: Script,
+    pub segments: Vec<Segment>,
+}
+
+/// Returns a part for each of the assignment's devices.
+pub fn partition(graph: Graph, assignment: &Assignment) -> Vec<Part> {
+    let Assignment { devices, spots, inputs, outputs } = assignment;
+    if devices.len() == 1 && spots.iter().all(|spot| !spot.is_split && !spot.on_host) {
+        let script = Script::of_one_segment(graph.parameters.len(), graph.results.len());
+        return vec![Part { script, segments: vec![Segment { graph, on_host: false }] }];
+    }
+    let mut parts = Parts(devices.iter().map(|_| Part::default()).collect());
+    let mut homes = flow::readers(&graph, spots);
+    for (port, &device) in graph.results.iter().zip(outputs) {
+        let returned = graph.parameters.iter().position(|&node| node == port.node);
+        returned.map(|index| homes[index].insert(device));
+    }
+    let mut parameters = Vec::new();
+    for (index, (readers, pinned)) in homes.into_iter().zip(inputs).enumerate() {
+        let slots = parts.slots(&pinned.map_or(readers, |device| [device].into()));
+        slots
+            .iter()
+            .for_each(|(&device, &slot)| parts.0[device].script.arguments.push((index, slot)));
+        parameters.push(slots);
+    }
+    let everyone = (0..devices.len()).collect();
+    let mut frame = Frame::cut(&mut parts, &graph, spots, &everyone, &parameters);
+    let mut results = vec![Vec::new(); devices.len()];
+    for (&port, &device) in graph.results.iter().zip(outputs) {
+        results[device].push(frame.operand(port, device));
+    }
+    for (device, inputs) in results.into_iter().enumerate() {
+        frame.push(device, Step::Return(inputs));
+    }
+    for (device, steps) in frame.finish(&parameters) {
+        parts.0[device].script.steps = steps;
+    }
+    parts.0
+}

@@ -1,0 +1,79 @@
+//! What one device does in a run.
+
+use crate::graph::Flow;
+use crate::kernels::Operand;
+
+#[derive(Default)]
+pub struct Script {
+    /// The last is the only [`Step::Return`].
+    pub steps: Vec<Step>,
+    pub slots: usize,
+    /// The edges that lead to this device.
+    pub channels: usize,
+    /// Which of the call's arguments goes in which slot.
+    pub arguments: Vec<(usize, usize)>,
+}
+
+/// Jumps are counted from the step that makes them.
+pub enum Step {
+    Run {
+        segment: usize,
+        inputs: Vec<Operand>,
+        outputs: Vec<usize>,
+    },
+    /// A control edge sends an empty tensor.
+    Send {
+        value: Operand,
+        to: usize,
+        channel: usize,
+    },
+    Receive {
+        channel: usize,
+        slot: usize,
+    },
+    /// Moves all the inputs to the outputs at once.
+    Assign {
+        inputs: Vec<Operand>,
+        outputs: Vec<usize>,
+    },
+    Jump(isize),
+    /// Takes the jump that the value [selects](Flow::choose). `about` names the node.
+    Branch {
+        flow: Flow,
+        selector: Operand,
+        jumps: Vec<isize>,
+        about: String,
+    },
+    Return(Vec<Operand>),
+}
+
+impl Script {
+    pub(super) fn of_one_segment(parameters: usize, results: usize) -> Self {
+        let taken = |count: usize| (0..count).map(Operand::LastUse).collect();
+        let run =
+            Step::Run { segment: 0, inputs: taken(parameters), outputs: (0..results).collect() };
+        Self {
+            steps: vec![run, Step::Return(taken(results))],
+            slots: parameters.max(results),
+            channels: 0,
+            arguments: (0..parameters).zip(0..).collect(),
+        }
+    }
+
+    /// Whether values wait on the device between its steps.
+    pub fn holds_values(&self) -> bool {
+        self.steps.len() > 2
+    }
+}
+
+impl Step {
+    pub(super) fn reads(&mut self) -> &mut [Operand] {
+        match self {
+            Self::Run { inputs, .. } | Self::Assign { inputs, .. } | Self::Return(inputs) => inputs,
+            Self::Send { value, .. } | Self::Branch { selector: value, .. } => {
+                std::slice::from_mut(value)
+            }
+            Self::Receive { .. } | Self::Jump(_) => &mut [],
+        }
+    }
+}

@@ -1,0 +1,260 @@
+//! The sets of nodes that must share a device, and what each set asks of it.
+
+use std::collections::BTreeMap;
+
+use smallvec::SmallVec;
+
+use super::flat::Flat;
+use super::{Placer, types_of};
+use crate::device::{Device, DeviceName, Merge};
+use crate::error::{Error, Result, error};
+use crate::graph::Node;
+
+/// How many members of a group an error describes.
+const MEMBERS_SHOWN: usize = 8;
+
+/// What a node or a group needs of its device.
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
+pub struct Demand<'a> {
+    pub request: DeviceName,
+    /// A device that is settled already, whatever is requested.
+    pub pinned: Option<usize>,
+    /// The types that have kernels for every member, each with the highest of their priorities.
+    kernels: SmallVec<[(&'a str, i32); 2]>,
+}
+
+impl Demand<'_> {
+    /// `None` if the device lacks a kernel.
+    pub fn priority_on(&self, device: &Device) -> Option<i32> {
+        self.priority(device.info().device_type())
+    }
+
+    fn priority(&self, device_type: &str) -> Option<i32> {
+        self.kernels.iter().find(|(known, _)| *known == device_type).map(|&(_, priority)| priority)
+    }
+}
+
+/// Why two nodes are to share a device.
+#[derive(Clone, Copy, PartialEq)]
+enum Link {
+    /// The first uses the second's variable, and gives up a request that conflicts.
+    Resource,
+    Colocation,
+}
+
+/// A union-find over the entries of a [`Flat`].
+pub struct Groups<'a> {
+    placer: &'a Placer<'a>,
+    flat: &'a Flat<'a>,
+    parents: Vec<usize>,
+    /// Each node's own, for explanations.
+    own: Vec<Demand<'a>>,
+    /// By root, for groups of more than one node.
+    united: BTreeMap<usize, Demand<'a>>,
+}
+
+impl<'a> Groups<'a> {
+    pub fn of(placer: &'a Placer<'a>, flat: &'a Flat<'a>, target: usize) -> Result<Self> {
+        let parents = (0..flat.entries.len()).collect();
+        let mut groups = Self { placer, flat, parents, own: Vec::new(), united: BTreeMap::new() };
+        let types = types_of(placer.devices);
+        let mut recursions = Vec::new();
+        for (id, entry) in flat.entries.iter().enumerate() {
+            // A recursive function runs whole on the device of its outermost call.
+            let call = recursions
+                .last()
+                .map(|&(_, call)| call)
+                .filter(|&call: &usize| flat.entries[call].inside.contains(&id));
+            let call = call.or(entry.node.callee().map(|_| id));
+            recursions.extend(call.map(|call| (id, call)));
+            let own =
+                groups.own_demand(entry.node, &types, target, call.is_some_and(|call| call != id));
+            groups.own.push(own.map_err(|error| cannot_place(entry.node, error))?);
+        }
+        for (&parameter, name) in flat.parameters.iter().zip(&placer.policy.inputs) {
+            if let Some(name) = name {
+                groups.own[parameter].pinned = Some(placer.find(name)?);
+            }
+        }
+        for &(user, handle) in flat.resource_edges.iter().chain(&recursions) {
+            groups.unite(user, handle, Link::Resource)?;
+        }
+        let mut firsts = BTreeMap::new();
+        for (id, entry) in flat.entries.iter().enumerate() {
+            for group in &entry.node.wish.groups {
+                groups.unite(id, *firsts.entry(group.id).or_insert(id), Link::Colocation)?;
+            }
+        }
+        Ok(groups)
+    }
+
+    fn own_demand(
+        &self,
+        node: &Node,
+        types: &[&'a str],
+        target: usize,
+        ignores_wish: bool,
+    ) -> Result<Demand<'a>> {
+        let placer = self.placer;
+        let support = |&device_type: &&'a str| {
+            Some((device_type, placer.support(node, device_type)?.priority))
+        };
+        let mut demand =
+            Demand { kernels: types.iter().filter_map(support).collect(), ..Demand::default() };
+        let home = node.variable().and_then(|name| placer.variables.get(&name));
+        demand.pinned = home.map(|home| placer.index_of(home)).transpose()?;
+        if placer.policy.is_single_device {
+            demand.pinned.get_or_insert(target);
+        }
+        if demand.pinned.is_some() || ignores_wish {
+            return Ok(demand);
+        }
+        demand.request = DeviceName::parse_full(node.wish.device.as_deref().unwrap_or_default())?;
+        // The node that a group is named after may be gone. Its request is then taken on here.
+        for text in node.wish.groups.iter().filter_map(|group| group.device.as_deref()) {
+            demand.request = self
+                .merge(&demand.request, &DeviceName::parse_full(text)?)
+                .map_err(|error| {
+                    error.within("it is colocated with a node that asks for another device")
+                })
+                .or_else(|error| {
+                    if placer.policy.is_soft { Ok(demand.request.clone()) } else { Err(error) }
+                })?;
+        }
+        Ok(demand)
+    }
+
+    fn merge(&self, left: &DeviceName, right: &DeviceName) -> Result<DeviceName> {
+        left.merge(right, if self.placer.policy.is_soft { Merge::Soft } else { Merge::Strict })
+    }
+
+    pub fn root(&mut self, mut id: usize) -> usize {
+        while self.parents[id] != id {
+            self.parents[id] = self.parents[self.parents[id]];
+            id = self.parents[id];
+        }
+        id
+    }
+
+    pub fn demand(&self, root: usize) -> &Demand<'a> {
+        self.united.get(&root).unwrap_or(&self.own[root])
+    }
+
+    /// Whether a node asks for a device, or is given one.
+    pub fn is_constrained(&self, id: usize) -> bool {
+        self.own[id].pinned.is_some() || self.own[id].request != DeviceName::default()
+    }
+
+    fn unite(&mut self, first: usize, second: usize, link: Link) -> Result<()> {
+        let roots = [self.root(first), self.root(second)];
+        if roots[0] == roots[1] {
+            return Ok(());
+        }
+        // Only a node's own request gives way, not that of another variable which it uses.
+        let yields = link == Link::Resource && !self.united.contains_key(&roots[0]);
+        match self.combine(self.demand(roots[0]), self.demand(roots[1]), yields) {
+            Ok(demand) => {
+                self.parents[roots[0]] = roots[1];
+                self.united.remove(&roots[0]);
+                self.united.insert(roots[1], demand);
+                Ok(())
+            }
+            Err(_) if link == Link::Colocation && self.placer.policy.is_soft => Ok(()),
+            Err(conflict) => Err(self.explain(&roots, conflict)),
+        }
+    }
+
+    fn combine(
+        &self,
+        first: &Demand<'a>,
+        second: &Demand<'a>,
+        yields: bool,
+    ) -> Result<Demand<'a>, &'static str> {
+        const REQUESTS: &str = "they ask for different devices";
+        if first.pinned.zip(second.pinned).is_some_and(|(first, second)| first != second) {
+            return Err("they are tied to different devices");
+        }
+        let both = |&(device_type, priority): &(&'a str, i32)| {
+            Some((device_type, second.priority(device_type)?.max(priority)))
+        };
+        let request = match yields {
+            true if !first.request.is_compatible_with(&second.request) => second.request.clone(),
+            _ => self.merge(&first.request, &second.request).map_err(|_| REQUESTS)?,
+        };
+        let mut demand = Demand {
+            request,
+            pinned: first.pinned.or(second.pinned),
+            kernels: first.kernels.iter().filter_map(both).collect(),
+        };
+        if let Some(device) = demand.pinned.map(|device| &self.placer.devices[device]) {
+            if !std::mem::take(&mut demand.request).matches(device.name())
+                && !yields
+                && !self.placer.policy.is_soft
+            {
+                return Err(REQUESTS);
+            }
+            demand.priority_on(device).ok_or("their device lacks a kernel")?;
+        }
+        if demand.kernels.is_empty() {
+            Err("no type of device has kernels for all of them")
+        } else {
+            Ok(demand)
+        }
+    }
+
+    /// Says why no device can take a group.
+    pub fn explain_dead_end(&mut self, root: usize) -> Error {
+        let (demand, policy) = (self.demand(root), self.placer.policy);
+        let has_kernels = |device: &&Device| demand.priority_on(device).is_some();
+        let mut able = self.placer.devices.iter().filter(has_kernels);
+        let task = demand.request.address_space().or(&policy.pattern.address_space());
+        let cause = if demand.kernels.is_empty() {
+            "no device that is serving has a kernel".to_owned()
+        } else if demand.pinned.is_some() {
+            "the device lacks a kernel".to_owned()
+        } else if !policy.is_soft && able.any(|device| task.matches(device.name())) {
+            format!(
+                "no device that matches {:?} can run it, and soft placement is off",
+                demand.request
+            )
+        } else {
+            format!("no device in {task:?} can run it")
+        };
+        self.explain(&[root], &cause)
+    }
+
+    fn explain(&mut self, roots: &[usize], cause: &str) -> Error {
+        let mut members: Vec<_> =
+            (0..self.parents.len()).filter(|&id| roots.contains(&self.root(id))).collect();
+        let types = types_of(self.placer.devices).len();
+        members.sort_by_key(|&id| !self.is_constrained(id) && self.own[id].kernels.len() == types);
+        let describe = |&id: &usize| {
+            let (Demand { request, pinned, kernels }, node) =
+                (&self.own[id], self.flat.entries[id].node);
+            let mut text = node.describe();
+            if let Some(device) = pinned {
+                text += &format!(", which is on {}", self.placer.devices[*device].name());
+            } else if *request != DeviceName::default() {
+                text += &format!(", which asks for {request:?}");
+            }
+            if kernels.len() < types && !kernels.is_empty() {
+                let types: Vec<_> = kernels.iter().map(|&(device_type, _)| device_type).collect();
+                text += &format!(", with a kernel only on {}", types.join(" and "));
+            }
+            text
+        };
+        let shown: Vec<_> = members.iter().take(MEMBERS_SHOWN).map(describe).collect();
+        let (shown, devices) = (shown.join("; "), self.placer.names());
+        match members.len() {
+            1 => error!(InvalidArgument, "cannot place {shown}: {cause}; {devices}"),
+            count => error!(
+                InvalidArgument,
+                "cannot place {count} nodes that must share a device: {cause}; they include {shown}; {devices}"
+            ),
+        }
+    }
+}
+
+fn cannot_place(node: &Node, error: Error) -> Error {
+    error.within(format_args!("cannot place {}", node.describe()))
+}

@@ -1,0 +1,194 @@
+//! The placer: which device runs each node, by TensorFlow's rules.
+
+mod flat;
+mod groups;
+mod placement;
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashMap};
+
+use flat::Flat;
+pub use flat::variable_users;
+use groups::Groups;
+pub use placement::{Assignment, PlacedNode, Placement, Spot};
+
+use crate::device::{Device, DeviceName};
+use crate::error::{Result, choices, error};
+use crate::graph::{Flow, Graph, Node};
+
+/// That a type of device can run a node.
+#[derive(Clone, Copy, Default)]
+pub struct Support {
+    pub priority: i32,
+    /// The host runs it in the device's name, apart from the backend's own nodes.
+    pub on_host: bool,
+}
+
+/// Answers for a node and a device type.
+pub type Kernels<'a> = dyn Fn(&Node, &str) -> Option<Support> + 'a;
+
+/// What a user asks of a function's placement.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Policy {
+    /// Where nodes that name no device run.
+    pub pattern: DeviceName,
+    pub is_soft: bool,
+    /// Every node runs on the target, whatever it asks for.
+    pub is_single_device: bool,
+    /// Each is empty, or has an entry for every parameter or result.
+    pub inputs: Vec<Option<DeviceName>>,
+    pub outputs: Vec<Option<DeviceName>>,
+}
+
+impl Default for Policy {
+    fn default() -> Self {
+        let (pattern, inputs, outputs) = Default::default();
+        Self { pattern, is_soft: true, is_single_device: false, inputs, outputs }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Placer<'a> {
+    /// Those that can take nodes, the best first.
+    pub devices: &'a [Device],
+    pub kernels: &'a Kernels<'a>,
+    pub policy: &'a Policy,
+    /// Where the variables that have a device are.
+    pub variables: &'a BTreeMap<String, Device>,
+}
+
+impl<'a> Placer<'a> {
+    /// The devices that calls may spread over: those that match the pattern, and have the best
+    /// type that can run any of the graph. There is at least one.
+    pub fn targets(&self, graph: &Graph) -> Result<Vec<&'a Device>> {
+        let matching = |pattern: &DeviceName| -> Vec<&Device> {
+            self.devices.iter().filter(|device| pattern.matches(device.name())).collect()
+        };
+        let mut targets = matching(&self.policy.pattern);
+        if targets.is_empty() && self.policy.is_soft {
+            targets = matching(&self.policy.pattern.address_space());
+        }
+        let types = types_of(targets.iter().copied());
+        let runs = |device_type: &str, node: &Node| (self.kernels)(node, device_type).is_some();
+        let is_work = |node: &Node| !node.is_plumbing() && node.bodies.is_empty();
+        let is_useful = |device_type: &&&str| match self.policy.is_single_device {
+            true => !graph.any(&|node| is_work(node) && !runs(device_type, node)),
+            false => graph.any(&|node| is_work(node) && runs(device_type, node)),
+        };
+        let preferred = types.iter().find(is_useful).or(types.first()).ok_or_else(|| {
+            let pattern = &self.policy.pattern;
+            error!(
+                InvalidArgument,
+                "no device that matches {pattern:?} is serving; {}",
+                self.names()
+            )
+        })?;
+        targets.retain(|device| device.info().device_type() == *preferred);
+        Ok(targets)
+    }
+
+    pub fn place(&self, graph: &Graph, target: &Device) -> Result<Assignment> {
+        let (flat, target) = (Flat::of(graph), self.index_of(target)?);
+        let mut groups = Groups::of(self, &flat, target)?;
+        let mut placed = self.choose(&flat, &mut groups, target)?;
+        flat.settle_the_rest(&mut placed, target, |entry| groups.is_constrained(entry));
+        let output = |name: &Option<_>| name.as_ref().map(|name| self.find(name)).transpose();
+        let outputs = self.policy.outputs.iter().map(output).collect::<Result<Vec<_>>>()?;
+        Ok(Assignment::new(self, graph, &placed, &outputs))
+    }
+
+    /// A device for each group: the first member to be placed decides for all.
+    fn choose(&self, flat: &Flat, groups: &mut Groups, target: usize) -> Result<Vec<usize>> {
+        let (mut placed, mut chosen) = (Vec::new(), HashMap::new());
+        let mut known = HashMap::new();
+        for (id, entry) in flat.entries.iter().enumerate() {
+            let root = groups.root(id);
+            if let Some(&device) = chosen.get(&root) {
+                placed.push(device);
+                continue;
+            }
+            let demand = groups.demand(root);
+            if !known.contains_key(demand) {
+                known.insert(demand.clone(), self.candidates(demand, target));
+            }
+            let candidates: &Vec<usize> = &known[demand];
+            let Some(&best) = candidates.first() else { return Err(groups.explain_dead_end(root)) };
+            // These are cheaper than moving their input would be.
+            let follows =
+                matches!(entry.node.op.as_str(), "Shape" | "Size" | "Rank" | "Identity" | "NoOp");
+            let source =
+                entry.inputs.first().filter(|&&input| follows && !flat.entries[input].is_free());
+            let beside =
+                source.map(|&input| placed[input]).filter(|device| candidates.contains(device));
+            placed.push(*chosen.entry(root).or_insert(beside.unwrap_or(best)));
+        }
+        Ok(placed)
+    }
+
+    /// The devices that can take a group, the best first.
+    fn candidates(&self, demand: &groups::Demand, target: usize) -> Vec<usize> {
+        if let Some(device) = demand.pinned {
+            return demand.priority_on(&self.devices[device]).map(|_| device).into_iter().collect();
+        }
+        let matching = |request: DeviceName| -> Vec<usize> {
+            // A node never leaves the job that the user named, unless it names another itself.
+            let pattern = request.or(&self.policy.pattern.address_space());
+            let pattern = if request.job().is_some() { &request } else { &pattern };
+            let fits = |device: &Device| {
+                pattern.matches(device.name()) && demand.priority_on(device).is_some()
+            };
+            (0..self.devices.len()).filter(|&index| fits(&self.devices[index])).collect()
+        };
+        let mut candidates = matching(demand.request.clone());
+        if candidates.is_empty() && self.policy.is_soft {
+            candidates = matching(demand.request.address_space());
+        }
+        let task = self.devices[target].name().address_space();
+        candidates.sort_by_key(|&index| {
+            let device = &self.devices[index];
+            (index != target, !task.matches(device.name()), Reverse(demand.priority_on(device)))
+        });
+        candidates
+    }
+
+    fn index_of(&self, device: &Device) -> Result<usize> {
+        let index = self.devices.iter().position(|known| known == device);
+        index.ok_or_else(|| error!(InvalidArgument, "{} is not serving", device.name()))
+    }
+
+    /// The device of an argument or a result. Soft placement never changes it.
+    fn find(&self, name: &DeviceName) -> Result<usize> {
+        self.devices.iter().position(|device| device.name() == name).ok_or_else(|| {
+            error!(
+                InvalidArgument,
+                "the input or output device {name} is not serving; {}",
+                self.names()
+            )
+        })
+    }
+
+    fn names(&self) -> String {
+        let names = choices(self.devices.iter().map(|device| device.info().full_name()));
+        format!("the devices are {names}")
+    }
+
+    /// What a node needs of a device. The runtime can run loops, branches and calls itself, except
+    /// for recursive ones.
+    fn support(&self, node: &Node, device_type: &str) -> Option<Support> {
+        if node.is_plumbing() || (Flow::of(&node.op).is_some() && node.callee().is_none()) {
+            return Some(Support::default());
+        }
+        (self.kernels)(node, device_type)
+    }
+}
+
+/// The distinct types, in order.
+fn types_of<'a>(devices: impl IntoIterator<Item = &'a Device>) -> Vec<&'a str> {
+    let mut types = Vec::new();
+    for device_type in devices.into_iter().map(|device| device.info().device_type()) {
+        if !types.contains(&device_type) {
+            types.push(device_type);
+        }
+    }
+    types
+}

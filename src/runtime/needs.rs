@@ -1,0 +1,141 @@
+//! What all the functions that use a variable need of its device.
+//!
+//! A variable has one device for all of them, so it is placed by itself: in a small graph of its
+//! handle and of every kind of node that takes it.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use super::scene::{Homes, Scene};
+use crate::device::Device;
+use crate::error::{Result, ensure};
+use crate::graph::{Graph, Node, Port};
+use crate::place::{Placer, Policy, variable_users};
+use crate::tensor::{PartialShape, Tensor};
+
+#[derive(Default)]
+pub struct Needs(BTreeMap<String, Need>);
+
+struct Need {
+    handle: Node,
+    /// That of the first function to use it.
+    policy: Policy,
+    /// Each with all the variables that it takes.
+    users: Vec<(Node, Vec<String>)>,
+}
+
+/// A node out of its graph. Groups are numbered within a graph, so only their requests are kept.
+fn detached(node: &Node) -> Node {
+    let mut node = Node { after: Vec::new(), ..node.clone() };
+    let groups = std::mem::take(&mut node.wish.groups);
+    node.wish.device =
+        node.wish.device.or_else(|| groups.iter().find_map(|group| group.device.clone()));
+    node
+}
+
+impl Needs {
+    pub fn add(&mut self, graph: &Graph, policy: &Policy, is_wanted: &dyn Fn(&str) -> bool) {
+        let policy = Policy { inputs: Vec::new(), outputs: Vec::new(), ..policy.clone() };
+        for (user, handles) in variable_users(graph) {
+            let handles = handles.into_iter().chain([user]);
+            let handles = handles.filter_map(|handle| Some((handle.variable()?, handle)));
+            let handles: BTreeMap<_, _> = handles.filter(|(name, _)| is_wanted(name)).collect();
+            let names: Vec<_> = handles.keys().cloned().collect();
+            for (name, handle) in handles {
+                let new =
+                    || Need { handle: detached(handle), policy: policy.clone(), users: Vec::new() };
+                let (users, user) =
+                    (&mut self.0.entry(name).or_insert_with(new).users, detached(user));
+                let is_same = |(known, takes): &(Node, Vec<String>)| {
+                    (&known.op, &known.attrs, &known.wish, takes)
+                        == (&user.op, &user.attrs, &user.wish, &names)
+                };
+                if !users.iter().any(is_same) {
+                    users.push((user, names.clone()));
+                }
+            }
+        }
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &String> {
+        self.0.keys()
+    }
+
+    pub fn container(&self, name: &str) -> &str {
+        self.0[name].handle.container()
+    }
+
+    /// Refuses a value that the variable's functions could not read.
+    pub fn check_value(&self, name: &str, initial: Option<&Tensor>, value: &Tensor) -> Result<()> {
+        let attrs = self.0.get(name).map(|need| &need.handle.attrs);
+        let dtype = attrs.and_then(|attrs| attrs.get("dtype").ok()).or(initial.map(Tensor::dtype));
+        let shape = attrs
+            .and_then(|attrs| attrs.get::<&PartialShape>("shape").ok())
+            .cloned()
+            .unwrap_or_default();
+        let dtype = dtype.unwrap_or(value.dtype());
+        ensure!(
+            dtype == value.dtype() && shape.accepts(value.shape()),
+            "variable {name:?} is {dtype} {shape}, so it cannot be {}",
+            value.summary()
+        );
+        Ok(())
+    }
+
+    /// These variables, and all that some op needs on one device with them.
+    pub fn with_partners(&self, names: &BTreeSet<String>) -> BTreeSet<String> {
+        let (mut found, mut unseen) = (BTreeSet::new(), Vec::from_iter(names));
+        while let Some(name) = unseen.pop() {
+            if found.insert(name.clone()) {
+                unseen.extend(self.0[name].users.iter().flat_map(|(_, takes)| takes));
+            }
+        }
+        found
+    }
+
+    /// Places those of `names` that share the first one's policy, and their partners among
+    /// `names`. `None` means that a restart is worth waiting for.
+    pub fn place(
+        &self,
+        names: &BTreeSet<String>,
+        staying: &dyn Fn(&str) -> Option<Device>,
+        scene: &Scene,
+    ) -> Result<Option<Homes>> {
+        let Some(policy) = names.first().map(|name| &self.0[name].policy) else {
+            return Ok(Some(Homes::new()));
+        };
+        let batch = names.iter().filter(|&name| self.0[name].policy == *policy).cloned().collect();
+        let all = self.with_partners(&batch);
+        let graph = self.graph_of(&all);
+        let fixed = all.iter().filter_map(|name| Some((name.clone(), staying(name)?))).collect();
+        let solve = |placer: Placer| {
+            let assignment = placer.place(&graph, placer.targets(&graph)?[0])?;
+            let devices =
+                assignment.spots.iter().map(|spot| assignment.devices[spot.device].clone());
+            Ok(all.iter().cloned().zip(devices).filter(|(name, _)| names.contains(name)).collect())
+        };
+        // A variable stays where it is put, so it does not settle for less while its own device
+        // is restarting.
+        let exact = scene.solve(&Policy { is_soft: false, ..policy.clone() }, &fixed, solve);
+        if exact.is_err() && policy.is_soft { scene.solve(policy, &fixed, solve) } else { exact }
+    }
+
+    /// The handles come first, in the order of their names.
+    fn graph_of(&self, names: &BTreeSet<String>) -> Graph {
+        let mut graph = Graph::default();
+        let handles: HashMap<_, _> = names
+            .iter()
+            .map(|name| (name, Port::first(graph.add(self.0[name].handle.clone()))))
+            .collect();
+        for (name, (user, takes)) in
+            names.iter().flat_map(|name| self.0[name].users.iter().map(move |user| (name, user)))
+        {
+            if *name == takes[0] {
+                let inputs = takes.iter().map(|name| handles[name]).collect();
+                // A handle that may stand for another only ties the two together.
+                let op = if user.variable().is_some() { "NoOp" } else { &user.op };
+                graph.add(Node { inputs, op: op.to_owned(), ..user.clone() });
+            }
+        }
+        graph
+    }
+}

@@ -1,0 +1,57 @@
+//! What a loaded model's functions are compiled from.
+
+use std::sync::Arc;
+
+use super::analysis::Source;
+use super::function::Function;
+use super::info::TensorSpec;
+use super::interface::Interface;
+use super::replicas::{Compiler, Recipe};
+use super::routine::Routine;
+use super::state::State;
+use crate::error::Result;
+use crate::graph::Graph;
+use crate::optimize::Usage;
+use crate::place::Policy;
+use crate::tensor::Tensor;
+
+#[derive(Clone)]
+pub struct Origin {
+    pub source: Arc<Source>,
+    pub state: Arc<State>,
+    pub policy: Policy,
+}
+
+impl Origin {
+    pub async fn compile(&self, interface: Arc<Interface>, draft: Graph) -> Result<Arc<Routine>> {
+        let (source, about) = (self.source.clone(), interface.clone());
+        let recipe = move || source.freeze(&source.preparer, source.draft_again(&interface)?);
+        self.compile_with(draft, Box::new(recipe)).await.map_err(|error| about.locate(error))
+    }
+
+    async fn compile_with(&self, draft: Graph, recipe: Recipe) -> Result<Arc<Routine>> {
+        let Self { source, state, policy } = self.clone();
+        let prepare = move || {
+            let (graph, fuses) =
+                (source.freeze(&source.preparer, draft)?, source.preparer.optimizer.fuses);
+            Ok((Compiler::new(state, &graph, recipe, policy, fuses), graph))
+        };
+        let (compiler, graph) = self.state.devices.fleet.blocking(prepare).await?;
+        Routine::new(compiler, graph).await
+    }
+
+    /// Runs the init op. What it writes are the initial values from then on, so it never runs again.
+    pub async fn initialize(&self, draft: Graph, assets: Vec<Tensor>) -> Result<()> {
+        let (source, again, written) =
+            (self.source.clone(), draft.clone(), Usage::of(&draft).written);
+        let recipe = Box::new(move || source.freeze(&source.preparer, again.clone()));
+        let asset = || TensorSpec { name: String::new(), dtype: None, shape: Default::default() };
+        let interface =
+            Interface::of_function("init", assets.iter().map(|_| asset()).collect(), Vec::new());
+        Function::new(Arc::new(interface), self.compile_with(draft, recipe).await?)
+            .call_positional(assets)
+            .await?;
+        let state = self.state.clone();
+        self.state.devices.fleet.blocking(move || state.keep_as_initial(&written)).await
+    }
+}

@@ -1,0 +1,293 @@
+//! Places and compiles a graph for the devices as they are. Each copy of it is a replica.
+
+use std::sync::Arc;
+
+use super::scene::Scene;
+use super::state::{State, Whereabouts};
+use crate::actors::{Fleet, Plan};
+use crate::backend::Partition;
+use crate::device::{Device, DeviceState};
+use crate::error::{Code, Error, Result, error};
+use crate::graph::{Attr, Graph, Node};
+use crate::optimize::Usage;
+use crate::partition::{Part, Segment, partition};
+use crate::place::{Assignment, Placement, Placer, Policy};
+use crate::tensor::Tensor;
+
+/// A graph with more bytes of constants than this is made again for each replica, since keeping it
+/// would keep its weights twice.
+const MAX_KEPT_BYTES: usize = 1 << 20;
+/// After this many compilations in a row have met a crash, only a call with nowhere else to go
+/// starts another. The graph may be the cause.
+const MAX_CRASHES: u32 = 3;
+
+/// Makes the graph again, with its weights. It may block.
+pub type Recipe = Box<dyn Fn() -> Result<Graph> + Send + Sync>;
+
+#[derive(Clone)]
+pub struct Replica {
+    pub plan: Arc<Plan>,
+    pub target: Device,
+}
+
+#[derive(Default)]
+pub struct Replicas {
+    /// That of the devices they were last checked against.
+    pub epoch: u64,
+    pub list: Vec<Replica>,
+    /// Some target has no replica yet.
+    pub can_grow: bool,
+    /// Targets that failed to compile it in this epoch, or that would change nothing.
+    passed_over: Vec<Device>,
+    crashes: u32,
+}
+
+/// Why a review found no replica.
+#[derive(Clone)]
+pub struct Setback {
+    pub error: Error,
+    /// A device crashed while it compiled, so another try may do.
+    pub is_crash: bool,
+}
+
+impl From<Error> for Setback {
+    fn from(error: Error) -> Self {
+        Self { error, is_crash: false }
+    }
+}
+
+/// The replicas that are still placed as they should be, and one to add.
+struct Survey {
+    kept: Vec<Replica>,
+    next: Option<(Device, Assignment)>,
+    can_grow: bool,
+    passed_over: Vec<Device>,
+}
+
+pub struct Compiler {
+    state: Arc<State>,
+    policy: Policy,
+    fuses: bool,
+    /// The graph, without its weights if there is a recipe.
+    outline: Arc<Graph>,
+    recipe: Option<Recipe>,
+    usage: Usage,
+    has_hidden_state: bool,
+    /// No node asks for anything, so a replica that is all on its target has no better placement.
+    is_indifferent: bool,
+}
+
+impl Compiler {
+    /// This may block.
+    pub fn new(
+        state: Arc<State>,
+        graph: &Graph,
+        recipe: Recipe,
+        policy: Policy,
+        fuses: bool,
+    ) -> Self {
+        state.declare(graph, &policy, false);
+        let (mut outline, mut bytes) = (graph.clone(), 0);
+        graph.visit(&mut |_, node| bytes += node.value().map_or(0, Tensor::footprint));
+        let recipe = (bytes > MAX_KEPT_BYTES).then_some(recipe);
+        outline.visit_mut(&mut |node| {
+            if recipe.is_some() && node.value().is_some() {
+                node.attrs.set("value", Attr::Tensor(Tensor::default()));
+            }
+        });
+        let ops = &state.devices.machine.ops;
+        let hides_state = |node: &Node| ops.get(&node.op).is_some_and(|op| op.has_hidden_state);
+        Self {
+            usage: Usage::of(graph),
+            has_hidden_state: graph.any(&hides_state),
+            is_indifferent: !graph.any(&|node| node.wish != Default::default()),
+            outline: Arc::new(outline),
+            state,
+            policy,
+            fuses,
+            recipe,
+        }
+    }
+
+    pub fn fleet(&self) -> &Fleet {
+        &self.state.devices.fleet
+    }
+
+    /// Brings replicas up to date, and adds one if there is none or if they are busy. It waits for
+    /// a restart or a drain only if there is none. `graph` is given the first time.
+    pub async fn review(
+        self: &Arc<Self>,
+        old: Arc<Replicas>,
+        is_busy: bool,
+        mut graph: Option<Graph>,
+    ) -> (Replicas, Result<(), Setback>) {
+        let is_first = graph.is_some();
+        let mut new = Replicas { crashes: old.crashes, ..Replicas::default() };
+        let usable = || {
+            Vec::from_iter(old.list.iter().filter(|replica| replica.plan.load().is_some()).cloned())
+        };
+        if old.epoch == self.fleet().epoch() && !usable().is_empty() {
+            new.passed_over = old.passed_over.clone();
+        }
+        let mut refusal = None;
+        let setback = loop {
+            let (compiler, current, passed_over) =
+                (self.clone(), usable(), new.passed_over.clone());
+            let scene = Scene::of(&self.state.devices);
+            new.epoch = scene.epoch;
+            let surveyed = self
+                .fleet()
+                .blocking(move || compiler.survey(&scene, &current, passed_over, is_busy));
+            let (survey, whereabouts) = match surveyed.await {
+                Ok(Some(surveyed)) => surveyed,
+                Ok(None) if !usable().is_empty() => break None,
+                Ok(None) => match self
+                    .fleet()
+                    .wait_for(|devices| (devices.epoch() > new.epoch).then_some(()))
+                    .await
+                {
+                    Ok(()) => continue,
+                    Err(error) => break Some(error.into()),
+                },
+                // It could be placed before, so it can be again when a device joins.
+                Err(error) if error.code() == Code::InvalidArgument && !is_first => {
+                    break Some(Error::new(Code::Unavailable, error.message()).into());
+                }
+                Err(error) => break Some(error.into()),
+            };
+            (new.list, new.passed_over) = (survey.kept, survey.passed_over);
+            let may_compile = new.crashes < MAX_CRASHES || usable().is_empty();
+            new.can_grow = survey.can_grow && may_compile;
+            let Some((target, assignment)) = survey.next.filter(|_| may_compile) else {
+                break refusal.map(Setback::from);
+            };
+            let devices = assignment.devices.clone();
+            match self.compile(graph.take(), assignment, whereabouts).await {
+                Ok(plan) => {
+                    new.list.push(Replica { plan: Arc::new(plan), target });
+                    new.crashes = 0;
+                    break None;
+                }
+                Err(error)
+                    if devices.iter().any(|device| device.state() == DeviceState::Crashed) =>
+                {
+                    new.crashes += 1;
+                    break Some(Setback { error, is_crash: true });
+                }
+                Err(_) if !devices.iter().all(Device::is_serving) => {}
+                Err(error) => {
+                    tracing::warn!(%error, target = %target.name(), "a function cannot be compiled there");
+                    new.passed_over.push(target);
+                    refusal.get_or_insert(error);
+                }
+            }
+        };
+        if new.list.is_empty() {
+            new.list = usable();
+        }
+        let outcome = setback.filter(|_| new.list.is_empty()).map_or(Ok(()), Err);
+        (new, outcome)
+    }
+
+    /// `None` means that nothing can be placed until the devices have changed.
+    fn survey(
+        &self,
+        scene: &Scene,
+        current: &[Replica],
+        passed_over: Vec<Device>,
+        is_busy: bool,
+    ) -> Result<Option<(Survey, Whereabouts)>> {
+        let Some(whereabouts) = self.state.settle(&self.usage.used, scene)? else {
+            return Ok(None);
+        };
+        let survey =
+            |placer: Placer| self.survey_with(placer, current, passed_over.clone(), is_busy);
+        Ok(scene
+            .solve(&self.policy, &whereabouts.homes, survey)?
+            .map(|survey| (survey, whereabouts)))
+    }
+
+    fn survey_with(
+        &self,
+        placer: Placer,
+        current: &[Replica],
+        mut passed_over: Vec<Device>,
+        is_busy: bool,
+    ) -> Result<Survey> {
+        if self.has_hidden_state && !current.is_empty() {
+            return Ok(Survey { kept: current.to_vec(), next: None, can_grow: false, passed_over });
+        }
+        let mut targets = placer.targets(&self.outline)?;
+        let spreads = self.usage.used.is_empty() && !self.has_hidden_state;
+        // One that is not spread goes to its state if it can.
+        targets.sort_by_key(|&target| !placer.variables.values().any(|home| home == target));
+        let is_current = |replica: &&Replica| {
+            let assignment = replica.plan.placement.assignment();
+            let is_best = self.is_indifferent && assignment.devices == [replica.target.clone()];
+            targets.contains(&&replica.target)
+                && (is_best
+                    || placer
+                        .place(&self.outline, &replica.target)
+                        .is_ok_and(|now| now == *assignment))
+        };
+        let kept: Vec<_> = current.iter().filter(is_current).cloned().collect();
+        targets.retain(|&target| {
+            !passed_over.contains(target) && kept.iter().all(|replica| replica.target != *target)
+        });
+        let (mut targets, mut next) = (targets.into_iter(), None);
+        while next.is_none()
+            && (kept.is_empty() || (is_busy && spreads))
+            && let Some(target) = targets.next()
+        {
+            let assignment = placer.place(&self.outline, target)?;
+            if kept.iter().any(|replica| *replica.plan.placement.assignment() == assignment) {
+                passed_over.push(target.clone());
+            } else {
+                next = Some((target.clone(), assignment));
+            }
+        }
+        Ok(Survey { kept, next, can_grow: spreads && targets.len() > 0, passed_over })
+    }
+
+    async fn compile(
+        self: &Arc<Self>,
+        graph: Option<Graph>,
+        assignment: Assignment,
+        Whereabouts { stays, .. }: Whereabouts,
+    ) -> Result<Plan> {
+        let placement = Placement::new(self.outline.clone(), assignment);
+        let (compiler, placed) = (self.clone(), placement.clone());
+        let cut = move || {
+            let again = || {
+                compiler
+                    .recipe
+                    .as_ref()
+                    .map_or_else(|| Ok(Graph::clone(&compiler.outline)), |recipe| recipe())
+            };
+            Ok(partition(graph.map_or_else(again, Ok)?, placed.assignment()))
+        };
+        let (mut instances, model, fuses) = (Vec::new(), self.state.id, self.fuses);
+        for (Part { script, segments }, device) in
+            self.fleet().blocking(cut).await?.into_iter().zip(placement.devices())
+        {
+            let gone = || {
+                device
+                    .check()
+                    .err()
+                    .unwrap_or_else(|| error!(Unavailable, "{} is not serving", device.name()))
+            };
+            let actor = self.fleet().actor_of(device).ok_or_else(gone)?;
+            let segments = segments.into_iter().map(|Segment { graph, on_host }| Partition {
+                graph,
+                model,
+                fuses,
+                on_host,
+            });
+            instances.push(actor.compile(script, segments.collect()).await?);
+        }
+        let writes =
+            self.usage.written.iter().filter_map(|name| stays.get(name).cloned()).collect();
+        let is_pure = self.usage.written.is_empty() && !self.has_hidden_state;
+        Ok(Plan { placement, instances, writes, uses: stays.into_values().collect(), is_pure })
+    }
+}

@@ -1,0 +1,94 @@
+//! The devices at one moment, as the placer needs them.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::Devices;
+use crate::backend::{self, DeviceFactory};
+use crate::cpu::Machine;
+use crate::device::{Device, DeviceManager, DeviceName, DeviceState};
+use crate::error::{Result, ensure};
+use crate::graph::Node;
+use crate::place::{Placer, Policy, Support};
+
+/// Where some variables are, by name.
+pub type Homes = BTreeMap<String, Device>;
+
+pub struct Scene {
+    pub epoch: u64,
+    /// The best first.
+    pub serving: Vec<Device>,
+    /// Those, and the ones that have crashed and are on their way back.
+    expected: Vec<Device>,
+    /// By type, each with whether it is the built-in one.
+    factories: BTreeMap<String, (Arc<dyn DeviceFactory>, bool)>,
+    machine: Arc<Machine>,
+}
+
+impl Scene {
+    pub fn of(devices: &Devices) -> Self {
+        let snapshot = devices.snapshot();
+        let set = devices.set_of(&snapshot);
+        let states: Vec<_> =
+            set.prioritized_devices().into_iter().map(|device| (device, device.state())).collect();
+        let with = |wanted: &[DeviceState]| {
+            states
+                .iter()
+                .filter(|(_, state)| wanted.contains(state))
+                .map(|(device, _)| Device::clone(device))
+                .collect()
+        };
+        Self {
+            epoch: snapshot.epoch(),
+            serving: with(&[DeviceState::Serving]),
+            expected: with(&[DeviceState::Serving, DeviceState::Crashed]),
+            factories: devices.factories.by_type(),
+            machine: devices.machine.clone(),
+        }
+    }
+
+    /// A pattern that never matched is a mistake, which soft placement should not hide.
+    pub fn ensure_listed(devices: &Devices, pattern: &DeviceName) -> Result<()> {
+        let snapshot = devices.snapshot();
+        let is_listed = snapshot.list().iter().any(|device| pattern.matches(device.name()));
+        // With no device at all, the runtime has shut down, and the next step says so.
+        ensure!(
+            is_listed || snapshot.count() == 0,
+            "no device matches {pattern:?}; the devices are {}",
+            snapshot.names()
+        );
+        Ok(())
+    }
+
+    fn support(&self, node: &Node, device_type: &str) -> Option<Support> {
+        let (factory, is_builtin) = self.factories.get(device_type)?;
+        match self.machine.custom.find(device_type, node) {
+            Some(creator) => Some(Support { priority: creator.priority(), on_host: !is_builtin }),
+            None => factory.supports(backend::Node::alone(node)).then(Support::default),
+        }
+    }
+
+    /// Solves a placement on the devices that serve. `None` means that it cannot be done now, but
+    /// can once a device has restarted.
+    pub fn solve<T>(
+        &self,
+        policy: &Policy,
+        variables: &Homes,
+        solve: impl Fn(Placer) -> Result<T>,
+    ) -> Result<Option<T>> {
+        let kernels = &|node: &Node, device_type: &str| self.support(node, device_type);
+        let on = |devices: &[Device]| solve(Placer { devices, kernels, policy, variables });
+        match on(&self.serving) {
+            Err(_) if self.expected.len() > self.serving.len() && on(&self.expected).is_ok() => {
+                Ok(None)
+            }
+            outcome => outcome.map(Some),
+        }
+    }
+
+    /// Leaves out a device that has no room, and stops counting on restarts.
+    pub fn narrow(&mut self, without: &Device) {
+        self.serving.retain(|device| device != without);
+        self.expected = self.serving.clone();
+    }
+}
