@@ -1,13 +1,15 @@
-//! Defines a new type of device outside the crate, runs a model on it, and survives its crash.
+//! Defines a new type of device outside the crate, splits a model with it, and survives its crash.
 //!
 //! `cargo run --example custom_device`
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use tensorcast::backend::{Backend, DeviceContext, DeviceFactory, Execution, Partition, Program};
-use tensorcast::device::{DeviceManager, MemoryInfo, PhysicalDevice};
-use tensorcast::{Code, DType, Error, Result, Runtime, Tensor};
+use tensorcast::backend::{
+    Backend, DeviceContext, DeviceFactory, Execution, Node, Partition, Program,
+};
+use tensorcast::device::{MemoryInfo, PhysicalDevice};
+use tensorcast::{DType, Error, Result, Runtime, Tensor};
 
 /// The vendor's driver: it finds the boards, and opens one for each logical device.
 struct Acme;
@@ -19,6 +21,11 @@ impl DeviceFactory for Acme {
 
     fn platform(&self) -> &str {
         "acme"
+    }
+
+    /// The rest of a model runs on the CPU.
+    fn supports(&self, node: Node<'_>) -> bool {
+        node.has_host_kernel() && matches!(node.op(), "Conv2D" | "MatMul" | "BiasAdd" | "Relu")
     }
 
     fn physical_devices(&self) -> Result<Vec<PhysicalDevice>> {
@@ -35,7 +42,7 @@ impl DeviceFactory for Acme {
 }
 
 /// A real backend would translate the partition for its hardware. This one borrows the CPU's
-/// kernels, has no loops, and overheats on its third run.
+/// kernels, and overheats on its seventh partition.
 struct Board {
     kernels: Arc<dyn Backend>,
     runs: Arc<AtomicU32>,
@@ -43,9 +50,6 @@ struct Board {
 
 impl Backend for Board {
     fn compile(&self, partition: Partition) -> Result<Arc<dyn Program>> {
-        if let Some(node) = partition.nodes().find(|node| node.op().ends_with("While")) {
-            return Err(Error::new(Code::Unimplemented, format!("the board cannot run {node:?}")));
-        }
         Ok(Arc::new(Loaded { program: self.kernels.compile(partition)?, runs: self.runs.clone() }))
     }
 }
@@ -58,7 +62,7 @@ struct Loaded {
 impl Program for Loaded {
     fn start(self: Arc<Self>, arguments: Vec<Tensor>) -> Result<Box<dyn Execution>> {
         match self.runs.fetch_add(1, Ordering::Relaxed) {
-            0 | 1 => self.program.clone().start(arguments),
+            0..6 => self.program.clone().start(arguments),
             _ => Err(Error::fatal("overheated")),
         }
     }
@@ -73,11 +77,10 @@ async fn main() -> Result<()> {
     let upright_stroke = [0, 0, 0, 14, 16, 2, 0, 0].repeat(8);
     let pixels = Tensor::from_vec([1, 8, 8], upright_stroke)?.cast(DType::F32)?;
     for _ in 0..4 {
-        match classify.call([("pixels", pixels.clone())]).await {
-            Ok(outputs) => println!("digit {}", outputs["digit"]),
-            Err(error) => println!("{error}"),
-        }
+        // The call that meets the crash is retried.
+        let outputs = classify.call([("pixels", pixels.clone())]).await?;
+        println!("digit {} from {:?}", outputs["digit"], outputs.placement().devices());
     }
-    println!("{:?}", runtime.devices().lookup("NPU:0")?.status());
+    println!("{:#?}", classify.placement().await?);
     Ok(())
 }

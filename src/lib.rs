@@ -32,6 +32,10 @@ mod runtime;
 #[doc = include_str!("../docs/devices.md")]
 struct DevicesPage;
 
+#[cfg(doctest)]
+#[doc = include_str!("../docs/functions.md")]
+struct FunctionsPage;
+
 pub use actors::{DeviceChange, DeviceEvent, DeviceEvents, Supervision};
 
 pub use device::handle::{Argument, TensorHandle};

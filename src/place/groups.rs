@@ -1,6 +1,6 @@
 //! The sets of nodes that must share a device, and what each set asks of it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use smallvec::SmallVec;
 
@@ -58,18 +58,25 @@ impl<'a> Groups<'a> {
         let parents = (0..flat.entries.len()).collect();
         let mut groups = Self { placer, flat, parents, own: Vec::new(), united: BTreeMap::new() };
         let types = types_of(placer.devices);
-        let mut recursions = Vec::new();
+        let nodes = flat.entries.iter().map(|entry| entry.node);
+        let named =
+            nodes.flat_map(|node| node.wish.groups.iter().filter(|group| group.name == node.name));
+        let headed: BTreeSet<_> = named.map(|group| group.id).collect();
+        // A recursive function runs whole on the device of its outermost call.
+        let mut recursions = Vec::<(usize, usize)>::new();
         for (id, entry) in flat.entries.iter().enumerate() {
-            // A recursive function runs whole on the device of its outermost call.
-            let call = recursions
+            let around = recursions
                 .last()
                 .map(|&(_, call)| call)
-                .filter(|&call: &usize| flat.entries[call].inside.contains(&id));
-            let call = call.or(entry.node.callee().map(|_| id));
-            recursions.extend(call.map(|call| (id, call)));
-            let own =
-                groups.own_demand(entry.node, &types, target, call.is_some_and(|call| call != id));
-            groups.own.push(own.map_err(|error| cannot_place(entry.node, error))?);
+                .filter(|&call| flat.entries[call].inside.contains(&id));
+            recursions.extend(around.or(entry.node.callee().map(|_| id)).map(|call| (id, call)));
+            let mut own = groups.fixed_demand(entry.node, &types, target)?;
+            if own.pinned.is_none() && around.is_none() {
+                own.request = groups
+                    .request(entry.node, &headed)
+                    .map_err(|error| cannot_place(entry.node, error))?;
+            }
+            groups.own.push(own);
         }
         for (&parameter, name) in flat.parameters.iter().zip(&placer.policy.inputs) {
             if let Some(name) = name {
@@ -88,40 +95,36 @@ impl<'a> Groups<'a> {
         Ok(groups)
     }
 
-    fn own_demand(
-        &self,
-        node: &Node,
-        types: &[&'a str],
-        target: usize,
-        ignores_wish: bool,
-    ) -> Result<Demand<'a>> {
+    /// A node's kernels, and the device that it has to be on if there is one.
+    fn fixed_demand(&self, node: &Node, types: &[&'a str], target: usize) -> Result<Demand<'a>> {
         let placer = self.placer;
         let support = |&device_type: &&'a str| {
             Some((device_type, placer.support(node, device_type)?.priority))
         };
-        let mut demand =
-            Demand { kernels: types.iter().filter_map(support).collect(), ..Demand::default() };
         let home = node.variable().and_then(|name| placer.variables.get(&name));
-        demand.pinned = home.map(|home| placer.index_of(home)).transpose()?;
-        if placer.policy.is_single_device {
-            demand.pinned.get_or_insert(target);
+        let home = home.map(|home| placer.index_of(home)).transpose()?;
+        let pinned = home.or(placer.policy.is_single_device.then_some(target));
+        Ok(Demand {
+            request: DeviceName::default(),
+            pinned,
+            kernels: types.iter().filter_map(support).collect(),
+        })
+    }
+
+    /// A node also takes on the request of a group whose own node has been optimized away.
+    fn request(&self, node: &Node, headed: &BTreeSet<usize>) -> Result<DeviceName> {
+        let mut request = DeviceName::parse_full(node.wish.device.as_deref().unwrap_or_default())?;
+        for group in node.wish.groups.iter().filter(|group| !headed.contains(&group.id)) {
+            let wanted = DeviceName::parse_full(group.device.as_deref().unwrap_or_default())?;
+            match self.merge(&request, &wanted) {
+                Ok(merged) => request = merged,
+                Err(_) if self.placer.policy.is_soft => {}
+                Err(error) => {
+                    return Err(error.within(format_args!("it is colocated with {:?}", group.name)));
+                }
+            }
         }
-        if demand.pinned.is_some() || ignores_wish {
-            return Ok(demand);
-        }
-        demand.request = DeviceName::parse_full(node.wish.device.as_deref().unwrap_or_default())?;
-        // The node that a group is named after may be gone. Its request is then taken on here.
-        for text in node.wish.groups.iter().filter_map(|group| group.device.as_deref()) {
-            demand.request = self
-                .merge(&demand.request, &DeviceName::parse_full(text)?)
-                .map_err(|error| {
-                    error.within("it is colocated with a node that asks for another device")
-                })
-                .or_else(|error| {
-                    if placer.policy.is_soft { Ok(demand.request.clone()) } else { Err(error) }
-                })?;
-        }
-        Ok(demand)
+        Ok(request)
     }
 
     fn merge(&self, left: &DeviceName, right: &DeviceName) -> Result<DeviceName> {

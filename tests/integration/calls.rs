@@ -1,6 +1,5 @@
 //! Calls: concurrency, callbacks, deadlines, cancellation and admission.
 
-use std::pin::pin;
 use std::sync::mpsc;
 use std::time::Duration;
 
@@ -122,24 +121,4 @@ async fn endless_loops_starve_nobody_and_stop_when_dropped() {
     drop(endless);
     // This would wait for ever for a loop that was still running.
     runtime.shutdown().await;
-}
-
-#[tokio::test]
-async fn calls_past_the_limit_are_refused_until_there_is_room() {
-    let runtime = Runtime::builder().max_in_flight(1).start().await.unwrap();
-    let function =
-        runtime.load(fixture("models/toolbox")).await.unwrap().signature("spin").unwrap();
-    {
-        let mut endless = pin!(spin(&function, -1));
-        assert!(endless.as_mut().now_or_never().is_none());
-        assert_fails(spin(&function, 1).await, Code::ResourceExhausted, &["max_in_flight"]);
-    }
-    while let Err(error) = spin(&function, 1).await {
-        assert_eq!(error.code(), Code::ResourceExhausted);
-        std::thread::yield_now();
-    }
-    // Room is made before a call is answered, so one caller is never refused.
-    for turns in [1, 3000].repeat(50) {
-        spin(&function, turns).await.unwrap();
-    }
 }

@@ -205,7 +205,7 @@ fn a_model_runs_on_the_chosen_device_within_its_limit() {
     assert!(
         shell.write("in", "[1000000]").run(run, 1).contains("CPU:1 cannot allocate 4000000 bytes")
     );
-    assert!(shell.run("run toolbox --device CPU:1", 1).contains("no device that matches"));
+    assert!(shell.run("run toolbox --device CPU:1", 1).contains("no device matches"));
 }
 
 #[test]
@@ -239,4 +239,24 @@ fn bench_counts_successes_and_errors() {
     }
     let late = bench("-1", "--seconds 0.1 --rate 100 --timeout 2ms");
     assert_eq!((&late["calls_per_second"], &late["errors"]), (&json!(0.0), &json!(10)));
+}
+
+#[test]
+fn the_placement_log_shows_each_devices_ops() {
+    let shell = Shell::new();
+    let counts = |flags: &str| {
+        shell
+            .run(&format!("run split --inputs split_inputs.npz --log-placement p.json {flags}"), 0);
+        serde_json::from_slice::<Value>(&fs::read(shell.path().join("p.json")).unwrap()).unwrap()
+    };
+    let cpu = |id: usize| format!("/job:localhost/replica:0/task:0/device:CPU:{id}");
+    let (one, two) = (counts("--cpus 1"), counts("--cpus 2"));
+    assert_eq!((one.as_object().unwrap().len(), &one[cpu(0)]["MatMul"]), (1, &json!(2)));
+    assert_eq!(
+        [&two[cpu(0)]["MatMul"], &two[cpu(1)]["MatMul"], &two[cpu(1)]["Softmax"]],
+        [&json!(1); 3]
+    );
+    assert!(
+        shell.run("run split --inputs split_inputs.npz --strict-placement", 1).contains("CPU:1")
+    );
 }

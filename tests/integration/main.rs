@@ -5,6 +5,7 @@ mod calls;
 mod cli;
 mod devices;
 mod errors;
+mod functions;
 mod layers;
 mod lifecycle;
 mod models;

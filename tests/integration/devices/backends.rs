@@ -96,7 +96,7 @@ async fn two_runtimes_with_different_devices_run_side_by_side() {
         (npus.devices().count(), npus.devices().device_set().client_device()),
         (5, npus.devices().host_cpu().as_ref())
     );
-    assert_fails(run(&npus, "ABACUS:0").await, Code::Unavailable, &["ABACUS:0", "NPU:2"]);
+    assert_fails(run(&npus, "ABACUS:0").await, Code::InvalidArgument, &["ABACUS:0", "NPU:2"]);
     assert_fails(run(&npus, "npu 0").await, Code::InvalidArgument, &["not a device name"]);
     assert_fails(npus.devices().add("ABACUS:0").await, Code::NotFound, &["\"CPU\", \"NPU\""]);
     assert_fails(

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use tensorcast::backend::{
-    Backend, DeviceContext, DeviceFactory, Execution, Partition, Program, Turn,
+    Backend, DeviceContext, DeviceFactory, Execution, Node, Partition, Program, Turn,
 };
 use tensorcast::device::{MemoryInfo, PhysicalDevice};
 use tensorcast::{DeviceEvents, Model, Result, Runtime, Supervision, Tensor};
@@ -30,6 +30,8 @@ pub struct Fake {
     device_type: &'static str,
     priority: i32,
     boards: usize,
+    /// The only ops that it takes, if it is choosy.
+    ops: Option<&'static [&'static str]>,
     hook: Arc<Mutex<Hook>>,
     /// Backends that have not been dropped.
     live: Arc<AtomicUsize>,
@@ -41,6 +43,7 @@ impl Fake {
             device_type,
             priority: 220,
             boards: 1,
+            ops: None,
             hook: Arc::new(Mutex::new(Arc::new(|_| Ok(())))),
             live: Arc::default(),
         }
@@ -48,6 +51,10 @@ impl Fake {
 
     pub fn boards(self, boards: usize) -> Self {
         Self { boards, ..self }
+    }
+
+    pub fn only(self, ops: &'static [&'static str]) -> Self {
+        Self { ops: Some(ops), ..self }
     }
 
     pub fn with_priority(self, priority: i32) -> Self {
@@ -75,23 +82,36 @@ impl Fake {
         self.live.load(SeqCst)
     }
 
+    fn assert_takes(&self, partition: &Partition) {
+        for node in partition.nodes() {
+            assert!(
+                self.supports(node) || ["_Arg", "Const", "Identity", "NoOp"].contains(&node.op()),
+                "it was given {node:?}"
+            );
+            node.bodies().iter().for_each(|body| self.assert_takes(body));
+        }
+    }
+
     fn reach(&self, point: Point) -> Result<()> {
         let hook = self.hook.lock().unwrap().clone();
         hook(point)
     }
 
-    /// A runtime with this factory, and the toolbox model on its devices.
+    /// A runtime with this factory, and the toolbox model on its devices alone. No call is retried,
+    /// so that each fault shows.
     pub async fn serve(&self, supervision: Supervision) -> (Runtime, Model, DeviceEvents) {
         let runtime = Runtime::builder()
             .threads(2)
             .factory(self.clone())
-            .supervision(supervision)
+            .supervision(supervision.retries(0))
+            .max_in_flight(100)
             .start()
             .await
             .unwrap();
         let model = runtime
             .load(fixture("models/toolbox"))
             .device(&format!("/device:{}", self.device_type))
+            .soft_placement(false)
             .await
             .unwrap();
         let events = runtime.devices().events();
@@ -126,6 +146,10 @@ impl DeviceFactory for Fake {
         self.priority
     }
 
+    fn supports(&self, node: Node<'_>) -> bool {
+        node.has_host_kernel() && self.ops.is_none_or(|ops| ops.contains(&node.op()))
+    }
+
     fn physical_devices(&self) -> Result<Vec<PhysicalDevice>> {
         Ok(vec![PhysicalDevice::new(format!("fake {}", self.priority)); self.boards])
     }
@@ -146,6 +170,7 @@ struct FakeBackend(Fake, Arc<dyn Backend>);
 impl Backend for FakeBackend {
     fn compile(&self, partition: Partition) -> Result<Arc<dyn Program>> {
         self.0.reach(Point::Compile)?;
+        self.0.assert_takes(&partition);
         Ok(Arc::new(Hooked(self.0.clone(), self.1.compile(partition)?)))
     }
 

@@ -4,9 +4,11 @@ use std::alloc::System;
 use std::time::{Duration, Instant};
 
 use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
+use tensorcast::device::DeviceManager;
 use tensorcast::{Code, Function, Result, Runtime, Tensor};
 
 use super::fake::Fake;
+use crate::functions::{begin, endless, unary};
 use crate::support::*;
 
 #[global_allocator]
@@ -61,7 +63,12 @@ async fn add_and_remove(runtime: &Runtime, name: &str, cycles: usize) {
     let devices = runtime.devices();
     devices.add(name).await.unwrap();
     let load = async |device| {
-        runtime.load(fixture("models/frozen.pb")).device(device).await?.default_signature()
+        runtime
+            .load(fixture("models/frozen.pb"))
+            .device(device)
+            .soft_placement(false)
+            .await?
+            .default_signature()
     };
     let (steady, moving) = (load("CPU:0").await.unwrap(), load(name).await.unwrap());
     let calls = async || {
@@ -100,9 +107,23 @@ async fn churn() {
         }
     };
     assert_no_leak(100, load_and_drop).await;
+
+    runtime.devices().add("CPU:1").await.unwrap();
+    for route in [&["CPU:0"][..], &["CPU:0", "CPU:1"]] {
+        let function = unary(&runtime, |f, x| endless(f, x, route)).device("CPU:0").await.unwrap();
+        let start_and_drop = async |count: usize| {
+            let call = |_| begin(function.call_positional([Tensor::scalar(-1i64)]));
+            // The first round fills the device, so that its tables have grown before they are measured.
+            drop((0..count.max(200)).map(call).collect::<Vec<_>>());
+            let is_idle =
+                || runtime.devices().list().iter().all(|device| device.status().in_flight == 0);
+            wait_until("the runs should have stopped", is_idle);
+        };
+        assert_no_leak(10_000, start_and_drop).await;
+    }
 }
 
 #[test]
-fn devices_and_models_leave_nothing_behind() {
+fn devices_models_and_dropped_calls_leave_nothing_behind() {
     run_alone("devices::leaks::churn", ("RUST_TEST_THREADS", "1"));
 }

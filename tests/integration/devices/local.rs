@@ -17,7 +17,7 @@ async fn short_calls_stay_on_the_callers_thread_and_are_supervised() {
         let npu = Fake::new("NPU");
         let runtime = Runtime::builder()
             .factory(npu.clone())
-            .supervision(eager())
+            .supervision(eager().retries(0))
             .start_local()
             .await
             .unwrap();
@@ -51,8 +51,10 @@ async fn short_calls_stay_on_the_callers_thread_and_are_supervised() {
 async fn dropping_the_runtime_or_the_local_set_answers_queued_calls() {
     for drop_runtime in [true, false] {
         let local = LocalSet::new();
-        let runtime =
-            local.run_until(Runtime::builder().supervision(eager()).start_local()).await.unwrap();
+        let runtime = local
+            .run_until(Runtime::builder().supervision(eager().retries(0)).start_local())
+            .await
+            .unwrap();
         let model =
             local.run_until(runtime.load(fixture("models/toolbox")).into_future()).await.unwrap();
         let (function, (sender, receiver)) = (model.signature("spin").unwrap(), mpsc::channel());

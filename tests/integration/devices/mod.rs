@@ -2,7 +2,7 @@
 
 mod backends;
 mod cases;
-mod fake;
+pub mod fake;
 #[cfg(target_os = "linux")]
 mod leaks;
 mod local;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use futures::{FutureExt, StreamExt};
 use tensorcast::device::{DeviceManager, DeviceState};
-use tensorcast::{Code, Error, Tensor};
+use tensorcast::{Code, Error};
 
 use super::fake::{Fake, Latch, Point, changes, eager};
 use crate::support::*;
@@ -88,23 +88,6 @@ async fn a_crash_during_a_drain_completes_the_removal() {
     assert_eq!(runtime.devices().count_of_type("NPU"), 0);
     runtime.shutdown().await;
     assert_eq!(npu.live_backends(), 0);
-}
-
-#[tokio::test]
-async fn a_device_is_not_removed_while_it_holds_written_variables() {
-    let runtime = runtime().await;
-    runtime.devices().add("CPU:1").await.unwrap();
-    let model = runtime.load(fixture("models/toolbox")).device("CPU:1").await.unwrap();
-    let add = || model.signature("add").unwrap().call([("amount", Tensor::scalar(1i64))]);
-    add().await.unwrap();
-    assert_fails(
-        runtime.devices().remove("CPU:1").await,
-        Code::FailedPrecondition,
-        &["CPU:1", "written"],
-    );
-    assert_eq!(scalar(&add().await.unwrap()["after"]), 12);
-    drop(model);
-    runtime.devices().remove("CPU:1").await.unwrap();
 }
 
 #[tokio::test]

@@ -30,7 +30,7 @@ async fn a_panic_amid_a_hundred_runs_resolves_each_once_and_the_device_comes_bac
     let (sender, receiver) = mpsc::channel();
     for run in 0..100 {
         let sender = sender.clone();
-        spin(&function, if run % 10 == 5 { -1 } else { 4 })
+        spin(&function, if run < 50 && run % 10 == 5 { -1 } else { 4 })
             .on_done(move |result| sender.send((run, result)).unwrap());
     }
     drop(sender);
@@ -41,7 +41,8 @@ async fn a_panic_amid_a_hundred_runs_resolves_each_once_and_the_device_comes_bac
     outcomes.sort_by_key(|(run, _)| *run);
     assert!(outcomes.iter().map(|(run, _)| *run).eq(0..100));
     for (run, result) in outcomes {
-        if run < 50 && run % 10 != 5 {
+        // Those that were queued had not started, so they need no retry.
+        if run > 50 || (run < 50 && run % 10 != 5) {
             assert_eq!(scalar(&result.unwrap()["sum"]), 6);
         } else {
             assert_fails(
@@ -106,17 +107,17 @@ async fn an_ordinary_error_or_a_panic_in_compile_does_not() {
 }
 
 #[tokio::test]
-async fn a_frozen_device_is_replaced_and_its_queued_runs_are_answered() {
+async fn a_frozen_device_is_replaced_and_its_queued_runs_are_not_lost() {
     let (npu, latch) = (Fake::new("NPU"), Latch::new());
     let (runtime, model, _) = npu
         .serve(eager().health_checks(Duration::from_millis(1), Duration::from_millis(500)))
         .await;
-    let on_cpu = runtime.load(fixture("models/toolbox")).await.unwrap();
+    let on_cpu = runtime.load(fixture("models/toolbox")).device("CPU:0").await.unwrap();
     npu.once_at(Point::Start, 0, latch.hook());
     let (stuck, queued, elsewhere) =
         tokio::join!(sum_below(&model, 3), sum_below(&model, 3), sum_below(&on_cpu, 3));
     assert_fails(stuck, Code::Unavailable, &["has not responded"]);
-    assert_fails(queued, Code::Unavailable, &["has not responded"]);
+    assert_eq!(queued.unwrap(), 3);
     assert_eq!((elsewhere.unwrap(), sum_below(&model, 4).await.unwrap()), (3, 6));
     runtime.shutdown().await;
     latch.open();
@@ -129,6 +130,7 @@ async fn a_device_that_always_panics_is_given_up_within_its_budget() {
     let function = runtime
         .load(fixture("models/frozen.pb"))
         .device("NPU:0")
+        .soft_placement(false)
         .await
         .unwrap()
         .default_signature()
@@ -198,7 +200,7 @@ async fn a_crash_reloads_unwritten_variables_and_never_resets_written_ones() {
     model.signature("add").unwrap().call([("amount", Tensor::scalar(1i64))]).await.unwrap();
     for _ in 0..2 {
         crash().await;
-        assert_fails(count().await, Code::DataLoss, &["power cut", "load the model again"]);
+        assert_fails(count().await, Code::DataLoss, &["power cut", "set or reset"]);
         assert_eq!(sum_below(&model, 4).await.unwrap(), 6);
     }
 }
