@@ -1,4 +1,4 @@
-//! Where actors run: on a thread of ours, or on the caller's `LocalSet`.
+//! Where actors run: on a thread of ours, on the caller's `LocalSet`, or in a simulation.
 //!
 //! Ours is a plain thread with a `LocalSet`, not an actix `Arbiter`: that needs a `System`, cannot
 //! be started from inside tokio, and leaves no room for the spin.
@@ -9,15 +9,15 @@ use std::time::Duration;
 
 use actix::{Actor, Addr, Context};
 use futures::FutureExt;
-use tokio::runtime::{Builder, Handle};
+use tokio::runtime::Builder;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::{LocalSet, spawn_local};
 
+use super::host::Host;
+use super::simulator::Task;
 use super::spin::Vigil;
 use crate::error::{Error, Result, catch_panic, error};
 use crate::pool::mark_runtime_thread;
-
-type Task = Box<dyn FnOnce() + Send>;
 
 /// A thread that hosts actors. Dropping it drops them and joins the thread.
 pub struct Arbiter {
@@ -29,15 +29,16 @@ pub struct Arbiter {
 /// Starts actors from any thread.
 #[derive(Clone)]
 pub struct Spawner {
-    tasks: mpsc::UnboundedSender<Task>,
+    /// A simulation takes them itself.
+    tasks: Option<mpsc::UnboundedSender<Task>>,
     pub vigil: Arc<Vigil>,
     /// For those actors' timers and blocking work.
-    pub tokio: Handle,
+    pub host: Host,
 }
 
 async fn serve(mut tasks: mpsc::UnboundedReceiver<Task>) {
     while let Some(task) = tasks.recv().await {
-        task();
+        spawn_local(task());
     }
 }
 
@@ -49,7 +50,11 @@ impl Arbiter {
         let runtime =
             builder.thread_keep_alive(Duration::from_millis(100)).build().map_err(failed)?;
         let ((tasks, queue), (stop, stopped)) = (mpsc::unbounded_channel(), oneshot::channel());
-        let spawner = Spawner { tasks, vigil: Arc::default(), tokio: runtime.handle().clone() };
+        let spawner = Spawner {
+            tasks: Some(tasks),
+            vigil: Arc::default(),
+            host: Host::Real(runtime.handle().clone()),
+        };
         let vigil = spawner.vigil.clone();
         let host = move || {
             mark_runtime_thread();
@@ -80,14 +85,18 @@ impl Drop for Arbiter {
 
 impl Spawner {
     /// The `LocalSet` that is running the caller. Its vigil is never awake, so nobody spins.
-    pub fn on_current_local_set(tokio: Handle) -> Result<Self> {
+    pub fn on_current_local_set(host: Host) -> Result<Self> {
         let (tasks, queue) = mpsc::unbounded_channel();
         // tokio has no way to ask whether there is one.
         let spawned = catch_panic(|| spawn_local(serve(queue)));
         spawned.map_err(|_| {
             error!(FailedPrecondition, "start_local must be awaited inside a tokio LocalSet")
         })?;
-        Ok(Self { tasks, vigil: Arc::default(), tokio })
+        Ok(Self { tasks: Some(tasks), vigil: Arc::default(), host })
+    }
+
+    pub fn simulated(host: Host) -> Self {
+        Self { tasks: None, vigil: Arc::default(), host }
     }
 
     /// Starts an actor, to which messages can be sent at once.
@@ -110,7 +119,11 @@ impl Spawner {
             catch_panic(|| drop(running)).unwrap_or_else(on_panic);
         };
         // If the host is gone the task is dropped here, and with it every message to the actor.
-        let _ = self.tasks.send(Box::new(move || drop(spawn_local(guarded()))));
+        let task: Task = Box::new(move || guarded().boxed_local());
+        match &self.host {
+            Host::Simulated(simulator, owner) => simulator.spawn(owner.as_ref(), task),
+            Host::Real(_) => drop(self.tasks.as_ref().map(|tasks| tasks.send(task))),
+        }
         Addr::new(sender)
     }
 }

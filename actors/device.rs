@@ -64,13 +64,14 @@ impl Handler<Compile> for DeviceActor {
         context: &mut Context<Self>,
     ) {
         let (site, backend, address) = (self.site.clone(), self.backend.clone(), context.address());
-        self.site.host.tokio.spawn_blocking(move || {
+        drop(self.site.spawner.host.blocking(move || {
             let compile = || segments.into_iter().map(|segment| backend.compile(segment)).collect();
             // A panic over one graph fails that load, and is no reason to end others' runs.
             let programs = site.guard(|| catch_panic(compile).flatten());
             drop(backend);
             address.do_send(Compiled { id, programs, reply, permit });
-        });
+            Ok(())
+        }));
     }
 }
 

@@ -11,8 +11,11 @@ use futures::future::{Either, select};
 use futures::task::AtomicWaker;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
+use uuid::Uuid;
 
 use super::gate::Guest;
+use super::host::Host;
+use super::simulator::{News, Simulator};
 use super::spin;
 use crate::device::Argument;
 use crate::error::{Error, Result, catch_panic, ensure, error};
@@ -37,7 +40,15 @@ pub fn call_back(callback: impl FnOnce()) {
     }
 }
 
+/// A simulation, and how it knows a call.
+pub struct Witness {
+    pub simulator: Arc<dyn Simulator>,
+    pub run: Uuid,
+    pub function: Arc<str>,
+}
+
 struct Shared {
+    witness: Option<Box<Witness>>,
     callback: Mutex<Option<Callback>>,
     deadline: Option<Instant>,
     /// A child of the caller's, so that nothing here can cancel other calls.
@@ -54,11 +65,22 @@ impl Shared {
         self.on_cancel.wake();
     }
 
-    fn fire(&self, result: Result<Answer>) {
-        let callback = self.callback.lock().take();
+    fn note(&self, news: News) {
+        if let Some(witness) = &self.witness {
+            witness.simulator.note_run(witness.run, &witness.function, news);
+        }
+    }
+
+    fn answer(&self, callback: Option<Callback>, result: Result<Answer>) {
         if let Some(callback) = callback {
+            self.note(News::Done(result.as_ref().err()));
             call_back(|| callback(result));
         }
+    }
+
+    fn fire(&self, result: Result<Answer>) {
+        let callback = self.callback.lock().take();
+        self.answer(callback, result);
         self.imminent.store(false, Ordering::Release);
     }
 }
@@ -77,9 +99,11 @@ impl Done {
         callback: Callback,
         deadline: Option<Instant>,
         token: Option<CancellationToken>,
+        witness: Option<Box<Witness>>,
     ) -> Self {
         let callback = Mutex::new(Some(callback));
         Self(Arc::new(Shared {
+            witness,
             callback,
             deadline,
             token,
@@ -125,12 +149,9 @@ impl Ticket {
 
     /// Fails if the call should go no further.
     pub(super) fn check(&self) -> Result<()> {
-        let Shared { deadline, token, .. } = &*self.shared;
-        ensure!(
-            deadline.is_none_or(|deadline| Instant::now() < deadline),
-            DeadlineExceeded,
-            "{LATE}"
-        );
+        let Shared { deadline, token, witness, .. } = &*self.shared;
+        let now = || witness.as_ref().map_or_else(Instant::now, |witness| witness.simulator.now());
+        ensure!(deadline.is_none_or(|deadline| now() < deadline), DeadlineExceeded, "{LATE}");
         let is_cancelled =
             self.is_cancelled() || token.as_ref().is_some_and(CancellationToken::is_cancelled);
         ensure!(!is_cancelled, Cancelled, "{CANCELLED}");
@@ -138,11 +159,12 @@ impl Ticket {
     }
 
     /// A task that fails the call at its deadline or by its token, if it has either.
-    pub(super) fn alarm(self) -> Option<impl Future<Output = ()>> {
+    pub(super) fn alarm(self, host: &Host) -> Option<impl Future<Output = ()> + use<>> {
         let (deadline, token) = (self.shared.deadline, self.shared.token.clone());
-        (deadline.is_some() || token.is_some()).then_some(async move {
+        let host = (deadline.is_some() || token.is_some()).then(|| host.clone())?;
+        Some(async move {
             let late = deadline.map_or(Either::Left(pending()), |deadline| {
-                Either::Right(tokio::time::sleep_until(deadline.into()))
+                Either::Right(host.sleep_until(deadline))
             });
             let cancelled = token
                 .map_or(Either::Left(pending()), |token| Either::Right(token.cancelled_owned()));
@@ -151,6 +173,10 @@ impl Ticket {
                 Either::Right(_) => error!(Cancelled, "{CANCELLED}"),
             });
         })
+    }
+
+    pub(super) fn note(&self, news: News) {
+        self.shared.note(news);
     }
 
     pub(super) fn set_imminent(&self, imminent: bool) {
@@ -167,9 +193,7 @@ impl Ticket {
         // The callback is claimed first, or the run could answer that it was merely cancelled.
         let claimed = self.shared.callback.lock().take();
         self.shared.cancel();
-        if let Some(callback) = claimed {
-            call_back(|| callback(Err(error)));
-        }
+        self.shared.answer(claimed, Err(error));
     }
 
     /// Resolves when nobody waits for the answer any more. Only one task may wait for this.
@@ -212,6 +236,7 @@ mod tests {
             Box::new(move |result| {
                 sender.send(result.map(drop).map_err(|error| error.code())).unwrap()
             }),
+            None,
             None,
             None,
         ));

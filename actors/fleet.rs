@@ -2,21 +2,22 @@
 
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use actix::Addr;
-use futures::FutureExt;
+
 use futures::future::select;
-use tokio::runtime::Handle;
-use tokio::sync::{broadcast, oneshot, watch};
-use tokio::task::JoinError;
+
+use tokio::sync::{broadcast, oneshot};
 
 use super::done::{Callback, Ticket};
 use super::events::{DeviceEvent, DeviceEvents};
 use super::gate::{Gate, Patience, Refusal};
 use super::handle::DeviceHandle;
+use super::host::{Host, shut_down};
+use super::membership::Bulletin;
 use super::request::{Calls, Request, Router, Terms};
-use super::supervisor::{Add, Membership, NewDevice, Remove, Supervisor};
+use super::simulator::News;
+use super::supervisor::{Add, NewDevice, Remove, Supervisor};
 use crate::backend::Blueprint;
 use crate::device::{Argument, Device, DeviceManager, DeviceSelector, StaticDeviceManager};
 use crate::error::{Error, Result, error};
@@ -24,26 +25,24 @@ use crate::error::{Error, Result, error};
 #[derive(Clone)]
 pub struct Fleet {
     pub(super) supervisor: Addr<Supervisor>,
-    pub(super) membership: watch::Receiver<Arc<Membership>>,
-    /// That of the latest membership, for the path of a call.
-    pub(super) epoch: Arc<AtomicU64>,
+    pub(super) bulletin: Arc<Bulletin>,
     /// Weak, so that the streams end with the supervisor.
     pub(super) events: broadcast::WeakSender<DeviceEvent>,
     /// Admits the calls that are waiting for a device.
     pub(super) lobby: Arc<Gate>,
     pub(super) calls: Arc<Calls>,
-    /// The supervisor's thread.
-    pub(super) tokio: Handle,
-    pub(super) host_is_local: bool,
+    /// The supervisor's.
+    pub host: Host,
+    pub(super) has_device_threads: bool,
 }
 
 impl Fleet {
     pub fn snapshot(&self) -> StaticDeviceManager {
-        self.membership.borrow().devices.snapshot()
+        self.bulletin.latest().devices.snapshot()
     }
 
     pub fn epoch(&self) -> u64 {
-        self.epoch.load(Ordering::Acquire)
+        self.bulletin.epoch()
     }
 
     pub fn events(&self) -> DeviceEvents {
@@ -55,9 +54,7 @@ impl Fleet {
         &self,
         work: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let span = tracing::Span::current();
-        let outcome = self.tokio.spawn_blocking(move || span.in_scope(work)).await;
-        outcome.map_err(task_failed)?
+        self.host.blocking(work).await
     }
 
     /// Makes the backends of the devices that `describe` returns, then adds all of them or none.
@@ -65,14 +62,14 @@ impl Fleet {
         &self,
         describe: impl FnOnce() -> Result<Vec<(Device, Blueprint)>> + Send + 'static,
     ) -> Result<Vec<Device>> {
-        let (current, host_is_local) = (self.snapshot(), self.host_is_local);
+        let (current, has_device_threads) = (self.snapshot(), self.has_device_threads);
         let create = move || {
             let batch = describe()?;
             // The supervisor has the last word, but most conflicts show before a backend is made.
             current.with(&batch.iter().map(|(device, _)| device.clone()).collect::<Vec<_>>())?;
             batch
                 .into_iter()
-                .map(|(device, blueprint)| NewDevice::create(device, blueprint, host_is_local))
+                .map(|(device, blueprint)| NewDevice::create(device, blueprint, has_device_threads))
                 .collect()
         };
         self.supervisor.send(Add(self.blocking(create).await?)).await.map_err(|_| shut_down())?
@@ -84,19 +81,8 @@ impl Fleet {
         replied.await.map_err(|_| shut_down())?
     }
 
-    /// Asks `decide` after each change of membership, until it has an answer.
-    pub async fn wait_for<T>(
-        &self,
-        decide: impl Fn(&StaticDeviceManager) -> Option<T>,
-    ) -> Result<T> {
-        let mut membership = self.membership.clone();
-        loop {
-            let devices = membership.borrow_and_update().devices.snapshot();
-            match decide(&devices) {
-                Some(answer) => return Ok(answer),
-                None => membership.changed().await.map_err(|_| shut_down())?,
-            }
-        }
+    pub async fn change_after(&self, epoch: u64) -> Result<()> {
+        self.bulletin.change_after(epoch).await
     }
 
     /// Ends an incarnation as a fault in it would.
@@ -111,15 +97,7 @@ impl Fleet {
 
     /// `None` if that incarnation has ended.
     pub fn actor_of(&self, device: &Device) -> Option<DeviceHandle> {
-        self.membership.borrow().actors.get(&device.info().incarnation()).cloned()
-    }
-
-    /// Runs a task to its end on the supervisor's thread, whether or not anyone waits for it.
-    pub fn spawn<T: Send + 'static>(
-        &self,
-        task: impl Future<Output = T> + Send + 'static,
-    ) -> impl Future<Output = Result<T>> + Send + 'static {
-        self.tokio.spawn(task).map(|outcome| outcome.map_err(task_failed))
+        self.bulletin.latest().actors.get(&device.info().incarnation()).cloned()
     }
 
     /// Begins a call, and returns the means to stop it.
@@ -134,6 +112,7 @@ impl Fleet {
         let (pass, may_start) = self.calls.begin();
         let request = Request::new(function, arguments, terms, callback, router.clone(), pass);
         let ticket = request.ticket();
+        ticket.note(News::Called);
         if may_start {
             router.route(request)
         } else {
@@ -160,22 +139,11 @@ impl Fleet {
                 ));
             }
         };
-        request.set_alarm(&self.tokio);
+        request.set_alarm(&self.host);
         let (ticket, delivery) = (request.ticket(), deliver(request));
-        self.tokio.spawn(async move {
+        self.host.spawn(async move {
             select(pin!(delivery), pin!(ticket.cancelled())).await;
             drop(permit);
         });
     }
-}
-
-pub fn shut_down() -> Error {
-    error!(
-        Unavailable,
-        "the runtime has shut down; keep the Runtime alive for as long as its functions are called"
-    )
-}
-
-pub fn task_failed(failure: JoinError) -> Error {
-    failure.try_into_panic().map_or_else(|_| shut_down(), |payload| Error::from_panic(&*payload))
 }

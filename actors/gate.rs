@@ -7,13 +7,13 @@ use std::pin::pin;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::task::{Wake, Waker};
-use std::time::Instant;
 
 use parking_lot::{Mutex, MutexGuard};
 use slab::Slab;
 use tokio::sync::Notify;
 
 use super::done::Ticket;
+use super::host::Host;
 use super::pace::Pace;
 use crate::error::{Error, Result, bail, ensure};
 
@@ -62,6 +62,7 @@ pub enum Refusal {
 
 pub struct Gate {
     capacity: Capacity,
+    host: Host,
     ledger: Mutex<Ledger>,
     /// Copies for readers that take no lock: the runs and waiters, and whether it is open.
     load: Arc<AtomicUsize>,
@@ -74,6 +75,8 @@ pub struct Gate {
 struct Ledger {
     ended: Option<Error>,
     runs: Slab<(Arc<dyn Guest>, usize)>,
+    /// Those of them that count against the capacity.
+    calls: usize,
     /// In the order of arrival.
     queue: BTreeMap<u64, (Arc<dyn Waiter>, usize)>,
     /// Some thread is admitting from the queue. One at a time keeps the order, and the stack flat.
@@ -86,6 +89,7 @@ struct Ledger {
 pub struct Permit {
     gate: Arc<Gate>,
     key: usize,
+    is_call: bool,
 }
 
 /// Takes a waiter out of the queue when its call is cancelled.
@@ -102,9 +106,17 @@ impl Wake for Withdrawal {
 }
 
 impl Gate {
-    pub fn new(capacity: Capacity, load: Arc<AtomicUsize>) -> Arc<Self> {
+    pub fn new(capacity: Capacity, host: Host, load: Arc<AtomicUsize>) -> Arc<Self> {
         let (ledger, arrivals, emptied) = Default::default();
-        Arc::new(Self { capacity, ledger, load, is_open: AtomicBool::new(true), arrivals, emptied })
+        Arc::new(Self {
+            capacity,
+            host,
+            ledger,
+            load,
+            is_open: AtomicBool::new(true),
+            arrivals,
+            emptied,
+        })
     }
 
     /// Admits at once or not at all. Work that is not `bounded`, such as compiling, is admitted
@@ -122,7 +134,7 @@ impl Gate {
         if bounded && (self.is_full(&ledger) || ledger.is_calling || !ledger.queue.is_empty()) {
             return Err(Refusal::Full);
         }
-        Ok(self.permit(&mut ledger, guest, seat))
+        Ok(self.permit(&mut ledger, guest, seat, bounded))
     }
 
     /// Queues a waiter that [`enter`](Self::enter) found no room for.
@@ -142,7 +154,7 @@ impl Gate {
             return Ok(());
         }
         let Capacity { in_flight, queued } = self.capacity;
-        let ahead = (ledger.runs.len() + ledger.queue.len()).checked_sub(in_flight);
+        let ahead = (ledger.calls + ledger.queue.len()).checked_sub(in_flight);
         match (ahead, patience) {
             (None, _) | (_, Patience::Assured) => {}
             (Some(_), Patience::None) => {
@@ -160,7 +172,7 @@ impl Gate {
                 if let Some((deadline, wait)) =
                     ticket.deadline().zip(ledger.pace.time_for(ahead + 1))
                 {
-                    let left = deadline.saturating_duration_since(Instant::now());
+                    let left = deadline.saturating_duration_since(self.host.now());
                     ensure!(
                         wait < left,
                         ResourceExhausted,
@@ -175,16 +187,23 @@ impl Gate {
     }
 
     fn is_full(&self, ledger: &Ledger) -> bool {
-        ledger.runs.len() >= self.capacity.in_flight
+        ledger.calls >= self.capacity.in_flight
     }
 
-    fn permit(self: &Arc<Self>, ledger: &mut Ledger, guest: Arc<dyn Guest>, seat: usize) -> Permit {
+    fn permit(
+        self: &Arc<Self>,
+        ledger: &mut Ledger,
+        guest: Arc<dyn Guest>,
+        seat: usize,
+        is_call: bool,
+    ) -> Permit {
         let key = ledger.runs.insert((guest, seat));
+        ledger.calls += usize::from(is_call);
         if self.is_full(ledger) {
-            ledger.pace.filled(Instant::now());
+            ledger.pace.filled(self.host.now());
         }
         self.load.store(ledger.runs.len() + ledger.queue.len(), Relaxed);
-        Permit { gate: self.clone(), key }
+        Permit { gate: self.clone(), key, is_call }
     }
 
     /// Admits from the queue while there is room, and unlocks.
@@ -194,7 +213,7 @@ impl Gate {
                 && !self.is_full(&ledger)
                 && let Some((_, (waiter, seat))) = ledger.queue.pop_first()
             {
-                let permit = self.permit(&mut ledger, waiter.clone(), seat);
+                let permit = self.permit(&mut ledger, waiter.clone(), seat, true);
                 MutexGuard::unlocked(&mut ledger, || waiter.admit(seat, permit));
             }
             ledger.is_calling = false;
@@ -221,10 +240,12 @@ impl Gate {
         self.is_open.store(ledger.ended.is_none(), Relaxed);
     }
 
-    /// Admits no more. It must be [ended](Self::end) next.
-    pub fn bar(&self) {
+    /// Admits no more, and has `explain` note why before anyone can be refused. It must be
+    /// [ended](Self::end) next.
+    pub fn bar<T>(&self, explain: impl FnOnce() -> T) -> T {
         let _ledger = self.ledger.lock();
         self.is_open.store(false, Relaxed);
+        explain()
     }
 
     /// Admits no more, and turns the queue away.
@@ -269,9 +290,10 @@ impl Drop for Permit {
     fn drop(&mut self) {
         let gate = &self.gate;
         let mut ledger = gate.ledger.lock();
-        if gate.is_full(&ledger) {
-            ledger.pace.freed(Instant::now());
+        if self.is_call && gate.is_full(&ledger) {
+            ledger.pace.freed(gate.host.now());
         }
+        ledger.calls -= usize::from(self.is_call);
         // Dropped after the lock is released.
         let _guest = ledger.runs.try_remove(self.key);
         ledger.finished += 1;

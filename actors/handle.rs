@@ -8,8 +8,8 @@ use tokio::sync::oneshot;
 use uuid::Uuid;
 
 use super::device::DeviceActor;
-use super::fleet::shut_down;
 use super::gate::Guest;
+use super::host::shut_down;
 use super::messages::{Compile, Release};
 use super::site::Site;
 use crate::backend::Partition;

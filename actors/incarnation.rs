@@ -1,30 +1,30 @@
 //! One life of a device: starting its actor, watching its health, and freeing it.
 
 use std::sync::Arc;
-use std::thread;
+
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 use tokio::sync::oneshot;
-use tokio::task::{AbortHandle, spawn_local};
-use tokio::time::{sleep, timeout};
 
 use super::arbiter::Arbiter;
 use super::device::DeviceActor;
 use super::handle::DeviceHandle;
+use super::host::{Host, Leash};
 use super::messages::{CheckHealth, Stop};
 use super::policy::Supervision;
+use super::simulator::Message;
 use super::site::Site;
 use crate::backend::Backend;
 use crate::device::DeviceState;
 use crate::error::{Error, catch_panic, error};
-use crate::pool::mark_runtime_thread;
 
 /// What the supervisor holds of a device actor. Its methods run on the supervisor's thread.
 pub struct Incarnation {
     pub handle: DeviceHandle,
     /// A backend that might block has a thread to itself.
     own_thread: Option<Arbiter>,
-    health_checks: Option<AbortHandle>,
+    health_checks: Option<Leash>,
     actor_dropped: oneshot::Receiver<()>,
 }
 
@@ -55,23 +55,29 @@ impl Incarnation {
         backend: Arc<dyn Backend>,
         own_thread: Option<Arbiter>,
         health: Option<Supervision>,
+        host: &Host,
     ) -> Self {
         let (site, (_dropped, actor_dropped)) = (Arc::new(site), oneshot::channel());
         let lifeline = Lifeline { site: site.clone(), _dropped };
         let address = site
-            .host
+            .spawner
             .start(DeviceActor::new(site.clone(), backend), move |panic| lifeline.cut(panic));
         let handle = DeviceHandle { site, address };
-        let health_checks =
-            health.map(|policy| spawn_local(watch_health(handle.clone(), policy)).abort_handle());
+        let health_checks = health
+            .map(|policy| host.spawn_on_leash(watch_health(handle.clone(), policy, host.clone())));
         Self { handle, own_thread, health_checks, actor_dropped }
     }
 
     /// Ends the device if it has not crashed. The future says when its memory has been freed, or
     /// gives up on an actor that is stuck after `patience`.
-    pub fn retire(self, reason: &Error, patience: Duration) -> impl Future<Output = ()> + use<> {
+    pub fn retire(
+        self,
+        reason: &Error,
+        patience: Duration,
+        host: Host,
+    ) -> impl Future<Output = ()> + use<> {
         let DeviceHandle { site, address } = self.handle;
-        self.health_checks.inspect(AbortHandle::abort);
+        drop(self.health_checks);
         site.device.end(DeviceState::Removed, reason);
         let reason = site.device.check().err().unwrap_or_else(|| reason.clone());
         site.gate.end(&reason);
@@ -80,8 +86,7 @@ impl Incarnation {
         // Any of these steps may be stuck in users' code, so they get a thread that can be left
         // behind.
         let device = site.device.clone();
-        let free = move || {
-            mark_runtime_thread();
+        let free = async move {
             device.tenants().iter().for_each(|tenant| tenant.evict(&device));
             // Resources go first, because dropping one may need the backend.
             if let Err(error) = catch_panic(|| drop(resources)) {
@@ -89,13 +94,13 @@ impl Incarnation {
             }
             address.do_send(Stop);
             // The sender is dropped with the actor, never used.
-            let _ = self.actor_dropped.blocking_recv();
+            let _ = self.actor_dropped.await;
             drop((self.own_thread, freed));
         };
-        let thread = thread::Builder::new().name("tc-retire".to_owned()).spawn(free);
+        let thread = host.apart("tc-retire", free);
         async move {
-            match (timeout(patience, on_freed).await, thread) {
-                (Ok(_), Ok(thread)) => drop(thread.join()),
+            match host.timeout(patience, on_freed).await {
+                Some(_) => drop(thread.map(JoinHandle::join)),
                 _ if patience.is_zero() => {}
                 _ => tracing::warn!(device = %site.device.name(), "stuck, and left behind"),
             }
@@ -103,15 +108,26 @@ impl Incarnation {
     }
 }
 
-async fn watch_health(DeviceHandle { site, address }: DeviceHandle, policy: Supervision) {
+async fn watch_health(
+    DeviceHandle { site, address }: DeviceHandle,
+    policy: Supervision,
+    host: Host,
+) {
     loop {
-        sleep(policy.health_interval).await;
+        host.sleep(policy.health_interval).await;
         let (answer, mut answered) = oneshot::channel();
-        address.do_send(CheckHealth(answer));
+        let address = address.clone();
+        let ask = move |_| address.do_send(CheckHealth(answer));
+        match host.simulator().cloned() {
+            Some(simulator) => {
+                simulator.carry(Message::HealthCheck { to: site.device.clone() }, Box::new(ask))
+            }
+            None => ask(Ok(())),
+        }
         // A mailbox has no priorities, so the question may be behind many runs. Those show life
         // too.
         let mut finished = site.gate.finished();
-        while timeout(policy.health_timeout, &mut answered).await.is_err() {
+        while host.timeout(policy.health_timeout, &mut answered).await.is_none() {
             let before = std::mem::replace(&mut finished, site.gate.finished());
             if finished == before {
                 return site.crash(&error!(

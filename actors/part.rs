@@ -4,7 +4,6 @@
 //! parked in its run until a tensor comes.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
 use tracing::Span;
@@ -12,15 +11,14 @@ use tracing::Span;
 use super::handle::Instance;
 use super::messages::{Deliver, Execute};
 use super::run::{Receipt, Run};
-use crate::backend::{Execution, Program, Turn};
+use super::simulator::{Message, News, Occasion};
+use super::turn::{LongTurn, Meter};
+use crate::backend::{Execution, Program};
 use crate::error::{Error, Result, ensure, error};
 use crate::kernels::Operand;
 use crate::partition::Step;
 use crate::tensor::Tensor;
 
-/// How long a run keeps a compute thread while others wait for one. Most runs finish within it,
-/// and so are answered in order; an endless loop delays the others by no more.
-const TIME_SLICE: Duration = Duration::from_millis(50);
 /// The segments and jumps back that a part takes before it lets others have its actor's thread.
 const STEPS_PER_VISIT: usize = 16;
 
@@ -33,14 +31,18 @@ pub struct Part {
     pub seat: usize,
     slots: Vec<Tensor>,
     next: usize,
-    span: Span,
+    has_begun: bool,
+    pub span: Span,
 }
 
 /// Why a part cannot go on where it is.
 enum Halt {
     /// It needs its actor.
     AtSegment,
-    Long(Box<dyn Execution>),
+    /// With the work of the first turn.
+    Long(Box<dyn Execution>, usize),
+    /// A simulated device takes time for this work.
+    Busy(usize),
     Tired,
     Receiving(usize),
     Finished(Vec<Tensor>),
@@ -55,10 +57,10 @@ impl Part {
         }
         let device = instance.site().device.info().full_name();
         let span = tracing::info_span!(parent: parent, "partition", device);
-        Box::new(Self { run: Some(run), seat, slots, next: 0, span })
+        Box::new(Self { run: Some(run), seat, slots, next: 0, has_begun: false, span })
     }
 
-    fn run(&self) -> &Arc<Run> {
+    pub fn run(&self) -> &Arc<Run> {
         self.run.as_ref().expect("a part that has ended is dropped")
     }
 
@@ -66,8 +68,26 @@ impl Part {
         &self.run().plan.instances[self.seat]
     }
 
+    /// Sends it from the caller to its device.
+    pub fn depart(self: Box<Self>) {
+        let site = self.instance().site();
+        let Some(simulator) = site.simulator().cloned() else { return self.hand_over() };
+        let message = Message::Start { to: site.device.clone(), bytes: bytes_of(&self.slots) };
+        simulator.carry(message, Box::new(|_| self.hand_over()));
+    }
+
+    fn finish(self: Box<Self>, results: Vec<Tensor>) {
+        let site = self.instance().site();
+        let Some(simulator) = site.simulator().cloned() else { return self.end(Ok(results)) };
+        let bytes = if self.run().keeps_results { 0 } else { bytes_of(&results) };
+        simulator.carry(
+            Message::Results { from: site.device.clone(), bytes },
+            Box::new(|_| self.end(Ok(results))),
+        );
+    }
+
     /// Sends it to its device's actor.
-    pub fn hand_over(self: Box<Self>) {
+    fn hand_over(self: Box<Self>) {
         let run = self.run().clone();
         run.plan.instances[self.seat].address().do_send(Execute(self));
     }
@@ -92,16 +112,17 @@ impl Part {
             });
             return match halt {
                 Err(error) => self.end(Err(error)),
-                Ok(Halt::Finished(results)) => self.end(Ok(results)),
+                Ok(Halt::Finished(results)) => self.finish(results),
+                Ok(Halt::Busy(work)) => instance.site().compute(work, || self.proceed(None, None)),
                 Ok(Halt::AtSegment) => self.hand_over(),
-                Ok(Halt::Long(execution)) => {
+                Ok(Halt::Long(execution, work)) => {
                     run.expect_delay(self.seat);
-                    LongTurn { execution, part: self }.queue();
+                    LongTurn { execution, part: self }.queue(work);
                 }
                 // A message to itself would not let the other actors on this thread run.
                 Ok(Halt::Tired) => {
                     run.expect_delay(self.seat);
-                    instance.site().pool.spawn(|| self.hand_over());
+                    instance.site().compute(0, || self.hand_over());
                 }
                 Ok(Halt::Receiving(channel)) => match run.receive(self, channel) {
                     Receipt::Parked => {}
@@ -123,6 +144,10 @@ impl Part {
     ) -> Result<Halt> {
         let instance = &run.plan.instances[self.seat];
         let site = instance.site();
+        if !std::mem::replace(&mut self.has_begun, true) {
+            run.ticket.note(News::PartitionStarted(&site.device));
+            site.guard(|| site.allow(Occasion::Run))?;
+        }
         loop {
             let mut jump = 1;
             match &instance.script.steps[self.next] {
@@ -130,24 +155,19 @@ impl Part {
                 Step::Run { segment, inputs, .. } => {
                     let Some(programs) = programs else { return Ok(Halt::AtSegment) };
                     *energy -= 1;
-                    let arguments = self.take(inputs);
-                    let first_turn = || {
-                        let mut execution = programs[*segment].clone().start(arguments)?;
-                        Ok(execution.advance(Turn::BRIEF)?.ok_or(execution))
-                    };
-                    match site.guard(first_turn)? {
+                    let meter = Meter::new(site);
+                    match meter.first_turn(&programs[*segment], self.take(inputs))? {
                         Ok(results) => self.store(instance, results)?,
-                        Err(execution) => return Ok(Halt::Long(execution)),
+                        Err(execution) => return Ok(Halt::Long(execution, meter.work())),
                     }
+                    if site.simulator().is_some() {
+                        return Ok(Halt::Busy(meter.work()));
+                    }
+                    continue;
                 }
                 Step::Send { value, to, channel } => {
                     let (tensor, to, channel) = (value.take(&mut self.slots), *to, *channel);
-                    run.plan.instances[to].address().do_send(Deliver {
-                        run: run.clone(),
-                        to,
-                        channel,
-                        tensor,
-                    });
+                    send(instance, Deliver { run: run.clone(), to, channel, tensor });
                 }
                 Step::Receive { channel, slot } => {
                     let Some(mut tensor) = arrived.take() else {
@@ -178,8 +198,8 @@ impl Part {
         operands.iter().map(|operand| operand.take(&mut self.slots)).collect()
     }
 
-    /// Keeps the results of the segment that it is at.
-    fn store(&mut self, instance: &Instance, results: Vec<Tensor>) -> Result<()> {
+    /// Keeps the results of the segment that it is at, and steps past it.
+    pub fn store(&mut self, instance: &Instance, results: Vec<Tensor>) -> Result<()> {
         let Step::Run { outputs, .. } = &instance.script.steps[self.next] else {
             unreachable!("only a segment has results")
         };
@@ -191,6 +211,7 @@ impl Part {
             }
             self.slots[slot] = result;
         }
+        self.next += 1;
         Ok(())
     }
 }
@@ -204,48 +225,26 @@ impl Drop for Part {
     }
 }
 
-pub fn stopped() -> Error {
+fn bytes_of(tensors: &[Tensor]) -> usize {
+    tensors.iter().map(Tensor::footprint).sum()
+}
+
+fn send(from: &Instance, message: Deliver) {
+    let run = message.run.clone();
+    let to = &run.plan.instances[message.to];
+    let Some(simulator) = from.site().simulator().cloned() else {
+        return to.address().do_send(message);
+    };
+    let (from, to, bytes) =
+        (from.site().device.clone(), to.site().device.clone(), message.tensor.footprint());
+    run.ticket.note(News::TensorSent { from: &from, to: &to, bytes });
+    let arrive = move |outcome| match outcome {
+        Ok(()) => run.plan.instances[message.to].address().do_send(message),
+        Err(error) => run.lose_link(error),
+    };
+    simulator.carry(Message::Tensor { from, to, bytes }, Box::new(arrive));
+}
+
+fn stopped() -> Error {
     error!(Unavailable, "the device stopped before the run had finished")
-}
-
-/// A segment that is too long for the actor's thread.
-struct LongTurn {
-    execution: Box<dyn Execution>,
-    part: Box<Part>,
-}
-
-impl LongTurn {
-    fn queue(self) {
-        self.part.instance().site().pool.clone().spawn(move || self.take());
-    }
-
-    fn take(mut self) {
-        let (started, run) = (Instant::now(), self.part.run().clone());
-        let instance = &run.plan.instances[self.part.seat];
-        let site = instance.site();
-        let should_pause =
-            || run.check().is_err() || (site.pool.has_backlog() && started.elapsed() > TIME_SLICE);
-        let outcome = run.check().and_then(|()| {
-            let turn = || self.execution.advance(Turn::until(&should_pause));
-            self.part
-                .span
-                .in_scope(|| site.guard(turn))
-                .map_err(|error| error.within(site.device.name()))
-        });
-        let Some(outcome) = outcome.transpose().or_else(|| run.check().err().map(Err)) else {
-            return self.queue();
-        };
-        let Self { execution, mut part } = self;
-        let freed = site.guard(|| {
-            drop(execution);
-            Ok(())
-        });
-        match freed.and(outcome).and_then(|results| part.store(instance, results)) {
-            Err(error) => part.end(Err(error)),
-            Ok(()) => {
-                part.next += 1;
-                part.proceed(None, None);
-            }
-        }
-    }
 }

@@ -5,15 +5,16 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Instant;
 
-use tokio::runtime::Handle;
 use tokio::sync::Notify;
-use tokio::task::AbortHandle;
+
 use tokio_util::sync::CancellationToken;
 use tracing::Span;
 use uuid::Uuid;
 
-use super::done::{Answer, Callback, Done, Ticket};
+use super::done::{Answer, Callback, Done, Ticket, Witness};
 use super::gate::Patience;
+use super::host::{Host, Leash};
+use super::simulator::News;
 use crate::device::Argument;
 use crate::error::{Error, Result};
 
@@ -38,7 +39,7 @@ pub struct Request {
     pub(super) span: Span,
     router: Arc<dyn Router>,
     retries_left: u32,
-    alarm: Option<Alarm>,
+    alarm: Option<Leash>,
     done: Done,
     /// After the callback, so that a shutdown waits for that.
     _pass: Pass,
@@ -53,15 +54,28 @@ impl Request {
         router: Arc<dyn Router>,
         pass: Pass,
     ) -> Self {
+        let witness = pass.0.host.simulator().map(|simulator| {
+            Box::new(Witness {
+                simulator: simulator.clone(),
+                run: simulator.new_id(),
+                function: function.into(),
+            })
+        });
+        let id = || witness.as_ref().map_or_else(Uuid::new_v4, |witness| witness.run);
         Self {
             arguments,
             keeps_results: terms.keeps_results,
             patience: if terms.refuses_to_wait { Patience::None } else { Patience::Bounded },
-            span: tracing::info_span!("run", id = %Uuid::new_v4(), function),
+            span: tracing::info_span!("run", id = %id(), function),
             router,
             retries_left: pass.0.retries,
             alarm: None,
-            done: Done::new(callback, terms.deadline, terms.token.map(|token| token.child_token())),
+            done: Done::new(
+                callback,
+                terms.deadline,
+                terms.token.map(|token| token.child_token()),
+                witness,
+            ),
             _pass: pass,
         }
     }
@@ -99,26 +113,19 @@ impl Request {
             return None;
         };
         tracing::debug!(parent: &self.span, %crash, "retrying");
+        self.ticket().note(News::Retried(&crash));
         self.retries_left = left;
         Some(self)
     }
 
     /// Answers on time even if the call is then waiting, or in the middle of a long op. A run that
     /// is sure to be quick does without.
-    pub(super) fn set_alarm(&mut self, timers: &Handle) {
+    pub(super) fn set_alarm(&mut self, timers: &Host) {
         if self.alarm.is_none()
-            && let Some(ring) = self.ticket().alarm()
+            && let Some(ring) = self.ticket().alarm(timers)
         {
-            self.alarm = Some(Alarm(timers.spawn(ring).abort_handle()));
+            self.alarm = Some(timers.spawn_on_leash(ring));
         }
-    }
-}
-
-struct Alarm(AbortHandle);
-
-impl Drop for Alarm {
-    fn drop(&mut self) {
-        self.0.abort();
     }
 }
 
@@ -128,6 +135,7 @@ pub struct Calls {
     count: AtomicUsize,
     ended: Notify,
     retries: u32,
+    host: Host,
 }
 
 /// One call's part of the count.
@@ -136,8 +144,8 @@ pub struct Pass(Arc<Calls>);
 impl Calls {
     const CLOSED: usize = 1 << (usize::BITS - 1);
 
-    pub fn new(retries: u32) -> Arc<Self> {
-        Arc::new(Self { count: AtomicUsize::new(0), ended: Notify::new(), retries })
+    pub fn new(retries: u32, host: Host) -> Arc<Self> {
+        Arc::new(Self { count: AtomicUsize::new(0), ended: Notify::new(), retries, host })
     }
 
     /// The pass is counted even if the answer is that no new call may start.

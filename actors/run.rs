@@ -2,8 +2,9 @@
 //! and its one outcome.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Weak};
+use std::task::{Wake, Waker};
 
 use parking_lot::{Mutex, MutexGuard};
 use smallvec::SmallVec;
@@ -13,6 +14,7 @@ use super::gate::{Guest, Patience, Permit, Refusal, Waiter};
 use super::part::Part;
 use super::plan::Plan;
 use super::request::Request;
+use super::simulator::News;
 use super::site::Site;
 use crate::device::{Argument, DeviceState, TensorHandle};
 use crate::error::{Error, Result, ensure, error};
@@ -21,7 +23,7 @@ use crate::tensor::Tensor;
 pub struct Run {
     pub plan: Arc<Plan>,
     pub ticket: Ticket,
-    keeps_results: bool,
+    pub keeps_results: bool,
     /// Some device has begun to compute.
     has_started: AtomicBool,
     has_failed: AtomicBool,
@@ -54,6 +56,19 @@ struct Seat {
 enum Failure {
     Crash(Error),
     Other(Error),
+}
+
+/// Stops a cancelled run's parked parts, which would otherwise wait for tensors that are held up.
+struct Abandon(Weak<Run>);
+
+impl Wake for Abandon {
+    fn wake(self: Arc<Self>) {
+        if let Some(run) = self.0.upgrade()
+            && let Err(error) = run.ticket.check()
+        {
+            run.stop(Failure::Other(error));
+        }
+    }
 }
 
 /// What a part gets when it asks for a tensor.
@@ -107,6 +122,7 @@ impl Run {
             return;
         };
         let queued = self.ticket.check().and_then(|()| {
+            self.ticket.note(News::Queued(&site.device));
             let queued = site.gate.queue(self.clone(), seat, &self.ticket, patience);
             queued.map_err(|error| error.within(site.device.name()))
         });
@@ -153,10 +169,14 @@ impl Run {
         let span = request.span.clone();
         progress.is_launched = true;
         drop(progress);
+        self.ticket.note(News::Admitted);
+        if instances.len() > 1 {
+            self.ticket.on_cancel(&Waker::from(Arc::new(Abandon(Arc::downgrade(self)))));
+        }
         let first = self.site(0);
-        self.ticket.set_imminent(first.gate.load() == 1 && first.host.vigil.is_awake());
+        self.ticket.set_imminent(first.gate.load() == 1 && first.spawner.vigil.is_awake());
         (0..instances.len())
-            .for_each(|seat| Part::new(self.clone(), seat, &arguments, &span).hand_over());
+            .for_each(|seat| Part::new(self.clone(), seat, &arguments, &span).depart());
     }
 
     /// Fails if the run should go no further.
@@ -229,32 +249,51 @@ impl Run {
         self.conclude(seat, device.check().and(outcome));
     }
 
+    /// A tensor did not reach its device.
+    pub fn lose_link(&self, error: Error) {
+        self.stop(Failure::Crash(error));
+    }
+
+    /// Notes the first failure, and ends the parts that are parked. The others see it when they
+    /// next look.
+    fn stop(&self, failure: Failure) {
+        let mut progress = self.progress.lock();
+        progress.failure.get_or_insert(failure);
+        self.has_failed.store(true, SeqCst);
+        let parked: Vec<_> =
+            progress.seats.iter_mut().filter_map(|seat| seat.parked.take()).collect();
+        drop(progress);
+        drop(parked);
+    }
+
     fn conclude(&self, index: usize, outcome: Result<Vec<Argument>>) {
-        let (mut stopped, mut progress) = (Vec::new(), self.progress.lock());
-        let Some(seat) = progress.seats.get_mut(index).filter(|seat| seat.permit.is_some()) else {
-            return;
+        let is_open = |progress: &Progress| {
+            progress.seats.get(index).is_some_and(|seat| seat.permit.is_some())
         };
-        let permit = seat.permit.take();
-        match outcome {
-            Ok(results) => seat.results = results,
-            Err(error) if progress.failure.is_none() => {
-                let device = &self.site(index).device;
-                progress.failure = Some(match device.state() {
-                    DeviceState::Crashed => Failure::Crash(device.check().err().unwrap_or(error)),
-                    _ => Failure::Other(error),
-                });
-                self.has_failed.store(true, SeqCst);
-                stopped.extend(progress.seats.iter_mut().filter_map(|seat| seat.parked.take()));
-            }
-            Err(_) => {}
+        let device = &self.site(index).device;
+        if let Err(error) = &outcome
+            && is_open(&self.progress.lock())
+        {
+            self.stop(match (device.state(), device.check()) {
+                (DeviceState::Crashed, Err(crash)) => Failure::Crash(crash),
+                _ => Failure::Other(error.clone()),
+            });
         }
+        let mut progress = self.progress.lock();
+        if !is_open(&progress) {
+            return;
+        }
+        self.ticket.note(News::PartitionEnded(device, outcome.as_ref().err()));
+        let seat = &mut progress.seats[index];
+        let permit = seat.permit.take();
+        seat.results = outcome.unwrap_or_default();
         let is_last = progress.seats.iter().all(|seat| seat.permit.is_none());
         let ending =
             is_last.then(|| (progress.request.take(), std::mem::take(&mut progress.seats)));
         let failure = progress.failure.clone().filter(|_| is_last);
         drop(progress);
         // Given back before the callback, so that it can make the next call.
-        drop((permit, stopped));
+        drop(permit);
         if let Some((Some(request), seats)) = ending {
             self.answer(request, seats, failure);
         }

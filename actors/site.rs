@@ -2,10 +2,12 @@
 
 use std::sync::Arc;
 
-use tokio::runtime::Handle;
+use futures::FutureExt;
 
 use super::arbiter::Spawner;
 use super::gate::Gate;
+use super::host::Host;
+use super::simulator::{Occasion, Simulator};
 use crate::device::{Device, DeviceState};
 use crate::error::{Error, Result, catch_panic, error};
 use crate::pool::Pool;
@@ -14,17 +16,34 @@ pub struct Site {
     pub device: Device,
     pub gate: Arc<Gate>,
     pub pool: Pool,
-    pub host: Spawner,
+    pub spawner: Spawner,
     /// Another thread's timers, if the backend might block its own while runs wait in the mailbox.
-    pub outside_timers: Option<Handle>,
+    pub outside_timers: Option<Host>,
     /// Tells the supervisor.
     pub report_crash: Box<dyn Fn(Device, Error) + Send + Sync>,
 }
 
 impl Site {
     /// Timers that fire whatever the backend does.
-    pub fn timers(&self) -> &Handle {
-        self.outside_timers.as_ref().unwrap_or(&self.host.tokio)
+    pub fn timers(&self) -> &Host {
+        self.outside_timers.as_ref().unwrap_or(&self.spawner.host)
+    }
+
+    pub fn simulator(&self) -> Option<&Arc<dyn Simulator>> {
+        self.spawner.host.simulator()
+    }
+
+    /// Fails if a simulation has set a fault for this moment.
+    pub fn allow(&self, occasion: Occasion) -> Result<()> {
+        self.simulator().map_or(Ok(()), |simulator| simulator.allow(&self.device, occasion))
+    }
+
+    /// Queues a job for the compute threads. In a simulation it runs once the device has had the time
+    /// for the `work` that came before it.
+    pub fn compute(&self, work: usize, job: impl FnOnce() + Send + 'static) {
+        let Some(simulator) = self.simulator() else { return self.pool.spawn(job) };
+        let done = simulator.sleep_until(simulator.occupy(&self.device, work));
+        self.spawner.host.spawn(done.map(|()| job()));
     }
 
     /// Calls into the backend. A panic or a fatal error there ends the incarnation.
@@ -39,8 +58,7 @@ impl Site {
     pub fn crash(&self, cause: &Error) {
         let reason = error!(Unavailable, "{} crashed: {}", self.device.name(), cause.message());
         // First, so that no retry of a run that has seen the crash can come back in.
-        self.gate.bar();
-        if self.device.end(DeviceState::Crashed, &reason) {
+        if self.gate.bar(|| self.device.end(DeviceState::Crashed, &reason)) {
             self.gate.end(&reason);
             (self.report_crash)(self.device.clone(), reason);
         }

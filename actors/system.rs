@@ -2,28 +2,23 @@
 
 use std::pin::pin;
 use std::sync::Arc;
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 
 use futures::future::select;
-use tokio::sync::{broadcast, oneshot, watch};
+use tokio::sync::{broadcast, oneshot};
 use tokio_util::sync::CancellationToken;
 
 use super::arbiter::{Arbiter, Spawner};
 use super::events::BACKLOG;
-use super::fleet::{Fleet, shut_down};
+use super::fleet::Fleet;
 use super::gate::{Capacity, Gate};
+use super::host::{Host, Hosting, shut_down};
+use super::membership::{Bulletin, Publisher};
 use super::policy::Supervision;
 use super::request::Calls;
 use super::supervisor::{Close, Drain, Settings, Supervisor};
 use crate::error::{Result, error};
-use crate::pool::{ComputePool, is_runtime_thread, mark_runtime_thread};
-
-/// Where device actors run.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Hosting {
-    Threads,
-    CurrentLocalSet,
-}
+use crate::pool::{ComputePool, is_runtime_thread};
 
 pub struct System {
     fleet: Fleet,
@@ -37,7 +32,7 @@ pub struct System {
 
 /// In the order in which they are joined.
 struct Threads {
-    _supervisor: Arbiter,
+    _supervisor: Option<Arbiter>,
     _devices: Option<Arbiter>,
     _workers: ComputePool,
 }
@@ -50,39 +45,36 @@ impl System {
         policy: Supervision,
         capacity: Capacity,
     ) -> Result<Self> {
-        let (control, host_is_local) =
-            (Arbiter::start("tc-supervisor")?, hosting == Hosting::CurrentLocalSet);
-        let tokio = control.spawner().tokio.clone();
-        let devices = (!host_is_local).then(|| Arbiter::start("tc-devices")).transpose()?;
-        let host = devices.as_ref().map_or_else(
-            || Spawner::on_current_local_set(tokio.clone()),
-            |devices| Ok(devices.spawner().clone()),
-        )?;
-
-        let ((publisher, membership), announcer) =
-            (watch::channel(Arc::default()), broadcast::Sender::new(BACKLOG));
-        let (calls, pool) = (Calls::new(policy.retries), workers.pool().clone());
-        let settings =
-            Settings { host, host_is_local, pool, policy, capacity, epoch: Arc::default() };
-        let epoch = settings.epoch.clone();
+        let (mut control, mut devices) = (None, None);
+        let own = match &hosting {
+            Hosting::Simulated(simulator) => {
+                Spawner::simulated(Host::Simulated(simulator.clone(), None))
+            }
+            _ => control.insert(Arbiter::start("tc-supervisor")?).spawner().clone(),
+        };
+        let host = own.host.clone();
+        let spawner = match hosting {
+            Hosting::Threads => devices.insert(Arbiter::start("tc-devices")?).spawner().clone(),
+            Hosting::CurrentLocalSet => Spawner::on_current_local_set(host.clone())?,
+            Hosting::Simulated(_) => own.clone(),
+        };
+        let (calls, pool) = (Calls::new(policy.retries, host.clone()), workers.pool().clone());
+        let settings = Settings { host: host.clone(), spawner, hosting, pool, policy, capacity };
+        let (bulletin, announcer) = (Arc::<Bulletin>::default(), broadcast::Sender::new(BACKLOG));
+        let (events, is_simulated) = (announcer.downgrade(), control.is_none());
+        let supervisor = own.start(
+            Supervisor::new(settings, Publisher(bulletin.clone()), announcer),
+            move |error| {
+                tracing::error!(%error, "the supervisor failed");
+                assert!(!is_simulated, "the supervisor failed: {error}");
+            },
+        );
         let lobby =
             Capacity { in_flight: capacity.in_flight.saturating_add(capacity.queued), queued: 0 };
-        let events = announcer.downgrade();
-        let supervisor = Supervisor::new(settings, publisher, announcer);
-        let supervisor = control
-            .spawner()
-            .start(supervisor, |error| tracing::error!(%error, "the supervisor failed"));
+        let (lobby, has_device_threads) =
+            (Gate::new(lobby, host.clone(), Arc::default()), devices.is_some());
         Ok(Self {
-            fleet: Fleet {
-                supervisor,
-                membership,
-                events,
-                epoch,
-                lobby: Gate::new(lobby, Arc::default()),
-                calls,
-                tokio,
-                host_is_local,
-            },
+            fleet: Fleet { supervisor, bulletin, events, lobby, calls, host, has_device_threads },
             threads: Some(Threads { _supervisor: control, _devices: devices, _workers: workers }),
             closer: None,
             dropped: CancellationToken::new(),
@@ -107,21 +99,18 @@ impl System {
             let Fleet { supervisor, lobby, calls, .. } = self.fleet.clone();
             let dropped = self.dropped.clone();
             calls.close();
-            let close = move || {
-                mark_runtime_thread();
-                // An error means that the supervisor is gone, and with it anything to wait for.
-                let _ = futures::executor::block_on(async {
-                    select(pin!(calls.ended()), pin!(dropped.cancelled())).await;
-                    lobby.end(&shut_down());
-                    supervisor.send(Drain).await?;
-                    supervisor.send(Close).await
-                });
+            let close = async move {
+                select(pin!(calls.ended()), pin!(dropped.cancelled())).await;
+                lobby.end(&shut_down());
+                // Each sender is dropped, never used.
+                let ((drain, drained), (close, closed)) = (oneshot::channel(), oneshot::channel());
+                supervisor.do_send(Drain(drain));
+                let _ = drained.await;
+                supervisor.do_send(Close(close));
+                let _ = closed.await;
                 drop((threads, finished));
             };
-            let closer = thread::Builder::new().name("tc-shutdown".to_owned()).spawn(close);
-            self.closer = closer
-                .inspect_err(|cause| tracing::warn!(%cause, "shut down without draining"))
-                .ok();
+            self.closer = self.fleet.host.apart("tc-shutdown", close);
         }
         on_finish
     }
@@ -131,7 +120,7 @@ impl Drop for System {
     fn drop(&mut self) {
         let reason =
             error!(Cancelled, "the runtime was dropped; use Runtime::shutdown to let calls finish");
-        let membership = self.fleet.membership.borrow().clone();
+        let membership = self.fleet.bulletin.latest();
         self.fleet.lobby.end(&reason);
         membership.actors.values().for_each(|actor| actor.site.gate.end(&reason));
         self.dropped.cancel();

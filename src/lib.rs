@@ -28,6 +28,9 @@ mod actors;
 
 mod runtime;
 
+#[cfg(feature = "testkit")]
+pub mod testkit;
+
 #[cfg(doctest)]
 #[doc = include_str!("../docs/devices.md")]
 struct DevicesPage;

@@ -6,26 +6,25 @@ mod cases;
 mod removal;
 mod restart;
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
+
+use std::time::{Duration, Instant};
 
 use actix::{Actor, Addr, AsyncContext, Context, Handler, Message};
 use futures::FutureExt;
 use futures::future::{BoxFuture, Shared};
 pub use removal::{Close, Drain, Remove};
 use restart::Crashed;
-use tokio::runtime::Handle;
-use tokio::sync::{broadcast, watch};
-use tokio::time::Instant;
+use tokio::sync::broadcast;
 
 use super::arbiter::{Arbiter, Spawner};
 use super::events::{DeviceChange, DeviceEvent};
-use super::fleet::shut_down;
+
 use super::gate::{Capacity, Gate};
-use super::handle::DeviceHandle;
+use super::host::{Host, Hosting, Leash, shut_down};
 use super::incarnation::Incarnation;
+use super::membership::{Membership, Publisher};
 use super::policy::Supervision;
 use super::site::Site;
 use crate::backend::{Backend, Blueprint};
@@ -33,25 +32,16 @@ use crate::device::{Device, DeviceName, DeviceState, StaticDeviceManager};
 use crate::error::{Error, Result, catch_panic, error};
 use crate::pool::Pool;
 
-/// The devices at one moment.
-#[derive(Default)]
-pub struct Membership {
-    pub devices: StaticDeviceManager,
-    /// By incarnation. A device that has crashed has none.
-    pub actors: HashMap<u64, DeviceHandle>,
-}
-
 /// How the supervisor runs its devices.
 pub struct Settings {
+    /// The supervisor's own.
+    pub host: Host,
     /// Where device actors run, unless they have a thread of their own.
-    pub host: Spawner,
-    /// Whether that is the caller's thread, which then hosts every device.
-    pub host_is_local: bool,
+    pub spawner: Spawner,
+    pub hosting: Hosting,
     pub pool: Pool,
     pub policy: Supervision,
     pub capacity: Capacity,
-    /// Where each epoch is noted once it has been published.
-    pub epoch: Arc<AtomicU64>,
 }
 
 pub struct Supervisor {
@@ -61,7 +51,7 @@ pub struct Supervisor {
     /// Incarnations whose memory and threads are still being given back.
     retiring: Vec<Retirement>,
     closing: bool,
-    membership: watch::Sender<Arc<Membership>>,
+    membership: Publisher,
     events: broadcast::Sender<DeviceEvent>,
 }
 
@@ -73,6 +63,8 @@ struct Slot {
     blueprint: Blueprint,
     /// `None` from a crash until the restart.
     actor: Option<Incarnation>,
+    /// For that time: the task that restarts it, and the end of the incarnation before.
+    restart: Option<(Leash, Option<Retirement>)>,
     recent_restarts: VecDeque<Instant>,
     /// The epoch at which the removal in progress began.
     removal: Option<u64>,
@@ -107,25 +99,20 @@ impl Drop for Unstarted {
 
 impl NewDevice {
     /// All that can block or fail, so that the supervisor's own step can do neither.
-    pub fn create(device: Device, blueprint: Blueprint, host_is_local: bool) -> Result<Self> {
+    pub fn create(device: Device, blueprint: Blueprint, has_device_threads: bool) -> Result<Self> {
         let unstarted = Unstarted(Some(device.clone()));
         let backend = catch_panic(|| (blueprint.create)(&device)).flatten()?;
-        let own_thread = (!blueprint.is_builtin && !host_is_local)
+        let own_thread = (!blueprint.is_builtin && has_device_threads)
             .then(|| Arbiter::start("tc-device"))
             .transpose()?;
         Ok(Self { unstarted, device, blueprint, backend, own_thread })
-    }
-
-    /// Drops a device that will not be started, away from the supervisor: that runs users' code.
-    fn discard(unused: impl Send + 'static) {
-        tokio::task::spawn_blocking(|| drop(unused));
     }
 }
 
 impl Supervisor {
     pub fn new(
         settings: Settings,
-        membership: watch::Sender<Arc<Membership>>,
+        membership: Publisher,
         events: broadcast::Sender<DeviceEvent>,
     ) -> Self {
         let (devices, slots) = Default::default();
@@ -134,41 +121,60 @@ impl Supervisor {
 
     fn start_actor(&self, new: NewDevice, supervisor: Addr<Self>) -> Incarnation {
         let NewDevice { device, blueprint, backend, own_thread, mut unstarted } = new;
-        let Settings { host, host_is_local, pool, policy, capacity, .. } = &self.settings;
+        let Settings { host, spawner, hosting, pool, policy, capacity } = &self.settings;
         unstarted.0 = None;
+        let (spawner, may_freeze) = match hosting {
+            Hosting::Simulated(simulator) => {
+                (Spawner::simulated(Host::Simulated(simulator.clone(), Some(device.clone()))), true)
+            }
+            _ => (
+                own_thread.as_ref().map_or(spawner, Arbiter::spawner).clone(),
+                !blueprint.is_builtin,
+            ),
+        };
         let site = Site {
-            gate: Gate::new(*capacity, device.in_flight_counter()),
+            gate: Gate::new(*capacity, host.clone(), device.in_flight_counter()),
             device,
             pool: pool.clone(),
-            outside_timers: (!blueprint.is_builtin).then(Handle::current),
-            host: own_thread.as_ref().map_or(host, Arbiter::spawner).clone(),
+            outside_timers: may_freeze.then(|| host.clone()),
+            spawner,
             report_crash: Box::new(move |device, reason| {
                 supervisor.do_send(Crashed { device, reason })
             }),
         };
         // Silence from the caller's thread means only that it is not polling its `LocalSet`.
-        let timeout = if *host_is_local { Duration::MAX } else { policy.health_timeout };
+        let timeout =
+            if self.is_on_callers_thread() { Duration::MAX } else { policy.health_timeout };
         let health = policy.clone().health_checks(policy.health_interval, timeout);
-        Incarnation::start(site, backend, own_thread, (!blueprint.is_builtin).then_some(health))
+        Incarnation::start(site, backend, own_thread, may_freeze.then_some(health), host)
     }
 
-    fn retire(&mut self, actor: Option<Incarnation>, reason: &Error) -> Retirement {
+    fn is_on_callers_thread(&self) -> bool {
+        matches!(self.settings.hosting, Hosting::CurrentLocalSet)
+    }
+
+    fn retire(&mut self, actor: Incarnation, reason: &Error) -> Retirement {
         // The thread that drops a runtime may be the one that hosts its actors.
-        let cannot_wait = self.closing && self.settings.host_is_local;
+        let cannot_wait = self.closing && self.is_on_callers_thread();
         let patience = if cannot_wait {
             Duration::ZERO
         } else {
             self.settings.policy.health_timeout.max(Duration::from_secs(1))
         };
         let retirement =
-            futures::future::OptionFuture::from(actor.map(|actor| actor.retire(reason, patience)))
-                .map(drop)
-                .boxed()
-                .shared();
-        tokio::task::spawn_local(retirement.clone());
+            actor.retire(reason, patience, self.settings.host.clone()).boxed().shared();
+        self.settings.host.spawn(retirement.clone());
         self.retiring.retain(|earlier| earlier.peek().is_none());
         self.retiring.push(retirement.clone());
         retirement
+    }
+
+    /// Drops a device that will not be started, away from the supervisor: that runs users' code.
+    fn discard(&self, unused: impl Send + 'static) {
+        drop(self.settings.host.blocking(|| {
+            drop(unused);
+            Ok(())
+        }));
     }
 
     /// Makes a change known, first as a snapshot and then as events.
@@ -183,11 +189,8 @@ impl Supervisor {
         let actors = self.slots.values().filter_map(|slot| {
             Some((slot.device.info().incarnation(), slot.actor.as_ref()?.handle.clone()))
         });
-        self.membership.send_replace(Arc::new(Membership {
-            devices: self.devices.clone(),
-            actors: actors.collect(),
-        }));
-        self.settings.epoch.store(epoch, Ordering::Release);
+        self.membership
+            .publish(Membership { devices: self.devices.clone(), actors: actors.collect() });
         for device in changed {
             match change {
                 DeviceChange::Crashed(_) | DeviceChange::GivenUp => {
@@ -195,6 +198,10 @@ impl Supervisor {
                 }
                 _ => tracing::info!(?device, ?change),
             }
+            self.settings
+                .host
+                .simulator()
+                .inspect(|simulator| simulator.note_change(device, &change));
             // An error means that nobody is listening.
             let _ = self.events.send(DeviceEvent {
                 epoch,
@@ -221,7 +228,7 @@ impl Handler<Add> for Supervisor {
         self.devices = match self.devices.with(&added) {
             Ok(devices) if !self.closing => devices,
             refused => {
-                NewDevice::discard(batch);
+                self.discard(batch);
                 return Err(refused.err().unwrap_or_else(shut_down));
             }
         };
@@ -230,7 +237,14 @@ impl Handler<Add> for Supervisor {
             let actor = Some(self.start_actor(new, context.address()));
             self.slots.insert(
                 device.name().clone(),
-                Slot { device, blueprint, actor, recent_restarts: VecDeque::new(), removal: None },
+                Slot {
+                    device,
+                    blueprint,
+                    actor,
+                    restart: None,
+                    recent_restarts: VecDeque::new(),
+                    removal: None,
+                },
             );
         }
         self.publish(DeviceChange::Joined, &added);

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use actix::{AsyncContext, Context, Handler, Message, ResponseFuture};
+use actix::{ActorContext, AsyncContext, Context, Handler};
+use futures::FutureExt;
 use futures::future::join_all;
 use tokio::sync::oneshot;
-use tokio::task::{spawn_blocking, spawn_local};
 
 use super::super::events::DeviceChange;
-use super::super::fleet::{shut_down, task_failed};
 use super::super::gate::Gate;
+use super::super::host::shut_down;
 use super::super::messages::one_way;
 use super::{Retirement, Slot, Supervisor};
 use crate::device::{Device, DeviceManager, DeviceSelector, StaticDeviceManager};
@@ -29,7 +29,7 @@ struct Drained {
     reply: oneshot::Sender<Result<()>>,
 }
 
-one_way!(Remove, Drained);
+one_way!(Remove, Drained, Drain, Close);
 
 /// Moves the variables and tensors off drained devices. What has moved stays moved.
 fn evacuate(devices: &[Device], others: &StaticDeviceManager) -> Result<()> {
@@ -86,10 +86,10 @@ impl Supervisor {
     fn let_go(&mut self, devices: &[Device], reason: impl Fn(&Device) -> Error) -> Vec<Retirement> {
         self.devices = self.devices.without(devices);
         let mut retire = |device: &Device| {
-            let actor = self.slots.remove(device.name()).and_then(|slot| slot.actor);
-            self.retire(actor, &reason(device))
+            let Slot { actor, restart, .. } = self.slots.remove(device.name())?;
+            actor.map(|actor| self.retire(actor, &reason(device))).or_else(|| restart?.1)
         };
-        let retirements = devices.iter().map(&mut retire).collect();
+        let retirements = devices.iter().filter_map(&mut retire).collect();
         self.publish(DeviceChange::Removed, devices);
         retirements
     }
@@ -110,17 +110,13 @@ impl Handler<Remove> for Supervisor {
         }
         self.publish(DeviceChange::Draining, &devices);
         let (limit, supervisor) = (self.settings.policy.drain_timeout, context.address());
-        let membership = self.membership.subscribe();
-        spawn_local(async move {
-            let verdict = match tokio::time::timeout(limit, drained(gates)).await {
-                Err(_) => Err(outlasted(&devices, limit)),
-                Ok(()) if devices.iter().all(|device| device.tenants().is_empty()) => Ok(()),
-                Ok(()) => {
-                    let others = membership.borrow().devices.clone();
-                    spawn_blocking(move || evacuate(&devices, &others))
-                        .await
-                        .map_err(task_failed)
-                        .flatten()
+        let (bulletin, host) = (self.membership.0.clone(), self.settings.host.clone());
+        self.settings.host.spawn(async move {
+            let verdict = match host.timeout(limit, drained(gates)).await {
+                None => Err(outlasted(&devices, limit)),
+                Some(()) if devices.iter().all(|device| device.tenants().is_empty()) => Ok(()),
+                Some(()) => {
+                    host.blocking(move || evacuate(&devices, &bulletin.latest().devices)).await
                 }
             };
             supervisor.do_send(Drained { removal, verdict, reply });
@@ -139,10 +135,7 @@ impl Handler<Drained> for Supervisor {
             let retirements = self.let_go(&devices, |device| {
                 error!(Unavailable, "{} has been removed", device.name())
             });
-            spawn_local(async move {
-                join_all(retirements).await;
-                reply.send(verdict)
-            });
+            self.settings.host.spawn(join_all(retirements).map(|_| drop(reply.send(verdict))));
             return;
         }
         for slot in self.slots.values_mut().filter(|slot| slot.removal == Some(removal)) {
@@ -154,35 +147,28 @@ impl Handler<Drained> for Supervisor {
     }
 }
 
-/// The first step of shutting down: close every gate, and reply when all are empty.
-pub struct Drain;
-
-impl Message for Drain {
-    type Result = ();
-}
+/// The first step of shutting down: close every gate. The sender is dropped when all are empty.
+pub struct Drain(pub oneshot::Sender<()>);
 
 impl Handler<Drain> for Supervisor {
-    type Result = ResponseFuture<()>;
+    type Result = ();
 
-    fn handle(&mut self, _: Drain, _: &mut Context<Self>) -> Self::Result {
+    fn handle(&mut self, Drain(reply): Drain, _: &mut Context<Self>) {
         self.closing = true;
-        Box::pin(drained(self.slots.values().filter_map(|slot| slot.set_draining(true)).collect()))
+        let gates = self.slots.values().filter_map(|slot| slot.set_draining(true)).collect();
+        self.settings.host.spawn(drained(gates).map(|()| drop(reply)));
     }
 }
 
-/// The second step: end every device, and reply when all that they held is freed.
-pub struct Close;
-
-impl Message for Close {
-    type Result = ();
-}
+/// The second step: end every device. The sender is dropped when all that they held is freed.
+pub struct Close(pub oneshot::Sender<()>);
 
 impl Handler<Close> for Supervisor {
-    type Result = ResponseFuture<()>;
+    type Result = ();
 
-    fn handle(&mut self, _: Close, _: &mut Context<Self>) -> Self::Result {
+    fn handle(&mut self, Close(reply): Close, context: &mut Context<Self>) {
         self.let_go(&self.devices.list(), |_| shut_down());
-        let retiring = std::mem::take(&mut self.retiring);
-        Box::pin(async move { drop(join_all(retiring).await) })
+        self.settings.host.spawn(join_all(std::mem::take(&mut self.retiring)).map(|_| drop(reply)));
+        context.stop();
     }
 }

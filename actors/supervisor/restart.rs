@@ -1,11 +1,12 @@
 //! After a crash: a new incarnation from the factory, with back-off, until the budget is used up.
 
 use actix::{Addr, AsyncContext, Context, Handler};
-use tokio::task::{spawn_blocking, spawn_local};
-use tokio::time::{Instant, sleep};
+use futures::future::OptionFuture;
 
 use super::super::events::DeviceChange;
+use super::super::host::Hosting;
 use super::super::messages::one_way;
+use super::super::simulator::Occasion;
 use super::{NewDevice, Supervisor};
 use crate::device::Device;
 use crate::error::{Error, Result};
@@ -30,32 +31,39 @@ impl Supervisor {
         else {
             return;
         };
-        let (policy, now) = (&self.settings.policy, Instant::now());
+        let (policy, now) = (&self.settings.policy, self.settings.host.now());
         slot.recent_restarts.retain(|&restart| now - restart < policy.restart_window);
         let recent = slot.recent_restarts.len();
         slot.recent_restarts.push_back(now);
         let backoff = (recent < policy.max_restarts as usize).then(|| policy.backoff_after(recent));
         let (actor, blueprint) = (slot.actor.take(), slot.blueprint.clone());
 
-        let retirement = self.retire(actor, &reason);
+        let retirement = actor.map(|actor| self.retire(actor, &reason));
         self.publish(DeviceChange::Crashed(reason), [&device]);
         let Some(backoff) = backoff else {
             self.slots.remove(device.name());
             self.devices = self.devices.without(std::slice::from_ref(&device));
             return self.publish(DeviceChange::GivenUp, [&device]);
         };
-        let host_is_local = self.settings.host_is_local;
-        spawn_local(async move {
+        let (host, has_threads) =
+            (self.settings.host.clone(), matches!(self.settings.hosting, Hosting::Threads));
+        let (name, freed) = (device.name().clone(), OptionFuture::from(retirement.clone()));
+        let restart = self.settings.host.spawn_on_leash(async move {
             // The old backend goes first, since hardware may allow only one at a time.
-            retirement.await;
-            sleep(backoff).await;
-            let successor = device.successor();
-            if let Ok(successor) =
-                spawn_blocking(move || NewDevice::create(successor, blueprint, host_is_local)).await
-            {
+            freed.await;
+            host.sleep(backoff).await;
+            let successor = device.successor(host.new_id());
+            let allowed = host
+                .simulator()
+                .map_or(Ok(()), |simulator| simulator.allow(&successor, Occasion::Restart));
+            drop(host.blocking(move || {
+                let successor =
+                    allowed.and_then(|()| NewDevice::create(successor, blueprint, has_threads));
                 supervisor.do_send(Rebuilt { predecessor: device, successor });
-            }
+                Ok(())
+            }));
         });
+        self.slots.entry(name).and_modify(|slot| slot.restart = Some((restart, retirement)));
     }
 }
 
@@ -75,14 +83,14 @@ impl Handler<Rebuilt> for Supervisor {
             && self.slots.get(predecessor.name()).is_some_and(|slot| slot.device == predecessor);
         let new = match successor {
             Ok(new) if is_wanted => new,
-            Ok(unwanted) => return NewDevice::discard(unwanted),
+            Ok(unwanted) => return self.discard(unwanted),
             Err(reason) => return self.recover(predecessor, reason, context.address()),
         };
         let device = new.device.clone();
         let actor = self.start_actor(new, context.address());
         if let Some(slot) = self.slots.get_mut(device.name()) {
             actor.handle.site.set_draining(slot.removal.is_some());
-            (slot.device, slot.actor) = (device.clone(), Some(actor));
+            (slot.device, slot.actor, slot.restart) = (device.clone(), Some(actor), None);
         }
         self.devices = self.devices.replacing(&device);
         self.publish(DeviceChange::Restarted, [&device]);

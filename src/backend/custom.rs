@@ -66,7 +66,7 @@ impl OpDef {
     }
 
     /// It has effects, or remembers. It then always runs, and a function that uses it is neither
-    /// spread nor retried. What its kernel remembers is lost with the device.
+    /// spread nor retried. Its kernel is made again if any device of the function goes.
     pub fn stateful(self) -> Self {
         Self { is_stateful: true, ..self }
     }

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use uuid::Uuid;
 
 use super::{Backend, DeviceContext, DeviceFactory, Partition, Program};
 use crate::device::{CPU, Device, DeviceName, DeviceOptions, MemoryInfo, PhysicalDevice};
@@ -13,6 +14,8 @@ use crate::error::{Code, Error, Result, bail, choices, ensure, error};
 /// Makes the CPU backend for a device.
 pub(crate) type HostBackend = Arc<dyn Fn(&Device) -> Arc<dyn Backend> + Send + Sync>;
 
+/// The source of incarnations.
+type NewId = Box<dyn Fn() -> Uuid + Send + Sync>;
 type Create = dyn Fn(&Device) -> Result<Arc<dyn Backend>> + Send + Sync;
 
 /// How to make a device's backend, for its first incarnation and every later one.
@@ -26,6 +29,7 @@ pub(crate) struct Blueprint {
 
 pub(crate) struct Factories {
     host: HostBackend,
+    new_id: NewId,
     builtin: Arc<dyn DeviceFactory>,
     /// For CPU devices that have no limit of their own.
     cpu_limit: Option<u64>,
@@ -35,9 +39,14 @@ pub(crate) struct Factories {
 }
 
 impl Factories {
-    pub fn new(cpu: Arc<dyn DeviceFactory>, host: HostBackend, cpu_limit: Option<u64>) -> Self {
+    pub fn new(
+        cpu: Arc<dyn DeviceFactory>,
+        host: HostBackend,
+        cpu_limit: Option<u64>,
+        new_id: NewId,
+    ) -> Self {
         let by_type = Mutex::new(BTreeMap::from([(CPU.to_owned(), cpu.clone())]));
-        Self { host, builtin: cpu, cpu_limit, by_type, carved: Mutex::default() }
+        Self { host, new_id, builtin: cpu, cpu_limit, by_type, carved: Mutex::default() }
     }
 
     /// Returns whether the factory is now the one for its type.
@@ -188,7 +197,10 @@ impl Factories {
                 .map_err(|error| error.within(format_args!("cannot create {}", device.name())))?;
             Ok(Arc::new(WithHost { own, host: context.host }) as Arc<dyn Backend>)
         };
-        Ok((Device::new(info), Blueprint { create: Arc::new(create), is_builtin, physical_index }))
+        Ok((
+            Device::new(info.reincarnated((self.new_id)())),
+            Blueprint { create: Arc::new(create), is_builtin, physical_index },
+        ))
     }
 }
 

@@ -57,26 +57,42 @@ pub trait Execution: Send {
 
 /// How long [`Execution::advance`] may keep its thread.
 #[derive(Clone, Copy)]
-pub struct Turn<'a>(Option<&'a dyn Fn() -> bool>);
+pub struct Turn<'a> {
+    should_pause: Option<&'a dyn Fn() -> bool>,
+    pub(crate) watcher: Option<&'a dyn Watcher>,
+}
+
+/// Follows the host backend through a turn.
+pub(crate) trait Watcher {
+    /// An error fails the op before it runs.
+    fn allow_op(&self, op: &str) -> Result<()>;
+
+    /// In units of about a nanosecond.
+    fn count_work(&self, work: usize);
+}
 
 impl<'a> Turn<'a> {
-    pub(crate) const BRIEF: Self = Self(None);
+    pub(crate) const BRIEF: Self = Self { should_pause: None, watcher: None };
 
     pub(crate) fn until(should_pause: &'a dyn Fn() -> bool) -> Self {
-        Self(Some(should_pause))
+        Self { should_pause: Some(should_pause), watcher: None }
+    }
+
+    pub(crate) fn watched_by(self, watcher: &'a dyn Watcher) -> Self {
+        Self { watcher: Some(watcher), ..self }
     }
 
     /// The first turn is brief: it is on the device actor's thread, and should take 100 µs at most.
     /// A run that needs longer, or that would block, pauses. Its later turns are on compute
     /// threads.
     pub fn is_brief(&self) -> bool {
-        self.0.is_none()
+        self.should_pause.is_none()
     }
 
     /// Whether the run has been cancelled, or others have waited long for its thread. Ask between
     /// steps of a long turn.
     pub fn should_pause(&self) -> bool {
-        self.0.is_some_and(|should_pause| should_pause())
+        self.should_pause.is_some_and(|should_pause| should_pause())
     }
 }
 

@@ -97,9 +97,8 @@ impl FunctionBuilder {
         };
         let functions = self.keep(bodies);
         let function = |index: usize| Attribute::function(functions[index].clone());
-        let prefix = if order == Order::Write { "" } else { "Stateless" };
-        let mut node =
-            self.node(&format!("{prefix}{op}"), inputs).attr("_lower_using_switch_merge", true);
+        // Never the stateless form: an op inside may have effects that only the runtime knows of.
+        let mut node = self.node(op, inputs).attr("_lower_using_switch_merge", true);
         node.order = order;
         let node = match op {
             "While" => node.attr("cond", function(0)).attr("body", function(1)),

@@ -78,7 +78,9 @@ impl Body {
     }
 
     pub fn finish(self) -> FunctionDef {
-        let control_ret = self.last_write.map(|last| (last.clone(), last)).into_iter().collect();
+        // These follow all the rest, so whatever waits for the function waits for its use of state.
+        let last = self.last_write.into_iter().chain(self.reads_since);
+        let control_ret = last.map(|node| (node.clone(), node)).collect();
         FunctionDef { signature: Some(self.signature), control_ret, ..self.def }
     }
 }

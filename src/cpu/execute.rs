@@ -24,7 +24,8 @@ const WORK_BETWEEN_CHECKS: usize = 20_000;
 const MAX_FRAMES: usize = 10_000;
 
 pub enum Action {
-    Call(Kernel),
+    /// With the op.
+    Call(Kernel, Box<str>),
     /// Moves all the inputs to the outputs at once.
     Assign,
     Jump(usize),
@@ -116,6 +117,9 @@ impl Execution for CpuExecution {
         let outcome = catch_panic(|| state.run(&plan.steps, &cx, turn)).flatten();
         // A step that ran out of allowance has done nothing, and is the first of the next turn.
         let outcome = if cx.is_exhausted() { Ok(false) } else { outcome };
+        turn.watcher.inspect(|watcher| {
+            watcher.count_work(if cx.is_exhausted() { BRIEF_WORK } else { cx.spent() })
+        });
         if let Ok(true) = outcome {
             arena.trim();
         }
@@ -146,7 +150,8 @@ impl State {
             }
             let mut next = self.next + 1;
             match &step.action {
-                Action::Call(kernel) => {
+                Action::Call(kernel, op) => {
+                    turn.watcher.map_or(Ok(()), |watcher| watcher.allow_op(op))?;
                     let outputs =
                         kernel(&mut Args::new(&step.inputs, &mut self.slots, turn.is_brief()), cx)?;
                     // A kernel's output slots are never those of its inputs.

@@ -169,7 +169,12 @@ impl Lowering<'_> {
                     let kernel =
                         kernels.remove(&id).map_or_else(|| ops.build(&node, self.variables), Ok);
                     let kernel = kernel.map_err(|error| error.within(node.describe()))?;
-                    self.push(Action::Call(kernel), reads, outputs, node.describe());
+                    self.push(
+                        Action::Call(kernel, node.op.as_str().into()),
+                        reads,
+                        outputs,
+                        node.describe(),
+                    );
                 }
             }
             self.release(unread);

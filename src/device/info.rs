@@ -29,8 +29,8 @@ pub struct DeviceInfo {
 }
 
 /// The variant bits of a UUID are in its low half, so this is never zero.
-fn new_incarnation() -> u64 {
-    Uuid::new_v4().as_u64_pair().1
+fn incarnation_from(id: Uuid) -> u64 {
+    id.as_u64_pair().1
 }
 
 impl DeviceInfo {
@@ -47,7 +47,7 @@ impl DeviceInfo {
         Ok(Self {
             name,
             aliases: [full, legacy, local, short],
-            incarnation: new_incarnation(),
+            incarnation: incarnation_from(Uuid::new_v4()),
             memory_limit: None,
             locality: Locality::default(),
             description: String::new(),
@@ -75,8 +75,8 @@ impl DeviceInfo {
     }
 
     /// The same device, made again.
-    pub(crate) fn reincarnated(&self) -> Self {
-        Self { incarnation: new_incarnation(), ..self.clone() }
+    pub(crate) fn reincarnated(&self, id: Uuid) -> Self {
+        Self { incarnation: incarnation_from(id), ..self.clone() }
     }
 
     /// The name, which is fully specified.

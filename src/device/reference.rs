@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use parking_lot::Mutex;
+use uuid::Uuid;
 
 use super::tenant::Tenants;
 use super::{DeviceInfo, DeviceName, Memory, Resources};
@@ -79,8 +80,8 @@ impl Device {
     }
 
     /// The next incarnation.
-    pub(crate) fn successor(&self) -> Self {
-        Self::after_restarts(self.info().reincarnated(), self.0.restarts + 1)
+    pub(crate) fn successor(&self, id: Uuid) -> Self {
+        Self::after_restarts(self.info().reincarnated(id), self.0.restarts + 1)
     }
 
     /// Its attributes.

@@ -49,6 +49,8 @@ pub struct Inliner<'a> {
     /// Functions that were found to call themselves. These are never inlined.
     recursive: HashSet<String>,
     nodes: usize,
+    /// The nodes and arguments of every call so far, imported or not.
+    looked_at: usize,
     groups: usize,
     /// By function and node, so that all the calls of a function share its constants.
     constants: HashMap<(Arc<str>, String), Attrs>,
@@ -65,7 +67,17 @@ struct Call<'a> {
 impl<'a> Inliner<'a> {
     pub fn new(ops: &'a Registry, library: &'a Library, inlines: bool) -> Self {
         let (active, recursive, constants) = Default::default();
-        Self { ops, library, inlines, active, recursive, nodes: 0, groups: 0, constants }
+        Self {
+            ops,
+            library,
+            inlines,
+            active,
+            recursive,
+            nodes: 0,
+            looked_at: 0,
+            groups: 0,
+            constants,
+        }
     }
 
     pub fn subgraph(self, def: &GraphDef, boundary: &Boundary) -> Result<Graph> {
@@ -108,7 +120,9 @@ impl<'a> Inliner<'a> {
         loop {
             let (mut graph, known) = (Graph::default(), self.recursive.len());
             match import(&mut self, &mut graph) {
-                Err(_) if self.recursive.len() > known => self.active.clear(),
+                Err(_) if self.recursive.len() > known => {
+                    (self.active, self.nodes) = (Vec::new(), 0)
+                }
                 outcome => return outcome.map(|()| graph),
             }
         }
@@ -351,8 +365,11 @@ impl<'a> Inliner<'a> {
         if may_inline && !is_recursive {
             return self.expand(graph, call);
         }
-        let mut node =
-            Node { after: call.after, ..Node::new(name, "PartitionedCall", call.arguments) };
+        let mut node = Node {
+            after: call.after,
+            wish: call.around.wish(),
+            ..Node::new(name, "PartitionedCall", call.arguments)
+        };
         if is_recursive {
             node.attrs.set("_callee", Attr::Int(outer.unwrap_or(self.active.len()) as i64));
         }
@@ -393,6 +410,12 @@ impl<'a> Inliner<'a> {
             self.active.len() < MAX_DEPTH,
             Unimplemented,
             "function {name:?} is nested more than {MAX_DEPTH} deep"
+        );
+        self.looked_at += 1 + def.node_def.len() + arguments.len();
+        ensure!(
+            self.looked_at <= 8 * MAX_NODES,
+            ResourceExhausted,
+            "the graph has far more than {MAX_NODES} nodes and arguments once calls are inlined"
         );
         // An error ends the whole import, so only success has to undo this.
         self.active.push(function.clone());

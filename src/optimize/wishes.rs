@@ -11,11 +11,18 @@ use crate::proto::{AttrKind, NodeDef};
 #[derive(Clone, Default)]
 pub struct Around {
     device: Option<Arc<str>>,
+    /// A call's colocation groups.
+    groups: Vec<Arc<Group>>,
     /// The nodes' own requests are ignored.
     overrides: bool,
 }
 
 impl Around {
+    /// That of the call itself.
+    pub fn wish(&self) -> Wish {
+        Wish { device: self.device.clone(), groups: self.groups.clone() }
+    }
+
     fn device_of(&self, def: &NodeDef) -> Option<Arc<str>> {
         if self.overrides || def.device.is_empty() {
             return self.device.clone();
@@ -56,7 +63,11 @@ impl<'a> Wishes<'a> {
 
     pub fn of(&self, def: &NodeDef) -> Wish {
         let names = classes(def).chain([def.name.as_str()]);
-        let groups = names.filter_map(|name| self.groups.get(name).cloned()).collect();
+        let mut groups: Vec<_> = names.filter_map(|name| self.groups.get(name).cloned()).collect();
+        // Like the call's device, they are for the nodes that ask for nothing themselves.
+        if self.around.overrides || (groups.is_empty() && def.device.is_empty()) {
+            groups.extend_from_slice(&self.around.groups);
+        }
         Wish { device: self.around.device_of(def), groups }
     }
 
@@ -66,7 +77,8 @@ impl<'a> Wishes<'a> {
         let mark = def.attr.get("_lower_using_switch_merge").and_then(|mark| mark.value.as_ref());
         let is_lowered = mark == Some(&AttrKind::Bool(true)) && !self.around.overrides;
         let overrides = !is_lowered && !def.op.ends_with("PartitionedCall");
-        Around { device: self.around.device_of(def), overrides }
+        let Wish { device, groups } = self.of(def);
+        Around { device, groups, overrides }
     }
 }
 

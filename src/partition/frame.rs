@@ -247,7 +247,7 @@ impl<'a> Frame<'a> {
 
     /// Returns each device's steps. `given_up` are the parameters that nothing reads afterwards.
     pub fn finish(mut self, given_up: &[Slots]) -> Steps {
-        self.owned.extend(given_up.iter().cloned().flatten());
+        self.owned.extend(given_up.iter().flatten().map(|(&device, &slot)| (device, slot)));
         let flatten = |(device, stages): (usize, Vec<Stage>)| {
             let (mut steps, segments) = (Vec::new(), &mut self.parts.0[device].segments);
             for Stage { receives, segment: Draft { graph, key, inputs, outputs, .. }, then } in

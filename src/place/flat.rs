@@ -1,6 +1,6 @@
 //! A graph and the bodies inside it as one list, with the paths of its variables' handles.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Range;
 
 use smallvec::SmallVec;
@@ -87,7 +87,8 @@ impl<'a> Flat<'a> {
             }
             return if node.op.starts_with("Identity") { taken } else { Vec::new() };
         };
-        let arguments = &taken[flow.first_argument()..];
+        let (arguments, edges_before) =
+            (&taken[flow.first_argument()..], self.resource_edges.len());
         let mut given = if flow == Flow::While { taken.clone() } else { vec![None; node.outputs] };
         for (index, body) in node.bodies.iter().enumerate() {
             let results = self.add(body, Some(id), arguments);
@@ -97,6 +98,13 @@ impl<'a> Flat<'a> {
                     self.resource_edges.push((result, *given.get_or_insert(result)));
                 }
             }
+        }
+        // A recursive function runs on one device, so all its variables must be there.
+        if node.callee().is_some() {
+            let inside = self.resource_edges[edges_before..].iter().map(|(_, handle)| handle);
+            let used: BTreeSet<_> =
+                inside.chain(taken.iter().flatten()).map(|&handle| (id, handle)).collect();
+            self.resource_edges.extend(used);
         }
         given
     }

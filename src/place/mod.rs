@@ -94,7 +94,7 @@ impl<'a> Placer<'a> {
         flat.settle_the_rest(&mut placed, target, |entry| groups.is_constrained(entry));
         let output = |name: &Option<_>| name.as_ref().map(|name| self.find(name)).transpose();
         let outputs = self.policy.outputs.iter().map(output).collect::<Result<Vec<_>>>()?;
-        Ok(Assignment::new(self, graph, &placed, &outputs))
+        Ok(Assignment::new(self, graph, &placed, &outputs, target))
     }
 
     /// A device for each group: the first member to be placed decides for all.

@@ -51,9 +51,11 @@ impl Assignment {
         graph: &Graph,
         placed: &[usize],
         outputs: &[Option<usize>],
+        target: usize,
     ) -> Self {
         let used: BTreeSet<_> = placed.iter().chain(outputs.iter().flatten()).copied().collect();
-        let mut used = Vec::from_iter(used);
+        // Even a function with no nodes runs somewhere.
+        let mut used = if used.is_empty() { vec![target] } else { Vec::from_iter(used) };
         used.sort_by_key(|&device| placer.devices[device].name());
         let renumbered: BTreeMap<_, _> = used.iter().copied().zip(0..).collect();
         let devices: Vec<_> = used.iter().map(|&device| placer.devices[device].clone()).collect();

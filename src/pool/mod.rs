@@ -72,11 +72,12 @@ pub struct Workers {
 }
 
 impl Workers {
-    /// Each thread first calls `setup` with its index.
+    /// Each thread first calls `setup` with its index. With none, no job ever runs, and no kernel is
+    /// split.
     pub fn start(threads: usize, setup: Arc<dyn Fn(usize) + Send + Sync>) -> Result<Self> {
         let (sender, receiver) = crossbeam_channel::unbounded();
         let pool = Pool(Arc::new(Shared {
-            threads,
+            threads: threads.max(1),
             sender,
             receiver,
             board: Mutex::default(),

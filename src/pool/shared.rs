@@ -30,6 +30,12 @@ impl ComputePool {
         Ok(Self(Arc::new(Workers::start(threads, Arc::new(setup))?)))
     }
 
+    /// For a simulation, which runs every job itself.
+    #[cfg(feature = "testkit")]
+    pub(crate) fn without_threads() -> Result<Self> {
+        Ok(Self(Arc::new(Workers::start(0, Arc::new(|_| {}))?)))
+    }
+
     /// The number of threads.
     pub fn threads(&self) -> usize {
         self.pool().threads()

@@ -154,7 +154,7 @@ impl RuntimeBuilder {
         self.start_with(Hosting::CurrentLocalSet).await
     }
 
-    async fn start_with(mut self, hosting: Hosting) -> Result<Runtime> {
+    pub(crate) async fn start_with(mut self, hosting: Hosting) -> Result<Runtime> {
         ensure!(self.cpus > 0, "cpus must be at least 1");
         ensure!(self.max_in_flight != Some(0), "max_in_flight must be at least 1");
         let workers = self.pool.map_or_else(|| ComputePool::new(self.threads), Ok)?;
@@ -162,12 +162,17 @@ impl RuntimeBuilder {
             self.max_in_flight.unwrap_or(Capacity::default().in_flight.max(4 * workers.threads()));
         let capacity = Capacity { in_flight, queued: self.max_queued };
         let machine = Arc::new(Machine::new(workers.pool().clone(), self.custom)?);
-        let host = machine.clone();
+        let system = System::start(workers, hosting, self.supervision, capacity)?;
+        let (host, ids) = (machine.clone(), system.fleet().host.clone());
         let host = Arc::new(move |device: &Device| -> Arc<dyn Backend> {
             Arc::new(CpuBackend::new(host.clone(), device.clone()))
         });
-        let factories =
-            Factories::new(Arc::new(CpuFactory::new(machine.clone())), host, self.memory_limit);
+        let factories = Factories::new(
+            Arc::new(CpuFactory::new(machine.clone())),
+            host,
+            self.memory_limit,
+            Box::new(move || ids.new_id()),
+        );
         self.factories.into_iter().try_for_each(|factory| factories.register(factory).map(drop))?;
 
         let named: Vec<_> =
@@ -181,8 +186,6 @@ impl RuntimeBuilder {
         self.device_options.retain(|device_type, _| {
             device_type == CPU || named.is_empty() || named.contains(&device_type.as_str())
         });
-
-        let system = System::start(workers, hosting, self.supervision, capacity)?;
         let devices = Devices::new(system.fleet().clone(), factories, machine);
         devices.create_types(self.device_options).await?;
         ensure!(

@@ -70,7 +70,7 @@ impl<T: Send + 'static> Call<T> {
     /// Fails the call with [`Code::DeadlineExceeded`](crate::Code::DeadlineExceeded) if it has not
     /// finished this long from now.
     pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.terms.deadline = Instant::now().checked_add(timeout);
+        self.terms.deadline = self.function.now().checked_add(timeout);
         self
     }
 

@@ -170,6 +170,11 @@ impl Devices {
         self.set_of(&self.snapshot())
     }
 
+    #[cfg(feature = "testkit")]
+    pub(crate) fn has_type(&self, device_type: &str) -> bool {
+        self.factories.by_type().contains_key(device_type)
+    }
+
     pub(super) fn set_of(&self, snapshot: &StaticDeviceManager) -> DeviceSet {
         let mut set = DeviceSet::from_iter(snapshot.list());
         self.factories

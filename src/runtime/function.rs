@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Instant;
 
 use super::call::Call;
 use super::info::SignatureInfo;
@@ -62,6 +63,10 @@ impl Function {
     /// has that of each call.
     pub async fn placement(&self) -> Result<Placement> {
         self.0.routine.placement().await.map_err(|error| self.0.interface.locate(error))
+    }
+
+    pub(super) fn now(&self) -> Instant {
+        self.0.routine.fleet().host.now()
     }
 
     pub(super) fn start(

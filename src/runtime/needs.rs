@@ -25,7 +25,7 @@ struct Need {
 
 /// A node out of its graph. Groups are numbered within a graph, so only their requests are kept.
 fn detached(node: &Node) -> Node {
-    let mut node = Node { after: Vec::new(), ..node.clone() };
+    let mut node = Node { after: Vec::new(), bodies: Vec::new(), ..node.clone() };
     let groups = std::mem::take(&mut node.wish.groups);
     node.wish.device =
         node.wish.device.or_else(|| groups.iter().find_map(|group| group.device.clone()));

@@ -1,12 +1,13 @@
 //! Places and compiles a graph for the devices as they are. Each copy of it is a replica.
 
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use super::scene::Scene;
 use super::state::{State, Whereabouts};
 use crate::actors::{Fleet, Plan};
 use crate::backend::Partition;
-use crate::device::{Device, DeviceState};
+use crate::device::{Device, DeviceName, DeviceState};
 use crate::error::{Code, Error, Result, error};
 use crate::graph::{Attr, Graph, Node};
 use crate::optimize::Usage;
@@ -17,8 +18,8 @@ use crate::tensor::Tensor;
 /// A graph with more bytes of constants than this is made again for each replica, since keeping it
 /// would keep its weights twice.
 const MAX_KEPT_BYTES: usize = 1 << 20;
-/// After this many compilations in a row have met a crash, only a call with nowhere else to go
-/// starts another. The graph may be the cause.
+/// After a target has crashed in this many compilations in a row, only a call with nowhere else to
+/// go starts another there. The graph may be the cause.
 const MAX_CRASHES: u32 = 3;
 
 /// Makes the graph again, with its weights. It may block.
@@ -39,7 +40,7 @@ pub struct Replicas {
     pub can_grow: bool,
     /// Targets that failed to compile it in this epoch, or that would change nothing.
     passed_over: Vec<Device>,
-    crashes: u32,
+    crashes: BTreeMap<DeviceName, u32>,
 }
 
 /// Why a review found no replica.
@@ -122,7 +123,7 @@ impl Compiler {
         mut graph: Option<Graph>,
     ) -> (Replicas, Result<(), Setback>) {
         let is_first = graph.is_some();
-        let mut new = Replicas { crashes: old.crashes, ..Replicas::default() };
+        let mut new = Replicas { crashes: old.crashes.clone(), ..Replicas::default() };
         let usable = || {
             Vec::from_iter(old.list.iter().filter(|replica| replica.plan.load().is_some()).cloned())
         };
@@ -131,21 +132,31 @@ impl Compiler {
         }
         let mut refusal = None;
         let setback = loop {
-            let (compiler, current, passed_over) =
+            let (compiler, current, mut passed_over) =
                 (self.clone(), usable(), new.passed_over.clone());
             let scene = Scene::of(&self.state.devices);
             new.epoch = scene.epoch;
-            let surveyed = self
-                .fleet()
-                .blocking(move || compiler.survey(&scene, &current, passed_over, is_busy));
+            let is_suspect = |device: &&Device| {
+                !current.is_empty() && new.crashes.get(device.name()) >= Some(&MAX_CRASHES)
+            };
+            passed_over.extend(scene.serving.iter().filter(is_suspect).cloned());
+            // Kernels that remember must not start afresh while their device may yet serve on.
+            let may_resume = |replica: &Replica| {
+                replica.plan.placement.devices().iter().all(|device| device.check().is_ok())
+            };
+            let waits =
+                self.has_hidden_state && current.is_empty() && old.list.iter().any(may_resume);
+            let surveyed = self.fleet().blocking(move || {
+                if waits {
+                    Ok(None)
+                } else {
+                    compiler.survey(&scene, &current, passed_over, is_busy)
+                }
+            });
             let (survey, whereabouts) = match surveyed.await {
                 Ok(Some(surveyed)) => surveyed,
                 Ok(None) if !usable().is_empty() => break None,
-                Ok(None) => match self
-                    .fleet()
-                    .wait_for(|devices| (devices.epoch() > new.epoch).then_some(()))
-                    .await
-                {
+                Ok(None) => match self.fleet().change_after(new.epoch).await {
                     Ok(()) => continue,
                     Err(error) => break Some(error.into()),
                 },
@@ -156,22 +167,21 @@ impl Compiler {
                 Err(error) => break Some(error.into()),
             };
             (new.list, new.passed_over) = (survey.kept, survey.passed_over);
-            let may_compile = new.crashes < MAX_CRASHES || usable().is_empty();
-            new.can_grow = survey.can_grow && may_compile;
-            let Some((target, assignment)) = survey.next.filter(|_| may_compile) else {
+            new.can_grow = survey.can_grow;
+            let Some((target, assignment)) = survey.next else {
                 break refusal.map(Setback::from);
             };
             let devices = assignment.devices.clone();
             match self.compile(graph.take(), assignment, whereabouts).await {
                 Ok(plan) => {
+                    new.crashes.remove(target.name());
                     new.list.push(Replica { plan: Arc::new(plan), target });
-                    new.crashes = 0;
                     break None;
                 }
                 Err(error)
                     if devices.iter().any(|device| device.state() == DeviceState::Crashed) =>
                 {
-                    new.crashes += 1;
+                    *new.crashes.entry(target.name().clone()).or_default() += 1;
                     break Some(Setback { error, is_crash: true });
                 }
                 Err(_) if !devices.iter().all(Device::is_serving) => {}
@@ -221,19 +231,24 @@ impl Compiler {
         let spreads = self.usage.used.is_empty() && !self.has_hidden_state;
         // One that is not spread goes to its state if it can.
         targets.sort_by_key(|&target| !placer.variables.values().any(|home| home == target));
+        let wanted: HashSet<_> = targets.iter().map(|target| target.info().incarnation()).collect();
         let is_current = |replica: &&Replica| {
             let assignment = replica.plan.placement.assignment();
             let is_best = self.is_indifferent && assignment.devices == [replica.target.clone()];
-            targets.contains(&&replica.target)
+            wanted.contains(&replica.target.info().incarnation())
                 && (is_best
                     || placer
                         .place(&self.outline, &replica.target)
                         .is_ok_and(|now| now == *assignment))
         };
         let kept: Vec<_> = current.iter().filter(is_current).cloned().collect();
-        targets.retain(|&target| {
-            !passed_over.contains(target) && kept.iter().all(|replica| replica.target != *target)
-        });
+        let settled: HashSet<_> = kept
+            .iter()
+            .map(|replica| &replica.target)
+            .chain(&passed_over)
+            .map(|target| target.info().incarnation())
+            .collect();
+        targets.retain(|target| !settled.contains(&target.info().incarnation()));
         let (mut targets, mut next) = (targets.into_iter(), None);
         while next.is_none()
             && (kept.is_empty() || (is_busy && spreads))

@@ -7,9 +7,10 @@ use arc_swap::ArcSwap;
 use futures::FutureExt;
 use futures::future::{BoxFuture, Shared};
 use parking_lot::Mutex;
+use tokio::sync::oneshot;
 
 use super::replicas::{Compiler, Replica, Replicas, Setback};
-use crate::actors::{Fleet, Request, Router};
+use crate::actors::{Fleet, Request, Router, shut_down};
 use crate::error::Result;
 use crate::graph::Graph;
 use crate::place::Placement;
@@ -70,7 +71,8 @@ impl Routine {
             let nearest = held_on
                 .and_then(|device| replicas.iter().position(|replica| replica.target == device));
             let first = nearest.unwrap_or_else(|| self.favourite.load(Relaxed));
-            let pair = [first, self.rival.fetch_add(1, Relaxed) % replicas.len()];
+            let step = 1 + self.rival.fetch_add(1, Relaxed) % (replicas.len() - 1);
+            let pair = [first, (first + step) % replicas.len()];
             let better = pair.into_iter().filter_map(loaded).min_by_key(|&(_, load)| load);
             let chosen = better.or_else(|| (0..replicas.len()).find_map(loaded))?;
             self.favourite.store(chosen.0, Relaxed);
@@ -129,14 +131,15 @@ impl Routine {
         }
         self.is_reviewing.store(true, Relaxed);
         let routine = self.clone();
-        let task = self.fleet().spawn(async move {
+        let (sender, outcome) = oneshot::channel();
+        self.fleet().host.spawn(async move {
             let current = routine.replicas.load_full();
             let (replicas, outcome) = routine.compiler.review(current, is_busy, None).await;
             routine.replicas.store(Arc::new(replicas));
             routine.is_reviewing.store(false, Relaxed);
-            outcome
+            drop(sender.send(outcome));
         });
-        let review = task.map(|outcome| outcome.map_err(Setback::from)?).boxed().shared();
+        let review = outcome.map(|outcome| outcome.map_err(|_| shut_down())?).boxed().shared();
         (latest.insert(review).clone(), true)
     }
 }

@@ -18,7 +18,7 @@ pub struct Scene {
     pub epoch: u64,
     /// The best first.
     pub serving: Vec<Device>,
-    /// Those, and the ones that have crashed and are on their way back.
+    /// Those, and the ones that may serve again: after a restart, or after a drain that fails.
     expected: Vec<Device>,
     /// By type, each with whether it is the built-in one.
     factories: BTreeMap<String, (Arc<dyn DeviceFactory>, bool)>,
@@ -41,7 +41,7 @@ impl Scene {
         Self {
             epoch: snapshot.epoch(),
             serving: with(&[DeviceState::Serving]),
-            expected: with(&[DeviceState::Serving, DeviceState::Crashed]),
+            expected: with(&[DeviceState::Serving, DeviceState::Crashed, DeviceState::Draining]),
             factories: devices.factories.by_type(),
             machine: devices.machine.clone(),
         }
@@ -69,7 +69,7 @@ impl Scene {
     }
 
     /// Solves a placement on the devices that serve. `None` means that it cannot be done now, but
-    /// can once a device has restarted.
+    /// can if a device comes back.
     pub fn solve<T>(
         &self,
         policy: &Policy,

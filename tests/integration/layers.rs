@@ -17,6 +17,7 @@ const LAYERS: &[&[&str]] = &[
     &["cpu"],
     &["actors"],
     &["runtime"],
+    &["testkit"],
     &["cli"],
 ];
 

@@ -14,3 +14,5 @@ mod ops;
 mod spans;
 mod support;
 mod tensors;
+#[cfg(feature = "testkit")]
+mod testkit;

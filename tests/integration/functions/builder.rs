@@ -149,3 +149,39 @@ fn the_first_mistake_is_reported_at_the_end() {
         assert_fails(f.finish(), Code::InvalidArgument, &["\"faulty\"", mention]);
     }
 }
+
+#[tokio::test]
+async fn an_assertion_in_a_branch_fires_though_nothing_reads_it() {
+    let runtime = runtime().await;
+    let function = unary(&runtime, |f, x| {
+        let (always, never) = (f.equal(x, x), f.less(x, x));
+        f.cond(always, |f| _ = f.op("Assert", never).finish(), |_| ());
+        x
+    });
+    assert_fails(apply(&function.await.unwrap(), 1).await, Code::InvalidArgument, &["assertion"]);
+}
+
+#[tokio::test]
+async fn a_write_after_a_call_waits_for_the_reads_in_it() {
+    let runtime = cpus(2).start().await.unwrap();
+    let library = runtime.new_library();
+    drop(define(&library, "slow_read", |f, x| {
+        let (always, v) = (f.on("CPU:1", |f| f.equal(x, x)), f.variable("v", Tensor::scalar(1i64)));
+        f.cond(always, |f| f.read(v), |_| x)
+    }));
+    let function = define(&library, "f", |f, x| {
+        let (before, v) = (f.call("slow_read", x).output(), f.existing_variable("v"));
+        f.assign(v, x);
+        before
+    });
+    assert_eq!(apply(&function.await.unwrap(), 9).await.unwrap(), 1);
+}
+
+#[tokio::test]
+async fn an_empty_function_runs() {
+    let runtime = runtime().await;
+    let library = runtime.new_library();
+    library.add(FunctionBuilder::new("empty").finish().unwrap()).unwrap();
+    let outputs = library.instantiate("empty").await.unwrap().call::<&str>([]).await.unwrap();
+    assert_eq!(outputs.iter().len(), 0);
+}

@@ -88,7 +88,7 @@ async fn a_pluggable_device_runs_users_kernels_that_its_backend_never_sees() {
         let x = scalar(&inputs[0]);
         Ok(vec![Tensor::scalar(x / 10), Tensor::scalar(x % 10)])
     };
-    let builder = cpus(1).factory(Fake::new("NPU").only(&["AddV2", "Less", "StatelessWhile"]));
+    let builder = cpus(1).factory(Fake::new("NPU").only(&["AddV2", "Less", "While"]));
     let runtime = builder
         .op(OpDef::new("Digits").outputs(["tens", "units"]))
         .kernel("NPU", "Digits", divide)
@@ -180,4 +180,30 @@ async fn ops_and_kernels_that_make_no_sense_are_refused() {
     let runtime = cpus(1).op(OpDef::new("Ticket")).start().await.unwrap();
     let function = unary(&runtime, |f, _| f.op("Ticket", ()).output());
     assert_fails(function.await, Code::InvalidArgument, &["(Ticket)", "has a kernel"]);
+}
+
+#[tokio::test]
+async fn a_kernel_keeps_its_state_through_a_removal_that_fails() {
+    let builder = cpus(2)
+        .op(OpDef::new("Ticket").stateful())
+        .kernel_creator("CPU", Tickets(Arc::default(), 0));
+    let runtime = builder
+        .supervision(eager().drain_timeout(std::time::Duration::from_millis(20)))
+        .start()
+        .await
+        .unwrap();
+    let ticket = unary(&runtime, |f, _| f.op("Ticket", ()).attr("first", 0).output())
+        .device("CPU:1")
+        .await
+        .unwrap();
+    let stuck = unary(&runtime, |f, x| endless(f, x, &[""])).device("CPU:1").await.unwrap();
+    let (_stuck, mut events) = (begin(call(&stuck, -1)), runtime.devices().events());
+    assert_eq!(apply(&ticket, 0).await.unwrap(), 0);
+    let meanwhile = async {
+        futures::StreamExt::next(&mut events).await;
+        apply(&ticket, 0).await
+    };
+    let (removed, second) = tokio::join!(runtime.devices().remove("CPU:1"), meanwhile);
+    assert_fails(removed, Code::DeadlineExceeded, &["serves on"]);
+    assert_eq!(second.unwrap(), 1);
 }

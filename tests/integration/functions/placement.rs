@@ -219,3 +219,34 @@ async fn a_fast_device_does_not_flood_a_slow_one_in_a_loop() {
     assert_eq!(apply(&function.await.unwrap(), 50).await.unwrap(), 49 * 25);
     assert!(runtime.devices().host_cpu().unwrap().memory().peak() < 4 * 800_000);
 }
+
+#[tokio::test]
+async fn a_call_hands_down_its_device_and_colocation() {
+    let runtime = cpus(3).start().await.unwrap();
+    let library = runtime.new_library();
+    drop(define(&library, "inner", |f, x| negate(f, "inner", x)));
+    drop(define(&library, "down", |f, x| {
+        let one = f.scalar(1);
+        let (goes_on, next) = (f.less(one, x), f.sub(x, one));
+        f.cond(goes_on, |f| f.call("down", next).output(), |_| x)
+    }));
+    drop(define(&library, "countdown", |f, x| {
+        for name in ["CPU:0", "CPU:1"] {
+            let variable = f.on(name, |f| f.variable(name, Tensor::scalar(0i64)));
+            f.assign_add(variable, x);
+        }
+        let one = f.scalar(1);
+        let (goes_on, next) = (f.less(one, x), f.sub(x, one));
+        f.cond(goes_on, |f| f.call("countdown", next).output(), |_| x)
+    }));
+    let function = define(&library, "f", |f, x| {
+        let far = f.on("CPU:1", |f| negate(f, "far", x));
+        let back = f.call("inner", far).colocate_with(far).output::<i64>();
+        f.call("countdown", back).finish();
+        f.on("CPU:2", |f| f.call("down", back).output())
+    });
+    let outputs = call(&function.await.unwrap(), 4).await.unwrap();
+    assert_eq!(device_of(outputs.placement(), "inner"), "CPU:1");
+    assert_eq!(device_of(outputs.placement(), "down"), "CPU:2");
+    assert_eq!(library.variables().get("CPU:1").await.unwrap(), Tensor::scalar(10i64));
+}

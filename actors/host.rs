@@ -1,0 +1,135 @@
+//! Where the actors get their clock, tasks and identifiers: from the machine, or from a simulation.
+
+use std::future::pending;
+use std::pin::pin;
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use futures::FutureExt;
+use futures::future::{AbortHandle, Either, abortable, select};
+use tokio::runtime::Handle;
+use tokio::sync::oneshot;
+use uuid::Uuid;
+
+use super::simulator::Simulator;
+use crate::device::Device;
+use crate::error::{Error, Result, catch_panic, error};
+use crate::pool::mark_runtime_thread;
+
+#[derive(Clone)]
+pub enum Host {
+    /// One of the runtime's actor threads, with its timers and its threads for blocking work.
+    Real(Handle),
+    /// With the device whose tasks these are, which stand still while it is frozen.
+    Simulated(Arc<dyn Simulator>, Option<Device>),
+}
+
+/// Where device actors run.
+#[derive(Clone)]
+pub enum Hosting {
+    Threads,
+    CurrentLocalSet,
+    #[cfg_attr(not(feature = "testkit"), expect(dead_code))]
+    Simulated(Arc<dyn Simulator>),
+}
+
+/// Stops a task when it is dropped.
+pub struct Leash(AbortHandle);
+
+impl Drop for Leash {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}
+
+pub fn shut_down() -> Error {
+    error!(
+        Unavailable,
+        "the runtime has shut down; keep the Runtime alive for as long as its functions are called"
+    )
+}
+
+impl Host {
+    pub fn simulator(&self) -> Option<&Arc<dyn Simulator>> {
+        if let Self::Simulated(simulator, _) = self { Some(simulator) } else { None }
+    }
+
+    pub fn now(&self) -> Instant {
+        self.simulator().map_or_else(Instant::now, |simulator| simulator.now())
+    }
+
+    pub fn new_id(&self) -> Uuid {
+        self.simulator().map_or_else(Uuid::new_v4, |simulator| simulator.new_id())
+    }
+
+    /// Only this host's own tasks may sleep.
+    pub async fn sleep_until(&self, moment: Instant) {
+        match self.simulator() {
+            Some(simulator) => simulator.sleep_until(moment).await,
+            None => tokio::time::sleep_until(moment.into()).await,
+        }
+    }
+
+    pub async fn sleep(&self, time: Duration) {
+        match self.now().checked_add(time) {
+            Some(moment) => self.sleep_until(moment).await,
+            None => pending().await,
+        }
+    }
+
+    /// `None` if the time runs out first.
+    pub async fn timeout<T>(&self, limit: Duration, work: impl Future<Output = T>) -> Option<T> {
+        match select(pin!(work), pin!(self.sleep(limit))).await {
+            Either::Left((outcome, _)) => Some(outcome),
+            Either::Right(_) => None,
+        }
+    }
+
+    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        match self {
+            Self::Real(tokio) => drop(tokio.spawn(task)),
+            Self::Simulated(simulator, owner) => {
+                simulator.spawn(owner.as_ref(), Box::new(|| task.boxed_local()))
+            }
+        }
+    }
+
+    pub fn spawn_on_leash(&self, task: impl Future<Output = ()> + Send + 'static) -> Leash {
+        let (task, handle) = abortable(task);
+        self.spawn(task.map(drop));
+        Leash(handle)
+    }
+
+    /// Starts work that blocks, such as reading a model. It goes on if the future is dropped.
+    pub fn blocking<T: Send + 'static, W: FnOnce() -> Result<T> + Send + 'static>(
+        &self,
+        work: W,
+    ) -> impl Future<Output = Result<T>> + use<T, W> {
+        let ((sender, outcome), span) = (oneshot::channel(), tracing::Span::current());
+        let work = move || drop(sender.send(span.in_scope(|| catch_panic(work)).flatten()));
+        match self {
+            Self::Real(tokio) => drop(tokio.spawn_blocking(work)),
+            Self::Simulated(..) => self.spawn(async { work() }),
+        }
+        outcome.map(|outcome| outcome.map_err(|_| shut_down())?)
+    }
+
+    /// Runs a task that may block for good, or that joins the runtime's threads, on a thread of
+    /// its own that can be left behind.
+    pub fn apart(
+        &self,
+        name: &str,
+        task: impl Future<Output = ()> + Send + 'static,
+    ) -> Option<JoinHandle<()>> {
+        if let Self::Simulated(..) = self {
+            self.spawn(task);
+            return None;
+        }
+        let thread = thread::Builder::new().name(name.to_owned()).spawn(|| {
+            mark_runtime_thread();
+            futures::executor::block_on(task);
+        });
+        thread.inspect_err(|cause| tracing::warn!(%cause, name, "cannot start a thread")).ok()
+    }
+}

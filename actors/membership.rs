@@ -1,0 +1,76 @@
+//! What the supervisor publishes.
+
+use std::collections::BTreeMap;
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+
+use arc_swap::ArcSwap;
+use tokio::sync::Notify;
+
+use super::handle::DeviceHandle;
+use super::host::shut_down;
+use crate::device::StaticDeviceManager;
+use crate::error::Result;
+
+/// The devices at one moment.
+#[derive(Default)]
+pub struct Membership {
+    pub devices: StaticDeviceManager,
+    /// By incarnation. A device that has crashed has none.
+    pub actors: BTreeMap<u64, DeviceHandle>,
+}
+
+/// The latest membership. tokio's `watch` would wake its readers in a random order, which a
+/// simulation could not replay.
+#[derive(Default)]
+pub struct Bulletin {
+    latest: ArcSwap<Membership>,
+    /// A copy, for the path of a call.
+    epoch: AtomicU64,
+    is_final: AtomicBool,
+    changed: Notify,
+}
+
+/// The supervisor's end. Dropping it tells the readers that nothing more will come.
+pub struct Publisher(pub Arc<Bulletin>);
+
+impl Publisher {
+    pub fn publish(&self, membership: Membership) {
+        let epoch = membership.devices.epoch();
+        self.0.latest.store(Arc::new(membership));
+        self.0.epoch.store(epoch, SeqCst);
+        self.0.changed.notify_waiters();
+    }
+}
+
+impl Drop for Publisher {
+    fn drop(&mut self) {
+        self.0.is_final.store(true, SeqCst);
+        self.0.changed.notify_waiters();
+    }
+}
+
+impl Bulletin {
+    pub fn latest(&self) -> Arc<Membership> {
+        self.latest.load_full()
+    }
+
+    pub fn epoch(&self) -> u64 {
+        self.epoch.load(SeqCst)
+    }
+
+    pub async fn change_after(&self, epoch: u64) -> Result<()> {
+        loop {
+            let mut changed = pin!(self.changed.notified());
+            changed.as_mut().enable();
+            if self.epoch() > epoch {
+                return Ok(());
+            }
+            if self.is_final.load(SeqCst) {
+                return Err(shut_down());
+            }
+            changed.await;
+        }
+    }
+}

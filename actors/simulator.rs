@@ -1,0 +1,65 @@
+//! What the actors ask of a simulation, and what they tell it.
+
+#![cfg_attr(not(feature = "testkit"), expect(dead_code))]
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use futures::future::{BoxFuture, LocalBoxFuture};
+use uuid::Uuid;
+
+use super::events::DeviceChange;
+use crate::device::Device;
+use crate::error::{Error, Result};
+
+/// Makes a task on the thread that is to run it.
+pub type Task = Box<dyn FnOnce() -> LocalBoxFuture<'static, ()> + Send>;
+
+pub trait Simulator: Send + Sync {
+    fn now(&self) -> Instant;
+
+    fn new_id(&self) -> Uuid;
+
+    fn sleep_until(&self, moment: Instant) -> BoxFuture<'static, ()>;
+
+    fn spawn(&self, owner: Option<&Device>, task: Task);
+
+    /// Gives a device work, and returns when it will have done it.
+    fn occupy(&self, device: &Device, work: usize) -> Instant;
+
+    /// Calls `arrive` when a message has crossed its link, or with the reason why it has not.
+    fn carry(self: Arc<Self>, message: Message, arrive: Box<dyn FnOnce(Result<()>) + Send>);
+
+    /// Fails if a fault has been set for this moment.
+    fn allow(&self, device: &Device, occasion: Occasion) -> Result<()>;
+
+    fn note_run(&self, run: Uuid, function: &Arc<str>, news: News);
+
+    fn note_change(&self, device: &Device, change: &DeviceChange);
+}
+
+/// A message between the caller's side and a device, or between two devices.
+pub enum Message {
+    Start { to: Device, bytes: usize },
+    Tensor { from: Device, to: Device, bytes: usize },
+    Results { from: Device, bytes: usize },
+    HealthCheck { to: Device },
+}
+
+pub enum Occasion<'a> {
+    Restart,
+    Run,
+    /// Fused ops are joined by `+`.
+    Op(&'a str),
+}
+
+pub enum News<'a> {
+    Called,
+    Queued(&'a Device),
+    Admitted,
+    PartitionStarted(&'a Device),
+    TensorSent { from: &'a Device, to: &'a Device, bytes: usize },
+    PartitionEnded(&'a Device, Option<&'a Error>),
+    Retried(&'a Error),
+    Done(Option<&'a Error>),
+}

@@ -1,0 +1,107 @@
+//! The turns of one segment: the first on the actor's thread, and any others on compute threads.
+
+use std::cell::Cell;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::part::Part;
+use super::simulator::Occasion;
+use super::site::Site;
+use crate::backend::{Execution, Program, Turn, Watcher};
+use crate::error::Result;
+use crate::tensor::Tensor;
+
+/// How long a run keeps a compute thread while others wait for one. Most runs finish within it,
+/// and so are answered in order; an endless loop delays the others by no more.
+const TIME_SLICE: Duration = Duration::from_millis(50);
+/// A simulated turn ends at this question whether to pause, so that time can move on.
+const SIMULATED_SLICE: usize = 4;
+
+/// Counts a turn's work for a simulation, and lets that fail its ops.
+pub struct Meter<'a> {
+    site: &'a Site,
+    work: Cell<usize>,
+}
+
+impl<'a> Meter<'a> {
+    pub fn new(site: &'a Site) -> Self {
+        Self { site, work: Cell::new(0) }
+    }
+
+    pub fn work(&self) -> usize {
+        self.work.get()
+    }
+
+    fn watch<'t>(&'t self, turn: Turn<'t>) -> Turn<'t> {
+        if self.site.simulator().is_some() { turn.watched_by(self) } else { turn }
+    }
+
+    /// Returns a segment's results, or else the execution that needs more turns.
+    pub fn first_turn(
+        &self,
+        program: &Arc<dyn Program>,
+        arguments: Vec<Tensor>,
+    ) -> Result<Result<Vec<Tensor>, Box<dyn Execution>>> {
+        self.site.guard(|| {
+            let mut execution = program.clone().start(arguments)?;
+            Ok(execution.advance(self.watch(Turn::BRIEF))?.ok_or(execution))
+        })
+    }
+}
+
+impl Watcher for Meter<'_> {
+    fn allow_op(&self, op: &str) -> Result<()> {
+        self.site.allow(Occasion::Op(op))
+    }
+
+    fn count_work(&self, work: usize) {
+        self.work.set(self.work() + work);
+    }
+}
+
+/// A segment that is too long for the actor's thread.
+pub struct LongTurn {
+    pub execution: Box<dyn Execution>,
+    pub part: Box<Part>,
+}
+
+impl LongTurn {
+    /// `work` is that of the turn before.
+    pub fn queue(self, work: usize) {
+        let run = self.part.run().clone();
+        run.plan.instances[self.part.seat].site().compute(work, move || self.take());
+    }
+
+    fn take(mut self) {
+        let (started, run, questions) = (Instant::now(), self.part.run().clone(), Cell::new(0));
+        let instance = &run.plan.instances[self.part.seat];
+        let (site, meter) = (instance.site(), Meter::new(instance.site()));
+        let has_had_its_share = || match site.simulator() {
+            Some(_) => questions.replace(questions.get() + 1) >= SIMULATED_SLICE,
+            None => site.pool.has_backlog() && started.elapsed() > TIME_SLICE,
+        };
+        let should_pause = || run.check().is_err() || has_had_its_share();
+        let outcome = run.check().and_then(|()| {
+            let turn = || self.execution.advance(meter.watch(Turn::until(&should_pause)));
+            self.part
+                .span
+                .in_scope(|| site.guard(turn))
+                .map_err(|error| error.within(site.device.name()))
+        });
+        let Some(outcome) = outcome.transpose().or_else(|| run.check().err().map(Err)) else {
+            return self.queue(meter.work());
+        };
+        let Self { execution, mut part } = self;
+        let freed = site.guard(|| {
+            drop(execution);
+            Ok(())
+        });
+        match freed.and(outcome).and_then(|results| part.store(instance, results)) {
+            Err(error) => part.end(Err(error)),
+            Ok(()) if site.simulator().is_some() => {
+                site.compute(meter.work(), || part.proceed(None, None))
+            }
+            Ok(()) => part.proceed(None, None),
+        }
+    }
+}

@@ -1,0 +1,318 @@
+//! The promises, as checks on what happened.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use tensorcast::device::DeviceName;
+use tensorcast::testkit::{Event, Kind};
+use tensorcast::{Code, Error};
+
+use super::functions::{Shape, Spec};
+use super::play::{History, Record, Tick};
+use super::scenario::{Call, Ending, Fault, Scenario};
+
+type Verdict = Result<(), String>;
+
+macro_rules! require {
+    ($holds:expr, $($violation:tt)+) => {
+        if !$holds {
+            return Err(format!($($violation)+));
+        }
+    };
+}
+
+pub fn check(scenario: &Scenario, history: &History) -> Verdict {
+    let History { log, flow } = history;
+    let starts: Vec<_> = flow.iter().filter(|event| event.kind == Kind::Called).collect();
+    require!(
+        starts.len() == log.records.len(),
+        "{} calls made {} runs",
+        log.records.len(),
+        starts.len()
+    );
+    for (record, start) in log.records.iter().zip(starts) {
+        let call = &scenario.calls[record.call];
+        let events = flow.iter().filter(|event| event.run == start.run).collect();
+        let case = Case {
+            scenario,
+            history,
+            record,
+            call,
+            spec: &scenario.functions[call.function],
+            events,
+        };
+        case.check().map_err(|violation| {
+            format!("call {:08x} {violation}", start.run.unwrap_or(0) >> 96)
+        })?;
+    }
+    for (tally, counts) in &log.tallies {
+        match counts {
+            Ok(counts) => check_tally(scenario, history, *tally, counts, [Tick::MAX; 2])?,
+            Err(error) => require!(
+                error.code() == Code::DataLoss && flow.count(Kind::Crashed) > 0,
+                "tally {tally} ends as {error}"
+            ),
+        }
+    }
+    check_devices(scenario, flow)?;
+    log.complaints.first().cloned().map_or(Ok(()), Err)
+}
+
+/// No device passes its capacity, runs after it has gone, or crashes without a fault to explain it.
+fn check_devices(scenario: &Scenario, flow: &[Event]) -> Verdict {
+    let (mut running, mut serving) = (BTreeMap::<_, BTreeSet<_>>::new(), BTreeSet::new());
+    let can_crash = |(_, fault): &(_, Fault)| {
+        matches!(
+            fault,
+            Fault::Crash(_)
+                | Fault::Unplug(..)
+                | Fault::Freeze(..)
+                | Fault::Cut(..)
+                | Fault::FailRun { is_fatal: true, .. }
+        )
+    };
+    for (event, device) in flow.iter().filter_map(|event| Some((event, event.device.as_ref()?))) {
+        let runs = running.entry(device).or_default();
+        match event.kind {
+            Kind::Joined | Kind::Restarted => drop(serving.insert(device)),
+            Kind::Crashed | Kind::Removed => drop(serving.remove(device)),
+            Kind::PartitionStarted => drop(runs.insert(event.run)),
+            Kind::PartitionEnded => drop(runs.remove(&event.run)),
+            _ => {}
+        }
+        let is_bug = event.error.as_ref().is_some_and(|error| error.message().contains("panicked"));
+        require!(
+            !is_bug && (event.kind != Kind::Crashed || scenario.faults.iter().any(can_crash)),
+            "nothing explains: {event}"
+        );
+        require!(runs.len() <= scenario.max_in_flight, "too many runs at once: {event}");
+        require!(
+            runs.is_empty() || serving.contains(device),
+            "a device that has gone has runs: {event}"
+        );
+    }
+    Ok(())
+}
+
+/// Checks a tally that was read between two ticks: no write is in it twice or early, and none that
+/// had been answered is missing.
+fn check_tally(
+    scenario: &Scenario,
+    history: &History,
+    tally: usize,
+    counts: &[i64],
+    [from, to]: [Tick; 2],
+) -> Verdict {
+    for (call, &count) in counts.iter().enumerate() {
+        let is_writer = |record: &&Record| {
+            record.call == call
+                && scenario.functions[scenario.calls[call].function].shape == Shape::Writer(tally)
+        };
+        let writer = history.log.records.iter().find(is_writer).filter(|record| record.began < to);
+        let is_owed = writer.is_some_and(|writer| {
+            let was_answered = writer
+                .outcomes
+                .iter()
+                .any(|(ended, outcome)| outcome.is_ok() && (*ended < from || writer.began == from));
+            was_answered
+                && history
+                    .log
+                    .resets
+                    .iter()
+                    .all(|&(began, ended)| ended < writer.began || to < began)
+        });
+        require!(
+            (i64::from(is_owed)..=i64::from(writer.is_some())).contains(&count),
+            "finds call {call} counted {count} times in tally {tally}"
+        );
+    }
+    Ok(())
+}
+
+struct Case<'a> {
+    scenario: &'a Scenario,
+    history: &'a History,
+    record: &'a Record,
+    call: &'a Call,
+    spec: &'a Spec,
+    /// Those of its run. The first is its start.
+    events: Vec<&'a Event>,
+}
+
+impl Case<'_> {
+    fn of_kind(&self, kind: Kind) -> Vec<&Event> {
+        self.events.iter().copied().filter(|event| event.kind == kind).collect()
+    }
+
+    fn check(&self) -> Verdict {
+        let (outcomes, may_be_dropped) =
+            (&self.record.outcomes[..], matches!(self.call.ending, Ending::DroppedAfter(_)));
+        let [done] = self.of_kind(Kind::Done)[..] else {
+            return Err(format!("ended {} times", self.of_kind(Kind::Done).len()));
+        };
+        require!(
+            outcomes.len() == 1 || (outcomes.is_empty() && may_be_dropped),
+            "was answered {} times",
+            outcomes.len()
+        );
+
+        let took = done.at - self.events[0].at;
+        require!(self.call.timeout.is_none_or(|timeout| took <= timeout), "outlived its deadline");
+        let given_up =
+            if let Ending::CancelledAfter(time) | Ending::DroppedAfter(time) = self.call.ending {
+                Some(time)
+            } else {
+                None
+            };
+        require!(may_be_dropped || given_up.is_none_or(|time| took <= time), "outlived its token");
+        let last_start =
+            self.of_kind(Kind::PartitionStarted).last().map(|start| start.at - self.events[0].at);
+        require!(
+            [self.call.timeout, given_up, Some(took)]
+                .iter()
+                .flatten()
+                .all(|&end| last_start <= Some(end)),
+            "started when nobody was waiting for it"
+        );
+        require!(
+            self.of_kind(Kind::Retried).len() <= self.scenario.retries as usize,
+            "was retried too often"
+        );
+
+        match (outcomes.first(), self.spec.shape) {
+            (None, _) => Ok(()),
+            (Some((_, Err(error))), _) => {
+                require!(self.excuses(error, done, given_up), "failed for no good reason: {error}");
+                Ok(())
+            }
+            (Some((ended, Ok(answer))), shape) => {
+                require!(
+                    answer.y == self.spec.answer(self.call.x) && shape != Shape::Endless,
+                    "gave the wrong result {answer:?}"
+                );
+                let Shape::Writer(tally) = shape else { return Ok(()) };
+                check_tally(
+                    self.scenario,
+                    self.history,
+                    tally,
+                    &answer.tally,
+                    [self.record.began, *ended],
+                )
+            }
+        }
+    }
+
+    fn excuses(&self, error: &Error, done: &Event, given_up: Option<Duration>) -> bool {
+        let (start, flow) = (self.events[0].at, &self.history.flow);
+        let had_fault = |is_it: fn(&Fault) -> bool| {
+            self.scenario.faults.iter().any(|(at, fault)| *at <= done.at && is_it(fault))
+        };
+        let crashes = |from| {
+            flow.iter()
+                .filter(|event| event.kind == Kind::Crashed && (from..=done.at).contains(&event.at))
+                .count()
+        };
+        let is_writer = matches!(self.spec.shape, Shape::Writer(_));
+        match error.code() {
+            Code::DeadlineExceeded => self.call.timeout == Some(done.at - start),
+            Code::Cancelled => given_up == Some(done.at - start),
+            Code::Aborted => {
+                had_fault(|fault| matches!(fault, Fault::FailOp(..) | Fault::FailRun { .. }))
+            }
+            Code::ResourceExhausted if error.message().contains("memory limit") => {
+                had_fault(|fault| matches!(fault, Fault::FillMemory(..)))
+            }
+            Code::ResourceExhausted => self.was_crowded(done),
+            Code::DataLoss => {
+                self.record.lost_a_handle || (is_writer && crashes(Duration::ZERO) > 0)
+            }
+            Code::Unavailable if self.lacked_a_device(done) => true,
+            Code::Unavailable => {
+                let retries = self.of_kind(Kind::Retried);
+                let errors = retries.iter().filter_map(|retry| retry.error.as_ref()).chain([error]);
+                let lost_links =
+                    errors.filter(|error| error.message().contains("has been cut")).count();
+                let has_no_retry_left =
+                    is_writer || retries.len() == self.scenario.retries as usize;
+                has_no_retry_left && crashes(start) + lost_links > retries.len()
+            }
+            _ => false,
+        }
+    }
+
+    /// Whether enough other calls were under way to fill a device.
+    fn was_crowded(&self, done: &Event) -> bool {
+        let flow = &self.history.flow;
+        let before = || {
+            flow.iter()
+                .take_while(|event| !std::ptr::eq(*event, done))
+                .filter(|event| event.run != done.run)
+        };
+        let mut open: BTreeSet<_> =
+            before().filter(|event| event.kind == Kind::Called).map(|event| event.run).collect();
+        before()
+            .filter(|event| event.kind == Kind::Done)
+            .for_each(|event| _ = open.remove(&event.run));
+        // One that has been answered may still hold its place.
+        open.extend(
+            flow.iter()
+                .skip(before().count())
+                .filter(|event| {
+                    event.kind == Kind::PartitionEnded
+                        && before().any(|earlier| earlier.run == event.run)
+                })
+                .map(|event| event.run),
+        );
+        let room = self.scenario.max_in_flight
+            + if self.call.waits && self.call.timeout.is_none() {
+                self.scenario.max_queued
+            } else {
+                0
+            };
+        open.len() >= room
+    }
+
+    /// Whether at some time in the call, no listed device could have run one of its nodes.
+    fn lacked_a_device(&self, done: &Event) -> bool {
+        // Where a variable may go was settled by the first function to use it.
+        let first_user = self.scenario.functions.iter().find(|other| {
+            other.shape == self.spec.shape && matches!(other.shape, Shape::Writer(_))
+        });
+        let need = |spec: &Spec, name: &str| {
+            let name: DeviceName = name.parse().unwrap();
+            if spec.is_soft { name.address_space() } else { name }
+        };
+        let users = self
+            .scenario
+            .functions
+            .iter()
+            .filter(|other| first_user.is_some() && other.shape == self.spec.shape);
+        let mut needs: Vec<_> =
+            self.spec.route.iter().chain([&""]).map(|name| need(self.spec, name)).collect();
+        needs.extend(
+            first_user
+                .into_iter()
+                .flat_map(|first| users.clone().map(move |user| need(first, user.route[0]))),
+        );
+        let is_able = |device: &&&DeviceName| {
+            !self.scenario.npus_are_limited || device.device_type() == Some("CPU")
+        };
+        let (mut listed, mut has_begun) = (BTreeSet::new(), false);
+        for event in self.history.flow.iter().take_while(|event| !std::ptr::eq(*event, done)) {
+            has_begun |= event.run == done.run;
+            match (event.kind, &event.device) {
+                (Kind::Joined, Some(device)) => drop(listed.insert(device)),
+                (Kind::Removed | Kind::GivenUp, Some(device)) => drop(listed.remove(device)),
+                _ => {}
+            }
+            if has_begun
+                && needs
+                    .iter()
+                    .any(|need| !listed.iter().filter(is_able).any(|device| need.matches(device)))
+            {
+                return true;
+            }
+        }
+        false
+    }
+}

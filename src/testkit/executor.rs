@@ -1,0 +1,241 @@
+//! Runs every task of a simulation on one thread, in an order that the seed decides.
+//!
+//! It is itself the main future of a tokio runtime with a paused clock, so that the code under test
+//! can use tokio's tasks and timers. Time moves only when neither has anything to run.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::task::{Context, Poll, Wake, Waker};
+use std::time::Duration;
+
+use fastrand::Rng;
+use futures::future::LocalBoxFuture;
+use parking_lot::Mutex;
+
+use super::clock::Clock;
+use crate::actors::simulator::Task;
+
+/// The most polls before tokio's own tasks get a turn.
+const POLLS_PER_VISIT: usize = 32;
+/// With this many polls at one moment, some task is spinning and time would never move.
+const MAX_POLLS_AT_ONCE: u64 = 50_000_000;
+
+/// The side of the executor that tasks and wakers reach.
+#[derive(Default)]
+pub struct Agenda(Mutex<Items>);
+
+#[derive(Default)]
+struct Items {
+    /// Each with the incarnation that owns it.
+    spawned: Vec<(Option<u64>, Task)>,
+    woken: Vec<u64>,
+    frozen: BTreeSet<u64>,
+    /// Tasks that were woken while their owner was frozen.
+    stalled: Vec<u64>,
+    live: usize,
+    executor: Option<Waker>,
+    quiet: Quiet,
+    is_over: bool,
+}
+
+/// Whether tokio has run out of tasks.
+#[derive(Default, PartialEq)]
+enum Quiet {
+    #[default]
+    Unknown,
+    Asked,
+    Yes,
+}
+
+impl Agenda {
+    fn change(&self, change: impl FnOnce(&mut Items)) {
+        let mut items = self.0.lock();
+        change(&mut items);
+        items.executor.take().into_iter().for_each(Waker::wake);
+    }
+
+    pub fn spawn(&self, owner: Option<u64>, task: Task) {
+        if !self.0.lock().is_over {
+            self.change(|items| {
+                items.live += 1;
+                items.spawned.push((owner, task));
+            });
+        }
+    }
+
+    pub fn freeze(&self, incarnation: u64) {
+        self.0.lock().frozen.insert(incarnation);
+    }
+
+    pub fn thaw(&self, should_thaw: impl Fn(u64) -> bool) {
+        self.change(|items| {
+            items.frozen.retain(|&incarnation| !should_thaw(incarnation));
+            items.woken.append(&mut items.stalled);
+        });
+    }
+
+    /// The tasks that have not ended.
+    pub fn live(&self) -> usize {
+        self.0.lock().live
+    }
+
+    /// For tokio to call when it has nothing to run.
+    pub fn notice_quiet(&self) {
+        if self.0.lock().quiet == Quiet::Asked {
+            self.change(|items| items.quiet = Quiet::Yes);
+        }
+    }
+}
+
+struct TaskWaker(Arc<Agenda>, u64);
+
+impl Wake for TaskWaker {
+    fn wake(self: Arc<Self>) {
+        self.0.change(|items| items.woken.push(self.1));
+    }
+}
+
+struct Entry<'a> {
+    future: LocalBoxFuture<'a, ()>,
+    waker: Waker,
+    owner: Option<u64>,
+    is_ready: bool,
+}
+
+pub struct Executor<'a> {
+    agenda: Arc<Agenda>,
+    clock: Arc<Clock>,
+    rng: Rng,
+    tasks: BTreeMap<u64, Entry<'a>>,
+    ready: Vec<u64>,
+    made: u64,
+    /// The polls since time last moved, and when that was.
+    streak: (u64, Duration),
+}
+
+impl<'a> Executor<'a> {
+    pub fn new(agenda: Arc<Agenda>, clock: Arc<Clock>, rng: Rng) -> Self {
+        let (tasks, ready, made, streak) = Default::default();
+        Self { agenda, clock, rng, tasks, ready, made, streak }
+    }
+
+    /// Adds a task that may borrow.
+    pub fn spawn(&mut self, future: LocalBoxFuture<'a, ()>) {
+        self.agenda.0.lock().live += 1;
+        self.insert(None, future);
+    }
+
+    fn insert(&mut self, owner: Option<u64>, future: LocalBoxFuture<'a, ()>) {
+        self.made += 1;
+        let waker = Waker::from(Arc::new(TaskWaker(self.agenda.clone(), self.made)));
+        self.tasks.insert(self.made, Entry { future, waker, owner, is_ready: true });
+        self.ready.push(self.made);
+    }
+
+    /// Runs until `is_done`, which is asked after each poll. Returns `false` if nothing is left to
+    /// run before `limit`.
+    pub async fn run(&mut self, limit: Duration, is_done: impl Fn() -> bool) -> bool {
+        let mut coarse_wait = pin!(tokio::time::sleep(Duration::ZERO));
+        poll_fn(|context| {
+            for _ in 0..POLLS_PER_VISIT {
+                if is_done() {
+                    return Poll::Ready(true);
+                }
+                if !self.poll_one() {
+                    return self.pass_time(context, coarse_wait.as_mut(), limit);
+                }
+            }
+            context.waker().wake_by_ref();
+            Poll::Pending
+        })
+        .await
+    }
+
+    /// Returns whether any task was ready.
+    fn poll_one(&mut self) -> bool {
+        let (spawned, mut woken) = {
+            let mut items = self.agenda.0.lock();
+            (std::mem::take(&mut items.spawned), std::mem::take(&mut items.woken))
+        };
+        spawned.into_iter().for_each(|(owner, task)| self.insert(owner, task()));
+        // The order in which a channel wakes its waiters must not matter.
+        woken.sort_unstable();
+        for id in woken {
+            let was_ready = self
+                .tasks
+                .get_mut(&id)
+                .is_none_or(|task| std::mem::replace(&mut task.is_ready, true));
+            self.ready.extend((!was_ready).then_some(id));
+        }
+        if self.ready.is_empty() {
+            return false;
+        }
+        let id = self.ready.swap_remove(self.rng.u64(..self.ready.len() as u64) as usize);
+        let task = self.tasks.get_mut(&id).expect("a task is ready at most once");
+        task.is_ready = false;
+        let mut items = self.agenda.0.lock();
+        items.quiet = Quiet::Unknown;
+        if task.owner.is_some_and(|owner| items.frozen.contains(&owner)) {
+            items.stalled.push(id);
+            return true;
+        }
+        drop(items);
+        if task.future.as_mut().poll(&mut Context::from_waker(&task.waker)).is_ready() {
+            self.tasks.remove(&id);
+            self.agenda.0.lock().live -= 1;
+        }
+        self.watch_for_spinning();
+        true
+    }
+
+    fn watch_for_spinning(&mut self) {
+        self.streak.0 += 1;
+        if self.streak.0 == MAX_POLLS_AT_ONCE {
+            let now = self.clock.elapsed();
+            assert!(
+                now > self.streak.1,
+                "a task is spinning at {now:?}, so time cannot move; have it sleep or wait"
+            );
+            self.streak = (0, now);
+        }
+    }
+
+    fn pass_time(
+        &mut self,
+        context: &mut Context,
+        mut coarse_wait: Pin<&mut tokio::time::Sleep>,
+        limit: Duration,
+    ) -> Poll<bool> {
+        self.agenda.0.lock().executor = Some(context.waker().clone());
+        let next = self.clock.next(context.waker()).filter(|&next| next <= limit);
+        // tokio's own timers up to the millisecond of ours come first.
+        let millisecond =
+            self.clock.at(Duration::from_millis(next.unwrap_or(limit).as_millis() as u64)).into();
+        if tokio::time::Instant::now() < millisecond {
+            self.agenda.0.lock().quiet = Quiet::Unknown;
+            coarse_wait.as_mut().reset(millisecond);
+            if coarse_wait.poll(context).is_pending() {
+                return Poll::Pending;
+            }
+        }
+        if std::mem::replace(&mut self.agenda.0.lock().quiet, Quiet::Asked) != Quiet::Yes {
+            return Poll::Pending;
+        }
+        let Some(next) = next else { return Poll::Ready(false) };
+        self.clock.advance(next);
+        context.waker().wake_by_ref();
+        Poll::Pending
+    }
+}
+
+impl Drop for Executor<'_> {
+    /// Tasks refer to the agenda, so it must not keep any.
+    fn drop(&mut self) {
+        let mut items = self.agenda.0.lock();
+        items.is_over = true;
+        let _unstarted = std::mem::take(&mut items.spawned);
+        drop(items);
+    }
+}

@@ -1,0 +1,269 @@
+//! The record of a simulation's messages, and assertions on it.
+
+use std::fmt;
+use std::ops::Deref;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::device::DeviceName;
+use crate::error::{Code, Error};
+
+/// How many events the failure of an assertion prints.
+const EVENTS_SHOWN: usize = 200;
+
+/// What an [`Event`] is. It converts into a [`Pattern`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Kind {
+    /// A call has begun.
+    Called,
+    /// It has found a device full, and asks for a place in its queue.
+    Queued,
+    /// Every device that it needs has admitted it.
+    Admitted,
+    /// A device has begun its part.
+    PartitionStarted,
+    /// A device has sent another a tensor, or an empty one for a control edge.
+    TensorSent,
+    /// A device's part is over, whether or not it had started.
+    PartitionEnded,
+    /// The call will run again, after a crash.
+    Retried,
+    /// Its callback is called.
+    Done,
+    /// A device was added.
+    Joined,
+    /// Its removal has begun.
+    Draining,
+    /// Its removal has failed.
+    Resumed,
+    /// It was removed.
+    Removed,
+    /// It crashed, or could not be restarted.
+    Crashed,
+    /// Its new incarnation serves.
+    Restarted,
+    /// It has used up its restart budget.
+    GivenUp,
+    /// The test has caused a fault, or ended one.
+    Fault,
+}
+
+/// One entry of a [`Flow`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Event {
+    /// Virtual time since the simulation began.
+    pub at: Duration,
+    /// What happened.
+    pub kind: Kind,
+    /// The call's id, which is that of its `run` span.
+    pub run: Option<u128>,
+    /// The name of the call's function.
+    pub function: Option<Arc<str>>,
+    /// Where it happened. A fault may be for a pattern of devices.
+    pub device: Option<DeviceName>,
+    /// Where a tensor was sent.
+    pub to: Option<DeviceName>,
+    /// The size of that tensor.
+    pub bytes: Option<usize>,
+    /// Why it failed, crashed or was retried.
+    pub error: Option<Error>,
+    pub(super) note: String,
+}
+
+impl Event {
+    pub(super) fn new(at: Duration, kind: Kind) -> Self {
+        let (run, function, device, to, bytes, error, note) = Default::default();
+        Self { at, kind, run, function, device, to, bytes, error, note }
+    }
+}
+
+/// Without the task, if that is this process.
+fn shorten(text: impl fmt::Display) -> String {
+    text.to_string().replace("/job:localhost/replica:0/task:0/device:", "")
+}
+
+impl fmt::Display for Event {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { at, kind, run, function, device, to, bytes, error, note } = self;
+        write!(f, "{:>5}.{:09}  {:<16}", at.as_secs(), at.subsec_nanos(), format!("{kind:?}"))?;
+        let details = [
+            run.zip(function.as_ref())
+                .map(|(run, function)| format!("{:08x} {function:?}", run >> 96)),
+            device.as_ref().map(shorten),
+            to.as_ref().zip(*bytes).map(|(to, bytes)| format!("-> {}, {bytes} bytes", shorten(to))),
+            Some(note.clone()).filter(|note| !note.is_empty()),
+            error.as_ref().map(|error| shorten(error).replace(char::is_control, " ")),
+        ];
+        details.iter().flatten().try_for_each(|detail| write!(f, " {detail}"))
+    }
+}
+
+/// Picks out events: `Kind::Done.of("rank").failing(Code::Unavailable)`.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Pattern {
+    kind: Kind,
+    device: Option<DeviceName>,
+    function: Option<String>,
+    /// `Some(None)` is success.
+    outcome: Option<Option<Code>>,
+}
+
+/// A pattern of devices. A local name such as `NPU:0` is one of this process.
+#[track_caller]
+pub(super) fn devices_named(text: &str) -> DeviceName {
+    let local = DeviceName::parse_local(text).map(|name| name.or(&DeviceName::localhost()));
+    match local.or_else(|_| DeviceName::parse_full(text)) {
+        Ok(name) => name,
+        Err(error) => panic!("{}", error.message()),
+    }
+}
+
+impl From<Kind> for Pattern {
+    fn from(kind: Kind) -> Self {
+        Self { kind, device: None, function: None, outcome: None }
+    }
+}
+
+macro_rules! refinements {
+    ($($(#[$doc:meta])+ $name:ident($($argument:ident: $type:ty)?) { $field:ident: $value:expr })+) => {
+        impl Pattern {$(
+            $(#[$doc])+
+            #[track_caller]
+            pub fn $name(self, $($argument: $type)?) -> Self {
+                Self { $field: Some($value), ..self }
+            }
+        )+}
+
+        impl Kind {$(
+            $(#[$doc])+
+            #[track_caller]
+            pub fn $name(self, $($argument: $type)?) -> Pattern {
+                Pattern::from(self).$name($($argument)?)
+            }
+        )+}
+    };
+}
+
+refinements! {
+    /// Only those on devices that match. Panics if that is not a device name.
+    on(devices: &str) { device: devices_named(devices) }
+    /// Only those of calls of this function or signature.
+    of(function: &str) { function: function.to_owned() }
+    /// Only those with an error of this code.
+    failing(code: Code) { outcome: Some(code) }
+    /// Only those without an error.
+    succeeding() { outcome: None }
+}
+
+impl Pattern {
+    /// Whether it picks the event.
+    pub fn matches(&self, event: &Event) -> bool {
+        let is_on = |devices: &DeviceName| {
+            event.device.as_ref().is_some_and(|device| devices.matches(device))
+        };
+        event.kind == self.kind
+            && self.device.as_ref().is_none_or(is_on)
+            && self
+                .function
+                .as_deref()
+                .is_none_or(|function| event.function.as_deref() == Some(function))
+            && self.outcome.is_none_or(|outcome| outcome == event.error.as_ref().map(Error::code))
+    }
+}
+
+impl fmt::Display for Pattern {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}", self.kind)?;
+        let details = [
+            self.function.as_ref().map(|function| format!("of {function:?}")),
+            self.device.as_ref().map(|device| format!("on {}", shorten(device))),
+            self.outcome.map(|outcome| {
+                outcome.map_or("succeeding".to_owned(), |code| format!("failing {code}"))
+            }),
+        ];
+        details.iter().flatten().try_for_each(|detail| write!(f, " {detail}"))
+    }
+}
+
+/// What has happened in a simulation, in order. It is a slice of [`Event`]s, and prints as a line
+/// for each.
+#[derive(Clone)]
+pub struct Flow(pub(super) Vec<Event>);
+
+impl Flow {
+    /// How many events match.
+    pub fn count(&self, pattern: impl Into<Pattern>) -> usize {
+        let pattern = pattern.into();
+        self.iter().filter(|event| pattern.matches(event)).count()
+    }
+
+    /// Panics, and prints the flow, unless exactly that many events match.
+    #[track_caller]
+    pub fn assert_count(&self, pattern: impl Into<Pattern>, expected: usize) {
+        let pattern = pattern.into();
+        let found = self.count(pattern.clone());
+        assert!(
+            found == expected,
+            "expected {expected} of `{pattern}`, but there are {found}:\n{}",
+            self.excerpt(|_, event| pattern.matches(event))
+        );
+    }
+
+    /// Panics, and prints the flow, unless it has events that match these patterns in this order.
+    /// Others may come between them.
+    #[track_caller]
+    pub fn assert_order<P: Into<Pattern>>(&self, patterns: impl IntoIterator<Item = P>) {
+        let (mut events, mut found) = (self.iter().enumerate(), Vec::new());
+        for pattern in patterns.into_iter().map(Into::<Pattern>::into) {
+            let Some((position, _)) = events.find(|(_, event)| pattern.matches(event)) else {
+                let place = if found.is_empty() { "at all" } else { "after the marked events" };
+                panic!(
+                    "expected `{pattern}`, but there is none {place}:\n{}",
+                    self.excerpt(|position, _| found.contains(&position))
+                );
+            };
+            found.push(position);
+        }
+    }
+
+    /// The marked events, and the end of the rest.
+    pub(super) fn excerpt(&self, is_marked: impl Fn(usize, &Event) -> bool) -> String {
+        let (first, mut marks) = (self.len().saturating_sub(EVENTS_SHOWN), 0);
+        let mut text = if first > 0 {
+            format!("  ({first} earlier events are left out, unless marked)\n")
+        } else {
+            String::new()
+        };
+        for (position, event) in self.iter().enumerate() {
+            let is_marked = is_marked(position, event);
+            marks += usize::from(is_marked);
+            if position >= first || (is_marked && marks <= EVENTS_SHOWN) {
+                text += &format!("{}{event}\n", if is_marked { '>' } else { ' ' });
+            }
+        }
+        text
+    }
+}
+
+impl Deref for Flow {
+    type Target = [Event];
+
+    fn deref(&self) -> &[Event] {
+        &self.0
+    }
+}
+
+impl fmt::Display for Flow {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.iter().try_for_each(|event| writeln!(f, "{event}"))
+    }
+}
+
+impl fmt::Debug for Flow {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}

@@ -1,0 +1,276 @@
+//! A test's controls for a running simulation.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures::FutureExt;
+use tokio::sync::oneshot;
+
+use super::faults::Faults;
+use super::flow::{Event, Flow, Pattern, devices_named};
+use super::hardware::{Link, SimDevice, SimFactory};
+use super::network::{Hold, Point};
+use super::world::World;
+use crate::device::{Device, DeviceManager, DeviceName};
+use crate::error::{Error, Result, bail, ensure};
+use crate::runtime::{DeviceSpec, Devices};
+
+/// The clock, the faults and the record of a running [`Simulation`](super::Simulation). Clones refer
+/// to the same one.
+///
+/// Each fault takes a device's name or a pattern, and applies to all that match now. It panics if
+/// none does. A local name such as `NPU:0` means the one in this process. Faults stay with a name
+/// through restarts, except for a freeze and for filled memory.
+#[derive(Clone)]
+pub struct Sim {
+    pub(super) world: Arc<World>,
+    pub(super) devices: Devices,
+    pub(super) seed: u64,
+}
+
+impl Sim {
+    /// The seed, for a test to draw its own choices from.
+    pub fn seed(&self) -> u64 {
+        self.seed
+    }
+
+    /// Virtual time since the simulation began.
+    pub fn elapsed(&self) -> Duration {
+        self.world.clock.elapsed()
+    }
+
+    /// The virtual clock, for [`Call::deadline`](crate::Call::deadline).
+    pub fn now(&self) -> Instant {
+        self.world.clock.now()
+    }
+
+    /// Waits in virtual time. So does `tokio::time::sleep`, but in whole milliseconds.
+    pub fn sleep(&self, time: Duration) -> impl Future<Output = ()> + Send + use<> {
+        self.world.sleep(time)
+    }
+
+    /// Starts a task, which goes on if the returned future is dropped. Unlike with `tokio::spawn`,
+    /// the seed decides when it runs, and its panic ends the simulation.
+    pub fn spawn<F: Future<Output: Send> + Send + 'static>(
+        &self,
+        task: F,
+    ) -> impl Future<Output = F::Output> + Send + use<F> {
+        let (sender, outcome) = oneshot::channel();
+        self.world.spawn_task(task.map(|output| drop(sender.send(output))));
+        outcome.map(|outcome| outcome.expect("a task is dropped only with its simulation"))
+    }
+
+    /// The simulation's tasks that have not ended: the test itself, those that it has
+    /// [spawned](Self::spawn), messages on their way, and the runtime's own.
+    pub fn tasks(&self) -> usize {
+        self.world.agenda.live()
+    }
+
+    /// Adds a device.
+    pub async fn add(&self, device: impl Into<SimDevice>) -> Result<Device> {
+        Ok(self.add_all(vec![device.into()]).await?.remove(0))
+    }
+
+    pub(super) async fn add_all(&self, devices: Vec<SimDevice>) -> Result<Vec<Device>> {
+        let (mut specs, mut speeds) = (Vec::new(), Vec::new());
+        for SimDevice { name, speed, memory, ops } in devices {
+            ensure!(speed > 0.0, "the speed of {name} must be more than 0, not {speed}");
+            let name = name.parse::<DeviceName>()?.or(&DeviceName::localhost());
+            let Some(device_type) = name.device_type().map(str::to_owned) else {
+                bail!(InvalidArgument, "{name:?} cannot name a device: it must set the type and id")
+            };
+            if self.devices.has_type(&device_type) {
+                ensure!(
+                    ops.is_none(),
+                    "the type {device_type} has its kernels already, so {name} cannot choose its ops"
+                );
+            } else {
+                self.devices.register(SimFactory { device_type, ops })?;
+            }
+            specs.push(memory.into_iter().fold(DeviceSpec::from(name), DeviceSpec::memory_limit));
+            speeds.push(speed);
+        }
+        let added = self.devices.add_all(specs).await?;
+        for (device, speed) in added.iter().zip(speeds) {
+            self.world.with_condition(device.name(), |condition| condition.speed = speed);
+        }
+        Ok(added)
+    }
+
+    /// Joins all devices that match one pattern to all that match the other, now or later, in the
+    /// place of any earlier link. Callers are at `CPU:0`.
+    #[track_caller]
+    pub fn link(&self, one: &str, other: &str, link: Link) {
+        self.world.network.lock().links.push(([devices_named(one), devices_named(other)], link));
+    }
+
+    #[track_caller]
+    fn each(&self, devices: &str, what: fmt::Arguments, mut act: impl FnMut(&Device)) {
+        let (pattern, snapshot) = (devices_named(devices), self.devices.snapshot());
+        let mut matching = snapshot.list();
+        matching.retain(|device| pattern.matches(device.name()));
+        assert!(
+            !matching.is_empty(),
+            "no device matches {devices:?}; the devices are {}",
+            snapshot.names()
+        );
+        for device in &matching {
+            self.world.note_fault(device.name(), what);
+            act(device);
+        }
+    }
+
+    #[track_caller]
+    fn afflict(&self, devices: &str, what: fmt::Arguments, change: impl Fn(&mut Faults, &Device)) {
+        self.each(devices, what, |device| {
+            self.world
+                .with_condition(device.name(), |condition| change(&mut condition.faults, device))
+        });
+    }
+
+    /// Ends their incarnations. The supervisor restarts them.
+    #[track_caller]
+    pub fn crash(&self, devices: &str) {
+        // One that is down already stays so.
+        self.each(devices, format_args!("crash"), |device| {
+            drop(self.devices.crash(device, "the test crashed it"))
+        });
+    }
+
+    /// Crashes them, and fails every restart until they are [healed](Self::heal) or given up.
+    #[track_caller]
+    pub fn unplug(&self, devices: &str) {
+        self.afflict(devices, format_args!("unplug"), |faults, _| faults.is_unplugged = true);
+        self.crash(devices);
+    }
+
+    /// Stops their actors and their computing, silently. The health checks will notice.
+    #[track_caller]
+    pub fn freeze(&self, devices: &str) {
+        self.each(devices, format_args!("freeze"), |device| {
+            self.world.with_condition(device.name(), |condition| {
+                condition.faults.frozen.push(device.info().incarnation())
+            });
+            self.world.agenda.freeze(device.info().incarnation());
+        });
+    }
+
+    /// Makes their work take `factor` times as long.
+    #[track_caller]
+    pub fn slow_down(&self, devices: &str, factor: f64) {
+        assert!(factor > 0.0, "the factor must be more than 0, not {factor}");
+        self.afflict(devices, format_args!("slow down {factor} times"), |faults, _| {
+            faults.slowdown = Some(factor)
+        });
+    }
+
+    /// Takes all of their free memory but `leave` bytes. They must have a limit.
+    #[track_caller]
+    pub fn fill_memory(&self, devices: &str, leave: u64) {
+        self.afflict(
+            devices,
+            format_args!("fill memory, leaving {leave} bytes"),
+            |faults, device| {
+                let Some(limit) = device.memory().limit() else {
+                    panic!("{} has no memory limit to fill", device.name())
+                };
+                faults.filling.extend(
+                    device.memory().reserve((limit - device.memory().used()).saturating_sub(leave)),
+                );
+            },
+        );
+    }
+
+    /// Fails the `nth` run that each starts from now on, counted from 1. A [fatal](Error::fatal)
+    /// error crashes the device.
+    #[track_caller]
+    pub fn fail_run(&self, devices: &str, nth: usize, error: Error) {
+        assert!(nth > 0, "runs are counted from 1");
+        self.afflict(devices, format_args!("fail run {nth}"), |faults, _| {
+            faults.failing_runs.push((nth - 1, error.clone()))
+        });
+    }
+
+    /// Fails every node of an op, such as `MatMul`, as a run reaches it.
+    #[track_caller]
+    pub fn fail_op(&self, devices: &str, op: &str, error: Error) {
+        self.afflict(devices, format_args!("fail op {op:?}"), |faults, _| {
+            drop(faults.failing_ops.insert(op.to_owned(), error.clone()))
+        });
+    }
+
+    /// Ends every fault above on the devices that match, also on those that have gone.
+    #[track_caller]
+    pub fn heal(&self, devices: &str) {
+        let (pattern, mut frozen) = (devices_named(devices), Vec::new());
+        for (_, condition) in
+            self.world.conditions.lock().iter_mut().filter(|(name, _)| pattern.matches(name))
+        {
+            frozen.extend(std::mem::take(&mut condition.faults).frozen);
+        }
+        self.world.agenda.thaw(|incarnation| frozen.contains(&incarnation));
+        self.world.note_fault(&pattern, format_args!("heal"));
+    }
+
+    /// Stops all messages between the devices of two patterns until the link is repaired. A tensor
+    /// that has waited 5 s fails its run as a crash would. A device that is cut from `CPU:0` misses
+    /// its health checks, and cannot be restarted.
+    #[track_caller]
+    pub fn cut(&self, one: &str, other: &str) {
+        self.world.network.lock().cuts.push([devices_named(one), devices_named(other)]);
+        self.world.note_fault(&devices_named(one), format_args!("cut from {other}"));
+    }
+
+    /// Ends the cuts that these two patterns cover.
+    #[track_caller]
+    pub fn repair(&self, one: &str, other: &str) {
+        let (a, b) = (devices_named(one), devices_named(other));
+        self.world
+            .network
+            .lock()
+            .cuts
+            .retain(|[x, y]| !(a.matches(x) && b.matches(y)) && !(a.matches(y) && b.matches(x)));
+        self.world.note_fault(&a, format_args!("repair the link to {other}"));
+    }
+
+    /// Stops runs at a point, on all devices that match now or later.
+    #[track_caller]
+    pub fn hold(&self, point: Point, devices: &str) -> Hold {
+        self.world.note_fault(&devices_named(devices), format_args!("hold {point:?}"));
+        Hold::new(self.world.clone(), point, devices_named(devices))
+    }
+
+    /// All that has happened so far.
+    pub fn flow(&self) -> Flow {
+        Flow(self.world.events.as_ref().map(|events| events.lock().clone()).unwrap_or_default())
+    }
+
+    /// The first event that matches from now on. It looks from this call, not from its first poll.
+    #[track_caller]
+    pub fn next<P: Into<Pattern>>(
+        &self,
+        pattern: P,
+    ) -> impl Future<Output = Event> + Send + use<P> {
+        let (world, pattern) = (self.world.clone(), pattern.into());
+        let mut seen = world.events.as_ref().expect("the flow is not being recorded").lock().len();
+        async move {
+            loop {
+                for events in world.events.iter().map(|events| events.lock()) {
+                    if let Some(event) = events[seen..].iter().find(|event| pattern.matches(event))
+                    {
+                        return event.clone();
+                    }
+                    seen = events.len();
+                }
+                world.recorded.notified().await;
+            }
+        }
+    }
+}
+
+impl fmt::Debug for Sim {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Sim").field("seed", &self.seed).field("elapsed", &self.elapsed()).finish()
+    }
+}
