@@ -33,6 +33,10 @@ pub struct Answer {
 
 pub type Callback = Box<dyn FnOnce(Result<Answer>) + Send>;
 
+pub fn stopped() -> Error {
+    error!(Unavailable, "the device stopped before the run had finished")
+}
+
 /// Runs a user's callback, whose panic must not take a thread or a device with it.
 pub fn call_back(callback: impl FnOnce()) {
     if let Err(error) = catch_panic(callback) {
@@ -125,7 +129,7 @@ impl Done {
 impl Drop for Done {
     fn drop(&mut self) {
         if self.0.callback.lock().is_some() {
-            self.0.fire(Err(error!(Unavailable, "the device stopped before the run had finished")));
+            self.0.fire(Err(self.ticket().check().err().unwrap_or_else(stopped)));
         }
     }
 }

@@ -92,16 +92,23 @@ pub struct Permit {
     is_call: bool,
 }
 
-/// Takes a waiter out of the queue when its call is cancelled.
-struct Withdrawal(Weak<Gate>, u64);
+/// A waiter's place in a queue. It is given up when the call is cancelled.
+pub struct Place(Weak<Gate>, u64);
 
-impl Wake for Withdrawal {
-    fn wake(self: Arc<Self>) {
+impl Place {
+    /// Has no effect once the waiter has been admitted or turned away.
+    pub fn give_up(&self) {
         let Some(gate) = self.0.upgrade() else { return };
         let mut ledger = gate.ledger.lock();
         let withdrawn = ledger.queue.remove(&self.1);
         gate.call_next(ledger);
         withdrawn.into_iter().for_each(|(waiter, _)| waiter.turn_away());
+    }
+}
+
+impl Wake for Place {
+    fn wake(self: Arc<Self>) {
+        self.give_up();
     }
 }
 
@@ -144,14 +151,15 @@ impl Gate {
         seat: usize,
         ticket: &Ticket,
         patience: Patience,
-    ) -> Result<()> {
+    ) -> Result<Arc<Place>> {
         let arrival = self.arrivals.fetch_add(1, Relaxed);
-        ticket.on_cancel(&Waker::from(Arc::new(Withdrawal(Arc::downgrade(self), arrival))));
+        let place = Arc::new(Place(Arc::downgrade(self), arrival));
+        ticket.on_cancel(&Waker::from(place.clone()));
         let mut ledger = self.ledger.lock();
         if !self.is_open() || ticket.is_cancelled() {
             drop(ledger);
             waiter.turn_away();
-            return Ok(());
+            return Ok(place);
         }
         let Capacity { in_flight, queued } = self.capacity;
         let ahead = (ledger.calls + ledger.queue.len()).checked_sub(in_flight);
@@ -183,7 +191,7 @@ impl Gate {
         }
         ledger.queue.insert(arrival, (waiter, seat));
         self.call_next(ledger);
-        Ok(())
+        Ok(place)
     }
 
     fn is_full(&self, ledger: &Ledger) -> bool {

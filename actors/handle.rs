@@ -13,8 +13,8 @@ use super::host::shut_down;
 use super::messages::{Compile, Release};
 use super::site::Site;
 use crate::backend::Partition;
-use crate::device::Device;
-use crate::error::{Error, Result, bail};
+
+use crate::error::{Error, Result};
 use crate::partition::Script;
 
 /// One incarnation's actor.
@@ -41,20 +41,20 @@ impl Guest for Reply {
 }
 
 impl DeviceHandle {
-    pub fn device(&self) -> &Device {
-        &self.site.device
-    }
-
-    /// Compiles a script's segments.
-    pub async fn compile(&self, script: Script, segments: Vec<Partition>) -> Result<Instance> {
+    /// Compiles a script's segments. `None` means that the device takes no more work.
+    pub async fn compile(
+        &self,
+        script: Script,
+        segments: Vec<Partition>,
+    ) -> Result<Option<Instance>> {
         let instance = Instance { device: self.clone(), id: Uuid::new_v4(), script };
         let (sender, replied) = oneshot::channel();
         let reply = Arc::new(Reply(Mutex::new(Some(sender))));
         let Ok(permit) = self.site.gate.enter(reply.clone(), 0, false) else {
-            bail!(Unavailable, "{} takes no more runs", self.device().name())
+            return Ok(None);
         };
         self.address.do_send(Compile { id: instance.id, segments, reply, permit });
-        replied.await.map_err(|_| shut_down())?.map(|()| instance)
+        replied.await.map_err(|_| shut_down())?.map(|()| Some(instance))
     }
 }
 

@@ -110,7 +110,10 @@ impl Host {
         let work = move || drop(sender.send(span.in_scope(|| catch_panic(work)).flatten()));
         match self {
             Self::Real(tokio) => drop(tokio.spawn_blocking(work)),
-            Self::Simulated(..) => self.spawn(async { work() }),
+            Self::Simulated(simulator, _) => {
+                let done = simulator.sleep_until(simulator.now() + simulator.blocking_time());
+                self.spawn(done.map(|()| work()));
+            }
         }
         outcome.map(|outcome| outcome.map_err(|_| shut_down())?)
     }

@@ -8,13 +8,14 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 use tracing::Span;
 
+use super::done::stopped;
 use super::handle::Instance;
 use super::messages::{Deliver, Execute};
 use super::run::{Receipt, Run};
 use super::simulator::{Message, News, Occasion};
 use super::turn::{LongTurn, Meter};
 use crate::backend::{Execution, Program};
-use crate::error::{Error, Result, ensure, error};
+use crate::error::{Result, ensure};
 use crate::kernels::Operand;
 use crate::partition::Step;
 use crate::tensor::Tensor;
@@ -220,7 +221,7 @@ impl Drop for Part {
     fn drop(&mut self) {
         if let Some(run) = self.run.take() {
             self.slots.clear();
-            run.end_part(self.seat, Err(stopped()));
+            run.end_part(self.seat, Err(run.check().err().unwrap_or_else(stopped)));
         }
     }
 }
@@ -243,8 +244,4 @@ fn send(from: &Instance, message: Deliver) {
         Err(error) => run.lose_link(error),
     };
     simulator.carry(Message::Tensor { from, to, bytes }, Box::new(arrive));
-}
-
-fn stopped() -> Error {
-    error!(Unavailable, "the device stopped before the run had finished")
 }

@@ -106,16 +106,17 @@ impl Request {
         }
     }
 
-    /// Counts a crash that it may have caused. Past the limit it fails, and is not returned.
-    pub fn survive(mut self, crash: Error) -> Option<Self> {
+    /// Reroutes it after a crash that it may have caused, unless that has happened too often.
+    pub(super) fn retry(mut self, crash: Error) {
         let Some(left) = self.retries_left.checked_sub(1) else {
-            self.fail(crash.within("no retry is left"));
-            return None;
+            return self.fail(crash.within("no retry is left"));
         };
-        tracing::debug!(parent: &self.span, %crash, "retrying");
-        self.ticket().note(News::Retried(&crash));
+        if self.ticket().check().is_ok() {
+            tracing::debug!(parent: &self.span, %crash, "retrying");
+            self.ticket().note(News::Retried(&crash));
+        }
         self.retries_left = left;
-        Some(self)
+        self.reroute();
     }
 
     /// Answers on time even if the call is then waiting, or in the middle of a long op. A run that

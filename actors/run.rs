@@ -10,7 +10,7 @@ use parking_lot::{Mutex, MutexGuard};
 use smallvec::SmallVec;
 
 use super::done::{Answer, Ticket};
-use super::gate::{Guest, Patience, Permit, Refusal, Waiter};
+use super::gate::{Guest, Patience, Permit, Place, Refusal, Waiter};
 use super::part::Part;
 use super::plan::Plan;
 use super::request::Request;
@@ -43,6 +43,8 @@ struct Progress {
 
 #[derive(Default)]
 struct Seat {
+    /// If it has had to queue.
+    place: Option<Arc<Place>>,
     /// Held from admission until the part ends.
     permit: Option<Permit>,
     /// Tensors that came before the part asked for them, by channel.
@@ -126,10 +128,19 @@ impl Run {
             let queued = site.gate.queue(self.clone(), seat, &self.ticket, patience);
             queued.map_err(|error| error.within(site.device.name()))
         });
-        if let Err(error) = queued
-            && let Some(request) = self.withdraw()
-        {
-            request.fail(error);
+        match queued {
+            Ok(place) => {
+                let is_kept = self
+                    .progress
+                    .lock()
+                    .seats
+                    .get_mut(seat)
+                    .map(|seat| seat.place = Some(place.clone()));
+                is_kept.unwrap_or_else(|| place.give_up());
+            }
+            Err(error) => {
+                self.withdraw().into_iter().for_each(|request| request.fail(error.clone()))
+            }
         }
     }
 
@@ -139,9 +150,10 @@ impl Run {
         if progress.is_launched {
             return None;
         }
-        let taken = (progress.request.take(), std::mem::take(&mut progress.seats));
+        let (request, seats) = (progress.request.take(), std::mem::take(&mut progress.seats));
         drop(progress);
-        taken.0
+        seats.iter().flat_map(|seat| &seat.place).for_each(|place| place.give_up());
+        request
     }
 
     /// Sends each device its part.
@@ -309,9 +321,7 @@ impl Run {
         match failure {
             Failure::Other(error) => request.fail(error),
             Failure::Crash(_) if !self.has_started.load(SeqCst) => request.reroute(),
-            Failure::Crash(crash) if self.plan.is_pure => {
-                request.survive(crash).into_iter().for_each(Request::reroute)
-            }
+            Failure::Crash(crash) if self.plan.is_pure => request.retry(crash),
             Failure::Crash(crash) => {
                 request.fail(error!(
                     Unavailable,

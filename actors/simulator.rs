@@ -3,7 +3,7 @@
 #![cfg_attr(not(feature = "testkit"), expect(dead_code))]
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use futures::future::{BoxFuture, LocalBoxFuture};
 use uuid::Uuid;
@@ -23,6 +23,9 @@ pub trait Simulator: Send + Sync {
     fn sleep_until(&self, moment: Instant) -> BoxFuture<'static, ()>;
 
     fn spawn(&self, owner: Option<&Device>, task: Task);
+
+    /// How long the next piece of blocking work takes.
+    fn blocking_time(&self) -> Duration;
 
     /// Gives a device work, and returns when it will have done it.
     fn occupy(&self, device: &Device, work: usize) -> Instant;

@@ -22,7 +22,7 @@ macro_rules! require {
 }
 
 pub fn check(scenario: &Scenario, history: &History) -> Verdict {
-    let History { log, flow } = history;
+    let History { log, flow, .. } = history;
     let starts: Vec<_> = flow.iter().filter(|event| event.kind == Kind::Called).collect();
     require!(
         starts.len() == log.records.len(),
@@ -205,7 +205,10 @@ impl Case<'_> {
     fn excuses(&self, error: &Error, done: &Event, given_up: Option<Duration>) -> bool {
         let (start, flow) = (self.events[0].at, &self.history.flow);
         let had_fault = |is_it: fn(&Fault) -> bool| {
-            self.scenario.faults.iter().any(|(at, fault)| *at <= done.at && is_it(fault))
+            self.scenario
+                .faults
+                .iter()
+                .any(|(at, fault)| self.history.start + *at <= done.at && is_it(fault))
         };
         let crashes = |from| {
             flow.iter()
@@ -234,7 +237,11 @@ impl Case<'_> {
                     errors.filter(|error| error.message().contains("has been cut")).count();
                 let has_no_retry_left =
                     is_writer || retries.len() == self.scenario.retries as usize;
-                has_no_retry_left && crashes(start) + lost_links > retries.len()
+                // Three crashes while it is compiled are put down to the function.
+                let was_blamed = !error.message().contains("retr")
+                    && crashes(start) > 0
+                    && crashes(Duration::ZERO) >= 3;
+                was_blamed || (has_no_retry_left && crashes(start) + lost_links > retries.len())
             }
             _ => false,
         }

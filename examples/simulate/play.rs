@@ -61,6 +61,8 @@ impl Log {
 }
 
 pub struct History {
+    /// When the set-up was over. The scenario's times count from then.
+    pub start: Duration,
     pub log: Log,
     pub flow: Flow,
 }
@@ -90,6 +92,7 @@ pub fn play(scenario: &Scenario) -> History {
     let npu = SimDevice::new("NPU:9");
     Simulation::new()
         .seed(scenario.seed)
+        .compile_time(scenario.compile_time)
         .runtime(builder.max_in_flight(scenario.max_in_flight).max_queued(scenario.max_queued))
         .device(if scenario.npus_are_limited { npu.only_ops(["Mul", "Less"]) } else { npu })
         .link("", "", near)
@@ -112,6 +115,7 @@ async fn perform(scenario: &Scenario, sim: Sim, runtime: Runtime) -> Result<Hist
         functions.push(library.instantiate(&name).soft_placement(spec.is_soft).await?);
     }
 
+    let start = sim.elapsed();
     let (log, variables) = (Arc::<Mutex<Log>>::default(), library.variables());
     let stage = Stage { sim: sim.clone(), devices, variables, log: log.clone() };
     let calls = scenario.calls.iter().enumerate().map(|(index, call)| {
@@ -124,11 +128,14 @@ async fn perform(scenario: &Scenario, sim: Sim, runtime: Runtime) -> Result<Hist
     let everything = join_all(calls.chain(faults));
     if let Either::Right(_) = select(everything, sim.sleep(TIME_TO_FINISH).boxed()).await {
         stage.complain(format!("calls or removals are still waiting after {TIME_TO_FINISH:?}"));
-        return Ok(History { log: std::mem::take(&mut log.lock().unwrap()), flow: sim.flow() });
+        return Ok(History {
+            start,
+            log: std::mem::take(&mut log.lock().unwrap()),
+            flow: sim.flow(),
+        });
     }
 
     sim.heal("");
-    sim.sleep(Duration::from_secs(2)).await;
     for spec in &scenario.functions {
         if let Shape::Writer(tally) = spec.shape {
             let counts = stage.variables.get(&tally_name(tally)).await;
@@ -140,10 +147,10 @@ async fn perform(scenario: &Scenario, sim: Sim, runtime: Runtime) -> Result<Hist
     }
     let devices = stage.devices.clone();
     drop((stage, functions, library));
-    sim.sleep(Duration::from_millis(1)).await;
+    settle(&sim, || devices.list().iter().all(|device| leak(device).is_none())).await;
     let mut complaints = Vec::from_iter(devices.list().iter().filter_map(leak));
     runtime.shutdown().await;
-    sim.sleep(Duration::from_secs(10)).await;
+    settle(&sim, || sim.tasks() == 1).await;
     let incarnations: Vec<_> = events.map(|event| event.device).collect().await;
     complaints.extend(incarnations.iter().chain([&host]).filter_map(leak));
     complaints.extend(
@@ -153,7 +160,15 @@ async fn perform(scenario: &Scenario, sim: Sim, runtime: Runtime) -> Result<Hist
         .extend((Arc::strong_count(&log) > 1).then(|| "a callback was never dropped".to_owned()));
     let mut log = std::mem::take(&mut *log.lock().unwrap());
     log.complaints.extend(complaints);
-    Ok(History { log, flow: sim.flow() })
+    Ok(History { start, log, flow: sim.flow() })
+}
+
+/// Waits a while, since a device that was slowed down may still be in the middle of an op.
+async fn settle(sim: &Sim, is_settled: impl Fn() -> bool) {
+    let limit = sim.elapsed() + TIME_TO_FINISH;
+    while !is_settled() && sim.elapsed() < limit {
+        sim.sleep(Duration::from_millis(100)).await;
+    }
 }
 
 fn leak(device: &Device) -> Option<String> {

@@ -29,6 +29,7 @@ pub struct Scenario {
     pub npus_are_limited: bool,
     /// Within a task and between tasks.
     pub latencies: [Duration; 2],
+    pub compile_time: Duration,
     pub max_in_flight: usize,
     pub max_queued: usize,
     pub retries: u32,
@@ -116,6 +117,7 @@ impl Scenario {
             npus_are_limited,
             latencies: [100, 5000]
                 .map(|micros| up_to(rng, Duration::from_micros(micros)) * rng.u32(..2)),
+            compile_time: up_to(rng, Duration::from_millis(20)) * rng.u32(..2),
             max_in_flight: rng.usize(1..6),
             max_queued: rng.choice([0, 3, 100, 100]).unwrap(),
             retries: rng.u32(..4),

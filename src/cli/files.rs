@@ -150,16 +150,18 @@ pub fn write_whole(
     // Renaming onto a link would replace the link rather than the file that it names.
     let path = named.canonicalize().unwrap_or_else(|_| named.to_owned());
     let failed = |cause| io_error(named, cause);
-    // A pipe or a terminal, such as /dev/stderr, is written to rather than replaced.
+    // A pipe or a terminal is written to rather than replaced, and so is whatever file the shell has
+    // put behind /dev/stdout.
     let is_stream =
-        named.metadata().is_ok_and(|metadata| !metadata.is_file() && !metadata.is_dir());
+        ["/dev/stdout", "/dev/stderr", "/dev/fd"].iter().any(|stream| named.starts_with(stream))
+            || named.metadata().is_ok_and(|metadata| !metadata.is_file() && !metadata.is_dir());
     let fill = |file: &fs::File| {
         let mut writer = BufWriter::new(file);
         write(&mut writer).map_err(|error| in_file(named, error.code(), error.message()))?;
         writer.flush().map_err(failed)
     };
     if is_stream {
-        return fill(&fs::File::options().write(true).open(named).map_err(failed)?);
+        return fill(&fs::File::options().append(true).open(named).map_err(failed)?);
     }
     let folder =
         path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));

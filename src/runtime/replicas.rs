@@ -8,7 +8,7 @@ use super::state::{State, Whereabouts};
 use crate::actors::{Fleet, Plan};
 use crate::backend::Partition;
 use crate::device::{Device, DeviceName, DeviceState};
-use crate::error::{Code, Error, Result, error};
+use crate::error::{Code, Error, Result};
 use crate::graph::{Attr, Graph, Node};
 use crate::optimize::Usage;
 use crate::partition::{Part, Segment, partition};
@@ -18,8 +18,8 @@ use crate::tensor::Tensor;
 /// A graph with more bytes of constants than this is made again for each replica, since keeping it
 /// would keep its weights twice.
 const MAX_KEPT_BYTES: usize = 1 << 20;
-/// After a target has crashed in this many compilations in a row, only a call with nowhere else to
-/// go starts another there. The graph may be the cause.
+/// After this many crashes in a row while it was compiled for one target, a graph is taken for the
+/// cause. Only a call with nowhere else to go then has it compiled there, and fails if that does.
 const MAX_CRASHES: u32 = 3;
 
 /// Makes the graph again, with its weights. It may block.
@@ -41,20 +41,6 @@ pub struct Replicas {
     /// Targets that failed to compile it in this epoch, or that would change nothing.
     passed_over: Vec<Device>,
     crashes: BTreeMap<DeviceName, u32>,
-}
-
-/// Why a review found no replica.
-#[derive(Clone)]
-pub struct Setback {
-    pub error: Error,
-    /// A device crashed while it compiled, so another try may do.
-    pub is_crash: bool,
-}
-
-impl From<Error> for Setback {
-    fn from(error: Error) -> Self {
-        Self { error, is_crash: false }
-    }
 }
 
 /// The replicas that are still placed as they should be, and one to add.
@@ -121,7 +107,7 @@ impl Compiler {
         old: Arc<Replicas>,
         is_busy: bool,
         mut graph: Option<Graph>,
-    ) -> (Replicas, Result<(), Setback>) {
+    ) -> (Replicas, Result<()>) {
         let is_first = graph.is_some();
         let mut new = Replicas { crashes: old.crashes.clone(), ..Replicas::default() };
         let usable = || {
@@ -131,7 +117,7 @@ impl Compiler {
             new.passed_over = old.passed_over.clone();
         }
         let mut refusal = None;
-        let setback = loop {
+        let failure = loop {
             let (compiler, current, mut passed_over) =
                 (self.clone(), usable(), new.passed_over.clone());
             let scene = Scene::of(&self.state.devices);
@@ -158,22 +144,23 @@ impl Compiler {
                 Ok(None) if !usable().is_empty() => break None,
                 Ok(None) => match self.fleet().change_after(new.epoch).await {
                     Ok(()) => continue,
-                    Err(error) => break Some(error.into()),
+                    Err(error) => break Some(error),
                 },
                 // It could be placed before, so it can be again when a device joins.
                 Err(error) if error.code() == Code::InvalidArgument && !is_first => {
-                    break Some(Error::new(Code::Unavailable, error.message()).into());
+                    break Some(Error::new(Code::Unavailable, error.message()));
                 }
-                Err(error) => break Some(error.into()),
+                Err(error) => break Some(error),
             };
             (new.list, new.passed_over) = (survey.kept, survey.passed_over);
             new.can_grow = survey.can_grow;
             let Some((target, assignment)) = survey.next else {
-                break refusal.map(Setback::from);
+                break refusal;
             };
             let devices = assignment.devices.clone();
             match self.compile(graph.take(), assignment, whereabouts).await {
-                Ok(plan) => {
+                Ok(None) => {}
+                Ok(Some(plan)) => {
                     new.crashes.remove(target.name());
                     new.list.push(Replica { plan: Arc::new(plan), target });
                     break None;
@@ -181,8 +168,12 @@ impl Compiler {
                 Err(error)
                     if devices.iter().any(|device| device.state() == DeviceState::Crashed) =>
                 {
-                    *new.crashes.entry(target.name().clone()).or_default() += 1;
-                    break Some(Setback { error, is_crash: true });
+                    let crashes = new.crashes.entry(target.name().clone()).or_default();
+                    *crashes += 1;
+                    // A graph that has never compiled gets no second chance to take a device down.
+                    if is_first || *crashes >= MAX_CRASHES {
+                        break Some(error);
+                    }
                 }
                 Err(_) if !devices.iter().all(Device::is_serving) => {}
                 Err(error) => {
@@ -195,7 +186,7 @@ impl Compiler {
         if new.list.is_empty() {
             new.list = usable();
         }
-        let outcome = setback.filter(|_| new.list.is_empty()).map_or(Ok(()), Err);
+        let outcome = failure.filter(|_| new.list.is_empty()).map_or(Ok(()), Err);
         (new, outcome)
     }
 
@@ -264,12 +255,13 @@ impl Compiler {
         Ok(Survey { kept, next, can_grow: spreads && targets.len() > 0, passed_over })
     }
 
+    /// `None` means that a device went before it was asked.
     async fn compile(
         self: &Arc<Self>,
         graph: Option<Graph>,
         assignment: Assignment,
         Whereabouts { stays, .. }: Whereabouts,
-    ) -> Result<Plan> {
+    ) -> Result<Option<Plan>> {
         let placement = Placement::new(self.outline.clone(), assignment);
         let (compiler, placed) = (self.clone(), placement.clone());
         let cut = move || {
@@ -285,24 +277,27 @@ impl Compiler {
         for (Part { script, segments }, device) in
             self.fleet().blocking(cut).await?.into_iter().zip(placement.devices())
         {
-            let gone = || {
-                device
-                    .check()
-                    .err()
-                    .unwrap_or_else(|| error!(Unavailable, "{} is not serving", device.name()))
-            };
-            let actor = self.fleet().actor_of(device).ok_or_else(gone)?;
+            let Some(actor) = self.fleet().actor_of(device) else { return Ok(None) };
             let segments = segments.into_iter().map(|Segment { graph, on_host }| Partition {
                 graph,
                 model,
                 fuses,
                 on_host,
             });
-            instances.push(actor.compile(script, segments.collect()).await?);
+            let Some(instance) = actor.compile(script, segments.collect()).await? else {
+                return Ok(None);
+            };
+            instances.push(instance);
         }
         let writes =
             self.usage.written.iter().filter_map(|name| stays.get(name).cloned()).collect();
         let is_pure = self.usage.written.is_empty() && !self.has_hidden_state;
-        Ok(Plan { placement, instances, writes, uses: stays.into_values().collect(), is_pure })
+        Ok(Some(Plan {
+            placement,
+            instances,
+            writes,
+            uses: stays.into_values().collect(),
+            is_pure,
+        }))
     }
 }

@@ -9,14 +9,14 @@ use futures::future::{BoxFuture, Shared};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use super::replicas::{Compiler, Replica, Replicas, Setback};
+use super::replicas::{Compiler, Replica, Replicas};
 use crate::actors::{Fleet, Request, Router, shut_down};
 use crate::error::Result;
 use crate::graph::Graph;
 use crate::place::Placement;
 
 /// A review of the replicas, for any number of waiters.
-type Review = Shared<BoxFuture<'static, Result<(), Setback>>>;
+type Review = Shared<BoxFuture<'static, Result<()>>>;
 
 pub struct Routine {
     compiler: Arc<Compiler>,
@@ -35,7 +35,7 @@ impl Routine {
     pub async fn new(compiler: Compiler, graph: Graph) -> Result<Arc<Self>> {
         let compiler = Arc::new(compiler);
         let (replicas, outcome) = compiler.review(Arc::default(), false, Some(graph)).await;
-        outcome.map_err(|setback| setback.error)?;
+        outcome?;
         let (favourite, rival, review, is_reviewing) = Default::default();
         let replicas = ArcSwap::from_pointee(replicas);
         Ok(Arc::new(Self { compiler, replicas, favourite, rival, review, is_reviewing }))
@@ -53,7 +53,7 @@ impl Routine {
             let usable = replicas.list.iter().find(|replica| replica.plan.load().is_some());
             match usable.filter(|_| replicas.epoch >= epoch) {
                 Some(replica) => return Ok(replica.plan.placement.clone()),
-                None => self.reviewed().await.map_err(|setback| setback.error)?,
+                None => self.reviewed().await?,
             }
         }
     }
@@ -103,22 +103,18 @@ impl Routine {
         loop {
             let outcome = self.reviewed().await;
             let Some(refused) = self.submit(request) else { return };
-            request = match outcome {
-                Ok(()) => refused,
-                Err(Setback { error, is_crash: false }) => return refused.fail(error),
-                Err(Setback { error, is_crash: true }) => match refused.survive(error) {
-                    Some(survivor) => survivor,
-                    None => return,
-                },
-            };
+            match outcome {
+                Ok(()) => request = refused,
+                Err(error) => return refused.fail(error),
+            }
         }
     }
 
-    async fn reviewed(self: &Arc<Self>) -> Result<(), Setback> {
+    async fn reviewed(self: &Arc<Self>) -> Result<()> {
         let (review, is_new) = self.review(false);
         match review.await {
             // One that began earlier may have missed a device that has joined since.
-            Err(Setback { is_crash: false, .. }) if !is_new => self.review(false).0.await,
+            Err(_) if !is_new => self.review(false).0.await,
             outcome => outcome,
         }
     }

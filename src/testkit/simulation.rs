@@ -31,18 +31,20 @@ pub struct Simulation {
     runtime: RuntimeBuilder,
     devices: Vec<SimDevice>,
     links: Vec<(String, String, Link)>,
+    compile_time: Duration,
     time_limit: Duration,
     records: bool,
 }
 
 impl Default for Simulation {
     fn default() -> Self {
-        let (runtime, devices, links) = Default::default();
+        let (runtime, devices, links, compile_time) = Default::default();
         Self {
             seed: 0,
             runtime,
             devices,
             links,
+            compile_time,
             time_limit: Duration::from_hours(24),
             records: true,
         }
@@ -76,6 +78,12 @@ impl Simulation {
     pub fn link(mut self, one: &str, other: &str, link: Link) -> Self {
         self.links.push((one.to_owned(), other.to_owned(), link));
         self
+    }
+
+    /// Has each step of loading, placing, compiling, making a backend or moving state take a random
+    /// time up to this, so that faults can fall inside them. By default they take none.
+    pub fn compile_time(self, longest: Duration) -> Self {
+        Self { compile_time: longest, ..self }
     }
 
     /// A test that has not ended after this much virtual time has hung. The default is a day.
@@ -130,8 +138,10 @@ impl Simulation {
         let (mut tokio, watcher) = (tokio::runtime::Builder::new_current_thread(), agenda.clone());
         tokio.enable_time().start_paused(true).on_thread_park(move || watcher.notice_quiet());
         tokio.build().expect("cannot start tokio").block_on(unconstrained(async {
-            let (world, outcome) =
-                (World::new(agenda.clone(), rng.fork(), self.records), RefCell::new(None));
+            let (world, outcome) = (
+                World::new(agenda.clone(), rng.fork(), self.records, self.compile_time),
+                RefCell::new(None),
+            );
             let mut executor = Executor::new(agenda.clone(), world.clock.clone(), rng);
             let main = async {
                 let started = self.start(world.clone(), seed).await;

@@ -33,17 +33,28 @@ pub struct World {
     pub conditions: Mutex<BTreeMap<DeviceName, Condition>>,
     /// `None` if nothing is recorded.
     pub events: Option<Mutex<Vec<Event>>>,
-    /// Rung when the network changes, and for each event.
+    /// Rung when the network changes.
     pub changed: Notify,
     pub recorded: Notify,
-    ids: Mutex<Rng>,
+    rng: Mutex<Rng>,
+    compile_time: Duration,
 }
 
 impl World {
-    pub fn new(agenda: Arc<Agenda>, ids: Rng, records: bool) -> Arc<Self> {
+    pub fn new(agenda: Arc<Agenda>, rng: Rng, records: bool, compile_time: Duration) -> Arc<Self> {
         let (network, conditions, changed, recorded) = Default::default();
-        let (clock, events, ids) = (Clock::new(), records.then(Mutex::default), Mutex::new(ids));
-        Arc::new(Self { agenda, clock, network, conditions, events, changed, recorded, ids })
+        let (clock, events, rng) = (Clock::new(), records.then(Mutex::default), Mutex::new(rng));
+        Arc::new(Self {
+            agenda,
+            clock,
+            network,
+            conditions,
+            events,
+            changed,
+            recorded,
+            rng,
+            compile_time,
+        })
     }
 
     pub fn spawn_task(&self, task: impl Future<Output = ()> + Send + 'static) {
@@ -107,7 +118,7 @@ impl Simulator for World {
     }
 
     fn new_id(&self) -> Uuid {
-        uuid::Builder::from_random_bytes(self.ids.lock().u128(..).to_le_bytes()).into_uuid()
+        uuid::Builder::from_random_bytes(self.rng.lock().u128(..).to_le_bytes()).into_uuid()
     }
 
     fn sleep_until(&self, moment: Instant) -> BoxFuture<'static, ()> {
@@ -116,6 +127,10 @@ impl Simulator for World {
 
     fn spawn(&self, owner: Option<&Device>, task: Task) {
         self.agenda.spawn(owner.map(|device| device.info().incarnation()), task);
+    }
+
+    fn blocking_time(&self) -> Duration {
+        self.compile_time.min(NEVER) / 1000 * self.rng.lock().u32(..=1000)
     }
 
     fn occupy(&self, device: &Device, work: usize) -> Instant {
