@@ -1,10 +1,10 @@
 //! The done-callback, which is called exactly once however a run ends.
 
-use std::future::{pending, poll_fn};
+use std::future::pending;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::task::{Poll, Waker};
+use std::task::Waker;
 use std::time::Instant;
 
 use futures::future::{Either, select};
@@ -198,15 +198,6 @@ impl Ticket {
         let claimed = self.shared.callback.lock().take();
         self.shared.cancel();
         self.shared.answer(claimed, Err(error));
-    }
-
-    /// Resolves when nobody waits for the answer any more. Only one task may wait for this.
-    pub(super) async fn cancelled(&self) {
-        poll_fn(|context| {
-            self.on_cancel(context.waker());
-            if self.is_cancelled() { Poll::Ready(()) } else { Poll::Pending }
-        })
-        .await;
     }
 
     /// Waits a moment for an answer that is about to come.

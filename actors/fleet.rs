@@ -1,17 +1,19 @@
 //! A handle to a runtime's supervisor and to what it publishes.
 
-use std::pin::pin;
 use std::sync::Arc;
+use std::task::{Wake, Waker};
 
 use actix::Addr;
 
-use futures::future::select;
+use futures::FutureExt;
+use futures::future::{AbortHandle, abortable};
+use parking_lot::Mutex;
 
 use tokio::sync::{broadcast, oneshot};
 
 use super::done::{Callback, Ticket};
 use super::events::{DeviceEvent, DeviceEvents};
-use super::gate::{Gate, Patience, Refusal};
+use super::gate::{Gate, Patience, Permit, Refusal};
 use super::handle::DeviceHandle;
 use super::host::{Host, shut_down};
 use super::membership::Bulletin;
@@ -140,10 +142,22 @@ impl Fleet {
             }
         };
         request.set_alarm(&self.host);
-        let (ticket, delivery) = (request.ticket(), deliver(request));
-        self.host.spawn(async move {
-            select(pin!(delivery), pin!(ticket.cancelled())).await;
-            drop(permit);
-        });
+        let (ticket, (delivery, abort)) = (request.ticket(), abortable(deliver(request)));
+        let seat = Arc::new(LobbySeat(Mutex::new(Some(permit)), abort));
+        ticket.on_cancel(&Waker::from(seat.clone()));
+        if ticket.is_cancelled() {
+            seat.wake_by_ref();
+        }
+        self.host.spawn(delivery.map(|_| seat.wake()));
+    }
+}
+
+/// Is given up the moment that its call is cancelled, so that the next call finds room.
+struct LobbySeat(Mutex<Option<Permit>>, AbortHandle);
+
+impl Wake for LobbySeat {
+    fn wake(self: Arc<Self>) {
+        let _permit = self.0.lock().take();
+        self.1.abort();
     }
 }

@@ -39,3 +39,14 @@ fn a_call_that_a_crash_reroutes_leaves_the_queue_that_it_was_in() {
         tokio::try_join!(first, second, third).unwrap();
     });
 }
+
+#[test]
+fn a_call_that_gave_up_on_a_restart_makes_room_before_it_is_answered() {
+    let builder = Runtime::builder().max_in_flight(1).max_queued(0);
+    Simulation::new().runtime(builder).run_seeds(0..20, async |sim, runtime| {
+        let function = unary(&runtime, |f, x| negate(f, "n", x)).await.unwrap();
+        sim.crash("CPU:0");
+        call(&function, 1).timeout(MS).await.unwrap_err();
+        assert_eq!(apply(&function, 1).await.unwrap(), -1);
+    });
+}
