@@ -4,11 +4,16 @@
 
 mod array;
 mod base;
+mod image;
 mod linalg;
 mod math;
 mod nn;
+mod random;
+mod signal;
 mod simd;
+mod sparse;
 mod state;
+mod text;
 
 pub use base::{Args, Context, Kernel, Operand, Registry, Setup, Variables};
 pub use math::Activation;
@@ -19,9 +24,18 @@ impl Registry {
     /// Every built-in op.
     pub fn builtin() -> Self {
         let mut ops = Self::default();
-        for register in
-            [array::register, math::register, linalg::register, nn::register, state::register]
-        {
+        for register in [
+            math::register,
+            linalg::register,
+            signal::register,
+            array::register,
+            sparse::register,
+            nn::register,
+            image::register,
+            text::register,
+            random::register,
+            state::register,
+        ] {
             register(&mut ops);
         }
         ops
@@ -30,7 +44,7 @@ impl Registry {
 
 #[cfg(test)]
 mod tests {
-    use std::collections::BTreeSet;
+    use std::collections::{BTreeMap, BTreeSet};
     use std::fs;
 
     use prost::Message;
@@ -43,13 +57,13 @@ mod tests {
     #[test]
     fn every_op_has_a_case_from_tensorflow() {
         let read = |path: &str| fs::read(format!("{PROJECT}/tests/fixtures/{path}")).unwrap();
-        let index = String::from_utf8(read("ops/index.txt")).unwrap();
-        let families: BTreeSet<_> =
-            index.lines().filter_map(|line| line.split(' ').next()).collect();
-        let mut graphs: Vec<_> = families
-            .iter()
-            .map(|family| GraphDef::decode(&read(&format!("ops/{family}.pb"))[..]).unwrap())
-            .collect();
+        let families = fs::read_dir(format!("{PROJECT}/tests/fixtures/ops"))
+            .unwrap()
+            .map(|file| file.unwrap().path());
+        let families =
+            families.filter(|path| path.extension().is_some_and(|extension| extension == "pb"));
+        let mut graphs: Vec<_> =
+            families.map(|path| GraphDef::decode(&fs::read(path).unwrap()[..]).unwrap()).collect();
         graphs.extend(
             SavedModel::decode(&read("models/toolbox/saved_model.pb")[..])
                 .unwrap()
@@ -59,7 +73,7 @@ mod tests {
         );
 
         let ops = Registry::builtin();
-        let mut untested: BTreeSet<_> = ops.names().collect();
+        let mut untested: BTreeSet<_> = ops.names().map(|(_, name)| name).collect();
         for graph in graphs {
             let functions = graph.library.into_iter().flat_map(|library| library.function);
             for node in functions
@@ -72,16 +86,28 @@ mod tests {
         assert_eq!(untested, BTreeSet::new());
     }
 
+    /// With `UPDATE_DOCS=1` in the environment, this writes the table.
     #[test]
     fn the_docs_list_exactly_the_registered_ops() {
-        let page = fs::read_to_string(format!("{PROJECT}/docs/ops.md")).unwrap();
-        let table = page.split("\n## ").find(|section| section.starts_with("Kernels")).unwrap();
-        let listed: BTreeSet<_> = table.split('`').skip(1).step_by(2).collect();
-        let ops = Registry::builtin();
-        let registered: BTreeSet<_> = ops.names().collect();
-        assert_eq!(
-            listed.symmetric_difference(&registered).collect::<Vec<_>>(),
-            Vec::<&&str>::new()
+        let (ops, mut families) = (Registry::builtin(), BTreeMap::<_, BTreeSet<_>>::new());
+        for (family, name) in ops.names() {
+            families.entry(family).or_default().insert(format!("`{name}`"));
+        }
+        let rows = families
+            .into_iter()
+            .map(|(family, names)| format!("| {family} | {} |\n", Vec::from_iter(names).join(" ")));
+        let table = format!(
+            "There are {} ops.\n\n| Family | Ops |\n| --- | --- |\n{}",
+            ops.names().count(),
+            String::from_iter(rows)
         );
+        let path = format!("{PROJECT}/docs/ops.md");
+        let page = fs::read_to_string(&path).unwrap();
+        let (before, rest) = page.split_once("## Kernels\n\n").unwrap();
+        let (written, after) = rest.split_once("\n## ").unwrap();
+        if std::env::var_os("UPDATE_DOCS").is_some() {
+            return fs::write(path, format!("{before}## Kernels\n\n{table}\n## {after}")).unwrap();
+        }
+        assert!(written == table, "docs/ops.md is out of date; run this test with UPDATE_DOCS=1");
     }
 }

@@ -222,32 +222,28 @@ impl<'a> Inliner<'a> {
             }
             None => graph.nodes[producer.node].outputs,
         };
-        let flat = |index: usize| match (output, self.ops.get(op)) {
-            (Some(output), _) if self.library.contains(op) => self
-                .library
-                .get(op)
-                .ok()?
-                .signature
-                .as_ref()?
-                .output_arg
-                .iter()
-                .position(|arg| arg.name == output),
-            (Some(output), Some(op)) => op.output_index(output, index),
-            _ => Some(index),
+        let named = match (output, self.ops.get(op)) {
+            (Some(output), _) if self.library.contains(op) => {
+                let mut outputs = self.library.signature(op)?.output_arg.iter();
+                outputs.position(|arg| arg.name == output).map(|at| at..at + 1)
+            }
+            (Some(output), Some(op)) => op.outputs_named(output, &graph.nodes[producer.node]),
+            _ => Some(0..count),
         };
-        let indices: Vec<usize> = match index {
-            Some(index) => flat(index).filter(|&index| index < count).into_iter().collect(),
-            None if self.library.contains(op) => flat(0).into_iter().collect(),
-            None => (0..count).filter_map(flat).collect(),
+        let indices = match index {
+            Some(index) => named.and_then(|mut named| named.nth(index)).map(|at| at..at + 1),
+            None => named,
         };
-        ensure!(!indices.is_empty(), "{input:?} is not one of the {count} outputs of {name:?}");
+        let Some(indices) = indices else {
+            bail!(InvalidArgument, "{input:?} is not one of the {count} outputs of {name:?}")
+        };
         let port = |index: usize| {
             producer
                 .call_results
                 .as_ref()
                 .map_or(Port { node: producer.node, index }, |results| results[index])
         };
-        node.inputs.extend(indices.into_iter().map(port));
+        node.inputs.extend(indices.map(port));
         Ok(())
     }
 

@@ -60,6 +60,8 @@ pub struct Compiler {
     recipe: Option<Recipe>,
     usage: Usage,
     has_hidden_state: bool,
+    /// It has a random op whose sequence a new kernel would begin again.
+    is_seeded: bool,
     /// No node asks for anything, so a replica that is all on its target has no better placement.
     is_indifferent: bool,
 }
@@ -87,6 +89,7 @@ impl Compiler {
         Self {
             usage: Usage::of(graph),
             has_hidden_state: graph.any(&hides_state),
+            is_seeded: graph.any(&|node| ops.get(&node.op).is_some_and(|op| op.is_seeded(node))),
             is_indifferent: !graph.any(&|node| node.wish != Default::default()),
             outline: Arc::new(outline),
             state,
@@ -94,6 +97,10 @@ impl Compiler {
             fuses,
             recipe,
         }
+    }
+
+    fn kernels_remember(&self) -> bool {
+        self.has_hidden_state || self.is_seeded
     }
 
     pub fn fleet(&self) -> &Fleet {
@@ -131,7 +138,7 @@ impl Compiler {
                 replica.plan.placement.devices().iter().all(|device| device.check().is_ok())
             };
             let waits =
-                self.has_hidden_state && current.is_empty() && old.list.iter().any(may_resume);
+                self.kernels_remember() && current.is_empty() && old.list.iter().any(may_resume);
             let surveyed = self.fleet().blocking(move || {
                 if waits {
                     Ok(None)
@@ -215,11 +222,11 @@ impl Compiler {
         mut passed_over: Vec<Device>,
         is_busy: bool,
     ) -> Result<Survey> {
-        if self.has_hidden_state && !current.is_empty() {
+        if self.kernels_remember() && !current.is_empty() {
             return Ok(Survey { kept: current.to_vec(), next: None, can_grow: false, passed_over });
         }
         let mut targets = placer.targets(&self.outline)?;
-        let spreads = self.usage.used.is_empty() && !self.has_hidden_state;
+        let spreads = self.usage.used.is_empty() && !self.kernels_remember();
         // One that is not spread goes to its state if it can.
         targets.sort_by_key(|&target| !placer.variables.values().any(|home| home == target));
         let wanted: HashSet<_> = targets.iter().map(|target| target.info().incarnation()).collect();

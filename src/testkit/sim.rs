@@ -75,7 +75,8 @@ impl Sim {
     pub(super) async fn add_all(&self, devices: Vec<SimDevice>) -> Result<Vec<Device>> {
         let (mut specs, mut speeds) = (Vec::new(), Vec::new());
         for SimDevice { name, speed, memory, ops } in devices {
-            ensure!(speed > 0.0, "the speed of {name} must be more than 0, not {speed}");
+            let is_positive = speed > 0.0;
+            ensure!(is_positive, "the speed of {name} must be more than 0, not {speed}");
             let name = name.parse::<DeviceName>()?.or(&DeviceName::localhost());
             let Some(device_type) = name.device_type().map(str::to_owned) else {
                 bail!(InvalidArgument, "{name:?} cannot name a device: it must set the type and id")
@@ -230,7 +231,7 @@ impl Sim {
             .network
             .lock()
             .cuts
-            .retain(|[x, y]| !(a.matches(x) && b.matches(y)) && !(a.matches(y) && b.matches(x)));
+            .retain(|[x, y]| !(a.matches(x) && b.matches(y) || a.matches(y) && b.matches(x)));
         self.world.note_fault(&a, format_args!("repair the link to {other}"));
     }
 

@@ -15,27 +15,38 @@ struct Case {
     atol: Option<f64>,
 }
 
+/// Those of every family, or of the ones that `OP_FAMILIES` lists.
 fn cases() -> HashMap<String, Vec<Case>> {
-    let mut families = HashMap::<_, Vec<_>>::new();
-    for line in std::fs::read_to_string(fixture("ops/index.txt")).unwrap().lines() {
-        let [family, name, inputs, outputs, atol] = line.split(' ').collect::<Vec<_>>()[..] else {
-            panic!("{line}")
-        };
-        let names = |kind, count: &str| {
-            (0..count.parse().unwrap()).map(|n: usize| format!("{name}/{kind}{n}")).collect()
-        };
-        let atol = atol.parse().ok();
-        let wanted = if atol.is_some() { names("want", outputs) } else { Vec::new() };
-        let case = Case {
-            name: name.to_owned(),
-            inputs: names("in", inputs),
-            outputs: names("out", outputs),
-            wanted,
-            atol,
-        };
-        families.entry(family.to_owned()).or_default().push(case);
+    let (mut families, wanted) = (HashMap::<_, Vec<_>>::new(), std::env::var("OP_FAMILIES").ok());
+    let files = std::fs::read_dir(fixture("ops")).unwrap().map(|file| file.unwrap().path());
+    for file in files.filter(|file| file.extension().unwrap() == "txt") {
+        let family = file.file_stem().unwrap().to_str().unwrap();
+        if wanted.as_ref().is_none_or(|wanted| wanted.split(',').any(|wanted| wanted == family)) {
+            families.insert(
+                family.to_owned(),
+                std::fs::read_to_string(&file).unwrap().lines().map(case).collect(),
+            );
+        }
     }
     families
+}
+
+fn case(line: &str) -> Case {
+    let [name, inputs, outputs, atol] = line.split(' ').collect::<Vec<_>>()[..] else {
+        panic!("{line}")
+    };
+    let names = |kind, count: &str| {
+        (0..count.parse().unwrap()).map(|n: usize| format!("{name}/{kind}{n}")).collect()
+    };
+    let atol = atol.parse().ok();
+    let wanted = if atol.is_some() { names("want", outputs) } else { Vec::new() };
+    Case {
+        name: name.to_owned(),
+        inputs: names("in", inputs),
+        outputs: names("out", outputs),
+        wanted,
+        atol,
+    }
 }
 
 /// Runs some cases as one graph, feeding the first `fed` inputs of each. The rest are constants.

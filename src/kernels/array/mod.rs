@@ -4,6 +4,7 @@ mod blocks;
 mod create;
 mod gather;
 mod join;
+mod list;
 mod pad;
 mod shape;
 mod slice;
@@ -18,11 +19,13 @@ pub use strided::{strided, transpose};
 use super::base::Registry;
 
 pub fn register(ops: &mut Registry) {
+    ops.begin_family("Arrays");
     let families = [
         blocks::register,
         create::register,
         gather::register,
         join::register,
+        list::register,
         pad::register,
         shape::register,
         slice::register,

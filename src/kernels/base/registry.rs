@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::HashMap;
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 
 use smallvec::SmallVec;
@@ -57,6 +57,17 @@ enum Gives {
     /// A list whose length is an integer attribute.
     Counted(&'static str),
     OnePerInput,
+    Lists(&'static [(&'static str, &'static str)]),
+}
+
+fn total_length(lists: &[(&str, &str)], attrs: &Attrs) -> Result<usize> {
+    lists.iter().try_fold(0usize, |total, &(_, attr)| {
+        Ok(total.saturating_add(match attrs.raw(attr) {
+            None => usize::from(attr.is_empty()),
+            Some(Attr::List(items)) => items.len(),
+            Some(_) => attrs.get(attr)?,
+        }))
+    })
 }
 
 type Build = Box<dyn Fn(&Setup) -> Result<Kernel> + Send + Sync>;
@@ -74,6 +85,9 @@ pub struct Op {
     pub has_hidden_state: bool,
     /// A user declared it, and brings its kernels.
     pub is_declared: bool,
+    is_random: bool,
+    #[cfg_attr(not(test), expect(dead_code))]
+    family: &'static str,
     build: Build,
 }
 
@@ -85,6 +99,13 @@ impl Op {
 
     pub fn outputs_counted_by(&mut self, attr: &'static str) -> &mut Self {
         self.outputs = Gives::Counted(attr);
+        self
+    }
+
+    /// Each output's name, with the number or list attribute that gives its length, or `""` for a
+    /// single tensor.
+    pub fn output_lists(&mut self, lists: &'static [(&'static str, &'static str)]) -> &mut Self {
+        self.outputs = Gives::Lists(lists);
         self
     }
 
@@ -105,6 +126,20 @@ impl Op {
         self
     }
 
+    /// Its kernel continues one sequence if the attribute `seed` or `seed2` is set.
+    pub fn draws_random_numbers(&mut self) -> &mut Self {
+        self.is_random = true;
+        self.reads_state()
+    }
+
+    /// Whether a second kernel for the node would repeat the first one's numbers.
+    pub fn is_seeded(&self, node: &Node) -> bool {
+        self.is_random
+            && ["seed", "seed2"]
+                .iter()
+                .any(|seed| node.attrs.get(seed).is_ok_and(|seed: i64| seed != 0))
+    }
+
     pub fn with_effects(&mut self) -> &mut Self {
         self.has_effects = true;
         self
@@ -117,18 +152,24 @@ impl Op {
             Gives::Named(ref names) => names.len(),
             Gives::Counted(attr) => attrs.get(attr)?,
             Gives::OnePerInput => inputs,
+            Gives::Lists(lists) => total_length(lists, attrs)?,
         };
         ensure!(count <= MAX_OUTPUTS, "{count} outputs are more than the limit of {MAX_OUTPUTS}");
         Ok(count)
     }
 
-    /// The flat index of what a function body calls `node:name:index`.
-    pub fn output_index(&self, name: &str, index: usize) -> Option<usize> {
-        match self.outputs {
-            Gives::Named(ref names) => {
-                names.iter().position(|known| *known == name).filter(|_| index == 0)
+    /// The flat indices of what a function body calls `node:name`.
+    pub fn outputs_named(&self, name: &str, node: &Node) -> Option<Range<usize>> {
+        match &self.outputs {
+            Gives::Named(names) => {
+                names.iter().position(|known| known == name).map(|at| at..at + 1)
             }
-            _ => Some(index),
+            Gives::Lists(lists) => {
+                let at = lists.iter().position(|(known, _)| *known == name)?;
+                let start = total_length(&lists[..at], &node.attrs).ok()?;
+                Some(start..start + total_length(&lists[at..=at], &node.attrs).ok()?)
+            }
+            _ => Some(0..node.outputs),
         }
     }
 
@@ -201,7 +242,11 @@ impl<'a> Setup<'a> {
 }
 
 #[derive(Default)]
-pub struct Registry(HashMap<String, Op>);
+pub struct Registry {
+    ops: HashMap<String, Op>,
+    /// That of the ops being added.
+    family: &'static str,
+}
 
 impl Registry {
     /// Adds an op with one output, whose kernel `build` makes from the node's attributes.
@@ -241,18 +286,26 @@ impl Registry {
             has_effects: false,
             has_hidden_state: false,
             is_declared: false,
+            is_random: false,
+            family: self.family,
             build,
         };
-        self.0.entry(name.to_owned()).insert_entry(op).into_mut()
+        self.ops.entry(name.to_owned()).insert_entry(op).into_mut()
     }
 
     pub fn get(&self, name: &str) -> Option<&Op> {
-        self.0.get(name)
+        self.ops.get(name)
     }
 
+    /// Lists the ops that follow under this heading in the docs.
+    pub fn begin_family(&mut self, family: &'static str) {
+        self.family = family;
+    }
+
+    /// Each op's family and name.
     #[cfg(test)]
-    pub fn names(&self) -> impl Iterator<Item = &str> {
-        self.0.keys().map(String::as_str)
+    pub fn names(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.ops.iter().map(|(name, op)| (op.family, name.as_str()))
     }
 
     pub fn build(&self, node: &Node, variables: &Variables) -> Result<Kernel> {

@@ -18,6 +18,7 @@ pub use tile::Run;
 use super::base::Registry;
 
 pub fn register(ops: &mut Registry) {
+    ops.begin_family("Linear algebra");
     matmul::register(ops);
     einsum::register(ops);
 }

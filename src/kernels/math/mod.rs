@@ -17,6 +17,7 @@ pub use unary::map_rows;
 use super::base::Registry;
 
 pub fn register(ops: &mut Registry) {
+    ops.begin_family("Maths");
     for register in [
         activation::register,
         binary::register,

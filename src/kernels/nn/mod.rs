@@ -16,6 +16,7 @@ pub use product::{Fusion, Product};
 use super::base::Registry;
 
 pub fn register(ops: &mut Registry) {
+    ops.begin_family("Neural networks");
     for register in [conv::register, normalize::register, pool::register, resize::register] {
         register(ops);
     }

@@ -1,6 +1,5 @@
-//! Variables, tensor lists and assertions.
+//! Variables, tables and assertions.
 
-mod list;
 mod variable;
 
 use super::base::{ANY, Outputs, Registry, kernel_with_outputs};
@@ -8,7 +7,8 @@ use crate::error::ensure;
 use crate::tensor::{DType, Tensor};
 
 pub fn register(ops: &mut Registry) {
-    list::register(ops);
+    ops.begin_family("State");
+
     variable::register(ops);
     ops.add("Assert", 1..=ANY, |setup| {
         let shown = usize::try_from(setup.get_or("summarize", 3i64)?).unwrap_or(usize::MAX);

@@ -1,0 +1,7 @@
+//! Random numbers.
+
+use super::base::Registry;
+
+pub fn register(ops: &mut Registry) {
+    ops.begin_family("Random numbers");
+}

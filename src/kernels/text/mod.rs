@@ -1,0 +1,7 @@
+//! Strings, hashing and parsing.
+
+use super::base::Registry;
+
+pub fn register(ops: &mut Registry) {
+    ops.begin_family("Strings");
+}
