@@ -152,6 +152,10 @@ fn is_replaceable(node: &graph::Node) -> bool {
     let is_structure = Flow::of(op).is_some()
         || matches!(op, "StatefulPartitionedCall" | "Placeholder" | graph::Node::RECURSE);
     let takes_variable = op.ends_with("VariableOp")
-        || matches!(op, "VarHandleOp" | "VarIsInitializedOp" | "ResourceGather");
+        || node.is_handle()
+        || matches!(op, "VarIsInitializedOp" | "VariableShape" | "RngReadAndSkip")
+        || ["Resource", "LookupTable", "InitializeTable", "TensorArray"]
+            .iter()
+            .any(|start| op.starts_with(start));
     !node.is_plumbing() && !is_structure && !takes_variable
 }

@@ -7,6 +7,7 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 
 use crate::error::Result;
+use crate::kernels::Table;
 use crate::tensor::{Memory, Reservation, Tensor};
 
 /// Smaller tensors are not worth looking up.
@@ -70,7 +71,7 @@ impl Lease {
 
     /// Charges for a constant, and returns the copy of it to use.
     pub fn adopt(&mut self, tensor: Tensor) -> Result<Tensor> {
-        let size = tensor.footprint() as u64;
+        let size = tensor.opaque().map_or_else(|| tensor.footprint(), Table::footprint) as u64;
         let Some(bytes) = tensor.raw().ok().filter(|bytes| bytes.len() >= MIN_BYTES) else {
             return self.small.grow(size).map(|()| tensor);
         };

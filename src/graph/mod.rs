@@ -69,6 +69,8 @@ impl Node {
     pub const PARAMETER: &str = "_Arg";
     /// The op that runs an enclosing call again: the one with the same [`callee`](Self::callee).
     pub const RECURSE: &str = "_Recurse";
+    /// The attribute that names the only folder that a node may read. No file can set it.
+    pub const ASSETS: &str = "_assets";
 
     /// A node with one output and no attributes.
     pub fn new(name: impl Into<String>, op: &str, inputs: &[Port]) -> Self {
@@ -115,7 +117,7 @@ impl Node {
         self.attrs.raw("_callee").and_then(|number| usize::from_attr(number).ok())
     }
 
-    /// The container of a `VarHandleOp`. The default one has the empty name.
+    /// The container of a handle. The default one has the empty name.
     pub fn container(&self) -> &str {
         self.text("container").unwrap_or_default()
     }
@@ -128,16 +130,28 @@ impl Node {
         }
     }
 
-    /// The name that identifies the variable of a `VarHandleOp` within its model.
-    pub fn variable(&self) -> Option<String> {
-        if self.op != "VarHandleOp" {
-            return None;
-        }
-        let name = self.shared_name().unwrap_or(&self.name);
-        Some(
-            self.text("container")
-                .map_or_else(|| name.to_owned(), |container| format!("{container}:{name}")),
+    pub fn is_table(&self) -> bool {
+        matches!(
+            self.op.as_str(),
+            "HashTableV2" | "MutableHashTableV2" | "MutableHashTableOfTensorsV2"
         )
+    }
+
+    /// Whether it gives the handle of a variable. A table counts as one.
+    pub fn is_handle(&self) -> bool {
+        self.op == "VarHandleOp" || self.is_table()
+    }
+
+    /// The name that identifies a handle's variable within its model.
+    pub fn variable(&self) -> Option<String> {
+        self.is_handle().then(|| {
+            let parts = [
+                self.is_table().then_some("table"),
+                self.text("container"),
+                self.shared_name().or(Some(&self.name)),
+            ];
+            Vec::from_iter(parts.into_iter().flatten()).join(":")
+        })
     }
 
     /// `None` for an anonymous resource, which is one of its own whatever other nodes there are.

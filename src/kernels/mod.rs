@@ -19,6 +19,7 @@ pub use base::{Args, Context, Kernel, Operand, Registry, Setup, Variables};
 pub use math::Activation;
 pub use nn::{Affine, Fusion, Product};
 pub use simd::Simd;
+pub use state::Table;
 
 impl Registry {
     /// Every built-in op.

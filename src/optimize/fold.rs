@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use super::Optimizer;
 use super::merge::Twins;
+use super::variables::on_value;
 use crate::error::Result;
 use crate::graph::{Attr, Flow, Graph, Node, NodeId, Port, Ports};
 use crate::kernels::{Args, Context, Operand, Registry, Simd};
@@ -123,10 +124,8 @@ impl<'a> Folder<'a> {
 
     /// Rewrites a read of a variable that nothing writes to use a constant.
     fn freeze(&mut self, graph: &mut Graph, twins: &mut Twins, node: &mut Node) -> Result<()> {
-        let handle = node
-            .inputs
-            .first()
-            .filter(|_| matches!(node.op.as_str(), "ReadVariableOp" | "ResourceGather"));
+        let Some(op) = on_value(&node.op).map(str::to_owned) else { return Ok(()) };
+        let handle = node.inputs.first();
         let handle = handle.map(|&handle| &graph.nodes[graph.source(handle).node]);
         let Some((handle, name)) = handle.zip(handle.and_then(Node::variable)) else {
             return Ok(());
@@ -136,10 +135,9 @@ impl<'a> Folder<'a> {
             self.work_left += PASSES * value.as_ref().map_or(0, Tensor::len);
             self.values.insert(name.clone(), value);
         }
-        let Some(value) = self.values[&name]
-            .clone()
-            .filter(|value| node.attrs.get("dtype").ok() == Some(value.dtype()))
-        else {
+        let Some(value) = self.values[&name].clone().filter(|value| {
+            node.attrs.get("dtype").ok().is_none_or(|dtype| value.dtype() == dtype)
+        }) else {
             return Ok(());
         };
         // As before, it runs where the variable is.
@@ -147,14 +145,13 @@ impl<'a> Folder<'a> {
         node.inputs[0] = Port::first(self.add(graph, twins, Node::constant(name, value)));
         if node.op == "ReadVariableOp" {
             // Nothing writes the variable, so the read has no order to keep.
-            (node.op, node.attrs, node.after) =
-                ("Identity".to_owned(), Default::default(), Vec::new());
-        } else {
+            (node.attrs, node.after) = Default::default();
+        } else if node.op == "ResourceGather" {
             let axis = Tensor::scalar(node.attrs.optional("batch_dims")?.unwrap_or(0i64));
             node.inputs.push(Port::first(self.add(graph, twins, Node::constant(&node.name, axis))));
-            node.op = "GatherV2".to_owned();
             node.attrs.remove("validate_indices");
         }
+        node.op = op;
         Ok(())
     }
 
@@ -190,9 +187,7 @@ impl<'a> Folder<'a> {
         let sunk: Vec<Option<Port>> = (node.inputs.iter().skip(first).enumerate())
             .map(|(index, &input)| {
                 let source = graph.source(input);
-                let movable =
-                    matches!(graph.nodes[source.node].op.as_str(), "Const" | "VarHandleOp")
-                        && node.callee().is_none();
+                let movable = is_fixed(&graph.nodes[source.node]) && node.callee().is_none();
                 (movable && (flow != Flow::While || node.bodies[1].passes_through(index)))
                     .then_some(source)
             })
@@ -238,16 +233,20 @@ impl<'a> Folder<'a> {
     }
 }
 
+fn is_fixed(node: &Node) -> bool {
+    node.op == "Const" || node.is_handle()
+}
+
 /// Whether the node's value is there before anything runs.
 fn is_source(node: &Node) -> bool {
-    matches!(node.op.as_str(), "Const" | "VarHandleOp" | Node::PARAMETER)
+    is_fixed(node) || node.op == Node::PARAMETER
 }
 
 /// Whether a node that only forwards a value is there to bring it to another device.
 fn moves_its_input(graph: &Graph, node: &Node) -> bool {
     let [input] = node.inputs[..] else { return false };
     let (source, wish) = (&graph.nodes[input.node], &node.wish);
-    !matches!(source.op.as_str(), "Const" | "VarHandleOp")
+    !is_fixed(source)
         && (!wish.groups.is_empty() || (wish.device.is_some() && wish.device != source.wish.device))
 }
 

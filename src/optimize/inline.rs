@@ -3,6 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
+use super::legacy::{BACK_EDGE, has_dataflow_control, modernize};
 use super::scope::{Imported, Input, Scope};
 use super::wishes::Around;
 use crate::error::{Result, bail, ensure, error};
@@ -54,6 +55,10 @@ pub struct Inliner<'a> {
     groups: usize,
     /// By function and node, so that all the calls of a function share its constants.
     constants: HashMap<(Arc<str>, String), Attrs>,
+}
+
+fn is_back_edge(reader: &NodeDef, source: &NodeDef) -> bool {
+    matches!(reader.op.as_str(), "Merge" | "RefMerge") && source.op.ends_with("NextIteration")
 }
 
 /// One use of a function.
@@ -123,7 +128,7 @@ impl<'a> Inliner<'a> {
                 Err(_) if self.recursive.len() > known => {
                     (self.active, self.nodes) = (Vec::new(), 0)
                 }
-                outcome => return outcome.map(|()| graph),
+                outcome => return outcome.and_then(|()| modernize(self.ops, graph)),
             }
         }
     }
@@ -164,8 +169,8 @@ impl<'a> Inliner<'a> {
         scope: &mut Scope<'s>,
         root: &'s str,
     ) -> Result<()> {
-        let mut stack = vec![(scope.definition(root)?, false)];
-        while let Some((def, inputs_ready)) = stack.pop() {
+        let (mut stack, mut back_edges) = (vec![(scope.definition(root)?, false)], Vec::new());
+        while let Some((def, inputs_ready)) = stack.pop().or_else(|| back_edges.pop()) {
             if inputs_ready {
                 let imported = self
                     .add(graph, scope, def)
@@ -178,7 +183,8 @@ impl<'a> Inliner<'a> {
                     let input = scope
                         .definition(name)
                         .map_err(|error| error.within(format_args!("node {:?}", def.name)))?;
-                    stack.push((input, false));
+                    if is_back_edge(def, input) { &mut back_edges } else { &mut stack }
+                        .push((input, false));
                 }
             }
         }
@@ -201,13 +207,7 @@ impl<'a> Inliner<'a> {
             return Ok(());
         };
         let Some(producer) = &scope.imported[name] else {
-            // The back edge of a TF1 loop. Its ops are reported as unsupported, which says more.
-            let in_loop = scope.definitions.values().any(|def| def.op.ends_with("NextIteration"));
-            ensure!(in_loop, "it depends on itself through {name:?}");
-            if let Input::Data { .. } = parsed {
-                node.inputs.push(Port::first(graph.add(Node::new(name, "NextIteration", &[]))));
-            }
-            return Ok(());
+            bail!(InvalidArgument, "it depends on itself through {name:?}")
         };
         let Input::Data { output, index, .. } = parsed else {
             node.after.push(producer.node);
@@ -237,6 +237,15 @@ impl<'a> Inliner<'a> {
         let Some(indices) = indices else {
             bail!(InvalidArgument, "{input:?} is not one of the {count} outputs of {name:?}")
         };
+        if producer.call_results.is_none() {
+            // An op that we lack has as many outputs as are read.
+            let outputs = &mut graph.nodes[producer.node].outputs;
+            ensure!(
+                indices.end <= count.min(1 << 20),
+                "{input:?} is not one of the outputs of {name:?}"
+            );
+            *outputs = indices.end.max(*outputs);
+        }
         let port = |index: usize| {
             producer
                 .call_results
@@ -261,11 +270,19 @@ impl<'a> Inliner<'a> {
         );
         let is_internal = matches!(def.op.as_str(), Node::PARAMETER | Node::RECURSE);
         ensure!(!is_internal, "its op {:?} is internal to the runtime", def.op);
-        let mut node = Node::new(&def.name, &def.op, &[]);
+        let mut node = Node::new(&def.name, self.ops.current_name(&def.op), &[]);
         (node.function, node.attrs) = (scope.function.clone(), self.attrs(scope, def));
         node.wish = scope.wishes.of(def);
         for input in &def.input {
-            self.connect(graph, scope, input, &mut node)?;
+            let source =
+                scope.has_dataflow_control.then(|| scope.definitions.get(scope.dependency(input)?));
+            match source.flatten().filter(|source| is_back_edge(def, source)) {
+                Some(next) => {
+                    ensure!(node.attrs.raw(BACK_EDGE).is_none(), "it takes two NextIterations");
+                    node.attrs.set(BACK_EDGE, Attr::Bytes(next.name.clone().into()));
+                }
+                None => self.connect(graph, scope, input, &mut node)?,
+            }
         }
         let op = self.ops.get(&def.op);
         if op.is_none_or(|op| op.stateful || op.has_effects) {
@@ -283,7 +300,10 @@ impl<'a> Inliner<'a> {
         };
         if let Some(function) = &function {
             let (arguments, after, around) = (&node.inputs, node.after, scope.wishes.inside(def));
-            return self.call(graph, Call { function, arguments, after, around }, self.inlines);
+            let may_inline = self.inlines
+                && !scope.has_dataflow_control
+                && !has_dataflow_control(&self.library.get(&function.name)?.node_def);
+            return self.call(graph, Call { function, arguments, after, around }, may_inline);
         }
         if let Some(flow) = Flow::of(&def.op) {
             self.add_bodies(&mut node, flow, &scope.wishes.inside(def))?;
@@ -456,6 +476,8 @@ impl<'a> Inliner<'a> {
             }
         }
         self.active.pop();
+        // Such a function is a graph of its own, and a node cannot wait for one inside a loop.
+        finished.retain(|_| !scope.has_dataflow_control);
         Ok(Imported { node: graph.add(Node::join(name, finished)), call_results: Some(results) })
     }
 }

@@ -2,8 +2,10 @@
 
 mod fold;
 mod inline;
+mod legacy;
 mod merge;
 mod options;
+mod saved;
 mod scope;
 mod support;
 mod variables;
@@ -12,5 +14,6 @@ mod wishes;
 pub use fold::{Folder, Frozen};
 pub use inline::{Boundary, Inliner};
 pub use options::Optimizer;
+pub use saved::{Saved, saved_variables};
 pub use support::unsupported;
-pub use variables::{Saved, Usage, saved_variables};
+pub use variables::Usage;

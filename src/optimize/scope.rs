@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use super::legacy::has_dataflow_control;
 use super::wishes::{Around, Wishes};
 use crate::error::{Result, choices, ensure, error};
 use crate::graph::{Attrs, NodeId, Port, split_tensor_name};
@@ -15,6 +16,7 @@ pub struct Scope<'a> {
     /// The values of the function's attribute placeholders.
     pub attrs: &'a Attrs,
     pub wishes: Wishes<'a>,
+    pub has_dataflow_control: bool,
     /// Feeds, or the call's arguments.
     pub given: HashMap<(&'a str, usize), Port>,
     /// What the call itself has to wait for.
@@ -58,6 +60,7 @@ impl<'a> Scope<'a> {
         }
         Ok(Self {
             wishes: Wishes::new(nodes, &definitions, around, groups_made),
+            has_dataflow_control: has_dataflow_control(nodes),
             definitions,
             function,
             attrs,

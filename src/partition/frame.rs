@@ -276,8 +276,7 @@ impl<'a> Frame<'a> {
 
 /// Constants, and variables' handles that only segments on their own device read.
 fn copied_nodes(graph: &Graph, spots: &[Spot]) -> Vec<bool> {
-    let is_source =
-        |node: &Node| node.after.is_empty() && matches!(node.op.as_str(), "Const" | "VarHandleOp");
+    let is_source = |node: &Node| node.after.is_empty() && (node.op == "Const" || node.is_handle());
     let mut is_copied: Vec<_> = graph.nodes.iter().map(is_source).collect();
     let reads = graph.nodes.iter().zip(spots).flat_map(|(node, spot)| {
         node.inputs.iter().map(move |port| (port, Some(spot.device).filter(|_| !spot.is_split)))

@@ -2,7 +2,7 @@
 
 use prost::Message;
 
-use super::TensorShapeProto;
+use super::{TensorShapeProto, VersionDef};
 
 #[derive(Clone, PartialEq, Message)]
 pub struct BundleHeaderProto {
@@ -11,6 +11,8 @@ pub struct BundleHeaderProto {
     /// 0 is little-endian.
     #[prost(int32, tag = "2")]
     pub endianness: i32,
+    #[prost(message, optional, tag = "3")]
+    pub version: Option<VersionDef>,
 }
 
 #[derive(Clone, PartialEq, Message)]

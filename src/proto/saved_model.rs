@@ -48,6 +48,20 @@ pub struct SaverDef {
 pub struct CollectionDef {
     #[prost(message, optional, tag = "1")]
     pub node_list: Option<NodeList>,
+    #[prost(message, optional, tag = "5")]
+    pub any_list: Option<AnyList>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct AnyList {
+    #[prost(message, repeated, tag = "1")]
+    pub value: Vec<Any>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Any {
+    #[prost(bytes = "vec", tag = "2")]
+    pub value: Vec<u8>,
 }
 
 #[derive(Clone, PartialEq, Message)]

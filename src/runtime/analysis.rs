@@ -1,7 +1,8 @@
 //! All that can be learnt of a model without reading its weights or involving a device.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
+use std::path::PathBuf;
+use std::sync::OnceLock;
 
 use bytes::Bytes;
 
@@ -9,10 +10,19 @@ use super::info::{ModelInfo, TensorSpec, VariableInfo};
 use super::interface::Interface;
 use super::prepare::{Preparer, ensure_supported};
 use crate::error::{Error, Result, choices, ensure, error};
-use crate::graph::{Graph, Library, Node};
+use crate::graph::{Attr, Graph, Library, Node};
 use crate::optimize::{Boundary, Optimizer, Saved, Usage, saved_variables};
-use crate::saved_model::{MetaGraph, ModelFiles};
+use crate::saved_model::{Bundle, MetaGraph, ModelFiles};
 use crate::tensor::{PartialShape, Tensor};
+
+/// Which model to load, and with which values.
+#[derive(Debug)]
+pub struct Request {
+    pub path: PathBuf,
+    pub tags: Option<BTreeSet<String>>,
+    pub checkpoint: Option<PathBuf>,
+    pub has_constant_variables: bool,
+}
 
 /// A model's files, and the role of each of its variables.
 pub struct Source {
@@ -21,6 +31,8 @@ pub struct Source {
     saved: BTreeMap<String, Saved>,
     /// These live on the device. The other saved variables are constants.
     written: BTreeSet<String>,
+    /// What only the init op writes, once it has. These are constants too.
+    initialized: OnceLock<BTreeMap<String, Tensor>>,
     /// The variables of an init op that cannot run, and why it cannot.
     uninitialized: (BTreeSet<String>, BTreeSet<String>),
 }
@@ -35,25 +47,40 @@ pub struct Analysis {
     pub source: Source,
     pub info: ModelInfo,
     pub signatures: Vec<Draft>,
-    /// The init op, and the asset paths that it takes.
-    pub init: Option<(Graph, Vec<Tensor>)>,
+
+    pub init: Option<Init>,
+}
+
+pub struct Init {
+    pub graph: Graph,
+    /// The paths that it takes.
+    pub assets: Vec<Tensor>,
+    /// The tables that it fills and no signature writes.
+    pub constants: BTreeSet<String>,
 }
 
 impl Analysis {
-    pub fn of(preparer: Preparer, path: &Path, tags: Option<BTreeSet<String>>) -> Result<Self> {
-        let (files, model) = ModelFiles::open(path, tags)?;
+    pub fn of(preparer: Preparer, request: Request) -> Result<Self> {
+        let Request { path, tags, checkpoint, has_constant_variables } = request;
+        let (files, model) = ModelFiles::open(&path, tags, checkpoint.as_deref())?;
         let path = files.path().to_owned();
         let source = Source {
             preparer,
             files,
             saved: BTreeMap::new(),
             written: BTreeSet::new(),
+            initialized: OnceLock::new(),
             uninitialized: Default::default(),
         };
-        Self::of_model(source, &model).map_err(|error| error.within(path.display()))
+        Self::of_model(source, &model, has_constant_variables)
+            .map_err(|error| error.within(path.display()))
     }
 
-    fn of_model(mut source: Source, model: &MetaGraph) -> Result<Self> {
+    fn of_model(
+        mut source: Source,
+        model: &MetaGraph,
+        has_constant_variables: bool,
+    ) -> Result<Self> {
         if let (Some(saver), Some(_)) = (&model.meta.saver_def, &source.files.bundle) {
             let boundary = Boundary {
                 feeds: vec![&saver.filename_tensor_name],
@@ -67,7 +94,7 @@ impl Analysis {
             source.saved =
                 saved_variables(&restore.map_err(|error| error.within("the restore op"))?.0);
         }
-        let init = source.import_init(model).map_err(|error| error.within("the init op"))?;
+        let mut init = source.import_init(model).map_err(|error| error.within("the init op"))?;
 
         let interfaces = match model.meta.meta_info_def {
             None if model.meta.signature_def.is_empty() => {
@@ -80,11 +107,15 @@ impl Analysis {
         };
         let signatures: Vec<_> =
             interfaces.into_iter().map(|interface| source.draft(model, interface)).collect();
-        let runnable = signatures
-            .iter()
-            .flat_map(|draft| &draft.graph)
-            .chain(init.iter().map(|(graph, _)| graph));
+        let runnable = signatures.iter().flat_map(|draft| &draft.graph);
         source.written = runnable.flat_map(|graph| Usage::of(graph).written).collect();
+        if let Some(init) = &mut init {
+            init.constants.retain(|table| !source.written.contains(table));
+            source.written.extend(Usage::of(&init.graph).written);
+        }
+        if !has_constant_variables {
+            source.written.extend(source.saved.keys().cloned());
+        }
 
         let meta = model.meta.meta_info_def.clone().unwrap_or_default();
         let info = ModelInfo {
@@ -95,6 +126,7 @@ impl Analysis {
             variables: source
                 .saved
                 .iter()
+                .filter(|(_, saved)| !saved.handle.is_table())
                 .map(|(name, saved)| source.describe(name, &saved.handle))
                 .collect(),
         };
@@ -127,7 +159,7 @@ impl Source {
         ensure!(
             frozen.is_empty(),
             FailedPrecondition,
-            "no signature writes {}, so they count as constants and cannot be written",
+            "no signature writes {}, so they count as constants and cannot be written; load the model with `constant_variables(false)`",
             choices(frozen)
         );
         preparer.fold(graph, &|name| self.is_frozen(name).then(|| self.read(name)).transpose())
@@ -143,7 +175,24 @@ impl Source {
     }
 
     pub fn is_frozen(&self, variable: &str) -> bool {
-        self.saved.contains_key(variable) && !self.written.contains(variable)
+        (self.saved.contains_key(variable) && !self.written.contains(variable))
+            || self.initialized(variable).is_some()
+    }
+
+    fn initialized(&self, variable: &str) -> Option<&Tensor> {
+        self.initialized.get()?.get(variable)
+    }
+
+    pub fn keep_as_constants(&self, values: BTreeMap<String, Tensor>) {
+        self.initialized.get_or_init(|| values);
+    }
+
+    pub fn saved(&self, variable: &str) -> Option<&Saved> {
+        self.saved.get(variable)
+    }
+
+    pub fn bundle(&self) -> Option<&Bundle> {
+        self.files.bundle.as_ref()
     }
 
     pub fn saved_names(&self) -> impl Iterator<Item = &String> {
@@ -156,24 +205,36 @@ impl Source {
     }
 
     pub fn read(&self, variable: &str) -> Result<Tensor> {
-        let bundle = self
-            .files
-            .bundle
-            .as_ref()
-            .ok_or_else(|| error!(NotFound, "the model has no checkpoint"))?;
+        if let Some(value) = self.initialized(variable) {
+            return Ok(value.clone());
+        }
+        let bundle =
+            self.bundle().ok_or_else(|| error!(NotFound, "the model has no checkpoint"))?;
         self.saved[variable].read(bundle)
     }
 
     fn import(&self, model: &MetaGraph, boundary: &Boundary) -> Result<(Graph, BTreeSet<String>)> {
-        self.preparer.draft(&model.library, |inliner| inliner.subgraph(&model.graph, boundary))
+        self.preparer.draft(&model.library, |inliner| {
+            let mut graph = inliner.subgraph(&model.graph, boundary)?;
+            graph.visit_mut(&mut |node| {
+                if node.op == "InitializeTableFromTextFileV2" {
+                    node.attrs.set(
+                        Node::ASSETS,
+                        Attr::Bytes(self.files.assets().into_os_string().into_encoded_bytes()),
+                    );
+                }
+            });
+            Ok(graph)
+        })
     }
 
     /// An init op that cannot run stops only the functions that use its variables.
-    fn import_init(&mut self, model: &MetaGraph) -> Result<Option<(Graph, Vec<Tensor>)>> {
+    fn import_init(&mut self, model: &MetaGraph) -> Result<Option<Init>> {
         let Some(target) = model.init_op() else { return Ok(None) };
+        let assets = model.assets()?;
         let (mut boundary, mut paths) =
             (Boundary { targets: vec![target], ..Boundary::default() }, Vec::new());
-        for asset in &model.meta.asset_file_def {
+        for asset in &assets {
             if let Some(tensor) = asset
                 .tensor_info
                 .as_ref()
@@ -190,7 +251,9 @@ impl Source {
             self.uninitialized = (Usage::of(&graph).used, missing);
             return Ok(None);
         }
-        Ok(graph.has_effects().then_some((graph, paths)))
+        let mut constants = BTreeSet::new();
+        graph.visit(&mut |_, node| constants.extend(node.variable().filter(|_| node.is_table())));
+        Ok(graph.has_effects().then_some(Init { graph, assets: paths, constants }))
     }
 
     fn draft(&self, model: &MetaGraph, mut interface: Interface) -> Draft {

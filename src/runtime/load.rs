@@ -8,7 +8,7 @@ use futures::future::BoxFuture;
 use tracing::Instrument;
 
 use super::Runtime;
-use super::analysis::{Analysis, Draft};
+use super::analysis::{Analysis, Draft, Request};
 use super::function::Function;
 
 use super::model::{Model, unknown_signature};
@@ -28,8 +28,7 @@ use crate::place::Policy;
 #[must_use = "nothing is loaded until this is awaited"]
 pub struct Load<'a> {
     runtime: &'a Runtime,
-    path: PathBuf,
-    tags: Option<BTreeSet<String>>,
+    request: Request,
     signatures: Option<BTreeSet<String>>,
     device: Result<DeviceName>,
     is_soft: bool,
@@ -39,12 +38,28 @@ pub struct Load<'a> {
 impl<'a> Load<'a> {
     pub(super) fn new(runtime: &'a Runtime, path: PathBuf) -> Self {
         let (device, optimizer) = (Ok(DeviceName::default()), Optimizer::all());
-        Self { runtime, path, tags: None, signatures: None, device, is_soft: true, optimizer }
+        let request = Request { path, tags: None, checkpoint: None, has_constant_variables: true };
+        Self { runtime, request, signatures: None, device, is_soft: true, optimizer }
     }
 
     /// Chooses among a SavedModel's graphs. The default is the one tagged `serve`, or the only one.
-    pub fn tags<S: Into<String>>(self, tags: impl IntoIterator<Item = S>) -> Self {
-        Self { tags: Some(tags.into_iter().map(Into::into).collect()), ..self }
+    pub fn tags<S: Into<String>>(mut self, tags: impl IntoIterator<Item = S>) -> Self {
+        self.request.tags = Some(tags.into_iter().map(Into::into).collect());
+        self
+    }
+
+    /// Takes the variables' values from this checkpoint instead of the model's own. It is named by
+    /// the prefix of its files, as in [`Variables::save`](crate::Variables::save).
+    pub fn checkpoint(mut self, prefix: impl Into<PathBuf>) -> Self {
+        self.request.checkpoint = Some(prefix.into());
+        self
+    }
+
+    /// Whether variables that no signature writes are compiled in as constants, which is the default.
+    /// If not, all can be set and restored, but calls are slower and stay on the variables' device.
+    pub fn constant_variables(mut self, on: bool) -> Self {
+        self.request.has_constant_variables = on;
+        self
     }
 
     /// Compiles only these signatures, and fails if one of them cannot run.
@@ -80,19 +95,19 @@ impl<'a> Load<'a> {
     }
 
     async fn run(self) -> Result<Model> {
-        let Self { runtime, path, tags, signatures: wanted, device, is_soft, optimizer } = self;
+        let Self { runtime, request, signatures: wanted, device, is_soft, optimizer } = self;
         let (policy, devices) =
             (Policy { pattern: device?, is_soft, ..Policy::default() }, runtime.devices().clone());
         Scene::ensure_listed(&devices, &policy.pattern)?;
         let analyse = move || {
             let preparer = Preparer { machine: devices.machine.clone(), optimizer };
-            let Analysis { source, info, signatures, init } = Analysis::of(preparer, &path, tags)?;
+            let Analysis { source, info, signatures, init } = Analysis::of(preparer, request)?;
             let source = Arc::new(source);
             let state = State::new(devices, Some(source.clone()));
             let graphs = signatures
                 .iter()
                 .flat_map(|draft| &draft.graph)
-                .chain(init.iter().map(|(graph, _)| graph));
+                .chain(init.iter().map(|init| &init.graph));
             graphs.for_each(|graph| state.declare(graph, &policy, true));
             Ok((Origin { source, state, policy }, info, signatures, init))
         };
@@ -105,8 +120,8 @@ impl<'a> Load<'a> {
                 .as_ref()
                 .map_err(Clone::clone)?;
         }
-        if let Some((graph, assets)) = init {
-            origin.initialize(graph, assets).await.map_err(|error| error.within("the init op"))?;
+        if let Some(init) = init {
+            origin.initialize(init).await.map_err(|error| error.within("the init op"))?;
         }
 
         let mut compiled = Vec::<(Graph, Arc<Routine>)>::new();
@@ -143,7 +158,7 @@ impl<'a> IntoFuture for Load<'a> {
     type IntoFuture = BoxFuture<'a, Result<Model>>;
 
     fn into_future(self) -> Self::IntoFuture {
-        let span = tracing::info_span!("load", path = ?self.path);
+        let span = tracing::info_span!("load", path = ?self.request.path);
         Box::pin(self.run().instrument(span))
     }
 }

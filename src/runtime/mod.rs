@@ -3,6 +3,7 @@
 mod analysis;
 mod builder;
 mod call;
+mod checkpoint;
 mod devices;
 mod function;
 mod info;

@@ -9,6 +9,7 @@ use super::scene::{Homes, Scene};
 use crate::device::Device;
 use crate::error::{Result, ensure};
 use crate::graph::{Graph, Node, Port};
+use crate::kernels::Table;
 use crate::place::{Placer, Policy, variable_users};
 use crate::tensor::{PartialShape, Tensor};
 
@@ -60,13 +61,28 @@ impl Needs {
         self.0.keys()
     }
 
+    pub fn has(&self, name: &str) -> bool {
+        self.0.contains_key(name)
+    }
+
     pub fn container(&self, name: &str) -> &str {
         self.0[name].handle.container()
     }
 
     /// Refuses a value that the variable's functions could not read.
-    pub fn check_value(&self, name: &str, initial: Option<&Tensor>, value: &Tensor) -> Result<()> {
-        let attrs = self.0.get(name).map(|need| &need.handle.attrs);
+    pub fn check_value(
+        &self,
+        name: &str,
+        declared: Option<&Node>,
+        initial: Option<&Tensor>,
+        value: &Tensor,
+    ) -> Result<()> {
+        let handle = self.0.get(name).map(|need| &need.handle).or(declared);
+        ensure!(
+            !handle.is_some_and(Node::is_table) || value.opaque::<Table>().is_some(),
+            "{name:?} is a table, which only a function or a checkpoint can fill"
+        );
+        let attrs = handle.map(|handle| &handle.attrs);
         let dtype = attrs.and_then(|attrs| attrs.get("dtype").ok()).or(initial.map(Tensor::dtype));
         let shape = attrs
             .and_then(|attrs| attrs.get::<&PartialShape>("shape").ok())

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::analysis::Source;
+use super::analysis::{Init, Source};
 use super::function::Function;
 use super::info::TensorSpec;
 use super::interface::Interface;
@@ -13,7 +13,6 @@ use crate::error::Result;
 use crate::graph::Graph;
 use crate::optimize::Usage;
 use crate::place::Policy;
-use crate::tensor::Tensor;
 
 #[derive(Clone)]
 pub struct Origin {
@@ -41,7 +40,8 @@ impl Origin {
     }
 
     /// Runs the init op. What it writes are the initial values from then on, so it never runs again.
-    pub async fn initialize(&self, draft: Graph, assets: Vec<Tensor>) -> Result<()> {
+    pub async fn initialize(&self, init: Init) -> Result<()> {
+        let Init { graph: draft, assets, constants } = init;
         let (source, again, written) =
             (self.source.clone(), draft.clone(), Usage::of(&draft).written);
         let recipe = Box::new(move || source.freeze(&source.preparer, again.clone()));
@@ -51,7 +51,12 @@ impl Origin {
         Function::new(Arc::new(interface), self.compile_with(draft, recipe).await?)
             .call_positional(assets)
             .await?;
-        let state = self.state.clone();
-        self.state.devices.fleet.blocking(move || state.keep_as_initial(&written)).await
+        let Self { source, state, .. } = self.clone();
+        let keep = move || {
+            state.keep_as_initial(&written)?;
+            source.keep_as_constants(state.take_initial(&constants));
+            Ok(())
+        };
+        self.state.devices.fleet.blocking(keep).await
     }
 }

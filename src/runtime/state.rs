@@ -13,6 +13,7 @@ use super::scene::{Homes, Scene};
 use crate::device::{Device, DeviceState, StaticDeviceManager, Stay, Tenancy, Tenant};
 use crate::error::{Error, Result, bail, choices, ensure, error};
 use crate::graph::{Graph, Node};
+use crate::kernels::Table;
 use crate::place::Policy;
 use crate::tensor::{Arena, Tensor, Variable};
 
@@ -243,11 +244,22 @@ impl State {
     pub fn keep_as_initial(&self, names: &BTreeSet<String>) -> Result<()> {
         let mut inner = self.inner.lock();
         for name in names {
-            let copy = self.value(&mut inner, name)?.map(|value| Arena::default().copy(&value));
+            let copy = self
+                .value(&mut inner, name)?
+                .map(|value| Table::copy_value(&value, &mut Arena::default()));
             inner.initial.extend(copy.transpose()?.map(|copy| (name.clone(), copy)));
             inner.home(name).inspect(|home| home.stay.set_written(false));
         }
         Ok(())
+    }
+
+    /// Forgets these variables, and returns their initial values.
+    pub fn take_initial(&self, names: &BTreeSet<String>) -> BTreeMap<String, Tensor> {
+        let mut inner = self.inner.lock();
+        let values: BTreeMap<_, _> =
+            names.iter().filter_map(|name| inner.initial.remove_entry(name)).collect();
+        inner.places.retain(|name, _| !values.contains_key(name));
+        values
     }
 
     /// A `VarHandleOp` for a variable: the model's own if it has one.
@@ -259,23 +271,43 @@ impl State {
         )
     }
 
-    fn ensure_known(&self, inner: &Inner, name: &str) -> Result<()> {
+    fn known<'a>(&'a self, inner: &'a Inner) -> BTreeSet<&'a String> {
         let saved = self.source.iter().flat_map(|source| source.saved_names());
-        let known: BTreeSet<_> =
-            saved.chain(inner.initial.keys()).chain(inner.needs.names()).collect();
+        saved.chain(inner.initial.keys()).chain(inner.needs.names()).collect()
+    }
+
+    pub fn names(&self) -> Vec<String> {
+        self.known(&self.inner.lock()).into_iter().cloned().collect()
+    }
+
+    fn ensure_known(&self, inner: &Inner, name: &str) -> Result<()> {
+        let is_known = inner.initial.contains_key(name)
+            || inner.needs.has(name)
+            || self.source.as_ref().is_some_and(|source| source.handle(name).is_some());
         ensure!(
-            known.contains(&name.to_owned()),
+            is_known,
             NotFound,
             "there is no variable {name:?}; the variables are {}",
-            choices(known)
+            choices(self.known(inner))
         );
         Ok(())
+    }
+
+    /// The values of all the variables that are not constants, and have one.
+    pub fn snapshot(&self) -> Result<Vec<(String, Tensor)>> {
+        let (names, mut inner, mut values) = (self.names(), self.inner.lock(), Vec::new());
+        for name in names.into_iter().filter(|name| !self.is_frozen(name)) {
+            values.extend(self.value(&mut inner, &name)?.map(|value| (name, value)));
+        }
+        Ok(values)
     }
 
     fn value(&self, inner: &mut Inner, name: &str) -> Result<Option<Tensor>> {
         // Read first: if the device is still there afterwards, no crash had emptied the cell.
         let held = inner.home(name).map(|home| home.cell.value.lock().clone());
-        inner.notice_crashes();
+        if inner.home(name).is_some_and(|home| home.device().check().is_err()) {
+            inner.notice_crashes();
+        }
         match inner.places.get(name) {
             Some(Place::Home(_)) => Ok(held.flatten()),
             Some(Place::Waiting(value)) => Ok(Some(value.clone())),
@@ -290,27 +322,38 @@ impl State {
         let Some(value) = self.value(&mut inner, name)? else {
             bail!(FailedPrecondition, "variable {name:?} has no value")
         };
+        ensure!(
+            value.opaque::<Table>().is_none(),
+            "{name:?} is a table, which only a function can read"
+        );
         Ok(value)
     }
 
-    pub fn set(&self, name: &str, value: Tensor) -> Result<()> {
-        let mut inner = self.inner.lock();
-        self.ensure_known(&inner, name)?;
-        ensure!(
-            !self.is_frozen(name),
-            FailedPrecondition,
-            "no signature writes variable {name:?}, so it counts as a constant and cannot be set"
-        );
-        inner.needs.check_value(name, inner.initial.get(name), &value)?;
-        if let Some(home) = inner.home(name) {
-            let copy = copy_to(home.device(), &value)?;
-            home.stay.set_written(true);
-            *home.cell.value.lock() = Some(copy);
-            if home.device().check().is_ok() {
-                return Ok(());
-            }
+    /// Sets all of them or none.
+    pub fn set(&self, values: Vec<(String, Tensor)>) -> Result<()> {
+        let (mut inner, mut copies) = (self.inner.lock(), Vec::new());
+        for (name, value) in &values {
+            self.ensure_known(&inner, name)?;
+            ensure!(
+                !self.is_frozen(name),
+                FailedPrecondition,
+                "no signature writes variable {name:?}, so it counts as a constant and cannot be set; \
+             load the model with `constant_variables(false)`"
+            );
+            let declared = self.source.as_ref().and_then(|source| source.handle(name));
+            inner.needs.check_value(name, declared, inner.initial.get(name), value)?;
+            copies.push(inner.home(name).map(|home| copy_to(home.device(), value)).transpose()?);
         }
-        inner.places.insert(name.to_owned(), Place::Waiting(value));
+        for ((name, value), copy) in values.into_iter().zip(copies) {
+            if let Some(home) = inner.home(&name) {
+                home.stay.set_written(true);
+                *home.cell.value.lock() = copy;
+                if home.device().check().is_ok() {
+                    continue;
+                }
+            }
+            inner.places.insert(name, Place::Waiting(value));
+        }
         Ok(())
     }
 
@@ -337,7 +380,7 @@ impl State {
 }
 
 fn copy_to(device: &Device, value: &Tensor) -> Result<Tensor> {
-    Arena::new(device.memory().clone()).copy(value)
+    Table::copy_value(value, &mut Arena::new(device.memory().clone()))
 }
 
 impl Tenant for State {

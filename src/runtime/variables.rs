@@ -1,8 +1,10 @@
 //! Variables, as users see them.
 
 use std::fmt;
+use std::path::PathBuf;
 use std::sync::Arc;
 
+use super::checkpoint;
 use super::state::State;
 use crate::device::Device;
 use crate::error::Result;
@@ -21,15 +23,32 @@ impl Variables {
     }
 
     /// Replaces a value, also one that a crash took. A model's variable that no signature writes
-    /// is a constant, and is refused.
+    /// is refused, unless [`Load::constant_variables`](crate::Load::constant_variables) is off.
     pub async fn set(&self, name: &str, value: Tensor) -> Result<()> {
         let name = name.to_owned();
-        self.with(move |state| state.set(&name, value)).await
+        self.with(move |state| state.set(vec![(name, value)])).await
     }
 
     /// Gives every variable its initial value again, those that a crash took included.
     pub async fn reset(&self) -> Result<()> {
         self.with(State::reset).await
+    }
+
+    /// Writes a checkpoint in TensorFlow's format: `PREFIX.index` and `PREFIX.data-*`. It has the keys of
+    /// the model's own checkpoint, or for a library the variables' names.
+    ///
+    /// An earlier checkpoint there stays whole until this one is, even if the process is killed. A call
+    /// that runs meanwhile may be saved with only some of its writes.
+    pub async fn save(&self, prefix: impl Into<PathBuf>) -> Result<()> {
+        let prefix = prefix.into();
+        self.with(move |state| checkpoint::save(state, &prefix)).await
+    }
+
+    /// Sets every variable and table from a checkpoint, or on an error none. It is refused if the
+    /// checkpoint has another value for a constant.
+    pub async fn restore(&self, prefix: impl Into<PathBuf>) -> Result<()> {
+        let prefix = prefix.into();
+        self.with(move |state| checkpoint::restore(state, &prefix)).await
     }
 
     /// Where a variable lives. It has no device if it is a constant or is lost, or until a function

@@ -14,6 +14,23 @@ use crate::graph::{decode_dtype, decode_shape};
 use crate::proto::{BundleEntryProto, BundleHeaderProto};
 use crate::tensor::{DType, Shape, Tensor, element_count};
 
+/// Some or all of a tensor in a checkpoint.
+pub struct Part {
+    pub key: Vec<u8>,
+    /// `RestoreV2`'s shape-and-slice text, which is empty for the whole tensor.
+    pub slice: String,
+}
+
+pub fn with_suffix(prefix: &Path, suffix: &str) -> PathBuf {
+    let mut path = prefix.as_os_str().to_owned();
+    path.push(suffix);
+    path.into()
+}
+
+pub fn shard_path(prefix: &Path, id: i32, count: i32) -> PathBuf {
+    with_suffix(prefix, &format!(".data-{id:05}-of-{count:05}"))
+}
+
 /// An open checkpoint. Tensors are read when asked for, so it holds no copy of the weights.
 pub struct Bundle {
     index_path: PathBuf,
@@ -24,12 +41,11 @@ pub struct Bundle {
 impl Bundle {
     /// Reads `PREFIX.index`, and checks that every shard is there and long enough.
     pub fn open(prefix: &Path) -> Result<Self> {
-        let index = OpenFile::open(prefix.with_extension("index"))?;
+        let index = OpenFile::open(with_suffix(prefix, ".index"))?;
         let (header, entries) =
             read_index(&index.read_all()?).map_err(|error| error.within(index.path.display()))?;
         let count = header.num_shards;
-        let shards = (0..count)
-            .map(|id| OpenFile::open(prefix.with_extension(format!("data-{id:05}-of-{count:05}"))));
+        let shards = (0..count).map(|id| OpenFile::open(shard_path(prefix, id, count)));
         let bundle =
             Self { index_path: index.path, entries, shards: shards.collect::<Result<_>>()? };
         for entry in bundle.entries.values().filter(|entry| entry.slices.is_empty()) {
@@ -46,8 +62,47 @@ impl Bundle {
         Ok(bundle)
     }
 
-    /// Reads a tensor and verifies its checksum. `part` is `RestoreV2`'s shape-and-slice text,
-    /// which is empty for the whole tensor.
+    /// Opens a checkpoint by its prefix, its index file, or the SavedModel that holds it.
+    pub fn find(path: &Path) -> Result<Self> {
+        match path {
+            _ if with_suffix(path, ".index").exists() => Self::open(path),
+            _ if path.is_dir() => {
+                let prefix = path.join("variables").join("variables");
+                ensure!(
+                    with_suffix(&prefix, ".index").exists(),
+                    NotFound,
+                    "{} is a folder; give the prefix of a checkpoint's files in it",
+                    path.display()
+                );
+                Self::open(&prefix)
+            }
+            _ if path.extension().is_some_and(|extension| extension == "index") => {
+                Self::open(&path.with_extension(""))
+            }
+            _ => Self::open(path),
+        }
+    }
+
+    pub fn shard_count(&self) -> i32 {
+        self.shards.len() as i32
+    }
+
+    /// Those of whole tensors. A slice's key starts with a zero.
+    pub fn keys(&self) -> impl Iterator<Item = &[u8]> {
+        self.entries.keys().map(Vec::as_slice).filter(|key| !key.starts_with(&[0]))
+    }
+
+    /// A whole tensor, with new values for some slices of it.
+    pub fn read_with(&self, key: &[u8], changes: &[(&str, Tensor)]) -> Result<Tensor> {
+        let mut whole = self.read(key, "")?;
+        let all = Region::whole(whole.shape());
+        for (slice, value) in changes {
+            slices::copy_overlap(value, &Region::parse(slice, &all.shape)?, &mut whole, &all)?;
+        }
+        Ok(whole)
+    }
+
+    /// Reads a [`Part`] and verifies its checksum.
     pub fn read(&self, key: &[u8], part: &str) -> Result<Tensor> {
         let read = || {
             let entry = self.entry(key)?;

@@ -4,18 +4,20 @@ mod bundle;
 mod locate;
 mod slices;
 mod table;
+mod writer;
 
 use std::collections::BTreeSet;
 use std::path::{Component, Path, PathBuf};
 
-pub use bundle::Bundle;
+pub use bundle::{Bundle, Part};
 use bytes::Bytes;
 use locate::{Format, OpenFile};
 use prost::Message;
+pub use writer::write_bundle;
 
 use crate::error::{Error, Result, bail, choices, ensure, error};
 use crate::graph::{Library, split_tensor_name};
-use crate::proto::{GraphDef, MetaGraphDef, SavedModel, SignatureDef, text};
+use crate::proto::{AssetFileDef, GraphDef, MetaGraphDef, SavedModel, SignatureDef, text};
 
 const INIT_SIGNATURE: &str = "__saved_model_init_op";
 
@@ -39,7 +41,11 @@ pub struct MetaGraph {
 
 impl ModelFiles {
     /// Opens a SavedModel or GraphDef. Without `tags`, takes the `serve` graph or the only one.
-    pub fn open(path: &Path, tags: Option<BTreeSet<String>>) -> Result<(Self, MetaGraph)> {
+    pub fn open(
+        path: &Path,
+        tags: Option<BTreeSet<String>>,
+        checkpoint: Option<&Path>,
+    ) -> Result<(Self, MetaGraph)> {
         let (path, format) = locate::graph_file(path)?;
         let graph = OpenFile::open(path)?;
         let bytes = graph.read_all()?;
@@ -48,8 +54,19 @@ impl ModelFiles {
         let meta_graph = files.decode(bytes)?;
         let prefix = files.folder().join("variables").join("variables");
         // A TF1 model without variables may have a saver and yet no checkpoint.
-        let has_variables = meta_graph.graph.node.iter().any(|node| node.op == "VarHandleOp");
-        if meta_graph.meta.saver_def.is_some()
+        let has_variables = meta_graph
+            .graph
+            .node
+            .iter()
+            .any(|node| matches!(node.op.as_str(), "VarHandleOp" | "Variable" | "VariableV2"));
+        if let Some(checkpoint) = checkpoint {
+            ensure!(
+                meta_graph.meta.saver_def.is_some(),
+                "{} has no variables to read from a checkpoint",
+                files.path().display()
+            );
+            files.bundle = Some(Bundle::find(checkpoint)?);
+        } else if meta_graph.meta.saver_def.is_some()
             && (has_variables || prefix.with_extension("index").exists())
         {
             files.bundle = Some(Bundle::open(&prefix)?);
@@ -81,7 +98,11 @@ impl ModelFiles {
     pub fn asset(&self, name: &str) -> Result<PathBuf> {
         let inside = Path::new(name).components().all(|part| matches!(part, Component::Normal(_)));
         ensure!(inside, PermissionDenied, "asset {name:?} lies outside the model's folder");
-        Ok(self.folder().join("assets").join(name))
+        Ok(self.assets().join(name))
+    }
+
+    pub fn assets(&self) -> PathBuf {
+        self.folder().join("assets")
     }
 
     fn decode(&self, bytes: Vec<u8>) -> Result<MetaGraph> {
@@ -164,8 +185,29 @@ impl MetaGraph {
             |key: &str| self.meta.collection_def.get(key)?.node_list.as_ref()?.value.first();
         let name = from_signature
             .or_else(|| from_collection("saved_model_main_op"))
-            .or_else(|| from_collection("legacy_init_op"))?;
+            .or_else(|| from_collection("legacy_init_op"))
+            .or_else(|| self.tables_initializer())?;
         Some(split_tensor_name(name).0)
+    }
+
+    /// A frozen graph names no init op, but TF1 gives the one for tables a fixed name.
+    fn tables_initializer(&self) -> Option<&String> {
+        let mut names = self.graph.node.iter().map(|node| &node.name);
+        names.find(|name| *name == "init_all_tables").filter(|_| self.meta.meta_info_def.is_none())
+    }
+
+    /// TF1 lists them in a collection.
+    pub fn assets(&self) -> Result<Vec<AssetFileDef>> {
+        let collection = self.meta.collection_def.get("saved_model_assets");
+        match collection.and_then(|collection| collection.any_list.as_ref()) {
+            Some(list) if self.meta.asset_file_def.is_empty() => {
+                let assets = list.value.iter().map(|any| AssetFileDef::decode(&any.value[..]));
+                assets
+                    .collect::<Result<_, _>>()
+                    .map_err(|cause| error!(DataLoss, "the list of assets is damaged: {cause}"))
+            }
+            _ => Ok(self.meta.asset_file_def.clone()),
+        }
     }
 
     /// Old graphs wrote an empty shape to mean an unknown one.

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use prost::encoding::decode_varint;
+use prost::encoding::{decode_varint, encode_varint};
 
 use crate::error::{Error, Result, bail, ensure, error};
 
@@ -40,6 +40,40 @@ pub fn for_each_entry(
             visit(key, value)
         })
     })
+}
+
+/// A table of entries that are in the order of their keys.
+pub fn encode(entries: &[(Vec<u8>, Vec<u8>)]) -> Vec<u8> {
+    const ENTRIES_PER_BLOCK: usize = 256;
+    let mut file = Vec::new();
+    let handle_of = |block: &[(Vec<u8>, Vec<u8>)]| {
+        (block[block.len() - 1].0.clone(), append_block(&mut file, block))
+    };
+    let index = Vec::from_iter(entries.chunks(ENTRIES_PER_BLOCK).map(handle_of));
+    let mut footer = [append_block(&mut file, &[]), append_block(&mut file, &index)].concat();
+    footer.resize(FOOTER_LEN - size_of_val(&MAGIC), 0);
+    [file, footer, MAGIC.to_le_bytes().into()].concat()
+}
+
+/// Writes each key in full, so each is a restart point. Returns the block's handle.
+fn append_block(file: &mut Vec<u8>, entries: &[(Vec<u8>, Vec<u8>)]) -> Vec<u8> {
+    let (start, mut restarts) = (file.len(), vec![0u32]);
+    for (key, value) in entries {
+        restarts.extend(Some((file.len() - start) as u32).filter(|&offset| offset > 0));
+        [0, key.len(), value.len()]
+            .into_iter()
+            .for_each(|number| encode_varint(number as u64, file));
+        file.extend(key.iter().chain(value));
+    }
+    restarts.push(restarts.len() as u32);
+    file.extend_from_slice(bytemuck::cast_slice(&restarts));
+    let mut handle = Vec::new();
+    [start, file.len() - start]
+        .into_iter()
+        .for_each(|number| encode_varint(number as u64, &mut handle));
+    file.push(0);
+    file.extend(mask(crc32c::crc32c(&file[start..])).to_le_bytes());
+    handle
 }
 
 fn malformed() -> Error {

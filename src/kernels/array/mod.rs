@@ -12,7 +12,7 @@ mod strided;
 
 pub use create::filled;
 pub use gather::gather;
-pub use join::stack;
+pub use join::{concat, stack};
 pub use pad::pad_with_zeros;
 pub use strided::{strided, transpose};
 

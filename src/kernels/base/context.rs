@@ -74,6 +74,10 @@ impl<'a> Context<'a> {
         if self.arena.borrow().accounts_for(tensor) {
             return Ok(tensor.clone());
         }
+        self.copy(tensor)
+    }
+
+    pub fn copy(&self, tensor: &Tensor) -> Result<Tensor> {
         self.spend(tensor.footprint() / 4)?;
         self.arena.borrow_mut().copy(tensor)
     }

@@ -85,7 +85,10 @@ pub struct Op {
     pub has_hidden_state: bool,
     /// A user declared it, and brings its kernels.
     pub is_declared: bool,
-    is_random: bool,
+    pub is_random: bool,
+    /// How many of its first inputs are variables that it writes.
+    pub written_variables: usize,
+
     #[cfg_attr(not(test), expect(dead_code))]
     family: &'static str,
     build: Build,
@@ -143,6 +146,11 @@ impl Op {
     pub fn with_effects(&mut self) -> &mut Self {
         self.has_effects = true;
         self
+    }
+
+    pub fn writes_variables(&mut self, count: usize) -> &mut Self {
+        self.written_variables = count;
+        self.with_effects()
     }
 
     pub fn output_count(&self, attrs: &Attrs, inputs: usize) -> Result<usize> {
@@ -244,6 +252,8 @@ impl<'a> Setup<'a> {
 #[derive(Default)]
 pub struct Registry {
     ops: HashMap<String, Op>,
+    /// Older names of ops.
+    aliases: HashMap<&'static str, String>,
     /// That of the ops being added.
     family: &'static str,
 }
@@ -287,14 +297,23 @@ impl Registry {
             has_hidden_state: false,
             is_declared: false,
             is_random: false,
+            written_variables: 0,
             family: self.family,
             build,
         };
         self.ops.entry(name.to_owned()).insert_entry(op).into_mut()
     }
 
+    pub fn alias(&mut self, old: &'static str, current: &str) {
+        self.aliases.insert(old, current.to_owned());
+    }
+
+    pub fn current_name<'a>(&'a self, name: &'a str) -> &'a str {
+        self.aliases.get(name).map_or(name, String::as_str)
+    }
+
     pub fn get(&self, name: &str) -> Option<&Op> {
-        self.ops.get(name)
+        self.ops.get(self.current_name(name))
     }
 
     /// Lists the ops that follow under this heading in the docs.

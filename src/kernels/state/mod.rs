@@ -1,15 +1,31 @@
-//! Variables, tables and assertions.
+//! Variables, optimizers, tables, tensor arrays and assertions.
 
+mod lookup;
+mod optimizer;
+mod rule;
+mod scatter;
+mod table;
+mod tensor_array;
 mod variable;
+mod vocabulary;
+
+pub use table::Table;
 
 use super::base::{ANY, Outputs, Registry, kernel_with_outputs};
-use crate::error::ensure;
+use crate::error::{bail, ensure};
 use crate::tensor::{DType, Tensor};
 
 pub fn register(ops: &mut Registry) {
+    ops.begin_family("Optimizers");
+    optimizer::register(ops);
+    ops.begin_family("Tables");
+    lookup::register(ops);
+    ops.begin_family("TF1 control flow");
+    tensor_array::register(ops);
+    register_dataflow_control(ops);
     ops.begin_family("State");
-
     variable::register(ops);
+    scatter::register(ops);
     ops.add("Assert", 1..=ANY, |setup| {
         let shown = usize::try_from(setup.get_or("summarize", 3i64)?).unwrap_or(usize::MAX);
         let describe = move |data: &Tensor| match data.dtype() {
@@ -32,4 +48,25 @@ pub fn register(ops: &mut Registry) {
     })
     .outputs(&[])
     .with_effects();
+}
+
+/// These are rewritten as a graph is imported, and are here for the names of their outputs.
+fn register_dataflow_control(ops: &mut Registry) {
+    let outputs: [(_, &[_]); 7] = [
+        ("Switch", &["output_false", "output_true"]),
+        ("Merge", &["output", "value_index"]),
+        ("Enter", &["output"]),
+        ("Exit", &["output"]),
+        ("NextIteration", &["output"]),
+        ("LoopCond", &["output"]),
+        ("ControlTrigger", &[]),
+    ];
+    for (name, outputs) in outputs {
+        ops.add(name, 0..=ANY, |_| bail!(Unimplemented, "it is not part of a loop or a branch"))
+            .outputs(outputs);
+    }
+    for name in ["RefSwitch", "RefMerge", "RefEnter", "RefExit", "RefNextIteration", "RefIdentity"]
+    {
+        ops.alias(name, &name["Ref".len()..]);
+    }
 }

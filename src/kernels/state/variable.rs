@@ -1,18 +1,18 @@
 //! Resource variables. Those that nothing writes are constants by the time a graph runs.
 
-use crate::error::{Result, ensure, error};
+use std::sync::Arc;
+
+use crate::error::{Result, bail, ensure, error};
 use crate::kernels::array::gather;
-use crate::kernels::base::{Kernel, Outputs, Registry, Setup, kernel, kernel_with_outputs};
+use crate::kernels::base::{
+    Args, Context, Kernel, Outputs, Registry, Setup, kernel, kernel_with_outputs,
+};
 use crate::kernels::math::{ADD, SUB};
 use crate::tensor::{DType, Tensor, Variable};
 
 pub fn register(ops: &mut Registry) {
     ops.add("VarHandleOp", 0, |setup| {
-        let is_per_call = setup.node.function.is_some() && setup.node.shared_name().is_none();
-        ensure!(!is_per_call, Unimplemented, "a variable made anew by each call is not supported");
-        let variable = setup
-            .variable(setup.get_or("container", "")?, &setup.node.variable().unwrap_or_default())?;
-        let handle = Tensor::from_opaque(DType::Resource, variable);
+        let handle = Tensor::from_opaque(DType::Resource, cell(setup)?);
         kernel(move |_, _| Ok(handle.clone()))
     })
     .hints(&["shared_name", "debug_name", "shape", "allowed_devices"])
@@ -35,7 +35,20 @@ pub fn register(ops: &mut Registry) {
         Ok(Tensor::scalar(variable(&args[0])?.value.lock().is_some()))
     })
     .reads_state();
-    ops.add("AssignVariableOp", 2, assign).outputs(&[]).with_effects();
+    ops.add("VariableShape", 1, |setup| {
+        let dtype = setup.get_or("out_type", DType::I32)?;
+        kernel(move |args, cx| {
+            let value = snapshot(&args[0])?;
+            cx.cast(
+                cx.collect(&[value.rank()], value.shape().iter().map(|&dim| dim as i64))?,
+                dtype,
+            )
+        })
+    })
+    .reads_state();
+    ops.add_plain("RngReadAndSkip", 3, |args, cx| skip_random_numbers(args, cx))
+        .writes_variables(1);
+    ops.add("AssignVariableOp", 2, assign).outputs(&[]).writes_variables(1);
     for (name, op) in [("AssignAddVariableOp", ADD), ("AssignSubVariableOp", SUB)] {
         ops.add(name, 2, move |_| {
             kernel_with_outputs(move |args, cx| {
@@ -56,8 +69,21 @@ pub fn register(ops: &mut Registry) {
             })
         })
         .outputs(&[])
-        .with_effects();
+        .writes_variables(1);
     }
+}
+
+/// The cell of the variable or table that a node declares.
+pub fn cell(setup: &Setup) -> Result<Arc<Variable>> {
+    let node = setup.node;
+    let is_shared =
+        node.shared_name().is_some() || node.attrs.get("use_node_name_sharing").unwrap_or(false);
+    ensure!(
+        is_shared || node.function.is_none(),
+        Unimplemented,
+        "a variable or table made anew by each call is not supported"
+    );
+    setup.variable(setup.get_or("container", "")?, &node.variable().unwrap_or_default())
 }
 
 fn variable(handle: &Tensor) -> Result<&Variable> {
@@ -66,14 +92,97 @@ fn variable(handle: &Tensor) -> Result<&Variable> {
         .ok_or_else(|| error!(InvalidArgument, "expected a variable, got {}", handle.summary()))
 }
 
-fn read(handle: &Tensor, dtype: DType) -> Result<Tensor> {
+fn snapshot(handle: &Tensor) -> Result<Tensor> {
     let Variable { name, value } = variable(handle)?;
-    let value = value
-        .lock()
-        .clone()
-        .ok_or_else(|| error!(FailedPrecondition, "variable {name:?} has no value"))?;
+    value.lock().clone().ok_or_else(|| error!(FailedPrecondition, "variable {name:?} has no value"))
+}
+
+fn read(handle: &Tensor, dtype: DType) -> Result<Tensor> {
+    let (name, value) = (&variable(handle)?.name, snapshot(handle)?);
     ensure!(value.dtype() == dtype, "variable {name:?} holds {}, not {dtype}", value.dtype());
     Ok(value)
+}
+
+/// Lends `update` the values of some variables, each copied first if a reader still holds it.
+/// `update` must not run out of allowance once it has changed anything.
+pub fn update_in_place<T>(
+    cx: &Context,
+    handles: &[&Tensor],
+    update: impl FnOnce(&mut [&mut Tensor]) -> Result<T>,
+) -> Result<T> {
+    let variables = handles.iter().map(|handle| variable(handle)).collect::<Result<Vec<_>>>()?;
+    // Locked in the order of their addresses, so that two steps cannot wait for each other.
+    let mut order = Vec::from_iter(variables.into_iter().enumerate());
+    order.sort_by_key(|(_, variable)| std::ptr::from_ref(*variable));
+    ensure!(
+        order.windows(2).all(|pair| !std::ptr::eq(pair[0].1, pair[1].1)),
+        "it takes one variable twice"
+    );
+    let mut locked = Vec::from_iter(
+        order.into_iter().map(|(at, variable)| (at, &variable.name, variable.value.lock())),
+    );
+    locked.sort_by_key(|(at, ..)| *at);
+    let mut values = Vec::new();
+    for (_, name, value) in &mut locked {
+        let Some(value) = value.as_mut() else {
+            bail!(FailedPrecondition, "variable {name:?} has no value")
+        };
+        ensure!(
+            !matches!(value.dtype(), DType::Resource | DType::Variant),
+            "variable {name:?} holds {}",
+            value.dtype()
+        );
+        if !value.is_unique() {
+            *value = cx.copy(value)?;
+        }
+        values.push(value);
+    }
+    update(&mut values)
+}
+
+/// Where each indexed row of a variable starts, and the elements in one.
+pub fn rows(
+    value: &Tensor,
+    indices: &Tensor,
+    updates: Option<&Tensor>,
+) -> Result<(Vec<usize>, usize)> {
+    let Some((&count, row)) = value.shape().split_first() else {
+        bail!(InvalidArgument, "the variable is a scalar")
+    };
+    let (shape, len) = ([indices.shape(), row].concat(), row.iter().product());
+    ensure!(
+        updates.is_none_or(|updates| updates.shape() == shape),
+        "the updates must have shape {shape:?}"
+    );
+    let start = |index: i64| {
+        ensure!((index as u64) < count as u64, "index {index} is outside {count} rows");
+        Ok(index as usize * len)
+    };
+    Ok((indices.integers()?.into_iter().map(start).collect::<Result<_>>()?, len))
+}
+
+/// Gives the state of a `tf.random.Generator`, and moves its 128-bit counter on.
+fn skip_random_numbers(args: &Args, cx: &Context) -> Result<Tensor> {
+    const PHILOX: i64 = 1;
+    const ANY_ALGORITHM: i64 = 3;
+    ensure!(
+        matches!(args[1].integer()?, PHILOX | ANY_ALGORITHM),
+        Unimplemented,
+        "only the Philox algorithm is supported"
+    );
+    let &[numbers] = args[2].as_slice::<u64>()? else {
+        bail!(InvalidArgument, "the count must be a scalar")
+    };
+    update_in_place(cx, &[&args[0]], |values| {
+        let &[low, high, key, ..] = values[0].as_slice::<i64>()? else {
+            bail!(InvalidArgument, "the state must have three elements")
+        };
+        let before = cx.collect(&[3], [low, high, key])?;
+        let counter = u128::from(high as u64) << 64 | u128::from(low as u64);
+        let counter = counter.wrapping_add(numbers.wrapping_mul(256).div_ceil(4).into());
+        values[0].words_mut()[..2].copy_from_slice(&[counter as u64, (counter >> 64) as u64]);
+        Ok(before)
+    })
 }
 
 fn assign(setup: &Setup) -> Result<Kernel> {

@@ -99,7 +99,9 @@ schemas! {
     }
     META_INFO false { tags = 4 Bytes, tensorflow_version = 5 Bytes }
     SAVER false { filename_tensor_name = 1 Bytes, restore_op_name = 3 Bytes }
-    COLLECTION false { node_list = 1 Message(&NODE_LIST) }
+    COLLECTION false { node_list = 1 Message(&NODE_LIST), any_list = 5 Message(&ANY_LIST) }
+    ANY_LIST false { value = 1 Message(&ANY) }
+    ANY false { value = 2 Bytes }
     NODE_LIST false { value = 1 Bytes }
     SIGNATURE false {
         inputs = 1 map_of!(Message(&TENSOR_INFO)), outputs = 2 map_of!(Message(&TENSOR_INFO)),

@@ -1,0 +1,142 @@
+//! The ops that apply an optimizer's step to a variable and its slots, in place.
+
+use half::{bf16, f16};
+use num_traits::Float;
+
+use super::rule::Rule;
+use super::variable::{rows, update_in_place};
+use crate::error::{Result, bail, ensure};
+use crate::kernels::base::{Args, Context, Outputs, Registry, kernel_with_outputs};
+use crate::tensor::{DType, Element, Tensor};
+
+/// Each op's inputs, a letter for each: a variable, a scalar, the gradient or its indices.
+const OPS: [(&str, Rule, &str); 28] = [
+    ("ResourceApplyGradientDescent", Rule::GradientDescent, "vsg"),
+    ("ResourceApplyProximalGradientDescent", Rule::ProximalGradientDescent, "vsssg"),
+    ("ResourceApplyMomentum", Rule::Momentum, "vvsgs"),
+    ("ResourceApplyKerasMomentum", Rule::KerasMomentum, "vvsgs"),
+    ("ResourceApplyAdagrad", Rule::Adagrad, "vvsg"),
+    ("ResourceApplyAdagradV2", Rule::AdagradV2, "vvssg"),
+    ("ResourceApplyProximalAdagrad", Rule::ProximalAdagrad, "vvsssg"),
+    ("ResourceApplyAdadelta", Rule::Adadelta, "vvvsssg"),
+    ("ResourceApplyFtrl", Rule::Ftrl, "vvvgssss"),
+    ("ResourceApplyFtrlV2", Rule::FtrlV2, "vvvgsssss"),
+    ("ResourceApplyAdam", Rule::Adam, "vvvssssssg"),
+    ("ResourceApplyAdamWithAmsgrad", Rule::Amsgrad, "vvvvssssssg"),
+    ("ResourceApplyAdaMax", Rule::AdaMax, "vvvsssssg"),
+    ("ResourceApplyRMSProp", Rule::RmsProp, "vvvssssg"),
+    ("ResourceApplyCenteredRMSProp", Rule::CenteredRmsProp, "vvvvssssg"),
+    ("ResourceApplyAddSign", Rule::AddSign, "vvssssg"),
+    ("ResourceApplyPowerSign", Rule::PowerSign, "vvssssg"),
+    ("ResourceSparseApplyProximalGradientDescent", Rule::ProximalGradientDescent, "vsssgi"),
+    ("ResourceSparseApplyMomentum", Rule::Momentum, "vvsgis"),
+    ("ResourceSparseApplyKerasMomentum", Rule::KerasMomentum, "vvsgis"),
+    ("ResourceSparseApplyAdagrad", Rule::Adagrad, "vvsgi"),
+    ("ResourceSparseApplyAdagradV2", Rule::AdagradV2, "vvssgi"),
+    ("ResourceSparseApplyProximalAdagrad", Rule::ProximalAdagrad, "vvsssgi"),
+    ("ResourceSparseApplyAdadelta", Rule::Adadelta, "vvvsssgi"),
+    ("ResourceSparseApplyFtrl", Rule::Ftrl, "vvvgissss"),
+    ("ResourceSparseApplyFtrlV2", Rule::FtrlV2, "vvvgisssss"),
+    ("ResourceSparseApplyRMSProp", Rule::RmsProp, "vvvssssgi"),
+    ("ResourceSparseApplyCenteredRMSProp", Rule::CenteredRmsProp, "vvvvssssgi"),
+];
+
+pub fn register(ops: &mut Registry) {
+    for (name, rule, layout) in OPS {
+        ops.add(name, layout.len(), move |setup| {
+            let option =
+                rule.option().map_or(Ok(false), |(name, default)| setup.get_or(name, default))?;
+            kernel_with_outputs(move |args, cx| {
+                let step = Step { rule, option, layout, args };
+                match step.gradient().dtype() {
+                    DType::F32 => step.apply::<f32>(cx),
+                    DType::F64 => step.apply::<f64>(cx),
+                    DType::F16 => step.apply::<f16>(cx),
+                    DType::BF16 => step.apply::<bf16>(cx),
+                    other => bail!(Unimplemented, "dtype {other} is not supported"),
+                }
+                .map(|()| Outputs::new())
+            })
+        })
+        .hints(&["use_locking"])
+        .outputs(&[])
+        .writes_variables(layout.matches('v').count());
+    }
+}
+
+struct Step<'a> {
+    rule: Rule,
+    option: bool,
+    layout: &'static str,
+    args: &'a Args<'a>,
+}
+
+impl Step<'_> {
+    fn inputs(&self, kind: char) -> impl Iterator<Item = &Tensor> {
+        self.layout.match_indices(kind).map(|(at, _)| &self.args[at])
+    }
+
+    fn gradient(&self) -> &Tensor {
+        self.inputs('g').next().expect("every layout has a gradient")
+    }
+
+    fn scalars<T: Element + Float>(&self) -> Result<Vec<T>> {
+        let scalar = |tensor: &Tensor| {
+            ensure!(tensor.rank() == 0, "expected a scalar, got {}", tensor.summary());
+            Ok(tensor.as_slice::<T>()?[0])
+        };
+        let scalars = self.inputs('s').map(scalar).collect::<Result<Vec<T>>>()?;
+        if let (Rule::Ftrl | Rule::FtrlV2 | Rule::ProximalAdagrad, &[rate, ref rest @ ..]) =
+            (self.rule, &scalars[..])
+        {
+            let (strengths, power) =
+                rest.split_at(rest.len() - usize::from(self.rule != Rule::ProximalAdagrad));
+            ensure!(
+                rate > T::zero() || (self.option && rate.is_zero()),
+                "the learning rate must be positive"
+            );
+            ensure!(
+                strengths.iter().all(|&strength| strength >= T::zero()),
+                "the regularization must not be negative"
+            );
+            ensure!(power.iter().all(|&power| power <= T::zero()), "lr_power must not be positive");
+        }
+        Ok(scalars)
+    }
+
+    fn apply<T: Element + Float>(&self, cx: &Context) -> Result<()> {
+        let (scalars, gradient) = (self.scalars::<T>()?, self.gradient());
+        let handles = Vec::from_iter(self.inputs('v'));
+        cx.spend(gradient.len() * handles.len())?;
+        update_in_place(cx, &handles, |values| {
+            let is_alike = |value: &&mut Tensor| {
+                value.dtype() == T::DTYPE && value.shape() == values[0].shape()
+            };
+            ensure!(
+                values.iter().all(is_alike),
+                "the variable, its slots and the gradient must be alike"
+            );
+            let (starts, len) = match self.inputs('i').next() {
+                Some(indices) => {
+                    ensure!(indices.rank() == 1, "the indices must be a vector");
+                    rows(values[0], indices, Some(gradient))?
+                }
+                None => {
+                    ensure!(
+                        values[0].shape() == gradient.shape(),
+                        "the variable has shape {:?}",
+                        values[0].shape()
+                    );
+                    (vec![0], gradient.len())
+                }
+            };
+            let mut whole = Vec::from_iter(values.iter_mut().map(|value| value.words_mut::<T>()));
+            for (start, gradient) in starts.into_iter().zip(gradient.words().chunks(len.max(1))) {
+                let mut slots =
+                    Vec::from_iter(whole.iter_mut().map(|slot| &mut slot[start..][..len]));
+                self.rule.step(self.option, &scalars, &mut slots, gradient);
+            }
+            Ok(())
+        })
+    }
+}

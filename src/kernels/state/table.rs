@@ -1,0 +1,261 @@
+//! A lookup table's contents. A tensor holds one, so that it is kept and moved as any variable is.
+
+use std::sync::Arc;
+
+use indexmap::IndexSet;
+use smallvec::SmallVec;
+
+use crate::error::{Result, ensure};
+use crate::graph::Node;
+use crate::tensor::{Arena, DType, PartialShape, Reservation, Shape, Tensor, element_count};
+
+/// A string, or the bytes of some numbers.
+pub type Cell = SmallVec<[u8; 16]>;
+
+/// What a key takes besides its bytes: its cell, its hash and its place in the index.
+const KEY_BYTES: usize = size_of::<Cell>() + 2 * size_of::<usize>();
+
+pub struct Table {
+    pub key_dtype: DType,
+    pub value_dtype: DType,
+    value_shape: Shape,
+    /// If not, it is filled once.
+    pub is_mutable: bool,
+    pub is_filled: bool,
+    keys: IndexSet<Cell>,
+    /// For each key in order, a cell for each of its strings or one for all its numbers.
+    values: Vec<Cell>,
+    /// It is never lowered, as the room of removed entries is not given back.
+    charge: Option<Reservation>,
+}
+
+/// The elements of a tensor as cells, `run` numbers to each.
+pub fn cells(tensor: &Tensor, run: usize) -> Result<Vec<&[u8]>> {
+    Ok(match tensor.dtype() {
+        DType::String => tensor.words::<Vec<u8>>().iter().map(Vec::as_slice).collect(),
+        dtype => tensor.raw()?.chunks((run * dtype.footprint()).max(1)).collect(),
+    })
+}
+
+fn from_cells<'a>(
+    dtype: DType,
+    shape: &[usize],
+    cells: impl Iterator<Item = &'a [u8]>,
+) -> Result<Tensor> {
+    if dtype == DType::String {
+        return Tensor::from_strings(shape, cells);
+    }
+    let mut bytes = Vec::new();
+    cells.for_each(|cell| bytes.extend_from_slice(cell));
+    Tensor::read_raw(dtype, shape, &mut &bytes[..])
+}
+
+impl Table {
+    /// The empty table that a node declares.
+    pub fn of(node: &Node) -> Result<Self> {
+        let (key_dtype, value_dtype) =
+            (node.attrs.get("key_dtype")?, node.attrs.get("value_dtype")?);
+        let is_key = matches!(key_dtype, DType::I32 | DType::I64 | DType::String);
+        ensure!(is_key, Unimplemented, "{key_dtype} keys are not supported");
+        let is_value = !matches!(value_dtype, DType::Resource | DType::Variant);
+        ensure!(is_value, Unimplemented, "{value_dtype} values are not supported");
+        let shape = node.attrs.optional::<&PartialShape>("value_shape")?;
+        let value_shape = shape
+            .map_or(Some(Shape::new()), PartialShape::known)
+            .unwrap_or([0].into_iter().collect());
+        ensure!(
+            element_count(&value_shape)? > 0,
+            "the shape of the values must be known, and not empty"
+        );
+        let is_mutable = node.op.starts_with("Mutable");
+        let (keys, values) = Default::default();
+        Ok(Self {
+            key_dtype,
+            value_dtype,
+            value_shape,
+            is_mutable,
+            is_filled: is_mutable,
+            keys,
+            values,
+            charge: None,
+        })
+    }
+
+    pub fn emptied(&self) -> Self {
+        let (keys, values) = Default::default();
+        Self { value_shape: self.value_shape.clone(), keys, values, charge: None, ..*self }
+    }
+
+    pub fn into_tensor(self) -> Tensor {
+        Tensor::from_opaque(DType::Resource, Arc::new(self))
+    }
+
+    /// The same value in memory of its own, whether it is a table or an ordinary tensor.
+    pub fn copy_value(value: &Tensor, arena: &mut Arena) -> Result<Tensor> {
+        match value.opaque::<Self>() {
+            Some(table) => Ok(table.copy(arena.reserve(table.footprint())?).into_tensor()),
+            None => arena.copy(value),
+        }
+    }
+
+    pub fn copy(&self, charge: Reservation) -> Self {
+        Self {
+            keys: self.keys.clone(),
+            values: self.values.clone(),
+            charge: Some(charge),
+            ..self.emptied()
+        }
+    }
+
+    pub fn footprint(&self) -> usize {
+        let cells = self.keys.iter().chain(&self.values);
+        let spilled: usize = cells.filter(|cell| cell.spilled()).map(Cell::len).sum();
+        self.len() * KEY_BYTES + size_of_val(&self.values[..]) + spilled
+    }
+
+    pub fn len(&self) -> usize {
+        self.keys.len()
+    }
+
+    /// The elements of one value.
+    fn run(&self) -> usize {
+        self.value_shape.iter().product()
+    }
+
+    /// The cells of one value.
+    fn width(&self) -> usize {
+        if self.value_dtype == DType::String { self.run() } else { 1 }
+    }
+
+    fn key_cells<'a>(&self, keys: &'a Tensor) -> Result<Vec<&'a [u8]>> {
+        ensure!(
+            keys.dtype() == self.key_dtype,
+            "the keys must be {}, not {}",
+            self.key_dtype,
+            keys.dtype()
+        );
+        cells(keys, 1)
+    }
+
+    fn shape_for(&self, keys: &Tensor) -> Shape {
+        keys.shape().iter().chain(&self.value_shape).copied().collect()
+    }
+
+    /// `default` is one value, or in a mutable table one for each key.
+    pub fn find(
+        &self,
+        keys: &Tensor,
+        default: &Tensor,
+        afford: impl Fn(usize) -> Result<()>,
+    ) -> Result<Tensor> {
+        let (shape, width) = (self.shape_for(keys), self.width());
+        let is_each = self.is_mutable && default.shape() == &shape[..];
+        ensure!(
+            default.dtype() == self.value_dtype
+                && (is_each || default.shape() == &self.value_shape[..]),
+            "the default must be {}{:?}, not {}",
+            self.value_dtype,
+            self.value_shape,
+            default.summary()
+        );
+        let (keys, defaults) = (self.key_cells(keys)?, cells(default, self.run())?);
+        afford(element_count(&shape)?.saturating_mul(size_of::<Cell>()))?;
+        let mut found = Vec::with_capacity(keys.len() * width);
+        for (position, key) in keys.into_iter().enumerate() {
+            match self.keys.get_index_of(key) {
+                Some(at) => {
+                    found.extend(self.values[at * width..][..width].iter().map(Cell::as_slice))
+                }
+                None => found.extend(&defaults[usize::from(is_each) * position * width..][..width]),
+            }
+        }
+        afford(found.iter().map(|cell| cell.len()).sum())?;
+        from_cells(self.value_dtype, &shape, found.into_iter())
+    }
+
+    pub fn insert(
+        &mut self,
+        keys: &Tensor,
+        values: &Tensor,
+        reserve: &dyn Fn(usize) -> Result<Reservation>,
+    ) -> Result<()> {
+        let shape = self.shape_for(keys);
+        ensure!(
+            values.dtype() == self.value_dtype && values.shape() == &shape[..],
+            "the values must be {}{shape:?}, not {}",
+            self.value_dtype,
+            values.summary()
+        );
+        let values = cells(values, self.run())?;
+        for (key, value) in self.key_cells(keys)?.into_iter().zip(values.chunks(self.width())) {
+            self.insert_cells(key, value, reserve)?;
+        }
+        Ok(())
+    }
+
+    pub fn insert_cells(
+        &mut self,
+        key: &[u8],
+        value: &[&[u8]],
+        reserve: &dyn Fn(usize) -> Result<Reservation>,
+    ) -> Result<()> {
+        let Some(at) = self.keys.get_index_of(key) else {
+            let spilled = value.iter().chain([&key]).map(|cell| cell.len()).filter(|&len| len > 16);
+            self.pay(
+                KEY_BYTES + value.len() * size_of::<Cell>() + spilled.sum::<usize>(),
+                reserve,
+            )?;
+            self.keys.insert(key.into());
+            self.values.extend(value.iter().map(|&cell| Cell::from_slice(cell)));
+            return Ok(());
+        };
+        for (at, &new) in (at * value.len()..).zip(value) {
+            ensure!(
+                self.is_mutable || self.values[at][..] == *new,
+                FailedPrecondition,
+                "the key {} is given two different values",
+                from_cells(self.key_dtype, &[], [key].into_iter())?
+            );
+            self.pay(new.len().saturating_sub(self.values[at].capacity()), reserve)?;
+            self.values[at].clear();
+            self.values[at].extend_from_slice(new);
+        }
+        Ok(())
+    }
+
+    fn pay(&mut self, bytes: usize, reserve: &dyn Fn(usize) -> Result<Reservation>) -> Result<()> {
+        match &self.charge {
+            Some(charge) => charge.grow(bytes as u64),
+            None => reserve(bytes).map(|charge| self.charge = Some(charge)),
+        }
+    }
+
+    pub fn remove(&mut self, keys: &Tensor) -> Result<()> {
+        let width = self.width();
+        for key in self.key_cells(keys)? {
+            if let Some((at, _)) = self.keys.swap_remove_full(key) {
+                (0..width).rev().for_each(|cell| drop(self.values.swap_remove(at * width + cell)));
+            }
+        }
+        Ok(())
+    }
+
+    /// The keys and the values, in no particular order.
+    pub fn export(&self) -> Result<[Tensor; 2]> {
+        let keys = from_cells(self.key_dtype, &[self.len()], self.keys.iter().map(Cell::as_slice))?;
+        let values = self.values.iter().map(Cell::as_slice);
+        let values = from_cells(self.value_dtype, &self.shape_for(&keys), values)?;
+        Ok([keys, values])
+    }
+
+    pub fn has_the_entries_of(&self, other: &Self) -> bool {
+        let width = self.width();
+        let mut entries = other.keys.iter().zip(other.values.chunks(width));
+        self.len() == other.len()
+            && entries.all(|(key, value)| {
+                self.keys
+                    .get_index_of(key)
+                    .is_some_and(|at| self.values[at * width..][..width] == *value)
+            })
+    }
+}

@@ -1,0 +1,82 @@
+//! Saving and restoring variables, under the keys that TensorFlow uses for the model.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use super::state::State;
+use crate::error::{Result, ensure};
+use crate::kernels::Table;
+use crate::saved_model::{Bundle, write_bundle};
+use crate::tensor::Tensor;
+
+/// Whatever else the model's own checkpoint holds is carried over, such as the object graph that
+/// `tf.train.Checkpoint` needs. A variable that it lacks is saved under its name.
+pub fn save(state: &State, prefix: &Path) -> Result<()> {
+    let source = state.source.as_deref();
+    let original = source.and_then(|source| source.bundle());
+    let mut changes: BTreeMap<Vec<u8>, Vec<(&str, Tensor)>> =
+        original.into_iter().flat_map(Bundle::keys).map(|key| (key.to_vec(), Vec::new())).collect();
+    for (name, value) in state.snapshot()? {
+        match source.and_then(|source| source.saved(&name)) {
+            Some(saved) => {
+                for (part, tensor) in saved.stored(value)? {
+                    changes.entry(part.key.clone()).or_default().push((&part.slice, tensor));
+                }
+            }
+            None if value.opaque::<Table>().is_some() => {}
+            None => {
+                let is_new = !name.is_empty()
+                    && changes.insert(name.clone().into(), vec![("", value)]).is_none();
+                ensure!(
+                    is_new,
+                    AlreadyExists,
+                    "the checkpoint has another use for the key {name:?}"
+                );
+            }
+        }
+    }
+    let whole = |(key, parts): (Vec<u8>, Vec<(&str, Tensor)>)| {
+        let tensor = match (&parts[..], original) {
+            ([("", whole)], _) | ([(_, whole)], None) => whole.clone(),
+            (_, original) => {
+                original.expect("a key has a value or an original").read_with(&key, &parts)?
+            }
+        };
+        Ok((key, tensor))
+    };
+    write_bundle(prefix, changes.into_iter().map(whole))
+}
+
+/// Everything is read and checked before anything is set.
+pub fn restore(state: &State, prefix: &Path) -> Result<()> {
+    let (bundle, source) = (Bundle::find(prefix)?, state.source.as_deref());
+    let mut values = Vec::new();
+    for name in state.names() {
+        let value = match source.and_then(|source| source.saved(&name)) {
+            Some(saved) => saved.read(&bundle)?,
+            None if source.is_some() && !bundle.keys().any(|key| key == name.as_bytes()) => {
+                continue;
+            }
+            None => bundle.read(name.as_bytes(), "")?,
+        };
+        match source.filter(|source| source.is_frozen(&name)) {
+            None => values.push((name, value)),
+            Some(source) => ensure!(
+                is_same(&source.read(&name)?, &value),
+                FailedPrecondition,
+                "{} has another value for {name:?}, which was compiled in as a constant; \
+                 load the model with `checkpoint` or `constant_variables(false)`",
+                prefix.display()
+            ),
+        }
+    }
+    state.set(values)
+}
+
+fn is_same(left: &Tensor, right: &Tensor) -> bool {
+    match (left.opaque::<Table>().zip(right.opaque()), left.raw(), right.raw()) {
+        (Some((left, right)), ..) => left.has_the_entries_of(right),
+        (_, Ok(bytes), Ok(others)) => (left.shape(), bytes) == (right.shape(), others),
+        _ => left == right,
+    }
+}

@@ -1,0 +1,117 @@
+//! Writes a tensor bundle, so that the one before stays whole until the new one is.
+//!
+//! A bundle is several files, and only one can be replaced at a stroke. The names of its data
+//! files hold their number, which the index gives. So a new bundle has another number of them than
+//! the old one, and replacing the index switches from one to the other.
+
+use std::fs::{self, File};
+use std::io::{BufWriter, Write};
+use std::path::Path;
+
+use prost::Message;
+use prost::encoding::encode_varint;
+
+use super::bundle::{Bundle, shard_path, with_suffix};
+use super::table::{self, mask};
+use crate::error::{Error, Result, ensure};
+use crate::graph::{encode_dtype, encode_shape};
+use crate::proto::{BundleEntryProto, BundleHeaderProto, VersionDef};
+use crate::tensor::{DType, Tensor};
+
+/// The tensors come in the order of their keys, and only one is held at a time.
+pub fn write_bundle(
+    prefix: &Path,
+    tensors: impl Iterator<Item = Result<(Vec<u8>, Tensor)>>,
+) -> Result<()> {
+    let is_folder = prefix.is_dir() || prefix.as_os_str().as_encoded_bytes().ends_with(b"/");
+    ensure!(
+        !is_folder,
+        "{} is a folder; give a prefix for the files, such as {}",
+        prefix.display(),
+        prefix.join("checkpoint").display()
+    );
+    let folder =
+        prefix.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    fs::create_dir_all(folder).map_err(|error| Error::in_file(folder, error))?;
+    // Two savers take turns. Not every system can open or lock a folder.
+    let turn = File::open(folder).inspect(|folder| drop(folder.lock()));
+    let sync = || turn.iter().for_each(|folder| drop(folder.sync_all()));
+
+    let old_count = Bundle::open(prefix).map_or(0, |old| old.shard_count());
+    let count = if old_count == 1 { 2 } else { 1 };
+    let header = BundleHeaderProto {
+        num_shards: count,
+        endianness: 0,
+        version: Some(VersionDef { producer: 1 }),
+    };
+    let mut index = vec![(Vec::new(), header.encode_to_vec())];
+    replace(&shard_path(prefix, 0, count), |writer| {
+        let mut offset = 0;
+        for tensor in tensors {
+            let (key, tensor) = tensor?;
+            let entry = write_tensor(writer, &tensor, offset)?;
+            offset += entry.size;
+            index.push((key, entry.encode_to_vec()));
+        }
+        Ok(())
+    })?;
+    (1..count).try_for_each(|id| replace(&shard_path(prefix, id, count), |_| Ok(())))?;
+    sync();
+    replace(&with_suffix(prefix, ".index"), |writer| {
+        writer.write_all(&table::encode(&index)).map_err(Error::from_io)
+    })?;
+    sync();
+    (0..old_count).for_each(|id| drop(fs::remove_file(shard_path(prefix, id, old_count))));
+    Ok(())
+}
+
+/// The temporary file has a fixed name, so that the next save clears what a killed one left.
+fn replace(path: &Path, write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
+    let temporary = with_suffix(path, ".partial");
+    let fill = || {
+        drop(fs::remove_file(&temporary));
+        let mut writer = BufWriter::new(File::create_new(&temporary).map_err(Error::from_io)?);
+        write(&mut writer)?;
+        writer
+            .flush()
+            .and_then(|()| writer.get_ref().sync_all())
+            .and_then(|()| fs::rename(&temporary, path))
+            .map_err(Error::from_io)
+    };
+    fill()
+        .inspect_err(|_| drop(fs::remove_file(&temporary)))
+        .map_err(|error| error.within(path.display()))
+}
+
+fn write_tensor(writer: &mut dyn Write, tensor: &Tensor, offset: u64) -> Result<BundleEntryProto> {
+    let strings =
+        (tensor.dtype() == DType::String).then(|| encode_strings(tensor.words())).transpose()?;
+    let (bytes, checksum) = match &strings {
+        Some((bytes, checksum)) => (&bytes[..], *checksum),
+        None => (tensor.raw()?, crc32c::crc32c(tensor.raw()?)),
+    };
+    writer.write_all(bytes).map_err(Error::from_io)?;
+    Ok(BundleEntryProto {
+        dtype: encode_dtype(tensor.dtype()),
+        shape: Some(encode_shape(&tensor.shape().into())),
+        offset,
+        size: bytes.len() as u64,
+        crc32c: mask(checksum),
+        ..BundleEntryProto::default()
+    })
+}
+
+/// The lengths, their checksum and the strings, with the checksum of the entry.
+fn encode_strings(strings: &[Vec<u8>]) -> Result<(Vec<u8>, u32)> {
+    let (mut bytes, mut of_lengths) = (Vec::new(), 0);
+    for string in strings {
+        ensure!(string.len() <= u32::MAX as usize, Unimplemented, "a string is longer than 4 GiB");
+        encode_varint(string.len() as u64, &mut bytes);
+        of_lengths = crc32c::crc32c_append(of_lengths, &(string.len() as u32).to_le_bytes());
+    }
+    let start = bytes.len();
+    bytes.extend(mask(of_lengths).to_le_bytes());
+    strings.iter().for_each(|string| bytes.extend_from_slice(string));
+    let checksum = crc32c::crc32c_append(of_lengths, &bytes[start..]);
+    Ok((bytes, checksum))
+}
