@@ -4,34 +4,49 @@ use super::pad::{margins, pad_with_zeros};
 use super::slice::crop;
 use super::strided::transpose;
 use crate::error::{Result, bail, ensure};
-use crate::kernels::base::{Args, Context, Kernel, Registry, Setup, dims, kernel, sizes};
+use crate::kernels::base::{Context, Kernel, Registry, Setup, dims, kernel, sizes};
 use crate::tensor::{Shape, Tensor, element_count};
 
 pub fn register(ops: &mut Registry) {
-    ops.add_plain("SpaceToBatchND", 3, space_to_batch);
-    ops.add_plain("BatchToSpaceND", 3, batch_to_space);
+    ops.add_plain("SpaceToBatchND", 3, |args, cx| {
+        space_to_batch(cx, &args[0], &sizes(&args[1])?, &args[2])
+    });
+    ops.add_plain("BatchToSpaceND", 3, |args, cx| {
+        batch_to_space(cx, &args[0], &sizes(&args[1])?, &args[2])
+    });
+    ops.add("SpaceToBatch", 2, |setup| square_blocks(setup, space_to_batch));
+    ops.add("BatchToSpace", 2, |setup| square_blocks(setup, batch_to_space));
     ops.add("SpaceToDepth", 1, |setup| depth_blocks(setup, true));
     ops.add("DepthToSpace", 1, |setup| depth_blocks(setup, false));
 }
 
-/// The block shape, and the paddings or crops widened to every axis of the input.
-fn blocks_and_margins(args: &Args) -> Result<(Shape, Vec<[usize; 2]>)> {
-    let block = sizes(&args[1])?;
-    ensure!(
-        element_count(&block)? > 0 && block.len() < args[0].rank(),
-        "block shape {block:?} does not fit the input"
-    );
-    let mut all = vec![[0, 0]; args[0].rank()];
-    all[1..=block.len()].copy_from_slice(&margins(&args[2], block.len())?);
-    Ok((block, all))
+fn square_blocks(
+    setup: &Setup,
+    run: fn(&Context, &Tensor, &[usize], &Tensor) -> Result<Tensor>,
+) -> Result<Kernel> {
+    let side: usize = setup.get("block_size")?;
+    kernel(move |args, cx| {
+        dims::<4>(&args[0])?;
+        run(cx, &args[0], &[side; 2], &args[1])
+    })
 }
 
-fn space_to_batch(args: &mut Args, cx: &Context) -> Result<Tensor> {
-    let (block, margins) = blocks_and_margins(args)?;
-    let x = pad_with_zeros(cx, &args[0], &margins)?;
+/// The paddings or crops, widened to every axis of the input.
+fn all_margins(x: &Tensor, block: &[usize], given: &Tensor) -> Result<Vec<[usize; 2]>> {
+    ensure!(
+        element_count(block)? > 0 && block.len() < x.rank(),
+        "block shape {block:?} does not fit the input"
+    );
+    let mut all = vec![[0, 0]; x.rank()];
+    all[1..=block.len()].copy_from_slice(&margins(given, block.len())?);
+    Ok(all)
+}
+
+fn space_to_batch(cx: &Context, x: &Tensor, block: &[usize], paddings: &Tensor) -> Result<Tensor> {
+    let x = pad_with_zeros(cx, x, &all_margins(x, block, paddings)?)?;
     let (spatial, mut shape) = (block.len(), Shape::from_slice(x.shape()));
     let mut divided = vec![shape[0]];
-    for (size, &block) in shape[1..].iter_mut().zip(&block) {
+    for (size, &block) in shape[1..].iter_mut().zip(block) {
         ensure!(
             size.is_multiple_of(block),
             "the padded size {size} is not a multiple of the block size {block}"
@@ -40,7 +55,7 @@ fn space_to_batch(args: &mut Args, cx: &Context) -> Result<Tensor> {
         divided.extend([*size, block]);
     }
     divided.push(shape[spatial + 1..].iter().product());
-    shape[0] = element_count(&[&block[..], &shape[..1]].concat())?;
+    shape[0] = element_count(&[block, &shape[..1]].concat())?;
     let within = (1..=spatial).map(|axis| 2 * axis);
     let order: Shape = within
         .clone()
@@ -51,22 +66,21 @@ fn space_to_batch(args: &mut Args, cx: &Context) -> Result<Tensor> {
     transpose(cx, &x.reshape(divided)?, &order)?.reshape(shape)
 }
 
-fn batch_to_space(args: &mut Args, cx: &Context) -> Result<Tensor> {
-    let (block, crops) = blocks_and_margins(args)?;
+fn batch_to_space(cx: &Context, x: &Tensor, block: &[usize], crops: &Tensor) -> Result<Tensor> {
+    let crops = all_margins(x, block, crops)?;
     let (spatial, cells, mut shape) =
-        (block.len(), block.iter().product(), Shape::from_slice(args[0].shape()));
+        (block.len(), block.iter().product(), Shape::from_slice(x.shape()));
     ensure!(
         shape[0].is_multiple_of(cells),
         "the batch of {} is not a multiple of the block {block:?}",
         shape[0]
     );
     shape[0] /= cells;
-    let divided =
-        [&block[..], &shape[..=spatial], &[shape[spatial + 1..].iter().product()]].concat();
+    let divided = [block, &shape[..=spatial], &[shape[spatial + 1..].iter().product()]].concat();
     let pairs = (0..spatial).flat_map(|axis| [spatial + 1 + axis, axis]);
     let order: Shape = [spatial].into_iter().chain(pairs).chain([2 * spatial + 1]).collect();
-    let moved = transpose(cx, &args[0].clone().reshape(divided)?, &order)?;
-    shape[1..].iter_mut().zip(&block).for_each(|(size, block)| *size *= block);
+    let moved = transpose(cx, &x.clone().reshape(divided)?, &order)?;
+    shape[1..].iter_mut().zip(block).for_each(|(size, block)| *size *= block);
     let kept = shape
         .iter()
         .zip(&crops)

@@ -1,5 +1,9 @@
 //! Ops that make a tensor from a description of it.
 
+use num_traits::Float;
+
+use super::list_parts::zeroed_list;
+use super::rows::zeros;
 use super::strided::strided;
 use crate::error::{Result, bail, ensure};
 use crate::kernels::base::{
@@ -14,9 +18,16 @@ pub fn register(ops: &mut Registry) {
         kernel(move |_, _| Ok(value.clone()))
     });
     ops.add_plain("Fill", 2, |args, cx| filled(cx, &sizes(&args[0])?, &args[1]));
-    ops.add_plain("ZerosLike", 1, |args, cx| {
-        filled(cx, args[0].shape(), &Tensor::zeros(args[0].dtype(), [])?)
+    ops.add_plain("ZerosLike", 1, |args, cx| match args[0].dtype() {
+        DType::Variant => zeroed_list(cx, &args[0]),
+        dtype => zeros(cx, dtype, args[0].shape()),
     });
+    ops.add("Empty", 1, |setup| {
+        let dtype = setup.get("dtype")?;
+        kernel(move |args, cx| zeros(cx, dtype, &sizes(&args[0])?))
+    })
+    .hints(&["init"]);
+    ops.add_plain("LinSpace", 3, evenly_spaced);
     ops.add_plain("OnesLike", 1, |args, cx| {
         filled(cx, args[0].shape(), &cx.cast(Tensor::scalar(1), args[0].dtype())?)
     });
@@ -69,6 +80,36 @@ fn range(args: &mut Args, cx: &Context) -> Result<Tensor> {
     let values =
         with_wide!(start.dtype(), T => typed::<T>(cx, len, &start, &delta, |step| step as T))?;
     cx.cast(values, args[0].dtype())
+}
+
+fn evenly_spaced(args: &mut Args, cx: &Context) -> Result<Tensor> {
+    fn typed<T: Number + Float>(
+        cx: &Context,
+        ends: [&Tensor; 2],
+        len: usize,
+        index: fn(usize) -> T,
+    ) -> Result<Tensor> {
+        let [start, stop] = ends.map(|end| end.words::<T>()[0]);
+        let step = (stop - start) / index(len - 1);
+        let value = |at| match at {
+            0 => start,
+            _ if at == len - 1 => stop,
+            _ => start + step * index(at),
+        };
+        cx.collect(&[len], (0..).map(value))
+    }
+    same_dtype(&args[0], &args[1])?;
+    let (start, stop, len) = (cx.widen(&args[0])?, cx.widen(&args[1])?, size(&args[2])?);
+    ensure!(
+        start.rank() + stop.rank() == 0 && len > 0,
+        "expected two scalars and a positive count"
+    );
+    let values = match start.dtype() {
+        DType::F32 => typed(cx, [&*start, &*stop], len, |at| at as f32),
+        DType::F64 => typed(cx, [&*start, &*stop], len, |at| at as f64),
+        _ => bail!(InvalidArgument, "expected floats"),
+    };
+    cx.cast(values?, args[0].dtype())
 }
 
 /// A negative width keeps the whole of that triangle.

@@ -1,5 +1,6 @@
 //! Ops that pick elements by index, and `Where`, which finds indices.
 
+use super::rows::check_indices;
 use crate::error::{Result, bail, ensure};
 use crate::kernels::base::{Args, Context, Registry, kernel, resolve_axis, strides_of};
 use crate::tensor::{DType, Element, Shape, Tensor, with_word};
@@ -18,7 +19,7 @@ pub fn register(ops: &mut Registry) {
     ops.add_plain("Where", 1, true_indices);
 }
 
-fn wide_indices(cx: &Context, indices: &Tensor) -> Result<Tensor> {
+pub fn wide_indices(cx: &Context, indices: &Tensor) -> Result<Tensor> {
     ensure!(indices.dtype().is_integer(), "indices must be integers, got {}", indices.dtype());
     cx.cast(indices.clone(), DType::I64)
 }
@@ -46,9 +47,7 @@ pub fn gather(
 
     let wide = wide_indices(cx, indices)?;
     let (indices, len) = (wide.words::<i64>(), from[axis]);
-    if let Some(bad) = indices.iter().find(|&&index| index as u64 >= len as u64) {
-        bail!(InvalidArgument, "index {bad} is not in [0, {len})");
-    }
+    check_indices(cx, indices, len)?;
     let (per_batch, outer): (usize, usize) =
         (picked.iter().product(), from[batch_dims..axis].iter().product());
     let group = |group: usize| (group * len, &indices[group / outer * per_batch..][..per_batch]);

@@ -22,7 +22,7 @@ pub fn register(ops: &mut Registry) {
     });
 }
 
-fn concat(cx: &Context, parts: &[&Tensor], axis: i64) -> Result<Tensor> {
+pub fn concat(cx: &Context, parts: &[&Tensor], axis: i64) -> Result<Tensor> {
     let first = parts[0].shape();
     let axis = resolve_axis(axis, first.len())?;
     let mut shape = Shape::from_slice(first);

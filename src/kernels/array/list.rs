@@ -10,13 +10,13 @@ use crate::kernels::base::{
 use crate::tensor::{DType, PartialShape, Reservation, Tensor};
 
 /// The work of making or copying one item's handle.
-const ITEM_WORK: usize = 20;
+pub const ITEM_WORK: usize = 20;
 
-struct List {
-    dtype: DType,
-    element_shape: PartialShape,
+pub struct List {
+    pub dtype: DType,
+    pub element_shape: PartialShape,
     /// An item that was never set reads as zeros.
-    items: Vec<Option<Tensor>>,
+    pub items: Vec<Option<Tensor>>,
     max_len: usize,
     /// For the room in `items`. The items are charged for themselves.
     charge: Option<Reservation>,
@@ -97,14 +97,14 @@ pub fn register(ops: &mut Registry) {
     });
 }
 
-fn list(handle: &Tensor) -> Result<&List> {
+pub fn list(handle: &Tensor) -> Result<&List> {
     handle
         .opaque()
         .ok_or_else(|| error!(InvalidArgument, "expected a tensor list, got {}", handle.summary()))
 }
 
 /// Changes a list in place if nothing else holds it, which keeps a loop linear in its length.
-fn update(
+pub fn update(
     cx: &Context,
     mut handle: Tensor,
     change: impl FnOnce(&mut List) -> Result<()>,
@@ -125,7 +125,7 @@ fn update(
 }
 
 /// A scalar stands for an unknown rank.
-fn partial_shape(sizes: &Tensor) -> Result<PartialShape> {
+pub fn partial_shape(sizes: &Tensor) -> Result<PartialShape> {
     Ok(if sizes.rank() == 0 {
         PartialShape::default()
     } else {
@@ -134,7 +134,7 @@ fn partial_shape(sizes: &Tensor) -> Result<PartialShape> {
 }
 
 impl List {
-    fn new(dtype: DType, element_shape: &Tensor) -> Result<Self> {
+    pub fn new(dtype: DType, element_shape: &Tensor) -> Result<Self> {
         Ok(Self {
             dtype,
             element_shape: partial_shape(element_shape)?,
@@ -144,11 +144,11 @@ impl List {
         })
     }
 
-    fn into_tensor(self) -> Tensor {
+    pub fn into_tensor(self) -> Tensor {
         Tensor::from_opaque(DType::Variant, Arc::new(self))
     }
 
-    fn resize(&mut self, cx: &Context, len: usize) -> Result<()> {
+    pub fn resize(&mut self, cx: &Context, len: usize) -> Result<()> {
         let more = len.saturating_sub(self.items.len());
         cx.spend(more.saturating_mul(ITEM_WORK))?;
         if len > self.items.capacity() {
@@ -172,7 +172,7 @@ impl List {
         Ok(index as usize)
     }
 
-    fn check(&self, item: &Tensor) -> Result<()> {
+    pub fn check(&self, item: &Tensor) -> Result<()> {
         let fits = item.dtype() == self.dtype && self.element_shape.accepts(item.shape());
         ensure!(
             fits,

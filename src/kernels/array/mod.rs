@@ -1,35 +1,52 @@
 //! Ops that make, describe and rearrange tensors without arithmetic on their elements.
 
+mod bins;
 mod blocks;
+mod coordinates;
 mod create;
+mod diagonal;
 mod gather;
 mod join;
 mod list;
+mod list_parts;
 mod pad;
+mod reorder;
+mod rows;
+mod scatter;
 mod shape;
 mod slice;
 mod strided;
+mod unique;
 
 pub use create::filled;
-pub use gather::gather;
-pub use join::stack;
+pub use gather::{gather, wide_indices};
+pub use join::{concat, stack};
+pub use list_parts::add_lists;
 pub use pad::pad_with_zeros;
-pub use strided::{strided, transpose};
+pub use rows::{Merge, check_indices, flat_index, indices_where, offsets, row_shape, tally, zeros};
+pub use strided::{broadcast_to, strided, transpose};
 
 use super::base::Registry;
 
 pub fn register(ops: &mut Registry) {
     ops.begin_family("Arrays");
     let families = [
+        bins::register,
         blocks::register,
+        coordinates::register,
         create::register,
+        diagonal::register,
         gather::register,
         join::register,
         list::register,
+        list_parts::register,
         pad::register,
+        reorder::register,
+        scatter::register,
         shape::register,
         slice::register,
         strided::register,
+        unique::register,
     ];
     for register in families {
         register(ops);

@@ -1,7 +1,8 @@
 //! Padding, with a constant or by mirroring.
 
 use super::create::filled;
-use crate::error::{Result, ensure};
+use super::rows::{Merge, zeros};
+use crate::error::{Result, bail, ensure};
 use crate::kernels::base::{Context, Registry, kernel, same_dtype, sizes};
 use crate::tensor::{Element, Shape, Tensor, with_word};
 
@@ -37,6 +38,12 @@ pub fn register(ops: &mut Registry) {
             pad(cx, x, &margins, Border::Mirror(skip))
         })
     });
+    ops.add("MirrorPadGrad", 2, |setup| {
+        let skip = setup.choice("mode", &[("REFLECT", 1), ("SYMMETRIC", 0)])?;
+        kernel(move |args, cx| {
+            fold_margins(cx, &args[0], &margins(&args[1], args[0].rank())?, skip)
+        })
+    });
 }
 
 /// Reads the sizes before and after each of `rank` axes.
@@ -51,6 +58,19 @@ pub fn margins(tensor: &Tensor, rank: usize) -> Result<Margins> {
 
 pub fn pad_with_zeros(cx: &Context, x: &Tensor, margins: &[[usize; 2]]) -> Result<Tensor> {
     pad(cx, x, margins, Border::Constant(&Tensor::zeros(x.dtype(), [])?))
+}
+
+/// Adds each element of the margins to the one that it mirrors.
+fn fold_margins(cx: &Context, x: &Tensor, margins: &[[usize; 2]], skip: usize) -> Result<Tensor> {
+    let inner = |(size, &[before, after]): (&usize, &[usize; 2])| {
+        let inner = size.checked_sub(before)?.checked_sub(after)?;
+        (before.max(after) <= inner.saturating_sub(skip)).then_some(inner)
+    };
+    let Some(shape) = x.shape().iter().zip(margins).map(inner).collect::<Option<Shape>>() else {
+        bail!(InvalidArgument, "paddings {margins:?} are wider than what they mirror")
+    };
+    let places = pad(cx, &cx.collect(&shape, 0i64..)?, margins, Border::Mirror(skip))?;
+    Merge::Add.rows(cx, zeros(cx, x.dtype(), &shape)?, places.words(), x)
 }
 
 fn pad(cx: &Context, x: &Tensor, margins: &[[usize; 2]], border: Border) -> Result<Tensor> {

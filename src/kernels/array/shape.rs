@@ -7,9 +7,15 @@ use crate::kernels::base::{
 use crate::tensor::{DType, PartialShape, Shape, Tensor, element_count};
 
 pub fn register(ops: &mut Registry) {
-    for name in
-        ["Identity", "StopGradient", "PreventGradient", "Snapshot", "PlaceholderWithDefault"]
-    {
+    for name in [
+        "Identity",
+        "StopGradient",
+        "PreventGradient",
+        "Snapshot",
+        "DeepCopy",
+        "GuaranteeConst",
+        "PlaceholderWithDefault",
+    ] {
         ops.add_plain(name, 1, |args, _| Ok(args.take(0))).hints(&["message", "shape"]);
     }
     ops.add("IdentityN", 0..=ANY, |_| {
@@ -38,6 +44,7 @@ pub fn register(ops: &mut Registry) {
         args.take(0).reshape(shape)
     });
     ops.add("Squeeze", 1, squeeze);
+    ops.add("Bitcast", 1, bitcast);
 }
 
 fn size_tensor(cx: &Context, dtype: DType, shape: &[usize], sizes: &[usize]) -> Result<Tensor> {
@@ -103,5 +110,24 @@ fn squeeze(setup: &Setup) -> Result<Kernel> {
             .filter(|axis| if axes.is_empty() { from[*axis] != 1 } else { !axes.contains(axis) });
         let shape: Shape = kept.map(|axis| from[axis]).collect();
         args.take(0).reshape(shape)
+    })
+}
+
+/// A narrower dtype adds a last axis, and a wider one consumes it.
+fn bitcast(setup: &Setup) -> Result<Kernel> {
+    let dtype: DType = setup.get("type")?;
+    kernel(move |args, cx| {
+        let (x, mut shape) = (&args[0], Shape::from_slice(args[0].shape()));
+        let (Some(from), Some(to)) = (x.dtype().size(), dtype.size()) else {
+            bail!(InvalidArgument, "cannot read {} as {dtype}", x.dtype())
+        };
+        if from > to {
+            shape.push(from / to);
+        } else if from < to {
+            ensure!(shape.pop() == Some(to / from), "the last axis must have size {}", to / from);
+        }
+        cx.spend(x.footprint() / 4)?;
+        let _copy = cx.reserve(x.footprint())?;
+        cx.own(&Tensor::read_raw(dtype, &shape, &mut x.raw()?)?)
     })
 }

@@ -1,18 +1,48 @@
-//! Ops that cut parts out of a tensor.
+//! Ops that cut parts out of a tensor, or write over them.
 
 use smallvec::SmallVec;
 
-use super::strided::strided;
+use super::rows::{writable, zeros};
+use super::strided::{broadcast_to, strided};
 use crate::error::{Result, bail, ensure};
 use crate::kernels::base::{
-    Args, Context, Kernel, Outputs, Registry, Setup, kernel, kernel_with_outputs, resolve_axis,
-    sizes, strides_of,
+    Args, Context, Kernel, Outputs, Registry, Setup, Walk, kernel, kernel_with_outputs,
+    resolve_axis, same_dtype, sizes, strides_of,
 };
-use crate::tensor::{Shape, Tensor};
+use crate::tensor::{Element, Shape, Tensor, with_word};
 
 pub fn register(ops: &mut Registry) {
     ops.add_plain("Slice", 3, slice);
-    ops.add("StridedSlice", 4, strided_slice);
+    ops.add("StridedSlice", 4, |setup| {
+        let select = selector(setup)?;
+        kernel(move |args, cx| {
+            let part = select(args[0].shape(), args)?;
+            strided(cx, &args[0], part.start, &part.shape, &part.strides)
+        })
+    });
+    ops.add("TensorStridedSliceUpdate", 5, |setup| {
+        let select = selector(setup)?;
+        kernel(move |args, cx| {
+            let (part, value) = (select(args[0].shape(), args)?, &args[4]);
+            // As in numpy, the value may have extra leading axes of size 1.
+            let extra = value.rank().saturating_sub(part.shape.len());
+            let value = broadcast_to(cx, value, &[&vec![1; extra], &part.shape[..]].concat())?;
+            part.write(cx, args.take(0), &value)
+        })
+    });
+    ops.add("StridedSliceGrad", 5, |setup| {
+        let select = selector(setup)?;
+        kernel(move |args, cx| {
+            let base = zeros(cx, args[4].dtype(), &sizes(&args[0])?)?;
+            let part = select(base.shape(), args)?;
+            ensure!(
+                args[4].shape() == &part.shape[..],
+                "the gradient must have shape {:?}",
+                part.shape
+            );
+            part.write(cx, base, &args[4])
+        })
+    });
     ops.add("Split", 2, |setup| {
         let parts: usize = setup.get("num_split")?;
         kernel_with_outputs(move |args, cx| {
@@ -68,7 +98,7 @@ fn slice(args: &mut Args, cx: &Context) -> Result<Tensor> {
     crop(cx, x, &begin, &shape)
 }
 
-fn split(
+pub fn split(
     cx: &Context,
     x: &Tensor,
     axis: usize,
@@ -111,15 +141,49 @@ fn split_by_sizes(setup: &Setup) -> Result<Kernel> {
     })
 }
 
-fn strided_slice(setup: &Setup) -> Result<Kernel> {
+/// The elements that a strided slice names.
+struct Selection {
+    start: usize,
+    shape: Shape,
+    strides: SmallVec<[isize; 6]>,
+}
+
+impl Selection {
+    /// Overwrites them in `base` with as many values.
+    fn write(&self, cx: &Context, base: Tensor, values: &Tensor) -> Result<Tensor> {
+        fn typed<T: Element>(out: &mut [T], start: usize, walk: &Walk<1>, values: &[T]) {
+            walk.for_each_run(0, values.len(), |[offset], place| {
+                for (value, step) in values[place].iter().zip(0..) {
+                    out[start.wrapping_add_signed(offset + step * walk.inner.1[0])]
+                        .clone_from(value);
+                }
+            });
+        }
+        same_dtype(&base, values)?;
+        if values.is_empty() {
+            return Ok(base);
+        }
+        cx.spend(values.footprint())?;
+        let walk = Walk::new(
+            self.shape.iter().zip(&self.strides).map(|(&size, &stride)| (size, [stride])),
+        );
+        let mut out = writable(cx, base)?;
+        with_word!(out.dtype(), T => {
+            typed::<T>(out.words_mut(), self.start, &walk, values.words())
+        });
+        Ok(out)
+    }
+}
+
+/// Reads the masks. The result applies inputs 1 to 3, the begin, end and strides, to a shape.
+fn selector(setup: &Setup) -> Result<impl Fn(&[usize], &Args) -> Result<Selection> + use<>> {
     let mask = |name| setup.get_or(name, 0i64);
     let (open_begin, open_end) = (mask("begin_mask")?, mask("end_mask")?);
     let (ellipsis, new_axis, shrink) =
         (mask("ellipsis_mask")?, mask("new_axis_mask")?, mask("shrink_axis_mask")?);
     ensure!(ellipsis.count_ones() <= 1, "a slice can have only one ellipsis");
-    kernel(move |args, cx| {
-        let (x, begin, end, steps) =
-            (&args[0], args[1].integers()?, args[2].integers()?, args[3].integers()?);
+    Ok(move |from: &[usize], args: &Args| {
+        let (begin, end, steps) = (args[1].integers()?, args[2].integers()?, args[3].integers()?);
         let terms = begin.len();
         ensure!(
             end.len() == terms && steps.len() == terms && terms <= 32,
@@ -127,15 +191,15 @@ fn strided_slice(setup: &Setup) -> Result<Kernel> {
         );
         let has = |mask: i64, term: usize| mask >> term & 1 == 1;
         let indexed = (0..terms).filter(|&term| !has(ellipsis | new_axis, term)).count();
-        ensure!(indexed <= x.rank(), "{indexed} indices are too many for rank {}", x.rank());
+        ensure!(indexed <= from.len(), "{indexed} indices are too many for rank {}", from.len());
 
-        let own = strides_of(x.shape());
-        let mut axes = x.shape().iter().copied().zip(own.iter().copied());
+        let own = strides_of(from);
+        let mut axes = from.iter().copied().zip(own.iter().copied());
         let mut kept = SmallVec::<[(usize, isize); 6]>::new();
         let mut start = 0;
         for term in 0..terms {
             if has(ellipsis, term) {
-                kept.extend(axes.by_ref().take(x.rank() - indexed));
+                kept.extend(axes.by_ref().take(from.len() - indexed));
             } else if has(new_axis, term) {
                 kept.push((1, 0));
             } else if let Some((size, stride)) = axes.next() {
@@ -163,8 +227,8 @@ fn strided_slice(setup: &Setup) -> Result<Kernel> {
                 start += first * stride as usize;
             }
         }
-        let (shape, strides): (Shape, SmallVec<[isize; 6]>) = kept.into_iter().chain(axes).unzip();
-        strided(cx, x, start, &shape, &strides)
+        let (shape, strides) = kept.into_iter().chain(axes).unzip();
+        Ok(Selection { start, shape, strides })
     })
 }
 

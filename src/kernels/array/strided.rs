@@ -13,19 +13,20 @@ pub fn register(ops: &mut Registry) {
         let axes = args[1].integers()?.into_iter().map(|axis| resolve_axis(axis, args[0].rank()));
         transpose(cx, &args[0], &axes.collect::<Result<Shape>>()?)
     });
-    ops.add_plain("ReverseV2", 2, reverse);
+    ops.add_plain("ReverseV2", 2, |args, cx| reverse(cx, &args[0], &args[1].integers()?));
     ops.add_plain("Tile", 2, tile);
-    ops.add_plain("BroadcastTo", 2, |args, cx| {
-        let (x, shape) = (&args[0], sizes(&args[1])?);
-        ensure!(broadcast_shape(x.shape(), &shape)? == shape, "cannot broadcast to {shape:?}");
-        let own = x
-            .shape()
-            .iter()
-            .zip(strides_of(x.shape()))
-            .map(|(&size, stride)| if size == 1 { 0 } else { stride });
-        let strides: Vec<_> = std::iter::repeat_n(0, shape.len() - x.rank()).chain(own).collect();
-        strided(cx, x, 0, &shape, &strides)
-    });
+    ops.add_plain("BroadcastTo", 2, |args, cx| broadcast_to(cx, &args[0], &sizes(&args[1])?));
+}
+
+pub fn broadcast_to(cx: &Context, x: &Tensor, shape: &[usize]) -> Result<Tensor> {
+    ensure!(broadcast_shape(x.shape(), shape)?[..] == *shape, "cannot broadcast to {shape:?}");
+    let own = x
+        .shape()
+        .iter()
+        .zip(strides_of(x.shape()))
+        .map(|(&size, stride)| if size == 1 { 0 } else { stride });
+    let strides: Vec<_> = std::iter::repeat_n(0, shape.len() - x.rank()).chain(own).collect();
+    strided(cx, x, 0, shape, &strides)
 }
 
 /// The tensor whose element `index` is element `start + index · strides` of `x`. It shares the
@@ -101,10 +102,9 @@ pub fn transpose(cx: &Context, x: &Tensor, axes: &[usize]) -> Result<Tensor> {
     strided(cx, x, 0, &shape, &strides)
 }
 
-fn reverse(args: &mut Args, cx: &Context) -> Result<Tensor> {
-    let x = &args[0];
+pub fn reverse(cx: &Context, x: &Tensor, axes: &[i64]) -> Result<Tensor> {
     let (mut start, mut strides) = (0, strides_of(x.shape()));
-    for axis in args[1].integers()? {
+    for &axis in axes {
         let axis = resolve_axis(axis, x.rank())?;
         ensure!(strides[axis] >= 0, "axis {axis} is given twice");
         start += x.shape()[axis].saturating_sub(1) * strides[axis] as usize;

@@ -4,6 +4,7 @@ use num_traits::{PrimInt, WrappingSub};
 
 use super::broadcast::{Run, broadcast, zip};
 use crate::error::{Result, bail, ensure};
+use crate::kernels::array::add_lists;
 use crate::kernels::base::{
     ANY, Args, Context, Number, Registry, broadcast_shape, kernel, same_dtype, with_wide,
 };
@@ -67,6 +68,7 @@ const NONE: Binary = Binary { floats: None, integers: None, check: |_, _| Ok(())
 pub const ADD: Binary = numbers!(|a, b| a.plus(b));
 pub const MUL: Binary = numbers!(|a, b| a.times(b));
 pub const SUB: Binary = both(floats!(|a, b| a - b), integers!(|a, b| a.wrapping_sub(b)));
+pub const DIV: Binary = division(floats!(|a, b| a / b), integers!(|a, b| a.wrapping_div(b)));
 pub const SQUARED_DIFFERENCE: Binary =
     both(floats!(|a, b| (a - b) * (a - b)), integers!(|a, b| a.wrapping_sub(b).wrapping_pow(2)));
 const MAXIMUM: Binary = numbers!(|a, b| a.larger(b));
@@ -79,7 +81,6 @@ const fn division(floats: Binary, integers: Binary) -> Binary {
 
 pub fn register(ops: &mut Registry) {
     let truncating = integers!(|a, b| a.wrapping_div(b));
-    let div = division(floats!(|a, b| a / b), truncating);
     let rem = division(floats!(|a, b| a % b), integers!(|a, b| a.wrapping_rem(b)));
     let table = [
         ("Sub", SUB),
@@ -87,8 +88,8 @@ pub fn register(ops: &mut Registry) {
         ("SquaredDifference", SQUARED_DIFFERENCE),
         ("Maximum", MAXIMUM),
         ("Minimum", MINIMUM),
-        ("Div", div),
-        ("RealDiv", div),
+        ("Div", DIV),
+        ("RealDiv", DIV),
         ("TruncateDiv", division(floats!(|a, b| (a / b).trunc()), truncating)),
         (
             "FloorDiv",
@@ -200,6 +201,9 @@ fn add(args: &mut Args, cx: &Context) -> Result<Tensor> {
 fn add_n(args: &mut Args, cx: &Context) -> Result<Tensor> {
     args.iter().skip(1).try_fold(args[0].clone(), |sum, term| {
         ensure!(sum.shape() == term.shape(), "all inputs must have the same shape");
+        if sum.dtype() == DType::Variant {
+            return add_lists(cx, &sum, term);
+        }
         let next = ADD.apply(cx, &sum, term);
         cx.release(sum);
         next

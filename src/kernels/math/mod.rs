@@ -10,7 +10,7 @@ mod special;
 mod unary;
 
 pub use activation::Activation;
-pub use binary::{ADD, MUL, SQUARED_DIFFERENCE, SUB};
+pub use binary::{ADD, DIV, MUL, SQUARED_DIFFERENCE, SUB};
 pub use reduce::Reduction;
 pub use unary::map_rows;
 
