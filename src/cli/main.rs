@@ -7,6 +7,7 @@ mod inspect;
 mod json;
 mod options;
 mod run;
+mod spelling;
 
 use std::io::{self, Write};
 use std::process::ExitCode;

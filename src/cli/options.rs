@@ -7,7 +7,7 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use clap::Args;
 use tensorcast::device::DeviceName;
-use tensorcast::{Call, Function, Load, Result, Runtime, Tensor, TensorSpec};
+use tensorcast::{Call, Function, Load, Result, Runtime, Tensor, TensorSpec, Variables};
 
 use crate::files;
 
@@ -45,6 +45,9 @@ pub struct ModelOptions {
     /// The tags of the graph to use [default: serve, or those of the only graph]
     #[arg(long, value_name = "A,B", value_delimiter = ',')]
     tags: Option<Vec<String>>,
+    /// Take the variables from the checkpoint with this prefix instead of the model's own
+#[arg(long, value_name = "PREFIX")]
+checkpoint: Option<PathBuf>,
     /// Where nodes that name no device run, such as CPU:1; calls spread over all that match
     #[arg(long, value_name = "NAME", value_parser = device_pattern)]
     device: Option<String>,
@@ -60,9 +63,7 @@ fn device_pattern(text: &str) -> Result<String, String> {
 impl ModelOptions {
     pub fn load<'a>(&self, runtime: &'a Runtime) -> Load<'a> {
         let load = self.tags.iter().fold(runtime.load(&self.model), |load, tags| load.tags(tags));
-        self.device
-            .iter()
-            .fold(load, |load, pattern| load.device(pattern))
+        let load = self.checkpoint.iter().fold(load, |load, prefix| load.checkpoint(prefix)); self.device.iter().fold(load, |load, pattern| load.device(pattern))
             .soft_placement(!self.strict_placement)
     }
 }
@@ -87,7 +88,7 @@ pub struct CallOptions {
 
 /// A function with its inputs, to call any number of times.
 pub struct Request {
-    pub function: Function,
+    pub function: Function, pub variables: Variables,
     inputs: Vec<(String, Tensor)>,
     timeout: Option<Duration>,
 }
@@ -105,11 +106,13 @@ impl CallOptions {
         let inputs =
             self.inputs.as_deref().map(files::Inputs::read).transpose()?.unwrap_or_default();
         let load = self.model.load(runtime);
-        let function = match (&self.signature, &self.fetch) {
-            (Some(name), _) => load.signatures([name]).await?.signature(name)?,
-            (None, None) => load.await?.default_signature()?,
+        let model = match (&self.signature, &self.fetch) {
+(Some(name), _) => load.signatures([name]), (None, None) => load, (None, Some(_)) => load.no_signatures() }.await?;
+let function = match (&self.signature, &self.fetch) {
+            (Some(name), _) => model.signature(name)?,
+            (None, None) => model.default_signature()?,
             (None, Some(fetches)) => {
-                let model = load.no_signatures().await?;
+                
                 // An input without a name can only be for a frozen graph's placeholder.
                 let placeholders = model
                     .info()
@@ -125,8 +128,7 @@ impl CallOptions {
         };
         Ok(Request {
             inputs: inputs.into_tensors(function.info().inputs())?,
-            function,
-            timeout: self.timeout,
+            function, variables: model.variables(), timeout: self.timeout,
         })
     }
 }

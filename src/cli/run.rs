@@ -19,6 +19,9 @@ pub struct Run {
     /// Print the results in full, as JSON
     #[arg(long, conflicts_with = "outputs")]
     json: bool,
+    /// After the call, save the variables as a checkpoint with this prefix
+#[arg(long, value_name = "PREFIX")]
+save_checkpoint: Option<PathBuf>,
     /// Write to this file, as JSON, how many nodes of each op each device runs
     #[arg(long, value_name = "FILE")]
     log_placement: Option<PathBuf>,
@@ -42,7 +45,7 @@ impl Run {
             write_whole(path, |writer| write_json(writer, &counts))?;
         }
         let outputs = request.call().await?;
-        let show = |(name, tensor): (&str, &Tensor)| {
+        if let Some(prefix) = self.save_checkpoint { request.variables.save(prefix).await?; } let show = |(name, tensor): (&str, &Tensor)| {
             format!("{}: {} {:?}\n{tensor}\n", name.escape_debug(), tensor.dtype(), tensor.shape())
         };
         match self.outputs {

@@ -20,7 +20,10 @@ pub fn unsupported(
             return;
         }
         let name = node.op.escape_debug();
-        let Some(op) = ops.get(&node.op) else { return found.extend([name.to_string()]) };
+        if node.op == "XlaCallModule" && ops.get(&node.op).is_none() {
+    return found.extend([format!("{name} (a JAX export, which holds a StableHLO program rather than TensorFlow ops; run it with XLA, or export the model with the TensorFlow backend)")]);
+}
+let Some(op) = ops.get(&node.op) else { return found.extend([name.to_string()]) };
         if let Err(error) = op.build(node, None) {
             if !op.is_declared && !has_custom_kernel(node) {
                 found.insert(format!("{name} ({})", error.message()));

@@ -12,6 +12,7 @@ mod models;
 mod npy;
 mod ops;
 mod spans;
+mod state;
 mod support;
 mod tensors;
 #[cfg(feature = "testkit")]

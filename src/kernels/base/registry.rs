@@ -70,7 +70,7 @@ fn total_length(lists: &[(&str, &str)], attrs: &Attrs) -> Result<usize> {
     })
 }
 
-type Build = Box<dyn Fn(&Setup) -> Result<Kernel> + Send + Sync>;
+pub type Build = Arc<dyn Fn(&Setup) -> Result<Kernel> + Send + Sync>;
 
 pub struct Op {
     inputs: Arity,
@@ -266,7 +266,7 @@ impl Registry {
         inputs: impl Into<Arity>,
         build: impl Fn(&Setup) -> Result<Kernel> + Send + Sync + 'static,
     ) -> &mut Op {
-        self.insert(name, inputs.into(), Box::new(build))
+        self.insert(name, inputs.into(), Arc::new(build))
     }
 
     /// Adds an op with one output and no attributes to read.
@@ -282,7 +282,7 @@ impl Registry {
     /// Adds an op that has no built-in kernel.
     pub fn declare(&mut self, name: &str) -> &mut Op {
         let refuse = |_: &Setup| bail!(Unimplemented, "it has no kernel for this type of device");
-        let op = self.insert(name, Arity(0..=ANY), Box::new(refuse));
+        let op = self.insert(name, Arity(0..=ANY), Arc::new(refuse));
         op.is_declared = true;
         op
     }
@@ -304,7 +304,10 @@ impl Registry {
         self.ops.entry(name.to_owned()).insert_entry(op).into_mut()
     }
 
-    pub fn alias(&mut self, old: &'static str, current: &str) {
+    /// How the kernel of a built-in op is made, for another op to build on.
+pub fn builder(&self, name: &str) -> Build { self.ops[name].build.clone() }
+
+pub fn alias(&mut self, old: &'static str, current: &str) {
         self.aliases.insert(old, current.to_owned());
     }
 

@@ -116,10 +116,10 @@ impl Step<'_> {
                 values.iter().all(is_alike),
                 "the variable, its slots and the gradient must be alike"
             );
-            let (starts, len) = match self.inputs('i').next() {
+            let places = match self.inputs('i').next() {
                 Some(indices) => {
                     ensure!(indices.rank() == 1, "the indices must be a vector");
-                    rows(values[0], indices, Some(gradient))?
+                    rows(values[0], indices, gradient)?
                 }
                 None => {
                     ensure!(
@@ -127,13 +127,13 @@ impl Step<'_> {
                         "the variable has shape {:?}",
                         values[0].shape()
                     );
-                    (vec![0], gradient.len())
+                    vec![0]
                 }
             };
-            let mut whole = Vec::from_iter(values.iter_mut().map(|value| value.words_mut::<T>()));
-            for (start, gradient) in starts.into_iter().zip(gradient.words().chunks(len.max(1))) {
+            let len = (gradient.len() / places.len().max(1)).max(1); let mut whole = Vec::from_iter(values.iter_mut().map(|value| value.words_mut::<T>()));
+            for (row, gradient) in places.into_iter().zip(gradient.words().chunks(len)) {
                 let mut slots =
-                    Vec::from_iter(whole.iter_mut().map(|slot| &mut slot[start..][..len]));
+                    Vec::from_iter(whole.iter_mut().map(|slot| &mut slot[row as usize * len..][..len]));
                 self.rule.step(self.option, &scalars, &mut slots, gradient);
             }
             Ok(())

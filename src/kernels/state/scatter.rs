@@ -3,59 +3,35 @@
 use indexmap::IndexSet;
 
 use super::variable::{rows, update_in_place};
-use crate::error::{Result, bail, ensure, error};
-use crate::kernels::base::{
-    Context, Number, Outputs, Registry, kernel_with_outputs, same_dtype, strides_of, with_wide,
-};
+use crate::error::Result;
+use crate::kernels::array::{Merge, filled, ignores_bad_indices, nd_places};
+use crate::kernels::base::{Context, Outputs, Registry, kernel_with_outputs, same_dtype};
+use crate::kernels::math::DIV;
 use crate::tensor::{Tensor, with_word};
 
-#[derive(Clone, Copy, PartialEq)]
-enum Combine {
-    Replace,
-    Add,
-    Sub,
-    Mul,
-    Div,
-    Min,
-    Max,
-}
-
-/// Where each part of the updates goes, and the elements in one.
-type Parts = (Vec<usize>, usize);
-
 pub fn register(ops: &mut Registry) {
-    for (name, combine) in [
-        ("ResourceScatterUpdate", Combine::Replace),
-        ("ResourceScatterAdd", Combine::Add),
-        ("ResourceScatterSub", Combine::Sub),
-        ("ResourceScatterMul", Combine::Mul),
-        ("ResourceScatterDiv", Combine::Div),
-        ("ResourceScatterMin", Combine::Min),
-        ("ResourceScatterMax", Combine::Max),
-        ("ResourceScatterNdUpdate", Combine::Replace),
-        ("ResourceScatterNdAdd", Combine::Add),
-        ("ResourceScatterNdSub", Combine::Sub),
-        ("ResourceScatterNdMin", Combine::Min),
-        ("ResourceScatterNdMax", Combine::Max),
+    for (name, merge) in [
+        ("ResourceScatterUpdate", Some(Merge::Replace)), ("ResourceScatterAdd", Some(Merge::Add)),
+        ("ResourceScatterSub", Some(Merge::Subtract)), ("ResourceScatterMul", Some(Merge::Multiply)),
+        ("ResourceScatterDiv", None), ("ResourceScatterMin", Some(Merge::Lower)),
+        ("ResourceScatterMax", Some(Merge::Raise)), ("ResourceScatterNdUpdate", Some(Merge::Replace)),
+        ("ResourceScatterNdAdd", Some(Merge::Add)), ("ResourceScatterNdSub", Some(Merge::Subtract)),
+        ("ResourceScatterNdMin", Some(Merge::Lower)), ("ResourceScatterNdMax", Some(Merge::Raise)),
     ] {
         let is_nd = name.contains("Nd");
         ops.add(name, 3, move |setup| {
-            let skips_bad = setup.choice(
-                "bad_indices_policy",
-                &[("", false), ("DEFAULT", false), ("ERROR", false), ("IGNORE", true)],
-            )?;
+            let lenient = is_nd && ignores_bad_indices(setup)?;
             kernel_with_outputs(move |args, cx| {
-                let (indices, updates) = (&args[1], &args[2]);
+                let (indices, mut updates) = (&args[1], args[2].clone());
                 cx.spend(indices.len() * 20)?;
                 update_in_place(cx, &[&args[0]], |values| {
                     let value = &mut *values[0];
-                    same_dtype(value, updates)?;
-                    let parts = if is_nd {
-                        slices(value, indices, updates, skips_bad)?
-                    } else {
-                        rows(value, indices, Some(updates).filter(|updates| updates.rank() > 0))?
-                    };
-                    scatter(cx, value, parts, updates, combine)
+                    same_dtype(value, &updates)?;
+                    if !is_nd && updates.rank() == 0 && value.rank() > 0 {
+                        updates = filled(cx, &[indices.shape(), &value.shape()[1..]].concat(), &updates)?;
+                    }
+                    let places = if is_nd { nd_places(cx, value, indices, &updates, lenient)? } else { rows(value, indices, &updates)?.into() };
+                    scatter(cx, value, places.words(), &updates, merge)
                 })?;
                 Ok(Outputs::new())
             })
@@ -66,127 +42,34 @@ pub fn register(ops: &mut Registry) {
     }
 }
 
-/// Stands for the place of an index that is out of range and ignored.
-const NOWHERE: usize = usize::MAX;
-
-fn slices(value: &Tensor, indices: &Tensor, updates: &Tensor, skips_bad: bool) -> Result<Parts> {
-    let (depth, outer) = match indices.shape() {
-        [_] => (1, indices.shape()),
-        [outer @ .., depth] => (*depth, outer),
-        [] => bail!(InvalidArgument, "the indices must not be a scalar"),
-    };
-    ensure!(
-        (1..=value.rank()).contains(&depth),
-        "an index cannot have {depth} parts for rank {}",
-        value.rank()
-    );
-    let (indexed, inner) = value.shape().split_at(depth);
-    ensure!(
-        updates.shape() == [outer, inner].concat(),
-        "the updates must have shape {:?}",
-        [outer, inner].concat()
-    );
-    let strides = strides_of(value.shape());
-    let start = |index: &[i64]| {
-        if index.iter().zip(indexed).all(|(&at, &len)| (at as u64) < len as u64) {
-            return Ok(index
-                .iter()
-                .zip(&strides)
-                .map(|(&at, &stride)| at as usize * stride as usize)
-                .sum());
-        }
-        ensure!(skips_bad, "index {index:?} is outside shape {:?}", value.shape());
-        Ok(NOWHERE)
-    };
-    Ok((
-        indices.integers()?.chunks(depth).map(start).collect::<Result<_>>()?,
-        inner.iter().product(),
-    ))
-}
-
-/// Works on a copy of the rows that change, so that the variable is whole if it fails.
-fn scatter(
-    cx: &Context,
-    value: &mut Tensor,
-    (starts, len): Parts,
-    updates: &Tensor,
-    combine: Combine,
-) -> Result<()> {
-    cx.spend(starts.len().saturating_mul(len))?;
-    let touched: IndexSet<usize> =
-        starts.iter().copied().filter(|&start| start != NOWHERE).collect();
-    let mut copy = cx.allocate(value.dtype(), &[touched.len(), len])?;
-    // A scalar update serves every element.
-    let step = usize::from(updates.rank() > 0);
-    let pairs = starts
-        .iter()
-        .enumerate()
-        .filter_map(|(part, start)| Some((touched.get_index_of(start)?, part)));
-    let pairs = pairs
-        .flat_map(|(row, part)| (0..len).map(move |at| (row * len + at, (part * len + at) * step)));
-    if combine == Combine::Replace {
-        with_word!(value.dtype(), T => {
-            let (copy, updates) = (copy.words_mut::<T>(), updates.words::<T>());
-            pairs.for_each(|(to, from)| copy[to].clone_from(&updates[from]));
-        });
-    } else {
-        with_word!(value.dtype(), T => {
-            for (row, &start) in copy.words_mut::<T>().chunks_mut(len.max(1)).zip(&touched) {
-                row.clone_from_slice(&value.words()[start..][..len]);
-            }
-        });
-        let (mut wide, updates) = (cx.widen_owned(copy)?, cx.widen(updates)?);
-        with_wide!(wide.dtype(), T => {
-            let (wide, updates) = (wide.words_mut::<T>(), updates.words::<T>());
-            for (to, from) in pairs {
-                wide[to] = wide[to].combined(combine, updates[from])?;
-            }
-            Ok(())
-        })?;
-        copy = cx.cast(wide, value.dtype())?;
+/// Without a `merge`, it divides. It works on a copy of the rows that change, so that the variable
+/// is whole if it fails.
+fn scatter(cx: &Context, value: &mut Tensor, places: &[i64], updates: &Tensor, merge: Option<Merge>) -> Result<()> {
+    if updates.is_empty() {
+        return Ok(());
     }
+    let (width, mut touched) = (updates.len() / places.len(), IndexSet::new());
+    let in_copy = |&place: &i64| usize::try_from(place).map_or(-1, |row| touched.insert_full(row).0 as i64);
+    let places = Vec::from_iter(places.iter().map(in_copy));
+    let mut copy = cx.allocate(value.dtype(), &[touched.len(), width])?;
     with_word!(value.dtype(), T => {
-        let value = value.words_mut::<T>();
-        for (row, &start) in copy.words::<T>().chunks(len.max(1)).zip(&touched) {
-            value[start..][..len].clone_from_slice(row);
+        for (to, row) in copy.words_mut::<T>().chunks_mut(width).zip(&touched) {
+            to.clone_from_slice(&value.words()[row * width..][..width]);
+        }
+    });
+    let copy = match merge {
+        Some(merge) => merge.rows(cx, copy, &places, updates)?,
+        None => places.iter().enumerate().try_fold(copy, |copy, (part, &place)| {
+            let (row, divisor) = (copy.view(place as usize * width, &[width])?, updates.view(part * width, &[width])?);
+            let quotient = DIV.apply(cx, &row, &divisor)?;
+            drop(row);
+            Merge::Replace.rows(cx, copy, &[place], &quotient)
+        })?,
+    };
+    with_word!(value.dtype(), T => {
+        for (from, row) in copy.words::<T>().chunks(width).zip(&touched) {
+            value.words_mut()[row * width..][..width].clone_from_slice(from);
         }
     });
     Ok(())
 }
-
-trait Combined: Number {
-    fn minus(self, other: Self) -> Self;
-    fn over(self, other: Self) -> Option<Self>;
-
-    #[inline]
-    fn combined(self, combine: Combine, other: Self) -> Result<Self> {
-        Ok(match combine {
-            Combine::Replace => other,
-            Combine::Add => self.plus(other),
-            Combine::Sub => self.minus(other),
-            Combine::Mul => self.times(other),
-            Combine::Div => self
-                .over(other)
-                .ok_or_else(|| error!(InvalidArgument, "integer division by zero"))?,
-            Combine::Min => self.smaller(other),
-            Combine::Max => self.larger(other),
-        })
-    }
-}
-
-macro_rules! combined {
-    ($($type:ty),+: $minus:expr, $over:expr) => {$(
-        impl Combined for $type {
-            fn minus(self, other: Self) -> Self {
-                $minus(self, other)
-            }
-
-            fn over(self, other: Self) -> Option<Self> {
-                $over(self, other)
-            }
-        }
-    )+};
-}
-
-combined!(f32, f64: |a, b| a - b, |a, b| Some(a / b));
-combined!(i32, i64, u64: Self::wrapping_sub, Self::checked_div);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::error::{Result, bail, ensure, error};
 use crate::kernels::array::gather;
 use crate::kernels::base::{
-    Args, Context, Kernel, Outputs, Registry, Setup, kernel, kernel_with_outputs,
+    Args, Context, Kernel, Operand, Outputs, Registry, Setup, kernel, kernel_with_outputs,
 };
 use crate::kernels::math::{ADD, SUB};
 use crate::tensor::{DType, Tensor, Variable};
@@ -35,7 +35,23 @@ pub fn register(ops: &mut Registry) {
         Ok(Tensor::scalar(variable(&args[0])?.value.lock().is_some()))
     })
     .reads_state();
-    ops.add("VariableShape", 1, |setup| {
+    let build = ops.builder("GatherNd");
+ops.add("ResourceGatherNd", 2, move |setup| {
+    let (gather, dtype) = (build(setup)?, setup.get("dtype")?);
+    kernel(move |args, cx| with_value(&gather, read(&args[0], dtype)?, args, cx))
+}).reads_state();
+let build = ops.builder("TensorStridedSliceUpdate");
+ops.add("ResourceStridedSliceAssign", 5, move |setup| {
+    let update = build(setup)?;
+    kernel_with_outputs(move |args, cx| {
+        let Variable { name, value } = variable(&args[0])?;
+        let mut value = value.lock();
+        let old = value.clone().ok_or_else(|| error!(FailedPrecondition, "variable {name:?} has no value"))?;
+        *value = Some(cx.own(&with_value(&update, old, args, cx)?)?);
+        Ok(Outputs::new())
+    })
+}).outputs(&[]).writes_variables(1);
+ops.add("VariableShape", 1, |setup| {
         let dtype = setup.get_or("out_type", DType::I32)?;
         kernel(move |args, cx| {
             let value = snapshot(&args[0])?;
@@ -140,25 +156,22 @@ pub fn update_in_place<T>(
     update(&mut values)
 }
 
-/// Where each indexed row of a variable starts, and the elements in one.
-pub fn rows(
-    value: &Tensor,
-    indices: &Tensor,
-    updates: Option<&Tensor>,
-) -> Result<(Vec<usize>, usize)> {
-    let Some((&count, row)) = value.shape().split_first() else {
-        bail!(InvalidArgument, "the variable is a scalar")
-    };
-    let (shape, len) = ([indices.shape(), row].concat(), row.iter().product());
-    ensure!(
-        updates.is_none_or(|updates| updates.shape() == shape),
-        "the updates must have shape {shape:?}"
-    );
-    let start = |index: i64| {
-        ensure!((index as u64) < count as u64, "index {index} is outside {count} rows");
-        Ok(index as usize * len)
-    };
-    Ok((indices.integers()?.into_iter().map(start).collect::<Result<_>>()?, len))
+/// The row of a variable that each row of `updates` is for.
+pub fn rows(value: &Tensor, indices: &Tensor, updates: &Tensor) -> Result<Vec<i64>> {
+    let Some((&count, row)) = value.shape().split_first() else { bail!(InvalidArgument, "the variable is a scalar") };
+    let (shape, indices) = ([indices.shape(), row].concat(), indices.integers()?.into_vec());
+    ensure!(updates.shape() == shape, "the updates must have shape {shape:?}");
+    match indices.iter().find(|&&index| index as u64 >= count as u64) {
+        Some(index) => bail!(InvalidArgument, "index {index} is outside {count} rows"),
+        None => Ok(indices),
+    }
+}
+
+/// Runs a kernel with a value in place of its first input.
+fn with_value(kernel: &Kernel, value: Tensor, args: &Args, cx: &Context) -> Result<Tensor> {
+    let inputs = [value].into_iter().chain(args.iter().skip(1).cloned());
+    let operands = Vec::from_iter(inputs.map(Operand::Constant));
+    Ok(kernel(&mut Args::new(&operands, &mut [], true), cx)?.remove(0))
 }
 
 /// Gives the state of a `tf.random.Generator`, and moves its 128-bit counter on.
@@ -179,7 +192,7 @@ fn skip_random_numbers(args: &Args, cx: &Context) -> Result<Tensor> {
         };
         let before = cx.collect(&[3], [low, high, key])?;
         let counter = u128::from(high as u64) << 64 | u128::from(low as u64);
-        let counter = counter.wrapping_add(numbers.wrapping_mul(256).div_ceil(4).into());
+        let counter = counter.wrapping_add(numbers.wrapping_mul(256).into());
         values[0].words_mut()[..2].copy_from_slice(&[counter as u64, (counter >> 64) as u64]);
         Ok(before)
     })
