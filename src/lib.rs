@@ -44,6 +44,7 @@ pub use actors::{DeviceChange, DeviceEvent, DeviceEvents, Supervision};
 pub use device::handle::{Argument, TensorHandle};
 pub use error::{Code, Error, Result};
 pub use half::{bf16, f16};
+pub use num_complex::Complex;
 pub use optimize::Optimizer;
 pub use place::{PlacedNode, Placement};
 pub use pool::ComputePool;

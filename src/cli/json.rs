@@ -1,13 +1,13 @@
 //! Tensors as nested JSON arrays.
 //!
 //! JSON has no number for NaN or infinity, so those are the strings `"NaN"`, `"Infinity"` and
-//! `"-Infinity"`, in both directions.
+//! `"-Infinity"`, in both directions. A complex number is the pair `[real, imaginary]`.
 
 use std::fmt;
 
 use serde::de::{Deserializer, MapAccess, Visitor};
 use serde_json::Value;
-use tensorcast::{Code, DType, Element, Error, Outputs, Result, Tensor, TensorSpec};
+use tensorcast::{Code, Complex, DType, Element, Error, Outputs, Result, Tensor, TensorSpec};
 
 /// Reads an object of inputs by name, or one bare value.
 pub fn parse(bytes: &[u8]) -> Result<Vec<(Option<String>, Value)>> {
@@ -77,6 +77,14 @@ pub fn to_tensor(value: &Value, spec: Option<&TensorSpec>) -> Result<Tensor, Str
         DType::U16 => collect(&leaves, dtype, integer::<u16>),
         DType::U32 => collect(&leaves, dtype, integer::<u32>),
         DType::U64 => collect(&leaves, dtype, integer::<u64>),
+        _ if dtype.is_complex() => {
+            if !leaves.is_empty() && shape.pop() != Some(2) {
+                return Err(format!("each {dtype} value must be a pair [real, imaginary]"));
+            }
+            let parts = collect(&leaves, dtype, float)?;
+            let parts = parts.as_slice::<f64>().map_err(|error| error.message().to_owned())?;
+            Ok(Vec::from_iter(parts.chunks(2).map(|pair| Complex::new(pair[0], pair[1]))).into())
+        }
         _ => collect(&leaves, dtype, float),
     };
     flat?
@@ -160,14 +168,15 @@ fn leaves(tensor: &Tensor) -> Result<Vec<Value>> {
         _ if value.is_nan() => "NaN".into(),
         _ => value.into(),
     };
+    // By way of its shortest spelling, so that 0.1 is not written as 0.10000000149011612.
+    let single = |value: f32| float(value.to_string().parse().unwrap_or(value.into()));
     match tensor.dtype() {
         DType::Bool => each::<bool>(tensor, Value::from),
         DType::U64 => each::<u64>(tensor, Value::from),
         DType::F64 => each(tensor, float),
-        // By way of its shortest spelling, so that 0.1 is not written as 0.10000000149011612.
-        dtype if dtype.is_float() => {
-            each(tensor, |value: f32| float(value.to_string().parse().unwrap_or(value.into())))
-        }
+        dtype if dtype.is_float() => each(tensor, single),
+        DType::Complex64 => each(tensor, |z: Complex<f32>| [z.re, z.im].map(single).into()),
+        DType::Complex128 => each(tensor, |z: Complex<f64>| [z.re, z.im].map(float).into()),
         DType::String => {
             let text = tensor
                 .as_slice::<Vec<u8>>()?

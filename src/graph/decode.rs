@@ -1,5 +1,7 @@
 //! Dtypes, shapes and constants, from their protobuf forms.
 
+use num_complex::Complex;
+
 use crate::error::{Result, bail, ensure, error};
 use crate::proto::{TensorProto, TensorShapeProto};
 use crate::tensor::{DType, Element, PartialShape, Tensor, element_count};
@@ -16,17 +18,17 @@ fn known_dtype(number: i32) -> Result<DType, &'static str> {
         5 => DType::I16,
         6 => DType::I8,
         7 => DType::String,
+        8 => DType::Complex64,
         9 => DType::I64,
         10 => DType::Bool,
         14 => DType::BF16,
         17 => DType::U16,
+        18 => DType::Complex128,
         19 => DType::F16,
         20 => DType::Resource,
         21 => DType::Variant,
         22 => DType::U32,
         23 => DType::U64,
-        8 => return Err("complex64"),
-        18 => return Err("complex128"),
         11 => return Err("qint8"),
         12 => return Err("quint8"),
         13 => return Err("qint32"),
@@ -86,10 +88,22 @@ pub fn decode_tensor(proto: &TensorProto) -> Result<Tensor> {
         DType::U32 => fill(&mut tensor, &proto.uint32_val, u32::clone),
         DType::I64 => fill(&mut tensor, &proto.int64_val, i64::clone),
         DType::U64 => fill(&mut tensor, &proto.uint64_val, u64::clone),
+        DType::Complex64 => {
+            fill(&mut tensor, pairs(&proto.scomplex_val)?, |&[re, im]| Complex { re, im })
+        }
+        DType::Complex128 => {
+            fill(&mut tensor, pairs(&proto.dcomplex_val)?, |&[re, im]| Complex { re, im })
+        }
         DType::Bool => fill(&mut tensor, &proto.bool_val, bool::clone),
         _ => fill(&mut tensor, &proto.string_val, Vec::clone),
     }
     Ok(tensor)
+}
+
+fn pairs<T>(parts: &[T]) -> Result<&[[T; 2]]> {
+    let (pairs, rest) = parts.as_chunks();
+    ensure!(rest.is_empty(), "a complex constant has an odd number of parts");
+    Ok(pairs)
 }
 
 /// A short list repeats its last value, and an empty one leaves zeros.

@@ -2,6 +2,9 @@
 
 use std::fmt::{self, Write};
 
+use num_complex::Complex;
+use num_traits::Float;
+
 use super::{DType, Tensor, with_number};
 
 /// Larger tensors show only the ends of each dimension.
@@ -18,6 +21,8 @@ impl Tensor {
         with_number!(self.dtype, T => {
             fmt::Debug::fmt(&self.words::<T>()[index], f)
         }, _ => match self.dtype {
+            DType::Complex64 => write_complex(f, self.words::<Complex<f32>>()[index]),
+            DType::Complex128 => write_complex(f, self.words::<Complex<f64>>()[index]),
             DType::Bool => write!(f, "{}", self.words::<bool>()[index]),
             DType::String => {
                 let bytes = &self.words::<Vec<u8>>()[index];
@@ -55,6 +60,13 @@ impl Tensor {
         }
         f.write_char(']')
     }
+}
+
+fn write_complex<T: Float + fmt::Debug>(f: &mut fmt::Formatter<'_>, z: Complex<T>) -> fmt::Result {
+    z.re.fmt(f)?;
+    f.write_char(if z.im.is_sign_negative() && !z.im.is_nan() { '-' } else { '+' })?;
+    z.im.abs().fmt(f)?;
+    f.write_char('j')
 }
 
 /// Nested brackets. Above 1,000 elements the middle of each dimension is left out, unless you ask

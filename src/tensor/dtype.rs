@@ -30,6 +30,10 @@ pub enum DType {
     U32,
     /// `u64`
     U64,
+    /// [`Complex<f32>`](crate::Complex)
+    Complex64,
+    /// [`Complex<f64>`](crate::Complex)
+    Complex128,
     /// `bool`
     Bool,
     /// Byte strings, `Vec<u8>`. They need not be UTF-8.
@@ -52,6 +56,20 @@ impl DType {
         matches!(self, I8 | I16 | I32 | I64 | U8 | U16 | U32 | U64)
     }
 
+    /// Whether this is one of the two complex types.
+    pub fn is_complex(self) -> bool {
+        matches!(self, Self::Complex64 | Self::Complex128)
+    }
+
+    /// The type of each part of a complex number. Any other type is its own.
+    pub(crate) fn real(self) -> Self {
+        match self {
+            Self::Complex64 => Self::F32,
+            Self::Complex128 => Self::F64,
+            other => other,
+        }
+    }
+
     /// Bytes that one element takes in a buffer. A string's contents lie elsewhere.
     pub(crate) fn footprint(self) -> usize {
         self.size().unwrap_or(size_of::<Vec<u8>>())
@@ -64,7 +82,8 @@ impl DType {
             I8 | U8 | Bool => Some(1),
             F16 | BF16 | I16 | U16 => Some(2),
             F32 | I32 | U32 => Some(4),
-            F64 | I64 | U64 => Some(8),
+            F64 | I64 | U64 | Complex64 => Some(8),
+            Complex128 => Some(16),
             String | Resource | Variant => None,
         }
     }
@@ -85,6 +104,8 @@ impl fmt::Display for DType {
             Self::U16 => "uint16",
             Self::U32 => "uint32",
             Self::U64 => "uint64",
+            Self::Complex64 => "complex64",
+            Self::Complex128 => "complex128",
             Self::Bool => "bool",
             Self::String => "string",
             Self::Resource => "resource",
@@ -93,7 +114,7 @@ impl fmt::Display for DType {
     }
 }
 
-/// Evaluates `$body` with `$T` as the Rust type of a numeric dtype, or else `$other`.
+/// Evaluates `$body` with `$T` as the Rust type of a real dtype, or else `$other`.
 macro_rules! with_number {
     ($dtype:expr, $T:ident => $body:expr, _ => $other:expr) => {
         $crate::tensor::with_types!($dtype, $T => $body, _ => $other, [
@@ -111,10 +132,19 @@ macro_rules! with_word {
         $crate::tensor::with_types!(dtype, $T => $body, _ => {
             $crate::error::bail!(Unimplemented, "{dtype} tensors are not supported here")
         }, [
-            F32 | I32 | U32: u32, F64 | I64 | U64: u64, F16 | BF16 | I16 | U16: u16, I8 | U8: u8,
-            Bool: bool, String: Vec<u8>
+            F32 | I32 | U32: u32, F64 | I64 | U64 | Complex64: u64, F16 | BF16 | I16 | U16: u16,
+            I8 | U8: u8, Complex128: num_complex::Complex<f64>, Bool: bool, String: Vec<u8>
         ])
     }};
+}
+
+/// Evaluates `$body` with `$T` as the type of a complex dtype's parts, or else `$other`.
+macro_rules! with_complex {
+    ($dtype:expr, $T:ident => $body:expr, _ => $other:expr) => {
+        $crate::tensor::with_types!($dtype, $T => $body, _ => $other, [
+            Complex64: f32, Complex128: f64
+        ])
+    };
 }
 
 macro_rules! with_types {
@@ -132,4 +162,4 @@ macro_rules! with_types {
     };
 }
 
-pub(crate) use {with_number, with_types, with_word};
+pub(crate) use {with_complex, with_number, with_types, with_word};

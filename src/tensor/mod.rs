@@ -14,10 +14,12 @@ mod variable;
 use std::any::Any;
 use std::sync::Arc;
 
+use num_complex::Complex;
+
 pub(crate) use arena::Arena;
 pub(crate) use cast::convert;
 pub use dtype::DType;
-pub(crate) use dtype::{with_number, with_types, with_word};
+pub(crate) use dtype::{with_complex, with_number, with_types, with_word};
 pub use memory::{Memory, Reservation};
 pub use shape::PartialShape;
 pub(crate) use shape::{Shape, element_count};
@@ -47,7 +49,8 @@ pub struct Tensor {
 }
 
 impl Tensor {
-    /// Takes over `values` without copying them. Their number must match the shape.
+    /// Takes over `values` without copying them, unless they are `Complex<f32>`. Their number must
+    /// match the shape.
     pub fn from_vec<T: Element>(shape: impl AsRef<[usize]>, values: Vec<T>) -> Result<Self> {
         Self::from(values).reshape(shape)
     }
@@ -232,7 +235,7 @@ impl Default for Tensor {
     }
 }
 
-/// A vector, without a copy.
+/// A vector, as [`Tensor::from_vec`] makes it.
 impl<T: Element> From<Vec<T>> for Tensor {
     fn from(values: Vec<T>) -> Self {
         let len = values.len();
@@ -250,6 +253,8 @@ impl PartialEq for Tensor {
         self.dtype == other.dtype
             && self.shape == other.shape
             && with_number!(self.dtype, T => same::<T>(self, other), _ => match self.dtype {
+                DType::Complex64 => same::<Complex<f32>>(self, other),
+                DType::Complex128 => same::<Complex<f64>>(self, other),
                 DType::Bool => same::<bool>(self, other),
                 DType::String => same::<Vec<u8>>(self, other),
                 _ => false,

@@ -2,6 +2,8 @@
 
 use std::io::Read;
 
+use num_complex::Complex;
+
 use super::{DType, Tensor};
 use crate::error::{Error, Result, bail};
 
@@ -23,18 +25,20 @@ impl Tensor {
             Some(1) => self.words(),
             Some(2) => bytemuck::cast_slice(self.words::<u16>()),
             Some(4) => bytemuck::cast_slice(self.words::<u32>()),
-            Some(_) => bytemuck::cast_slice(self.words::<u64>()),
+            Some(8) => bytemuck::cast_slice(self.words::<u64>()),
+            Some(_) => bytemuck::cast_slice(self.words::<Complex<f64>>()),
             None => bail!(Unimplemented, "{} elements have no fixed size", self.dtype),
         })
     }
 
     /// The bytes of a numeric tensor that nothing shares.
-    pub(super) fn raw_mut(&mut self) -> Result<&mut [u8]> {
+    pub(crate) fn raw_mut(&mut self) -> Result<&mut [u8]> {
         Ok(match self.dtype.size() {
             Some(1) => self.words_mut(),
             Some(2) => bytemuck::cast_slice_mut(self.words_mut::<u16>()),
             Some(4) => bytemuck::cast_slice_mut(self.words_mut::<u32>()),
-            Some(_) => bytemuck::cast_slice_mut(self.words_mut::<u64>()),
+            Some(8) => bytemuck::cast_slice_mut(self.words_mut::<u64>()),
+            Some(_) => bytemuck::cast_slice_mut(self.words_mut::<Complex<f64>>()),
             None => bail!(Unimplemented, "{} elements have no fixed size", self.dtype),
         })
     }

@@ -3,8 +3,9 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use bytemuck::allocation::{cast_vec, try_zeroed_vec};
+use bytemuck::allocation::{cast_vec, pod_collect_to_vec, try_zeroed_vec};
 use half::{bf16, f16};
+use num_complex::Complex;
 
 use super::{DType, Reservation};
 use crate::error::{Result, bail, error};
@@ -43,6 +44,7 @@ pub enum Buffer {
     Bits16(Vec<u16>),
     Bits32(Vec<u32>),
     Bits64(Vec<u64>),
+    Bits128(Vec<Complex<f64>>),
     Bools(Vec<bool>),
     Strings(Vec<Vec<u8>>),
 }
@@ -57,7 +59,8 @@ impl Buffer {
             (_, Some(1)) => try_zeroed_vec(padded).map(Self::Bits8),
             (_, Some(2)) => try_zeroed_vec(padded).map(Self::Bits16),
             (_, Some(4)) => try_zeroed_vec(padded).map(Self::Bits32),
-            (_, Some(_)) => try_zeroed_vec(padded).map(Self::Bits64),
+            (_, Some(8)) => try_zeroed_vec(padded).map(Self::Bits64),
+            (_, Some(_)) => try_zeroed_vec(padded).map(Self::Bits128),
             (_, None) => bail!(Unimplemented, "cannot make a tensor of {dtype} elements"),
         };
         buffer.map_err(|()| error!(ResourceExhausted, "cannot allocate {len} {dtype} elements"))
@@ -79,6 +82,7 @@ impl Buffer {
             (Self::Bits16(words), Some(2)) => words.len(),
             (Self::Bits32(words), Some(4)) => words.len() - self.aligned_start(),
             (Self::Bits64(words), Some(8)) => words.len(),
+            (Self::Bits128(words), Some(16)) => words.len(),
             _ => 0,
         }
     }
@@ -94,7 +98,7 @@ fn empty_strings(len: usize) -> Option<Vec<Vec<u8>>> {
 /// A Rust type that a [`Tensor`](super::Tensor) can hold.
 ///
 /// These are the primitive integers up to 64 bits, `f32`, `f64`, [`f16`](struct@f16), [`bf16`],
-/// `bool`, and `Vec<u8>` for byte strings.
+/// [`Complex`] of `f32` or `f64`, `bool`, and `Vec<u8>` for byte strings.
 pub trait Element: Stored + Clone + Default + PartialEq + Send + Sync + 'static {
     /// The dtype of a tensor of these.
     const DTYPE: DType;
@@ -161,6 +165,27 @@ numbers!(
     u16: U16 in Bits16, i16: I16 in Bits16, f16: F16 in Bits16, bf16: BF16 in Bits16,
     u32: U32 in Bits32, i32: I32 in Bits32, f32: F32 in Bits32,
     u64: U64 in Bits64, i64: I64 in Bits64, f64: F64 in Bits64
+);
+element!(
+    Complex<f32>,
+    Complex64,
+    Bits64,
+    // A copy, since the buffer's words are more strictly aligned.
+    |values: Vec<Self>| pod_collect_to_vec(&values),
+    bytemuck::cast_slice,
+    bytemuck::cast_slice_mut,
+    bytemuck::cast_slice,
+    bytemuck::cast_slice_mut
+);
+element!(
+    Complex<f64>,
+    Complex128,
+    Bits128,
+    Vec::from,
+    Vec::as_slice,
+    Vec::as_mut_slice,
+    |words| bytemuck::cast_slice(<[u64]>::split_at(words, 2).0),
+    |words| bytemuck::cast_slice_mut(<[u64]>::split_at_mut(words, 2).0)
 );
 element!(
     bool,

@@ -146,6 +146,21 @@ fn a_frozen_graph_takes_fetches() {
 }
 
 #[test]
+fn a_complex_number_is_a_pair_in_json() {
+    let graph = r#"
+        node { name: "z" op: "Placeholder" attr { key: "dtype" value { type: DT_COMPLEX64 } } }
+        node {
+            name: "i" op: "Const" attr { key: "dtype" value { type: DT_COMPLEX64 } }
+            attr { key: "value" value { tensor { dtype: DT_COMPLEX64 scomplex_val: [0, 1] } } }
+        }
+        node { name: "y" op: "Mul" input: ["z", "i"] }"#;
+    let (shell, line) = (Shell::new(), "run turn.pbtxt --inputs in --fetch y --json");
+    shell.write("turn.pbtxt", graph).write("in", "[[1, 2], [0.1, 0], [3, 4]]");
+    assert_eq!(shell.json(line), json!({"y": [[-2.0, 1.0], [0.0, 0.1], [-4.0, 3.0]]}));
+    assert!(shell.write("in", "[1, 2, 3]").run(line, 1).contains("must be a pair"));
+}
+
+#[test]
 fn failures_exit_with_one_and_wrong_flags_with_two() {
     let shell = Shell::new();
     assert!(

@@ -3,7 +3,7 @@
 use std::fs;
 use std::io::Cursor;
 
-use tensorcast::{Code, DType, Tensor, npy};
+use tensorcast::{Code, Complex, DType, Tensor, npy};
 
 use crate::support::{arrays, assert_fails, fixture};
 
@@ -54,7 +54,22 @@ fn what_is_written_reads_back() {
 fn what_has_no_tensor_is_refused_by_name() {
     let read = |name| npy::read_npy(&fs::read(fixture(name)).unwrap()[..]);
     assert_fails(read("npy/objects.npy"), Code::Unimplemented, &["pickled", "astype"]);
-    assert_fails(read("npy/complex.npy"), Code::Unimplemented, &["<c8"]);
+    assert_fails(read("npy/dates.npy"), Code::Unimplemented, &["<M8"]);
+}
+
+#[test]
+fn complex_numbers_are_read_written_and_shown() {
+    let numbers = Tensor::from(vec![Complex::new(1.0f32, -2.5), Complex::new(0.0, 3.0)]);
+    assert_eq!(numbers.to_string(), "[1.0-2.5j, 0.0+3.0j]");
+    assert_eq!(numbers.cast(DType::I32).unwrap(), Tensor::from(vec![1, 0]));
+    let arrays = arrays(fixture("npy/complex.npz"));
+    for (code, dtype) in [("c8", DType::Complex64), ("c16", DType::Complex128)] {
+        let (numbers, mut written) = (numbers.cast(dtype).unwrap(), Vec::new());
+        assert_eq!(arrays[&format!("<{code}")], numbers);
+        assert_eq!(arrays[&format!(">{code}")], numbers);
+        npy::write_npy(&mut written, &numbers).unwrap();
+        assert_eq!(npy::read_npy(&written[..]).unwrap(), numbers);
+    }
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use tensorcast::{Call, Code, DType, Function, Model, Result, Runtime, Tensor, npy};
+use tensorcast::{Call, Code, Complex, DType, Function, Model, Result, Runtime, Tensor, npy};
 
 pub fn in_project(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
@@ -63,8 +63,8 @@ pub fn assert_fails<T>(result: Result<T>, code: Code, mentions: &[&str]) {
 /// Floats may differ by `atol` and a few roundings of their dtype. All else must be equal.
 pub fn compare(got: &Tensor, want: &Tensor, atol: f64) -> Result<(), String> {
     let (rtol, atol) = match want.dtype() {
-        DType::F64 => (1e-12, atol * 1e-6),
-        DType::F32 => (1e-5, atol),
+        DType::F64 | DType::Complex128 => (1e-12, atol * 1e-6),
+        DType::F32 | DType::Complex64 => (1e-5, atol),
         DType::F16 => (4e-3, 1e-3),
         DType::BF16 => (2e-2, 1e-2),
         _ if got == want => return Ok(()),
@@ -73,15 +73,20 @@ pub fn compare(got: &Tensor, want: &Tensor, atol: f64) -> Result<(), String> {
     if (got.dtype(), got.shape()) != (want.dtype(), want.shape()) {
         return Err(format!("got {got:?}, want {want:?}"));
     }
-    let [got, want] = [got, want].map(|tensor| tensor.cast(DType::F64).unwrap());
-    let pairs = got.as_slice::<f64>().unwrap().iter().zip(want.as_slice::<f64>().unwrap());
-    let close = |a: f64, b: f64| {
+    let [got, want] = [got, want].map(|tensor| tensor.cast(DType::Complex128).unwrap());
+    let pairs = got.as_slice().unwrap().iter().zip(want.as_slice().unwrap());
+    let close = |a: Complex<f64>, b: Complex<f64>| {
         a == b
             || (a.is_nan() && b.is_nan())
-            || (b.is_finite() && (a - b).abs() <= atol + rtol * b.abs())
+            || (b.is_finite() && (a - b).norm() <= atol + rtol * b.norm())
     };
-    let wrong: Vec<_> = pairs.enumerate().filter(|(_, (a, b))| !close(**a, **b)).take(5).collect();
-    if wrong.is_empty() { Ok(()) } else { Err(format!("(index, (got, want)): {wrong:?}")) }
+    let wrong: Vec<_> = pairs
+        .enumerate()
+        .filter(|(_, (a, b))| !close(**a, **b))
+        .take(5)
+        .map(|(at, (a, b))| format!("{at}: got {a:e}, want {b:e}"))
+        .collect();
+    if wrong.is_empty() { Ok(()) } else { Err(wrong.join("; ").replace("+0e0i", "")) }
 }
 
 /// Runs one test in a process of its own, for what belongs to a whole process.

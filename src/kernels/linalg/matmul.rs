@@ -8,6 +8,7 @@ use super::{Batch, Epilogue, Matrices, Packed, Rows, Run, multiply};
 use crate::error::{Result, bail, ensure};
 use crate::kernels::array::transpose;
 use crate::kernels::base::{Context, Registry, Setup, Walk, broadcast_shape, kernel, same_dtype};
+use crate::kernels::math::{ADD, SUB, complex};
 use crate::tensor::{DType, Shape, Tensor};
 
 const OPS: [&str; 4] = ["MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3"];
@@ -56,11 +57,27 @@ impl MatMul {
 
     pub fn apply(&self, cx: &Context, left: &Tensor, right: &Tensor) -> Result<Tensor> {
         same_dtype(left, right)?;
+        if left.dtype().is_complex() {
+            return self.apply_complex(cx, left, right);
+        }
         let packed = self.pack(cx, &*cx.widen(right)?)?;
         let out =
             self.apply_packed(cx, &*cx.widen(left)?, right.shape(), &packed, Epilogue::default())?;
         cx.release(packed.data);
         cx.cast(out, left.dtype())
+    }
+
+    fn apply_complex(&self, cx: &Context, left: &Tensor, right: &Tensor) -> Result<Tensor> {
+        // The batched ops take adjoints where the plain one takes transposes.
+        let parts = |x, transposed| match self.batched && transposed {
+            true => complex::split(cx, &complex::conjugate(cx, x)?),
+            false => complex::split(cx, x),
+        };
+        let ([a, b], [c, d]) =
+            (parts(left, self.transpose_left)?, parts(right, self.transpose_right)?);
+        let real = SUB.apply(cx, &self.apply(cx, &a, &c)?, &self.apply(cx, &b, &d)?)?;
+        let imaginary = ADD.apply(cx, &self.apply(cx, &a, &d)?, &self.apply(cx, &b, &c)?)?;
+        complex::join(cx, &real, &imaginary)
     }
 
     /// The batch shape, rows and columns of an operand.

@@ -1,11 +1,16 @@
-//! Matrix products. Convolutions use the same engine, through [`multiply`].
+//! Matrix products, solvers and decompositions. Convolutions use the products' engine, through
+//! [`multiply`].
 
+mod batched;
 mod contraction;
 mod einsum;
 mod epilogue;
 mod gemm;
 mod matmul;
+mod matrix;
+mod orthogonal;
 mod pack;
+mod solve;
 mod tile;
 
 pub use contraction::Contraction;
@@ -21,4 +26,6 @@ pub fn register(ops: &mut Registry) {
     ops.begin_family("Linear algebra");
     matmul::register(ops);
     einsum::register(ops);
+    solve::register(ops);
+    orthogonal::register(ops);
 }

@@ -7,7 +7,7 @@ use crate::kernels::base::{Context, Registry, kernel};
 use crate::kernels::simd::Simd;
 use crate::tensor::{DType, Tensor};
 
-const DEFAULT_LEAK: f32 = 0.2;
+pub const DEFAULT_LEAK: f32 = 0.2;
 
 #[derive(Clone, Copy)]
 pub enum Activation {

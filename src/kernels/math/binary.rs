@@ -3,6 +3,7 @@
 use num_traits::{PrimInt, WrappingSub};
 
 use super::broadcast::{Run, broadcast, zip};
+use super::complex::{self, Double};
 use crate::error::{Result, bail, ensure};
 use crate::kernels::base::{
     ANY, Args, Context, Number, Registry, broadcast_shape, kernel, same_dtype, with_wide,
@@ -12,65 +13,70 @@ use crate::tensor::{DType, Tensor, element_count};
 /// An arithmetic op, as a loop for each wide type that it takes.
 #[derive(Clone, Copy)]
 pub struct Binary {
-    floats: Option<(Run<f32, f32>, Run<f64, f64>)>,
+    floats: Option<FloatRuns>,
     integers: Option<IntegerRuns>,
+    complex: Option<Run<Double, Double>>,
     /// Vets the right operand of the integer form.
     check: fn(&Context, &Tensor) -> Result<()>,
     work: usize,
 }
 
+type FloatRuns = (Run<f32, f32>, Run<f64, f64>);
 type IntegerRuns = (Run<i32, i32>, Run<i64, i64>, Run<u64, u64>);
 
 /// Makes a [`Run`] of a function of two values. Each use gets its own type.
 macro_rules! run {
     ($f:expr) => {
-        |simd, left, right, out| zip(simd, left, right, out, by_value($f))
+        |simd, left, right, out| {
+            use $crate::kernels::math::{binary::by_value, broadcast::zip};
+            zip(simd, left, right, out, by_value($f))
+        }
     };
 }
 
 #[inline(always)]
-fn by_value<T: Copy>(f: impl Fn(T, T) -> T) -> impl Fn(&T, &T) -> T {
+pub fn by_value<T: Copy>(f: impl Fn(T, T) -> T) -> impl Fn(&T, &T) -> T {
     #[inline(always)]
     move |a, b| f(*a, *b)
 }
 
 macro_rules! floats {
     (|$a:ident, $b:ident| $body:expr) => {
-        Binary {
-            floats: Some((run!(|$a: f32, $b: f32| $body), run!(|$a: f64, $b: f64| $body))),
-            ..NONE
-        }
+        Binary::of_floats((run!(|$a: f32, $b: f32| $body), run!(|$a: f64, $b: f64| $body)))
     };
 }
 
 macro_rules! integers {
-    (|$a:ident, $b:ident| $body:expr) => {{
-        let runs: IntegerRuns = (
+    (|$a:ident, $b:ident| $body:expr) => {
+        Binary::of_integers((
             run!(|$a: i32, $b: i32| $body),
             run!(|$a: i64, $b: i64| $body),
             run!(|$a: u64, $b: u64| $body),
-        );
-        Binary { integers: Some(runs), ..NONE }
-    }};
+        ))
+    };
 }
 
 macro_rules! numbers {
     ($($function:tt)+) => { both(floats!($($function)+), integers!($($function)+)) };
 }
 
-const fn both(floats: Binary, integers: Binary) -> Binary {
+pub(super) use {floats, integers, run};
+
+pub const fn both(floats: Binary, integers: Binary) -> Binary {
     Binary { floats: floats.floats, ..integers }
 }
 
-const NONE: Binary = Binary { floats: None, integers: None, check: |_, _| Ok(()), work: 1 };
+const NONE: Binary =
+    Binary { floats: None, integers: None, complex: None, check: |_, _| Ok(()), work: 1 };
 
-pub const ADD: Binary = numbers!(|a, b| a.plus(b));
-pub const MUL: Binary = numbers!(|a, b| a.times(b));
-pub const SUB: Binary = both(floats!(|a, b| a - b), integers!(|a, b| a.wrapping_sub(b)));
+pub const ADD: Binary = numbers!(|a, b| a.plus(b)).on_complex(run!(|a, b| a + b));
+pub const MUL: Binary = numbers!(|a, b| a.times(b)).on_complex(run!(|a, b| a * b));
+pub const SUB: Binary =
+    both(floats!(|a, b| a - b), integers!(|a, b| a.wrapping_sub(b))).on_complex(run!(|a, b| a - b));
 pub const SQUARED_DIFFERENCE: Binary =
     both(floats!(|a, b| (a - b) * (a - b)), integers!(|a, b| a.wrapping_sub(b).wrapping_pow(2)));
-const MAXIMUM: Binary = numbers!(|a, b| a.larger(b));
-const MINIMUM: Binary = numbers!(|a, b| a.smaller(b));
+pub const MAXIMUM: Binary = numbers!(|a, b| a.larger(b));
+pub const MINIMUM: Binary = numbers!(|a, b| a.smaller(b));
 
 /// A division: its integer form refuses a zero divisor.
 const fn division(floats: Binary, integers: Binary) -> Binary {
@@ -79,7 +85,7 @@ const fn division(floats: Binary, integers: Binary) -> Binary {
 
 pub fn register(ops: &mut Registry) {
     let truncating = integers!(|a, b| a.wrapping_div(b));
-    let div = division(floats!(|a, b| a / b), truncating);
+    let div = division(floats!(|a, b| a / b), truncating).on_complex(run!(complex::divide));
     let rem = division(floats!(|a, b| a % b), integers!(|a, b| a.wrapping_rem(b)));
     let table = [
         ("Sub", SUB),
@@ -108,7 +114,10 @@ pub fn register(ops: &mut Registry) {
         ),
         ("DivNoNan", floats!(|a, b| if b == 0.0 { 0.0 } else { a / b })),
         ("MulNoNan", floats!(|a, b| if b == 0.0 { 0.0 } else { a * b })),
-        ("Atan2", Binary { work: 20, ..floats!(|a, b| a.atan2(b)) }),
+        ("Xdivy", floats!(|a, b| if a == 0.0 { 0.0 } else { a / b })),
+        ("Xlogy", floats!(|a, b| if a == 0.0 { 0.0 } else { a * b.ln() }).costing(16)),
+        ("Xlog1py", floats!(|a, b| if a == 0.0 { 0.0 } else { a * b.ln_1p() }).costing(16)),
+        ("Atan2", floats!(|a, b| a.atan2(b)).costing(20)),
         ("BitwiseAnd", integers!(|a, b| a & b)),
         ("BitwiseOr", integers!(|a, b| a | b)),
         ("BitwiseXor", integers!(|a, b| a ^ b)),
@@ -119,6 +128,8 @@ pub fn register(ops: &mut Registry) {
     ops.add_plain("Add", 2, add);
     ops.add_plain("AddV2", 2, add);
     ops.add_plain("AddN", 1..=ANY, add_n);
+    ops.add_plain("AccumulateNV2", 1..=ANY, add_n).hints(&["shape"]);
+    ops.add_plain("Cross", 2, cross);
     ops.add_plain("Pow", 2, pow);
     ops.add_plain("ClipByValue", 3, |args, cx| {
         let fits = |bound: &Tensor| bound.rank() == 0 || bound.shape() == args[0].shape();
@@ -131,11 +142,31 @@ pub fn register(ops: &mut Registry) {
 }
 
 impl Binary {
+    pub(super) const fn of_floats(runs: FloatRuns) -> Self {
+        Self { floats: Some(runs), ..NONE }
+    }
+
+    pub(super) const fn of_integers(runs: IntegerRuns) -> Self {
+        Self { integers: Some(runs), ..NONE }
+    }
+
+    pub(super) const fn costing(self, work: usize) -> Self {
+        Self { work, ..self }
+    }
+
+    const fn on_complex(self, run: Run<Double, Double>) -> Self {
+        Self { complex: Some(run), ..self }
+    }
+
     pub fn apply(&self, cx: &Context, a: &Tensor, b: &Tensor) -> Result<Tensor> {
         same_dtype(a, b)?;
         let dtype = a.dtype();
         if let (DType::F32, Some((run, _))) = (dtype, self.floats) {
             return broadcast(cx, a, b, self.work, run);
+        }
+        if let (true, Some(run)) = (dtype.is_complex(), self.complex) {
+            let (a, b) = (complex::doubles(cx, a)?, complex::doubles(cx, b)?);
+            return cx.cast(broadcast(cx, &a, &b, 4 * self.work, run)?, dtype);
         }
         let (a, b) = (&*cx.widen(a)?, &*cx.widen(b)?);
         if dtype.is_integer() && !a.is_empty() {
@@ -204,6 +235,21 @@ fn add_n(args: &mut Args, cx: &Context) -> Result<Tensor> {
         cx.release(sum);
         next
     })
+}
+
+fn cross(args: &mut Args, cx: &Context) -> Result<Tensor> {
+    let (a, b) = (&args[0], &args[1]);
+    ensure!(
+        a.shape() == b.shape() && a.shape().last() == Some(&3),
+        "expected two tensors of one shape that ends in 3"
+    );
+    same_dtype(a, b)?;
+    let turned = |x: &Tensor, by: usize| {
+        let (x, sources) = (cx.widen(x)?, (0..x.len()).map(|at| at / 3 * 3 + (at + by) % 3));
+        with_wide!(x.dtype(), T => cx.collect(x.shape(), sources.map(|at| x.words::<T>()[at])))
+    };
+    let product = |left, right| MUL.apply(cx, &turned(a, left)?, &turned(b, right)?);
+    cx.cast(SUB.apply(cx, &product(1, 2)?, &product(2, 1)?)?, a.dtype())
 }
 
 fn pow(args: &mut Args, cx: &Context) -> Result<Tensor> {

@@ -1,9 +1,9 @@
-//! The one loop under every elementwise op of two inputs.
+//! The loops under the elementwise ops of several inputs.
 
-use crate::error::Result;
-use crate::kernels::base::{Context, Walk, broadcast_shape};
+use crate::error::{Result, ensure};
+use crate::kernels::base::{Context, Walk, broadcast_shape, same_dtype};
 use crate::kernels::simd::Simd;
-use crate::tensor::{Element, Tensor};
+use crate::tensor::{DType, Element, Shape, Tensor};
 
 /// Computes a run of outputs. Each input is as long as the run, or is one element.
 pub type Run<T, U> = fn(Simd, &[T], &[T], &mut [U]);
@@ -91,4 +91,34 @@ pub fn broadcast<T: Element, U: Element>(
         });
     })?;
     Ok(out)
+}
+
+/// Applies a function to floats of any one dtype, with broadcasting, by way of `f64`. It suits
+/// functions that cost far more than the call.
+pub fn in_doubles<const N: usize>(
+    cx: &Context,
+    inputs: [&Tensor; N],
+    work: usize,
+    f: &(dyn Fn([f64; N]) -> f64 + Sync),
+) -> Result<Tensor> {
+    let dtype = inputs[0].dtype();
+    ensure!(dtype.is_float(), Unimplemented, "dtype {dtype} is not supported by this op");
+    let (mut shape, mut doubles) = (Shape::new(), inputs.map(Tensor::clone));
+    for (input, double) in inputs.iter().zip(&mut doubles) {
+        same_dtype(inputs[0], input)?;
+        shape = broadcast_shape(&shape, input.shape())?;
+        *double = cx.cast(std::mem::take(double), DType::F64)?;
+    }
+    let mut out = cx.allocate(DType::F64, &shape)?;
+    let walk = Walk::broadcast(&shape, inputs.map(Tensor::shape));
+    let values = doubles.each_ref().map(Tensor::words::<f64>);
+    cx.fill(out.words_mut(), 1, work, &|start, out: &mut [f64]| {
+        walk.for_each_run(start, out.len(), |offsets, place| {
+            for (out, step) in out[place].iter_mut().zip(0..) {
+                let at = |input: usize| (offsets[input] + step * walk.inner.1[input]) as usize;
+                *out = f(std::array::from_fn(|input| values[input][at(input)]));
+            }
+        });
+    })?;
+    cx.cast(out, dtype)
 }

@@ -1,6 +1,8 @@
 //! Comparisons, logic and selection.
 
+use super::binary::{MAXIMUM, SUB};
 use super::broadcast::{broadcast, zip};
+use super::complex::{self, Double};
 use crate::error::{Result, bail, ensure};
 use crate::kernels::base::{
     Args, Context, Kernel, Number, Registry, Setup, Walk, broadcast_shape, kernel, same_dtype,
@@ -15,6 +17,15 @@ pub fn register(ops: &mut Registry) {
     ops.add_plain("GreaterEqual", 2, |args, cx| ordered::<true>(cx, &args[1], &args[0]));
     ops.add("Equal", 2, equality::<true>);
     ops.add("NotEqual", 2, equality::<false>);
+    ops.add("ApproximateEqual", 2, |setup| {
+        let tolerance = Tensor::scalar(setup.get_or("tolerance", 1e-5f32)?);
+        kernel(move |args, cx| {
+            let (a, b) = (&args[0], &args[1]);
+            ensure!(a.shape() == b.shape(), "both inputs must have the same shape");
+            let distance = MAXIMUM.apply(cx, &SUB.apply(cx, a, b)?, &SUB.apply(cx, b, a)?)?;
+            ordered::<true>(cx, &distance, &cx.cast(tolerance.clone(), a.dtype())?)
+        })
+    });
     ops.add_plain("LogicalAnd", 2, logical::<true>);
     ops.add_plain("LogicalOr", 2, logical::<false>);
     ops.add_plain("LogicalNot", 1, |args, cx| {
@@ -87,6 +98,9 @@ fn equality<const EQUAL: bool>(setup: &Setup) -> Result<Kernel> {
         match a.dtype() {
             DType::Bool => typed::<bool, EQUAL>(cx, &a, &b),
             DType::String => typed::<Vec<u8>, EQUAL>(cx, &a, &b),
+            dtype if dtype.is_complex() => {
+                typed::<Double, EQUAL>(cx, &complex::doubles(cx, &a)?, &complex::doubles(cx, &b)?)
+            }
             dtype => with_wide!(dtype, T => typed::<T, EQUAL>(cx, &a, &b)),
         }
     })

@@ -2,11 +2,18 @@
 
 mod activation;
 mod binary;
+mod bits;
 mod broadcast;
 mod compare;
+pub mod complex;
+mod gamma;
+mod gradient;
+mod quantize;
+mod rank;
 mod reduce;
 mod scan;
 mod special;
+mod statistics;
 mod unary;
 
 pub use activation::Activation;
@@ -21,9 +28,16 @@ pub fn register(ops: &mut Registry) {
     for register in [
         activation::register,
         binary::register,
+        bits::register,
         compare::register,
+        complex::register,
+        gamma::register,
+        gradient::register,
+        quantize::register,
+        rank::register,
         reduce::register,
         scan::register,
+        statistics::register,
         unary::register,
     ] {
         register(ops);

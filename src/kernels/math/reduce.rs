@@ -2,8 +2,12 @@
 
 use smallvec::SmallVec;
 
+use super::broadcast::in_doubles;
+use super::{MUL, complex};
 use crate::error::{Result, ensure};
-use crate::kernels::base::{Context, Number, Registry, kernel, resolve_axis, with_wide};
+use crate::kernels::base::{
+    Context, Kernel, Number, Registry, Setup, kernel, resolve_axis, with_wide,
+};
 use crate::tensor::{DType, Shape, Tensor};
 
 /// A long axis is reduced in blocks, and then the blocks' results are. That bounds the rounding
@@ -32,31 +36,53 @@ pub fn register(ops: &mut Registry) {
         ("All", Min),
     ] {
         ops.add(name, 2, move |setup| {
-            let keep_dims = setup.get_or("keep_dims", false)?;
-            kernel(move |args, cx| {
-                let x = &args[0];
-                let mut reduced = SmallVec::<[bool; 8]>::from_elem(false, x.rank());
-                for axis in args[1].integers()? {
-                    let repeated =
-                        std::mem::replace(&mut reduced[resolve_axis(axis, x.rank())?], true);
-                    ensure!(!repeated, "axis {axis} is given twice");
-                }
-                let kept = x.shape().iter().zip(&reduced).filter(|(_, reduced)| !**reduced);
-                let y = reduction.apply(cx, x, &reduced)?;
-                if keep_dims {
-                    Ok(y)
-                } else {
-                    y.reshape(kept.map(|(size, _)| *size).collect::<Shape>())
-                }
-            })
+            over_axes(setup, move |cx, x, reduced| reduction.apply(cx, x, reduced))
         });
     }
+    ops.add("EuclideanNorm", 2, |setup| over_axes(setup, euclidean_norm));
+    ops.add_plain("L2Loss", 1, |args, cx| {
+        let sum = sum_of_squares(cx, &args[0], &vec![true; args[0].rank()])?;
+        cx.cast(in_doubles(cx, [&sum.reshape([])?], 1, &|[sum]| sum / 2.0)?, args[0].dtype())
+    });
+}
+
+fn over_axes(
+    setup: &Setup,
+    reduce: impl Fn(&Context, &Tensor, &[bool]) -> Result<Tensor> + Send + Sync + 'static,
+) -> Result<Kernel> {
+    let keep_dims = setup.get_or("keep_dims", false)?;
+    kernel(move |args, cx| {
+        let x = &args[0];
+        let mut reduced = SmallVec::<[bool; 8]>::from_elem(false, x.rank());
+        for axis in args[1].integers()? {
+            let repeated = std::mem::replace(&mut reduced[resolve_axis(axis, x.rank())?], true);
+            ensure!(!repeated, "axis {axis} is given twice");
+        }
+        let kept = x.shape().iter().zip(&reduced).filter(|(_, reduced)| !**reduced);
+        let y = reduce(cx, x, &reduced)?;
+        if keep_dims { Ok(y) } else { y.reshape(kept.map(|(size, _)| *size).collect::<Shape>()) }
+    })
+}
+
+fn sum_of_squares(cx: &Context, x: &Tensor, reduced: &[bool]) -> Result<Tensor> {
+    let x = cx.widen(x)?;
+    Reduction::Sum.apply(cx, &MUL.apply(cx, &x, &complex::conjugate(cx, &x)?)?, reduced)
+}
+
+fn euclidean_norm(cx: &Context, x: &Tensor, reduced: &[bool]) -> Result<Tensor> {
+    let sum = cx.cast(complex::real(cx, &sum_of_squares(cx, x, reduced)?)?, DType::F64)?;
+    cx.cast(in_doubles(cx, [&sum], 4, &|[sum]| sum.sqrt())?, x.dtype())
 }
 
 impl Reduction {
     /// Reduces the marked axes to size 1.
     pub fn apply(self, cx: &Context, x: &Tensor, reduced: &[bool]) -> Result<Tensor> {
         let dtype = x.dtype();
+        if dtype.is_complex() && matches!(self, Self::Sum | Self::Mean) {
+            let [real, imaginary] =
+                complex::split(cx, x)?.map(|part| self.apply(cx, &part, reduced));
+            return complex::join(cx, &real?, &imaginary?);
+        }
         let shape: Shape = x
             .shape()
             .iter()
@@ -68,6 +94,7 @@ impl Reduction {
             DType::I32 if self == Self::Mean => cx.cast(x.clone(), DType::I64)?,
             _ => cx.widen_owned(x.clone())?,
         };
+        ensure!(!dtype.is_complex(), Unimplemented, "dtype {dtype} is not supported by this op");
         if x.is_empty() {
             return self.of_nothing(cx, dtype, wide.dtype(), &shape);
         }

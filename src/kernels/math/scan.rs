@@ -1,54 +1,73 @@
-//! Ops that go along one axis in order: running totals, arg-extrema and top-k.
+//! Ops that go along one axis in order: running totals and arg-extrema.
 
 use std::cmp::Ordering;
 
 use crate::error::{Result, ensure};
 use crate::kernels::base::{
-    Context, Kernel, Number, Registry, Setup, around_axis, kernel, kernel_with_outputs,
-    resolve_axis, size, with_wide,
+    Context, Kernel, Number, Registry, Setup, around_axis, kernel, resolve_axis, with_wide,
 };
 use crate::tensor::{DType, Shape, Tensor};
 
 pub fn register(ops: &mut Registry) {
-    ops.add("Cumsum", 2, |setup| cumulative(setup, false));
-    ops.add("Cumprod", 2, |setup| cumulative(setup, true));
+    ops.add("Cumsum", 2, |setup| cumulative(setup, Total::Sum));
+    ops.add("Cumprod", 2, |setup| cumulative(setup, Total::Product));
+    ops.add("CumulativeLogsumexp", 2, |setup| cumulative(setup, Total::LogSumExp));
     ops.add("ArgMax", 2, |setup| arg_extreme(setup, Ordering::Greater));
     ops.add("ArgMin", 2, |setup| arg_extreme(setup, Ordering::Less));
-    // Sorted results are right for `sorted=false` too, which leaves the order open.
-    ops.add("TopKV2", 2, top_k).outputs(&["values", "indices"]).hints(&["sorted"]);
 }
 
-fn cumulative(setup: &Setup, multiply: bool) -> Result<Kernel> {
-    let (exclusive, reverse) = (setup.get_or("exclusive", false)?, setup.get_or("reverse", false)?);
-    fn typed<T: Number>(
-        x: &[T],
-        y: &mut [T],
-        len: usize,
-        inner: usize,
-        [multiply, exclusive, reverse]: [bool; 3],
+#[derive(Clone, Copy)]
+enum Total {
+    Sum,
+    Product,
+    LogSumExp,
+}
+
+fn cumulative(setup: &Setup, total: Total) -> Result<Kernel> {
+    fn scan<T: Number>(
+        x: &Tensor,
+        y: &mut Tensor,
+        (len, inner, exclusive, reverse): (usize, usize, bool, bool),
+        start: T,
+        f: impl Fn(T, T) -> T,
     ) {
-        for (x, y) in x.chunks(len * inner).zip(y.chunks_mut(len * inner)) {
+        for (x, y) in x.words::<T>().chunks(len * inner).zip(y.words_mut().chunks_mut(len * inner))
+        {
             for column in 0..inner {
-                let mut total = if multiply { T::ONE } else { T::ZERO };
+                let mut total = start;
                 for step in 0..len {
                     let at = if reverse { len - 1 - step } else { step } * inner + column;
-                    let next = if multiply { total.times(x[at]) } else { total.plus(x[at]) };
+                    let next = f(total, x[at]);
                     (y[at], total) = (if exclusive { total } else { next }, next);
                 }
             }
         }
     }
+    let (exclusive, reverse) = (setup.get_or("exclusive", false)?, setup.get_or("reverse", false)?);
     kernel(move |args, cx| {
-        let x = cx.widen(&args[0])?;
+        let x = match total {
+            Total::LogSumExp => {
+                ensure!(args[0].dtype().is_float(), "expected floats");
+                cx.spend(32 * args[0].len())?;
+                cx.cast(args[0].clone(), DType::F64)?
+            }
+            _ => cx.widen_owned(args[0].clone())?,
+        };
         let (_, len, inner) = around_axis(x.shape(), resolve_axis(args[1].integer()?, x.rank())?);
-        let mut y = cx.allocate(x.dtype(), x.shape())?;
-        if !x.is_empty() {
-            with_wide!(x.dtype(), T => {
-                typed::<T>(x.words(), y.words_mut(), len, inner, [multiply, exclusive, reverse])
-            });
+        let (mut y, way) = (cx.allocate(x.dtype(), x.shape())?, (len, inner, exclusive, reverse));
+        match total {
+            _ if x.is_empty() => {}
+            Total::Sum => with_wide!(x.dtype(), T => scan(&x, &mut y, way, T::ZERO, T::plus)),
+            Total::Product => with_wide!(x.dtype(), T => scan(&x, &mut y, way, T::ONE, T::times)),
+            Total::LogSumExp => scan(&x, &mut y, way, f64::NEG_INFINITY, log_add_exp),
         }
         cx.cast(y, args[0].dtype())
     })
+}
+
+fn log_add_exp(a: f64, b: f64) -> f64 {
+    let (low, high) = (a.smaller(b), a.larger(b));
+    if high.is_infinite() { high } else { high + (low - high).exp().ln_1p() }
 }
 
 fn arg_extreme(setup: &Setup, better: Ordering) -> Result<Kernel> {
@@ -87,48 +106,5 @@ fn arg_extreme(setup: &Setup, better: Ordering) -> Result<Kernel> {
         let mut y = cx.allocate(DType::I64, &shape)?;
         with_wide!(x.dtype(), T => typed::<T>(cx, x.words(), y.words_mut(), len, inner, better))?;
         cx.cast(y, dtype)
-    })
-}
-
-fn top_k(setup: &Setup) -> Result<Kernel> {
-    fn typed<T: Number>(
-        cx: &Context,
-        x: &Tensor,
-        indices: &mut Tensor,
-        len: usize,
-        k: usize,
-    ) -> Result<Tensor> {
-        let x = x.words::<T>();
-        cx.fill(indices.words_mut::<i64>(), k, 8 * len / k.max(1), &|start, out| {
-            let mut order = Vec::with_capacity(len);
-            for (out, row) in out.chunks_mut(k).zip(x[start / k * len..].chunks(len)) {
-                // NaN counts as the largest, and ties go to the lower index.
-                let rank = |a: &i64, b: &i64| {
-                    let (left, right) = (row[*a as usize], row[*b as usize]);
-                    right
-                        .partial_cmp(&left)
-                        .unwrap_or_else(|| right.is_nan().cmp(&left.is_nan()))
-                        .then(a.cmp(b))
-                };
-                order.clear();
-                order.extend(0..len as i64);
-                order.select_nth_unstable_by(k - 1, rank);
-                order[..k].sort_unstable_by(rank);
-                out.copy_from_slice(&order[..k]);
-            }
-        })?;
-        let chosen = indices.words::<i64>().iter().enumerate();
-        cx.collect(indices.shape(), chosen.map(|(at, &index)| x[at / k * len + index as usize]))
-    }
-    let index_type = setup.get_or("index_type", DType::I32)?;
-    kernel_with_outputs(move |args, cx| {
-        let (x, k) = (cx.widen(&args[0])?, size(&*cx.widen(&args[1])?)?);
-        let last = resolve_axis(-1, x.rank())?;
-        let mut shape = Shape::from_slice(x.shape());
-        let len = std::mem::replace(&mut shape[last], k);
-        ensure!(k <= len, "k is {k}, but the last axis has only {len} elements");
-        let mut indices = cx.allocate(DType::I64, &shape)?;
-        let values = with_wide!(x.dtype(), T => typed::<T>(cx, &x, &mut indices, len, k))?;
-        Ok([cx.cast(values, args[0].dtype())?, cx.cast(indices, index_type)?].into_iter().collect())
     })
 }

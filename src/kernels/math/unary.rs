@@ -2,6 +2,7 @@
 
 use rten_vecmath as vector;
 
+use super::complex::{self, Double};
 use super::special::{Erf, Erfc, Flushed};
 use crate::error::{Result, bail};
 use crate::kernels::base::{Context, Registry, kernel};
@@ -14,6 +15,7 @@ pub struct Unary {
     pub single: fn(Simd, &mut [f32]),
     double: fn(f64) -> f64,
     integer: Option<fn(i128) -> i128>,
+    complex: Option<fn(Double) -> Double>,
     work: usize,
 }
 
@@ -34,6 +36,7 @@ macro_rules! plain {
             },
             double: |$x| $body,
             integer: None,
+            complex: None,
             work: 1,
         }
     };
@@ -46,6 +49,7 @@ macro_rules! scalar {
             single: |_, values| values.iter_mut().for_each(|x| *x = x.$method()),
             double: f64::$method,
             integer: None,
+            complex: None,
             work: 16,
         }
     };
@@ -57,23 +61,26 @@ macro_rules! vector {
             single: |simd, values| simd.map($function, values),
             double: $double,
             integer: None,
+            complex: None,
             work: 4,
         }
     };
 }
 
-const SELU_SCALE: f64 = 1.050_700_987_355_480_5;
-const SELU_ALPHA: f64 = 1.673_263_242_354_377_3;
+pub const SELU_SCALE: f64 = 1.050_700_987_355_480_5;
+pub const SELU_ALPHA: f64 = 1.673_263_242_354_377_3;
+
+const RECIPROCAL: Unary = plain!(|x| x.recip()).on_complex(|z| complex::divide(Double::ONE, z));
 
 const FUNCTIONS: &[(&str, Unary)] = &[
     ("Abs", plain!(|x| x.abs()).on_integers(i128::abs)),
-    ("Neg", plain!(|x| -x).on_integers(|x| -x)),
+    ("Neg", plain!(|x| -x).on_integers(|x| -x).on_complex(|z| -z)),
     ("Sign", plain!(|x| if x == 0.0 { 0.0 } else { x.signum() }).on_integers(i128::signum)),
-    ("Square", plain!(|x| x * x).on_integers(|x| x.wrapping_mul(x))),
-    ("Sqrt", plain!(|x| x.sqrt())),
+    ("Square", plain!(|x| x * x).on_integers(|x| x.wrapping_mul(x)).on_complex(|z| z * z)),
+    ("Sqrt", plain!(|x| x.sqrt()).on_complex(complex::sqrt)),
     ("Rsqrt", plain!(|x| x.sqrt().recip())),
-    ("Reciprocal", plain!(|x| x.recip())),
-    ("Inv", plain!(|x| x.recip())),
+    ("Reciprocal", RECIPROCAL),
+    ("Inv", RECIPROCAL),
     ("Floor", plain!(|x| x.floor())),
     ("Ceil", plain!(|x| x.ceil())),
     ("Rint", plain!(|x| x.round_ties_even())),
@@ -81,8 +88,8 @@ const FUNCTIONS: &[(&str, Unary)] = &[
     ("Relu", plain!(|x| if x < 0.0 { 0.0 } else { x }).on_integers(|x| x.max(0))),
     ("Relu6", plain!(|x| x.clamp(0.0, 6.0)).on_integers(|x| x.clamp(0, 6))),
     ("Softsign", plain!(|x| x / (1.0 + x.abs()))),
-    ("Exp", vector!(Flushed(vector::Exp {}), f64::exp)),
-    ("Log", vector!(vector::Ln::default(), f64::ln)),
+    ("Exp", vector!(Flushed(vector::Exp {}), f64::exp).on_complex(Double::exp)),
+    ("Log", vector!(vector::Ln::default(), f64::ln).on_complex(Double::ln)),
     ("Log1p", vector!(vector::Ln1p::default(), f64::ln_1p)),
     ("Tanh", vector!(vector::Tanh {}, f64::tanh)),
     ("Sigmoid", vector!(Flushed(vector::Sigmoid {}), |x| 1.0 / (1.0 + (-x).exp()))),
@@ -99,6 +106,7 @@ const FUNCTIONS: &[(&str, Unary)] = &[
             },
             double: |x| SELU_SCALE * if x < 0.0 { SELU_ALPHA * x.exp_m1() } else { x },
             integer: None,
+            complex: None,
             work: 4,
         },
     ),
@@ -123,14 +131,17 @@ pub fn register(ops: &mut Registry) {
     ops.add("Cast", 1, |setup| {
         let (from, to): (DType, DType) = (setup.get("SrcT")?, setup.get("DstT")?);
         if setup.get_or("Truncate", false)?
-            && from.is_float()
-            && to.is_float()
-            && from.size() > to.size()
+            && from.real().is_float()
+            && to.real().is_float()
+            && from.real().size() > to.real().size()
         {
             bail!(Unimplemented, "Truncate=true is not supported");
         }
         if from != to && (from.size().is_none() || to.size().is_none()) {
             bail!(Unimplemented, "a cast from {from} to {to} is not supported");
+        }
+        if from.is_complex() && !to.is_complex() {
+            return kernel(move |args, cx| cx.cast(complex::real(cx, &args[0])?, to));
         }
         kernel(move |args, cx| cx.cast(args.take(0), to))
     });
@@ -145,7 +156,15 @@ impl Unary {
         Self { integer: Some(integer), ..self }
     }
 
+    const fn on_complex(self, complex: fn(Double) -> Double) -> Self {
+        Self { complex: Some(complex), ..self }
+    }
+
     fn apply(&self, cx: &Context, x: Tensor) -> Result<Tensor> {
+        if let (true, Some(f)) = (x.dtype().is_complex(), self.complex) {
+            let each = |values: &mut [Double]| values.iter_mut().for_each(|z| *z = f(*z));
+            return cx.cast(map(cx, complex::doubles(cx, &x)?, 32, &each)?, x.dtype());
+        }
         let (dtype, simd, x) = (x.dtype(), cx.simd, cx.widen_owned(x)?);
         macro_rules! each {
             ($type:ty, $f:expr) => {

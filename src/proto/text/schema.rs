@@ -85,8 +85,8 @@ schemas! {
     TENSOR true {
         dtype = 1 DataType, tensor_shape = 2 Message(&SHAPE), version_number = 3 Unread,
         tensor_content = 4 Bytes, float_val = 5 Float, double_val = 6 Double, int_val = 7 I32,
-        string_val = 8 Bytes, scomplex_val = 9 Unread, int64_val = 10 I64, bool_val = 11 Bool,
-        dcomplex_val = 12 Unread, half_val = 13 I32, resource_handle_val = 14 Unread,
+        string_val = 8 Bytes, scomplex_val = 9 Float, int64_val = 10 I64, bool_val = 11 Bool,
+        dcomplex_val = 12 Double, half_val = 13 I32, resource_handle_val = 14 Unread,
         variant_val = 15 Unread, uint32_val = 16 Kind::Int(0, u32::MAX as u64),
         uint64_val = 17 Kind::Int(0, u64::MAX), float8_val = 18 Unread,
     }

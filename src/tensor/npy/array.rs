@@ -6,7 +6,7 @@ use super::header::Header;
 use crate::error::{Error, Result, bail, ensure, error};
 use crate::tensor::{DType, Element, Tensor, with_word};
 
-const TYPE_CODES: [(&str, DType); 12] = [
+const TYPE_CODES: [(&str, DType); 14] = [
     ("f2", DType::F16),
     ("f4", DType::F32),
     ("f8", DType::F64),
@@ -18,6 +18,8 @@ const TYPE_CODES: [(&str, DType); 12] = [
     ("u2", DType::U16),
     ("u4", DType::U32),
     ("u8", DType::U64),
+    ("c8", DType::Complex64),
+    ("c16", DType::Complex128),
     ("b1", DType::Bool),
 ];
 
@@ -42,7 +44,7 @@ fn read(reader: &mut dyn Read) -> Result<Tensor> {
     let code = descr.trim_start_matches(['<', '>', '|', '=']);
     let mut numbers = |dtype: DType, shape: &[usize]| -> Result<Tensor> {
         let mut tensor = Tensor::read_raw(dtype, shape, reader)?;
-        if let Some(size @ 2..) = dtype.size().filter(|_| descr.starts_with('>')) {
+        if let Some(size @ 2..) = dtype.real().size().filter(|_| descr.starts_with('>')) {
             tensor.raw_mut()?.chunks_exact_mut(size).for_each(<[u8]>::reverse);
         }
         Ok(tensor)
@@ -71,7 +73,7 @@ fn read(reader: &mut dyn Read) -> Result<Tensor> {
     } else {
         bail!(
             Unimplemented,
-            "numpy dtype {descr:?} is not supported; use floats, integers, booleans or strings"
+            "numpy dtype {descr:?} is not supported; use numbers, booleans or strings"
         )
     };
     if fortran_order { reverse_axes(&tensor) } else { Ok(tensor) }

@@ -1,0 +1,85 @@
+//! One dense matrix of `f64`, for the solvers and decompositions.
+
+use std::ops::{Index, IndexMut};
+
+#[derive(Clone)]
+pub struct Matrix {
+    pub rows: usize,
+    pub columns: usize,
+    /// In row-major order.
+    pub values: Vec<f64>,
+}
+
+impl Matrix {
+    pub fn from_fn(rows: usize, columns: usize, f: impl Fn(usize, usize) -> f64) -> Self {
+        let values = (0..rows * columns).map(|at| f(at / columns, at % columns)).collect();
+        Self { rows, columns, values }
+    }
+
+    pub fn identity(rows: usize, columns: usize) -> Self {
+        Self::from_fn(rows, columns, |row, column| f64::from(row == column))
+    }
+
+    pub fn vector(values: impl IntoIterator<Item = f64>) -> Self {
+        let values = Vec::from_iter(values);
+        Self { rows: 1, columns: values.len(), values }
+    }
+
+    pub fn row(&self, row: usize) -> &[f64] {
+        &self.values[row * self.columns..][..self.columns]
+    }
+
+    pub fn row_mut(&mut self, row: usize) -> &mut [f64] {
+        &mut self.values[row * self.columns..][..self.columns]
+    }
+
+    /// Two different rows.
+    pub fn rows_mut(&mut self, rows: [usize; 2]) -> [&mut [f64]; 2] {
+        let ranges = rows.map(|row| row * self.columns..(row + 1) * self.columns);
+        self.values.get_disjoint_mut(ranges).expect("the rows differ")
+    }
+
+    pub fn with_rows(&self, order: &[usize]) -> Self {
+        Self::from_fn(order.len(), self.columns, |row, column| self[(order[row], column)])
+    }
+
+    pub fn transposed(&self) -> Self {
+        Self::from_fn(self.columns, self.rows, |row, column| self[(column, row)])
+    }
+
+    pub fn transposed_if(&self, transpose: bool) -> Self {
+        if transpose { self.transposed() } else { self.clone() }
+    }
+
+    pub fn times(&self, other: &Self) -> Self {
+        let other = other.transposed();
+        Self::from_fn(self.rows, other.rows, |row, column| dot(self.row(row), other.row(column)))
+    }
+
+    pub fn is_finite(&self) -> bool {
+        self.values.iter().all(|value| value.is_finite())
+    }
+}
+
+impl Index<(usize, usize)> for Matrix {
+    type Output = f64;
+
+    fn index(&self, (row, column): (usize, usize)) -> &f64 {
+        &self.values[row * self.columns + column]
+    }
+}
+
+impl IndexMut<(usize, usize)> for Matrix {
+    fn index_mut(&mut self, (row, column): (usize, usize)) -> &mut f64 {
+        &mut self.values[row * self.columns + column]
+    }
+}
+
+pub fn dot(left: &[f64], right: &[f64]) -> f64 {
+    left.iter().zip(right).fold(0.0, |sum, (a, b)| sum + a * b)
+}
+
+/// `target -= factor * source`
+pub fn subtract(target: &mut [f64], factor: f64, source: &[f64]) {
+    target.iter_mut().zip(source).for_each(|(target, source)| *target -= factor * source);
+}
