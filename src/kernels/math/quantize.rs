@@ -9,7 +9,8 @@ pub fn register(ops: &mut Registry) {
     ops.add("FakeQuantWithMinMaxArgs", 1, |setup| {
         let (levels, min, max) =
             (levels(setup)?, setup.get_or("min", -6.0)?, setup.get_or("max", 6.0)?);
-        ensure!(min < max, "min is {min}, which is not below max, {max}");
+        let is_range = min < max;
+        ensure!(is_range, "min is {min}, which is not below max, {max}");
         kernel(move |args, cx| round(cx, args.take(0), levels, &[min], &[max], false))
     });
     ops.add("FakeQuantWithMinMaxVars", 3, |setup| with_ranges(setup, false));
