@@ -1,7 +1,34 @@
 //! Resizing, cropping, colour, boxes and codecs.
 
+mod bmp;
+mod colour;
+mod crop;
+mod decode;
+mod filtered;
+mod jpeg;
+mod pixels;
+mod png;
+mod resize;
+mod resize_grad;
+mod suppress;
+mod suppress_classes;
+mod warp;
+
 use super::base::Registry;
 
 pub fn register(ops: &mut Registry) {
     ops.begin_family("Images");
+    for register in [
+        colour::register,
+        crop::register,
+        decode::register,
+        filtered::register,
+        resize::register,
+        resize_grad::register,
+        suppress::register,
+        suppress_classes::register,
+        warp::register,
+    ] {
+        register(ops);
+    }
 }

@@ -14,13 +14,15 @@ const BATCH_NORM_OUTPUTS: &[&str] =
     &["y", "batch_mean", "batch_variance", "reserve_space_1", "reserve_space_2", "reserve_space_3"];
 
 pub fn register(ops: &mut Registry) {
-    ops.add("BiasAdd", 2, |setup| {
-        let axis = channel_axis(setup)?;
-        kernel(move |args, cx| {
-            ensure!(args[0].rank() >= 2, "the input must have at least two dimensions");
-            ADD.apply(cx, &args[0], &along_channels(&args[1], &args[0], axis)?)
-        })
-    });
+    for name in ["BiasAdd", "BiasAddV1"] {
+        ops.add(name, 2, |setup| {
+            let axis = channel_axis(setup)?;
+            kernel(move |args, cx| {
+                ensure!(args[0].rank() >= 2, "the input must have at least two dimensions");
+                ADD.apply(cx, &args[0], &along_channels(&args[1], &args[0], axis)?)
+            })
+        });
+    }
     ops.add("FusedBatchNorm", 5, batch_norm).outputs(&BATCH_NORM_OUTPUTS[..5]);
     ops.add("FusedBatchNormV2", 5, batch_norm).outputs(&BATCH_NORM_OUTPUTS[..5]);
     ops.add("FusedBatchNormV3", 5, batch_norm).outputs(BATCH_NORM_OUTPUTS);
@@ -33,7 +35,7 @@ pub fn channel_axis(setup: &Setup) -> Result<i64> {
 }
 
 /// Shapes a vector so that it broadcasts along one axis of `x`.
-fn along_channels(vector: &Tensor, x: &Tensor, axis: i64) -> Result<Tensor> {
+pub fn along_channels(vector: &Tensor, x: &Tensor, axis: i64) -> Result<Tensor> {
     let axis = resolve_axis(axis, x.rank())?;
     ensure!(
         vector.shape() == [x.shape()[axis]],

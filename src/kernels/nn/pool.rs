@@ -1,8 +1,8 @@
 //! `MaxPool` and `AvgPool`.
 
 use super::channelwise::{Combine, slide};
-use super::window::{Padding, Window};
-use crate::error::{Result, ensure};
+use super::window::Window;
+use crate::error::Result;
 use crate::kernels::base::{Kernel, Registry, Setup, dims, kernel};
 use crate::kernels::linalg::Epilogue;
 
@@ -14,11 +14,7 @@ pub fn register(ops: &mut Registry) {
 fn pool(setup: &Setup, combine: Combine<'static>) -> Result<Kernel> {
     let window = Window::parse(setup)?;
     let taps = window.layout.spatial(setup, "ksize")?;
-    if let Padding::Explicit(margins) = window.padding {
-        let touches_image =
-            margins.iter().zip(taps).all(|(&[before, after], taps)| before.max(after) < taps);
-        ensure!(touches_image, "the padding must be smaller than the window");
-    }
+    window.padding.check_pool(taps)?;
     kernel(move |args, cx| {
         let pooled = window.layout.run(cx, &*cx.widen(&args[0])?, |x| {
             let [batch, height, width, channels] = dims(x)?;

@@ -9,7 +9,7 @@ use crate::kernels::base::{Context, Setup};
 use crate::tensor::Tensor;
 
 /// Keeps the arithmetic on sizes far from overflow.
-const MAX_ATTRIBUTE: usize = i32::MAX as usize;
+pub const MAX_ATTRIBUTE: usize = i32::MAX as usize;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Layout {
@@ -68,8 +68,20 @@ pub enum Padding {
 pub struct Window {
     pub layout: Layout,
     pub padding: Padding,
-    strides: [usize; 2],
+    pub strides: [usize; 2],
     pub dilations: [usize; 2],
+}
+
+impl Padding {
+    /// Checks that every window of a pool has some of the image in it.
+    pub fn check_pool(self, taps: [usize; 2]) -> Result<()> {
+        if let Self::Explicit(margins) = self {
+            let touches_image =
+                margins.iter().zip(taps).all(|(&[before, after], taps)| before.max(after) < taps);
+            ensure!(touches_image, "the padding must be smaller than the window");
+        }
+        Ok(())
+    }
 }
 
 impl Window {
@@ -160,6 +172,12 @@ impl Axis {
                 .min(self.taps)
         };
         taps_before(self.before)..taps_before(self.before + self.input)
+    }
+
+    /// The output whose given tap reads an input, if there is one.
+    pub fn reader(&self, input: usize, tap: usize) -> Option<usize> {
+        let at = (input + self.before).checked_sub(tap * self.dilation)?;
+        (at.is_multiple_of(self.stride) && at / self.stride < self.output).then(|| at / self.stride)
     }
 
     /// The input that a tap inside it reads.

@@ -49,12 +49,12 @@ pub fn register(ops: &mut Registry) {
     });
 }
 
-fn blend(from: f32, to: f32, fraction: f32) -> f32 {
+pub fn blend(from: f32, to: f32, fraction: f32) -> f32 {
     from + (to - from) * fraction
 }
 
 /// The input and output size of the height, then of the width.
-fn axes(args: &Args) -> Result<[(usize, usize); 2]> {
+pub fn axes(args: &Args) -> Result<[(usize, usize); 2]> {
     match (dims(&args[0])?, &sizes(&args[1])?[..]) {
         ([_, height, width, _], &[rows, columns])
             if ![height, width, rows, columns].contains(&0) =>
@@ -70,13 +70,13 @@ fn axes(args: &Args) -> Result<[(usize, usize); 2]> {
 
 /// How output pixels map onto the input. The arithmetic is in `f32`, to round as TensorFlow does.
 #[derive(Clone, Copy)]
-struct Grid {
+pub struct Grid {
     align_corners: bool,
-    half_pixel_centers: bool,
+    pub half_pixel_centers: bool,
 }
 
 impl Grid {
-    fn parse(setup: &Setup) -> Result<Self> {
+    pub fn parse(setup: &Setup) -> Result<Self> {
         let (align_corners, half_pixel_centers) =
             (setup.get_or("align_corners", false)?, setup.get_or("half_pixel_centers", false)?);
         ensure!(
@@ -88,22 +88,27 @@ impl Grid {
 
     /// The input position of an output pixel, in coordinates whose whole numbers are pixel edges
     /// if `half_pixel_centers` is set.
-    fn position(self, from: usize, to: usize, index: usize) -> f32 {
-        let corners = usize::from(self.align_corners && to > 1);
-        (index as f32 + self.half()) * ((from - corners) as f32 / (to - corners) as f32)
+    pub fn position(self, from: usize, to: usize, index: usize) -> f32 {
+        (index as f32 + self.half()) * self.step(from, to)
     }
 
-    fn half(self) -> f32 {
+    /// The input pixels from one output pixel to the next.
+    pub fn step(self, from: usize, to: usize) -> f32 {
+        let corners = usize::from(self.align_corners && to > 1);
+        (from - corners) as f32 / (to - corners) as f32
+    }
+
+    pub fn half(self) -> f32 {
         if self.half_pixel_centers { 0.5 } else { 0.0 }
     }
 
-    fn nearest(self, from: usize, to: usize, index: usize) -> usize {
+    pub fn nearest(self, from: usize, to: usize, index: usize) -> usize {
         let position = self.position(from, to, index);
         (if self.align_corners { position.round() } else { position } as usize).min(from - 1)
     }
 
     /// The two input pixels around an output pixel, and how far it lies towards the second.
-    fn neighbours(self, from: usize, to: usize, index: usize) -> ([usize; 2], f32) {
+    pub fn neighbours(self, from: usize, to: usize, index: usize) -> ([usize; 2], f32) {
         let position = self.position(from, to, index) - self.half();
         (
             [position.floor(), position.ceil()].map(|pixel| (pixel as usize).min(from - 1)),

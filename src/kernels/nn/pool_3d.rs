@@ -1,0 +1,63 @@
+//! Pooling over volumes, and with a window that is known only at run time.
+
+use super::channelwise::{Combine, slide};
+use super::volume::Volume;
+use super::window::Axis;
+use crate::error::Result;
+use crate::kernels::base::{Context, Registry, dims, kernel, sizes};
+use crate::kernels::linalg::Epilogue;
+use crate::tensor::Tensor;
+
+pub fn register(ops: &mut Registry) {
+    for (name, combine) in [("MaxPool3D", Combine::Max), ("AvgPool3D", Combine::Mean)] {
+        ops.add(name, 1, move |setup| {
+            let volume = Volume::parse(setup, 5)?;
+            let taps = volume.attribute(setup, "ksize")?;
+            kernel(move |args, cx| pool(cx, &volume, taps, combine, &args[0]))
+        });
+    }
+    ops.add("MaxPoolV2", 3, |setup| {
+        let volume = Volume::parse(setup, 4)?;
+        kernel(move |args, cx| {
+            let (volume, taps) = with_window(volume, &args[1], &args[2])?;
+            pool(cx, &volume, taps, Combine::Max, &args[0])
+        })
+    });
+}
+
+/// Reads the window's size and strides from inputs.
+pub fn with_window(
+    volume: Volume,
+    ksize: &Tensor,
+    strides: &Tensor,
+) -> Result<(Volume, [usize; 3])> {
+    let mut volume = volume;
+    volume.strides = volume.spatial("strides", &sizes(strides)?)?;
+    Ok((volume, volume.spatial("ksize", &sizes(ksize)?)?))
+}
+
+/// Pools each plane, and then across the planes.
+fn pool(
+    cx: &Context,
+    volume: &Volume,
+    taps: [usize; 3],
+    combine: Combine,
+    x: &Tensor,
+) -> Result<Tensor> {
+    let (dtype, x) = (x.dtype(), volume.enter(cx, x)?);
+    let cover = volume.cover(dims(&x)?, taps)?;
+    let ([n, d, h, w, c], [deep, down, across]) = (cover.input(), cover.axes);
+    let pass = |x: Tensor, axes: [Axis; 2]| {
+        let shape = [x.shape()[0], axes[0].output, axes[1].output, c];
+        Epilogue::default()
+            .produce(cx, x.dtype(), &shape, |out, none| slide(cx, &x, axes, combine, out, none))
+    };
+    let mut y = pass(x.reshape([n * d, h, w, c])?, [down, across])?;
+    if deep.taps > 1 || deep.stride > 1 {
+        let pixels = down.output * across.output;
+        let each =
+            Axis { input: pixels, output: pixels, taps: 1, stride: 1, dilation: 1, before: 0 };
+        y = pass(y.reshape([n, d, pixels, c])?, [deep, each])?;
+    }
+    volume.leave(cx, y.reshape(cover.output(c))?, dtype)
+}
