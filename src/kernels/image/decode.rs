@@ -1,6 +1,6 @@
 //! The ops that decode images. The file, not the op's name, says what the format is.
 
-use super::{bmp, jpeg, png};
+use super::{bmp, gif, jpeg, png};
 use crate::error::{Result, bail, ensure};
 use crate::kernels::array::strided;
 use crate::kernels::base::{Context, Kernel, Registry, Setup, dims, kernel, sizes, strides_of};
@@ -10,6 +10,7 @@ use crate::tensor::{DType, Tensor};
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Format {
     Bmp,
+    Gif,
     Jpeg,
     Png,
 }
@@ -19,13 +20,13 @@ pub fn register(ops: &mut Registry) {
     for (name, inputs, formats) in [
         ("DecodeAndCropJpeg", 2, &[Jpeg][..]),
         ("DecodeBmp", 1, &[Bmp]),
-        ("DecodeImage", 1, &[Bmp, Jpeg, Png]),
-        ("DecodeJpeg", 1, &[Jpeg, Png]),
-        ("DecodePng", 1, &[Jpeg, Png]),
+        ("DecodeGif", 1, &[Gif, Jpeg, Png]),
+        ("DecodeImage", 1, &[Bmp, Gif, Jpeg, Png]),
+        ("DecodeJpeg", 1, &[Gif, Jpeg, Png]),
+        ("DecodePng", 1, &[Gif, Jpeg, Png]),
     ] {
-        // These two matter only to animations and to truncated files, which are both refused.
-        ops.add(name, inputs, move |setup| decoder(setup, formats))
-            .hints(&["expand_animations", "acceptable_fraction"]);
+        // The fraction matters only to truncated files, which are refused.
+        ops.add(name, inputs, move |setup| decoder(setup, formats)).hints(&["acceptable_fraction"]);
     }
     ops.add("ExtractJpegShape", 1, |setup| {
         let dtype = setup.get_or("output_type", DType::I32)?;
@@ -48,9 +49,9 @@ fn recognise(file: &[u8]) -> Result<Format> {
         [0xff, 0xd8, 0xff, ..] => Format::Jpeg,
         [0x89, b'P', b'N', b'G', ..] => Format::Png,
         [b'B', b'M', ..] => Format::Bmp,
-        [b'G', b'I', b'F', b'8', ..] => bail!(Unimplemented, "GIF images are not supported"),
+        [b'G', b'I', b'F', b'8', ..] => Format::Gif,
         [b'R', b'I', b'F', b'F', ..] => bail!(Unimplemented, "WebP images are not supported"),
-        _ => bail!(InvalidArgument, "the contents are not a JPEG, PNG or BMP image"),
+        _ => bail!(InvalidArgument, "the contents are not a JPEG, PNG, GIF or BMP image"),
     })
 }
 
@@ -69,16 +70,31 @@ fn decoder(setup: &Setup, formats: &'static [Format]) -> Result<Kernel> {
     ] {
         ensure!(!refused, Unimplemented, "{what} is not supported");
     }
+    let (always_frames, is_general) =
+        (setup.node.op == "DecodeGif", setup.node.op == "DecodeImage");
+    let animate = setup.get_or("expand_animations", true)?;
+    let channels = if always_frames { 3 } else { channels };
     kernel(move |args, cx| {
         let file = contents(cx, &args[0])?;
         let format = recognise(file)?;
         ensure!(formats.contains(&format), "this op does not decode the format {format:?}");
         let image = match format {
             Format::Bmp => bmp::decode(cx, file, channels),
+            Format::Gif => gif::decode(cx, file, channels, if animate { usize::MAX } else { 1 }),
             Format::Jpeg => jpeg::decode(cx, file, channels),
             Format::Png if dtype == DType::U8 => png::decode(cx, file, channels, dtype),
             Format::Png => png::decode(cx, file, channels, DType::U16),
         }?;
+        let image = match *image.shape() {
+            [height, width, channels] if always_frames => {
+                image.reshape([1, height, width, channels])?
+            }
+            [frames, height, width, channels] if !(always_frames || is_general && animate) => {
+                ensure!(frames == 1, "this op gives one image, but the file has {frames} frames");
+                image.reshape([height, width, channels])?
+            }
+            _ => image,
+        };
         if args.len() == 2 { crop(cx, &image, &args[1]) } else { rescale(cx, image, dtype) }
     })
 }

@@ -72,11 +72,11 @@ fn bicubic(cx: &Context, grid: Grid, (from, to): (usize, usize)) -> Result<Resam
 }
 
 fn area(cx: &Context, grid: Grid, (from, to): (usize, usize)) -> Result<Resampling> {
-    let step = grid.step(from, to);
+    // With aligned corners a single pixel has no width, but is still all there is to read.
+    let step = if from == 1 && grid.step(from, to) == 0.0 { 1.0 } else { grid.step(from, to) };
     Resampling::new(cx, (from, to), step as usize + 2, &|index, terms| {
         let (start, end) = (index as f32 * step, (index + 1) as f32 * step);
-        // An area of no width has no mean, and this gives it NaN.
-        for pixel in start as usize..(end.ceil() as usize).max(start as usize + 1) {
+        for pixel in start as usize..end.ceil() as usize {
             let (low, high) = (pixel as f32, pixel as f32 + 1.0);
             let covered =
                 if low < start && high > end { step } else { high.min(end) - low.max(start) };

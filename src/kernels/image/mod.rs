@@ -5,6 +5,7 @@ mod colour;
 mod crop;
 mod decode;
 mod filtered;
+mod gif;
 mod jpeg;
 mod pixels;
 mod png;
