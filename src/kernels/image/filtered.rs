@@ -93,8 +93,10 @@ fn lanczos(radius: f32, x: f32) -> f32 {
     }
 }
 
-/// A filter's radius, and its weight at a distance.
-fn filter(name: &str) -> Result<(f32, fn(f32) -> f32)> {
+/// A radius, and the weight at a distance.
+type Filter = (f32, fn(f32) -> f32);
+
+fn filter(name: &str) -> Result<Filter> {
     Ok(match &*name.to_ascii_lowercase() {
         "lanczos1" => (1.0, |x| lanczos(1.0, x)),
         "lanczos3" => (3.0, |x| lanczos(3.0, x)),

@@ -69,7 +69,7 @@ pub struct Suppression {
 impl Suppression {
     pub fn new(limit: usize, most_overlap: f32, least_score: f32, softness: f32) -> Result<Self> {
         ensure!((0.0..=1.0).contains(&most_overlap), "iou_threshold must be between 0 and 1");
-        ensure!(softness >= 0.0, "soft_nms_sigma must not be negative");
+        ensure!((0.0..).contains(&softness), "soft_nms_sigma must not be negative");
         Ok(Self { limit, most_overlap, least_score, softness })
     }
 

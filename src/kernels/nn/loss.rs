@@ -39,8 +39,10 @@ fn dense(args: &mut Args, cx: &Context) -> Result<Outputs> {
     let shape @ &[batch, classes] = &broadcast_shape(args[0].shape(), args[1].shape())?[..] else {
         bail!(InvalidArgument, "the logits and labels must broadcast to a matrix");
     };
-    let ones = filled(cx, shape, &Tensor::scalar(1.0f64))?;
-    let (logits, labels) = (MUL.apply(cx, &doubles(cx, &args[0])?, &ones)?, doubles(cx, &args[1])?);
+    let (mut logits, labels) = (doubles(cx, &args[0])?, doubles(cx, &args[1])?);
+    if logits.shape() != shape {
+        logits = MUL.apply(cx, &logits, &filled(cx, shape, &Tensor::scalar(1.0f64))?)?;
+    }
     let logs = log_softmax(cx, logits, classes)?;
     let terms = MUL.apply(cx, &logs, &labels)?;
     let loss = |row: usize| -terms.words::<f64>()[row * classes..][..classes].iter().sum::<f64>();

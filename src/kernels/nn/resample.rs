@@ -6,6 +6,8 @@ use crate::error::{Result, bail};
 use crate::kernels::base::{Context, Number, around_axis};
 use crate::tensor::{DType, Reservation, Shape, Tensor};
 
+type Terms<'a> = dyn Fn(usize, &mut Vec<(usize, f64)>) + 'a;
+
 struct Link {
     input: usize,
     output: usize,
@@ -27,7 +29,7 @@ impl Resampling {
         cx: &Context,
         (inputs, outputs): (usize, usize),
         span: usize,
-        terms: &dyn Fn(usize, &mut Vec<(usize, f64)>),
+        terms: &Terms,
     ) -> Result<Self> {
         let most = outputs.saturating_mul(span.max(1));
         cx.spend(most.saturating_mul(32))?;
