@@ -1,10 +1,12 @@
 //! The parts of TensorFlow's protobuf messages that we read, written from their field numbers.
 
 mod bundle;
+mod example;
 mod framework;
 mod saved_model;
 pub mod text;
 
 pub use bundle::*;
+pub use example::*;
 pub use framework::*;
 pub use saved_model::*;

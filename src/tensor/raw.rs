@@ -29,7 +29,7 @@ impl Tensor {
     }
 
     /// The bytes of a numeric tensor that nothing shares.
-    pub(super) fn raw_mut(&mut self) -> Result<&mut [u8]> {
+    pub(crate) fn raw_mut(&mut self) -> Result<&mut [u8]> {
         Ok(match self.dtype.size() {
             Some(1) => self.words_mut(),
             Some(2) => bytemuck::cast_slice_mut(self.words_mut::<u16>()),

@@ -1,7 +1,15 @@
 //! Random numbers.
 
+mod choose;
+mod distribution;
+mod philox;
+mod source;
+
 use super::base::Registry;
 
 pub fn register(ops: &mut Registry) {
     ops.begin_family("Random numbers");
+    for register in [choose::register, distribution::register, source::register] {
+        register(ops);
+    }
 }
