@@ -32,11 +32,16 @@ async fn call(function: &Function) -> Result<Outputs> {
 /// The time for a call with the function compiled on every device, and for a change.
 async fn measure(sim: Sim, runtime: Runtime, devices: usize) -> Result<[Duration; 2]> {
     let (function, mut used) = (doubler(&runtime).await?, HashSet::new());
-    for _ in 0..WARM_UPS { if used.len() == devices { break; }
+    for _ in 0..WARM_UPS {
+        if used.len() == devices {
+            break;
+        }
         let outputs = try_join_all((0..4 * devices).map(|_| call(&function))).await?;
         used.extend(outputs.iter().map(|outputs| outputs.placement().devices()[0].name().clone()));
     }
-    assert_eq!(used.len(), devices, "the calls should spread over every device"); let start = Instant::now(); let caller = async |_| {
+    assert_eq!(used.len(), devices, "the calls should spread over every device");
+    let start = Instant::now();
+    let caller = async |_| {
         for _ in 0..CALLS / CALLERS {
             call(&function).await?;
         }

@@ -81,7 +81,8 @@ impl Inputs {
                 .iter()
                 .find(|spec| spec.name() == name || spec.name().strip_suffix(":0") == Some(&name));
             let tensor = match input {
-                Input::Array(tensor) => narrowed(tensor, spec).map_err(|cause| invalid(format!("input {name:?}: {cause}")))?,
+                Input::Array(tensor) => narrowed(tensor, spec)
+                    .map_err(|cause| invalid(format!("input {name:?}: {cause}")))?,
                 // An unknown name is reported by the call, with the names that are known.
                 Input::Json(_) if spec.is_none() => Tensor::default(),
                 Input::Json(value) => json::to_tensor(&value, spec)
@@ -90,24 +91,39 @@ impl Inputs {
             Ok((name, tensor))
         };
         let is_input = |key: &str| specs.iter().any(|spec| spec.name() == key);
-let values = match &self.values[..] {
-    [.., (_, Input::Json(_))] if self.names().is_some_and(|names| spelling::is_request(&names, is_input)) => {
-        let fields = self.values.into_iter().filter_map(|(name, input)| match input { Input::Json(value) => Some((name?, value)), Input::Array(_) => None });
-        let values = spelling::request_inputs(fields).map_err(invalid)?;
-        values.into_iter().map(|(name, value)| (name, Input::Json(value))).collect()
-    }
-    _ => self.values,
-};
-values.into_iter().map(convert).collect()
+        let values = match &self.values[..] {
+            [.., (_, Input::Json(_))]
+                if self.names().is_some_and(|names| spelling::is_request(&names, is_input)) =>
+            {
+                let fields = self.values.into_iter().filter_map(|(name, input)| match input {
+                    Input::Json(value) => Some((name?, value)),
+                    Input::Array(_) => None,
+                });
+                let values = spelling::request_inputs(fields).map_err(invalid)?;
+                values.into_iter().map(|(name, value)| (name, Input::Json(value))).collect()
+            }
+            _ => self.values,
+        };
+        values.into_iter().map(convert).collect()
     }
 }
 
 /// numpy makes 64-bit arrays unless it is told otherwise. Values that do not fit are refused.
 fn narrowed(array: Tensor, spec: Option<&TensorSpec>) -> Result<Tensor, String> {
-    let (dtype, too_large) = match (array.as_slice::<f64>(), array.as_slice::<i64>(), spec.and_then(TensorSpec::dtype)) {
-        (Ok(values), _, Some(dtype @ DType::F32)) => (dtype, values.iter().position(|&x| x.is_finite() && (x as f32).is_infinite())),
-        (_, Ok(values), Some(dtype @ DType::I32)) => (dtype, values.iter().position(|&x| i32::try_from(x).is_err())),
-        (_, Ok(values), Some(dtype @ DType::F32)) => (dtype, values.iter().position(|&x| x as f32 as i128 != i128::from(x))),
+    let (dtype, too_large) = match (
+        array.as_slice::<f64>(),
+        array.as_slice::<i64>(),
+        spec.and_then(TensorSpec::dtype),
+    ) {
+        (Ok(values), _, Some(dtype @ DType::F32)) => {
+            (dtype, values.iter().position(|&x| x.is_finite() && (x as f32).is_infinite()))
+        }
+        (_, Ok(values), Some(dtype @ DType::I32)) => {
+            (dtype, values.iter().position(|&x| i32::try_from(x).is_err()))
+        }
+        (_, Ok(values), Some(dtype @ DType::F32)) => {
+            (dtype, values.iter().position(|&x| x as f32 as i128 != i128::from(x)))
+        }
         _ => return Ok(array),
     };
     match too_large {

@@ -38,13 +38,7 @@ pub fn parse(bytes: &[u8]) -> Result<Vec<(Option<String>, Value)>> {
         serde_json::from_slice(text).map(|value| vec![(None, value)])
     };
     parsed.map_err(|cause| {
-        // Python writes these bare, although JSON does not allow it.
-        let line = text.split(|&byte| byte == b'\n').nth(cause.line().saturating_sub(1));
-        let found = line.and_then(|line| line.get(cause.column().saturating_sub(1)..));
-        let is_bare =
-            found.is_some_and(|found| found.starts_with(b"NaN") || found.starts_with(b"Inf"));
-        let hint = if is_bare { "; put NaN and Infinity in double quotes" } else { "" };
-        Error::new(Code::InvalidArgument, format!("not .npz, .npy or valid JSON: {cause}{hint}"))
+        Error::new(Code::InvalidArgument, format!("not .npz, .npy or valid JSON: {cause}"))
     })
 }
 

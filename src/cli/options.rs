@@ -46,8 +46,8 @@ pub struct ModelOptions {
     #[arg(long, value_name = "A,B", value_delimiter = ',')]
     tags: Option<Vec<String>>,
     /// Take the variables from the checkpoint with this prefix instead of the model's own
-#[arg(long, value_name = "PREFIX")]
-checkpoint: Option<PathBuf>,
+    #[arg(long, value_name = "PREFIX")]
+    checkpoint: Option<PathBuf>,
     /// Where nodes that name no device run, such as CPU:1; calls spread over all that match
     #[arg(long, value_name = "NAME", value_parser = device_pattern)]
     device: Option<String>,
@@ -63,7 +63,10 @@ fn device_pattern(text: &str) -> Result<String, String> {
 impl ModelOptions {
     pub fn load<'a>(&self, runtime: &'a Runtime) -> Load<'a> {
         let load = self.tags.iter().fold(runtime.load(&self.model), |load, tags| load.tags(tags));
-        let load = self.checkpoint.iter().fold(load, |load, prefix| load.checkpoint(prefix)); self.device.iter().fold(load, |load, pattern| load.device(pattern))
+        let load = self.checkpoint.iter().fold(load, |load, prefix| load.checkpoint(prefix));
+        self.device
+            .iter()
+            .fold(load, |load, pattern| load.device(pattern))
             .soft_placement(!self.strict_placement)
     }
 }
@@ -88,7 +91,8 @@ pub struct CallOptions {
 
 /// A function with its inputs, to call any number of times.
 pub struct Request {
-    pub function: Function, pub variables: Variables,
+    pub function: Function,
+    pub variables: Variables,
     inputs: Vec<(String, Tensor)>,
     timeout: Option<Duration>,
 }
@@ -107,12 +111,15 @@ impl CallOptions {
             self.inputs.as_deref().map(files::Inputs::read).transpose()?.unwrap_or_default();
         let load = self.model.load(runtime);
         let model = match (&self.signature, &self.fetch) {
-(Some(name), _) => load.signatures([name]), (None, None) => load, (None, Some(_)) => load.no_signatures() }.await?;
-let function = match (&self.signature, &self.fetch) {
+            (Some(name), _) => load.signatures([name]),
+            (None, None) => load,
+            (None, Some(_)) => load.no_signatures(),
+        }
+        .await?;
+        let function = match (&self.signature, &self.fetch) {
             (Some(name), _) => model.signature(name)?,
             (None, None) => model.default_signature()?,
             (None, Some(fetches)) => {
-                
                 // An input without a name can only be for a frozen graph's placeholder.
                 let placeholders = model
                     .info()
@@ -128,7 +135,9 @@ let function = match (&self.signature, &self.fetch) {
         };
         Ok(Request {
             inputs: inputs.into_tensors(function.info().inputs())?,
-            function, variables: model.variables(), timeout: self.timeout,
+            function,
+            variables: model.variables(),
+            timeout: self.timeout,
         })
     }
 }

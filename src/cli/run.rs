@@ -20,8 +20,8 @@ pub struct Run {
     #[arg(long, conflicts_with = "outputs")]
     json: bool,
     /// After the call, save the variables as a checkpoint with this prefix
-#[arg(long, value_name = "PREFIX")]
-save_checkpoint: Option<PathBuf>,
+    #[arg(long, value_name = "PREFIX")]
+    save_checkpoint: Option<PathBuf>,
     /// Write to this file, as JSON, how many nodes of each op each device runs
     #[arg(long, value_name = "FILE")]
     log_placement: Option<PathBuf>,
@@ -45,7 +45,10 @@ impl Run {
             write_whole(path, |writer| write_json(writer, &counts))?;
         }
         let outputs = request.call().await?;
-        if let Some(prefix) = self.save_checkpoint { request.variables.save(prefix).await?; } let show = |(name, tensor): (&str, &Tensor)| {
+        if let Some(prefix) = self.save_checkpoint {
+            request.variables.save(prefix).await?;
+        }
+        let show = |(name, tensor): (&str, &Tensor)| {
             format!("{}: {} {:?}\n{tensor}\n", name.escape_debug(), tensor.dtype(), tensor.shape())
         };
         match self.outputs {

@@ -25,7 +25,9 @@ pub fn is_request(keys: &[&str], is_input: impl Fn(&str) -> bool) -> bool {
 }
 
 /// The inputs of a predict request. One without a name is for a function's only input.
-pub fn request_inputs(fields: impl Iterator<Item = (String, Value)>) -> Result<Vec<(Option<String>, Value)>, String> {
+pub fn request_inputs(
+    fields: impl Iterator<Item = (String, Value)>,
+) -> Result<Vec<(Option<String>, Value)>, String> {
     let mut fields = BTreeMap::from_iter(fields);
     let named = |(name, value)| (Some(name), value);
     match (fields.remove("inputs"), fields.remove("instances").unwrap_or_default()) {
@@ -33,12 +35,18 @@ pub fn request_inputs(fields: impl Iterator<Item = (String, Value)>) -> Result<V
         (None, Value::Array(rows)) if rows.first().is_some_and(Value::is_object) => {
             let (count, mut columns) = (rows.len(), BTreeMap::<_, Vec<_>>::new());
             for row in rows {
-                let Value::Object(row) = row else { return Err("every instance must be an object, as the first is".to_owned()) };
-                row.into_iter().for_each(|(name, value)| columns.entry(name).or_default().push(value));
+                let Value::Object(row) = row else {
+                    return Err("every instance must be an object, as the first is".to_owned());
+                };
+                row.into_iter()
+                    .for_each(|(name, value)| columns.entry(name).or_default().push(value));
             }
             match columns.iter().find(|(_, column)| column.len() < count) {
                 Some((name, _)) => Err(format!("only some of the instances have {name:?}")),
-                None => Ok(columns.into_iter().map(|(name, column)| named((name, column.into()))).collect()),
+                None => Ok(columns
+                    .into_iter()
+                    .map(|(name, column)| named((name, column.into())))
+                    .collect()),
             }
         }
         (Some(only), _) | (None, only) => Ok(vec![(None, only)]),

@@ -110,12 +110,51 @@ fn json_takes_its_dtypes_from_the_signature() {
 }
 
 #[test]
+fn inputs_may_be_spelled_as_other_tools_write_them() {
+    let shell = Shell::new();
+    let run = |inputs: &str, rest: &str| {
+        shell.write("in", inputs).json(&format!("run {rest} --inputs in --json"))
+    };
+    let scaled = json!({"y": [["NaN", "-Infinity", 4.0]]});
+    assert_eq!(run("\u{feff}{\"x\": [[NaN, -Infinity, 1]],\r\n\"shift\": 1}", "toolbox"), scaled);
+    assert_eq!(run(r#"{"inputs": {"x": [[NaN, -Infinity, 1]], "shift": 1}}"#, "toolbox"), scaled);
+    assert_eq!(run(r#"["\" NaN"]"#, "toolbox --signature greet")["greeting"][0], "hello \" NaN");
+    for request in [
+        r#"{"instances": ["one", "three"]}"#,
+        r#"{"signature_name": "serving_default", "instances": [{"words": "one"}, {"words": "three"}]}"#,
+        r#"{"inputs": ["one", "three"]}"#,
+    ] {
+        assert_eq!(run(request, "classic")["ids"], json!([2, 4]));
+    }
+    let pick = |index: i64, status| {
+        let mut file = Vec::new();
+        tensorcast::npy::write_npy(&mut file, &Tensor::scalar(index)).unwrap();
+        shell.write("in.npy", file).run("run toolbox --signature pick --inputs in.npy", status)
+    };
+    assert!(pick(2, 0).ends_with("3.0\n"));
+    assert!(pick(1 << 32, 1).contains("too large for int32"));
+    shell.write(
+        "toolbox/saved_model.pb",
+        "version https://git-lfs.github.com/spec/v1\noid sha256:0\n",
+    );
+    assert!(shell.run("inspect toolbox", 1).contains("git lfs pull"));
+}
+
+#[test]
+fn a_run_continues_from_the_checkpoint_of_another() {
+    let (shell, bump) = (Shell::new(), "run classic --tags train --signature bump --json");
+    assert_eq!(shell.json(&format!("{bump} --save-checkpoint c"))["calls"], 41);
+    assert_eq!(shell.json(&format!("{bump} --checkpoint c --save-checkpoint c"))["calls"], 42);
+    assert_eq!(shell.json(&format!("{bump} --checkpoint c.index"))["calls"], 43);
+}
+
+#[test]
 fn bad_json_is_explained() {
     let shell = Shell::new();
     for (signature, inputs, mention) in [
         ("pick", "1.5", "1.5, which is not a value of dtype int32"),
-        ("pick", "[1,\n NaN]", "in double quotes"),
-        ("pick", "[-Infinity]", "in double quotes"),
+        ("pick", "[-Infinity]", "not a value of dtype int32"),
+        ("serving_default", "{\"instances\": [{\"x\": 1}, {}]}", "only some of the instances have"),
         ("pick", "3000000000", "dtype int32"),
         ("pick", "{\"index\": 1, \"index\": 2}", "given twice"),
         ("pick", "{\"idx\": 1}", "the inputs are index: int32 []"),
@@ -170,7 +209,7 @@ fn failures_exit_with_one_and_wrong_flags_with_two() {
             .contains("DEADLINE_EXCEEDED")
     );
     assert!(shell.run("run toolbox --inputs absent.npz", 1).contains("absent.npz"));
-    assert!(shell.run("run toolbox --signature unsupported", 1).contains("Cholesky, Digamma"));
+    assert!(shell.run("run toolbox --signature unsupported", 1).contains("Lu, MatrixSquareRoot"));
     for line in [
         "run",
         "run toolbox --timeout soon",
@@ -191,7 +230,7 @@ fn inspect_shows_signatures_variables_and_what_is_missing() {
     for line in [
         "signature serving_default",
         "  input   x: float32 [?, 3]",
-        "  unsupported: Cholesky",
+        "  unsupported: Lu",
         "  count: int64 [] (written)",
     ] {
         assert!(text.lines().any(|own| own == line), "{line:?} is not in\n{text}");
@@ -204,7 +243,7 @@ fn inspect_shows_signatures_variables_and_what_is_missing() {
         signature("serving_default")["inputs"][1],
         json!({"name": "x", "dtype": "float32", "shape": [null, 3]})
     );
-    assert_eq!(signature("unsupported")["unsupported"][1], "Digamma");
+    assert_eq!(signature("unsupported")["unsupported"][1], "MatrixSquareRoot");
     assert_eq!(
         report["variables"][1],
         json!({"name": "scale", "dtype": "float32", "shape": [3], "written": false})

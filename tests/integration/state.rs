@@ -31,7 +31,8 @@ async fn seen(model: &Model) -> Vec<i64> {
 }
 
 fn files(folder: &Path) -> Vec<String> {
-    let names = fs::read_dir(folder).unwrap().map(|file| file.unwrap().file_name().into_string().unwrap());
+    let names =
+        fs::read_dir(folder).unwrap().map(|file| file.unwrap().file_name().into_string().unwrap());
     let mut names = Vec::from_iter(names);
     names.sort();
     names
@@ -141,7 +142,11 @@ async fn a_restore_that_would_change_a_constant_changes_nothing() {
     model.variables().restore(&trained).await.unwrap();
     assert_eq!(model.variables().get("rate").await.unwrap(), Tensor::scalar(0.5f32));
     assert_eq!(seen(&model).await, [7, 20]);
-    assert_fails(model.variables().set("note", Tensor::scalar(1)).await, Code::InvalidArgument, &["string"]);
+    assert_fails(
+        model.variables().set("note", Tensor::scalar(1)).await,
+        Code::InvalidArgument,
+        &["string"],
+    );
 }
 
 #[tokio::test]
@@ -160,7 +165,8 @@ async fn one_part_of_a_partitioned_variable_is_saved_into_the_whole() {
 #[tokio::test]
 async fn a_save_that_stops_at_any_file_leaves_the_earlier_checkpoint() {
     let (runtime, folder) = (runtime().await, tempfile::tempdir().unwrap());
-    let (model, prefix) = (runtime.load(fixture("models/learner")).await.unwrap(), folder.path().join("c"));
+    let (model, prefix) =
+        (runtime.load(fixture("models/learner")).await.unwrap(), folder.path().join("c"));
     model.variables().save(&prefix).await.unwrap();
     for blocked in ["c.data-00000-of-00002", "c.data-00001-of-00002", "c.index"] {
         let obstacle = folder.path().join(format!("{blocked}.partial"));

@@ -56,12 +56,21 @@ fn scatter(
     base: Tensor,
     indices: &Tensor,
     updates: &Tensor,
-    lenient: bool) -> Result<Tensor> {
-let places = nd_places(cx, &base, indices, updates, lenient)?;
-merge.rows(cx, base, places.words(), updates) }
+    lenient: bool,
+) -> Result<Tensor> {
+    let places = nd_places(cx, &base, indices, updates, lenient)?;
+    merge.rows(cx, base, places.words(), updates)
+}
 
 /// The row of `base` that each vector of indices names, or -1 for one that is ignored.
-pub fn nd_places(cx: &Context, base: &Tensor, indices: &Tensor, updates: &Tensor, lenient: bool) -> Result<Tensor> { let (leading, depth) = match indices.shape() {
+pub fn nd_places(
+    cx: &Context,
+    base: &Tensor,
+    indices: &Tensor,
+    updates: &Tensor,
+    lenient: bool,
+) -> Result<Tensor> {
+    let (leading, depth) = match indices.shape() {
         [] => bail!(InvalidArgument, "the indices must have at least one dimension"),
         vector @ [_] => (vector, 1),
         [leading @ .., depth] => (leading, *depth),
@@ -79,7 +88,9 @@ pub fn nd_places(cx: &Context, base: &Tensor, indices: &Tensor, updates: &Tensor
     for (at, place) in places.words_mut::<i64>().iter_mut().enumerate() {
         let index = &indices.words::<i64>()[at * depth..][..depth];
         *place = flat_index(index, indexed).unwrap_or(-1);
-        ensure!(lenient || *place >= 0, "index {index:?} is not inside shape {:?}", base.shape()); } Ok(places)
+        ensure!(lenient || *place >= 0, "index {index:?} is not inside shape {:?}", base.shape());
+    }
+    Ok(places)
 }
 
 fn partition(setup: &Setup) -> Result<Kernel> {

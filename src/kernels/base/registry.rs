@@ -305,9 +305,11 @@ impl Registry {
     }
 
     /// How the kernel of a built-in op is made, for another op to build on.
-pub fn builder(&self, name: &str) -> Build { self.ops[name].build.clone() }
+    pub fn builder(&self, name: &str) -> Build {
+        self.ops[name].build.clone()
+    }
 
-pub fn alias(&mut self, old: &'static str, current: &str) {
+    pub fn alias(&mut self, old: &'static str, current: &str) {
         self.aliases.insert(old, current.to_owned());
     }
 

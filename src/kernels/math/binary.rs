@@ -74,7 +74,8 @@ pub const ADD: Binary = numbers!(|a, b| a.plus(b)).on_complex(run!(|a, b| a + b)
 pub const MUL: Binary = numbers!(|a, b| a.times(b)).on_complex(run!(|a, b| a * b));
 pub const SUB: Binary =
     both(floats!(|a, b| a - b), integers!(|a, b| a.wrapping_sub(b))).on_complex(run!(|a, b| a - b));
-pub const DIV: Binary = division(floats!(|a, b| a / b), integers!(|a, b| a.wrapping_div(b))).on_complex(run!(complex::divide));
+pub const DIV: Binary = division(floats!(|a, b| a / b), integers!(|a, b| a.wrapping_div(b)))
+    .on_complex(run!(complex::divide));
 pub const SQUARED_DIFFERENCE: Binary =
     both(floats!(|a, b| (a - b) * (a - b)), integers!(|a, b| a.wrapping_sub(b).wrapping_pow(2)));
 pub const MAXIMUM: Binary = numbers!(|a, b| a.larger(b));

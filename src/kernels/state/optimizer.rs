@@ -130,10 +130,12 @@ impl Step<'_> {
                     vec![0]
                 }
             };
-            let len = (gradient.len() / places.len().max(1)).max(1); let mut whole = Vec::from_iter(values.iter_mut().map(|value| value.words_mut::<T>()));
+            let len = (gradient.len() / places.len().max(1)).max(1);
+            let mut whole = Vec::from_iter(values.iter_mut().map(|value| value.words_mut::<T>()));
             for (row, gradient) in places.into_iter().zip(gradient.words().chunks(len)) {
-                let mut slots =
-                    Vec::from_iter(whole.iter_mut().map(|slot| &mut slot[row as usize * len..][..len]));
+                let mut slots = Vec::from_iter(
+                    whole.iter_mut().map(|slot| &mut slot[row as usize * len..][..len]),
+                );
                 self.rule.step(self.option, &scalars, &mut slots, gradient);
             }
             Ok(())

@@ -11,12 +11,18 @@ use crate::tensor::{Tensor, with_word};
 
 pub fn register(ops: &mut Registry) {
     for (name, merge) in [
-        ("ResourceScatterUpdate", Some(Merge::Replace)), ("ResourceScatterAdd", Some(Merge::Add)),
-        ("ResourceScatterSub", Some(Merge::Subtract)), ("ResourceScatterMul", Some(Merge::Multiply)),
-        ("ResourceScatterDiv", None), ("ResourceScatterMin", Some(Merge::Lower)),
-        ("ResourceScatterMax", Some(Merge::Raise)), ("ResourceScatterNdUpdate", Some(Merge::Replace)),
-        ("ResourceScatterNdAdd", Some(Merge::Add)), ("ResourceScatterNdSub", Some(Merge::Subtract)),
-        ("ResourceScatterNdMin", Some(Merge::Lower)), ("ResourceScatterNdMax", Some(Merge::Raise)),
+        ("ResourceScatterUpdate", Some(Merge::Replace)),
+        ("ResourceScatterAdd", Some(Merge::Add)),
+        ("ResourceScatterSub", Some(Merge::Subtract)),
+        ("ResourceScatterMul", Some(Merge::Multiply)),
+        ("ResourceScatterDiv", None),
+        ("ResourceScatterMin", Some(Merge::Lower)),
+        ("ResourceScatterMax", Some(Merge::Raise)),
+        ("ResourceScatterNdUpdate", Some(Merge::Replace)),
+        ("ResourceScatterNdAdd", Some(Merge::Add)),
+        ("ResourceScatterNdSub", Some(Merge::Subtract)),
+        ("ResourceScatterNdMin", Some(Merge::Lower)),
+        ("ResourceScatterNdMax", Some(Merge::Raise)),
     ] {
         let is_nd = name.contains("Nd");
         ops.add(name, 3, move |setup| {
@@ -28,9 +34,14 @@ pub fn register(ops: &mut Registry) {
                     let value = &mut *values[0];
                     same_dtype(value, &updates)?;
                     if !is_nd && updates.rank() == 0 && value.rank() > 0 {
-                        updates = filled(cx, &[indices.shape(), &value.shape()[1..]].concat(), &updates)?;
+                        updates =
+                            filled(cx, &[indices.shape(), &value.shape()[1..]].concat(), &updates)?;
                     }
-                    let places = if is_nd { nd_places(cx, value, indices, &updates, lenient)? } else { rows(value, indices, &updates)?.into() };
+                    let places = if is_nd {
+                        nd_places(cx, value, indices, &updates, lenient)?
+                    } else {
+                        rows(value, indices, &updates)?.into()
+                    };
                     scatter(cx, value, places.words(), &updates, merge)
                 })?;
                 Ok(Outputs::new())
@@ -44,12 +55,19 @@ pub fn register(ops: &mut Registry) {
 
 /// Without a `merge`, it divides. It works on a copy of the rows that change, so that the variable
 /// is whole if it fails.
-fn scatter(cx: &Context, value: &mut Tensor, places: &[i64], updates: &Tensor, merge: Option<Merge>) -> Result<()> {
+fn scatter(
+    cx: &Context,
+    value: &mut Tensor,
+    places: &[i64],
+    updates: &Tensor,
+    merge: Option<Merge>,
+) -> Result<()> {
     if updates.is_empty() {
         return Ok(());
     }
     let (width, mut touched) = (updates.len() / places.len(), IndexSet::new());
-    let in_copy = |&place: &i64| usize::try_from(place).map_or(-1, |row| touched.insert_full(row).0 as i64);
+    let in_copy =
+        |&place: &i64| usize::try_from(place).map_or(-1, |row| touched.insert_full(row).0 as i64);
     let places = Vec::from_iter(places.iter().map(in_copy));
     let mut copy = cx.allocate(value.dtype(), &[touched.len(), width])?;
     with_word!(value.dtype(), T => {
@@ -60,7 +78,10 @@ fn scatter(cx: &Context, value: &mut Tensor, places: &[i64], updates: &Tensor, m
     let copy = match merge {
         Some(merge) => merge.rows(cx, copy, &places, updates)?,
         None => places.iter().enumerate().try_fold(copy, |copy, (part, &place)| {
-            let (row, divisor) = (copy.view(place as usize * width, &[width])?, updates.view(part * width, &[width])?);
+            let (row, divisor) = (
+                copy.view(place as usize * width, &[width])?,
+                updates.view(part * width, &[width])?,
+            );
             let quotient = DIV.apply(cx, &row, &divisor)?;
             drop(row);
             Merge::Replace.rows(cx, copy, &[place], &quotient)

@@ -36,22 +36,27 @@ pub fn register(ops: &mut Registry) {
     })
     .reads_state();
     let build = ops.builder("GatherNd");
-ops.add("ResourceGatherNd", 2, move |setup| {
-    let (gather, dtype) = (build(setup)?, setup.get("dtype")?);
-    kernel(move |args, cx| with_value(&gather, read(&args[0], dtype)?, args, cx))
-}).reads_state();
-let build = ops.builder("TensorStridedSliceUpdate");
-ops.add("ResourceStridedSliceAssign", 5, move |setup| {
-    let update = build(setup)?;
-    kernel_with_outputs(move |args, cx| {
-        let Variable { name, value } = variable(&args[0])?;
-        let mut value = value.lock();
-        let old = value.clone().ok_or_else(|| error!(FailedPrecondition, "variable {name:?} has no value"))?;
-        *value = Some(cx.own(&with_value(&update, old, args, cx)?)?);
-        Ok(Outputs::new())
+    ops.add("ResourceGatherNd", 2, move |setup| {
+        let (gather, dtype) = (build(setup)?, setup.get("dtype")?);
+        kernel(move |args, cx| with_value(&gather, read(&args[0], dtype)?, args, cx))
     })
-}).outputs(&[]).writes_variables(1);
-ops.add("VariableShape", 1, |setup| {
+    .reads_state();
+    let build = ops.builder("TensorStridedSliceUpdate");
+    ops.add("ResourceStridedSliceAssign", 5, move |setup| {
+        let update = build(setup)?;
+        kernel_with_outputs(move |args, cx| {
+            let Variable { name, value } = variable(&args[0])?;
+            let mut value = value.lock();
+            let old = value
+                .clone()
+                .ok_or_else(|| error!(FailedPrecondition, "variable {name:?} has no value"))?;
+            *value = Some(cx.own(&with_value(&update, old, args, cx)?)?);
+            Ok(Outputs::new())
+        })
+    })
+    .outputs(&[])
+    .writes_variables(1);
+    ops.add("VariableShape", 1, |setup| {
         let dtype = setup.get_or("out_type", DType::I32)?;
         kernel(move |args, cx| {
             let value = snapshot(&args[0])?;
@@ -158,7 +163,9 @@ pub fn update_in_place<T>(
 
 /// The row of a variable that each row of `updates` is for.
 pub fn rows(value: &Tensor, indices: &Tensor, updates: &Tensor) -> Result<Vec<i64>> {
-    let Some((&count, row)) = value.shape().split_first() else { bail!(InvalidArgument, "the variable is a scalar") };
+    let Some((&count, row)) = value.shape().split_first() else {
+        bail!(InvalidArgument, "the variable is a scalar")
+    };
     let (shape, indices) = ([indices.shape(), row].concat(), indices.integers()?.into_vec());
     ensure!(updates.shape() == shape, "the updates must have shape {shape:?}");
     match indices.iter().find(|&&index| index as u64 >= count as u64) {
