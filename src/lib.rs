@@ -39,6 +39,10 @@ struct DevicesPage;
 #[doc = include_str!("../docs/functions.md")]
 struct FunctionsPage;
 
+#[cfg(doctest)]
+#[doc = include_str!("../docs/state.md")]
+struct StatePage;
+
 pub use actors::{DeviceChange, DeviceEvent, DeviceEvents, Supervision};
 
 pub use device::handle::{Argument, TensorHandle};

@@ -209,7 +209,9 @@ fn failures_exit_with_one_and_wrong_flags_with_two() {
             .contains("DEADLINE_EXCEEDED")
     );
     assert!(shell.run("run toolbox --inputs absent.npz", 1).contains("absent.npz"));
-    assert!(shell.run("run toolbox --signature unsupported", 1).contains("Lu, MatrixSquareRoot"));
+    assert!(
+        shell.run("run toolbox --signature unsupported", 1).contains("Dawsn, MatrixSquareRoot")
+    );
     for line in [
         "run",
         "run toolbox --timeout soon",
@@ -230,7 +232,7 @@ fn inspect_shows_signatures_variables_and_what_is_missing() {
     for line in [
         "signature serving_default",
         "  input   x: float32 [?, 3]",
-        "  unsupported: Lu",
+        "  unsupported: Dawsn",
         "  count: int64 [] (written)",
     ] {
         assert!(text.lines().any(|own| own == line), "{line:?} is not in\n{text}");

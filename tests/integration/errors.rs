@@ -58,7 +58,7 @@ async fn all_that_is_unsupported_is_named_at_once_and_only_where_it_is_reached()
     assert_fails(
         model.signature("unsupported"),
         Code::Unimplemented,
-        &["Lu", "MatrixSquareRoot", "MaxPool (ksize=[1, 1, 1, 2]"],
+        &["Dawsn", "MatrixSquareRoot", "MaxPool (ksize=[1, 1, 1, 2]"],
     );
     for signature in model.info().signatures() {
         assert_eq!(

@@ -40,7 +40,7 @@ impl Dialect {
     fn decode(&self, args: &Args, cx: &Context) -> Result<Outputs> {
         let (width, mut fields, mut meter) = (args.len() - 1, Vec::new(), Meter::new(cx));
         for (row, record) in read(cx, &args[0], 8)?.iter().enumerate() {
-            let within = |error: crate::Error| error.within(format_args!("record {row}"));
+            let within = |error: crate::error::Error| error.within(format_args!("record {row}"));
             meter.add(width * size_of::<Cow<[u8]>>())?;
             fields.extend(self.fields(record, width).map_err(within)?);
         }

@@ -5,6 +5,7 @@
 
 use std::cell::Cell;
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 
 use super::{BACK_EDGE, branches};
 use crate::error::{Result, bail, ensure, error};
@@ -226,14 +227,14 @@ impl<'a> Loops<'a> {
             if inputs_ready {
                 let node = self.copied(copy, unit)?;
                 copy.units.insert(unit, Some(copy.graph.add(node)));
-            } else if !copy.units.contains_key(&unit) {
+            } else if let Entry::Vacant(entry) = copy.units.entry(unit) {
                 ensure!(
                     self.copies_left.get() > 0,
                     ResourceExhausted,
                     "its loops' conditions hold too many loops"
                 );
                 self.copies_left.update(|left| left - 1);
-                copy.units.insert(unit, None);
+                entry.insert(None);
                 stack.push((unit, true));
                 let (inputs, after) = self.edges(unit);
                 stack.extend(
