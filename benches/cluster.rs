@@ -13,7 +13,7 @@ use tensorcast::{Function, Outputs, Result, Runtime, Tensor};
 
 const CALLS: u32 = 50_000;
 const CALLERS: u32 = 50;
-const WARM_UPS: u32 = 500;
+
 const CHANGES: u32 = 100;
 
 async fn doubler(runtime: &Runtime) -> Result<Function> {
@@ -32,12 +32,13 @@ async fn call(function: &Function) -> Result<Outputs> {
 /// The time for a call with the function compiled on every device, and for a change.
 async fn measure(sim: Sim, runtime: Runtime, devices: usize) -> Result<[Duration; 2]> {
     let (function, mut used) = (doubler(&runtime).await?, HashSet::new());
-    for _ in 0..WARM_UPS {
+    // A function gains a replica whenever all that it has are busy.
+    for _ in 0..2 * devices {
+        let outputs = try_join_all((0..2 * used.len() + 4).map(|_| call(&function))).await?;
+        used.extend(outputs.iter().map(|outputs| outputs.placement().devices()[0].name().clone()));
         if used.len() == devices {
             break;
         }
-        let outputs = try_join_all((0..4 * devices).map(|_| call(&function))).await?;
-        used.extend(outputs.iter().map(|outputs| outputs.placement().devices()[0].name().clone()));
     }
     assert_eq!(used.len(), devices, "the calls should spread over every device");
     let start = Instant::now();
