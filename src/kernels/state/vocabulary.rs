@@ -49,6 +49,7 @@ impl Vocabulary {
         let [name] = name.as_slice::<Vec<u8>>()? else {
             bail!(InvalidArgument, "expected one file name")
         };
+        ensure!(!table.is_mutable, "only a HashTable can be filled from a file");
         let name = String::from_utf8_lossy(name);
         let path = Path::new(&*name);
         let is_inside =
