@@ -65,13 +65,10 @@ mod tests {
             families.filter(|path| path.extension().is_some_and(|extension| extension == "pb"));
         let mut graphs: Vec<_> =
             families.map(|path| GraphDef::decode(&fs::read(path).unwrap()[..]).unwrap()).collect();
-        graphs.extend(
-            SavedModel::decode(&read("models/toolbox/saved_model.pb")[..])
-                .unwrap()
-                .meta_graphs
-                .remove(0)
-                .graph_def,
-        );
+        for model in ["toolbox", "classic"] {
+            let model = SavedModel::decode(&read(&format!("models/{model}/saved_model.pb"))[..]);
+            graphs.extend(model.unwrap().meta_graphs.remove(0).graph_def);
+        }
 
         let ops = Registry::builtin();
         let mut untested: BTreeSet<_> = ops.names().map(|(_, name)| name).collect();
