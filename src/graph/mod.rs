@@ -107,6 +107,15 @@ impl Node {
         node
     }
 
+    /// The nodes that it reads, then those that it waits for.
+    pub fn sources(&self) -> impl Iterator<Item = &NodeId> {
+        self.inputs.iter().map(|port| &port.node).chain(&self.after)
+    }
+
+    pub fn sources_mut(&mut self) -> impl Iterator<Item = &mut NodeId> {
+        self.inputs.iter_mut().map(|port| &mut port.node).chain(&mut self.after)
+    }
+
     /// Whether it only holds, names or orders values. Every backend takes these.
     pub fn is_plumbing(&self) -> bool {
         matches!(self.op.as_str(), "Const" | "Identity" | "NoOp" | Self::PARAMETER)

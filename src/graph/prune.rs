@@ -1,6 +1,6 @@
 //! Removal of the nodes that nothing needs.
 
-use super::Graph;
+use super::{Graph, Node};
 
 impl Graph {
     /// Keeps the parameters, results, targets and effects, and all that those depend on.
@@ -12,7 +12,7 @@ impl Graph {
         }
         for (id, node) in self.nodes.iter().enumerate().rev() {
             if live[id] {
-                for &needed in node.inputs.iter().map(|port| &port.node).chain(&node.after) {
+                for &needed in node.sources() {
                     live[needed] = true;
                 }
             }
@@ -26,9 +26,7 @@ impl Graph {
             kept += usize::from(keep);
             keep
         });
-        let edges = self.nodes.iter_mut().flat_map(|node| {
-            node.inputs.iter_mut().map(|port| &mut port.node).chain(&mut node.after)
-        });
+        let edges = self.nodes.iter_mut().flat_map(Node::sources_mut);
         let results = self.results.iter_mut().map(|port| &mut port.node);
         for id in edges.chain(results).chain(&mut self.parameters).chain(&mut self.targets) {
             *id = new_ids[*id];

@@ -110,8 +110,7 @@ impl<'a> Frame<'a> {
                 let wave: usize = waves[source]?;
                 Some(wave + usize::from(is_apart || other.is_split || spot.is_split))
             };
-            let sources = node.inputs.iter().map(|port| &port.node).chain(&node.after);
-            let wave = sources.filter_map(after).max().unwrap_or(0);
+            let wave = node.sources().filter_map(after).max().unwrap_or(0);
             waves[id] = Some(wave);
             order.push((wave, if spot.is_split { 2 } else { u8::from(spot.on_host) }, id));
         }

@@ -57,8 +57,7 @@ impl<'a> Flat<'a> {
         let mut ids = Vec::<usize>::with_capacity(graph.nodes.len());
         for (position, node) in graph.nodes.iter().enumerate() {
             let id = self.entries.len();
-            let sources = node.inputs.iter().map(|port| &port.node).chain(&node.after);
-            let inputs = sources.map(|&source| ids[source]).collect();
+            let inputs = node.sources().map(|&source| ids[source]).collect();
             self.entries.push(Entry { node, inputs, parent, inside: id + 1..id + 1 });
             ids.push(id);
             let taken: Handles =

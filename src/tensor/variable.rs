@@ -8,7 +8,7 @@ use super::Tensor;
 
 pub struct Variable {
     pub name: String,
-    /// `None` until it is first assigned. A write replaces the tensor, so a read is a snapshot.
+    /// `None` until it is first assigned. No write changes a tensor that a reader holds.
     pub value: Mutex<Option<Tensor>>,
 }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::error::{Result, bail, ensure, error};
-use crate::kernels::array::{filled, stack};
+use crate::kernels::array::{stack, zeros};
 use crate::kernels::base::{
     Args, Context, Kernel, Registry, Setup, kernel, kernel_with_outputs, size,
 };
@@ -197,7 +197,7 @@ impl List {
         let Some(known) = shape.known() else {
             bail!(InvalidArgument, "an item that was never set has the incomplete shape {shape}")
         };
-        filled(cx, &known, &Tensor::zeros(self.dtype, [])?)
+        zeros(cx, self.dtype, &known)
     }
 
     fn item_or_zeros(&self, cx: &Context, index: usize, hint: &Tensor) -> Result<Tensor> {

@@ -3,13 +3,13 @@
 use super::conv_3d::check_depth;
 use super::volume::{Cover, Volume};
 use crate::error::{Result, ensure};
-use crate::kernels::array::{filled, stack, strided};
+use crate::kernels::array::{stack, strided, zeros};
 use crate::kernels::base::{
     Args, Context, Number, Registry, dims, kernel, same_dtype, sizes, with_wide,
 };
 use crate::kernels::linalg::{Epilogue, MatMul};
 use crate::kernels::math::{MUL, Reduction};
-use crate::tensor::{DType, Tensor, element_count};
+use crate::tensor::{Tensor, element_count};
 
 type Gradient = fn(&Context, &Volume, bool, &Args) -> Result<Tensor>;
 
@@ -30,10 +30,6 @@ pub fn register(ops: &mut Registry) {
         })
         .hints(&["use_cudnn_on_gpu"]);
     }
-}
-
-fn zeros(cx: &Context, dtype: DType, shape: &[usize]) -> Result<Tensor> {
-    filled(cx, shape, &Tensor::zeros(dtype, [])?)
 }
 
 /// Checks that the input, the filter and the output's gradient belong to one convolution.

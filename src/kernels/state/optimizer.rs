@@ -119,7 +119,7 @@ impl Step<'_> {
             let places = match self.inputs('i').next() {
                 Some(indices) => {
                     ensure!(indices.rank() == 1, "the indices must be a vector");
-                    rows(values[0], indices, gradient)?
+                    rows(cx, values[0], indices, gradient)?
                 }
                 None => {
                     ensure!(

@@ -40,7 +40,7 @@ pub fn register(ops: &mut Registry) {
                     let places = if is_nd {
                         nd_places(cx, value, indices, &updates, lenient)?
                     } else {
-                        rows(value, indices, &updates)?.into()
+                        rows(cx, value, indices, &updates)?.into()
                     };
                     scatter(cx, value, places.words(), &updates, merge)
                 })?;

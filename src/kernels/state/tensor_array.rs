@@ -5,7 +5,7 @@ use std::sync::Arc;
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::error::{Result, bail, ensure, error};
-use crate::kernels::array::{concat, filled, stack};
+use crate::kernels::array::{concat, stack, zeros};
 use crate::kernels::base::{
     Args, Context, Kernel, Outputs, Registry, Setup, kernel, kernel_with_outputs, size, sizes,
 };
@@ -178,7 +178,7 @@ impl Array {
                 "an item that was never written has the incomplete shape {shape}"
             )
         };
-        filled(cx, &[outer, &known].concat(), &Tensor::zeros(self.dtype, [])?)
+        zeros(cx, self.dtype, &[outer, &known].concat())
     }
 }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::error::{Result, bail, ensure, error};
-use crate::kernels::array::gather;
+use crate::kernels::array::{check_indices, gather};
 use crate::kernels::base::{
     Args, Context, Kernel, Operand, Outputs, Registry, Setup, kernel, kernel_with_outputs,
 };
@@ -67,8 +67,7 @@ pub fn register(ops: &mut Registry) {
         })
     })
     .reads_state();
-    ops.add_plain("RngReadAndSkip", 3, |args, cx| skip_random_numbers(args, cx))
-        .writes_variables(1);
+    ops.add_plain("RngReadAndSkip", 3, skip_random_numbers).writes_variables(1);
     ops.add("AssignVariableOp", 2, assign).outputs(&[]).writes_variables(1);
     for (name, op) in [("AssignAddVariableOp", ADD), ("AssignSubVariableOp", SUB)] {
         ops.add(name, 2, move |_| {
@@ -162,16 +161,13 @@ pub fn update_in_place<T>(
 }
 
 /// The row of a variable that each row of `updates` is for.
-pub fn rows(value: &Tensor, indices: &Tensor, updates: &Tensor) -> Result<Vec<i64>> {
+pub fn rows(cx: &Context, value: &Tensor, indices: &Tensor, updates: &Tensor) -> Result<Vec<i64>> {
     let Some((&count, row)) = value.shape().split_first() else {
         bail!(InvalidArgument, "the variable is a scalar")
     };
     let (shape, indices) = ([indices.shape(), row].concat(), indices.integers()?.into_vec());
     ensure!(updates.shape() == shape, "the updates must have shape {shape:?}");
-    match indices.iter().find(|&&index| index as u64 >= count as u64) {
-        Some(index) => bail!(InvalidArgument, "index {index} is outside {count} rows"),
-        None => Ok(indices),
-    }
+    check_indices(cx, &indices, count).map(|()| indices)
 }
 
 /// Runs a kernel with a value in place of its first input.
@@ -182,7 +178,7 @@ fn with_value(kernel: &Kernel, value: Tensor, args: &Args, cx: &Context) -> Resu
 }
 
 /// Gives the state of a `tf.random.Generator`, and moves its 128-bit counter on.
-fn skip_random_numbers(args: &Args, cx: &Context) -> Result<Tensor> {
+fn skip_random_numbers(args: &mut Args, cx: &Context) -> Result<Tensor> {
     const PHILOX: i64 = 1;
     const ANY_ALGORITHM: i64 = 3;
     ensure!(

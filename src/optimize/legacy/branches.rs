@@ -260,8 +260,7 @@ struct Blocks {
 
 impl Blocks {
     fn add(&mut self, id: NodeId, mut node: Node, runs_if: Option<NodeId>) {
-        let mut sources = node.inputs.iter().map(|input| &input.node).chain(&node.after);
-        let needs_open = sources.any(|source| !self.waits.contains_key(source));
+        let needs_open = node.sources().any(|source| !self.waits.contains_key(source));
         if runs_if != self.runs_if && (needs_open || runs_if.is_some()) {
             self.close(id);
         }

@@ -96,7 +96,7 @@ impl<'a> Loops<'a> {
         node: &'a Node,
         by_name: &mut HashMap<(usize, &'a str), usize>,
     ) -> Result<()> {
-        let sources = || node.inputs.iter().map(|port| port.node).chain(node.after.iter().copied());
+        let sources = || node.sources().copied();
         let mut frame = sources().next().map_or(OUTERMOST, |source| self.frame_of[source]);
         ensure!(
             sources().all(|source| self.frame_of[source] == frame),
@@ -165,12 +165,7 @@ impl<'a> Loops<'a> {
     }
 
     fn follows_body(&self, enter: NodeId) -> bool {
-        self.sources(enter).any(|source| self.in_body[source])
-    }
-
-    fn sources(&self, id: NodeId) -> impl Iterator<Item = NodeId> {
-        let node = &self.old.nodes[id];
-        node.inputs.iter().map(|port| port.node).chain(node.after.iter().copied())
+        self.old.nodes[enter].sources().any(|&source| self.in_body[source])
     }
 
     fn is_loop_switch(&self, node: &Node) -> bool {

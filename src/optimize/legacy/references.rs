@@ -35,8 +35,7 @@ struct Rewrite {
 pub fn into_resources(ops: &Registry, old: Graph) -> Graph {
     let (mut rewrite, mut moved) = (Rewrite::default(), Vec::<NodeId>::new());
     for mut node in old.nodes {
-        let edges = node.inputs.iter_mut().map(|port| &mut port.node).chain(&mut node.after);
-        edges.for_each(|id| *id = moved[*id]);
+        node.sources_mut().for_each(|id| *id = moved[*id]);
         moved.push(rewrite.add(ops, node));
     }
     let targets: Vec<_> = old.targets.iter().map(|&id| moved[id]).collect();
