@@ -8,6 +8,7 @@
 mod arbiter;
 mod device;
 mod done;
+mod errand;
 mod events;
 mod fleet;
 mod gate;

@@ -9,11 +9,12 @@ use smallvec::SmallVec;
 use tracing::Span;
 
 use super::done::stopped;
+use super::errand::{Errand, Purpose};
 use super::handle::Instance;
 use super::messages::{Deliver, Execute};
 use super::run::{Receipt, Run};
 use super::simulator::{Message, News, Occasion};
-use super::turn::{LongTurn, Meter};
+use super::turn::{FirstTurn, LongTurn, Meter};
 use crate::backend::{Execution, Program};
 use crate::error::{Result, ensure};
 use crate::kernels::Operand;
@@ -33,6 +34,7 @@ pub struct Part {
     slots: Vec<Tensor>,
     next: usize,
     has_begun: bool,
+    errand: Option<Errand>,
     pub span: Span,
 }
 
@@ -58,7 +60,15 @@ impl Part {
         }
         let device = instance.site().device.info().full_name();
         let span = tracing::info_span!(parent: parent, "partition", device);
-        Box::new(Self { run: Some(run), seat, slots, next: 0, has_begun: false, span })
+        Box::new(Self {
+            run: Some(run),
+            seat,
+            slots,
+            next: 0,
+            has_begun: false,
+            errand: None,
+            span,
+        })
     }
 
     pub fn run(&self) -> &Arc<Run> {
@@ -150,16 +160,44 @@ impl Part {
             site.guard(|| site.allow(Occasion::Run))?;
         }
         loop {
-            let mut jump = 1;
-            match &instance.script.steps[self.next] {
+            if let Some(errand) = &mut self.errand {
+                // What arrived was only the news that the errand may be over.
+                arrived = None;
+                let Some(values) = errand.poll()? else {
+                    return Ok(Halt::Receiving(instance.script.channels));
+                };
+                match self.errand.take().expect("it was just polled").purpose {
+                    Purpose::Segment => self.store(instance, values)?,
+                    Purpose::Fetch(slots) => slots
+                        .into_iter()
+                        .zip(values)
+                        .for_each(|(slot, value)| self.slots[slot] = value),
+                }
+            }
+            let (step, mut jump) = (&instance.script.steps[self.next], 1);
+            if let Some(errand) = Errand::before(step, &self.slots, run, self.seat) {
+                self.errand = Some(errand);
+                continue;
+            }
+            match step {
                 Step::Run { .. } | Step::Jump(..0) if *energy == 0 => return Ok(Halt::Tired),
-                Step::Run { segment, inputs, .. } => {
+                Step::Run { segment, inputs, stays, .. } => {
                     let Some(programs) = programs else { return Ok(Halt::AtSegment) };
                     *energy -= 1;
                     let meter = Meter::new(site);
-                    match meter.first_turn(&programs[*segment], self.take(inputs))? {
-                        Ok(results) => self.store(instance, results)?,
-                        Err(execution) => return Ok(Halt::Long(execution, meter.work())),
+                    match meter.first_turn(
+                        &programs[*segment],
+                        self.take(inputs),
+                        *stays || run.keeps_results,
+                    )? {
+                        FirstTurn::Finished(results) => self.store(instance, results)?,
+                        FirstTurn::Paused(execution) => {
+                            return Ok(Halt::Long(execution, meter.work()));
+                        }
+                        FirstTurn::Deferred(results) => {
+                            self.errand =
+                                Some(Errand::new(Purpose::Segment, results, run, self.seat))
+                        }
                     }
                     if site.simulator().is_some() {
                         return Ok(Halt::Busy(meter.work()));
@@ -221,6 +259,7 @@ impl Drop for Part {
     fn drop(&mut self) {
         if let Some(run) = self.run.take() {
             self.slots.clear();
+            self.errand = None;
             run.end_part(self.seat, Err(run.check().err().unwrap_or_else(stopped)));
         }
     }

@@ -183,12 +183,21 @@ impl Run {
         drop(progress);
         self.ticket.note(News::Admitted);
         if instances.len() > 1 {
-            self.ticket.on_cancel(&Waker::from(Arc::new(Abandon(Arc::downgrade(self)))));
+            self.watch_for_cancel();
         }
         let first = self.site(0);
         self.ticket.set_imminent(first.gate.load() == 1 && first.spawner.vigil.is_awake());
         (0..instances.len())
             .for_each(|seat| Part::new(self.clone(), seat, &arguments, &span).depart());
+    }
+
+    /// Comes before any part can be parked.
+    pub fn watch_for_cancel(self: &Arc<Self>) {
+        let abandon = Waker::from(Arc::new(Abandon(Arc::downgrade(self))));
+        self.ticket.on_cancel(&abandon);
+        if self.ticket.is_cancelled() {
+            abandon.wake();
+        }
     }
 
     /// Fails if the run should go no further.
@@ -241,7 +250,8 @@ impl Run {
             if let Some((_, part)) = seat.parked.take_if(|(awaited, _)| *awaited == channel) {
                 return Receipt::Arrived(part, tensor);
             }
-            seat.inbox.resize_with(self.plan.instances[to].script.channels, VecDeque::new);
+            // The last is for news of an errand.
+            seat.inbox.resize_with(self.plan.instances[to].script.channels + 1, VecDeque::new);
             seat.inbox[channel].push_back(tensor);
         }
         Receipt::Parked
@@ -288,6 +298,7 @@ impl Run {
         {
             self.stop(match (device.state(), device.check()) {
                 (DeviceState::Crashed, Err(crash)) => Failure::Crash(crash),
+                _ if error.is_interruption() => Failure::Crash(error.clone()),
                 _ => Failure::Other(error.clone()),
             });
         }

@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 use super::part::Part;
 use super::simulator::Occasion;
 use super::site::Site;
-use crate::backend::{Execution, Program, Turn, Watcher};
+use crate::backend::{Deferral, Execution, Program, Turn, Watcher};
+use crate::device::Pending;
 use crate::error::Result;
 use crate::tensor::Tensor;
 
@@ -16,6 +17,12 @@ use crate::tensor::Tensor;
 const TIME_SLICE: Duration = Duration::from_millis(50);
 /// A simulated turn ends at this question whether to pause, so that time can move on.
 const SIMULATED_SLICE: usize = 4;
+
+pub enum FirstTurn {
+    Finished(Vec<Tensor>),
+    Paused(Box<dyn Execution>),
+    Deferred(Pending<Vec<Tensor>>),
+}
 
 /// Counts a turn's work for a simulation, and lets that fail its ops.
 pub struct Meter<'a> {
@@ -36,15 +43,21 @@ impl<'a> Meter<'a> {
         if self.site.simulator().is_some() { turn.watched_by(self) } else { turn }
     }
 
-    /// Returns a segment's results, or else the execution that needs more turns.
     pub fn first_turn(
         &self,
         program: &Arc<dyn Program>,
         arguments: Vec<Tensor>,
-    ) -> Result<Result<Vec<Tensor>, Box<dyn Execution>>> {
+        keeps_results: bool,
+    ) -> Result<FirstTurn> {
         self.site.guard(|| {
             let mut execution = program.clone().start(arguments)?;
-            Ok(execution.advance(self.watch(Turn::BRIEF))?.ok_or(execution))
+            let deferral = Deferral { keeps_results, ..Deferral::default() };
+            let results = execution.advance(self.watch(Turn::first(&deferral)))?;
+            Ok(match (results, deferral.results.take()) {
+                (Some(results), _) => FirstTurn::Finished(results),
+                (None, Some(results)) => FirstTurn::Deferred(results),
+                (None, None) => FirstTurn::Paused(execution),
+            })
         })
     }
 }

@@ -83,24 +83,47 @@ pub struct Error(Arc<Details>);
 struct Details {
     code: Code,
     message: String,
-    fatal: bool,
+    reach: Reach,
+}
+
+/// What has failed.
+#[derive(Clone, Copy, PartialEq)]
+enum Reach {
+    Run,
+    /// The way to a device, so that the same run may succeed if it is tried again.
+    #[cfg_attr(not(feature = "remote"), expect(dead_code))]
+    Link,
+    Device,
 }
 
 impl Error {
     /// Makes an error.
     #[cold]
     pub fn new(code: Code, message: impl Into<String>) -> Self {
-        Self(Arc::new(Details { code, message: message.into(), fatal: false }))
+        Self(Arc::new(Details { code, message: message.into(), reach: Reach::Run }))
     }
 
     /// Makes the error with which a [backend](crate::backend) says that its device is unusable.
     /// That ends the device's incarnation, and the supervisor restarts it.
     pub fn fatal(message: impl Into<String>) -> Self {
-        Self(Arc::new(Details { code: Code::Unavailable, message: message.into(), fatal: true }))
+        Self(Arc::new(Details {
+            code: Code::Unavailable,
+            message: message.into(),
+            reach: Reach::Device,
+        }))
     }
 
     pub(crate) fn is_fatal(&self) -> bool {
-        self.0.fatal
+        self.0.reach == Reach::Device
+    }
+
+    #[cfg(feature = "remote")]
+    pub(crate) fn interruption(message: String) -> Self {
+        Self(Arc::new(Details { code: Code::Unavailable, message, reach: Reach::Link }))
+    }
+
+    pub(crate) fn is_interruption(&self) -> bool {
+        matches!(self.0.reach, Reach::Link)
     }
 
     /// The kind of failure.

@@ -22,6 +22,8 @@ mod partition;
 pub mod backend;
 
 mod cpu;
+#[cfg(feature = "remote")]
+mod remote;
 
 #[path = "../actors/mod.rs"]
 mod actors;
@@ -30,6 +32,8 @@ mod runtime;
 
 #[cfg(feature = "testkit")]
 pub mod testkit;
+#[cfg(feature = "remote")]
+pub mod worker;
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/devices.md")]
@@ -60,3 +64,5 @@ pub use tensor::{DType, Element, PartialShape, Tensor, npy};
 /// For [`Call::cancel_with`]. It is `tokio-util`'s, and works without tokio.
 #[doc(no_inline)]
 pub use tokio_util::sync::CancellationToken;
+#[cfg(feature = "remote")]
+pub use {remote::Credentials, runtime::Connect};

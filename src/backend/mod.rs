@@ -16,6 +16,7 @@ mod factories;
 mod factory;
 mod partition;
 
+use std::cell::Cell;
 use std::fmt;
 use std::sync::Arc;
 
@@ -25,6 +26,7 @@ pub(crate) use factories::{Blueprint, Factories};
 pub use factory::{DeviceContext, DeviceFactory};
 pub use partition::{Node, Partition};
 
+use crate::device::Pending;
 use crate::error::Result;
 pub use crate::graph::Port;
 use crate::tensor::Tensor;
@@ -60,6 +62,18 @@ pub trait Execution: Send {
 pub struct Turn<'a> {
     should_pause: Option<&'a dyn Fn() -> bool>,
     pub(crate) watcher: Option<&'a dyn Watcher>,
+    /// On the first turn only.
+    #[cfg_attr(not(feature = "remote"), expect(dead_code))]
+    pub(crate) deferral: Option<&'a Deferral>,
+}
+
+/// Lets a run that goes on outside this process pause until it has ended, without a thread.
+#[derive(Default)]
+pub(crate) struct Deferral {
+    /// The results should be [distant](crate::device::Distant).
+    #[cfg_attr(not(feature = "remote"), expect(dead_code))]
+    pub keeps_results: bool,
+    pub results: Cell<Option<Pending<Vec<Tensor>>>>,
 }
 
 /// Follows the host backend through a turn.
@@ -72,10 +86,12 @@ pub(crate) trait Watcher {
 }
 
 impl<'a> Turn<'a> {
-    pub(crate) const BRIEF: Self = Self { should_pause: None, watcher: None };
+    pub(crate) fn first(deferral: &'a Deferral) -> Self {
+        Self { should_pause: None, watcher: None, deferral: Some(deferral) }
+    }
 
     pub(crate) fn until(should_pause: &'a dyn Fn() -> bool) -> Self {
-        Self { should_pause: Some(should_pause), watcher: None }
+        Self { should_pause: Some(should_pause), watcher: None, deferral: None }
     }
 
     pub(crate) fn watched_by(self, watcher: &'a dyn Watcher) -> Self {

@@ -6,8 +6,12 @@ mod files;
 mod inspect;
 mod json;
 mod options;
+#[cfg(feature = "remote")]
+mod remote;
 mod run;
 mod spelling;
+#[cfg(feature = "remote")]
+mod worker;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -39,6 +43,9 @@ enum Command {
     Devices(devices::Devices),
     /// Measure a model's throughput and latency
     Bench(bench::Bench),
+    /// Serve this machine's devices to tensorcast and to TensorFlow, and print the address
+    #[cfg(feature = "remote")]
+    Worker(worker::Worker),
 }
 
 fn main() -> ExitCode {
@@ -58,9 +65,11 @@ fn main() -> ExitCode {
             Command::Inspect(inspect) => inspect.execute().await,
             Command::Devices(devices) => devices.execute().await,
             Command::Bench(bench) => bench.execute(started).await,
+            #[cfg(feature = "remote")]
+            Command::Worker(worker) => worker.execute().await,
         }
     };
-    let tokio = tokio::runtime::Builder::new_multi_thread().enable_time().build();
+    let tokio = tokio::runtime::Builder::new_multi_thread().enable_all().build();
     let tokio = tokio.map_err(|cause| {
         Error::new(Code::ResourceExhausted, format!("cannot start threads: {cause}"))
     });

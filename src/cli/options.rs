@@ -7,7 +7,9 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use clap::Args;
 use tensorcast::device::DeviceName;
-use tensorcast::{Call, Function, Load, Result, Runtime, Tensor, TensorSpec, Variables};
+use tensorcast::{
+    Call, Function, Load, Result, Runtime, RuntimeBuilder, Tensor, TensorSpec, Variables,
+};
 
 use crate::files;
 
@@ -20,21 +22,43 @@ pub struct RuntimeOptions {
     /// Compute threads in all [default: the cores available]
     #[arg(long, value_name = "N")]
     threads: Option<NonZero<usize>>,
-    /// The memory limit of each CPU device, such as 64MiB [default: none]
+    /// The memory limit of each CPU device, such as 64MiB [default: none, or for a worker 3/4 of the machine's in all]
     #[arg(long, value_name = "SIZE")]
     memory_limit: Option<ByteSize>,
+    #[cfg(feature = "remote")]
+    #[command(flatten)]
+    pub remote: crate::remote::RemoteOptions,
 }
 
 impl RuntimeOptions {
     pub async fn start(&self) -> Result<Runtime> {
-        let mut builder = Runtime::builder().cpus(self.cpus.get());
+        self.start_from(Runtime::builder()).await
+    }
+
+    /// Unless they are given a limit, the CPU devices share this part of the machine's memory.
+    #[cfg(feature = "remote")]
+    pub async fn start_within(&self, share: f64) -> Result<Runtime> {
+        // Only Linux says how much there is.
+        if self.memory_limit.is_some() || !cfg!(target_os = "linux") {
+            return self.start().await;
+        }
+        let (cpus, options) = (self.cpus.get(), tensorcast::device::DeviceOptions::new());
+        let options = options.count(cpus).memory_fraction(share / cpus as f64);
+        self.start_from(Runtime::builder().device_options("CPU", options)).await
+    }
+
+    async fn start_from(&self, builder: RuntimeBuilder) -> Result<Runtime> {
+        let mut builder = builder.cpus(self.cpus.get());
         if let Some(threads) = self.threads {
             builder = builder.threads(threads.get());
         }
         if let Some(limit) = self.memory_limit {
             builder = builder.memory_limit(limit.as_u64());
         }
-        builder.start().await
+        let runtime = builder.start().await?;
+        #[cfg(feature = "remote")]
+        self.remote.connect(&runtime).await?;
+        Ok(runtime)
     }
 }
 

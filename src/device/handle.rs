@@ -3,11 +3,12 @@
 use std::fmt;
 use std::sync::Arc;
 
+use futures::executor::block_on;
 use parking_lot::Mutex;
 
 use super::{Device, DeviceManager, DeviceState, StaticDeviceManager, Tenancy, Tenant};
 use crate::error::{Error, Result, error};
-use crate::tensor::{DType, Reservation, Shape, Tensor};
+use crate::tensor::{DType, Reservation, Shape, Tensor, element_count};
 
 /// A tensor that lives on a device, and counts against its memory until the last clone is dropped.
 ///
@@ -33,8 +34,10 @@ struct Place {
 impl TensorHandle {
     pub(crate) fn new(device: &Device, tensor: Tensor, from_run: bool) -> Result<Self> {
         let place = Mutex::new(Place { device: device.clone(), held: None });
-        let resident =
-            Arc::new(Resident { dtype: tensor.dtype(), shape: tensor.shape().into(), place });
+        let (dtype, shape) = tensor
+            .distant()
+            .map_or((tensor.dtype(), tensor.shape()), |value| value.dtype_and_shape());
+        let resident = Arc::new(Resident { dtype, shape: shape.into(), place });
         resident.settle(&mut resident.place.lock(), device, tensor, from_run)?;
         Ok(Self(resident))
     }
@@ -56,7 +59,8 @@ impl TensorHandle {
 
     /// Brings the value to the caller. From a device in this process that copies nothing.
     pub async fn fetch(&self) -> Result<Tensor> {
-        self.value()
+        // If a worker is lost meanwhile, that is the better explanation.
+        self.value()?.bring().await.or_else(|error| self.value().and(Err(error)))
     }
 
     fn value(&self) -> Result<Tensor> {
@@ -79,7 +83,11 @@ impl Resident {
         tensor: Tensor,
         from_run: bool,
     ) -> Result<()> {
-        let charge = device.memory().reserve(tensor.footprint() as u64)?;
+        let bytes = match tensor.distant() {
+            Some(_) => element_count(&self.shape)? * self.dtype.footprint(),
+            None => tensor.footprint(),
+        };
+        let charge = device.memory().reserve(bytes as u64)?;
         let tenancy = device.lodge(Arc::downgrade(self) as _, from_run);
         let tenancy =
             tenancy.ok_or_else(|| error!(Unavailable, "{} is not serving", device.name()))?;
@@ -90,11 +98,13 @@ impl Resident {
 
 impl Tenant for Resident {
     fn move_out(self: Arc<Self>, from: &Device, devices: &StaticDeviceManager) -> Result<()> {
-        let mut place = self.place.lock();
-        let tensor = match &place.held {
-            Some((tensor, ..)) if place.device == *from && from.check().is_ok() => tensor.clone(),
+        let is_here = |place: &Place| place.device == *from && from.check().is_ok();
+        let held = match &*self.place.lock() {
+            place @ Place { held: Some((tensor, ..)), .. } if is_here(place) => tensor.clone(),
             _ => return Ok(()),
         };
+        // Calls take the lock, so it is not held while the network is waited for.
+        let tensor = block_on(held.bring())?;
         let mut others = devices.list();
         others.retain(Device::is_serving);
         others.sort_by_key(|other| {
@@ -103,7 +113,11 @@ impl Tenant for Resident {
         });
         let mut refusal: Error = error!(Unavailable, "no other device is serving");
         for other in &others {
-            match self.settle(&mut place, other, tensor.clone(), false) {
+            let moved = block_on(other.keep(tensor.clone())).and_then(|kept| {
+                let mut place = self.place.lock();
+                if is_here(&place) { self.settle(&mut place, other, kept, false) } else { Ok(()) }
+            });
+            match moved {
                 Ok(()) => return Ok(()),
                 Err(error) => refusal = error,
             }

@@ -26,6 +26,8 @@ pub struct DeviceInfo {
     locality: Locality,
     description: String,
     is_local: bool,
+    /// For a worker's device, what it has in common with others that have the same kernels.
+    remote_kind: Option<String>,
 }
 
 /// The variant bits of a UUID are in its low half, so this is never zero.
@@ -52,6 +54,7 @@ impl DeviceInfo {
             locality: Locality::default(),
             description: String::new(),
             is_local: true,
+            remote_kind: None,
         })
     }
 
@@ -68,6 +71,16 @@ impl DeviceInfo {
     /// Sets whether the device [is local](Self::is_local).
     pub fn with_local(self, is_local: bool) -> Self {
         Self { is_local, ..self }
+    }
+
+    #[cfg(feature = "remote")]
+    pub(crate) fn on_worker(self, kind: String) -> Self {
+        Self { is_local: false, remote_kind: Some(kind), ..self }
+    }
+
+    /// Devices of one kind can run the same nodes. In this process that is their type.
+    pub(crate) fn kind(&self) -> &str {
+        self.remote_kind.as_deref().unwrap_or(self.device_type())
     }
 
     pub(crate) fn with_locality(self, locality: Locality) -> Self {

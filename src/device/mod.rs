@@ -3,6 +3,7 @@
 //! A runtime's own devices are reached through [`Runtime::devices`](crate::Runtime::devices). To
 //! add a new type of device, see [`backend`](crate::backend).
 
+mod distant;
 pub(crate) mod handle;
 mod info;
 mod manager;
@@ -14,6 +15,7 @@ mod resources;
 mod set;
 mod tenant;
 
+pub(crate) use distant::{Depot, Distant, Pending};
 pub(crate) use handle::{Argument, TensorHandle};
 pub use info::{DeviceInfo, Locality};
 pub use manager::{DeviceManager, DeviceSelector, StaticDeviceManager};

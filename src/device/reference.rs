@@ -1,14 +1,14 @@
 //! A reference to a device, which stays safe to hold after the device has gone.
 
 use std::fmt;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use uuid::Uuid;
 
 use super::tenant::Tenants;
-use super::{DeviceInfo, DeviceName, Memory, Resources};
+use super::{Depot, DeviceInfo, DeviceName, Memory, Resources};
 use crate::error::{Error, Result};
 
 /// One incarnation of a device. Clones refer to the same one.
@@ -27,6 +27,7 @@ struct Shared {
     /// With the reason, once the incarnation has ended.
     state: Mutex<(DeviceState, Option<Error>)>,
     tenants: Tenants,
+    depot: OnceLock<Arc<dyn Depot>>,
 }
 
 /// Where a device is in its life.
@@ -76,6 +77,7 @@ impl Device {
             in_flight: Arc::default(),
             state: Mutex::new((DeviceState::Serving, None)),
             tenants: Tenants::default(),
+            depot: OnceLock::new(),
         }))
     }
 
@@ -149,6 +151,16 @@ impl Device {
 
     pub(super) fn tenant_list(&self) -> &Tenants {
         &self.0.tenants
+    }
+
+    /// Where its values are kept, unless that is in this process.
+    pub(crate) fn depot(&self) -> Option<&Arc<dyn Depot>> {
+        self.0.depot.get()
+    }
+
+    #[cfg(feature = "remote")]
+    pub(crate) fn set_depot(&self, depot: Arc<dyn Depot>) {
+        self.0.depot.get_or_init(|| depot);
     }
 
     pub(crate) fn is_serving(&self) -> bool {

@@ -1,6 +1,7 @@
 //! Dtypes, shapes and constants, from their protobuf forms.
 
 use num_complex::Complex;
+use prost::encoding::decode_varint;
 
 use crate::error::{Result, bail, ensure, error};
 use crate::proto::{TensorProto, TensorShapeProto};
@@ -69,6 +70,9 @@ pub fn decode_tensor(proto: &TensorProto) -> Result<Tensor> {
     };
     let content = &proto.tensor_content;
     if !content.is_empty() {
+        if dtype == DType::String {
+            return unpack_strings(&shape, content);
+        }
         let Some(size) = dtype.size() else {
             bail!(Unimplemented, "{dtype} constants in packed form are not supported")
         };
@@ -98,6 +102,17 @@ pub fn decode_tensor(proto: &TensorProto) -> Result<Tensor> {
         _ => fill(&mut tensor, &proto.string_val, Vec::clone),
     }
     Ok(tensor)
+}
+
+/// All the lengths come first, then all the bytes.
+fn unpack_strings(shape: &[usize], mut content: &[u8]) -> Result<Tensor> {
+    let damaged = || error!(InvalidArgument, "the strings do not fit the shape {shape:?}");
+    let lengths =
+        (0..element_count(shape)?).map(|_| decode_varint(&mut content).map_err(|_| damaged()));
+    let lengths = lengths.collect::<Result<Vec<_>>>()?;
+    let string = |length| Some(content.split_off(..usize::try_from(length).ok()?)?.to_vec());
+    let strings: Option<Vec<_>> = lengths.into_iter().map(string).collect();
+    Tensor::from_vec(shape, strings.filter(|_| content.is_empty()).ok_or_else(damaged)?)
 }
 
 fn pairs<T>(parts: &[T]) -> Result<&[[T; 2]]> {

@@ -1,5 +1,7 @@
 //! Dtypes, shapes and constants, into their protobuf forms.
 
+use bytes::Bytes;
+
 use super::decode_dtype;
 use crate::error::Result;
 use crate::proto::{Dim, TensorProto, TensorShapeProto};
@@ -18,6 +20,15 @@ pub fn encode_shape(shape: &PartialShape) -> TensorShapeProto {
     }
 }
 
+/// Lends a tensor's elements to a message, without a copy.
+struct Elements(Tensor);
+
+impl AsRef<[u8]> for Elements {
+    fn as_ref(&self) -> &[u8] {
+        self.0.raw().unwrap_or_default()
+    }
+}
+
 pub fn encode_tensor(tensor: &Tensor) -> Result<TensorProto> {
     let mut proto = TensorProto {
         dtype: encode_dtype(tensor.dtype()),
@@ -26,7 +37,10 @@ pub fn encode_tensor(tensor: &Tensor) -> Result<TensorProto> {
     };
     match tensor.dtype() {
         DType::String => proto.string_val = tensor.words().to_vec(),
-        _ => proto.tensor_content = tensor.raw()?.to_vec().into(),
+        _ => {
+            proto.tensor_content =
+                tensor.raw().map(|_| Bytes::from_owner(Elements(tensor.clone())))?
+        }
     }
     Ok(proto)
 }

@@ -6,6 +6,7 @@ mod encode;
 mod flow;
 mod library;
 mod prune;
+mod signature;
 mod wish;
 
 use std::sync::Arc;
@@ -15,13 +16,11 @@ pub use decode::{decode_dtype, decode_shape, decode_tensor, dtype_name};
 pub use encode::{encode_dtype, encode_shape, encode_tensor};
 pub use flow::{Flow, is_true};
 pub use library::{Library, split_tensor_name};
+pub use signature::Signature;
 use smallvec::SmallVec;
 pub use wish::{Group, Wish};
 
 use crate::tensor::Tensor;
-
-/// The name that TensorFlow gives to every anonymous resource.
-const ANONYMOUS: &str = "cd2c89b7-88b7-44c8-ad83-06c2a9158347";
 
 /// A node's position in [`Graph::nodes`].
 pub type NodeId = usize;
@@ -69,6 +68,8 @@ impl Node {
     pub const PARAMETER: &str = "_Arg";
     /// The op that runs an enclosing call again: the one with the same [`callee`](Self::callee).
     pub const RECURSE: &str = "_Recurse";
+    /// The name that TensorFlow gives to every anonymous resource.
+    pub const ANONYMOUS: &str = "cd2c89b7-88b7-44c8-ad83-06c2a9158347";
     /// The attribute that names the only folder that a node may read. No file can set it.
     pub const ASSETS: &str = "_assets";
 
@@ -165,7 +166,7 @@ impl Node {
 
     /// `None` for an anonymous resource, which is one of its own whatever other nodes there are.
     pub fn shared_name(&self) -> Option<&str> {
-        self.text("shared_name").filter(|name| *name != ANONYMOUS)
+        self.text("shared_name").filter(|name| *name != Self::ANONYMOUS)
     }
 
     fn text(&self, attr: &str) -> Option<&str> {

@@ -20,6 +20,8 @@ pub use math::Activation;
 pub use nn::{Affine, Fusion, Product};
 pub use simd::Simd;
 pub use state::Table;
+#[cfg(feature = "remote")]
+pub use text::murmur;
 
 impl Registry {
     /// Every built-in op.

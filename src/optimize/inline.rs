@@ -8,7 +8,8 @@ use super::scope::{Imported, Input, Scope};
 use super::wishes::Around;
 use crate::error::{Result, bail, ensure, error};
 use crate::graph::{
-    Attr, Attrs, Flow, FunctionRef, Graph, Library, Node, NodeId, Port, Ports, split_tensor_name,
+    Attr, Attrs, Flow, FunctionRef, Graph, Library, Node, NodeId, Port, Ports, Signature,
+    split_tensor_name,
 };
 use crate::kernels::Registry;
 use crate::proto::{GraphDef, NodeDef, OpDef};
@@ -217,7 +218,10 @@ impl<'a> Inliner<'a> {
         let op = &scope.definitions[name].op;
         let count = match &producer.call_results {
             Some(results) => results.len(),
-            None if self.ops.get(op).is_none() && Flow::of(op).is_none() => {
+            None if self.ops.get(op).is_none()
+                && Flow::of(op).is_none()
+                && Signature::of(op).is_none() =>
+            {
                 index.map_or(1, |index| index.saturating_add(1))
             }
             None => graph.nodes[producer.node].outputs,
@@ -228,6 +232,9 @@ impl<'a> Inliner<'a> {
                 outputs.position(|arg| arg.name == output).map(|at| at..at + 1)
             }
             (Some(output), Some(op)) => op.outputs_named(output, &graph.nodes[producer.node]),
+            (Some(output), None) if let Some(signature) = Signature::of(op) => {
+                signature.outputs_named(output, &graph.nodes[producer.node].attrs)
+            }
             _ => Some(0..count),
         };
         let indices = match index {
@@ -238,7 +245,7 @@ impl<'a> Inliner<'a> {
             bail!(InvalidArgument, "{input:?} is not one of the {count} outputs of {name:?}")
         };
         if producer.call_results.is_none() {
-            // An op that we lack has as many outputs as are read.
+            // An op that we know nothing of has as many outputs as are read.
             let outputs = &mut graph.nodes[producer.node].outputs;
             ensure!(
                 indices.end <= count.min(1 << 20),
@@ -310,6 +317,8 @@ impl<'a> Inliner<'a> {
         } else if let Some(op) = op {
             (node.outputs, node.has_effects) =
                 (op.output_count(&node.attrs, node.inputs.len())?, op.has_effects);
+        } else if let Some(signature) = Signature::of(&def.op) {
+            node.outputs = signature.output_count(&node.attrs)?;
         }
         Ok(Imported { node: graph.add(node), call_results: None })
     }

@@ -5,12 +5,15 @@ use std::collections::BTreeSet;
 use crate::graph::{Flow, Graph, Node};
 use crate::kernels::Registry;
 
-/// Marks the nodes that no built-in kernel takes, and lists those that no user's kernel can take
-/// either: each unknown op by name, and each known op that refuses its attributes, with the reason.
+const JAX: &str = "a JAX export, which holds a StableHLO program rather than TensorFlow ops; \
+    run it with XLA, or export the model with the TensorFlow backend";
+
+/// Marks the nodes that no built-in kernel takes, and lists those that nothing else takes either:
+/// each unknown op by name, and each known op that refuses its attributes, with the reason.
 pub fn unsupported(
     ops: &Registry,
     graph: &mut Graph,
-    has_custom_kernel: &dyn Fn(&Node) -> bool,
+    has_other_kernel: &dyn Fn(&Node) -> bool,
 ) -> BTreeSet<String> {
     let mut found = BTreeSet::new();
     graph.visit_mut(&mut |node| {
@@ -19,17 +22,17 @@ pub fn unsupported(
         {
             return;
         }
-        let name = node.op.escape_debug();
-        if node.op == "XlaCallModule" && ops.get(&node.op).is_none() {
-    return found.extend([format!("{name} (a JAX export, which holds a StableHLO program rather than TensorFlow ops; run it with XLA, or export the model with the TensorFlow backend)")]);
-}
-let Some(op) = ops.get(&node.op) else { return found.extend([name.to_string()]) };
-        if let Err(error) = op.build(node, None) {
-            if !op.is_declared && !has_custom_kernel(node) {
-                found.insert(format!("{name} ({})", error.message()));
-            }
-            node.lacks_kernel = true;
+        let (name, op) = (node.op.escape_debug(), ops.get(&node.op));
+        let lack = match op.map(|op| op.build(node, None)) {
+            Some(Ok(_)) => return,
+            Some(Err(error)) => format!("{name} ({})", error.message()),
+            None if node.op == "XlaCallModule" => format!("{name} ({JAX})"),
+            None => name.to_string(),
+        };
+        if !op.is_some_and(|op| op.is_declared) && !has_other_kernel(node) {
+            found.insert(lack);
         }
+        node.lacks_kernel = true;
     });
     found
 }

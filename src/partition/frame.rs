@@ -254,7 +254,12 @@ impl<'a> Frame<'a> {
             {
                 steps.extend(receives);
                 if graph.nodes.iter().any(|node| node.op != "NoOp") {
-                    steps.push(Step::Run { segment: segments.len(), inputs, outputs });
+                    steps.push(Step::Run {
+                        segment: segments.len(),
+                        inputs,
+                        outputs,
+                        stays: false,
+                    });
                     segments.push(Segment { graph, on_host: key.is_some_and(|key| key.1) });
                 }
                 steps.extend(then);

@@ -20,6 +20,8 @@ pub enum Step {
         segment: usize,
         inputs: Vec<Operand>,
         outputs: Vec<usize>,
+        /// Some result is next needed on a worker, so a worker that makes them should keep them.
+        stays: bool,
     },
     /// A control edge sends an empty tensor.
     Send {
@@ -50,13 +52,37 @@ pub enum Step {
 impl Script {
     pub(super) fn of_one_segment(parameters: usize, results: usize) -> Self {
         let taken = |count: usize| (0..count).map(Operand::LastUse).collect();
-        let run =
-            Step::Run { segment: 0, inputs: taken(parameters), outputs: (0..results).collect() };
+        let run = Step::Run {
+            segment: 0,
+            inputs: taken(parameters),
+            outputs: (0..results).collect(),
+            stays: false,
+        };
         Self {
             steps: vec![run, Step::Return(taken(results))],
             slots: parameters.max(results),
             channels: 0,
             arguments: (0..parameters).zip(0..).collect(),
+        }
+    }
+
+    /// For the script of a worker's device. `is_remote` tells which others are workers' too.
+    pub(super) fn mark_staying_results(&mut self, is_remote: impl Fn(usize) -> bool) {
+        let mut stays_remote = vec![false; self.slots];
+        for step in &mut self.steps {
+            if matches!(*step, Step::Run { .. })
+                || matches!(*step, Step::Send { to, .. } if is_remote(to))
+            {
+                step.reads()
+                    .iter()
+                    .filter_map(Operand::slot)
+                    .for_each(|slot| stays_remote[slot] = true);
+            }
+        }
+        for step in &mut self.steps {
+            if let Step::Run { outputs, stays, .. } = step {
+                *stays = outputs.iter().any(|&slot| stays_remote[slot]);
+            }
         }
     }
 

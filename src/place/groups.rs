@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use smallvec::SmallVec;
 
 use super::flat::Flat;
-use super::{Placer, types_of};
+use super::{Placer, kinds_of};
 use crate::device::{Device, DeviceName, Merge};
 use crate::error::{Error, Result, error};
 use crate::graph::Node;
@@ -26,7 +26,7 @@ pub struct Demand<'a> {
 impl Demand<'_> {
     /// `None` if the device lacks a kernel.
     pub fn priority_on(&self, device: &Device) -> Option<i32> {
-        self.priority(device.info().device_type())
+        self.priority(device.info().kind())
     }
 
     fn priority(&self, device_type: &str) -> Option<i32> {
@@ -57,7 +57,7 @@ impl<'a> Groups<'a> {
     pub fn of(placer: &'a Placer<'a>, flat: &'a Flat<'a>, target: usize) -> Result<Self> {
         let parents = (0..flat.entries.len()).collect();
         let mut groups = Self { placer, flat, parents, own: Vec::new(), united: BTreeMap::new() };
-        let types = types_of(placer.devices);
+        let types = kinds_of(placer.devices);
         let nodes = flat.entries.iter().map(|entry| entry.node);
         let named =
             nodes.flat_map(|node| node.wish.groups.iter().filter(|group| group.name == node.name));
@@ -229,7 +229,7 @@ impl<'a> Groups<'a> {
     fn explain(&mut self, roots: &[usize], cause: &str) -> Error {
         let mut members: Vec<_> =
             (0..self.parents.len()).filter(|&id| roots.contains(&self.root(id))).collect();
-        let types = types_of(self.placer.devices).len();
+        let types = kinds_of(self.placer.devices).len();
         members.sort_by_key(|&id| !self.is_constrained(id) && self.own[id].kernels.len() == types);
         let describe = |&id: &usize| {
             let (Demand { request, pinned, kernels }, node) =

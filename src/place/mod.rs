@@ -24,7 +24,7 @@ pub struct Support {
     pub on_host: bool,
 }
 
-/// Answers for a node and a device type.
+/// Answers for a node and a kind of device.
 pub type Kernels<'a> = dyn Fn(&Node, &str) -> Option<Support> + 'a;
 
 /// What a user asks of a function's placement.
@@ -68,7 +68,7 @@ impl<'a> Placer<'a> {
         if targets.is_empty() && self.policy.is_soft {
             targets = matching(&self.policy.pattern.address_space());
         }
-        let types = types_of(targets.iter().copied());
+        let types = kinds_of(targets.iter().copied());
         let runs = |device_type: &str, node: &Node| (self.kernels)(node, device_type).is_some();
         let is_work = |node: &Node| !node.is_plumbing() && node.bodies.is_empty();
         let is_useful = |device_type: &&&str| match self.policy.is_single_device {
@@ -83,7 +83,15 @@ impl<'a> Placer<'a> {
                 self.names()
             )
         })?;
-        targets.retain(|device| device.info().device_type() == *preferred);
+        let preferred = targets.iter().find(|device| device.info().kind() == *preferred).copied();
+        let preferred = preferred.expect("each kind is some target's").info();
+        // Workers' devices of that type share the calls, though their kind is another.
+        let shares = |kind: &&str| *kind == preferred.kind() || is_useful(&kind);
+        let kinds: Vec<_> = types.iter().copied().filter(shares).collect();
+        targets.retain(|device| {
+            device.info().device_type() == preferred.device_type()
+                && kinds.contains(&device.info().kind())
+        });
         Ok(targets)
     }
 
@@ -182,13 +190,13 @@ impl<'a> Placer<'a> {
     }
 }
 
-/// The distinct types, in order.
-fn types_of<'a>(devices: impl IntoIterator<Item = &'a Device>) -> Vec<&'a str> {
-    let mut types = Vec::new();
-    for device_type in devices.into_iter().map(|device| device.info().device_type()) {
-        if !types.contains(&device_type) {
-            types.push(device_type);
+/// The distinct kinds, in order.
+fn kinds_of<'a>(devices: impl IntoIterator<Item = &'a Device>) -> Vec<&'a str> {
+    let mut kinds = Vec::new();
+    for kind in devices.into_iter().map(|device| device.info().kind()) {
+        if !kinds.contains(&kind) {
+            kinds.push(kind);
         }
     }
-    types
+    kinds
 }

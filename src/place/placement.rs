@@ -89,7 +89,7 @@ fn spots_of(
             node.bodies.iter().map(|body| spots_of(placer, devices, body, placed)).collect();
         let mut spot = Spot { device, on_host: false, is_split: false, bodies };
         if !node.is_plumbing() {
-            let support = (placer.kernels)(node, devices[device].info().device_type());
+            let support = (placer.kernels)(node, devices[device].info().kind());
             spot.on_host = support.is_some_and(|support| support.on_host);
             let is_apart = |inner: &Spot| inner.device != device || inner.is_split || inner.on_host;
             if node.callee().is_some() {

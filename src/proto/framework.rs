@@ -50,6 +50,8 @@ pub struct FunctionDef {
     pub node_def: Vec<NodeDef>,
     #[prost(btree_map = "string, string", tag = "4")]
     pub ret: BTreeMap<String, String>,
+    #[prost(btree_map = "string, message", tag = "5")]
+    pub attr: BTreeMap<String, AttrValue>,
     #[prost(btree_map = "string, string", tag = "6")]
     pub control_ret: BTreeMap<String, String>,
 }
@@ -71,6 +73,10 @@ pub struct OpDef {
     pub output_arg: Vec<ArgDef>,
     #[prost(message, repeated, tag = "4")]
     pub attr: Vec<AttrDef>,
+    #[prost(bool, tag = "17")]
+    pub is_stateful: bool,
+    #[prost(string, repeated, tag = "20")]
+    pub control_output: Vec<String>,
 }
 
 #[derive(Clone, PartialEq, Message)]

@@ -1,6 +1,8 @@
 //! The parts of TensorFlow's protobuf messages that we read, written from their field numbers.
 
 mod bundle;
+#[cfg(feature = "remote")]
+pub mod eager;
 mod example;
 mod framework;
 mod saved_model;

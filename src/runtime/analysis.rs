@@ -88,7 +88,7 @@ impl Analysis {
                 ..Boundary::default()
             };
             // It is read rather than run, which takes every optimization.
-            let reader = Preparer { optimizer: Optimizer::all(), ..source.preparer.clone() };
+            let reader = source.preparer.with_optimizer(Optimizer::all());
             let restore =
                 reader.draft(&model.library, |inliner| inliner.subgraph(&model.graph, &boundary));
             source.saved =

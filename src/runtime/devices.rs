@@ -14,6 +14,9 @@ use crate::device::{
 use crate::error::{Error, Result};
 use crate::tensor::Tensor;
 
+/// The priority of a type that only workers have, which is TensorFlow's for a GPU.
+const REMOTE_ACCELERATOR: i32 = 210;
+
 /// A runtime's devices. Changes go through the supervisor actor, one at a time, and each is whole
 /// or not at all. To read them, import [`DeviceManager`]. Clones refer to the same runtime.
 ///
@@ -36,6 +39,8 @@ pub struct Devices {
     pub(super) fleet: Fleet,
     pub(super) factories: Arc<Factories>,
     pub(super) machine: Arc<Machine>,
+    #[cfg(feature = "remote")]
+    pub(super) connections: Arc<super::connect::Connections>,
 }
 
 impl DeviceManager for Devices {
@@ -46,7 +51,13 @@ impl DeviceManager for Devices {
 
 impl Devices {
     pub(super) fn new(fleet: Fleet, factories: Factories, machine: Arc<Machine>) -> Self {
-        Self { fleet, factories: Arc::new(factories), machine }
+        Self {
+            fleet,
+            factories: Arc::new(factories),
+            machine,
+            #[cfg(feature = "remote")]
+            connections: Arc::default(),
+        }
     }
 
     /// Adds a device, made by the factory of its type.
@@ -131,7 +142,8 @@ impl Devices {
         device: impl Into<DeviceSelector>,
         tensor: Tensor,
     ) -> Result<TensorHandle> {
-        TensorHandle::new(&self.snapshot().select(&device.into())?, tensor, false)
+        let device = self.snapshot().select(&device.into())?;
+        TensorHandle::new(&device, device.keep(tensor).await?, false)
     }
 
     /// The changes from now on. Take a [snapshot](DeviceManager::snapshot) afterwards, and its
@@ -177,6 +189,9 @@ impl Devices {
 
     pub(super) fn set_of(&self, snapshot: &StaticDeviceManager) -> DeviceSet {
         let mut set = DeviceSet::from_iter(snapshot.list());
+        for device in snapshot.list().iter().filter(|device| device.depot().is_some()) {
+            set.set_priority(device.info().device_type(), REMOTE_ACCELERATOR);
+        }
         self.factories
             .types()
             .into_iter()

@@ -191,8 +191,7 @@ impl Template {
         );
         let library = graph::Library::from_iter(BTreeMap::clone(&self.functions));
         let (interface, arguments) = self.interface(library.signature(name)?)?;
-        let preparer =
-            Preparer { machine: self.state.devices.machine.clone(), optimizer: self.key.optimizer };
+        let preparer = Preparer::new(&self.state.devices, self.key.optimizer);
         let (graph, missing) =
             preparer.draft(&library, |inliner| inliner.function(&self.function, &arguments))?;
         ensure_supported(&missing)?;

@@ -100,14 +100,11 @@ impl<'a> Load<'a> {
             (Policy { pattern: device?, is_soft, ..Policy::default() }, runtime.devices().clone());
         Scene::ensure_listed(&devices, &policy.pattern)?;
         let analyse = move || {
-            let preparer = Preparer { machine: devices.machine.clone(), optimizer };
+            let preparer = Preparer::new(&devices, optimizer);
             let Analysis { source, info, signatures, init } = Analysis::of(preparer, request)?;
             let source = Arc::new(source);
             let state = State::new(devices, Some(source.clone()));
-            let graphs = signatures
-                .iter()
-                .flat_map(|draft| &draft.graph)
-                .chain(init.iter().map(|init| &init.graph));
+            let graphs = signatures.iter().flat_map(|draft| &draft.graph);
             graphs.for_each(|graph| state.declare(graph, &policy, true));
             Ok((Origin { source, state, policy }, info, signatures, init))
         };

@@ -1,9 +1,13 @@
 //! The public face: a runtime, the models loaded into it, and calls of their functions.
 
 mod analysis;
+#[cfg(feature = "remote")]
+mod bare;
 mod builder;
 mod call;
 mod checkpoint;
+#[cfg(feature = "remote")]
+mod connect;
 mod devices;
 mod function;
 mod info;
@@ -25,8 +29,12 @@ mod variables;
 use std::fmt;
 use std::path::Path;
 
+#[cfg(feature = "remote")]
+pub(crate) use bare::Bare;
 pub use builder::RuntimeBuilder;
 pub use call::Call;
+#[cfg(feature = "remote")]
+pub use connect::Connect;
 pub use devices::{DeviceSpec, Devices};
 pub use function::Function;
 pub use info::{ModelInfo, SignatureInfo, TensorSpec, VariableInfo};
@@ -68,6 +76,23 @@ impl Runtime {
     /// protobufs.
     pub fn new_library(&self) -> Library {
         Library::new(State::new(self.devices.clone(), None), Default::default())
+    }
+
+    /// Connects to a worker at `HOST:PORT`: a stock `tf.distribute.Server` or a
+    /// [tensorcast one](crate::worker). Set any options, then await it.
+    ///
+    /// Its devices join as `/job:worker/replica:0/task:N`. If it is lost they crash, and whenever it
+    /// is back they join again, until it is [disconnected](Self::disconnect).
+    #[cfg(feature = "remote")]
+    pub fn connect(&self, address: impl fmt::Display) -> Connect {
+        Connect::new(self.devices.clone(), address.to_string())
+    }
+
+    /// [Removes](Devices::remove_all) the devices of the worker that was connected at this address,
+    /// and frees all that this runtime has there. If they cannot be removed, it stays connected.
+    #[cfg(feature = "remote")]
+    pub async fn disconnect(&self, address: impl fmt::Display) -> crate::error::Result<()> {
+        self.devices.connections.disconnect(&address.to_string()).await
     }
 
     /// The runtime's devices: to list, watch, add and remove.

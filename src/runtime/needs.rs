@@ -65,8 +65,8 @@ impl Needs {
         self.0.contains_key(name)
     }
 
-    pub fn container(&self, name: &str) -> &str {
-        self.0[name].handle.container()
+    pub fn handle(&self, name: &str) -> &Node {
+        &self.0[name].handle
     }
 
     /// Refuses a value that the variable's functions could not read.

@@ -9,6 +9,7 @@ use super::interface::Interface;
 use super::replicas::{Compiler, Recipe};
 use super::routine::Routine;
 use super::state::State;
+use crate::device::{DeviceManager, DeviceName};
 use crate::error::Result;
 use crate::graph::Graph;
 use crate::optimize::Usage;
@@ -48,15 +49,33 @@ impl Origin {
         let asset = || TensorSpec { name: String::new(), dtype: None, shape: Default::default() };
         let interface =
             Interface::of_function("init", assets.iter().map(|_| asset()).collect(), Vec::new());
-        Function::new(Arc::new(interface), self.compile_with(draft, recipe).await?)
+        let scratch = self.scratch();
+        Function::new(Arc::new(interface), scratch.compile_with(draft, recipe).await?)
             .call_positional(assets)
             .await?;
         let Self { source, state, .. } = self.clone();
         let keep = move || {
-            state.keep_as_initial(&written)?;
-            source.keep_as_constants(state.take_initial(&constants));
+            let values = scratch.state.copy_values(&written)?.into_iter();
+            let (constants, others) = values.partition(|(name, _)| constants.contains(name));
+            source.keep_as_constants(constants);
+            state.set_initial(others);
             Ok(())
         };
         self.state.devices.fleet.blocking(keep).await
+    }
+
+    /// The same model with variables of its own, all in this process, where its assets are.
+    fn scratch(&self) -> Self {
+        let devices = &self.state.devices;
+        let mut policy = self.policy.clone();
+        if devices.list().iter().any(|device| device.depot().is_some()) {
+            policy = Policy {
+                pattern: DeviceName::localhost(),
+                is_single_device: true,
+                ..Policy::default()
+            };
+        }
+        let state = State::new(devices.clone(), Some(self.source.clone()));
+        Self { source: self.source.clone(), state, policy }
     }
 }

@@ -9,7 +9,7 @@ use crate::actors::{Fleet, Plan};
 use crate::backend::Partition;
 use crate::device::{Device, DeviceName, DeviceState};
 use crate::error::{Code, Error, Result};
-use crate::graph::{Attr, Graph, Node};
+use crate::graph::{Attr, Graph, Node, Signature};
 use crate::optimize::Usage;
 use crate::partition::{Part, Segment, partition};
 use crate::place::{Assignment, Placement, Placer, Policy};
@@ -85,7 +85,10 @@ impl Compiler {
             }
         });
         let ops = &state.devices.machine.ops;
-        let hides_state = |node: &Node| ops.get(&node.op).is_some_and(|op| op.has_hidden_state);
+        let hides_state = |node: &Node| match ops.get(&node.op) {
+            Some(op) => op.has_hidden_state,
+            None => Signature::of(&node.op).is_some_and(|op| op.is_stateful),
+        };
         Self {
             usage: Usage::of(graph),
             has_hidden_state: graph.any(&hides_state),
@@ -97,6 +100,12 @@ impl Compiler {
             fuses,
             recipe,
         }
+    }
+
+    /// For a graph whose arguments may be resources, which the runtime does not follow.
+    #[cfg(feature = "remote")]
+    pub fn with_hidden_state(self) -> Self {
+        Self { has_hidden_state: true, ..self }
     }
 
     fn kernels_remember(&self) -> bool {

@@ -60,9 +60,15 @@ impl Scene {
         Ok(())
     }
 
-    fn support(&self, node: &Node, device_type: &str) -> Option<Support> {
-        let (factory, is_builtin) = self.factories.get(device_type)?;
-        match self.machine.custom.find(device_type, node) {
+    fn support(&self, node: &Node, kind: &str) -> Option<Support> {
+        let Some((factory, is_builtin)) = self.factories.get(kind) else {
+            let depot =
+                self.expected.iter().find(|device| device.info().kind() == kind)?.depot()?;
+            // A worker would run its own kernel in place of the user's.
+            return (depot.supports(node) && !self.machine.custom.has_any(node))
+                .then(Support::default);
+        };
+        match self.machine.custom.find(kind, node) {
             Some(creator) => Some(Support { priority: creator.priority(), on_host: !is_builtin }),
             None => factory.supports(backend::Node::alone(node)).then(Support::default),
         }
@@ -76,7 +82,7 @@ impl Scene {
         variables: &Homes,
         solve: impl Fn(Placer) -> Result<T>,
     ) -> Result<Option<T>> {
-        let kernels = &|node: &Node, device_type: &str| self.support(node, device_type);
+        let kernels = &|node: &Node, kind: &str| self.support(node, kind);
         let on = |devices: &[Device]| solve(Placer { devices, kernels, policy, variables });
         match on(&self.serving) {
             Err(_) if self.expected.len() > self.serving.len() && on(&self.expected).is_ok() => {

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use futures::executor::block_on;
 use parking_lot::Mutex;
 use uuid::Uuid;
 
@@ -52,6 +53,14 @@ struct Home {
 impl Home {
     fn device(&self) -> &Device {
         self.tenancy.device()
+    }
+
+    fn read(&self) -> Result<Option<Tensor>> {
+        let contents = self.cell.value.lock().clone();
+        match contents.as_ref().and_then(Tensor::distant) {
+            Some(variable) => block_on(variable.clone().fetch()),
+            None => Ok(contents),
+        }
     }
 }
 
@@ -194,15 +203,15 @@ impl State {
         for (name, device) in homes {
             let (value, is_written) = match inner.places.get(name) {
                 Some(Place::Home(home)) => {
-                    let value = home.cell.value.lock().clone();
+                    let value = home.read();
                     // A crash empties the cell, and that must not pass for the value.
-                    (home.device().check().map(|()| value), home.stay.is_written())
+                    (home.device().check().and(value), home.stay.is_written())
                 }
                 Some(Place::Waiting(value)) => (Ok(Some(value.clone())), true),
                 _ => (self.initial(inner, name), false),
             };
-            let home = value
-                .and_then(|value| self.home_on(device, inner.needs.container(name), name, value));
+            let home =
+                value.and_then(|value| self.home_on(device, inner.needs.handle(name), name, value));
             let home = home.map_err(|error| {
                 (device.clone(), error.within(format_args!("variable {name:?}")))
             })?;
@@ -216,15 +225,15 @@ impl State {
     fn home_on(
         self: &Arc<Self>,
         device: &Device,
-        container: &str,
+        handle: &Node,
         name: &str,
         value: Option<Tensor>,
     ) -> Result<Home> {
         let tenancy = device.lodge(Arc::downgrade(self) as _, false);
         let tenancy =
             tenancy.ok_or_else(|| error!(Unavailable, "{} is not serving", device.name()))?;
-        let cell = device.resources().variable(container, name, self.id)?;
-        *cell.value.lock() = value.map(|value| copy_to(device, &value)).transpose()?;
+        let cell = device.resources().variable(handle.container(), name, self.id)?;
+        *cell.value.lock() = contents_for(device, handle, value)?;
         Ok(Home { tenancy, cell, stay: Arc::default() })
     }
 
@@ -239,27 +248,20 @@ impl State {
             .transpose()
     }
 
-    /// Makes the present values of these variables their initial ones.
-    /// No call may be running.
-    pub fn keep_as_initial(&self, names: &BTreeSet<String>) -> Result<()> {
-        let mut inner = self.inner.lock();
+    /// The present values of those of these variables that have one, in the host's memory.
+    pub fn copy_values(&self, names: &BTreeSet<String>) -> Result<BTreeMap<String, Tensor>> {
+        let (mut inner, mut copies) = (self.inner.lock(), BTreeMap::new());
         for name in names {
-            let copy = self
-                .value(&mut inner, name)?
-                .map(|value| Table::copy_value(&value, &mut Arena::default()));
-            inner.initial.extend(copy.transpose()?.map(|copy| (name.clone(), copy)));
-            inner.home(name).inspect(|home| home.stay.set_written(false));
+            if let Some(value) = self.value(&mut inner, name)? {
+                copies.insert(name.clone(), Table::copy_value(&value, &mut Arena::default())?);
+            }
         }
-        Ok(())
+        Ok(copies)
     }
 
-    /// Forgets these variables, and returns their initial values.
-    pub fn take_initial(&self, names: &BTreeSet<String>) -> BTreeMap<String, Tensor> {
-        let mut inner = self.inner.lock();
-        let values: BTreeMap<_, _> =
-            names.iter().filter_map(|name| inner.initial.remove_entry(name)).collect();
-        inner.places.retain(|name, _| !values.contains_key(name));
-        values
+    /// Replaces initial values, before any of the variables has a device.
+    pub fn set_initial(&self, values: BTreeMap<String, Tensor>) {
+        self.inner.lock().initial.extend(values);
     }
 
     /// A `VarHandleOp` for a variable: the model's own if it has one.
@@ -304,12 +306,12 @@ impl State {
 
     fn value(&self, inner: &mut Inner, name: &str) -> Result<Option<Tensor>> {
         // Read first: if the device is still there afterwards, no crash had emptied the cell.
-        let held = inner.home(name).map(|home| home.cell.value.lock().clone());
+        let held = inner.home(name).map(Home::read);
         if inner.home(name).is_some_and(|home| home.device().check().is_err()) {
             inner.notice_crashes();
         }
         match inner.places.get(name) {
-            Some(Place::Home(_)) => Ok(held.flatten()),
+            Some(Place::Home(_)) => held.unwrap_or(Ok(None)),
             Some(Place::Waiting(value)) => Ok(Some(value.clone())),
             Some(Place::Lost(loss)) => Err(loss.clone()),
             None => self.initial(inner, name),
@@ -342,7 +344,11 @@ impl State {
             );
             let declared = self.source.as_ref().and_then(|source| source.handle(name));
             inner.needs.check_value(name, declared, inner.initial.get(name), value)?;
-            copies.push(inner.home(name).map(|home| copy_to(home.device(), value)).transpose()?);
+            let home = inner.home(name).filter(|home| home.device().check().is_ok());
+            let copy = |home: &Home| {
+                contents_for(home.device(), inner.needs.handle(name), Some(value.clone()))
+            };
+            copies.push(home.map(copy).transpose()?.flatten());
         }
         for ((name, value), copy) in values.into_iter().zip(copies) {
             if let Some(home) = inner.home(&name) {
@@ -366,8 +372,7 @@ impl State {
             .retain(|_, place| matches!(place, Place::Home(home) if home.device().check().is_ok()));
         for (name, home) in inner.places.keys().filter_map(|name| Some((name, inner.home(name)?))) {
             let value = self.initial(&inner, name)?;
-            *home.cell.value.lock() =
-                value.map(|value| copy_to(home.device(), &value)).transpose()?;
+            *home.cell.value.lock() = contents_for(home.device(), inner.needs.handle(name), value)?;
         }
         Ok(())
     }
@@ -379,8 +384,15 @@ impl State {
     }
 }
 
-fn copy_to(device: &Device, value: &Tensor) -> Result<Tensor> {
-    Table::copy_value(value, &mut Arena::new(device.memory().clone()))
+/// What the cell of a variable on that device holds, for the variable to have this value.
+fn contents_for(device: &Device, handle: &Node, value: Option<Tensor>) -> Result<Option<Tensor>> {
+    match device.depot() {
+        Some(depot) => block_on(depot.create(handle, value)).map(Some),
+        None => {
+            let arena = &mut Arena::new(device.memory().clone());
+            value.map(|value| Table::copy_value(&value, arena)).transpose()
+        }
+    }
 }
 
 impl Tenant for State {

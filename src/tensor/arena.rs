@@ -78,14 +78,14 @@ impl Arena {
         tensor.block().is_none_or(|block| block.charge.as_ref().is_some_and(is_ours))
     }
 
-    /// Keeps the tensor's buffer if nothing else refers to it. Under a limit nothing is kept, so
-    /// that whether a run fits depends only on what is really in use.
+    /// Keeps the tensor's buffer if nothing else refers to it. Near a limit nothing is kept, so
+    /// that whether a run fits depends on what is really in use.
     #[inline]
     pub fn release(&mut self, tensor: Tensor) {
         let reusable = tensor.block().is_some()
             && tensor.dtype != DType::String
             && tensor.is_unique()
-            && self.memory.limit().is_none()
+            && self.memory.is_roomy()
             && self.accounts_for(&tensor);
         if let (true, Storage::Heap { block, .. }) = (reusable, tensor.storage) {
             if self.spares.len() == MAX_SPARES {

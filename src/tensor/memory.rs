@@ -37,6 +37,11 @@ impl Memory {
         self.0.limit
     }
 
+    /// Whether spare buffers may be kept: with no limit, or within a sixteenth of a large one.
+    pub(crate) fn is_roomy(&self) -> bool {
+        self.0.limit.is_none_or(|limit| limit >= 1 << 30 && self.used() <= limit / 16)
+    }
+
     /// The bytes in use now.
     pub fn used(&self) -> u64 {
         self.0.used.load(Relaxed)

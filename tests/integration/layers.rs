@@ -14,10 +14,10 @@ const LAYERS: &[&[&str]] = &[
     &["builder", "optimize", "place"],
     &["partition"],
     &["backend"],
-    &["cpu"],
+    &["cpu", "remote"],
     &["actors"],
     &["runtime"],
-    &["testkit"],
+    &["testkit", "worker"],
     &["cli"],
 ];
 

@@ -14,6 +14,10 @@ pub enum Operand {
 }
 
 impl Operand {
+    pub fn slot(&self) -> Option<usize> {
+        if let Self::Slot(slot) | Self::LastUse(slot) = self { Some(*slot) } else { None }
+    }
+
     #[inline]
     pub fn get<'a>(&'a self, slots: &'a [Tensor]) -> &'a Tensor {
         match self {

@@ -86,6 +86,11 @@ impl Table {
         Self { value_shape: self.value_shape.clone(), keys, values, charge: None, ..*self }
     }
 
+    #[cfg(feature = "remote")]
+    pub fn value_shape(&self) -> &[usize] {
+        &self.value_shape
+    }
+
     pub fn into_tensor(self) -> Tensor {
         Tensor::from_opaque(DType::Resource, Arc::new(self))
     }

@@ -17,6 +17,9 @@ mod split;
 mod strings;
 mod unicode;
 
+#[cfg(feature = "remote")]
+pub use hash::murmur;
+
 use super::base::Registry;
 
 pub fn register(ops: &mut Registry) {

@@ -1,0 +1,93 @@
+//! What a part waits for from another process. It is parked meanwhile, and holds no thread.
+
+use std::sync::{Arc, Weak};
+use std::task::{Context, Poll, Wake, Waker};
+
+use futures::FutureExt;
+
+use super::run::{Receipt, Run};
+use crate::device::Pending;
+use crate::error::Result;
+use crate::partition::Step;
+use crate::tensor::Tensor;
+
+pub struct Errand {
+    pub purpose: Purpose,
+    values: Pending<Vec<Tensor>>,
+    waker: Waker,
+}
+
+pub enum Purpose {
+    /// The results of the segment that the part is at.
+    Segment,
+    /// The values of these slots.
+    Fetch(Vec<usize>),
+}
+
+/// Goes on with a parked part, on the thread that has the news for it.
+struct Resume(Weak<Run>, usize);
+
+impl Wake for Resume {
+    fn wake(self: Arc<Self>) {
+        let (Some(run), seat) = (self.0.upgrade(), self.1) else { return };
+        let channel = run.plan.instances[seat].script.channels;
+        if let Receipt::Arrived(part, _) = run.deliver(seat, channel, Tensor::default()) {
+            part.proceed(None, None);
+        }
+    }
+}
+
+impl Errand {
+    pub fn new(
+        purpose: Purpose,
+        values: Pending<Vec<Tensor>>,
+        run: &Arc<Run>,
+        seat: usize,
+    ) -> Self {
+        run.expect_delay(seat);
+        run.watch_for_cancel();
+        Self { purpose, values, waker: Arc::new(Resume(Arc::downgrade(run), seat)).into() }
+    }
+
+    /// Fetches the distant values that a step needs in this process, if there are any.
+    #[inline]
+    pub fn before(step: &Step, slots: &[Tensor], run: &Arc<Run>, seat: usize) -> Option<Self> {
+        let device = &run.plan.instances[seat].site().device;
+        let (operands, may_stay) = match step {
+            Step::Run { inputs, .. } if device.depot().is_none() => (&inputs[..], false),
+            Step::Branch { selector, .. } => (std::slice::from_ref(selector), false),
+            Step::Return(results) => (&results[..], run.keeps_results),
+            _ => return None,
+        };
+        let must_come = |&slot: &usize| {
+            slots[slot].distant().is_some_and(|value| !(may_stay && value.is_beside(device)))
+        };
+        let mut wanted: Vec<_> =
+            operands.iter().filter_map(|operand| operand.slot()).filter(must_come).collect();
+        if wanted.is_empty() {
+            return None;
+        }
+        wanted.sort_unstable();
+        wanted.dedup();
+        // Each fetch begins at once, so they overlap although they are awaited in turn.
+        let fetches: Vec<_> = wanted
+            .iter()
+            .filter_map(|&slot| Some(slots[slot].distant()?.clone().fetch()))
+            .collect();
+        let values = async move {
+            let mut values = Vec::new();
+            for fetch in fetches {
+                values.push(fetch.await?.unwrap_or_default());
+            }
+            Ok(values)
+        };
+        Some(Self::new(Purpose::Fetch(wanted), values.boxed(), run, seat))
+    }
+
+    pub fn poll(&mut self) -> Result<Option<Vec<Tensor>>> {
+        match self.values.poll_unpin(&mut Context::from_waker(&self.waker)) {
+            Poll::Ready(values) => values.map(Some),
+            Poll::Pending => Ok(None),
+        }
+    }
+}

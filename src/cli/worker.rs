@@ -1,0 +1,117 @@
+//! `tensorcast worker`.
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use clap::Args;
+use tensorcast::{Code, Error, Result};
+
+use crate::options::RuntimeOptions;
+
+/// The share of the machine's memory that clients get, unless a limit is given.
+const MEMORY_SHARE: f64 = 0.75;
+
+#[derive(Args)]
+pub struct Worker {
+    /// The address to listen on; port 0 takes any free one
+    #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:2222")]
+    listen: String,
+    /// Serve TLS with this certificate chain (PEM)
+    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    tls_cert: Option<PathBuf>,
+    /// The certificate's private key (PEM)
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
+    /// Listen beyond loopback even without TLS and a token, as stock clients need
+    #[arg(long)]
+    insecure: bool,
+    /// An address that it may dial for tensors, or "none"; repeatable [default: loopback, if it listens there]
+    #[arg(long, value_name = "HOST[:PORT]")]
+    allow_peer: Option<Vec<String>>,
+    /// The largest request that it takes
+    #[arg(long, value_name = "SIZE", default_value = "1GiB")]
+    max_message_size: ByteSize,
+    /// How many clients it serves at once
+    #[arg(long, value_name = "N", default_value = "1024")]
+    max_contexts: usize,
+    /// Free what a client holds once it has been silent this long
+    #[arg(long, value_name = "TIME", default_value = "1h", value_parser = humantime::parse_duration)]
+    idle_timeout: Duration,
+    /// The longest that it waits for its clients after SIGTERM or Ctrl-C
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = humantime::parse_duration)]
+    drain_timeout: Duration,
+    #[command(flatten)]
+    runtime: RuntimeOptions,
+}
+
+impl Worker {
+    pub async fn execute(self) -> Result<String> {
+        let mut credentials = self.runtime.remote.credentials()?;
+        if let Some((chain, key)) = self.tls_cert.zip(self.tls_key) {
+            credentials = credentials.identity(chain, key)?;
+        }
+        let mut builder = tensorcast::worker::Worker::builder()
+            .listen(self.listen)
+            .credentials(credentials)
+            .max_message_size(self.max_message_size.as_u64())
+            .max_contexts(self.max_contexts)
+            .idle_timeout(self.idle_timeout)
+            .drain_timeout(self.drain_timeout);
+        if self.insecure {
+            builder = builder.insecure();
+        }
+        if let Some(peers) = self.allow_peer {
+            builder = builder.allow_peers(peers.into_iter().filter(|peer| peer != "none"));
+        }
+        let mut stop = Stop::listen().map_err(|cause| {
+            Error::new(Code::Unknown, format!("cannot listen for signals: {cause}"))
+        })?;
+        let runtime = self.runtime.start_within(MEMORY_SHARE).await?;
+        let worker = builder.start(&runtime).await?;
+        // Nobody need be reading either stream.
+        let _ = writeln!(io::stdout(), "{}", worker.address());
+        stop.next().await;
+        let _ = writeln!(io::stderr(), "draining; stop it again to quit at once");
+        tokio::select! {
+            () = worker.shutdown() => {}
+            () = stop.next() => {}
+        }
+        Ok(String::new())
+    }
+}
+
+/// SIGTERM and Ctrl-C.
+#[cfg(unix)]
+struct Stop([tokio::signal::unix::Signal; 2]);
+
+#[cfg(unix)]
+impl Stop {
+    fn listen() -> io::Result<Self> {
+        use tokio::signal::unix::{SignalKind, signal};
+        Ok(Self([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]))
+    }
+
+    async fn next(&mut self) {
+        let [terminate, interrupt] = &mut self.0;
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    }
+}
+
+#[cfg(windows)]
+struct Stop(tokio::signal::windows::CtrlC);
+
+#[cfg(windows)]
+impl Stop {
+    fn listen() -> io::Result<Self> {
+        tokio::signal::windows::ctrl_c().map(Self)
+    }
+
+    async fn next(&mut self) {
+        self.0.recv().await;
+    }
+}

@@ -1,0 +1,67 @@
+//! Values that a device keeps outside this process.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use futures::future::BoxFuture;
+
+use super::Device;
+use crate::error::{Result, error};
+use crate::graph::Node;
+use crate::tensor::{DType, Tensor};
+
+/// The outcome of work that goes on elsewhere. It can be polled from any thread, and from inside
+/// its own waker. Dropping it abandons the work.
+pub(crate) type Pending<T> = BoxFuture<'static, Result<T>>;
+
+/// A tensor or a variable on a worker. It is released there when it is dropped.
+pub(crate) trait Distant: Any + Send + Sync {
+    fn dtype_and_shape(&self) -> (DType, &[usize]);
+
+    /// Whether it is on that device's worker.
+    fn is_beside(&self, device: &Device) -> bool;
+
+    /// The value, which a variable may lack.
+    fn fetch(self: Arc<Self>) -> Pending<Option<Tensor>>;
+}
+
+/// What the runtime can ask of a worker's device, besides running functions.
+pub(crate) trait Depot: Send + Sync {
+    fn supports(&self, node: &Node) -> bool;
+
+    /// Copies a tensor there.
+    fn put(&self, tensor: Tensor) -> Pending<Tensor>;
+
+    /// Makes the variable or table that a node declares.
+    fn create(&self, handle: &Node, value: Option<Tensor>) -> Pending<Tensor>;
+}
+
+impl Tensor {
+    /// Stands for a distant value in a run's slots, in a handle or in a variable's cell. Neither a
+    /// kernel nor a user ever sees one.
+    #[cfg(feature = "remote")]
+    pub(crate) fn from_distant(value: Arc<dyn Distant>) -> Self {
+        Self::from_opaque(DType::Resource, Arc::new(value))
+    }
+
+    #[inline]
+    pub(crate) fn distant(&self) -> Option<&Arc<dyn Distant>> {
+        if self.dtype() == DType::Resource { self.opaque() } else { None }
+    }
+
+    /// The value itself, if this only stands for it.
+    pub(crate) async fn bring(self) -> Result<Self> {
+        let Some(value) = self.distant() else { return Ok(self) };
+        value.clone().fetch().await?.ok_or_else(|| error!(FailedPrecondition, "it has no value"))
+    }
+}
+
+impl Device {
+    /// A tensor in the form in which this device holds it.
+    pub(crate) async fn keep(&self, tensor: Tensor) -> Result<Tensor> {
+        match self.depot() {
+            Some(depot) => depot.put(tensor).await,
+            None => Ok(tensor),
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! Small calls to one of our own workers share a stream, which costs far less than a request each.
+
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use futures::{FutureExt, stream};
+use parking_lot::Mutex;
+use prost::Message;
+use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
+use tokio::sync::oneshot;
+use tonic::Status;
+
+use super::Session;
+use super::thread::disconnected;
+use super::wire::from_status;
+use crate::device::Pending;
+use crate::error::{Code, Error, Result, error};
+use crate::proto::eager::{
+    ExchangeRequest, ExchangeResponse, Results, RunComponentRequest, method,
+};
+
+/// A larger request would hold up those behind it.
+const MAX_REQUEST_BYTES: usize = 64 << 10;
+
+/// Empty while no stream is open.
+#[derive(Default)]
+pub struct Exchange(Mutex<Option<Open>>);
+
+struct Open {
+    requests: UnboundedSender<ExchangeRequest>,
+    waiting: HashMap<u64, oneshot::Sender<Result<Results>>>,
+}
+
+/// Cancels a call that is dropped before its answer.
+struct Seat(Arc<Session>, u64);
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        let Self(session, tag) = self;
+        let _answer = session.exchange.0.lock().as_mut().and_then(|open| {
+            let answer = open.waiting.remove(tag)?;
+            drop(open.requests.send(ExchangeRequest { tag: *tag, request: None }));
+            Some(answer)
+        });
+    }
+}
+
+impl Session {
+    pub(super) fn run_component(
+        self: &Arc<Self>,
+        request: RunComponentRequest,
+    ) -> Pending<Results> {
+        let is_small = request.encoded_len() <= MAX_REQUEST_BYTES;
+        let mut exchange = self.exchange.0.lock();
+        let Some(Open { requests, waiting }) = exchange.as_mut().filter(|_| is_small) else {
+            drop(exchange);
+            return self.request(method::RUN_COMPONENT, request);
+        };
+        let (tag, (sender, answer)) = (self.roster.new_id() as u64, oneshot::channel());
+        waiting.insert(tag, sender);
+        let requests = requests.clone();
+        drop(exchange);
+        // If the stream has broken, all who wait are about to be told.
+        drop(requests.send(ExchangeRequest { tag, request: Some(request) }));
+        let seat = Seat(self.clone(), tag);
+        let finish = move |answer: Result<_, _>| {
+            drop(seat);
+            answer.unwrap_or_else(|_| Err(disconnected()))
+        };
+        answer.map(finish).boxed()
+    }
+}
+
+impl Exchange {
+    /// Keeps a stream open, unless the worker has none.
+    pub async fn serve(session: Arc<Session>) {
+        loop {
+            let Err(error) = Self::carry(&session).await;
+            let is_broken = error.code() == Code::Unavailable;
+            let error = session.diagnose(error).await;
+            session.exchange.interrupt(&error);
+            if !is_broken {
+                return;
+            }
+        }
+    }
+
+    async fn carry(session: &Arc<Session>) -> Result<Infallible> {
+        let (requests, mut queue) = unbounded_channel();
+        let queue = stream::poll_fn(move |context| queue.poll_recv(context));
+        let mut replies = session.link.stream(method::EXCHANGE, queue).await?;
+        *session.exchange.0.lock() = Some(Open { requests, waiting: HashMap::new() });
+        loop {
+            let reply = replies.message().await.map_err(|status| from_status(&status))?;
+            let ExchangeResponse { tag, results, code, message } =
+                reply.ok_or_else(|| error!(Unavailable, "the worker has closed the stream"))?;
+            let answer =
+                session.exchange.0.lock().as_mut().and_then(|open| open.waiting.remove(&tag));
+            match (answer, results) {
+                (None, _) => {}
+                (Some(answer), Some(results)) => drop(answer.send(Ok(results))),
+                (Some(answer), None) => {
+                    let (error, failed) =
+                        (from_status(&Status::new(code.into(), message)), session.clone());
+                    session.attend(
+                        async move { drop(answer.send(Err(failed.diagnose(error).await))) },
+                    );
+                }
+            }
+        }
+    }
+
+    /// Fails every call on the stream, and sends later ones another way.
+    pub fn interrupt(&self, error: &Error) {
+        let open = self.0.lock().take();
+        let answers = open.into_iter().flat_map(|open| open.waiting.into_values());
+        answers.for_each(|answer| drop(answer.send(Err(error.clone()))));
+    }
+}

@@ -1,0 +1,329 @@
+//! Writes a segment as TensorFlow's functions: one for itself, and one for each body inside it.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+
+use super::capture;
+use crate::error::{Error, Result, bail, ensure, error};
+use crate::graph::{
+    Attr, Attrs, Flow, FunctionRef, Graph, Node, Signature, encode_dtype, encode_shape,
+    encode_tensor,
+};
+use crate::proto::{
+    ArgDef, AttrKind, AttrList, AttrValue, FunctionDef, NameAttrList, NodeDef, OpDef,
+};
+use crate::tensor::PartialShape;
+
+/// How a function body reads a value, and its `DataType`.
+type Output = (String, i32);
+
+/// Returns the functions, with the segment's own last. That takes all the captures after its
+/// parameters.
+pub fn export(
+    name: &str,
+    graph: &Graph,
+    parameters: &[i32],
+    captures: &[i32],
+) -> Result<Vec<FunctionDef>> {
+    let mut exporter = Exporter { prefix: name, captures, functions: Vec::new() };
+    let (all, returns) = (Vec::from_iter(0..captures.len()), Returns::Results);
+    exporter.function(graph, parameters, &all, returns)?;
+    Ok(exporter.functions)
+}
+
+struct Exporter<'a> {
+    prefix: &'a str,
+    captures: &'a [i32],
+    functions: Vec<FunctionDef>,
+}
+
+#[derive(Clone, Copy)]
+enum Returns<'a> {
+    Results,
+    /// A loop's body hands its captures on to the next turn.
+    ResultsAndCaptures,
+    /// A branch's results must have the types of the first branch's.
+    Like(&'a [i32]),
+}
+
+/// A function that is being written.
+#[derive(Default)]
+struct Body {
+    nodes: Vec<NodeDef>,
+    names: HashSet<String>,
+    captures: BTreeMap<usize, Output>,
+}
+
+impl Body {
+    /// As near to the model's name as TensorFlow allows, since the worker's errors will show it.
+    fn new_name(&mut self, wanted: &str) -> String {
+        let is_allowed = |c: char| c.is_ascii_alphanumeric() || "_./".contains(c);
+        let stem = wanted.replace(|c| !is_allowed(c), "_");
+        let mut name = match stem.starts_with(|c: char| c.is_ascii_alphanumeric()) {
+            true => stem,
+            false => format!("node{stem}"),
+        };
+        while !self.names.insert(name.clone()) {
+            name = format!("{name}_{}", self.names.len());
+        }
+        name
+    }
+
+    /// Returns the node's name.
+    fn add(&mut self, name: &str, op: &str, input: Vec<String>, attrs: &Attrs) -> Result<String> {
+        let encode = |(name, attr): (&str, _)| {
+            let value = encode_attr(attr)
+                .map_err(|error| error.within(format_args!("attribute {name:?}")))?;
+            Ok((name.to_owned(), AttrValue { value: Some(value) }))
+        };
+        let (name, attr) = (self.new_name(name), attrs.iter().map(encode).collect::<Result<_>>()?);
+        self.nodes.push(NodeDef {
+            name: name.clone(),
+            op: op.to_owned(),
+            input,
+            attr,
+            device: String::new(),
+        });
+        Ok(name)
+    }
+
+    /// A value that is never read, for a branch to return where the other has a real one.
+    fn stand_in(&mut self, dtype: i32) -> Result<Output> {
+        let mut attrs = Attrs::default();
+        attrs.set("dtype", Attr::Type(dtype));
+        attrs.set("shape", Attr::Shape(PartialShape::from(&[][..])));
+        Ok((format!("{}:output:0", self.add("unused", "FakeParam", Vec::new(), &attrs)?), dtype))
+    }
+}
+
+/// An op as it is to be written, with outputs that still lack the node's name.
+struct Written {
+    op: String,
+    attrs: Attrs,
+    outputs: Vec<Output>,
+}
+
+impl Exporter<'_> {
+    /// Returns the function's name and the types of its results.
+    fn function(
+        &mut self,
+        graph: &Graph,
+        parameters: &[i32],
+        captures: &[usize],
+        returns: Returns,
+    ) -> Result<(String, Vec<i32>)> {
+        let mut body = Body::default();
+        let dtypes =
+            parameters.iter().copied().chain(captures.iter().map(|&index| self.captures[index]));
+        let arguments: Vec<Output> = dtypes
+            .enumerate()
+            .map(|(index, dtype)| (body.new_name(&format!("arg{index}")), dtype))
+            .collect();
+        let captured = &arguments[parameters.len()..];
+        body.captures = captures.iter().copied().zip(captured.iter().cloned()).collect();
+
+        let mut outputs = vec![Vec::new(); graph.nodes.len()];
+        graph
+            .parameters
+            .iter()
+            .zip(&arguments)
+            .for_each(|(&node, argument)| outputs[node] = vec![argument.clone()]);
+        // `None` for a node that is only an argument, and so needs no waiting for.
+        let mut names = vec![None::<String>; graph.nodes.len()];
+        for (id, node) in
+            graph.nodes.iter().enumerate().filter(|(_, node)| node.op != Node::PARAMETER)
+        {
+            let mut inputs: Vec<Output> =
+                node.inputs.iter().map(|port| outputs[port.node][port.index].clone()).collect();
+            inputs.extend(capture::index_of(node).map(|index| body.captures[&index].clone()));
+            if capture::index_of(node).is_some() && node.after.is_empty() {
+                outputs[id] = inputs;
+                continue;
+            }
+            let waits: BTreeSet<_> =
+                node.after.iter().filter_map(|&source| names[source].as_ref()).collect();
+            let written = match Flow::of(&node.op) {
+                Some(flow) => self.flow(node, flow, &mut inputs, &body),
+                None => plain(node, &inputs),
+            };
+            let locate = |error: Error| error.within(node.describe());
+            let Written { op, attrs, outputs: own } = written.map_err(locate)?;
+            let input = inputs
+                .into_iter()
+                .map(|(input, _)| input)
+                .chain(waits.iter().map(|name| format!("^{name}")));
+            let name = body.add(&node.name, &op, input.collect(), &attrs).map_err(locate)?;
+            outputs[id] = own
+                .into_iter()
+                .map(|(output, dtype)| (format!("{name}:{output}"), dtype))
+                .collect();
+            names[id] = Some(name);
+        }
+
+        let mut results: Vec<Output> =
+            graph.results.iter().map(|port| outputs[port.node][port.index].clone()).collect();
+        match returns {
+            Returns::Results => {}
+            Returns::ResultsAndCaptures => results.extend_from_slice(captured),
+            Returns::Like(dtypes) => {
+                for ((result, &dtype), &port) in results.iter_mut().zip(dtypes).zip(&graph.results)
+                {
+                    if result.1 != dtype && graph.constant(port).is_some() {
+                        *result = body.stand_in(dtype)?;
+                    }
+                }
+            }
+        }
+        let effects = (0..names.len())
+            .filter(|&id| graph.nodes[id].has_effects)
+            .chain(graph.targets.iter().copied());
+        let effects: BTreeSet<_> = effects.filter_map(|id| names[id].clone()).collect();
+        let arg = |name: String, dtype| ArgDef { name, dtype, ..ArgDef::default() };
+        let result_name = |index: usize| format!("result{index}");
+        let name = format!("{}_{}", self.prefix, self.functions.len());
+        let signature = OpDef {
+            name: name.clone(),
+            input_arg: arguments.into_iter().map(|(name, dtype)| arg(name, dtype)).collect(),
+            output_arg: results
+                .iter()
+                .enumerate()
+                .map(|(index, result)| arg(result_name(index), result.1))
+                .collect(),
+            attr: Vec::new(),
+            is_stateful: true,
+            control_output: effects.iter().cloned().collect(),
+        };
+        let dtypes = results.iter().map(|result| result.1).collect();
+        self.functions.push(FunctionDef {
+            signature: Some(signature),
+            node_def: body.nodes,
+            ret: results
+                .into_iter()
+                .enumerate()
+                .map(|(index, result)| (result_name(index), result.0))
+                .collect(),
+            control_ret: effects.into_iter().map(|name| (name.clone(), name)).collect(),
+            attr: BTreeMap::new(),
+        });
+        Ok((name, dtypes))
+    }
+
+    /// Adds the captures that the node's bodies use to its inputs.
+    fn flow(
+        &mut self,
+        node: &Node,
+        flow: Flow,
+        inputs: &mut Vec<Output>,
+        outer: &Body,
+    ) -> Result<Written> {
+        let mut captures = BTreeSet::new();
+        node.bodies
+            .iter()
+            .for_each(|body| body.visit(&mut |_, node| captures.extend(capture::index_of(node))));
+        let captures = Vec::from_iter(captures);
+        let dtypes = |inputs: &[Output]| {
+            Vec::from_iter(inputs[flow.first_argument()..].iter().map(|input| input.1))
+        };
+        let parameters = dtypes(inputs);
+        inputs.extend(captures.iter().map(|index| outer.captures[index].clone()));
+
+        let (mut functions, mut results) = (Vec::new(), Vec::new());
+        for (index, body) in node.bodies.iter().enumerate() {
+            let returns = match (flow, index) {
+                (_, 0) => Returns::Results,
+                (Flow::While, _) => Returns::ResultsAndCaptures,
+                _ => Returns::Like(&results),
+            };
+            let name;
+            (name, results) = self.function(body, &parameters, &captures, returns)?;
+            functions.push(name);
+        }
+        let function = |name: &String| {
+            Attr::Function(FunctionRef { name: name.clone(), attrs: Attrs::default() }.into())
+        };
+        let list = |dtypes: &[i32]| Attr::List(dtypes.iter().copied().map(Attr::Type).collect());
+        let (taken, given) = (list(&dtypes(inputs)), list(&results));
+        let (op, named) = match (flow, &functions[..]) {
+            (Flow::While, [cond, body]) => {
+                ("While", vec![("T", taken), ("cond", function(cond)), ("body", function(body))])
+            }
+            (Flow::If, [then, other]) => (
+                "If",
+                vec![
+                    ("Tcond", Attr::Type(inputs[0].1)),
+                    ("Tin", taken),
+                    ("Tout", given),
+                    ("then_branch", function(then)),
+                    ("else_branch", function(other)),
+                ],
+            ),
+            (Flow::Call, [callee]) => (
+                "StatefulPartitionedCall",
+                vec![("Tin", taken), ("Tout", given), ("f", function(callee))],
+            ),
+            _ => {
+                let branches = Attr::List(functions.iter().map(function).collect());
+                ("Case", vec![("Tin", taken), ("Tout", given), ("branches", branches)])
+            }
+        };
+        let mut attrs = Attrs::default();
+        named.into_iter().for_each(|(name, attr)| attrs.set(name, attr));
+        let outputs = results
+            .into_iter()
+            .enumerate()
+            .map(|(index, dtype)| (format!("output:{index}"), dtype));
+        Ok(Written { op: op.to_owned(), attrs, outputs: outputs.collect() })
+    }
+}
+
+/// The optimizer's own nodes have no type attributes, so all are set from the inputs.
+fn plain(node: &Node, inputs: &[Output]) -> Result<Written> {
+    let op = if capture::index_of(node).is_some() { "Identity" } else { &node.op };
+    let signature =
+        Signature::of(op).ok_or_else(|| error!(Unimplemented, "it cannot be sent to a worker"))?;
+    let mut attrs = if op == node.op { node.attrs.clone() } else { Attrs::default() };
+    node.value().inspect(|value| attrs.set("dtype", Attr::Type(encode_dtype(value.dtype()))));
+    signature.describe_inputs(&mut attrs, &Vec::from_iter(inputs.iter().map(|input| input.1)))?;
+    let outputs = signature.describe_outputs(&attrs)?;
+    ensure!(
+        outputs.len() >= node.outputs,
+        "it has {} outputs, not {}",
+        outputs.len(),
+        node.outputs
+    );
+    Ok(Written { op: op.to_owned(), attrs, outputs })
+}
+
+fn encode_attr(attr: &Attr) -> Result<AttrKind> {
+    Ok(match attr {
+        Attr::Int(value) => AttrKind::Int(*value),
+        Attr::Float(value) => AttrKind::Float(*value),
+        Attr::Bool(value) => AttrKind::Bool(*value),
+        Attr::Bytes(value) => AttrKind::Bytes(value.clone()),
+        Attr::Type(value) => AttrKind::Type(*value),
+        Attr::Shape(shape) => AttrKind::Shape(encode_shape(shape)),
+        Attr::Tensor(tensor) => AttrKind::Tensor(Box::new(encode_tensor(tensor)?)),
+        Attr::Function(function) => {
+            AttrKind::Func(NameAttrList { name: function.name.clone(), attr: BTreeMap::new() })
+        }
+        Attr::Unreadable(code, message) => return Err(Error::new(*code, message)),
+        Attr::List(items) => {
+            let mut list = AttrList::default();
+            for item in items {
+                match encode_attr(item)? {
+                    AttrKind::Int(value) => list.i.push(value),
+                    AttrKind::Float(value) => list.f.push(value),
+                    AttrKind::Bool(value) => list.b.push(value),
+                    AttrKind::Bytes(value) => list.s.push(value),
+                    AttrKind::Type(value) => list.r#type.push(value),
+                    AttrKind::Shape(shape) => list.shape.push(shape),
+                    AttrKind::Tensor(tensor) => list.tensor.push(*tensor),
+                    AttrKind::Func(function) => list.func.push(function),
+                    AttrKind::List(_) | AttrKind::Placeholder(_) => {
+                        bail!(InvalidArgument, "lists cannot be nested")
+                    }
+                }
+            }
+            AttrKind::List(Box::new(list))
+        }
+    })
+}

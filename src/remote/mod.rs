@@ -1,0 +1,29 @@
+//! Devices on TensorFlow workers, reached over gRPC.
+//!
+//! An [`Endpoint`] is a worker's address for as long as we are connected to it. A [`Session`] is one
+//! context there, and ends when the worker is lost. Each of its devices has a backend that turns
+//! segments into functions, and runs them with `RunComponentFunction`. `link`, `wire`, `credentials`
+//! and `thread` serve our own worker too.
+
+mod backend;
+mod capture;
+mod credentials;
+mod endpoint;
+mod exchange;
+mod export;
+mod link;
+mod roster;
+mod session;
+mod thread;
+mod transfer;
+mod upkeep;
+mod uploads;
+mod value;
+pub mod wire;
+
+pub use credentials::Credentials;
+pub use endpoint::{Dialing, Endpoint};
+pub use link::{Address, Link, Socket};
+pub use roster::Roster;
+pub use session::Session;
+pub use thread::NetworkThread;

@@ -1,0 +1,77 @@
+//! A thread for sockets, so that remote devices work from any executor.
+
+use std::pin::pin;
+use std::thread::{self, JoinHandle};
+
+use futures::FutureExt;
+use futures::future::{Either, select};
+use tokio::runtime::{Builder, Handle};
+use tokio::sync::oneshot;
+
+use crate::device::Pending;
+use crate::error::{Error, Result, error};
+use crate::pool::mark_runtime_thread;
+
+/// Dropping it drops its tasks and joins it.
+pub struct NetworkThread {
+    pub tasks: Tasks,
+    stop: Option<oneshot::Sender<()>>,
+    thread: Option<JoinHandle<()>>,
+}
+
+/// Starts work on the thread, and does not keep it alive.
+#[derive(Clone)]
+pub struct Tasks(Handle);
+
+impl NetworkThread {
+    /// `farewell` is the last thing that it runs.
+    pub fn start(name: &str, farewell: impl Future<Output = ()> + Send + 'static) -> Result<Self> {
+        let failed = |cause| error!(ResourceExhausted, "cannot start the thread {name}: {cause}");
+        let runtime = Builder::new_current_thread().enable_all().build().map_err(failed)?;
+        let (tasks, (stop, stopped)) = (Tasks(runtime.handle().clone()), oneshot::channel());
+        let serve = move || {
+            mark_runtime_thread();
+            runtime.block_on(stopped.then(|_| farewell));
+            // Looking a name up cannot be interrupted.
+            runtime.shutdown_background();
+        };
+        let thread = thread::Builder::new().name(name.to_owned()).spawn(serve).map_err(failed)?;
+        Ok(Self { tasks, stop: Some(stop), thread: Some(thread) })
+    }
+}
+
+impl Drop for NetworkThread {
+    fn drop(&mut self) {
+        self.stop.take();
+        let other = self.thread.take().filter(|own| own.thread().id() != thread::current().id());
+        if let Some(Err(payload)) = other.map(JoinHandle::join) {
+            tracing::error!(error = %Error::from_panic(&*payload), "a network thread failed");
+        }
+    }
+}
+
+impl Tasks {
+    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.0.spawn(task);
+    }
+
+    /// Begins at once, and stops if the outcome is dropped.
+    pub fn run<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = Result<T>> + Send + 'static,
+    ) -> Pending<T> {
+        let (mut sender, outcome) = oneshot::channel();
+        self.spawn(async move {
+            let outcome = match select(pin!(work), pin!(sender.closed())).await {
+                Either::Left((outcome, _)) => outcome,
+                Either::Right(_) => return,
+            };
+            drop(sender.send(outcome));
+        });
+        outcome.map(|outcome| outcome.unwrap_or_else(|_| Err(disconnected()))).boxed()
+    }
+}
+
+pub fn disconnected() -> Error {
+    Error::interruption("the worker has been disconnected".to_owned())
+}

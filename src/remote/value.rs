@@ -1,0 +1,270 @@
+//! Tensors, variables and tables on a worker: making, fetching and releasing them.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::{Session, wire};
+use crate::device::{Device, Distant, Pending};
+use crate::error::{Code, Result, ensure};
+use crate::graph::{Node, decode_tensor, encode_dtype, encode_shape};
+use crate::kernels::Table;
+use crate::proto::eager::*;
+use crate::proto::{AttrKind, AttrValue};
+use crate::tensor::{Arena, DType, PartialShape, Shape, Tensor};
+
+/// Dropping it releases it.
+pub struct Value {
+    pub session: Arc<Session>,
+    id: (i64, i32),
+    /// The full name of the device that has it.
+    device: Arc<str>,
+    pub dtype: DType,
+    pub shape: Shape,
+    resource: Option<Resource>,
+}
+
+/// What a handle that we made refers to.
+enum Resource {
+    Variable(DType),
+    /// An empty one of its kind.
+    Table(Box<Table>),
+}
+
+/// The outputs of an operation that has been sent. Unless they are confirmed, they are released in
+/// case it ran.
+pub struct Claim {
+    session: Arc<Session>,
+    pub op: i64,
+    outputs: i32,
+}
+
+impl Claim {
+    pub fn new(session: &Arc<Session>, outputs: usize) -> Self {
+        Self { session: session.clone(), op: session.roster.new_id(), outputs: outputs as i32 }
+    }
+
+    pub fn confirm(mut self, device: &Arc<str>, outputs: Vec<(DType, Shape)>) -> Vec<Value> {
+        self.outputs = 0;
+        self.session.live_values.fetch_add(outputs.len(), Relaxed);
+        let value = |((dtype, shape), output)| {
+            let (session, device) = (self.session.clone(), device.clone());
+            Value { session, id: (self.op, output), device, dtype, shape, resource: None }
+        };
+        outputs.into_iter().zip(0..).map(value).collect()
+    }
+
+    pub fn confirm_one(self, device: &Arc<str>, dtype: DType, shape: &[usize]) -> Value {
+        self.confirm(device, vec![(dtype, shape.into())]).remove(0)
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        if self.outputs > 0 {
+            self.session.tidy_if_there(
+                (0..self.outputs).map(|output| release((self.op, output))).collect(),
+            );
+        }
+    }
+}
+
+impl Drop for Value {
+    fn drop(&mut self) {
+        self.session.tidy(release(self.id));
+        self.session.live_values.fetch_sub(1, Relaxed);
+    }
+}
+
+fn release((op_id, output_num): (i64, i32)) -> Item {
+    Item::Release(RemoteTensorHandle { op_id, output_num, ..RemoteTensorHandle::default() })
+}
+
+pub fn typed(dtype: DType) -> AttrKind {
+    AttrKind::Type(encode_dtype(dtype))
+}
+
+pub fn operation<'a>(
+    id: i64,
+    name: &str,
+    device: &str,
+    op_inputs: Vec<Input>,
+    attrs: impl IntoIterator<Item = (&'a str, AttrKind)>,
+) -> Item {
+    let attrs =
+        attrs.into_iter().map(|(name, value)| (name.to_owned(), AttrValue { value: Some(value) }));
+    let (name, device, attrs) = (name.to_owned(), device.to_owned(), attrs.collect());
+    Item::Operation(Operation { id, name, device, op_inputs, attrs, ..Operation::default() })
+}
+
+pub fn inline(tensor: &Tensor) -> Result<Input> {
+    Ok(Input { remote_handle: None, tensor: Some(Box::new(wire::encode(tensor)?)) })
+}
+
+pub fn tensors_of(results: &Results, count: usize) -> Result<Vec<Tensor>> {
+    let given = results.tensor.len();
+    ensure!(given == count, Internal, "the worker returned {given} tensors, not {count}");
+    results.tensor.iter().map(decode_tensor).collect()
+}
+
+impl Value {
+    pub fn of(tensor: &Tensor) -> Option<Arc<Self>> {
+        let value: Arc<dyn std::any::Any + Send + Sync> = tensor.distant()?.clone();
+        value.downcast().ok()
+    }
+
+    pub fn input(&self) -> Input {
+        let ((op_id, output_num), device) = (self.id, self.device.to_string());
+        let dtype = encode_dtype(self.dtype);
+        let handle =
+            RemoteTensorHandle { op_id, output_num, op_device: device.clone(), device, dtype };
+        Input { remote_handle: Some(handle), tensor: None }
+    }
+
+    pub async fn put(session: Arc<Session>, device: Arc<str>, tensor: Tensor) -> Result<Self> {
+        let (tensors, claim) = (vec![wire::encode(&tensor)?], Claim::new(&session, 1));
+        let item = SendTensorOp { op_id: claim.op, tensors, device_name: device.to_string() };
+        session.enqueue(vec![Item::SendTensor(item)]).await?;
+        Ok(claim.confirm_one(&device, tensor.dtype(), tensor.shape()))
+    }
+
+    /// An anonymous variable, which no other client can name and which goes with its handle.
+    pub async fn variable(
+        session: Arc<Session>,
+        device: Arc<str>,
+        dtype: DType,
+        value: Option<Tensor>,
+    ) -> Result<Self> {
+        let shape = AttrKind::Shape(encode_shape(&PartialShape::default()));
+        let attrs = [
+            ("dtype", typed(dtype)),
+            ("shape", shape),
+            ("shared_name", AttrKind::Bytes(Node::ANONYMOUS.into())),
+        ];
+        let variable = Self::resource(
+            &session,
+            &device,
+            "VarHandleOp",
+            attrs.into(),
+            Resource::Variable(dtype),
+        )
+        .await?;
+        if let Some(value) = value {
+            variable.apply("AssignVariableOp", &[value], [("dtype", typed(dtype))], 0).await?;
+        }
+        Ok(variable)
+    }
+
+    pub async fn table(session: Arc<Session>, table: &Table) -> Result<Self> {
+        let (keys, values) = (typed(table.key_dtype), typed(table.value_dtype));
+        let mut attrs = vec![("key_dtype", keys.clone()), ("value_dtype", values.clone())];
+        let op = match (table.is_mutable, table.value_shape()) {
+            (false, _) => "AnonymousHashTable",
+            (true, []) => "AnonymousMutableHashTable",
+            (true, shape) => {
+                attrs.push(("value_shape", AttrKind::Shape(encode_shape(&shape.into()))));
+                "AnonymousMutableHashTableOfTensors"
+            }
+        };
+        let (device, kind) =
+            (session.host_cpu.name.as_str().into(), Resource::Table(table.emptied().into()));
+        let handle = Self::resource(&session, &device, op, attrs, kind).await?;
+        if table.is_filled {
+            handle
+                .apply(
+                    "LookupTableImportV2",
+                    &table.export()?,
+                    [("Tin", keys), ("Tout", values)],
+                    0,
+                )
+                .await?;
+        }
+        Ok(handle)
+    }
+
+    async fn resource(
+        session: &Arc<Session>,
+        device: &Arc<str>,
+        op: &str,
+        attrs: Vec<(&str, AttrKind)>,
+        kind: Resource,
+    ) -> Result<Self> {
+        let claim = Claim::new(session, 1);
+        session.enqueue(vec![operation(claim.op, op, device, Vec::new(), attrs)]).await?;
+        let mut handle = claim.confirm_one(device, DType::Resource, &[]);
+        handle.resource = Some(kind);
+        Ok(handle)
+    }
+
+    /// Runs an op on this and other inputs. One with results runs on the worker's CPU, since a stock
+    /// worker can reply only from the host's memory.
+    async fn apply<const N: usize>(
+        &self,
+        op: &str,
+        others: &[Tensor],
+        attrs: [(&str, AttrKind); N],
+        results: usize,
+    ) -> Result<Vec<Tensor>> {
+        let inputs = [Ok(self.input())].into_iter().chain(others.iter().map(inline));
+        let device = if results > 0 { &self.session.host_cpu.name } else { &*self.device };
+        let item = operation(NO_HANDLES, op, device, inputs.collect::<Result<_>>()?, attrs);
+        tensors_of(&self.session.enqueue(vec![item]).await?, results)
+    }
+
+    pub async fn read_tensor(&self) -> Result<Tensor> {
+        wire::ensure_can_cross(self.dtype)?;
+        Ok(self.apply("Identity", &[], [("T", typed(self.dtype))], 1).await?.remove(0))
+    }
+
+    async fn read(&self) -> Result<Option<Tensor>> {
+        match &self.resource {
+            None => self.read_tensor().await.map(Some),
+            Some(Resource::Variable(dtype)) => self.read_variable(*dtype).await,
+            Some(Resource::Table(empty)) => {
+                let attrs =
+                    [("Tkeys", typed(empty.key_dtype)), ("Tvalues", typed(empty.value_dtype))];
+                let entries = match self.apply("LookupTableExportV2", &[], attrs, 2).await {
+                    // Our worker and the stock one each say so of a table that has not been filled.
+                    Err(error)
+                        if matches!(error.code(), Code::FailedPrecondition | Code::Aborted) =>
+                    {
+                        return Ok(None);
+                    }
+                    entries => entries?,
+                };
+                let (mut table, host) = (empty.emptied(), Arena::default());
+                table.insert(&entries[0], &entries[1], &|bytes| host.reserve(bytes))?;
+                table.is_filled = true;
+                Ok(Some(table.into_tensor()))
+            }
+        }
+    }
+
+    /// It is read where it lives, and only then brought to the worker's CPU.
+    async fn read_variable(&self, dtype: DType) -> Result<Option<Tensor>> {
+        let on_device = async |op, attrs: Vec<_>, dtype| {
+            let claim = Claim::new(&self.session, 1);
+            self.session
+                .enqueue(vec![operation(claim.op, op, &self.device, vec![self.input()], attrs)])
+                .await?;
+            claim.confirm_one(&self.device, dtype, &[]).read_tensor().await
+        };
+        if on_device("VarIsInitializedOp", Vec::new(), DType::Bool).await? != Tensor::scalar(true) {
+            return Ok(None);
+        }
+        on_device("ReadVariableOp", vec![("dtype", typed(dtype))], dtype).await.map(Some)
+    }
+}
+
+impl Distant for Value {
+    fn dtype_and_shape(&self) -> (DType, &[usize]) {
+        (self.dtype, &self.shape)
+    }
+
+    fn is_beside(&self, device: &Device) -> bool {
+        self.session.task.matches(device.name())
+    }
+
+    fn fetch(self: Arc<Self>) -> Pending<Option<Tensor>> {
+        self.session.tasks.clone().run(async move { self.read().await })
+    }
+}

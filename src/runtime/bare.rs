@@ -1,0 +1,95 @@
+//! Functions without a model around them, for a worker. Their variables are its clients' concern,
+//! and reach them as arguments.
+
+use std::sync::Arc;
+
+use super::function::Function;
+use super::info::TensorSpec;
+use super::interface::Interface;
+use super::prepare::{Preparer, ensure_supported};
+use super::replicas::Compiler;
+use super::routine::Routine;
+use super::{Devices, State};
+use crate::device::DeviceName;
+use crate::error::Result;
+use crate::graph::{FunctionRef, Library, Node};
+use crate::kernels::{Args, Context, Registry, Variables};
+use crate::optimize::Optimizer;
+use crate::place::Policy;
+use crate::tensor::{Arena, Tensor};
+
+/// A function, with all that it calls.
+pub struct Bare {
+    pub functions: Vec<(String, bytes::Bytes)>,
+    pub function: FunctionRef,
+    /// A parameter or a constant for each of its arguments.
+    pub arguments: Vec<Node>,
+    /// Gives the handle that a node inside it declares.
+    pub resource: Box<dyn Fn(&Node) -> Result<Tensor> + Send + Sync>,
+}
+
+impl Devices {
+    pub(crate) fn ops(&self) -> &Registry {
+        &self.machine.ops
+    }
+
+    /// The handle of the variable or table that a node declares.
+    pub(crate) fn make_handle(&self, node: &Node, variables: &Variables) -> Result<Tensor> {
+        let (kernel, mut arena) = (self.ops().build(node, variables)?, Arena::default());
+        let cx = Context::new(self.machine.simd, &self.machine.pool, &mut arena);
+        Ok(kernel(&mut Args::new(&[], &mut [], true), &cx)?.remove(0))
+    }
+
+    /// Its calls are never spread or retried.
+    pub(crate) async fn compile_bare(
+        &self,
+        name: &str,
+        bare: Bare,
+        device: &DeviceName,
+    ) -> Result<Function> {
+        let (preparer, state) =
+            (Preparer::new(self, Optimizer::all()), State::new(self.clone(), None));
+        let recipe = move || {
+            let library = Library::from_iter(bare.functions.iter().cloned());
+            let (mut graph, missing) = preparer
+                .draft(&library, |inliner| inliner.function(&bare.function, &bare.arguments))?;
+            let mut outcome = ensure_supported(&missing);
+            graph.visit_mut(&mut |node| {
+                if node.is_handle() {
+                    match (bare.resource)(node) {
+                        Ok(handle) => {
+                            *node = Node {
+                                after: node.after.clone(),
+                                ..Node::constant(&node.name, handle)
+                            }
+                        }
+                        Err(error) => outcome = Err(error),
+                    }
+                }
+            });
+            outcome.map(|()| graph)
+        };
+        let policy = Policy { pattern: device.clone(), ..Policy::default() };
+        let prepare = move || {
+            let graph = recipe()?;
+            Ok((
+                Compiler::new(state, &graph, Box::new(recipe), policy, true).with_hidden_state(),
+                graph,
+            ))
+        };
+        let (compiler, graph) = self.fleet.blocking(prepare).await?;
+        let specs = |count| {
+            (0..count).map(|_| TensorSpec {
+                name: String::new(),
+                dtype: None,
+                shape: Default::default(),
+            })
+        };
+        let interface = Interface::of_function(
+            name,
+            specs(graph.parameters.len()).collect(),
+            specs(graph.results.len()).collect(),
+        );
+        Ok(Function::new(Arc::new(interface), Routine::new(compiler, graph).await?))
+    }
+}

@@ -1,0 +1,272 @@
+//! All that one client has on the worker. No other client can name any of it.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+
+use super::functions::Functions;
+use super::instances::Instances;
+use super::peers::{Peer, Peers};
+use super::rendezvous::Rendezvous;
+use crate::device::{Device, DeviceManager, DeviceName};
+use crate::error::{Result, ensure, error};
+use crate::graph::{Node, decode_dtype, decode_tensor};
+use crate::proto::TensorProto;
+use crate::proto::eager::{
+    CreateContextRequest, RemoteTensorHandle, ServerDef, UpdateContextRequest,
+};
+use crate::remote::wire;
+use crate::runtime::Devices;
+use crate::tensor::{Reservation, Tensor, Variable, element_count};
+
+/// What anything that a client makes counts for, besides its contents.
+const ENTRY_BYTES: usize = 256;
+/// How many spellings of devices' names a context remembers.
+const MAX_SPELLINGS: usize = 256;
+
+/// What all contexts share.
+pub struct Facilities {
+    pub devices: Devices,
+    pub peers: Peers,
+    pub rendezvous: Rendezvous,
+    pub bytes_received: AtomicU64,
+}
+
+impl Facilities {
+    pub fn new(devices: Devices, peers: Peers) -> Arc<Self> {
+        Arc::new(Self {
+            devices,
+            peers,
+            rendezvous: Rendezvous::default(),
+            bytes_received: AtomicU64::new(0),
+        })
+    }
+
+    pub fn served(&self) -> Vec<Device> {
+        let mut devices = self.devices.list();
+        devices.retain(|device| DeviceName::localhost().matches(device.name()));
+        devices
+    }
+}
+
+/// Counts something that a client holds against a device's memory.
+pub fn charge(device: &Device, bytes: usize) -> Result<Reservation> {
+    device.memory().reserve(bytes.saturating_add(ENTRY_BYTES) as u64)
+}
+
+/// The variables and tables that have names.
+type Named = HashMap<String, (Arc<Variable>, Reservation)>;
+
+pub struct Context {
+    pub id: u64,
+    /// What the client calls this worker.
+    pub task: DeviceName,
+    pub is_tensorcast: bool,
+    pub facilities: Arc<Facilities>,
+    pub functions: Mutex<Functions>,
+    pub instances: Instances,
+    pub backlog: watch::Sender<Backlog>,
+    pub closed: CancellationToken,
+    lifetime: Duration,
+    last_used: Mutex<Instant>,
+    /// Its id, and the other tasks.
+    view: Mutex<(u64, HashMap<DeviceName, Arc<Peer>>)>,
+    handles: Mutex<HashMap<(i64, i32), (Tensor, Reservation)>>,
+    named: Arc<Mutex<Named>>,
+    spellings: Mutex<HashMap<String, Device>>,
+}
+
+/// How far the client's streams have got.
+#[derive(Default)]
+pub struct Backlog {
+    pub received: u64,
+    pub finished: u64,
+    /// Operations that are waiting for a tensor from elsewhere.
+    pub blocked: usize,
+}
+
+fn peers_of(server: &ServerDef) -> Result<HashMap<DeviceName, Arc<Peer>>> {
+    let jobs = server.cluster.iter().flat_map(|cluster| &cluster.job);
+    let tasks = jobs.flat_map(|job| job.tasks.iter().map(move |task| (&job.name, task)));
+    tasks
+        .map(|(job, (&index, address))| Ok((wire::task_of(job, index)?, Peer::new(address))))
+        .collect()
+}
+
+impl Context {
+    pub fn new(
+        facilities: Arc<Facilities>,
+        request: CreateContextRequest,
+        lifetime: Duration,
+    ) -> Result<Self> {
+        let server =
+            request.server_def.ok_or_else(|| error!(InvalidArgument, "server_def is missing"))?;
+        let (functions, instances, backlog, closed, handles, named, spellings) = Default::default();
+        Ok(Self {
+            id: request.context_id,
+            task: wire::task_of(&server.job_name, server.task_index)?,
+            is_tensorcast: request.is_tensorcast,
+            view: Mutex::new((request.context_view_id, peers_of(&server)?)),
+            last_used: Mutex::new(Instant::now()),
+            facilities,
+            lifetime,
+            functions,
+            instances,
+            backlog,
+            closed,
+            handles,
+            named,
+            spellings,
+        })
+    }
+
+    pub fn touch(&self) {
+        *self.last_used.lock() = Instant::now();
+    }
+
+    pub fn has_expired(&self) -> bool {
+        self.last_used.lock().elapsed() > self.lifetime
+    }
+
+    /// Its memory is freed when its last request has seen this.
+    pub fn close(&self) {
+        self.closed.cancel();
+        self.facilities.rendezvous.forget(self.id, None);
+        self.facilities.rendezvous.abort(self.id as i64, &error!(Aborted, "the context has ended"));
+    }
+
+    pub fn view(&self) -> u64 {
+        self.view.lock().0
+    }
+
+    /// A request without devices changes only the view's id.
+    pub fn update(&self, request: UpdateContextRequest) -> Result<()> {
+        let (mut view, given) = (self.view.lock(), request.context_view_id);
+        ensure!(view.0.checked_add(1) == Some(given), "view {given} cannot follow view {}", view.0);
+        if let Some(server) =
+            request.server_def.filter(|_| !request.cluster_device_attributes.is_empty())
+        {
+            view.1 = peers_of(&server)?;
+        }
+        view.0 = given;
+        Ok(())
+    }
+
+    pub fn peer(&self, device: &DeviceName) -> Result<Arc<Peer>> {
+        let peer = self.view.lock().1.get(&device.address_space()).cloned();
+        peer.ok_or_else(|| error!(InvalidArgument, "the client's cluster has no task for {device}"))
+    }
+
+    /// One of the worker's devices, by the client's name for it. No name means the CPU.
+    pub fn device(&self, name: &str) -> Result<Device> {
+        if let Some(known) = self.spellings.lock().get(name).filter(|known| known.is_serving()) {
+            return Ok(known.clone());
+        }
+        let pattern = DeviceName::parse_full(name)?;
+        let fits = |device: &Device| pattern.matches(&self.task.or(device.name()));
+        let device = self
+            .facilities
+            .devices
+            .host_cpu()
+            .into_iter()
+            .chain(self.facilities.served())
+            .find(fits);
+        let device = device
+            .ok_or_else(|| error!(InvalidArgument, "{} has no device {name:?}", self.task))?;
+        let mut spellings = self.spellings.lock();
+        if spellings.len() < MAX_SPELLINGS && name.len() <= ENTRY_BYTES {
+            spellings.insert(name.to_owned(), device.clone());
+        }
+        Ok(device)
+    }
+
+    /// A short message can declare a huge tensor, so its memory is counted before it is made.
+    pub fn decode(&self, proto: &TensorProto, device: &Device) -> Result<(Tensor, Reservation)> {
+        let dtype = decode_dtype(proto.dtype)?;
+        wire::ensure_can_cross(dtype)?;
+        let longest = proto.string_val.last().map_or(0, Vec::len);
+        let count = element_count(&wire::known_shape(proto.tensor_shape.as_ref())?)?;
+        let repeated = count.saturating_sub(proto.string_val.len()).saturating_mul(longest);
+        let room =
+            charge(device, count.saturating_mul(dtype.footprint()).saturating_add(repeated))?;
+        let tensor = decode_tensor(proto)?;
+        self.facilities.bytes_received.fetch_add(tensor.footprint() as u64, Relaxed);
+        Ok((tensor, room))
+    }
+
+    pub fn handle_count(&self) -> usize {
+        self.handles.lock().len()
+    }
+
+    pub fn tensor(&self, handle: &RemoteTensorHandle) -> Result<Tensor> {
+        let RemoteTensorHandle { op_id, output_num, device, op_device, .. } = handle;
+        if let Some((tensor, _)) = self.handles.lock().get(&(*op_id, *output_num)) {
+            return Ok(tensor.clone());
+        }
+        let is_here = |name: &&String| {
+            DeviceName::parse_full(name).is_ok_and(|name| self.task.is_compatible_with(&name))
+        };
+        ensure!(
+            [device, op_device].iter().any(is_here),
+            Unimplemented,
+            "an argument is on {device}, and a tensorcast worker does not split functions across tasks; \
+             copy it to {} first, or call the function outside the worker's device scope",
+            self.task
+        );
+        Err(error!(
+            InvalidArgument,
+            "there is no handle {op_id}:{output_num}: it was released, or its op failed"
+        ))
+    }
+
+    /// Keeps all of an operation's outputs, or none.
+    pub fn keep(
+        &self,
+        op: i64,
+        outputs: impl Iterator<Item = (i32, Tensor)>,
+        device: &Device,
+    ) -> Result<()> {
+        let held = |(output, tensor): (i32, Tensor)| {
+            let room = charge(device, tensor.footprint())?;
+            Ok(((op, output), (tensor, room)))
+        };
+        let held = outputs.map(held).collect::<Result<Vec<_>>>()?;
+        self.handles.lock().extend(held);
+        Ok(())
+    }
+
+    /// Clients release the outputs of ops that failed too, so an unknown handle is no error.
+    pub fn release(&self, handle: &RemoteTensorHandle) {
+        let mut handles = self.handles.lock();
+        let _released = handles.remove(&(handle.op_id, handle.output_num));
+        if handles.capacity() > 1024 + 8 * handles.len() {
+            handles.shrink_to_fit();
+        }
+    }
+
+    /// Makes the handles that nodes declare. One without a name is a resource of its own.
+    pub fn resources(&self, device: &Device) -> impl Fn(&Node) -> Result<Tensor> + use<> {
+        let (devices, named, device) =
+            (self.facilities.devices.clone(), self.named.clone(), device.clone());
+        move |node| {
+            let is_named = node.shared_name().is_some()
+                || node.attrs.get("use_node_name_sharing").unwrap_or(false);
+            devices.make_handle(node, &|_, name| {
+                if !is_named {
+                    return Ok(Variable::unassigned(name));
+                }
+                let (mut named, room) = (named.lock(), charge(&device, name.len())?);
+                Ok(named
+                    .entry(name.to_owned())
+                    .or_insert_with(|| (Variable::unassigned(name), room))
+                    .0
+                    .clone())
+            })
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! The stream on which our own clients make their small calls.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use futures::future::{AbortHandle, Abortable, BoxFuture, abortable};
+use futures::stream::{self, BoxStream, FuturesUnordered};
+use futures::{FutureExt, StreamExt};
+use tonic::Streaming;
+
+use super::queue::run_component;
+use super::service::Service;
+use crate::error::{Result, error};
+use crate::proto::eager::{ExchangeRequest, ExchangeResponse};
+use crate::remote::wire::from_status;
+
+/// With this many running, the stream is not read until one has ended.
+const MAX_CALLS: usize = 4096;
+
+struct Exchange {
+    service: Arc<Service>,
+    requests: Streaming<ExchangeRequest>,
+    running: FuturesUnordered<Abortable<BoxFuture<'static, ExchangeResponse>>>,
+    by_tag: HashMap<u64, AbortHandle>,
+}
+
+/// The calls stop if the stream does.
+pub fn serve(
+    service: Arc<Service>,
+    requests: Streaming<ExchangeRequest>,
+) -> BoxStream<'static, Result<ExchangeResponse>> {
+    let stopped = service.stopped.clone().cancelled_owned();
+    let mut exchange =
+        Exchange { service, requests, running: FuturesUnordered::new(), by_tag: HashMap::new() };
+    stream::poll_fn(move |context| exchange.poll_reply(context)).take_until(stopped).boxed()
+}
+
+impl Exchange {
+    fn poll_reply(&mut self, context: &mut Context<'_>) -> Poll<Option<Result<ExchangeResponse>>> {
+        loop {
+            while self.running.len() < MAX_CALLS
+                && let Poll::Ready(request) = self.requests.poll_next_unpin(context)
+            {
+                match request
+                    .map(|request| self.take(request.map_err(|status| from_status(&status))?))
+                {
+                    Some(Ok(())) => {}
+                    ending => return Poll::Ready(ending.and_then(Result::err).map(Err)),
+                }
+            }
+            match self.running.poll_next_unpin(context) {
+                Poll::Ready(Some(Ok(reply))) => {
+                    self.by_tag.remove(&reply.tag);
+                    return Poll::Ready(Some(Ok(reply)));
+                }
+                Poll::Ready(Some(Err(_cancelled))) => {}
+                Poll::Ready(None) | Poll::Pending => return Poll::Pending,
+            }
+        }
+    }
+
+    fn take(&mut self, ExchangeRequest { tag, request }: ExchangeRequest) -> Result<()> {
+        let Some(request) = request else {
+            self.by_tag.remove(&tag).inspect(AbortHandle::abort);
+            return Ok(());
+        };
+        let service = self.service.clone();
+        let call = async move {
+            match run_component(&service, request).await {
+                Ok(results) => {
+                    ExchangeResponse { tag, results: Some(results), ..ExchangeResponse::default() }
+                }
+                Err(error) => ExchangeResponse {
+                    tag,
+                    results: None,
+                    code: error.code() as i32,
+                    message: error.message().to_owned(),
+                },
+            }
+        };
+        let (call, handle) = abortable(call.boxed());
+        self.running.push(call);
+        self.by_tag
+            .insert(tag, handle)
+            .map_or(Ok(()), |_| Err(error!(InvalidArgument, "tag {tag} is in use")))
+    }
+}

@@ -1,0 +1,117 @@
+//! One op or function call of a client: its inputs, what runs it, and what becomes of its results.
+
+use super::context::Context;
+use super::instances::Instance;
+use super::rendezvous::Edge;
+use crate::device::Device;
+use crate::error::{Result, bail, ensure, error};
+use crate::graph::{Attrs, Node, encode_shape};
+use crate::proto::eager::{Input, NO_HANDLES, Operation, Results};
+use crate::remote::wire;
+use crate::tensor::{Tensor, Variable};
+
+/// `numbers` are those under which the outputs are kept, if they are not 0, 1, 2 and so on.
+pub async fn run(context: &Context, mut operation: Operation, numbers: &[i32]) -> Result<Results> {
+    let (device, mut room) = (context.device(&operation.device)?, Vec::new());
+    let value = |input: &mut Input| match (&input.remote_handle, input.tensor.take()) {
+        (Some(handle), _) => context.tensor(handle),
+        (None, Some(proto)) => context.decode(&proto, &device).map(|(tensor, charge)| {
+            room.push(charge);
+            tensor
+        }),
+        (None, None) => bail!(InvalidArgument, "an input is neither a tensor nor a handle"),
+    };
+    let inputs = operation.op_inputs.iter_mut().map(value).collect::<Result<Vec<_>>>()?;
+    let outputs = compute(context, &operation, &device, inputs).await?;
+    drop(room);
+    if operation.id == NO_HANDLES {
+        return Ok(Results {
+            shape: Vec::new(),
+            tensor: outputs.iter().map(wire::encode).collect::<Result<_>>()?,
+        });
+    }
+    let (given, count) = (numbers.len(), outputs.len());
+    ensure!(given == 0 || given == count, "{given} output numbers were given for {count} outputs");
+    let shape = outputs.iter().map(|output| encode_shape(&output.shape().into())).collect();
+    let numbers = numbers.iter().copied().chain(0..);
+    context.keep(operation.id, numbers.zip(outputs), &device)?;
+    Ok(Results { shape, tensor: Vec::new() })
+}
+
+async fn compute(
+    context: &Context,
+    operation: &Operation,
+    device: &Device,
+    inputs: Vec<Tensor>,
+) -> Result<Vec<Tensor>> {
+    let node = |op: &str| Node {
+        attrs: Attrs::decode(&operation.attrs, &Attrs::default()),
+        ..Node::new("", op, &[])
+    };
+    let (op, step) = (operation.name.as_str(), context.id as i64);
+    match (op, &inputs[..]) {
+        _ if operation.is_function => {}
+        ("_Send" | "_HostSend", [tensor]) => {
+            Edge::of(&operation.attrs)?.send(
+                context,
+                device,
+                step,
+                (0, 0),
+                Some(tensor.clone()),
+            )?;
+            return Ok(Vec::new());
+        }
+        ("_Recv" | "_HostRecv", []) => {
+            let (edge, _blocked) = (Edge::of(&operation.attrs)?, Blocked::new(context));
+            let tensor = edge.receive(context, device, step, (0, 0)).await?;
+            return Ok(vec![
+                tensor
+                    .ok_or_else(|| error!(InvalidArgument, "the tensor that was sent is dead"))?,
+            ]);
+        }
+        ("DestroyResourceOp", [handle]) => {
+            handle.opaque::<Variable>().inspect(|variable| drop(variable.value.lock().take()));
+            return Ok(Vec::new());
+        }
+        (
+            "AnonymousHashTable"
+            | "AnonymousMutableHashTable"
+            | "AnonymousMutableHashTableOfTensors",
+            [],
+        ) => {
+            return Ok(vec![context.resources(device)(&node(&format!(
+                "{}V2",
+                &op["Anonymous".len()..]
+            )))?]);
+        }
+        (_, []) if Node::new("", op, &[]).is_handle() => {
+            return Ok(vec![context.resources(device)(&node(op))?]);
+        }
+        _ => {}
+    }
+    match &*context.instances.get(context, operation, device, &inputs).await? {
+        Instance::Whole(function) => {
+            let varying = inputs.into_iter().take(function.info().inputs().len());
+            Ok(function.call_positional(varying).await?.into_vec())
+        }
+        Instance::Dataflow(graph) => {
+            Box::pin(graph.run(context, device, operation.func_step_id, inputs)).await
+        }
+    }
+}
+
+/// Tells components not to wait for the client's stream, until it is dropped.
+struct Blocked<'a>(&'a Context);
+
+impl<'a> Blocked<'a> {
+    fn new(context: &'a Context) -> Self {
+        context.backlog.send_modify(|backlog| backlog.blocked += 1);
+        Self(context)
+    }
+}
+
+impl Drop for Blocked<'_> {
+    fn drop(&mut self) {
+        self.0.backlog.send_modify(|backlog| backlog.blocked -= 1);
+    }
+}

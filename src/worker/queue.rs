@@ -1,0 +1,172 @@
+//! The methods that bring work: queues of items, streams of them, and components.
+
+use std::sync::Arc;
+
+use futures::StreamExt;
+use futures::stream::{self, BoxStream};
+use prost::Message;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use tonic::Streaming;
+
+use super::context::Context;
+use super::operation;
+use super::service::Service;
+use crate::error::{Result, bail, ensure, error};
+use crate::proto::eager::*;
+use crate::remote::wire::{MAX_MESSAGE_BYTES, from_status};
+
+/// How far a stream is read ahead of the request that is running.
+const READ_AHEAD_BYTES: usize = 64 << 20;
+
+pub async fn enqueue(service: &Service, request: EnqueueRequest) -> Result<EnqueueResponse> {
+    let context = service.context(request.context_id)?;
+    let mut queue_response = Vec::with_capacity(request.queue.len());
+    for item in request.queue {
+        queue_response.push(match item.item {
+            Some(Item::Operation(operation)) => {
+                service.work(&context, operation::run(&context, operation, &[])).await?
+            }
+            other => apply(&context, other).map(|()| Results::default())?,
+        });
+    }
+    Ok(EnqueueResponse { queue_response })
+}
+
+fn apply(context: &Context, item: Option<Item>) -> Result<()> {
+    match item {
+        Some(Item::Release(handle)) => context.release(&handle),
+        Some(Item::SendTensor(SendTensorOp { op_id, tensors, device_name })) => {
+            let device = context.device(&device_name)?;
+            let decoded = tensors
+                .iter()
+                .map(|proto| context.decode(proto, &device))
+                .collect::<Result<Vec<_>>>()?;
+            context.keep(
+                op_id,
+                (0..).zip(decoded.into_iter().map(|(tensor, _)| tensor)),
+                &device,
+            )?;
+        }
+        Some(Item::RegisterFunction(function)) => {
+            context.functions.lock().register(function, &context.device("")?)?
+        }
+        Some(Item::RemoveFunction(RemoveFunctionOp { function_name })) => {
+            if context.functions.lock().remove(&function_name) {
+                context.instances.forget(&function_name);
+            }
+        }
+        Some(Item::CleanupFunction(CleanupFunctionOp { step_id })) => {
+            context.facilities.rendezvous.forget(context.id, Some(step_id));
+        }
+        // Everything before it has finished.
+        Some(Item::Sync(_)) => {}
+        Some(Item::SendPackedHandle(_)) => {
+            bail!(
+                Unimplemented,
+                "packed handles, which tf.distribute's mirrored variables use, are not supported"
+            )
+        }
+        Some(Item::Operation(_)) | None => {
+            bail!(Unimplemented, "a queue item is of an unknown kind")
+        }
+    }
+    Ok(())
+}
+
+pub async fn run_component(service: &Service, request: RunComponentRequest) -> Result<Results> {
+    let context = service.context(request.context_id)?;
+    let operation =
+        request.operation.ok_or_else(|| error!(InvalidArgument, "the operation is missing"))?;
+    let step = operation.func_step_id;
+    let run = async {
+        if !context.is_tensorcast {
+            catch_up(&context).await;
+        }
+        operation::run(&context, operation, &request.output_num).await
+    };
+    let results = service.work(&context, run).await;
+    let results = results.inspect_err(|error| context.facilities.rendezvous.abort(step, error))?;
+    // Found now, it fails this call alone, and not a stream that others share.
+    ensure!(
+        results.encoded_len() < MAX_MESSAGE_BYTES - 64,
+        ResourceExhausted,
+        "the results are over the protocol's limit of 2 GiB"
+    );
+    Ok(results)
+}
+
+/// Python makes a component's call after the ops that it has streamed, so it should see their writes.
+/// A stream that waits for a tensor may be waiting for that very component.
+async fn catch_up(context: &Context) {
+    // Lets the stream's reader take what came before this request.
+    tokio::task::yield_now().await;
+    let received = context.backlog.borrow().received;
+    drop(
+        context
+            .backlog
+            .subscribe()
+            .wait_for(|backlog| backlog.finished >= received || backlog.blocked > 0)
+            .await,
+    );
+}
+
+pub async fn wait_until_done(
+    service: &Service,
+    ContextId { context_id }: ContextId,
+) -> Result<Empty> {
+    let mut backlog = service.context(context_id)?.backlog.subscribe();
+    let received = backlog.borrow().received;
+    drop(backlog.wait_for(|backlog| backlog.finished >= received).await);
+    Ok(Empty {})
+}
+
+/// A streamed request, from when it is read until it has run or been dropped.
+struct Queued(
+    Arc<Context>,
+    #[expect(dead_code, reason = "it is held for its drop")] OwnedSemaphorePermit,
+);
+
+impl Drop for Queued {
+    fn drop(&mut self) {
+        self.0.backlog.send_modify(|backlog| backlog.finished += 1);
+    }
+}
+
+/// Runs the requests in order. An error ends the stream, and drops those behind it.
+pub fn stream(
+    service: Arc<Service>,
+    requests: Streaming<EnqueueRequest>,
+) -> BoxStream<'static, Result<EnqueueResponse>> {
+    let (sender, queue) = mpsc::unbounded_channel();
+    let reader = service.clone();
+    tokio::spawn(async move {
+        let read = reader.stopped.run_until_cancelled(read_ahead(&reader, requests, &sender));
+        tokio::select! {
+            outcome = read => outcome.and_then(Result::err).into_iter().for_each(|error| drop(sender.send(Err(error)))),
+            () = sender.closed() => {}
+        }
+    });
+    let run_next = |(service, mut queue): (Arc<Service>, mpsc::UnboundedReceiver<Entry>)| async move {
+        let Some((request, _queued)) = queue.recv().await.transpose()? else { return Ok(None) };
+        Ok(Some((enqueue(&service, request).await?, (service, queue))))
+    };
+    stream::try_unfold((service, queue), run_next).boxed()
+}
+
+type Entry = Result<(EnqueueRequest, Queued)>;
+
+async fn read_ahead(
+    service: &Service,
+    mut requests: Streaming<EnqueueRequest>,
+    queue: &mpsc::UnboundedSender<Entry>,
+) -> Result<()> {
+    let room = Arc::new(Semaphore::new(READ_AHEAD_BYTES));
+    while let Some(request) = requests.message().await.map_err(|status| from_status(&status))? {
+        let bytes = (request.encoded_len() + 1024).min(READ_AHEAD_BYTES) as u32;
+        let permit = room.clone().acquire_many_owned(bytes).await.expect("it is never closed");
+        let context = service.context(request.context_id)?;
+        context.backlog.send_modify(|backlog| backlog.received += 1);
+        drop(queue.send(Ok((request, Queued(context, permit)))));
+    }
+    Ok(())
+}

@@ -1,0 +1,182 @@
+//! Tensors between tasks. The sender leaves one here, and the receiver comes for it.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use indexmap::IndexSet;
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+
+use super::context::{Context, charge};
+use crate::device::{Device, DeviceName};
+use crate::error::{Error, Result, ensure, error};
+use crate::graph::Attrs;
+use crate::proto::AttrValue;
+use crate::proto::eager::RecvTensorRequest;
+use crate::remote::wire;
+use crate::tensor::{Reservation, Tensor};
+
+/// How many requests' ids are remembered, at the least.
+const RECENT_REQUESTS: usize = 1 << 14;
+
+/// `None` is a dead tensor: one from a branch that was not taken.
+pub type Value = Option<Tensor>;
+
+/// A step, and a key within it.
+type Key = (i64, String);
+
+#[derive(Default)]
+pub struct Rendezvous {
+    slots: Mutex<BTreeMap<Key, Slot>>,
+    recent: Mutex<IndexSet<i64>>,
+}
+
+/// At most one of the two has anything.
+#[derive(Default)]
+struct Slot {
+    /// Each with the context that sent it.
+    sent: VecDeque<(u64, Value, Reservation)>,
+    waiting: VecDeque<oneshot::Sender<Result<Value>>>,
+}
+
+impl Slot {
+    fn is_empty(&self) -> bool {
+        self.sent.is_empty() && self.waiting.is_empty()
+    }
+}
+
+/// Takes a receiver that has given up out of its slot.
+struct Waiter<'a>(&'a Rendezvous, Key, oneshot::Receiver<Result<Value>>);
+
+impl Drop for Waiter<'_> {
+    fn drop(&mut self) {
+        self.2.close();
+        self.0.with(self.1.clone(), |slot| slot.waiting.retain(|waiter| !waiter.is_closed()));
+    }
+}
+
+impl Rendezvous {
+    fn with<T>(&self, key: Key, change: impl FnOnce(&mut Slot) -> T) -> T {
+        let mut slots = self.slots.lock();
+        let mut slot = slots.remove(&key).unwrap_or_default();
+        let outcome = change(&mut slot);
+        slots.extend((!slot.is_empty()).then_some((key, slot)));
+        outcome
+    }
+
+    /// Whether no tensor is waiting for its receiver.
+    pub fn is_empty(&self) -> bool {
+        self.slots.lock().values().all(|slot| slot.sent.is_empty())
+    }
+
+    /// A request that gRPC has repeated would wait for ever for a tensor that the first one took.
+    pub fn ensure_new(&self, request: i64) -> Result<()> {
+        let mut recent = self.recent.lock();
+        if recent.len() == 2 * RECENT_REQUESTS {
+            recent.drain(..RECENT_REQUESTS);
+        }
+        ensure!(
+            request == 0 || recent.insert(request),
+            Aborted,
+            "request {request} has been made before"
+        );
+        Ok(())
+    }
+
+    pub async fn receive(&self, step: i64, key: String) -> Result<Value> {
+        let (sender, receiver) = oneshot::channel();
+        let take =
+            |slot: &mut Slot| slot.sent.pop_front().ok_or_else(|| slot.waiting.push_back(sender));
+        if let Ok((_, value, _)) = self.with((step, key.clone()), take) {
+            return Ok(value);
+        }
+        let mut waiter = Waiter(self, (step, key), receiver);
+        (&mut waiter.2).await.map_err(|_| error!(Aborted, "the step has ended"))?
+    }
+
+    /// Fails those who are waiting for a tensor of this step.
+    pub fn abort(&self, step: i64, error: &Error) {
+        let mut slots = self.slots.lock();
+        let of_step = slots.range_mut((step, String::new())..).take_while(|(key, _)| key.0 == step);
+        of_step
+            .flat_map(|(_, slot)| slot.waiting.drain(..))
+            .for_each(|waiter| drop(waiter.send(Err(error.clone()))));
+    }
+
+    /// Frees what a context has sent and nobody has taken, in one step or in all.
+    pub fn forget(&self, context: u64, step: Option<i64>) {
+        self.slots.lock().retain(|key, slot| {
+            slot.sent.retain(|(sender, ..)| {
+                *sender != context || step.is_some_and(|step| step != key.0)
+            });
+            !slot.is_empty()
+        });
+    }
+}
+
+/// What a `_Send` and its `_Recv` have in common.
+pub struct Edge {
+    name: String,
+    from: DeviceName,
+}
+
+/// The id of a loop's frame, and the turn. Outside loops both are 0.
+pub type Moment = (u64, u64);
+
+impl Edge {
+    pub fn of(attrs: &BTreeMap<String, AttrValue>) -> Result<Self> {
+        let attrs = Attrs::decode(attrs, &Attrs::default());
+        let (from, incarnation) =
+            (attrs.get("send_device")?, attrs.get::<i64>("send_device_incarnation")?);
+        let name = wire::edge_name(
+            from,
+            incarnation as u64,
+            attrs.get("recv_device")?,
+            attrs.get("tensor_name")?,
+        );
+        Ok(Self { name, from: DeviceName::parse_full(from)? })
+    }
+
+    fn key(&self, (frame, turn): Moment) -> String {
+        format!("{};{frame}:{turn}", self.name)
+    }
+
+    pub fn send(
+        &self,
+        context: &Context,
+        device: &Device,
+        step: i64,
+        moment: Moment,
+        value: Value,
+    ) -> Result<()> {
+        let room = charge(device, self.name.len() + value.as_ref().map_or(0, Tensor::footprint))?;
+        context.facilities.rendezvous.with((step, self.key(moment)), |slot| {
+            match slot.waiting.pop_front() {
+                Some(waiter) => drop(waiter.send(Ok(value))),
+                None => slot.sent.push_back((context.id, value, room)),
+            }
+        });
+        Ok(())
+    }
+
+    pub async fn receive(
+        &self,
+        context: &Context,
+        device: &Device,
+        step: i64,
+        moment: Moment,
+    ) -> Result<Value> {
+        let facilities = &context.facilities;
+        if context.task.matches(&self.from) {
+            return facilities.rendezvous.receive(step, self.key(moment)).await;
+        }
+        let request =
+            RecvTensorRequest { step_id: step, rendezvous_key: self.key(moment), request_id: 0 };
+        let reply = facilities.peers.recv_tensor(&*context.peer(&self.from)?, request).await?;
+        if reply.is_dead {
+            return Ok(None);
+        }
+        let tensor =
+            reply.tensor.ok_or_else(|| error!(Internal, "{} sent no tensor", self.from))?;
+        Ok(Some(context.decode(&tensor, device)?.0))
+    }
+}
