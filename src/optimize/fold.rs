@@ -151,6 +151,9 @@ impl<'a> Folder<'a> {
             node.inputs.push(Port::first(self.add(graph, twins, Node::constant(&node.name, axis))));
             node.attrs.remove("validate_indices");
         }
+        if op.starts_with("Gather") {
+            node.attrs.remove("dtype");
+        }
         node.op = op;
         Ok(())
     }
@@ -178,7 +181,9 @@ impl<'a> Folder<'a> {
         let outputs = kernel(&mut Args::new(&operands, &mut [], true), &cx).ok()?;
         self.work_left -= cx.spent();
         let made: usize = outputs.iter().map(Tensor::len).sum();
-        (made <= given.max(WORK_PER_NODE)).then(|| outputs.into_vec())
+        // A tensor list is no constant that another backend could take.
+        let is_plain = outputs.iter().all(|output| output.dtype() != DType::Variant);
+        (is_plain && made <= given.max(WORK_PER_NODE)).then(|| outputs.into_vec())
     }
 
     /// Moves constants and variable handles into the bodies, where they can be folded and packed.

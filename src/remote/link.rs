@@ -121,6 +121,11 @@ impl Link {
         self.has_heard.swap(false, Relaxed)
     }
 
+    /// Has the next call dial again. Those that are under way go on.
+    pub async fn distrust(&self) {
+        self.connection.lock().await.take();
+    }
+
     /// For good. It can be called from any thread.
     pub fn close(&self) {
         self.tasks.0.cancel();

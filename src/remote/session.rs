@@ -159,7 +159,15 @@ impl Session {
         if !matches!(error.code(), Unavailable | Aborted | Cancelled | Unknown | Internal) {
             return error;
         }
-        match self.ended.run_until_cancelled(self.keep_alive()).await {
+        let probe = async {
+            match self.keep_alive().await {
+                // That may have gone over the broken connection.
+                Err(cause) if cause.code() == Unavailable => self.link.distrust().await,
+                answer => return answer,
+            }
+            self.keep_alive().await
+        };
+        match self.ended.run_until_cancelled(probe).await {
             Some(Err(cause)) if cause.code() == Aborted => {
                 self.lose("it has restarted, or has let our context expire")
             }

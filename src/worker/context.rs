@@ -244,7 +244,7 @@ impl Context {
     pub fn release(&self, handle: &RemoteTensorHandle) {
         let mut handles = self.handles.lock();
         let _released = handles.remove(&(handle.op_id, handle.output_num));
-        if handles.capacity() > 1024 + 8 * handles.len() {
+        if handles.capacity() > 32 + 8 * handles.len() {
             handles.shrink_to_fit();
         }
     }

@@ -205,7 +205,12 @@ impl Compiler<'_> {
                 node.device.clear();
                 mentions(node, &mut called);
             }
-            library.insert(name, rewrite::into_plain_ops(function)?.encode_to_vec().into());
+            library.insert(
+                name,
+                rewrite::into_plain_ops(function, |op| self.functions.contains_key(op))?
+                    .encode_to_vec()
+                    .into(),
+            );
             for name in called {
                 if let Some(function) =
                     self.functions.get(&name).filter(|_| !library.contains_key(&name))

@@ -62,10 +62,13 @@ pub fn ensure_no_side_outputs(function: &FunctionDef) -> Result<()> {
     Ok(())
 }
 
-pub fn into_plain_ops(mut function: FunctionDef) -> Result<FunctionDef> {
+pub fn into_plain_ops(
+    mut function: FunctionDef,
+    is_function: impl Fn(&str) -> bool,
+) -> Result<FunctionDef> {
     ensure_no_side_outputs(&function)?;
     for node in std::mem::take(&mut function.node_def) {
-        match output_count(&node.op) {
+        match output_count(&node.op).filter(|_| !is_function(&node.op)) {
             Some(_) => function.node_def.extend(Chain::expand(&node).map_err(|error| {
                 error.within(format_args!("node {:?} ({})", node.name, node.op))
             })?),

@@ -11,6 +11,8 @@ mod lifecycle;
 mod models;
 mod npy;
 mod ops;
+#[cfg(feature = "remote")]
+mod remote;
 mod spans;
 mod state;
 mod support;

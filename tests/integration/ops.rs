@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use tensorcast::{Code, Model, Outputs, Result, Tensor};
+use tensorcast::{Code, Model, Outputs, Result, Runtime, Tensor};
 
 use crate::support::{compare, fixture, run_alone, runtime};
 
@@ -96,17 +96,23 @@ async fn failures(model: &Model, cases: &[Case]) -> Vec<String> {
     failures
 }
 
-#[tokio::test]
-#[ignore = "run once for each instruction set by the next test"]
-async fn replay() {
-    let (runtime, mut all) = (runtime().await, Vec::new());
+/// Every case that goes wrong on these devices.
+pub async fn replay_on(runtime: &Runtime, devices: &str) -> Vec<String> {
+    let mut all = Vec::new();
     for (family, cases) in cases() {
-        let model =
-            runtime.load(fixture(&format!("ops/{family}.pb"))).no_signatures().await.unwrap();
+        let load = runtime.load(fixture(&format!("ops/{family}.pb"))).device(devices);
+        let model = load.no_signatures().await.unwrap();
         all.extend(
             failures(&model, &cases).await.into_iter().map(|failure| format!("{family} {failure}")),
         );
     }
+    all
+}
+
+#[tokio::test]
+#[ignore = "run once for each instruction set by the next test"]
+async fn replay() {
+    let all = replay_on(&runtime().await, "").await;
     assert!(all.is_empty(), "{} failures:\n{}", all.len(), all.join("\n"));
 }
 

@@ -15,7 +15,7 @@ async fn look_up(model: &Model, words: &[&str]) -> tensorcast::Outputs {
     model.default_signature().unwrap().call([("words", strings(words))]).await.unwrap()
 }
 
-async fn train(step: &Function, steps: usize) -> Tensor {
+pub async fn train(step: &Function, steps: usize) -> Tensor {
     let (data, mut losses) = (arrays(fixture("models/learner.npz")), Vec::<f32>::new());
     for _ in 0..steps {
         let label = Tensor::scalar(b"new".to_vec());
@@ -25,7 +25,7 @@ async fn train(step: &Function, steps: usize) -> Tensor {
     losses.into()
 }
 
-async fn seen(model: &Model) -> Vec<i64> {
+pub async fn seen(model: &Model) -> Vec<i64> {
     let call = model.signature("seen").unwrap().call([("labels", strings(&["old", "new"]))]);
     call.await.unwrap()["counts"].as_slice().unwrap().to_vec()
 }
@@ -103,7 +103,7 @@ async fn a_graph_cannot_read_outside_its_assets() {
 }
 
 #[tokio::test]
-async fn training_follows_tensorflow_across_a_move_and_a_checkpoint() {
+pub async fn training_follows_tensorflow_across_a_move_and_a_checkpoint() {
     let (folder, wanted) = (tempfile::tempdir().unwrap(), arrays(fixture("models/learner.npz")));
     let runtime = Runtime::builder().threads(2).cpus(3).start().await.unwrap();
     let (path, prefix) = (fixture("models/learner"), folder.path().join("new/model.ckpt-12"));

@@ -94,6 +94,12 @@ impl Rewrite {
             return self.graph.add(node);
         }
         node.attrs.remove("use_locking");
+        let is_scatter = node.op.starts_with("ResourceScatter") && !node.op.contains("Nd");
+        if (is_scatter || node.op.ends_with("VariableOp"))
+            && let Some(dtype) = node.attrs.remove("T")
+        {
+            node.attrs.set("dtype", dtype);
+        }
         if node.op == "AssignVariableOp" && node.attrs.raw("validate_shape").is_none() {
             node.attrs.set("validate_shape", Attr::Bool(true));
         }

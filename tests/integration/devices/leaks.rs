@@ -36,7 +36,7 @@ fn wait_until(what: &str, done: impl Fn() -> bool) {
 }
 
 /// Runs `churn` a little to warm up, and then in earnest.
-async fn assert_no_leak(cycles: usize, churn: impl AsyncFn(usize)) {
+pub async fn assert_no_leak(cycles: usize, churn: impl AsyncFn(usize)) {
     churn(20).await;
     let names = || {
         std::fs::read_dir("/proc/self/task")

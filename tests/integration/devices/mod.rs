@@ -4,7 +4,7 @@ mod backends;
 mod cases;
 pub mod fake;
 #[cfg(target_os = "linux")]
-mod leaks;
+pub mod leaks;
 mod local;
 mod memory;
 mod properties;
