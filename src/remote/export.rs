@@ -11,7 +11,7 @@ use crate::graph::{
 use crate::proto::{
     ArgDef, AttrKind, AttrList, AttrValue, FunctionDef, NameAttrList, NodeDef, OpDef,
 };
-use crate::tensor::PartialShape;
+use crate::tensor::{DType, PartialShape};
 
 /// How a function body reads a value, and its `DataType`.
 type Output = (String, i32);
@@ -23,8 +23,9 @@ pub fn export(
     graph: &Graph,
     parameters: &[i32],
     captures: &[i32],
+    is_for_stock: bool,
 ) -> Result<Vec<FunctionDef>> {
-    let mut exporter = Exporter { prefix: name, captures, functions: Vec::new() };
+    let mut exporter = Exporter { prefix: name, captures, is_for_stock, functions: Vec::new() };
     let (all, returns) = (Vec::from_iter(0..captures.len()), Returns::Results);
     exporter.function(graph, parameters, &all, returns)?;
     Ok(exporter.functions)
@@ -33,12 +34,15 @@ pub fn export(
 struct Exporter<'a> {
     prefix: &'a str,
     captures: &'a [i32],
+is_for_stock: bool,
     functions: Vec<FunctionDef>,
 }
 
 #[derive(Clone, Copy)]
 enum Returns<'a> {
     Results,
+    /// A stock worker looks whether a loop has been cancelled only in the op `LoopCond`.
+    Verdict,
     /// A loop's body hands its captures on to the next turn.
     ResultsAndCaptures,
     /// A branch's results must have the types of the first branch's.
@@ -162,7 +166,11 @@ impl Exporter<'_> {
         let mut results: Vec<Output> =
             graph.results.iter().map(|port| outputs[port.node][port.index].clone()).collect();
         match returns {
-            Returns::Results => {}
+            Returns::Verdict if results[0].1 == encode_dtype(DType::Bool) => {
+                let check = body.add("go_on", "LoopCond", vec![results[0].0.clone()], &Attrs::default())?;
+                results[0].0 = format!("{check}:output:0");
+            }
+            Returns::Results | Returns::Verdict => {}
             Returns::ResultsAndCaptures => results.extend_from_slice(captured),
             Returns::Like(dtypes) => {
                 for ((result, &dtype), &port) in results.iter_mut().zip(dtypes).zip(&graph.results)
@@ -229,7 +237,8 @@ impl Exporter<'_> {
         let (mut functions, mut results) = (Vec::new(), Vec::new());
         for (index, body) in node.bodies.iter().enumerate() {
             let returns = match (flow, index) {
-                (_, 0) => Returns::Results,
+                (Flow::While, 0) if self.is_for_stock => Returns::Verdict,
+(_, 0) => Returns::Results,
                 (Flow::While, _) => Returns::ResultsAndCaptures,
                 _ => Returns::Like(&results),
             };

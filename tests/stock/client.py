@@ -199,8 +199,8 @@ class StockClient(unittest.TestCase):
         self.same(y, [1, 4, 9, 16])
 
     def test_errors_keep_their_codes_and_the_client_goes_on(self):
-        with tf.device(CLIENT):
-            at_home = tf.Variable(1.0)
+        with tf.device(OTHER):
+            foreign = tf.Variable(1.0)
 
         @tf.function
         def elsewhere():
@@ -211,7 +211,7 @@ class StockClient(unittest.TestCase):
             for error, words, action in [
                 (tf.errors.InvalidArgumentError, "MatMul", lambda: tf.matmul(floats(2, 3), floats(2, 3))),
                 (tf.errors.UnimplementedError, "reaches files", lambda: tf.io.read_file(file.name)),
-                (tf.errors.UnimplementedError, "on one task", tf.function(lambda: at_home + 1)),
+                (tf.errors.UnimplementedError, "across tasks", tf.function(lambda: foreign + 1)),
                 (tf.errors.UnimplementedError, "across tasks", elsewhere),
                 (tf.errors.ResourceExhaustedError, "limit", lambda: tf.fill([1 << 20, 1 << 20], 1.0)),
             ]:
