@@ -43,6 +43,10 @@ struct DevicesPage;
 #[doc = include_str!("../docs/functions.md")]
 struct FunctionsPage;
 
+#[cfg(all(doctest, feature = "remote"))]
+#[doc = include_str!("../docs/remote.md")]
+struct RemotePage;
+
 #[cfg(doctest)]
 #[doc = include_str!("../docs/state.md")]
 struct StatePage;

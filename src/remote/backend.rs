@@ -231,7 +231,8 @@ impl RemoteProgram {
         let captures =
             Vec::from_iter(self.captures.iter().map(|capture| encode_dtype(capture.dtype())));
         let prefix = format!("tensorcast_{}", session.roster.new_id());
-        let mut functions = export(&prefix, &self.graph, &parameters, &captures, !session.is_tensorcast)?;
+        let mut functions =
+            export(&prefix, &self.graph, &parameters, &captures, !session.is_tensorcast)?;
         let mut own = functions.pop().expect("the segment's own function is last");
         let weights =
             self.captures.iter().filter(|capture| capture.dtype() != DType::Resource).count();

@@ -34,7 +34,7 @@ pub fn export(
 struct Exporter<'a> {
     prefix: &'a str,
     captures: &'a [i32],
-is_for_stock: bool,
+    is_for_stock: bool,
     functions: Vec<FunctionDef>,
 }
 
@@ -167,7 +167,8 @@ impl Exporter<'_> {
             graph.results.iter().map(|port| outputs[port.node][port.index].clone()).collect();
         match returns {
             Returns::Verdict if results[0].1 == encode_dtype(DType::Bool) => {
-                let check = body.add("go_on", "LoopCond", vec![results[0].0.clone()], &Attrs::default())?;
+                let check =
+                    body.add("go_on", "LoopCond", vec![results[0].0.clone()], &Attrs::default())?;
                 results[0].0 = format!("{check}:output:0");
             }
             Returns::Results | Returns::Verdict => {}
@@ -238,7 +239,7 @@ impl Exporter<'_> {
         for (index, body) in node.bodies.iter().enumerate() {
             let returns = match (flow, index) {
                 (Flow::While, 0) if self.is_for_stock => Returns::Verdict,
-(_, 0) => Returns::Results,
+                (_, 0) => Returns::Results,
                 (Flow::While, _) => Returns::ResultsAndCaptures,
                 _ => Returns::Like(&results),
             };

@@ -1,5 +1,7 @@
 //! A gRPC connection to one address, which is dialled again if it has closed.
 
+use std::fmt;
+use std::io::{self, IoSlice};
 use std::net::IpAddr;
 use std::pin::Pin;
 use std::str::FromStr;
@@ -7,7 +9,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::{Context, Poll};
 use std::time::Duration;
-use std::{fmt, io};
 
 use futures::future::BoxFuture;
 use futures::{FutureExt, Stream};
@@ -116,7 +117,7 @@ impl Link {
         replies.map(tonic::Response::into_inner).map_err(|status| from_status(&status))
     }
 
-    /// Whether any byte has come since this was last asked.
+    /// Whether the other end has shown life since this was last asked.
     pub fn has_heard(&self) -> bool {
         self.has_heard.swap(false, Relaxed)
     }
@@ -161,8 +162,7 @@ impl Link {
         let failed = |cause: io::Error| error!(Unavailable, "{cause}");
         let stream = TcpStream::connect((address.host(), address.port())).await.map_err(failed)?;
         stream.set_nodelay(true).map_err(failed)?;
-        let (reader, writer) = stream.into_split();
-        let stream = tokio::io::join(Listening(reader, self.has_heard.clone()), writer);
+        let stream = Listening { stream, has_heard: self.has_heard.clone(), was_full: false };
         let socket: Box<dyn Socket> = match connector {
             None => Box::new(stream),
             Some(connector) => {
@@ -223,20 +223,65 @@ impl tower_service::Service<http::Request<Body>> for Sender {
     }
 }
 
-/// Notes each read, so that a reply that is long in coming still shows life.
-struct Listening<R>(R, Arc<AtomicBool>);
+/// Notes each sign that the other end is at work, so that a long transfer is not taken for silence.
+struct Listening {
+    stream: TcpStream,
+    has_heard: Arc<AtomicBool>,
+    /// Any write succeeds while there is room, but only a reader can make room.
+    was_full: bool,
+}
 
-impl<R: AsyncRead + Unpin> AsyncRead for Listening<R> {
+impl Listening {
+    fn note_write(&mut self, outcome: Poll<io::Result<usize>>) -> Poll<io::Result<usize>> {
+        if std::mem::replace(&mut self.was_full, outcome.is_pending()) && outcome.is_ready() {
+            self.has_heard.store(true, Relaxed);
+        }
+        outcome
+    }
+}
+
+impl AsyncRead for Listening {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         let before = buffer.filled().len();
-        let outcome = Pin::new(&mut self.0).poll_read(context, buffer);
+        let outcome = Pin::new(&mut self.stream).poll_read(context, buffer);
         if buffer.filled().len() > before {
-            self.1.store(true, Relaxed);
+            self.has_heard.store(true, Relaxed);
         }
         outcome
+    }
+}
+
+impl AsyncWrite for Listening {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(context, &[IoSlice::new(bytes)])
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        parts: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        let outcome = Pin::new(&mut self.stream).poll_write_vectored(context, parts);
+        self.note_write(outcome)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(context)
     }
 }

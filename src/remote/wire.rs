@@ -1,12 +1,14 @@
 //! Tensors, statuses and limits as they are on the wire.
 
+use std::collections::BTreeMap;
+
 use tonic::Status;
 
 use crate::device::DeviceName;
 use crate::error::{Code, Error, Result, ensure, error};
-use crate::graph::{decode_shape, encode_tensor};
-use crate::proto::{TensorProto, TensorShapeProto};
-use crate::tensor::{DType, Shape, Tensor};
+use crate::graph::{decode_dtype, decode_shape, encode_tensor};
+use crate::proto::{AttrKind, AttrValue, TensorProto, TensorShapeProto};
+use crate::tensor::{DType, Shape, Tensor, element_count};
 
 /// Protobuf's own limit.
 pub const MAX_MESSAGE_BYTES: usize = i32::MAX as usize;
@@ -39,6 +41,29 @@ pub fn encode(tensor: &Tensor) -> Result<TensorProto> {
 pub fn known_shape(proto: Option<&TensorShapeProto>) -> Result<Shape> {
     let shape = proto.map_or(Some(Shape::new()), |proto| decode_shape(Some(proto)).known());
     shape.ok_or_else(|| error!(InvalidArgument, "a tensor has an incomplete shape"))
+}
+
+/// The memory that a tensor will take. A short message can declare a huge one.
+pub fn declared_bytes(proto: &TensorProto) -> usize {
+    let count = known_shape(proto.tensor_shape.as_ref()).and_then(|shape| element_count(&shape));
+    let (count, each) = (count.unwrap_or(0), decode_dtype(proto.dtype).map_or(0, DType::footprint));
+    let repeated = proto.string_val.last().map_or(0, Vec::len);
+    let repeats = count.saturating_sub(proto.string_val.len());
+    count.saturating_mul(each).saturating_add(repeats.saturating_mul(repeated))
+}
+
+/// The same for all the tensors in some attributes.
+pub fn declared_in(attrs: &BTreeMap<String, AttrValue>) -> usize {
+    let bytes = |attr: &AttrValue| match &attr.value {
+        Some(AttrKind::Tensor(tensor)) => declared_bytes(tensor),
+        Some(AttrKind::Func(function)) => declared_in(&function.attr),
+        Some(AttrKind::List(list)) => {
+            let inner = list.func.iter().map(|function| declared_in(&function.attr));
+            list.tensor.iter().map(declared_bytes).chain(inner).fold(0, usize::saturating_add)
+        }
+        _ => 0,
+    };
+    attrs.values().map(bytes).fold(0, usize::saturating_add)
 }
 
 /// What names a tensor on its way between two devices, but for the frame and iteration.

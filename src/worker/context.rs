@@ -22,7 +22,7 @@ use crate::proto::eager::{
 };
 use crate::remote::wire;
 use crate::runtime::Devices;
-use crate::tensor::{Reservation, Tensor, Variable, element_count};
+use crate::tensor::{Reservation, Tensor, Variable};
 
 /// What anything that a client makes counts for, besides its contents.
 const ENTRY_BYTES: usize = 256;
@@ -185,15 +185,10 @@ impl Context {
         Ok(device)
     }
 
-    /// A short message can declare a huge tensor, so its memory is counted before it is made.
+    /// Its memory is counted before it is made.
     pub fn decode(&self, proto: &TensorProto, device: &Device) -> Result<(Tensor, Reservation)> {
-        let dtype = decode_dtype(proto.dtype)?;
-        wire::ensure_can_cross(dtype)?;
-        let longest = proto.string_val.last().map_or(0, Vec::len);
-        let count = element_count(&wire::known_shape(proto.tensor_shape.as_ref())?)?;
-        let repeated = count.saturating_sub(proto.string_val.len()).saturating_mul(longest);
-        let room =
-            charge(device, count.saturating_mul(dtype.footprint()).saturating_add(repeated))?;
+        wire::ensure_can_cross(decode_dtype(proto.dtype)?)?;
+        let room = charge(device, wire::declared_bytes(proto))?;
         let tensor = decode_tensor(proto)?;
         self.facilities.bytes_received.fetch_add(tensor.footprint() as u64, Relaxed);
         Ok((tensor, room))

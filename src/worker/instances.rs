@@ -17,6 +17,7 @@ use crate::error::{Result, bail, ensure, error};
 use crate::graph::{Attr, Attrs, Flow, FunctionRef, Node, Signature};
 use crate::proto::eager::Operation;
 use crate::proto::{ArgDef, AttrKind, FunctionDef, NodeDef, OpDef};
+use crate::remote::wire;
 use crate::runtime::{Bare, Function};
 use crate::tensor::{Reservation, Tensor};
 
@@ -30,7 +31,10 @@ const WRAPPER: &str = "eager op";
 pub enum Instance {
     Whole(Function),
     /// It exchanges tensors with other tasks while it runs.
-    Dataflow(Dataflow),
+    Dataflow {
+        graph: Dataflow,
+        _room: Reservation,
+    },
 }
 
 struct Entry {
@@ -133,12 +137,20 @@ async fn instantiate(
     };
     node.attr.retain(|name, _| !is_about_the_client(name));
     let functions = context.functions.lock().called_by(&node)?;
+    let nodes = || functions.values().flat_map(|function| &function.node_def);
+    let declared = nodes().map(|node| wire::declared_in(&node.attr)).fold(0, usize::saturating_add);
+    // The device counts a compiled function's constants itself, but only once they have been made.
+    drop(charge(device, declared)?);
     let compiler = Compiler { context, device, functions };
     let (varying, constants) = inputs.split_at(inputs.len() - fixed);
     let component =
         compiler.functions.get(&operation.name).filter(|_| operation.is_component_function);
     let dataflow = async |component| {
-        Ok(Arc::new(Instance::Dataflow(Dataflow::new(&compiler, component).await?)))
+        let _room = charge(device, declared)?;
+        Ok(Arc::new(Instance::Dataflow {
+            graph: Dataflow::new(&compiler, component).await?,
+            _room,
+        }))
     };
     if let Some(component) = component.filter(|component| dataflow::talks_to_others(component)) {
         return dataflow(component).await;

@@ -1,6 +1,6 @@
 //! One op or function call of a client: its inputs, what runs it, and what becomes of its results.
 
-use super::context::Context;
+use super::context::{Context, charge};
 use super::instances::Instance;
 use super::rendezvous::Edge;
 use crate::device::Device;
@@ -13,6 +13,9 @@ use crate::tensor::{Tensor, Variable};
 /// `numbers` are those under which the outputs are kept, if they are not 0, 1, 2 and so on.
 pub async fn run(context: &Context, mut operation: Operation, numbers: &[i32]) -> Result<Results> {
     let (device, mut room) = (context.device(&operation.device)?, Vec::new());
+    if let declared @ 1.. = wire::declared_in(&operation.attrs) {
+        room.push(charge(&device, declared)?);
+    }
     let value = |input: &mut Input| match (&input.remote_handle, input.tensor.take()) {
         (Some(handle), _) => context.tensor(handle),
         (None, Some(proto)) => context.decode(&proto, &device).map(|(tensor, charge)| {
@@ -94,7 +97,7 @@ async fn compute(
             let varying = inputs.into_iter().take(function.info().inputs().len());
             Ok(function.call_positional(varying).await?.into_vec())
         }
-        Instance::Dataflow(graph) => {
+        Instance::Dataflow { graph, .. } => {
             Box::pin(graph.run(context, device, operation.func_step_id, inputs)).await
         }
     }

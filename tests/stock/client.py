@@ -77,7 +77,9 @@ class StockClient(unittest.TestCase):
         self.assertEqual(list(got[2]), [b"a\0\xc3\xa9", b"x" * 300])
 
     def test_every_dtype_goes_there_and_back(self):
-        for dtype in "bool int8 uint8 int16 uint16 int32 uint32 int64 uint64 float16 bfloat16 float64 complex64".split():
+        for (
+            dtype
+        ) in "bool int8 uint8 int16 uint16 int32 uint32 int64 uint64 float16 bfloat16 float64 complex64".split():
             for value in [tf.cast([[0, 1], [1, 0]], dtype), tf.cast(1, dtype), tf.zeros([0, 2], dtype)]:
                 with tf.device(WORKER):
                     np.testing.assert_array_equal(tf.identity(value).numpy(), value.numpy(), strict=True)
@@ -230,7 +232,9 @@ def main():
     workers = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(2)]
     try:
         addresses = [worker.stdout.readline().strip() for worker in workers]
-        tf.config.experimental_connect_to_cluster(tf.train.ClusterSpec({"worker": addresses}), make_master_device_default=False)
+        tf.config.experimental_connect_to_cluster(
+            tf.train.ClusterSpec({"worker": addresses}), make_master_device_default=False
+        )
         passed = unittest.main(exit=False).result.wasSuccessful()
     finally:
         for worker in workers:
