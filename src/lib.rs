@@ -56,6 +56,8 @@ pub use runtime::{
     Call, DeviceSpec, Devices, Function, Instantiate, Library, Load, Model, ModelInfo, Outputs,
     Runtime, RuntimeBuilder, SignatureInfo, TensorSpec, VariableInfo, Variables,
 };
+#[cfg(fuzzing)]
+pub use saved_model::fuzzing;
 pub use tensor::{DType, Element, PartialShape, Tensor, npy};
 /// For [`Call::cancel_with`]. It is `tokio-util`'s, and works without tokio.
 #[doc(no_inline)]

@@ -8,7 +8,7 @@ use prost::encoding::decode_varint;
 
 use super::locate::{OpenFile, read_bytes};
 use super::slices::{self, Region};
-use super::table::{self, mask};
+use super::table::{self, matches_stored};
 use crate::error::{Result, bail, ensure, error};
 use crate::graph::{decode_dtype, decode_shape};
 use crate::proto::{BundleEntryProto, BundleHeaderProto};
@@ -177,7 +177,7 @@ impl Bundle {
                 _ => bail!(DataLoss, "{} bytes cannot hold {dtype}{shape:?}", entry.size),
             };
             ensure!(
-                mask(checksum) == entry.crc32c,
+                matches_stored(checksum, entry.crc32c),
                 DataLoss,
                 "the data fails its checksum; copy or export the model again"
             );

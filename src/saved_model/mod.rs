@@ -1,6 +1,8 @@
 //! Model files: SavedModels with their tensor bundles, and frozen GraphDefs.
 
 mod bundle;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod locate;
 mod slices;
 mod table;

@@ -16,6 +16,11 @@ pub fn mask(crc: u32) -> u32 {
     crc.rotate_right(15).wrapping_add(0xa282_ead8)
 }
 
+/// A fuzzer could not guess a checksum, and would never reach what lies behind it.
+pub fn matches_stored(crc: u32, stored: u32) -> bool {
+    cfg!(fuzzing) || mask(crc) == stored
+}
+
 /// Visits every key and value in order, verifying each block's checksum.
 pub fn for_each_entry(
     file: &[u8],
@@ -90,9 +95,9 @@ fn block<'a>(file: &'a [u8], handle: &mut &[u8]) -> Result<Cow<'a, [u8]>> {
     let (stored, rest) =
         file.get(offset..).and_then(|rest| rest.split_at_checked(size)).ok_or_else(malformed)?;
     let &[compression, ref checksum @ ..] = rest.first_chunk::<5>().ok_or_else(malformed)?;
-    let computed = mask(crc32c::crc32c_append(crc32c::crc32c(stored), &[compression]));
+    let computed = crc32c::crc32c_append(crc32c::crc32c(stored), &[compression]);
     ensure!(
-        computed == u32::from_le_bytes(*checksum),
+        matches_stored(computed, u32::from_le_bytes(*checksum)),
         DataLoss,
         "a block of the index fails its checksum"
     );

@@ -1,0 +1,74 @@
+"""Fills corpus/ from the tests' fixtures. It needs only the standard library."""
+
+import re
+import zipfile
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import pairwise
+from pathlib import Path
+
+HERE = Path(__file__).parent
+FIXTURES = HERE.parent / "tests" / "fixtures"
+# In the order of fuzz_targets/graph.rs.
+MODELS = [FIXTURES / "models" / name for name in ("classic", "learner", "sharded", "split", "toolbox")]
+
+
+def fields(message: bytes) -> Iterator[tuple[int, bytes, bytes]]:
+    """The tag, contents and encoding of each field, for as long as they are length-delimited."""
+    start = 0
+    while start < len(message) and message[start] & 7 == 2:
+        end = next(at for at in range(start + 1, len(message)) if message[at] < 128) + 1
+        size = sum((byte & 127) << 7 * n for n, byte in enumerate(message[start + 1 : end]))
+        yield message[start] >> 3, message[end : end + size], message[start : end + size]
+        start = end + size
+
+
+def cases(family: bytes) -> Iterator[bytes]:
+    """Each case of a family as a graph of its own, so that a mutation lands near the op."""
+    graphs: dict[bytes, bytes] = defaultdict(bytes)
+    library = b"".join(whole for tag, _, whole in fields(family) if tag == 2)
+    for tag, node, whole in fields(family):
+        if tag == 1 and b"/want" not in (name := next(fields(node))[1]):
+            graphs[name.split(b"/")[0]] += whole
+    for graph in graphs.values():
+        yield graph + library * bool(re.search(b"then_branch|branches|body|Call", graph))
+
+
+def graph() -> Iterator[bytes]:
+    for choice, model in enumerate(MODELS):
+        yield bytes([choice]) + (model / "saved_model.pb").read_bytes()
+    for file in FIXTURES.glob("models/*.pb"):
+        yield b"\xff" + file.read_bytes()
+    for file in FIXTURES.glob("ops/*.pb"):
+        yield from (b"\xff" + case for case in cases(file.read_bytes()))
+
+
+def bundle() -> Iterator[bytes]:
+    for model in MODELS:
+        data = max((file.read_bytes() for file in model.glob("variables/*.data-*")), key=len)
+        yield len(data).to_bytes(2, "little") + data + (model / "variables/variables.index").read_bytes()
+
+
+def device_name() -> Iterator[bytes]:
+    texts = (FIXTURES / "devices/device_names.json").read_bytes().split(b'"')[1::2]
+    return map(b"\n".join, pairwise(text for text in texts if b":" in text))
+
+
+def npy() -> Iterator[bytes]:
+    yield from (file.read_bytes() for file in FIXTURES.glob("npy/*"))
+    with zipfile.ZipFile(FIXTURES / "npy/stored.npz") as archive:
+        yield from map(archive.read, archive.namelist())
+
+
+def text_proto() -> Iterator[bytes]:
+    text = (FIXTURES / "models/text/saved_model.pbtxt").read_bytes()
+    yield text
+    yield from re.findall(rb"(?ms)^    node \{.*?^    \}", text)
+
+
+if __name__ == "__main__":
+    for target in (bundle, device_name, graph, npy, text_proto):
+        folder = HERE / "corpus" / target.__name__
+        folder.mkdir(parents=True, exist_ok=True)
+        for number, seed in enumerate(target()):
+            (folder / f"seed{number}").write_bytes(seed)

@@ -1,0 +1,24 @@
+//! The way in to private parsers, for the targets in `fuzz/`.
+
+use std::path::Path;
+
+use prost::Message;
+
+use super::Bundle;
+use crate::proto::text;
+
+/// Reads every tensor of a checkpoint.
+pub fn read_checkpoint(prefix: &Path) {
+    if let Ok(bundle) = Bundle::open(prefix) {
+        bundle.keys().for_each(|key| drop(bundle.read(key, "")));
+    }
+}
+
+/// Parses text as each kind of graph file, and checks that the result is well formed.
+pub fn parse_text(text: &[u8]) {
+    for schema in [&text::GRAPH_DEF, &text::SAVED_MODEL] {
+        if let Ok(bytes) = text::text_to_binary(text, schema) {
+            <()>::decode(&bytes[..]).unwrap();
+        }
+    }
+}
