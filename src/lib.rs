@@ -3,6 +3,7 @@
 // Each layer imports only from those above it here. `tests/integration/layers.rs` holds that.
 mod error;
 
+mod files;
 mod pool;
 mod proto;
 mod tensor;

@@ -35,8 +35,8 @@ fn zeros(spec: &TensorSpec) -> Option<Tensor> {
     Tensor::zeros(spec.dtype()?, Vec::from_iter(dims.map(|dim| dim.unwrap_or(2).min(16)))).ok()
 }
 
-async fn run(path: &Path) -> Result<()> {
-    let model = RUNTIME.load(path).await?;
+async fn run(runtime: &Runtime, path: &Path) -> Result<()> {
+    let model = runtime.load(path).await?;
     for info in model.info().signatures() {
         if let Ok(function) = model.signature(info.name()) {
             let call = function.call_positional(info.inputs().iter().map_while(zeros));
@@ -50,6 +50,6 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     if let Some((&choice, graph)) = input.split_first() {
         let file = &FILES[usize::from(choice).min(MODELS.len())];
         std::fs::write(file, graph).unwrap();
-        let _ = block_on(run(file));
+        let _ = block_on(run(&RUNTIME, file));
     }
 });

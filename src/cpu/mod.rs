@@ -5,6 +5,8 @@ mod execute;
 mod factory;
 mod fuse;
 mod lower;
+#[cfg(test)]
+mod trials;
 mod weights;
 
 use std::sync::Arc;

@@ -9,6 +9,10 @@ use crate::tensor::{DType, Element, PartialShape, Tensor, element_count};
 /// A reference to a TF1 variable has its dtype's number plus this.
 const REFERENCE: i32 = 100;
 
+/// A constant may repeat one value, so a few bytes of a file can ask for any size.
+const MAX_CONSTANT: usize = 1 << 30;
+const MAX_REPEATED_STRINGS: usize = 64 << 20;
+
 fn known_dtype(number: i32) -> Result<DType, &'static str> {
     Ok(match number % REFERENCE {
         1 => DType::F32,
@@ -77,6 +81,21 @@ pub fn decode_tensor(proto: &TensorProto) -> Result<Tensor> {
         return Tensor::read_raw(dtype, &shape, &mut &content[..]);
     }
 
+    let (count, last) = (element_count(&shape)?, proto.string_val.last());
+    let (repeats, each, limit) = match dtype.size() {
+        Some(size) => (count, size, MAX_CONSTANT),
+        None => (
+            count.saturating_sub(proto.string_val.len()),
+            dtype.footprint() + last.map_or(0, Vec::len),
+            MAX_REPEATED_STRINGS,
+        ),
+    };
+    ensure!(
+        repeats.saturating_mul(each) <= limit,
+        ResourceExhausted,
+        "a {dtype} constant of shape {shape:?} is larger than the limit of {} MiB",
+        limit >> 20
+    );
     let mut tensor = Tensor::zeros(dtype, &shape)?;
     match dtype {
         DType::F32 => fill(&mut tensor, &proto.float_val, f32::clone),

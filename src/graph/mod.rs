@@ -71,6 +71,8 @@ impl Node {
     pub const RECURSE: &str = "_Recurse";
     /// The attribute that names the only folder that a node may read. No file can set it.
     pub const ASSETS: &str = "_assets";
+    /// The attributes that a dense table's two inputs become.
+    pub const RESERVED_KEYS: [&'static str; 2] = ["_empty_key", "_deleted_key"];
 
     /// A node with one output and no attributes.
     pub fn new(name: impl Into<String>, op: &str, inputs: &[Port]) -> Self {
@@ -142,7 +144,10 @@ impl Node {
     pub fn is_table(&self) -> bool {
         matches!(
             self.op.as_str(),
-            "HashTableV2" | "MutableHashTableV2" | "MutableHashTableOfTensorsV2"
+            "HashTableV2"
+                | "MutableHashTableV2"
+                | "MutableHashTableOfTensorsV2"
+                | "MutableDenseHashTableV2"
         )
     }
 

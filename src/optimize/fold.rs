@@ -234,7 +234,7 @@ impl<'a> Folder<'a> {
 }
 
 fn is_fixed(node: &Node) -> bool {
-    node.op == "Const" || node.is_handle()
+    node.inputs.is_empty() && (node.op == "Const" || node.is_handle())
 }
 
 /// Whether the node's value is there before anything runs.

@@ -39,7 +39,7 @@ impl Saved {
         if let [keys, values] = &values[..] {
             let (mut table, host) = (Table::of(&self.handle)?, Arena::default());
             table
-                .insert(keys, values, &|bytes| host.reserve(bytes))
+                .import(keys, values, &|bytes| host.reserve(bytes))
                 .map_err(|error| error.within(self.name()))?;
             table.is_filled = true;
             return Ok(table.into_tensor());
@@ -60,9 +60,10 @@ impl Saved {
 
     /// The opposite of [`Self::read`]: what to store of a value, part by part.
     pub fn stored(&self, value: Tensor) -> Result<Vec<(&Part, Tensor)>> {
-        let tensors = value
-            .opaque::<Table>()
-            .map_or_else(|| Ok(vec![value.clone()]), |table| table.export().map(Vec::from))?;
+        let tensors = match value.opaque::<Table>() {
+            Some(table) => table.export_as_saved(|_| Ok(()))?.into(),
+            None => vec![value],
+        };
         Ok(self.parts()?.iter().zip(tensors).collect())
     }
 }

@@ -89,6 +89,35 @@ pub struct TensorInfo {
     pub dtype: i32,
     #[prost(message, optional, tag = "3")]
     pub tensor_shape: Option<TensorShapeProto>,
+    #[prost(message, optional, tag = "4")]
+    pub coo_sparse: Option<CooSparse>,
+    #[prost(message, optional, tag = "5")]
+    pub composite_tensor: Option<CompositeTensor>,
+}
+
+/// The names of three tensors.
+#[derive(Clone, PartialEq, Message)]
+pub struct CooSparse {
+    #[prost(string, tag = "1")]
+    pub values: String,
+    #[prost(string, tag = "2")]
+    pub indices: String,
+    #[prost(string, tag = "3")]
+    pub dense_shape: String,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct CompositeTensor {
+    #[prost(message, optional, tag = "1")]
+    pub type_spec: Option<TypeSpec>,
+    #[prost(message, repeated, tag = "2")]
+    pub components: Vec<TensorInfo>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct TypeSpec {
+    #[prost(int32, tag = "1")]
+    pub class: i32,
 }
 
 #[derive(Clone, PartialEq, Message)]

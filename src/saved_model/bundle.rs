@@ -110,6 +110,14 @@ impl Bundle {
                 return self.read_entry(entry);
             }
             let shape = shape_of(entry)?;
+            let (count, stored) =
+                (element_count(&shape)?, self.shards.iter().map(|shard| shard.len));
+            ensure!(
+                count as u64 <= stored.sum(),
+                DataLoss,
+                "{} gives it shape {shape:?}, which is more than the data could hold",
+                self.index_path.display()
+            );
             let wanted = Region::parse(part, &shape)?;
             let mut tensor = Tensor::zeros(decode_dtype(entry.dtype)?, &wanted.shape)?;
             let mut filled = 0;
@@ -123,7 +131,7 @@ impl Bundle {
             }
             for slice in &entry.slices {
                 let region = Region::of_slice(slice, &shape)?;
-                if region.meets(&wanted) {
+                if region.meets(&wanted) && filled <= tensor.len() {
                     let stored = self.read_entry(self.entry(&slices::key(key, slice))?)?;
                     filled += slices::copy_overlap(&stored, &region, &mut tensor, &wanted)?;
                 }

@@ -7,11 +7,10 @@ use std::path::{Path, PathBuf};
 use parking_lot::Mutex;
 
 use crate::error::{Error, Result, bail, ensure, error};
+use crate::files;
 
 /// Protobuf's own limit on a message.
 const MAX_WHOLE_FILE: u64 = 2 << 30;
-
-const LFS_POINTER: &[u8; 24] = b"version https://git-lfs.";
 
 #[derive(Clone, Copy, Debug)]
 pub enum Format {
@@ -77,18 +76,8 @@ pub struct OpenFile {
 
 impl OpenFile {
     pub fn open(path: PathBuf) -> Result<Self> {
-        // Checked first, because opening a pipe would block.
-        let metadata = path.metadata().map_err(|error| Error::in_file(&path, error))?;
-        ensure!(metadata.is_file(), "{} is not a regular file", path.display());
-        let mut file = File::open(&path).map_err(|error| Error::in_file(&path, error))?;
-        let mut start = [0; LFS_POINTER.len()];
-        ensure!(
-            file.read_exact(&mut start).is_err() || start != *LFS_POINTER,
-            DataLoss,
-            "{} is only a Git LFS pointer; fetch the file with `git lfs pull`",
-            path.display()
-        );
-        Ok(Self { path, len: metadata.len(), file: Mutex::new(file) })
+        let (file, len) = files::open(&path)?;
+        Ok(Self { path, len, file: Mutex::new(file) })
     }
 
     /// Lends `read` the `len` bytes at `offset`. Its errors get the file's path.

@@ -1,6 +1,7 @@
 //! Model files: SavedModels with their tensor bundles, and frozen GraphDefs.
 
 mod bundle;
+mod composite;
 #[cfg(fuzzing)]
 pub mod fuzzing;
 mod locate;
@@ -9,7 +10,7 @@ mod table;
 mod writer;
 
 use std::collections::BTreeSet;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 pub use bundle::{Bundle, Part};
 use bytes::Bytes;
@@ -18,6 +19,7 @@ use prost::Message;
 pub use writer::write_bundle;
 
 use crate::error::{Error, Result, bail, choices, ensure, error};
+use crate::files::ensure_asset;
 use crate::graph::{Library, split_tensor_name};
 use crate::proto::{AssetFileDef, GraphDef, MetaGraphDef, SavedModel, SignatureDef, text};
 
@@ -98,9 +100,8 @@ impl ModelFiles {
 
     /// The path of an asset, which must lie inside the model's `assets` folder.
     pub fn asset(&self, name: &str) -> Result<PathBuf> {
-        let inside = Path::new(name).components().all(|part| matches!(part, Component::Normal(_)));
-        ensure!(inside, PermissionDenied, "asset {name:?} lies outside the model's folder");
-        Ok(self.assets().join(name))
+        let path = self.assets().join(name);
+        ensure_asset(&path, &self.assets()).map(|()| path)
     }
 
     pub fn assets(&self) -> PathBuf {
@@ -129,6 +130,7 @@ impl ModelFiles {
                     MetaGraphDef { graph_def: Some(graph), ..MetaGraphDef::default() }
                 }
             };
+            meta.signature_def.values_mut().for_each(composite::flatten);
             let graph = meta.graph_def.take().filter(|graph| !graph.node.is_empty());
             let graph = graph.ok_or_else(|| self.damaged("it has no nodes"))?;
             Ok(MetaGraph { library: Library::of(&graph)?, graph, meta })

@@ -10,6 +10,8 @@ const FOOTER_LEN: usize = 48;
 const MAGIC: u64 = 0xdb47_7524_8b80_fb57;
 /// Far above any real index. Shared key prefixes and Snappy let a small file claim much more.
 const MAX_DECODED: usize = 1 << 30;
+/// Snappy's longest copy takes three bytes, and gives 64.
+const MAX_SNAPPY_RATIO: usize = 22;
 
 /// Checksums are stored scrambled, so that a checksum of data that holds checksums stays strong.
 pub fn mask(crc: u32) -> u32 {
@@ -34,16 +36,15 @@ pub fn for_each_entry(
     let mut handles = &footer[..];
     let _metaindex = (varint(&mut handles)?, varint(&mut handles)?);
     let mut decoded = 0;
+    let mut count = |bytes: usize| {
+        decoded += bytes;
+        ensure!(decoded <= MAX_DECODED, DataLoss, "the index is larger than the limit of 1 GiB");
+        Ok(())
+    };
     for_each_in_block(&block(file, &mut handles)?, |_, mut handle| {
-        for_each_in_block(&block(file, &mut handle)?, |key, value| {
-            decoded += 1 + key.len() + value.len();
-            ensure!(
-                decoded <= MAX_DECODED,
-                DataLoss,
-                "the index is larger than the limit of 1 GiB"
-            );
-            visit(key, value)
-        })
+        let entries = block(file, &mut handle)?;
+        count(entries.len())?;
+        for_each_in_block(&entries, |key, value| count(key.len()).and_then(|()| visit(key, value)))
     })
 }
 
@@ -101,14 +102,13 @@ fn block<'a>(file: &'a [u8], handle: &mut &[u8]) -> Result<Cow<'a, [u8]>> {
         DataLoss,
         "a block of the index fails its checksum"
     );
+    let is_possible = |len: usize| len <= MAX_DECODED.min(MAX_SNAPPY_RATIO * stored.len());
     match compression {
         0 => Ok(stored.into()),
-        1 if snap::raw::decompress_len(stored).is_ok_and(|len| len <= MAX_DECODED) => {
-            snap::raw::Decoder::new()
-                .decompress_vec(stored)
-                .map(Cow::Owned)
-                .map_err(|_| malformed())
-        }
+        1 if snap::raw::decompress_len(stored).is_ok_and(is_possible) => snap::raw::Decoder::new()
+            .decompress_vec(stored)
+            .map(Cow::Owned)
+            .map_err(|_| malformed()),
         _ => Err(malformed()),
     }
 }

@@ -10,6 +10,7 @@ mod raw;
 mod shape;
 mod storage;
 mod variable;
+mod variant;
 
 use std::any::Any;
 use std::sync::Arc;
@@ -184,6 +185,10 @@ impl Tensor {
     pub(crate) fn view(&self, offset: usize, shape: &[usize]) -> Result<Self> {
         let len = element_count(shape)?;
         ensure!(offset + len <= self.len, Internal, "a view lies outside its tensor");
+        if self.dtype == DType::Variant {
+            let scalars = (offset..offset + len).map(|index| self.variant(index));
+            return Self::from_variants(shape, scalars.collect());
+        }
         let Storage::Heap { block, start } = &self.storage else {
             let mut part = Self::zeros(self.dtype, shape)?;
             with_word!(self.dtype, T => {

@@ -141,6 +141,30 @@ fn inputs_may_be_spelled_as_other_tools_write_them() {
 }
 
 #[test]
+fn numpys_default_floats_are_narrowed_unless_they_overflow() {
+    let shell = Shell::new();
+    let run = |x: f64, status| {
+        let (x, mut file) = (Tensor::from_vec([1, 2], vec![x, 0.5]).unwrap(), Vec::new());
+        tensorcast::npy::write_npy(&mut file, &x).unwrap();
+        shell.write("in.npy", file).run("run frozen.pb --inputs in.npy --json", status)
+    };
+    assert_eq!(run(3.0, 0), "{\"y:0\":[[14.0,10.0]]}\n");
+    assert!(run(1e300, 1).contains("element 0 is too large for float32"));
+}
+
+#[test]
+fn a_jax_export_is_recognised() {
+    let graph = r#"
+        node { name: "x" op: "Placeholder" attr { key: "dtype" value { type: DT_FLOAT } } }
+        node { name: "y" op: "XlaCallModule" input: "x" }"#;
+    let message = Shell::new().write("jax.pbtxt", graph).run("run jax.pbtxt", 1);
+    assert!(
+        message.contains("a JAX export") && message.contains("TensorFlow backend"),
+        "{message}"
+    );
+}
+
+#[test]
 fn a_run_continues_from_the_checkpoint_of_another() {
     let (shell, bump) = (Shell::new(), "run classic --tags train --signature bump --json");
     assert_eq!(shell.json(&format!("{bump} --save-checkpoint c"))["calls"], 41);

@@ -6,6 +6,7 @@ mod cli;
 mod devices;
 mod errors;
 mod functions;
+mod kernels;
 mod layers;
 mod lifecycle;
 mod models;

@@ -73,6 +73,15 @@ fn complex_numbers_are_read_written_and_shown() {
 }
 
 #[test]
+fn a_flipped_value_in_an_archive_fails_its_checksum() {
+    let (values, mut file) = (Tensor::from(b"the values".to_vec()), Cursor::new(Vec::new()));
+    npy::write_npz(&mut file, [("x", &values)]).unwrap();
+    let at = file.get_ref().windows(10).position(|bytes| bytes == b"the values").unwrap();
+    file.get_mut()[at] ^= 1;
+    assert_fails(npy::read_npz(file), Code::DataLoss, &["\"x\"", "checksum"]);
+}
+
+#[test]
 fn damage_is_an_error_and_never_another_value() {
     let single = fs::read(fixture("npy/counting.npy")).unwrap();
     for len in 0..single.len() {

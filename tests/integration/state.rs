@@ -69,6 +69,7 @@ async fn a_bad_asset_is_refused_by_file_and_line() {
         ("1,x,one\n\n", Code::InvalidArgument, "line 2: it is empty"),
         ("1,x,one\n2,y,one\n", Code::FailedPrecondition, "two different values"),
         ("1,x,one\n", Code::InvalidArgument, "expects 2"),
+        ("version https://git-lfs.github.com/spec/v1\n", Code::DataLoss, "git lfs pull"),
     ] {
         fs::write(&prices, text).unwrap();
         assert_fails(runtime.load(folder.path()).await, code, &["prices.csv", mention]);
@@ -180,4 +181,52 @@ async fn a_save_that_stops_at_any_file_leaves_the_earlier_checkpoint() {
     model.variables().save(&prefix).await.unwrap();
     model.variables().save(&prefix).await.unwrap();
     assert_eq!(files(folder.path()), ["c.data-00000-of-00001", "c.index"]);
+}
+
+#[tokio::test]
+async fn a_dense_table_is_read_from_its_buckets_and_saved_as_buckets() {
+    let (runtime, folder) = (runtime().await, tempfile::tempdir().unwrap());
+    let (load, prefix) = (|| runtime.load(fixture("models/composite")), folder.path().join("c"));
+    let model = load().await.unwrap();
+    let (words, ids) = (strings(&["d", "e", "f", "g", "a", "h"]), Vec::from_iter(4..10i64));
+    let learn = model.signature("learn").unwrap().call([("words", words), ("ids", ids.into())]);
+    assert_eq!(scalar(&learn.await.unwrap()["size"]), 7);
+    model.variables().save(&prefix).await.unwrap();
+    let resumed = load().checkpoint(prefix).await.unwrap().default_signature().unwrap();
+    let found = resumed.call([("lines", strings(&["a b c h"]))]).await.unwrap();
+    assert_eq!(found["ragged.values"], Tensor::from(vec![8i64, -1, 3, 9]));
+}
+
+#[tokio::test]
+async fn sparse_and_ragged_results_come_as_their_parts() {
+    let runtime = runtime().await;
+    let function = runtime.load(fixture("models/composite")).await.unwrap().default_signature();
+    let found = function.unwrap().call([("lines", strings(&["c b", "", "a"]))]).await.unwrap();
+    let parts: [(_, &[i64]); 5] = [
+        ("ragged.row_splits_0", &[0, 2, 2, 3]),
+        ("ragged.values", &[3, -1, 1]),
+        ("sparse.dense_shape", &[3, 2]),
+        ("sparse.indices", &[0, 0, 0, 1, 2, 0]),
+        ("sparse.values", &[3, -1, 1]),
+    ];
+    let found = found.iter().map(|(name, part)| (name, part.as_slice().unwrap()));
+    assert_eq!(Vec::from_iter(found), parts);
+}
+
+#[tokio::test]
+async fn a_tf1_loop_with_a_sparse_input_runs_across_two_devices() {
+    let runtime = Runtime::builder().threads(2).cpus(2).start().await.unwrap();
+    let model = runtime.load(fixture("models/classic_split")).soft_placement(false).await.unwrap();
+    let inputs = [
+        ("x.indices", Tensor::from_vec([1, 2], vec![0i64, 1]).unwrap()),
+        ("x.values", vec![2f32].into()),
+        ("x.dense_shape", vec![1i64, 2].into()),
+    ];
+    let outputs = model.default_signature().unwrap().call(inputs).await.unwrap();
+    assert_eq!(outputs["y"].as_slice::<f32>().unwrap(), [-9.0, -49.0]);
+    let device_of = |op| {
+        let mut nodes = outputs.placement().nodes();
+        nodes.find(|node| node.op == op).unwrap().device.name().id()
+    };
+    assert_eq!(["Square", "Sub", "Neg"].map(device_of), [Some(1), Some(1), Some(0)]);
 }

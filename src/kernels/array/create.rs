@@ -148,6 +148,8 @@ fn one_hot(setup: &Setup) -> Result<Kernel> {
         shape.insert(axis, depth);
         let mut out = cx.allocate(on.dtype(), &shape)?;
         ensure!(off.len() == 1, "the off value must be a scalar");
+        cx.afford_repeats(off, out.len())?;
+        cx.afford_repeats(on, indices.len())?;
         let indices = indices.words::<i64>().iter().enumerate();
         let hot = indices.filter(|(_, index)| (0..depth as i64).contains(index));
         let hot =

@@ -92,6 +92,14 @@ fn copy_rows(
             }
         })
     }
+    if from.dtype() == DType::String {
+        let strings = from.words::<Vec<u8>>();
+        let groups = (0..out.len() / width / per_group).map(group);
+        let rows =
+            groups.flat_map(|(first, picks)| picks.iter().map(move |&at| first + at as usize));
+        let picked = rows.flat_map(|row| &strings[row * width..][..width]);
+        cx.afford(picked.fold(0, |bytes, string| string.len().saturating_add(bytes)))?;
+    }
     with_word!(from.dtype(), T => {
         typed::<T>(cx, from.words(), width, per_group, group, out.words_mut())
     })

@@ -2,9 +2,10 @@
 
 use smallvec::SmallVec;
 
+use super::list::ITEM_WORK;
 use crate::error::{Result, ensure};
 use crate::kernels::base::{ANY, Context, Registry, kernel, resolve_axis, same_dtype};
-use crate::tensor::{Element, Shape, Tensor, with_word};
+use crate::tensor::{DType, Element, Shape, Tensor, element_count, with_word};
 
 type Parts<'a> = SmallVec<[&'a Tensor; 8]>;
 
@@ -76,11 +77,37 @@ fn interleave(cx: &Context, parts: &[&Tensor], shape: &[usize], axis: usize) -> 
         })
     }
     parts.iter().try_for_each(|part| same_dtype(parts[0], part))?;
+    if parts[0].dtype() == DType::Variant {
+        return interleave_variants(cx, parts, shape, axis);
+    }
     let mut out = cx.allocate(parts[0].dtype(), shape)?;
+    if out.dtype() == DType::String {
+        cx.afford(parts.iter().map(|part| part.footprint()).fold(0, usize::saturating_add))?;
+    }
     if !out.is_empty() {
         with_word!(out.dtype(), T => {
             typed::<T>(cx, parts, shape[..axis].iter().product(), out.words_mut())
         })?;
     }
     Ok(out)
+}
+
+fn interleave_variants(
+    cx: &Context,
+    parts: &[&Tensor],
+    shape: &[usize],
+    axis: usize,
+) -> Result<Tensor> {
+    let len = element_count(shape)?;
+    cx.spend(len * ITEM_WORK)?;
+    let _handles = cx.reserve(len.saturating_mul(size_of::<Tensor>()))?;
+    let rows = if len == 0 { 0 } else { shape[..axis].iter().product() };
+    let mut scalars = Vec::new();
+    for row in 0..rows {
+        for part in parts {
+            let width = part.len() / rows;
+            scalars.extend((row * width..).take(width).map(|index| part.variant(index)));
+        }
+    }
+    Tensor::from_variants(shape, scalars)
 }

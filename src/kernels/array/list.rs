@@ -35,7 +35,9 @@ pub fn register(ops: &mut Registry) {
         let dtype = setup.get("element_dtype")?;
         kernel(move |args, _| {
             let max_len = usize::try_from(args[1].integer()?).unwrap_or(usize::MAX);
-            Ok(List { max_len, ..List::new(dtype, &args[0])? }.into_tensor())
+            let mut list = List::new(dtype, &args[0])?;
+            list.max_len = max_len;
+            Ok(list.into_tensor())
         })
     });
     ops.add_plain("TensorListFromTensor", 2, from_tensor);
@@ -213,6 +215,9 @@ impl List {
         cx.spend(indices.size_hint().0 * ITEM_WORK)?;
         let items =
             indices.map(|index| Ok(self.items[index?].as_ref())).collect::<Result<Vec<_>>>()?;
+        if items.is_empty() && self.dtype == DType::Variant {
+            return Tensor::from_variants(&[0], Vec::new());
+        }
         let zeros = if items.is_empty() || items.iter().any(Option::is_none) {
             self.zeros(cx, hint)?
         } else {
@@ -222,6 +227,21 @@ impl List {
             return cx.allocate(self.dtype, &[&[0], zeros.shape()].concat());
         }
         stack(cx, &items.into_iter().map(|item| item.unwrap_or(&zeros)).collect::<Vec<_>>(), 0)
+    }
+}
+
+/// Without recursion, since a loop can nest lists to any depth.
+impl Drop for List {
+    fn drop(&mut self) {
+        while self.dtype == DType::Variant
+            && let Some(item) = self.items.pop()
+        {
+            let mut item = item.unwrap_or_default();
+            self.items.extend(item.take_variants().into_iter().map(Some));
+            if let Some(inner) = item.opaque_mut::<Self>() {
+                self.items.append(&mut inner.items);
+            }
+        }
     }
 }
 

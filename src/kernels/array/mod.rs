@@ -25,6 +25,7 @@ pub use list_parts::add_lists;
 pub use pad::pad_with_zeros;
 pub use rows::{Merge, check_indices, flat_index, indices_where, offsets, row_shape, tally, zeros};
 pub use scatter::{ignores_bad_indices, nd_places};
+pub use slice::split;
 pub use strided::{broadcast_to, strided, transpose};
 
 use super::base::Registry;

@@ -85,6 +85,10 @@ fn pad(cx: &Context, x: &Tensor, margins: &[[usize; 2]], border: Border) -> Resu
         return filled(cx, &shape, value);
     }
     let mut out = cx.allocate(x.dtype(), &shape)?;
+    match border {
+        Border::Constant(value) => cx.afford_repeats(value, out.len() - x.len()),
+        Border::Mirror(_) => cx.afford_repeats(x, out.len()),
+    }?;
     with_word!(x.dtype(), T => {
         pad_rows::<T>(cx, x, &shape, &margins[..=last], border, out.words_mut())
     })?;

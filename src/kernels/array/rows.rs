@@ -78,13 +78,7 @@ fn each_row<T>(out: &mut [T], places: &[i64], rows: &[T], merge: impl Fn(&mut T,
 
 /// The tensor itself if nothing shares it, and otherwise a copy.
 pub fn writable(cx: &Context, x: Tensor) -> Result<Tensor> {
-    if x.is_unique() {
-        return Ok(x);
-    }
-    cx.afford_repeats(&x, x.len())?;
-    let mut copy = cx.allocate(x.dtype(), x.shape())?;
-    with_word!(x.dtype(), T => copy.words_mut::<T>().clone_from_slice(x.words()));
-    Ok(copy)
+    if x.is_unique() { Ok(x) } else { cx.copy(&x) }
 }
 
 /// Zeros that may be overwritten.

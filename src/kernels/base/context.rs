@@ -61,10 +61,14 @@ impl<'a> Context<'a> {
 
     /// Checks in advance that there is time and room to repeat these strings up to `len` elements.
     pub fn afford_repeats(&self, strings: &Tensor, len: usize) -> Result<()> {
-        if strings.dtype() != DType::String || strings.is_empty() {
+        if strings.dtype() != DType::String || !(1..=len).contains(&strings.len()) {
             return Ok(());
         }
-        let bytes = strings.footprint().saturating_mul(len / strings.len());
+        self.afford(strings.footprint().saturating_mul(len / strings.len()))
+    }
+
+    /// Checks in advance that there is time and room to make this many bytes.
+    pub fn afford(&self, bytes: usize) -> Result<()> {
         self.spend(bytes)?;
         self.reserve(bytes).map(drop)
     }

@@ -33,17 +33,15 @@ pub fn around_axis(shape: &[usize], axis: usize) -> (usize, usize, usize) {
 
 /// Reads an integer tensor whose values are sizes.
 pub fn sizes(tensor: &Tensor) -> Result<Shape> {
-    let values = tensor.integers()?;
-    let size = |&value: &i64| {
-        usize::try_from(value)
-            .map_err(|_| error!(InvalidArgument, "{values:?} has a negative size"))
-    };
-    values.iter().map(size).collect()
+    tensor.integers()?.into_iter().map(as_size).collect()
 }
 
 /// Reads a scalar that is a size.
 pub fn size(tensor: &Tensor) -> Result<usize> {
-    let value = tensor.integer()?;
+    as_size(tensor.integer()?)
+}
+
+fn as_size(value: i64) -> Result<usize> {
     usize::try_from(value).map_err(|_| error!(InvalidArgument, "the size {value} is negative"))
 }
 

@@ -6,6 +6,7 @@ mod crop;
 mod decode;
 mod filtered;
 mod gif;
+mod glimpse;
 mod jpeg;
 mod pixels;
 mod png;
@@ -24,6 +25,7 @@ pub fn register(ops: &mut Registry) {
         crop::register,
         decode::register,
         filtered::register,
+        glimpse::register,
         resize::register,
         resize_grad::register,
         suppress::register,

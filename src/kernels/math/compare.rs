@@ -146,6 +146,7 @@ fn select(cx: &Context, condition: &Tensor, then: &Tensor, otherwise: &Tensor) -
     let shape =
         broadcast_shape(condition.shape(), &broadcast_shape(then.shape(), otherwise.shape())?)?;
     let mut out = cx.allocate(then.dtype(), &shape)?;
+    [then, otherwise].into_iter().try_for_each(|side| cx.afford_repeats(side, out.len()))?;
     let walk = Walk::broadcast(&shape, [condition.shape(), then.shape(), otherwise.shape()]);
     with_word!(then.dtype(), T => {
         typed::<T>(cx, &walk, mask, [then.words(), otherwise.words()], out.words_mut())

@@ -1,37 +1,53 @@
 //! `Conv3D`, as a matrix product that reads each window in place.
 
+use std::iter::repeat_n;
+
 use super::volume::Volume;
 use crate::error::{Result, ensure};
-use crate::kernels::base::{Args, Context, Registry, dims, kernel, same_dtype};
+use crate::kernels::array::{concat, split};
+use crate::kernels::base::{Context, Registry, dims, kernel, same_dtype};
 use crate::kernels::linalg::{Batch, Epilogue, Matrices, Packed, Rows, Run, multiply};
 use crate::tensor::Tensor;
 
 pub fn register(ops: &mut Registry) {
     ops.add("Conv3D", 2, |setup| {
         let volume = Volume::parse(setup, 5)?;
-        kernel(move |args, cx| volume.leave(cx, convolve(cx, &volume, args)?, args[0].dtype()))
+        kernel(move |args, cx| {
+            same_dtype(&args[0], &args[1])?;
+            let y = by_groups(cx, &volume, &volume.enter(cx, &args[0])?, &args[1])?;
+            volume.leave(cx, y, args[0].dtype())
+        })
     });
 }
 
-/// Checks that a filter reads all of the input's channels.
-pub fn check_depth(inputs: usize, channels: usize) -> Result<()> {
+/// Into how many groups a filter for `inputs` channels divides those of its input.
+pub fn groups(inputs: usize, channels: usize) -> Result<usize> {
     let fits = inputs > 0 && channels > 0 && channels.is_multiple_of(inputs);
     ensure!(fits, "a filter for {inputs} channels does not fit {channels}");
-    ensure!(inputs == channels, Unimplemented, "groups are not supported by this op");
-    Ok(())
+    Ok(channels / inputs)
 }
 
-fn convolve(cx: &Context, volume: &Volume, args: &Args) -> Result<Tensor> {
-    same_dtype(&args[0], &args[1])?;
-    let (x, (taps, inputs, outputs)) =
-        (volume.enter(cx, &args[0])?, volume.filter(args[1].shape())?);
-    let cover = volume.cover(dims(&x)?, taps)?;
-    check_depth(inputs, cover.channels)?;
+fn by_groups(cx: &Context, volume: &Volume, x: &Tensor, filter: &Tensor) -> Result<Tensor> {
+    let (_, inputs, outputs) = volume.filter(filter.shape())?;
+    let count = groups(inputs, x.shape()[4])?;
+    if count == 1 || x.is_empty() || filter.is_empty() {
+        return convolve(cx, volume, x, filter);
+    }
+    ensure!(outputs.is_multiple_of(count), "{outputs} filters do not make {count} groups");
+    let shares = |whole: &Tensor| split(cx, whole, 4, repeat_n(whole.shape()[4] / count, count));
+    let pairs = shares(x)?.into_iter().zip(shares(filter)?);
+    let parts = pairs.map(|(x, filter)| convolve(cx, volume, &x, &filter));
+    concat(cx, &Vec::from_iter(&parts.collect::<Result<Vec<_>>>()?), 4)
+}
+
+fn convolve(cx: &Context, volume: &Volume, x: &Tensor, filter: &Tensor) -> Result<Tensor> {
+    let (taps, inputs, outputs) = volume.filter(filter.shape())?;
+    let cover = volume.cover(dims(x)?, taps)?;
     Epilogue::default().produce(cx, x.dtype(), &cover.output(outputs), |out, none| {
-        let (padded, mut runs) = (cover.pad(cx, &x)?, Vec::<Run>::new());
-        let matrix = Matrices::stacked(1, args[1].len() / outputs, outputs, false);
+        let (padded, mut runs) = (cover.pad(cx, x)?, Vec::<Run>::new());
+        let matrix = Matrices::stacked(1, filter.len() / outputs, outputs, false);
         let run = if volume.dilations[2] == 1 { taps[2] * inputs } else { inputs };
-        let filter = Packed::new(cx, &*cx.widen(&args[1])?, matrix, run)?;
+        let filter = Packed::new(cx, &*cx.widen(filter)?, matrix, run)?;
         for offset in cover.taps().map(|tap| padded.offset(tap)) {
             match runs.last_mut() {
                 Some(last) if last.offset + last.len == offset => last.len += inputs,

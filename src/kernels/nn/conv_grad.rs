@@ -1,6 +1,6 @@
 //! The gradients of convolutions. Each tap is one product, so no window is ever laid out whole.
 
-use super::conv_3d::check_depth;
+use super::conv_3d::groups;
 use super::volume::{Cover, Volume};
 use crate::error::{Result, ensure};
 use crate::kernels::array::{stack, strided, zeros};
@@ -44,7 +44,7 @@ fn fit(
     let (taps, inputs, outputs) = volume.filter(filter)?;
     let cover = volume.cover(input, taps)?;
     ensure!(!depthwise || inputs == cover.channels, "the filter and the input differ in channels");
-    check_depth(inputs, cover.channels)?;
+    ensure!(groups(inputs, cover.channels)? == 1, Unimplemented, "groups are not supported here");
     cover.check_output(dy, if depthwise { inputs * outputs } else { outputs })?;
     Ok(cover)
 }

@@ -6,13 +6,13 @@ use std::sync::LazyLock;
 use half::{bf16, f16};
 
 use super::philox::{Block, Philox, double_fractions, fraction, join};
-use super::source::{BLOCKS_PER_RESULT, Form, Stream};
+use super::source::{BLOCKS_PER_RESULT, Form, Stream, fresh};
 use crate::error::{Result, bail, ensure};
 use crate::kernels::base::{Context, Registry, kernel, same_dtype, sizes};
 use crate::tensor::{DType, Element, Tensor};
 
-#[derive(Clone, Copy)]
-enum Distribution {
+#[derive(Clone, Copy, PartialEq)]
+pub enum Distribution {
     Uniform,
     Normal,
     /// Normal, but within two standard deviations.
@@ -70,6 +70,11 @@ pub fn register(ops: &mut Registry) {
             })
         });
     }
+}
+
+/// `float32` numbers that differ at each call.
+pub fn unseeded(cx: &Context, kind: Distribution, shape: &[usize]) -> Result<Tensor> {
+    floats(cx, Stream::Fixed(fresh()), kind, cx.allocate(DType::F32, shape)?)
 }
 
 fn allocate(cx: &Context, dtype: DType, shape: &Tensor) -> Result<Tensor> {

@@ -5,6 +5,8 @@ mod distribution;
 mod philox;
 mod source;
 
+pub use distribution::{Distribution, unseeded};
+
 use super::base::Registry;
 
 pub fn register(ops: &mut Registry) {

@@ -82,11 +82,11 @@ impl Source {
             Form::Seeded => Self::Seed,
             Form::Keyed => Self::Key,
             Form::Stateful => {
-                let (first, second) = match (setup.get_or("seed", 0)?, setup.get_or("seed2", 0)?) {
-                    (0i64, 0i64) => Uuid::new_v4().as_u64_pair(),
-                    (first, second) => (first as u64, second as u64),
+                let start = match (setup.get_or("seed", 0)?, setup.get_or("seed2", 0)?) {
+                    (0i64, 0i64) => fresh(),
+                    (first, second) => Philox::from_seeds(first as u64, second as u64),
                 };
-                Self::Sequence(Mutex::new(Philox::from_seeds(first, second)))
+                Self::Sequence(Mutex::new(start))
             }
         })
     }
@@ -119,6 +119,11 @@ impl Stream<'_> {
             }
         }
     }
+}
+
+pub fn fresh() -> Philox {
+    let (first, second) = Uuid::new_v4().as_u64_pair();
+    Philox::from_seeds(first, second)
 }
 
 fn from_seed(seed: &Tensor) -> Result<Philox> {

@@ -2,6 +2,8 @@
 
 mod arithmetic;
 mod bincount;
+mod distance;
+mod encoded;
 mod entries;
 mod layout;
 mod ragged;
@@ -15,6 +17,8 @@ pub fn register(ops: &mut Registry) {
     for register in [
         arithmetic::register,
         bincount::register,
+        distance::register,
+        encoded::register,
         layout::register,
         ragged::register,
         segment::register,

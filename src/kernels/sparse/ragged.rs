@@ -46,19 +46,31 @@ impl Splits {
         offsets(cx, rows, tally(cx, ids.words(), rows)?.words().iter().copied()).map(Self)
     }
 
+    pub fn from_lengths(
+        cx: &Context,
+        rows: usize,
+        lengths: impl Iterator<Item = i64>,
+    ) -> Result<Self> {
+        offsets(cx, rows, lengths).map(Self)
+    }
+
     pub fn rows(&self) -> usize {
         self.0.len() - 1
     }
 
     fn total(&self) -> usize {
-        self.0.words::<i64>()[self.rows()] as usize
+        self.start_of(self.rows())
+    }
+
+    pub fn start_of(&self, row: usize) -> usize {
+        self.0.words::<i64>()[row] as usize
     }
 
     fn row(&self, row: usize) -> Range<i64> {
         self.0.words()[row]..self.0.words()[row + 1]
     }
 
-    fn len_of(&self, row: usize) -> i64 {
+    pub fn len_of(&self, row: usize) -> i64 {
         self.row(row).end - self.row(row).start
     }
 
@@ -78,7 +90,7 @@ impl Splits {
 }
 
 /// Checks that each level divides the rows of the next, and the last those of the values.
-fn check_nesting(levels: &[Splits], values: &Tensor) -> Result<()> {
+pub fn check_nesting(levels: &[Splits], values: &Tensor) -> Result<()> {
     ensure!(!levels.is_empty() && values.rank() > 0, "expected row splits, and values with rows");
     let below = levels[1..].iter().map(Splits::rows).chain([values.shape()[0]]);
     levels.iter().zip(below).try_for_each(|(level, len)| level.check_covers(len))
@@ -212,7 +224,7 @@ fn gather_rows(setup: &Setup) -> Result<Kernel> {
     })
 }
 
-fn splits_as(cx: &Context, splits: Splits, dtype: DType) -> Result<Tensor> {
+pub fn splits_as(cx: &Context, splits: Splits, dtype: DType) -> Result<Tensor> {
     let fits = dtype == DType::I64 || i32::try_from(splits.total()).is_ok();
     ensure!(fits, "{} elements are too many for {dtype} row splits", splits.total());
     cx.cast(splits.0, dtype)

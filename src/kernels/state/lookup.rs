@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::table::Table;
 use super::vocabulary::Vocabulary;
 use crate::error::{Result, ensure, error};
+use crate::graph::Node;
 use crate::kernels::base::{
     Args, Context, Kernel, Outputs, Registry, Setup, kernel, kernel_with_outputs,
 };
@@ -12,6 +13,17 @@ use crate::tensor::{DType, Tensor, Variable};
 
 /// The work of hashing and finding one key.
 const KEY_WORK: usize = 40;
+
+/// The attributes that are read from the node itself. The first three are those of any table.
+const DECLARING: [&str; 7] = [
+    "shared_name",
+    "use_node_name_sharing",
+    "value_shape",
+    "initial_num_buckets",
+    "max_load_factor",
+    Node::RESERVED_KEYS[0],
+    Node::RESERVED_KEYS[1],
+];
 
 /// Stands for a table that can change. One that cannot is a constant by the time a graph runs.
 struct Handle {
@@ -22,21 +34,22 @@ struct Handle {
 
 pub fn register(ops: &mut Registry) {
     for name in ["HashTableV2", "MutableHashTableV2", "MutableHashTableOfTensorsV2"] {
-        ops.add(name, 0, |setup| {
-            let handle =
-                Handle { cell: super::variable::cell(setup)?, empty: Table::of(setup.node)? };
-            let handle = Tensor::from_opaque(DType::Resource, Arc::new(handle));
-            kernel(move |_, _| Ok(handle.clone()))
-        })
-        .hints(&["shared_name", "use_node_name_sharing", "value_shape"])
-        .reads_state();
+        ops.add(name, 0, declare).hints(&DECLARING[..3]).reads_state();
+    }
+    ops.add("MutableDenseHashTableV2", 0..=2, declare).hints(&DECLARING).reads_state();
+    for (anonymous, name) in [
+        ("AnonymousHashTable", "HashTableV2"),
+        ("AnonymousMutableHashTable", "MutableHashTableV2"),
+        ("AnonymousMutableHashTableOfTensors", "MutableHashTableOfTensorsV2"),
+        ("AnonymousMutableDenseHashTable", "MutableDenseHashTableV2"),
+    ] {
+        ops.alias(anonymous, name);
     }
     ops.add_plain("LookupTableFindV2", 3, |args, cx| {
         cx.spend(args[1].len() * KEY_WORK)?;
-        let afford = |bytes: usize| cx.spend(bytes / 4).and_then(|()| cx.reserve(bytes).map(drop));
         read(&args[0], |table| {
             ensure!(table.is_filled, FailedPrecondition, "the table has not been initialized");
-            table.find(&args[1], &args[2], afford)
+            table.find(&args[1], &args[2], |bytes| cx.afford(bytes))
         })
     })
     .reads_state();
@@ -49,7 +62,7 @@ pub fn register(ops: &mut Registry) {
             read(&args[0], |table| {
                 ensure!(table.is_filled, FailedPrecondition, "the table has not been initialized");
                 cx.spend(table.len() * KEY_WORK)?;
-                Ok(table.export()?.into_iter().collect())
+                Ok(table.export_as_saved(|bytes| cx.afford(bytes))?.into_iter().collect())
             })
         })
     })
@@ -73,7 +86,7 @@ pub fn register(ops: &mut Registry) {
     for (name, inputs, write) in writers {
         ops.add(name, inputs, move |_| {
             kernel_with_outputs(move |args, cx| {
-                cx.spend(args[1].len() * KEY_WORK)?;
+                cx.spend(args[1].len() * KEY_WORK + args[inputs - 1].footprint() / 4)?;
                 write(args, cx).map(|()| Outputs::new())
             })
         })
@@ -95,6 +108,12 @@ pub fn register(ops: &mut Registry) {
     ] {
         ops.alias(name, &format!("{name}V2"));
     }
+}
+
+fn declare(setup: &Setup) -> Result<Kernel> {
+    let handle = Handle { cell: super::variable::cell(setup)?, empty: Table::of(setup.node)? };
+    let handle = Tensor::from_opaque(DType::Resource, Arc::new(handle));
+    kernel(move |_, _| Ok(handle.clone()))
 }
 
 fn handle(tensor: &Tensor) -> Result<&Handle> {
@@ -149,7 +168,7 @@ fn fill(tensor: &Tensor, fill: impl FnOnce(&mut Table) -> Result<()>) -> Result<
 }
 
 fn import(args: &Args, cx: &Context) -> Result<()> {
-    fill(&args[0], |table| table.insert(&args[1], &args[2], &|bytes| cx.reserve(bytes)))
+    fill(&args[0], |table| table.import(&args[1], &args[2], &|bytes| cx.reserve(bytes)))
 }
 
 fn from_text_file(setup: &Setup) -> Result<Kernel> {

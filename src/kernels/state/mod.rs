@@ -1,9 +1,12 @@
 //! Variables, optimizers, tables, tensor arrays and assertions.
 
+mod buckets;
+mod cells;
 mod lookup;
 mod optimizer;
 mod rule;
 mod scatter;
+mod stack;
 mod table;
 mod tensor_array;
 mod variable;
@@ -22,6 +25,7 @@ pub fn register(ops: &mut Registry) {
     lookup::register(ops);
     ops.begin_family("TF1 control flow");
     tensor_array::register(ops);
+    stack::register(ops);
     register_dataflow_control(ops);
     ops.begin_family("State");
     variable::register(ops);

@@ -9,14 +9,16 @@ use crate::error::{Result, bail, ensure};
 use crate::kernels::base::{Args, Context, Outputs, Registry, kernel_with_outputs};
 use crate::tensor::{DType, Element, Tensor};
 
-/// Each op's inputs, a letter for each: a variable, a scalar, the gradient or its indices.
-const OPS: [(&str, Rule, &str); 28] = [
+/// Each op's inputs, a letter for each: a variable, a scalar, the gradient, its indices, or the
+/// number of the turn.
+const OPS: [(&str, Rule, &str); 30] = [
     ("ResourceApplyGradientDescent", Rule::GradientDescent, "vsg"),
     ("ResourceApplyProximalGradientDescent", Rule::ProximalGradientDescent, "vsssg"),
     ("ResourceApplyMomentum", Rule::Momentum, "vvsgs"),
     ("ResourceApplyKerasMomentum", Rule::KerasMomentum, "vvsgs"),
     ("ResourceApplyAdagrad", Rule::Adagrad, "vvsg"),
     ("ResourceApplyAdagradV2", Rule::AdagradV2, "vvssg"),
+    ("ResourceApplyAdagradDA", Rule::DualAveraging, "vvvgssst"),
     ("ResourceApplyProximalAdagrad", Rule::ProximalAdagrad, "vvsssg"),
     ("ResourceApplyAdadelta", Rule::Adadelta, "vvvsssg"),
     ("ResourceApplyFtrl", Rule::Ftrl, "vvvgssss"),
@@ -33,6 +35,7 @@ const OPS: [(&str, Rule, &str); 28] = [
     ("ResourceSparseApplyKerasMomentum", Rule::KerasMomentum, "vvsgis"),
     ("ResourceSparseApplyAdagrad", Rule::Adagrad, "vvsgi"),
     ("ResourceSparseApplyAdagradV2", Rule::AdagradV2, "vvssgi"),
+    ("ResourceSparseApplyAdagradDA", Rule::DualAveraging, "vvvgissst"),
     ("ResourceSparseApplyProximalAdagrad", Rule::ProximalAdagrad, "vvsssgi"),
     ("ResourceSparseApplyAdadelta", Rule::Adadelta, "vvvsssgi"),
     ("ResourceSparseApplyFtrl", Rule::Ftrl, "vvvgissss"),
@@ -85,7 +88,11 @@ impl Step<'_> {
             ensure!(tensor.rank() == 0, "expected a scalar, got {}", tensor.summary());
             Ok(tensor.as_slice::<T>()?[0])
         };
-        let scalars = self.inputs('s').map(scalar).collect::<Result<Vec<T>>>()?;
+        let mut scalars = self.inputs('s').map(scalar).collect::<Result<Vec<T>>>()?;
+        for turn in self.inputs('t') {
+            ensure!(turn.dtype() == DType::I64, "the global step must be int64");
+            scalars.push(scalar(&turn.cast(T::DTYPE)?)?);
+        }
         if let (Rule::Ftrl | Rule::FtrlV2 | Rule::ProximalAdagrad, &[rate, ref rest @ ..]) =
             (self.rule, &scalars[..])
         {

@@ -10,6 +10,7 @@ pub enum Rule {
     KerasMomentum,
     Adagrad,
     AdagradV2,
+    DualAveraging,
     ProximalAdagrad,
     Adadelta,
     Ftrl,
@@ -65,6 +66,13 @@ impl Rule {
                     *squares = if option { *squares + g * g } else { *squares };
                     *x = *x - g * rate / (squares.sqrt() + epsilon);
                 });
+            }
+            (Self::DualAveraging, &[rate, l1, l2, turn]) => {
+                each(slots, gradient, |[x, sum, squares], g| {
+                    (*sum, *squares) = (*sum + g, *squares + g * g);
+                    let kept = shrink(*sum, turn, l1, T::zero());
+                    *x = -rate * kept / (l2 * turn * rate + squares.sqrt());
+                })
             }
             (Self::ProximalAdagrad, &[rate, l1, l2]) => each(slots, gradient, |[x, squares], g| {
                 *squares = *squares + g * g;

@@ -3,51 +3,28 @@
 use std::sync::Arc;
 
 use indexmap::IndexSet;
-use smallvec::SmallVec;
 
-use crate::error::{Result, ensure};
+use super::buckets::Buckets;
+use super::cells::{Cell, cells, entry_bytes, from_cells};
+use crate::error::{Result, bail, ensure};
 use crate::graph::Node;
 use crate::tensor::{Arena, DType, PartialShape, Reservation, Shape, Tensor, element_count};
-
-/// A string, or the bytes of some numbers.
-pub type Cell = SmallVec<[u8; 16]>;
-
-/// What a key takes besides its bytes: its cell, its hash and its place in the index.
-const KEY_BYTES: usize = size_of::<Cell>() + 2 * size_of::<usize>();
 
 pub struct Table {
     pub key_dtype: DType,
     pub value_dtype: DType,
-    value_shape: Shape,
+    pub(super) value_shape: Shape,
+    pub(super) buckets: Option<Buckets>,
     /// If not, it is filled once.
     pub is_mutable: bool,
     pub is_filled: bool,
-    keys: IndexSet<Cell>,
+    pub(super) keys: IndexSet<Cell>,
     /// For each key in order, a cell for each of its strings or one for all its numbers.
-    values: Vec<Cell>,
+    pub(super) values: Vec<Cell>,
     /// It is never lowered, as the room of removed entries is not given back.
     charge: Option<Reservation>,
-}
-
-/// The elements of a tensor as cells, `run` numbers to each.
-pub fn cells(tensor: &Tensor, run: usize) -> Result<Vec<&[u8]>> {
-    Ok(match tensor.dtype() {
-        DType::String => tensor.words::<Vec<u8>>().iter().map(Vec::as_slice).collect(),
-        dtype => tensor.raw()?.chunks((run * dtype.footprint()).max(1)).collect(),
-    })
-}
-
-fn from_cells<'a>(
-    dtype: DType,
-    shape: &[usize],
-    cells: impl Iterator<Item = &'a [u8]>,
-) -> Result<Tensor> {
-    if dtype == DType::String {
-        return Tensor::from_strings(shape, cells);
-    }
-    let mut bytes = Vec::new();
-    cells.for_each(|cell| bytes.extend_from_slice(cell));
-    Tensor::read_raw(dtype, shape, &mut &bytes[..])
+    /// The bytes of the charge that removed entries have left for new ones.
+    spare: usize,
 }
 
 impl Table {
@@ -68,8 +45,11 @@ impl Table {
             "the shape of the values must be known, and not empty"
         );
         let is_mutable = node.op.starts_with("Mutable");
+        let is_dense = node.op == "MutableDenseHashTableV2";
+        let buckets = is_dense.then(|| Buckets::of(node, key_dtype)).transpose()?;
         let (keys, values) = Default::default();
         Ok(Self {
+            buckets,
             key_dtype,
             value_dtype,
             value_shape,
@@ -78,12 +58,14 @@ impl Table {
             keys,
             values,
             charge: None,
+            spare: 0,
         })
     }
 
     pub fn emptied(&self) -> Self {
         let (keys, values) = Default::default();
-        Self { value_shape: self.value_shape.clone(), keys, values, charge: None, ..*self }
+        let (value_shape, buckets) = (self.value_shape.clone(), self.buckets.clone());
+        Self { value_shape, buckets, keys, values, charge: None, spare: 0, ..*self }
     }
 
     pub fn into_tensor(self) -> Tensor {
@@ -108,9 +90,8 @@ impl Table {
     }
 
     pub fn footprint(&self) -> usize {
-        let cells = self.keys.iter().chain(&self.values);
-        let spilled: usize = cells.filter(|cell| cell.spilled()).map(Cell::len).sum();
-        self.len() * KEY_BYTES + size_of_val(&self.values[..]) + spilled
+        let entries = self.keys.iter().zip(self.values.chunks(self.width()));
+        entries.map(|(key, value)| entry_bytes(key, value)).sum()
     }
 
     pub fn len(&self) -> usize {
@@ -118,12 +99,12 @@ impl Table {
     }
 
     /// The elements of one value.
-    fn run(&self) -> usize {
+    pub(super) fn run(&self) -> usize {
         self.value_shape.iter().product()
     }
 
     /// The cells of one value.
-    fn width(&self) -> usize {
+    pub(super) fn width(&self) -> usize {
         if self.value_dtype == DType::String { self.run() } else { 1 }
     }
 
@@ -134,11 +115,23 @@ impl Table {
             self.key_dtype,
             keys.dtype()
         );
-        cells(keys, 1)
+        let Some(buckets) = &self.buckets else { return cells(keys, 1) };
+        self.shape_for(keys)?;
+        let cells = cells(keys, buckets.key_shape.iter().product())?;
+        let is_reserved = cells.iter().any(|key| buckets.is_reserved(key));
+        ensure!(!is_reserved, "the table's empty key and deleted key cannot be used");
+        Ok(cells)
     }
 
-    fn shape_for(&self, keys: &Tensor) -> Shape {
-        keys.shape().iter().chain(&self.value_shape).copied().collect()
+    fn key_shape(&self) -> &[usize] {
+        self.buckets.as_ref().map_or(&[], |buckets| &buckets.key_shape)
+    }
+
+    fn shape_for(&self, keys: &Tensor) -> Result<Shape> {
+        let Some(outer) = keys.shape().strip_suffix(self.key_shape()) else {
+            bail!(InvalidArgument, "each key must have shape {:?}", self.key_shape())
+        };
+        Ok(outer.iter().chain(&self.value_shape).copied().collect())
     }
 
     /// `default` is one value, or in a mutable table one for each key.
@@ -148,8 +141,8 @@ impl Table {
         default: &Tensor,
         afford: impl Fn(usize) -> Result<()>,
     ) -> Result<Tensor> {
-        let (shape, width) = (self.shape_for(keys), self.width());
-        let is_each = self.is_mutable && default.shape() == &shape[..];
+        let (shape, width) = (self.shape_for(keys)?, self.width());
+        let is_each = self.is_mutable && self.buckets.is_none() && default.shape() == &shape[..];
         ensure!(
             default.dtype() == self.value_dtype
                 && (is_each || default.shape() == &self.value_shape[..]),
@@ -179,7 +172,7 @@ impl Table {
         values: &Tensor,
         reserve: &dyn Fn(usize) -> Result<Reservation>,
     ) -> Result<()> {
-        let shape = self.shape_for(keys);
+        let shape = self.shape_for(keys)?;
         ensure!(
             values.dtype() == self.value_dtype && values.shape() == &shape[..],
             "the values must be {}{shape:?}, not {}",
@@ -200,11 +193,7 @@ impl Table {
         reserve: &dyn Fn(usize) -> Result<Reservation>,
     ) -> Result<()> {
         let Some(at) = self.keys.get_index_of(key) else {
-            let spilled = value.iter().chain([&key]).map(|cell| cell.len()).filter(|&len| len > 16);
-            self.pay(
-                KEY_BYTES + value.len() * size_of::<Cell>() + spilled.sum::<usize>(),
-                reserve,
-            )?;
+            self.pay(entry_bytes(key, value), reserve)?;
             self.keys.insert(key.into());
             self.values.extend(value.iter().map(|&cell| Cell::from_slice(cell)));
             return Ok(());
@@ -224,16 +213,20 @@ impl Table {
     }
 
     fn pay(&mut self, bytes: usize, reserve: &dyn Fn(usize) -> Result<Reservation>) -> Result<()> {
+        let more = bytes.saturating_sub(self.spare);
         match &self.charge {
-            Some(charge) => charge.grow(bytes as u64),
-            None => reserve(bytes).map(|charge| self.charge = Some(charge)),
+            Some(charge) => charge.grow(more as u64)?,
+            None => self.charge = Some(reserve(more)?),
         }
+        self.spare -= bytes - more;
+        Ok(())
     }
 
     pub fn remove(&mut self, keys: &Tensor) -> Result<()> {
         let width = self.width();
         for key in self.key_cells(keys)? {
             if let Some((at, _)) = self.keys.swap_remove_full(key) {
+                self.spare += entry_bytes(key, &self.values[at * width..][..width]);
                 (0..width).rev().for_each(|cell| drop(self.values.swap_remove(at * width + cell)));
             }
         }
@@ -242,9 +235,10 @@ impl Table {
 
     /// The keys and the values, in no particular order.
     pub fn export(&self) -> Result<[Tensor; 2]> {
-        let keys = from_cells(self.key_dtype, &[self.len()], self.keys.iter().map(Cell::as_slice))?;
+        let shape = [&[self.len()], self.key_shape()].concat();
+        let keys = from_cells(self.key_dtype, &shape, self.keys.iter().map(Cell::as_slice))?;
         let values = self.values.iter().map(Cell::as_slice);
-        let values = from_cells(self.value_dtype, &self.shape_for(&keys), values)?;
+        let values = from_cells(self.value_dtype, &self.shape_for(&keys)?, values)?;
         Ok([keys, values])
     }
 

@@ -1,5 +1,6 @@
 //! TF1's tensor arrays. Each lives for one run, and its `flow` scalar orders the ops on it.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use parking_lot::{Mutex, MutexGuard};
@@ -9,16 +10,22 @@ use crate::kernels::array::{concat, stack, zeros};
 use crate::kernels::base::{
     Args, Context, Kernel, Outputs, Registry, Setup, kernel, kernel_with_outputs, size, sizes,
 };
-use crate::tensor::{DType, PartialShape, Reservation, Tensor};
+use crate::kernels::math::ADD;
+use crate::tensor::{DType, PartialShape, Reservation, Shape, Tensor};
 
 /// The work of storing or finding one item.
 const ITEM_WORK: usize = 20;
+/// Each array holds its gradients, and dropping them recurses.
+const MAX_ORDER: usize = 16;
 
 #[derive(Clone)]
 enum Item {
     Unwritten,
     Written(Tensor),
-    Cleared,
+    /// With the shape that it had, which its gradient has too.
+    Cleared(Shape),
+    /// A gradient that nothing has been added to.
+    Zero(Shape),
 }
 
 struct Array {
@@ -28,6 +35,10 @@ struct Array {
     clears: bool,
     has_one_shape: bool,
     items: Vec<Item>,
+    /// How many gradients lead to it. In a gradient, writes to one item add up.
+    order: usize,
+    /// The handle of each, by its `source`.
+    gradients: HashMap<String, Tensor>,
     charge: Reservation,
 }
 
@@ -36,6 +47,7 @@ pub fn register(ops: &mut Registry) {
         .outputs(&["handle", "flow"])
         .hints(&["tensor_array_name"])
         .reads_state();
+    ops.add("TensorArrayGradV3", 2, gradient).outputs(&["grad_handle", "flow_out"]).reads_state();
     ops.add_plain("TensorArraySizeV3", 2, |args, _| {
         Ok(Tensor::scalar(array(args)?.items.len() as i32))
     })
@@ -82,15 +94,37 @@ fn array<'a>(args: &'a Args) -> Result<MutexGuard<'a, Array>> {
 
 fn create(setup: &Setup) -> Result<Kernel> {
     let (dtype, element_shape) = (setup.get("dtype")?, shape_attr(setup, "element_shape")?);
+    ensure!(dtype != DType::Resource, Unimplemented, "arrays of resources are not supported");
     let (grows, clears) =
         (setup.get_or("dynamic_size", false)?, setup.get_or("clear_after_read", true)?);
     let has_one_shape = setup.get_or("identical_element_shapes", false)?;
     kernel_with_outputs(move |args, cx| {
-        let (element_shape, items, charge) = (element_shape.clone(), Vec::new(), cx.reserve(0)?);
-        let mut array = Array { dtype, element_shape, grows, clears, has_one_shape, items, charge };
-        array.grow(cx, size(&args[0])?)?;
-        let handle = Tensor::from_opaque(DType::Resource, Arc::new(Mutex::new(array)));
-        Ok([handle, Tensor::scalar(0f32)].into_iter().collect())
+        let plain = Array::new(cx, dtype, &element_shape, size(&args[0])?)?;
+        let array = Array { grows, clears, has_one_shape, ..plain };
+        Ok([array.into_handle(), Tensor::scalar(0f32)].into_iter().collect())
+    })
+}
+
+/// The array that collects the gradient of another, which then grows no more.
+fn gradient(setup: &Setup) -> Result<Kernel> {
+    let source = setup.get::<&str>("source")?.to_owned();
+    kernel_with_outputs(move |args, cx| {
+        let mut forward = array(args)?;
+        ensure!(forward.order < MAX_ORDER, Unimplemented, "it is a gradient of too high an order");
+        if !forward.gradients.contains_key(&source) {
+            let mut array =
+                Array::new(cx, forward.dtype, &forward.element_shape, forward.items.len())?;
+            for (item, original) in array.items.iter_mut().zip(&forward.items) {
+                *item = match original {
+                    Item::Unwritten => Item::Unwritten,
+                    Item::Written(value) => Item::Zero(value.shape().into()),
+                    Item::Cleared(shape) | Item::Zero(shape) => Item::Zero(shape.clone()),
+                };
+            }
+            (array.order, forward.grows) = (forward.order + 1, false);
+            forward.gradients.insert(source.clone(), array.into_handle());
+        }
+        Ok([forward.gradients[&source].clone(), args[1].clone()].into_iter().collect())
     })
 }
 
@@ -103,6 +137,25 @@ fn shape_attr(setup: &Setup, name: &'static str) -> Result<PartialShape> {
 }
 
 impl Array {
+    fn new(cx: &Context, dtype: DType, element_shape: &PartialShape, len: usize) -> Result<Self> {
+        let mut array = Self {
+            dtype,
+            element_shape: element_shape.clone(),
+            grows: false,
+            clears: true,
+            has_one_shape: false,
+            items: Vec::new(),
+            order: 0,
+            gradients: HashMap::new(),
+            charge: cx.reserve(0)?,
+        };
+        array.grow(cx, len).map(|()| array)
+    }
+
+    fn into_handle(self) -> Tensor {
+        Tensor::from_opaque(DType::Resource, Arc::new(Mutex::new(self)))
+    }
+
     fn grow(&mut self, cx: &Context, len: usize) -> Result<()> {
         let more = len.saturating_sub(self.items.len());
         cx.spend(more.saturating_mul(ITEM_WORK))?;
@@ -121,8 +174,27 @@ impl Array {
         })
     }
 
+    /// For a gradient: each value plus what its item holds. Nothing changes yet, since a kernel
+    /// that runs out of allowance is run again.
+    fn sums(&mut self, cx: &Context, values: Vec<(usize, Tensor)>) -> Result<Vec<(usize, Tensor)>> {
+        let mut sums = HashMap::new();
+        for (index, value) in values {
+            let sum = match (sums.get(&index), &*self.item(index)?) {
+                (Some(held), _) | (_, Item::Written(held)) => {
+                    ensure!(held.shape() == value.shape(), "item {index} is {}", held.summary());
+                    ADD.apply(cx, held, &value)?
+                }
+                _ => value,
+            };
+            sums.insert(index, sum);
+        }
+        Ok(sums.into_iter().collect())
+    }
+
     fn write(&mut self, cx: &Context, values: Vec<(usize, Tensor)>) -> Result<()> {
         cx.spend(values.len() * ITEM_WORK)?;
+        let adds = self.order > 0;
+        let values = if adds { self.sums(cx, values)? } else { values };
         if self.grows {
             self.grow(cx, values.iter().map(|(index, _)| index + 1).max().unwrap_or(0))?;
         }
@@ -139,7 +211,12 @@ impl Array {
                 self.element_shape = value.shape().into();
             }
             let item = self.item(index)?;
-            ensure!(matches!(item, Item::Unwritten), "item {index} has been written already");
+            let is_open = match item {
+                Item::Unwritten | Item::Zero(_) => true,
+                Item::Written(_) => adds,
+                Item::Cleared(_) => false,
+            };
+            ensure!(is_open, "item {index} has been written already");
             *item = Item::Written(value);
         }
         Ok(())
@@ -158,7 +235,8 @@ impl Array {
             values.push(match self.item(index)?.clone() {
                 Item::Written(value) => value,
                 Item::Unwritten => self.zeros(cx, &[], &self.element_shape)?,
-                Item::Cleared => bail!(
+                Item::Zero(shape) => zeros(cx, self.dtype, &shape)?,
+                Item::Cleared(_) => bail!(
                     InvalidArgument,
                     "item {index} was cleared when it was read; set clear_after_read=False"
                 ),
@@ -166,7 +244,11 @@ impl Array {
         }
         let combined = combine(&Vec::from_iter(&values))?;
         for (&index, value) in indices.iter().zip(values) {
-            self.items[index] = if self.clears { Item::Cleared } else { Item::Written(value) };
+            self.items[index] = if self.clears {
+                Item::Cleared(value.shape().into())
+            } else {
+                Item::Written(value)
+            };
         }
         Ok(combined)
     }

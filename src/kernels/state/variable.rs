@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::error::{Result, bail, ensure, error};
+use crate::error::{Error, Result, bail, ensure, error};
 use crate::kernels::array::{check_indices, gather};
 use crate::kernels::base::{
     Args, Context, Kernel, Operand, Outputs, Registry, Setup, kernel, kernel_with_outputs,
@@ -47,9 +47,7 @@ pub fn register(ops: &mut Registry) {
         kernel_with_outputs(move |args, cx| {
             let Variable { name, value } = variable(&args[0])?;
             let mut value = value.lock();
-            let old = value
-                .clone()
-                .ok_or_else(|| error!(FailedPrecondition, "variable {name:?} has no value"))?;
+            let old = value.clone().ok_or_else(|| unset(name))?;
             *value = Some(cx.own(&with_value(&update, old, args, cx)?)?);
             Ok(Outputs::new())
         })
@@ -74,9 +72,7 @@ pub fn register(ops: &mut Registry) {
             kernel_with_outputs(move |args, cx| {
                 let variable = variable(&args[0])?;
                 let mut value = variable.value.lock();
-                let value = value
-                    .as_mut()
-                    .ok_or_else(|| error!(NotFound, "variable {:?} has no value", variable.name))?;
+                let value = value.as_mut().ok_or_else(|| unset(&variable.name))?;
                 ensure!(
                     value.shape() == args[1].shape(),
                     "variable {:?} has shape {:?}",
@@ -114,7 +110,12 @@ fn variable(handle: &Tensor) -> Result<&Variable> {
 
 fn snapshot(handle: &Tensor) -> Result<Tensor> {
     let Variable { name, value } = variable(handle)?;
-    value.lock().clone().ok_or_else(|| error!(FailedPrecondition, "variable {name:?} has no value"))
+    value.lock().clone().ok_or_else(|| unset(name))
+}
+
+/// TensorFlow gives this code for a read, and for the other ops one of three.
+fn unset(name: &str) -> Error {
+    error!(FailedPrecondition, "variable {name:?} has no value")
 }
 
 fn read(handle: &Tensor, dtype: DType) -> Result<Tensor> {
@@ -144,9 +145,7 @@ pub fn update_in_place<T>(
     locked.sort_by_key(|(at, ..)| *at);
     let mut values = Vec::new();
     for (_, name, value) in &mut locked {
-        let Some(value) = value.as_mut() else {
-            bail!(FailedPrecondition, "variable {name:?} has no value")
-        };
+        let value = value.as_mut().ok_or_else(|| unset(name))?;
         ensure!(
             !matches!(value.dtype(), DType::Resource | DType::Variant),
             "variable {name:?} holds {}",

@@ -1,11 +1,12 @@
 //! Tables from text files, which must be among the model's assets.
 
-use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
-use super::table::{Cell, Table};
+use super::cells::Cell;
+use super::table::Table;
 use crate::error::{Error, Result, bail, ensure, error};
+use crate::files;
 use crate::graph::Node;
 use crate::kernels::base::{Context, Setup};
 use crate::tensor::{DType, Tensor};
@@ -52,21 +53,12 @@ impl Vocabulary {
         ensure!(!table.is_mutable, "only a HashTable can be filled from a file");
         let name = String::from_utf8_lossy(name);
         let path = Path::new(&*name);
-        let is_inside =
-            |rest: &Path| rest.components().all(|part| matches!(part, Component::Normal(_)));
-        ensure!(
-            path.strip_prefix(&self.assets).is_ok_and(is_inside),
-            PermissionDenied,
-            "{name:?} is not in {}, and a model may read only its own assets",
-            self.assets.display()
-        );
-        // Checked first, because opening a pipe would block.
-        let metadata = path.metadata().map_err(|error| Error::in_file(path, error))?;
-        ensure!(metadata.is_file(), "{name} is not a regular file");
-        // Far more than a brief turn has, since even a small file may be slow to come.
-        cx.spend((metadata.len() as usize).saturating_add(1 << 20))?;
-        let file = File::open(path).map_err(|error| Error::in_file(path, error))?;
-        self.read_lines(BufReader::new(file.take(metadata.len())), table, cx)
+        files::ensure_asset(path, &self.assets)?;
+        // More than a brief turn has, since even a small file may be slow to come.
+        cx.spend(1 << 20)?;
+        let (file, len) = files::open(path)?;
+        cx.spend(len as usize)?;
+        self.read_lines(BufReader::new(file.take(len)), table, cx)
             .map_err(|error| error.within(&name))
     }
 

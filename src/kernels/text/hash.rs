@@ -32,7 +32,7 @@ fn buckets(setup: &Setup, hash: impl Fn(&[u8]) -> u64 + Send + Sync + 'static) -
 }
 
 /// MurmurHash64A with TensorFlow's seed.
-fn murmur(bytes: &[u8]) -> u64 {
+pub fn murmur(bytes: &[u8]) -> u64 {
     let factor = Wrapping(0xc6a4_a793_5bd1_e995);
     let fold = |word: Wrapping<u64>| word ^ (word >> 47);
     let start = Wrapping(0xde_cafc_affe) ^ (Wrapping(bytes.len() as u64) * factor);

@@ -17,6 +17,8 @@ mod split;
 mod strings;
 mod unicode;
 
+pub use hash::murmur;
+
 use super::base::Registry;
 
 pub fn register(ops: &mut Registry) {

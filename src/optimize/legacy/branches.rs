@@ -303,14 +303,13 @@ impl Blocks {
             let (outputs, is_wanted) = (0..node.outputs, self.last_use[id] >= next);
             let new = alive.add(node);
             inside.insert(id, new);
+            // Whatever was imported was needed, if only to be waited for.
+            alive.targets.extend((self.last_use[id] == 0).then_some(new));
             for index in outputs.filter(|_| is_wanted) {
                 alive.results.push(Port { node: new, index });
                 given.push(Port { node: id, index });
             }
         }
-        // Whatever was imported was needed, if only for the errors that it may raise.
-        alive.targets =
-            (taken.len()..alive.nodes.len()).filter(|&id| alive.nodes[id].outputs == 0).collect();
         dead.results =
             vec![Port::first(dead.add(Node::constant("dead", Tensor::scalar(false)))); given.len()];
         (flow.outputs, flow.has_effects) = (given.len(), alive.has_effects());

@@ -4,6 +4,7 @@
 mod branches;
 mod loops;
 mod references;
+mod tables;
 
 use crate::error::Result;
 use crate::graph::Graph;
@@ -34,6 +35,7 @@ pub fn modernize(ops: &Registry, mut graph: Graph) -> Result<Graph> {
         }
         node.has_effects |= node.bodies.iter().any(Graph::has_effects);
     }
+    tables::absorb_reserved_keys(&mut graph);
     if graph.nodes.iter().any(|node| references::is_variable(&node.op)) {
         graph = references::into_resources(ops, graph);
     }

@@ -80,7 +80,7 @@ fn value(lexer: &mut Lexer, tag: u32, kind: Kind, out: &mut Vec<u8>, depth: usiz
         (Token::Word(word), Kind::Double) => {
             put(WireType::SixtyFourBit, &float::<f64>(word)?.to_le_bytes())
         }
-        (Token::Word(word), Kind::Int(..) | Kind::Bool | Kind::DataType) => {
+        (Token::Word(word), Kind::Int(..) | Kind::Bool | Kind::DataType | Kind::SpecClass) => {
             let mut varint = Vec::new();
             encode_varint(integer(word, kind)? as u64, &mut varint);
             put(WireType::Varint, &varint);
@@ -113,6 +113,10 @@ fn integer(word: &str, kind: Kind) -> Result<i128> {
         (Kind::Bool, "true" | "True" | "t" | "1") => Some(1),
         (Kind::Bool, "false" | "False" | "f" | "0") => Some(0),
         (Kind::DataType, _) => schema::data_type(word).or_else(number),
+        (Kind::SpecClass, "SPARSE_TENSOR_SPEC") => Some(1),
+        (Kind::SpecClass, "RAGGED_TENSOR_SPEC") => Some(3),
+        // We treat all the others alike.
+        (Kind::SpecClass, _) => number().or(Some(0)),
         _ => None,
     };
     value.ok_or_else(|| error!(InvalidArgument, "{word:?} is not a value for this field"))

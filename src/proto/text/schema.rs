@@ -12,6 +12,8 @@ pub enum Kind {
     Double,
     Bool,
     DataType,
+    /// Which kind of composite tensor.
+    SpecClass,
     /// Checked for syntax, and dropped.
     Unread,
 }
@@ -107,7 +109,16 @@ schemas! {
         inputs = 1 map_of!(Message(&TENSOR_INFO)), outputs = 2 map_of!(Message(&TENSOR_INFO)),
         defaults = 4 map_of!(Message(&TENSOR)),
     }
-    TENSOR_INFO false { name = 1 Bytes, dtype = 2 DataType, tensor_shape = 3 Message(&SHAPE) }
+    TENSOR_INFO false {
+        name = 1 Bytes, dtype = 2 DataType, tensor_shape = 3 Message(&SHAPE),
+        coo_sparse = 4 Message(&COO_SPARSE), composite_tensor = 5 Message(&COMPOSITE),
+    }
+    COO_SPARSE true {
+        values_tensor_name = 1 Bytes, indices_tensor_name = 2 Bytes,
+        dense_shape_tensor_name = 3 Bytes,
+    }
+    COMPOSITE true { type_spec = 1 Message(&TYPE_SPEC), components = 2 Message(&TENSOR_INFO) }
+    TYPE_SPEC false { type_spec_class = 1 Kind::SpecClass }
     ASSET false { tensor_info = 1 Message(&TENSOR_INFO), filename = 2 Bytes }
 }
 
