@@ -192,7 +192,8 @@ fn a_kernel_counts_its_results_against_the_limit_and_gives_back_all_it_took() {
             let mut arena = Arena::new(memory.clone());
             let outputs = bench.attempt(kernel, inputs, &mut arena, usize::MAX).0;
             let is_free = |output: &Tensor| {
-                output.is_unique() && !output.is_empty()
+                output.is_unique()
+                    && !output.is_empty()
                     && output.dtype() != DType::Variant
                     && !arena.accounts_for(output)
             };

@@ -4,6 +4,8 @@ mod bmp;
 mod colour;
 mod crop;
 mod decode;
+mod draw;
+mod encode;
 mod filtered;
 mod gif;
 mod glimpse;
@@ -24,6 +26,8 @@ pub fn register(ops: &mut Registry) {
         colour::register,
         crop::register,
         decode::register,
+        draw::register,
+        encode::register,
         filtered::register,
         glimpse::register,
         resize::register,

@@ -12,6 +12,7 @@ mod orthogonal;
 mod pack;
 mod solve;
 mod tile;
+mod tridiagonal;
 
 pub use contraction::Contraction;
 pub use epilogue::Epilogue;
@@ -27,5 +28,6 @@ pub fn register(ops: &mut Registry) {
     matmul::register(ops);
     einsum::register(ops);
     solve::register(ops);
+    tridiagonal::register(ops);
     orthogonal::register(ops);
 }

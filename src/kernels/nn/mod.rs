@@ -1,6 +1,7 @@
 //! Convolutions, pooling, normalisation and losses, with their gradients.
 
 mod affine;
+mod beam;
 mod channelwise;
 mod conv;
 mod conv_3d;
@@ -30,6 +31,7 @@ use super::base::Registry;
 pub fn register(ops: &mut Registry) {
     ops.begin_family("Neural networks");
     for register in [
+        beam::register,
         conv::register,
         conv_3d::register,
         conv_grad::register,

@@ -112,7 +112,7 @@ fn rotate(cx: &Context, z: &Tensor, axes: usize) -> Result<Tensor> {
     transpose(cx, z, &order)
 }
 
-fn transform_rows(cx: &Context, z: Tensor, direction: FftDirection) -> Result<Tensor> {
+pub fn transform_rows(cx: &Context, z: Tensor, direction: FftDirection) -> Result<Tensor> {
     if z.is_empty() {
         return Ok(z);
     }

@@ -11,6 +11,7 @@ use crate::kernels::base::{
     kernel_with_outputs, resolve_axis, same_dtype, with_wide,
 };
 use crate::kernels::math::{ADD, DIV, MUL};
+use crate::kernels::nn::doubles;
 use crate::tensor::{DType, Tensor};
 
 pub fn register(ops: &mut Registry) {
@@ -25,6 +26,7 @@ pub fn register(ops: &mut Registry) {
         "sum_values",
         "sum_shape",
     ]);
+    ops.add_plain("SparseSoftmax", 3, softmax);
     for (name, op) in
         [("SparseDenseCwiseAdd", ADD), ("SparseDenseCwiseMul", MUL), ("SparseDenseCwiseDiv", DIV)]
     {
@@ -147,6 +149,22 @@ fn add(args: &mut Args, cx: &Context) -> Result<Outputs> {
     let (met, sums) = (met.words::<bool>(), sums.words::<f64>());
     let kept = indices_where(cx, len, &|at| !met[at] || sums[at].abs() >= threshold)?;
     Sparse { indices, values, shape: a.shape }.select(cx, &kept)?.into_outputs(cx)
+}
+
+/// Over the entries of each row. The results are in row-major order.
+fn softmax(args: &mut Args, cx: &Context) -> Result<Tensor> {
+    let x = Sparse::at(cx, args, 0)?.sorted(cx)?;
+    ensure!(x.shape.len() >= 2, "the input must have two or more axes");
+    let (values, row) = (doubles(cx, &x.values)?, |entry| &x.index(entry)[..x.shape.len() - 1]);
+    cx.spend(32 * x.len())?;
+    let (mut out, mut start) = (cx.copy(&values)?, 0);
+    for end in (1..=x.len()).filter(|&end| end == x.len() || row(end) != row(end - 1)) {
+        let logits = &mut out.words_mut::<f64>()[std::mem::replace(&mut start, end)..end];
+        let top = logits.iter().copied().fold(f64::NEG_INFINITY, f64::max);
+        let sum: f64 = logits.iter().map(|logit| (logit - top).exp()).sum();
+        logits.iter_mut().for_each(|logit| *logit = (*logit - top).exp() / sum);
+    }
+    cx.cast(out, x.values.dtype())
 }
 
 /// Only the entries take part, not the zeros between them.

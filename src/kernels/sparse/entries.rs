@@ -10,6 +10,7 @@ pub const SORT_WORK: usize = 100;
 
 pub const OUTPUT_NAMES: [&str; 3] = ["output_indices", "output_values", "output_shape"];
 
+#[derive(Clone)]
 pub struct Sparse {
     /// An `int64` row for each value. They need not lie inside the shape.
     pub indices: Tensor,

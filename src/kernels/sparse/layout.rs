@@ -29,7 +29,18 @@ pub fn register(ops: &mut Registry) {
     })
     .outputs(&OUTPUT_NAMES[..2]);
     ops.add("SparseConcat", 3..=ANY, join).outputs(&OUTPUT_NAMES);
-    ops.add("SparseSlice", 5, |_| kernel_with_outputs(slice)).outputs(&OUTPUT_NAMES);
+    ops.add("SparseSlice", 5, |_| {
+        kernel_with_outputs(|args, cx| {
+            let x = Sparse::at(cx, args, 0)?;
+            slice(cx, x, &sizes(&args[3])?, &sizes(&args[4])?)?.into_outputs(cx)
+        })
+    })
+    .outputs(&OUTPUT_NAMES);
+    ops.add("SparseSplit", 4, split).output_lists(&[
+        ("output_indices", "num_split"),
+        ("output_values", "num_split"),
+        ("output_shape", "num_split"),
+    ]);
 }
 
 fn to_dense(setup: &Setup) -> Result<Kernel> {
@@ -144,12 +155,32 @@ fn join(setup: &Setup) -> Result<Kernel> {
     })
 }
 
-fn slice(args: &mut Args, cx: &Context) -> Result<Outputs> {
-    let (x, start, size) = (Sparse::at(cx, args, 0)?, sizes(&args[3])?, sizes(&args[4])?);
+/// The first parts are one longer if the axis does not divide evenly.
+fn split(setup: &Setup) -> Result<Kernel> {
+    let count: usize = setup.get("num_split")?;
+    kernel_with_outputs(move |args, cx| {
+        let x = Sparse::at(cx, args, 1)?;
+        let axis = resolve_axis(args[0].integer()?, x.shape.len())?;
+        let len = x.shape[axis];
+        ensure!((1..=len).contains(&count), "an axis of {len} does not make {count} parts");
+        x.check_bounds()?;
+        let (mut start, mut size) = (Shape::from_elem(0, x.shape.len()), x.shape.clone());
+        let mut parts = Vec::new();
+        for part in 0..count {
+            cx.spend(200)?;
+            size[axis] = len / count + usize::from(part < len % count);
+            parts.push(slice(cx, x.clone(), &start, &size)?.into_outputs(cx)?);
+            start[axis] += size[axis];
+        }
+        Ok((0..3).flat_map(|kind| parts.iter().map(move |part| part[kind].clone())).collect())
+    })
+}
+
+fn slice(cx: &Context, x: Sparse, start: &[usize], size: &[usize]) -> Result<Sparse> {
     let rank = x.shape.len();
     ensure!(start.len() == rank && size.len() == rank, "expected {rank} starts and sizes");
     let inside = |entry: usize| {
-        let mut axes = x.index(entry).iter().zip(&start).zip(&size);
+        let mut axes = x.index(entry).iter().zip(start).zip(size);
         axes.all(|((&at, &start), &size)| at >= start as i64 && at as usize - start < size)
     };
     let kept = indices_where(cx, x.len(), &inside)?;
@@ -157,5 +188,5 @@ fn slice(args: &mut Args, cx: &Context) -> Result<Outputs> {
     let x = x.select(cx, &kept)?;
     let shifted = x.indices.words::<i64>().iter().zip(start.iter().cycle());
     let indices = cx.collect(x.indices.shape(), shifted.map(|(at, &start)| at - start as i64))?;
-    Sparse { indices, values: x.values, shape }.into_outputs(cx)
+    Ok(Sparse { indices, values: x.values, shape })
 }

@@ -1,11 +1,12 @@
-//! Set operations between the rows of two tensors.
+//! Operations on sets, each of which is a row of a dense or sparse tensor.
 
 use std::collections::BTreeMap;
 
 use super::entries::{SORT_WORK, Sparse};
 use crate::error::{Result, bail, ensure};
-use crate::kernels::base::{Context, Registry, kernel_with_outputs, same_dtype};
-use crate::tensor::{DType, Element, Shape, Tensor};
+use crate::kernels::array::{flat_index, tally};
+use crate::kernels::base::{Args, Context, Registry, kernel, kernel_with_outputs, same_dtype};
+use crate::tensor::{DType, Element, Shape, Tensor, element_count};
 
 /// Whether a value is kept, given whether each of the two sets has it.
 type Rule = fn([bool; 2]) -> bool;
@@ -18,45 +19,101 @@ const RULES: [(&str, Rule); 4] = [
 ];
 
 pub fn register(ops: &mut Registry) {
-    ops.add("DenseToDenseSetOperation", 2, |setup| {
-        let rule = setup.choice("set_operation", &RULES)?;
-        kernel_with_outputs(move |args, cx| {
-            let (a, b) = (&args[0], &args[1]);
-            same_dtype(a, b)?;
-            ensure!(
-                a.rank() >= 2
-                    && a.rank() == b.rank()
-                    && b.shape().starts_with(&a.shape()[..a.rank() - 1]),
-                "the sets must have two or more axes, and differ in the last alone"
-            );
-            let result = match a.dtype() {
-                DType::String => combine::<Vec<u8>>(cx, [a, b], rule)?,
-                dtype if dtype.is_integer() && dtype != DType::U64 => {
-                    let wide = [cx.cast(a.clone(), DType::I64)?, cx.cast(b.clone(), DType::I64)?];
-                    combine::<i64>(cx, wide.each_ref(), rule)?
-                }
-                dtype => bail!(Unimplemented, "dtype {dtype} is not supported by this op"),
-            };
-            Sparse { values: cx.cast(result.values, a.dtype())?, ..result }.into_outputs(cx)
+    for (name, first, second) in [
+        ("DenseToDenseSetOperation", 1, 1),
+        ("DenseToSparseSetOperation", 1, 3),
+        ("SparseToSparseSetOperation", 3, 3),
+    ] {
+        ops.add(name, first + second, move |setup| {
+            let rule = setup.choice("set_operation", &RULES)?;
+            let validates = setup.get_or("validate_indices", true)?;
+            kernel_with_outputs(move |args, cx| {
+                let side = |at, inputs| match inputs {
+                    1 => Sets::dense(cx, &args[at]),
+                    _ => Sets::sparse(cx, args, at, validates),
+                };
+                combine(cx, [&side(0, first)?, &side(first, second)?], rule)?.into_outputs(cx)
+            })
         })
-    })
-    .outputs(&["result_indices", "result_values", "result_shape"])
-    .hints(&["validate_indices"]);
+        .outputs(&["result_indices", "result_values", "result_shape"]);
+    }
+    ops.add("SetSize", 3, |setup| {
+        let validates = setup.get_or("validate_indices", true)?;
+        kernel(move |args, cx| {
+            let sets = Sets::sparse(cx, args, 0, validates)?;
+            let distinct = Sets::of(cx, combine(cx, [&sets; 2], |_| true)?)?;
+            let sizes = tally(cx, distinct.rows.words(), element_count(&sets.shape)?)?;
+            cx.cast(sizes.reshape(&sets.shape)?, DType::I32)
+        })
+    });
 }
 
-fn combine<T: Element + Ord>(cx: &Context, sets: [&Tensor; 2], rule: Rule) -> Result<Sparse> {
-    let (last, total) = (sets[0].rank() - 1, sets[0].len() + sets[1].len());
+struct Sets {
+    /// Without the last axis.
+    shape: Shape,
+    /// For each value, which set it is in.
+    rows: Tensor,
+    values: Tensor,
+}
+
+fn outer(shape: &[usize]) -> Result<Shape> {
+    ensure!(shape.len() >= 2, "the sets must have two or more axes");
+    element_count(&shape[..shape.len() - 1]).map(|_| shape[..shape.len() - 1].into())
+}
+
+impl Sets {
+    fn dense(cx: &Context, x: &Tensor) -> Result<Self> {
+        let shape = outer(x.shape())?;
+        let rows = (0..x.len()).map(|at| (at / x.shape()[shape.len()]) as i64);
+        Ok(Self { rows: cx.collect(&[x.len()], rows)?, shape, values: x.clone() })
+    }
+
+    fn sparse(cx: &Context, args: &Args, first: usize, validates: bool) -> Result<Self> {
+        let x = Sparse::at(cx, args, first)?;
+        x.check_bounds()?;
+        let is_valid = !validates || x.each_index().is_sorted_by(|a, b| a < b);
+        ensure!(is_valid, "the indices must be in row-major order, without repeats");
+        Self::of(cx, x)
+    }
+
+    fn of(cx: &Context, x: Sparse) -> Result<Self> {
+        let shape = outer(&x.shape)?;
+        let rows = cx.collect(&[x.len()], x.each_index().flat_map(|at| flat_index(at, &shape)))?;
+        Ok(Self { shape, rows, values: x.values })
+    }
+}
+
+fn combine(cx: &Context, sets @ [a, b]: [&Sets; 2], rule: Rule) -> Result<Sparse> {
+    same_dtype(&a.values, &b.values)?;
+    ensure!(a.shape == b.shape, "the sets must differ in the last axis alone");
+    let result = match a.values.dtype() {
+        DType::String => typed(cx, sets, sets.map(|set| set.values.words::<Vec<u8>>()), rule)?,
+        dtype if dtype.is_integer() && dtype != DType::U64 => {
+            let [left, right] = sets.map(|set| cx.cast(set.values.clone(), DType::I64));
+            typed::<i64>(cx, sets, [left?.words(), right?.words()], rule)?
+        }
+        dtype => bail!(Unimplemented, "dtype {dtype} is not supported by this op"),
+    };
+    Ok(Sparse { values: cx.cast(result.values, a.values.dtype())?, ..result })
+}
+
+fn typed<T: Element + Ord>(
+    cx: &Context,
+    sets: [&Sets; 2],
+    values: [&[T]; 2],
+    rule: Rule,
+) -> Result<Sparse> {
+    let (last, total) = (sets[0].shape.len(), values[0].len() + values[1].len());
     cx.spend(total.saturating_mul(SORT_WORK))?;
     let _scratch = cx.reserve(total.saturating_mul(96))?;
     let mut members = BTreeMap::<(usize, &T), [bool; 2]>::new();
-    for (side, set) in sets.into_iter().enumerate() {
-        for (at, value) in set.words().iter().enumerate() {
-            members.entry((at / set.shape()[last], value)).or_default()[side] = true;
+    for side in 0..2 {
+        for (&row, value) in sets[side].rows.words::<i64>().iter().zip(values[side]) {
+            members.entry((row as usize, value)).or_default()[side] = true;
         }
     }
     members.retain(|_, sides| rule(*sides));
-    let mut shape = Shape::from_slice(sets[0].shape());
-    shape[last] = 0;
+    let mut shape: Shape = sets[0].shape.iter().copied().chain([0]).collect();
     let mut indices = cx.allocate(DType::I64, &[members.len(), shape.len()])?;
     let (mut previous, mut count) = (0, 0);
     for (index, &(mut row, _)) in

@@ -10,7 +10,7 @@ use super::hash::keyed_hasher;
 use super::strings::{Meter, generate, read, scalar, sparse_layout, total};
 use crate::error::{Result, bail, ensure};
 use crate::kernels::base::{
-    ANY, Args, Context, Outputs, Registry, dims, kernel_with_outputs, size,
+    ANY, Args, Context, Outputs, Registry, Setup, dims, kernel_with_outputs, size,
 };
 use crate::tensor::{DType, Element, Tensor};
 
@@ -18,20 +18,11 @@ const OUTPUTS: &[&str] = &["output_indices", "output_values", "output_shape"];
 
 pub fn register(ops: &mut Registry) {
     ops.add("SparseCross", 1..=ANY, |setup| {
-        let (sparse, hashed): (usize, bool) = (setup.get("N")?, setup.get("hashed_output")?);
-        let (buckets, key): (usize, i64) = (setup.get("num_buckets")?, setup.get("hash_key")?);
+        let (sparse, style) = (setup.get("N")?, Style::new(setup)?);
         let dtype: DType = setup.get("out_type")?;
+        let hashed = style.is_hashed;
         ensure!(hashed == (dtype == DType::I64), "hashed_output={hashed} cannot give {dtype}");
-        kernel_with_outputs(move |args, cx| {
-            let table = Table::new(cx, args, sparse, 0)?;
-            if !hashed {
-                return table.joined(cx, b"_X_");
-            }
-            table.hashed(cx, Some(key as u64), buckets, &|_, value| match value {
-                Value::Text(text) => fingerprint(text),
-                Value::Integer(number) => number as u64,
-            })
-        })
+        kernel_with_outputs(move |args, cx| style.apply(cx, &Table::new(cx, args, sparse, 0)?))
     })
     .outputs(OUTPUTS);
     ops.add("SparseCrossV2", 2..=ANY, |setup| {
@@ -65,18 +56,58 @@ fn cross_hashed(args: &Args, cx: &Context, sparse: usize) -> Result<Outputs> {
     })
 }
 
+/// What the attributes say to make of each cross.
+pub struct Style {
+    is_hashed: bool,
+    buckets: usize,
+    key: i64,
+}
+
+impl Style {
+    pub fn new(setup: &Setup) -> Result<Self> {
+        let (buckets, key) = (setup.get("num_buckets")?, setup.get("hash_key")?);
+        Ok(Self { is_hashed: setup.get("hashed_output")?, buckets, key })
+    }
+
+    pub fn apply(&self, cx: &Context, table: &Table) -> Result<Outputs> {
+        if !self.is_hashed {
+            return table.joined(cx, b"_X_");
+        }
+        table.hashed(cx, Some(self.key as u64), self.buckets, &|_, value| match value {
+            Value::Text(text) => fingerprint(text),
+            Value::Integer(number) => number as u64,
+        })
+    }
+}
+
 enum Value<'a> {
     Text(&'a [u8]),
     Integer(i64),
 }
 
-struct Column<'a> {
+pub struct Column<'a> {
+    rows: usize,
     values: &'a Tensor,
     /// The row and position of each value, unless the column is dense.
     indices: Option<&'a [[i64; 2]]>,
 }
 
 impl<'a> Column<'a> {
+    pub fn dense(values: &'a Tensor) -> Result<Self> {
+        Ok(Self { rows: dims::<2>(values)?[0], values, indices: None })
+    }
+
+    pub fn sparse(cx: &Context, [indices, values, shape]: [&'a Tensor; 3]) -> Result<Self> {
+        let fits = indices.shape() == [dims::<1>(values)?[0], 2] && shape.shape() == [2];
+        ensure!(fits, "a sparse column is not a matrix with one index for each value");
+        cx.spend(indices.len())?;
+        let (indices, rows) = (indices.as_slice::<i64>()?.as_chunks().0, shape.as_slice()?[0]);
+        let inside = rows >= 0i64 && indices.iter().all(|index| (0..rows).contains(&index[0]));
+        let ordered = indices.is_sorted_by_key(|index| index[0]);
+        ensure!(inside && ordered, "the rows of a sparse column are out of range or order");
+        Ok(Self { rows: rows as usize, values, indices: Some(indices) })
+    }
+
     fn has_integers(&self) -> bool {
         self.values.dtype() == DType::I64
     }
@@ -98,7 +129,7 @@ impl<'a> Column<'a> {
     }
 }
 
-struct Table<'a> {
+pub struct Table<'a> {
     rows: usize,
     columns: Vec<Column<'a>>,
 }
@@ -108,33 +139,41 @@ impl<'a> Table<'a> {
     fn new(cx: &Context, args: &'a Args, sparse: usize, others: usize) -> Result<Self> {
         let inputs = args.len() - others;
         ensure!(sparse <= inputs / 3, "there are too few inputs for {sparse} sparse columns");
-        let (mut columns, mut heights) = (Vec::new(), Vec::new());
-        for at in 0..sparse {
-            let [indices, values, shape] = [0, 1, 2].map(|part| &args[part * sparse + at]);
-            let fits = indices.shape() == [dims::<1>(values)?[0], 2] && shape.shape() == [2];
-            ensure!(fits, "sparse column {at} is not a matrix with one index for each value");
-            cx.spend(indices.len())?;
-            let indices = indices.as_slice::<i64>()?.as_chunks().0;
-            let height = shape.as_slice::<i64>()?[0];
-            let inside = height >= 0 && indices.iter().all(|index| (0..height).contains(&index[0]));
-            let ordered = indices.is_sorted_by_key(|index| index[0]);
-            ensure!(inside && ordered, "the rows of sparse column {at} are out of range or order");
-            heights.push(height as usize);
-            columns.push(Column { values, indices: Some(indices) });
-        }
-        for values in (3 * sparse..inputs).map(|at| &args[at]) {
-            heights.push(dims::<2>(values)?[0]);
-            columns.push(Column { values, indices: None });
-        }
+        let parts = |at| [0, 1, 2].map(|part| &args[part * sparse + at]);
+        let dense = (3 * sparse..inputs).map(|at| Column::dense(&args[at]));
+        let columns = (0..sparse).map(|at| Column::sparse(cx, parts(at))).chain(dense);
+        Self::of(cx, columns.collect::<Result<_>>()?)
+    }
+
+    pub fn of(cx: &Context, columns: Vec<Column<'a>>) -> Result<Self> {
         for column in &columns {
             match column.has_integers() {
                 true => cx.spend(column.values.len() * 32)?,
                 false => read(cx, column.values, 1).map(drop)?,
             }
         }
+        let heights = Vec::from_iter(columns.iter().map(|column| column.rows));
         let rows = heights[0];
         ensure!(heights.iter().all(|&height| height == rows), "batch sizes {heights:?} differ");
         Ok(Self { rows, columns })
+    }
+
+    fn work(&self, count: usize) -> usize {
+        count.saturating_mul(self.columns.len()).saturating_mul(16)
+    }
+
+    fn ranges(&self, row: usize) -> impl Iterator<Item = Range<usize>> {
+        self.columns.iter().map(move |column| column.row(row))
+    }
+
+    /// How many crosses each row has.
+    pub fn lengths(&self, cx: &Context) -> Result<Vec<usize>> {
+        cx.spend(self.work(self.rows))?;
+        let mut lengths = zeroed_lengths(self.rows)?;
+        for (row, len) in lengths.iter_mut().enumerate() {
+            *len = self.ranges(row).fold(1, |len: usize, range| len.saturating_mul(range.len()));
+        }
+        Ok(lengths)
     }
 
     /// `make` gets the position of the value that is taken from each column.
@@ -143,23 +182,17 @@ impl<'a> Table<'a> {
         cx: &Context,
         mut make: impl FnMut(&[usize]) -> Result<T>,
     ) -> Result<Outputs> {
-        let work = |count: usize| count.saturating_mul(self.columns.len()).saturating_mul(16);
-        cx.spend(work(self.rows))?;
         let _room = cx.reserve(self.rows.saturating_mul(size_of::<usize>()))?;
-        let lengths = &mut zeroed_lengths(self.rows)?;
-        let ranges = |row: usize| self.columns.iter().map(move |column| column.row(row));
-        for (row, len) in lengths.iter_mut().enumerate() {
-            *len = ranges(row).fold(1, |len: usize, range| len.saturating_mul(range.len()));
-        }
+        let lengths = &self.lengths(cx)?;
         let (indices, shape) = sparse_layout(cx, lengths)?;
-        cx.spend(work(total(lengths)))?;
+        cx.spend(self.work(total(lengths)))?;
         let places = indices.words::<i64>().as_chunks::<2>().0;
         let (mut current, mut taken) = (Vec::new(), vec![0; self.columns.len()]);
         let values = generate(cx, &[places.len()], |at| {
             let [row, mut rest] = places[at].map(|index| index as usize);
             if rest == 0 {
                 current.clear();
-                current.extend(ranges(row));
+                current.extend(self.ranges(row));
             }
             for (taken, range) in taken.iter_mut().zip(&current).rev() {
                 (*taken, rest) = (range.start + rest % range.len(), rest / range.len());

@@ -12,12 +12,16 @@ mod hash;
 mod join;
 mod number;
 mod pattern;
+mod ragged_cross;
 mod re2;
+mod script;
+mod serial;
 mod split;
 mod strings;
 mod unicode;
 
 pub use hash::murmur;
+pub use strings::sparse_layout;
 
 use super::base::Registry;
 
@@ -34,6 +38,9 @@ pub fn register(ops: &mut Registry) {
         join::register,
         number::register,
         pattern::register,
+        ragged_cross::register,
+        script::register,
+        serial::register,
         split::register,
         unicode::register,
     ] {

@@ -2,7 +2,7 @@
 
 use smallvec::smallvec;
 
-use super::strings::{Meter, generate, ragged_rows, read, row_splits};
+use super::strings::{Meter, generate, map, ragged_rows, read, row_splits};
 use crate::error::{Result, bail, ensure};
 use crate::kernels::base::{
     Args, Context, Kernel, Outputs, Registry, Setup, dims, kernel, kernel_with_outputs,
@@ -17,15 +17,9 @@ pub fn register(ops: &mut Registry) {
         "char_values",
         "char_to_byte_starts",
     ]);
+    ops.add("UnicodeTranscode", 1, transcoder);
     ops.add("UnicodeEncode", 2, |setup| {
-        let encodings: [(_, Encode); 3] = [
-            ("UTF-8", |symbol, out| out.extend(symbol.encode_utf8(&mut [0; 4]).bytes())),
-            ("UTF-16-BE", |symbol, out| {
-                out.extend(symbol.encode_utf16(&mut [0; 2]).iter().flat_map(|u| u.to_be_bytes()));
-            }),
-            ("UTF-32-BE", |symbol, out| out.extend(u32::from(symbol).to_be_bytes())),
-        ];
-        let (encode, errors) = (setup.choice("output_encoding", &encodings)?, Errors::new(setup)?);
+        let (encode, errors) = (encoder(setup)?, Errors::new(setup)?);
         kernel(move |args, cx| encode_rows(args, cx, encode, errors))
     });
 }
@@ -67,27 +61,56 @@ fn replacement(setup: &Setup) -> Result<char> {
     Ok(symbol)
 }
 
-fn decoder(setup: &Setup, with_offsets: bool) -> Result<Kernel> {
+fn encoder(setup: &Setup) -> Result<Encode> {
+    let encodings: [(_, Encode); 3] = [
+        ("UTF-8", |symbol, out| out.extend(symbol.encode_utf8(&mut [0; 4]).bytes())),
+        ("UTF-16-BE", |symbol, out| {
+            out.extend(symbol.encode_utf16(&mut [0; 2]).iter().flat_map(|u| u.to_be_bytes()));
+        }),
+        ("UTF-32-BE", |symbol, out| out.extend(u32::from(symbol).to_be_bytes())),
+    ];
+    setup.choice("output_encoding", &encodings)
+}
+
+/// Gives what to make of each character of the input, or of a malformed one.
+fn reader(setup: &Setup) -> Result<impl Fn(Option<char>) -> Result<Option<char>> + use<>> {
     let encoding: &str = setup.get("input_encoding")?;
     let is_utf8 = encoding.replace(['-', '_'], "").eq_ignore_ascii_case("utf8");
     ensure!(is_utf8, Unimplemented, "input_encoding={encoding:?} is not supported");
-    let (errors, dtype) = (Errors::new(setup)?, setup.get_or("Tsplits", DType::I64)?);
+    let errors = Errors::new(setup)?;
     let controls = match (setup.get_or("replace_control_characters", false)?, errors) {
         (false, _) => None,
         (true, Errors::Strict) => Some(Errors::Replace(replacement(setup)?)),
         (true, errors) => Some(errors),
     };
+    Ok(move |symbol| match (symbol, controls) {
+        (Some(..' '), Some(controls)) => controls.resolve(None),
+        _ => errors.resolve(symbol),
+    })
+}
+
+fn transcoder(setup: &Setup) -> Result<Kernel> {
+    let (resolve, encode) = (reader(setup)?, encoder(setup)?);
+    kernel(move |args, cx| {
+        map(cx, &args[0], 12, |text| {
+            let mut out = Vec::new();
+            for (symbol, _) in symbols(text) {
+                resolve(symbol)?.inspect(|&symbol| encode(symbol, &mut out));
+            }
+            Ok(out)
+        })
+    })
+}
+
+fn decoder(setup: &Setup, with_offsets: bool) -> Result<Kernel> {
+    let (resolve, dtype) = (reader(setup)?, setup.get_or("Tsplits", DType::I64)?);
     kernel_with_outputs(move |args, cx| {
         let (mut found, mut lengths, mut meter) = (Vec::new(), Vec::new(), Meter::new(cx));
         for text in read(cx, &args[0], 4)? {
             meter.add(text.len() * size_of::<(char, usize)>())?;
             let (before, mut offset) = (found.len(), 0);
             for (symbol, len) in symbols(text) {
-                let symbol = match (symbol, controls) {
-                    (Some(..' '), Some(controls)) => controls.resolve(None)?,
-                    _ => errors.resolve(symbol)?,
-                };
-                found.extend(symbol.map(|symbol| (symbol, offset)));
+                found.extend(resolve(symbol)?.map(|symbol| (symbol, offset)));
                 offset += len;
             }
             lengths.push(found.len() - before);
