@@ -19,7 +19,7 @@ pub fn register(ops: &mut Registry) {
     });
     ops.add_plain("Fill", 2, |args, cx| filled(cx, &sizes(&args[0])?, &args[1]));
     ops.add_plain("ZerosLike", 1, |args, cx| match args[0].dtype() {
-        DType::Variant => zeroed_list(cx, &args[0]),
+        DType::Variant => zeroed_list(cx, &args[0], 0),
         dtype => zeros(cx, dtype, args[0].shape()),
     });
     ops.add("Empty", 1, |setup| {

@@ -11,6 +11,9 @@ use crate::kernels::base::{
 use crate::kernels::math::ADD;
 use crate::tensor::{DType, PartialShape, Tensor};
 
+/// Of the lists that are zeroed or added, which recurses.
+const MAX_DEPTH: usize = 64;
+
 pub fn register(ops: &mut Registry) {
     ops.add_plain("TensorListScatter", 3, scatter_into_new);
     ops.add_plain("TensorListScatterV2", 4, scatter_into_new);
@@ -48,18 +51,26 @@ fn written_size(size: &Option<usize>) -> i64 {
     size.map_or(-1, |size| size as i64)
 }
 
-/// A list like this one, with zeros for its items.
-pub fn zeroed_list(cx: &Context, handle: &Tensor) -> Result<Tensor> {
+fn deeper(depth: usize) -> Result<usize> {
+    ensure!(depth < MAX_DEPTH, Unimplemented, "lists are nested more than {MAX_DEPTH} deep");
+    Ok(depth + 1)
+}
+
+/// A list like this one, with zeros for its items. `depth` counts the lists around it.
+pub fn zeroed_list(cx: &Context, handle: &Tensor, depth: usize) -> Result<Tensor> {
     update(cx, handle.clone(), |list| {
         for item in list.items.iter_mut().flatten() {
-            *item = zeros(cx, item.dtype(), item.shape())?;
+            *item = match item.dtype() {
+                DType::Variant => zeroed_list(cx, item, deeper(depth)?),
+                dtype => zeros(cx, dtype, item.shape()),
+            }?;
         }
         Ok(())
     })
 }
 
 /// The sum of two lists, item by item. An item that was never set adds nothing.
-pub fn add_lists(cx: &Context, left: &Tensor, right: &Tensor) -> Result<Tensor> {
+pub fn add_lists(cx: &Context, left: &Tensor, right: &Tensor, depth: usize) -> Result<Tensor> {
     let terms = list(right)?;
     update(cx, left.clone(), |sums| {
         let alike = sums.dtype == terms.dtype && sums.items.len() == terms.items.len();
@@ -67,6 +78,9 @@ pub fn add_lists(cx: &Context, left: &Tensor, right: &Tensor) -> Result<Tensor> 
         sums.element_shape = sums.element_shape.merge(&terms.element_shape)?;
         for (sum, term) in sums.items.iter_mut().zip(&terms.items) {
             *sum = match (sum.take(), term) {
+                (Some(a), Some(b)) if a.dtype() == DType::Variant => {
+                    Some(add_lists(cx, &a, b, deeper(depth)?)?)
+                }
                 (Some(a), Some(b)) => {
                     ensure!(a.shape() == b.shape(), "items that are added must have one shape");
                     Some(ADD.apply(cx, &a, b)?)

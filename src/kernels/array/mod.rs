@@ -9,6 +9,7 @@ mod gather;
 mod join;
 mod list;
 mod list_parts;
+mod optional;
 mod pad;
 mod reorder;
 mod rows;
@@ -42,6 +43,7 @@ pub fn register(ops: &mut Registry) {
         join::register,
         list::register,
         list_parts::register,
+        optional::register,
         pad::register,
         reorder::register,
         scatter::register,

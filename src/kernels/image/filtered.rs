@@ -3,6 +3,7 @@
 use std::f32::consts::PI;
 
 use super::resize::{Grid, axes};
+use super::resize_grad::{Plan, gradient};
 use crate::error::{Result, bail, ensure};
 use crate::kernels::base::{Args, Context, Kernel, Registry, Setup, kernel};
 use crate::kernels::nn::Resampling;
@@ -12,19 +13,24 @@ use crate::tensor::{DType, Tensor};
 const CUBIC_STEPS: f32 = 1024.0;
 
 pub fn register(ops: &mut Registry) {
-    ops.add("ResizeBicubic", 2, |setup| {
-        let grid = Grid::parse(setup)?;
-        kernel(move |args, cx| resize(cx, args, &|_, sizes| bicubic(cx, grid, sizes)))
-    });
+    let directions: [(_, _, Direction); 2] = [
+        ("ResizeBicubic", "ScaleAndTranslate", resize),
+        ("ResizeBicubicGrad", "ScaleAndTranslateGrad", gradient),
+    ];
+    for (cubic, scaled, run) in directions {
+        ops.add(cubic, 2, move |setup| {
+            let grid = Grid::parse(setup)?;
+            kernel(move |args, cx| run(cx, args, &|_, sizes| bicubic(cx, grid, sizes)))
+        });
+        ops.add(scaled, 4, move |setup| scale_and_translate(setup, run));
+    }
     ops.add("ResizeArea", 2, |setup| {
         let grid = Grid::parse(setup)?;
         kernel(move |args, cx| resize(cx, args, &|_, sizes| area(cx, grid, sizes)))
     });
-    ops.add("ScaleAndTranslate", 4, scale_and_translate);
 }
 
-/// Gives the map along the height (0) or the width (1), from its old and new size.
-type Plan<'a> = dyn Fn(usize, (usize, usize)) -> Result<Resampling> + 'a;
+type Direction = fn(&Context, &Args, &Plan) -> Result<Tensor>;
 
 fn resize(cx: &Context, args: &Args, plan: &Plan) -> Result<Tensor> {
     let (sizes, mut x) = (axes(args)?, cx.cast(args[0].clone(), DType::F32)?);
@@ -114,14 +120,14 @@ fn filter(name: &str) -> Result<Filter> {
     })
 }
 
-fn scale_and_translate(setup: &Setup) -> Result<Kernel> {
+fn scale_and_translate(setup: &Setup, run: Direction) -> Result<Kernel> {
     let (radius, weight) = filter(setup.get_or("kernel_type", "lanczos3")?)?;
     let antialias = setup.get_or("antialias", true)?;
     kernel(move |args, cx| {
         let (scales, shifts) = (args[2].as_slice::<f32>()?, args[3].as_slice::<f32>()?);
         ensure!([scales.len(), shifts.len()] == [2; 2], "expected two scales and two translations");
         ensure!(scales.iter().all(|&scale| scale > 0.0), "the scales {scales:?} must be positive");
-        resize(cx, args, &|axis, (from, to)| {
+        run(cx, args, &|axis, (from, to)| {
             let step = scales[axis].recip();
             let stretch = if antialias { step.max(1.0) } else { 1.0 };
             let reach = radius * stretch;

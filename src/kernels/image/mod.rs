@@ -3,6 +3,7 @@
 mod bmp;
 mod colour;
 mod crop;
+mod crop_grad;
 mod decode;
 mod draw;
 mod encode;
@@ -25,6 +26,7 @@ pub fn register(ops: &mut Registry) {
     for register in [
         colour::register,
         crop::register,
+        crop_grad::register,
         decode::register,
         draw::register,
         encode::register,

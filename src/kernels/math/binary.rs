@@ -114,8 +114,21 @@ pub fn register(ops: &mut Registry) {
                 integers!(|a, b| floor_remainder(a.wrapping_rem(b), b)),
             ),
         ),
-        ("DivNoNan", floats!(|a, b| if b == 0.0 { 0.0 } else { a / b })),
-        ("MulNoNan", floats!(|a, b| if b == 0.0 { 0.0 } else { a * b })),
+        (
+            "DivNoNan",
+            floats!(|a, b| if b == 0.0 { 0.0 } else { a / b })
+                .on_complex(run!(complex::divide_or_zero)),
+        ),
+        (
+            "MulNoNan",
+            floats!(|a, b| if b == 0.0 { 0.0 } else { a * b }).on_complex(run!(|a, b| if b
+                == Double::ZERO
+            {
+                b
+            } else {
+                a * b
+            })),
+        ),
         ("Xdivy", floats!(|a, b| if a == 0.0 { 0.0 } else { a / b })),
         ("Xlogy", floats!(|a, b| if a == 0.0 { 0.0 } else { a * b.ln() }).costing(16)),
         ("Xlog1py", floats!(|a, b| if a == 0.0 { 0.0 } else { a * b.ln_1p() }).costing(16)),
@@ -234,7 +247,7 @@ fn add_n(args: &mut Args, cx: &Context) -> Result<Tensor> {
     args.iter().skip(1).try_fold(args[0].clone(), |sum, term| {
         ensure!(sum.shape() == term.shape(), "all inputs must have the same shape");
         if sum.dtype() == DType::Variant {
-            return add_lists(cx, &sum, term);
+            return add_lists(cx, &sum, term, 0);
         }
         let next = ADD.apply(cx, &sum, term);
         cx.release(sum);

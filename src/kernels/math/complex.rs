@@ -75,6 +75,14 @@ pub fn divide(a: Double, b: Double) -> Double {
     }
 }
 
+pub fn divide_or_zero(a: Double, b: Double) -> Double {
+    if b == Double::ZERO { Double::ZERO } else { divide(a, b) }
+}
+
+pub fn sign(z: Double) -> Double {
+    divide_or_zero(z, z.norm().into())
+}
+
 /// The principal root, with each part accurate even where it is far smaller than the other.
 pub fn sqrt(z: Double) -> Double {
     let larger = (z.norm() / 2.0 + z.re.abs() / 2.0).sqrt();

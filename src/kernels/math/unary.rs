@@ -75,7 +75,12 @@ const RECIPROCAL: Unary = plain!(|x| x.recip()).on_complex(|z| complex::divide(D
 const FUNCTIONS: &[(&str, Unary)] = &[
     ("Abs", plain!(|x| x.abs()).on_integers(i128::abs)),
     ("Neg", plain!(|x| -x).on_integers(|x| -x).on_complex(|z| -z)),
-    ("Sign", plain!(|x| if x == 0.0 { 0.0 } else { x.signum() }).on_integers(i128::signum)),
+    (
+        "Sign",
+        plain!(|x| if x == 0.0 { 0.0 } else { x.signum() })
+            .on_integers(i128::signum)
+            .on_complex(complex::sign),
+    ),
     ("Square", plain!(|x| x * x).on_integers(|x| x.wrapping_mul(x)).on_complex(|z| z * z)),
     ("Sqrt", plain!(|x| x.sqrt()).on_complex(complex::sqrt)),
     ("Rsqrt", plain!(|x| x.sqrt().recip())),
@@ -111,8 +116,8 @@ const FUNCTIONS: &[(&str, Unary)] = &[
         },
     ),
     ("Expm1", scalar!(exp_m1)),
-    ("Sin", scalar!(sin)),
-    ("Cos", scalar!(cos)),
+    ("Sin", scalar!(sin).on_complex(Double::sin)),
+    ("Cos", scalar!(cos).on_complex(Double::cos)),
     ("Tan", scalar!(tan)),
     ("Asin", scalar!(asin)),
     ("Acos", scalar!(acos)),

@@ -15,22 +15,34 @@ use crate::tensor::{DType, Tensor};
 /// In three dimensions, every value this near the maximum gets the whole gradient.
 const TIE: f64 = 1e-5;
 
+type MaxGradient = fn(&Context, &Volume, [usize; 3], &Args) -> Result<Tensor>;
+
 pub fn register(ops: &mut Registry) {
     ops.add("AvgPoolGrad", 2, |setup| mean_gradient(setup, 4));
     ops.add("AvgPool3DGrad", 2, |setup| mean_gradient(setup, 5));
-    for (name, rank) in [("MaxPoolGrad", 4), ("MaxPool3DGrad", 5)] {
+    let table: [(_, _, MaxGradient); 4] = [
+        ("MaxPoolGrad", 4, max_gradient),
+        ("MaxPool3DGrad", 5, max_gradient),
+        ("MaxPoolGradGrad", 4, second_gradient),
+        ("MaxPool3DGradGrad", 5, second_gradient),
+    ];
+    for (name, rank, gradient) in table {
         ops.add(name, 3, move |setup| {
             let (volume, taps) = parse(setup, rank)?;
-            kernel(move |args, cx| max_gradient(cx, &volume, taps, args))
+            kernel(move |args, cx| gradient(cx, &volume, taps, args))
         });
     }
-    ops.add("MaxPoolGradV2", 5, |setup| {
-        let volume = Volume::parse(setup, 4)?;
-        kernel(move |args, cx| {
-            let (volume, taps) = with_window(volume, &args[3], &args[4])?;
-            max_gradient(cx, &volume, taps, args)
-        })
-    });
+    let table: [(_, MaxGradient); 2] =
+        [("MaxPoolGradV2", max_gradient), ("MaxPoolGradGradV2", second_gradient)];
+    for (name, gradient) in table {
+        ops.add(name, 5, move |setup| {
+            let volume = Volume::parse(setup, 4)?;
+            kernel(move |args, cx| {
+                let (volume, taps) = with_window(volume, &args[3], &args[4])?;
+                gradient(cx, &volume, taps, args)
+            })
+        });
+    }
     ops.add("MaxPoolWithArgmax", 1, max_with_places).outputs(&["output", "argmax"]);
 }
 
@@ -122,6 +134,16 @@ fn max_gradient(cx: &Context, volume: &Volume, taps: [usize; 3], args: &Args) ->
         }
     });
     volume.leave(cx, dx, args[2].dtype())
+}
+
+/// The gradient of the gradient: its third input, at the first maximum of each window.
+fn second_gradient(cx: &Context, volume: &Volume, taps: [usize; 3], args: &Args) -> Result<Tensor> {
+    ensure!(args[0].shape() == args[2].shape(), "the input and the gradient differ in shape");
+    let (x, slopes) = (volume.enter(cx, &args[0])?, volume.enter(cx, &args[2])?);
+    let cover = volume.cover(dims(&x)?, taps)?;
+    cover.check_output(&volume.enter(cx, &args[1])?, cover.channels)?;
+    let picked = gather(cx, &slopes.reshape([x.len()])?, &places_of_maxima(cx, &cover, &x)?, 0, 0)?;
+    volume.leave(cx, picked, args[2].dtype())
 }
 
 fn share_among_ties(

@@ -159,7 +159,7 @@ fn normals(block: Block) -> [f32; 4] {
     [w, x, y, z]
 }
 
-fn double_normals(block: Block) -> [f64; 2] {
+pub fn double_normals(block: Block) -> [f64; 2] {
     let [size, turn] = double_fractions(block);
     let (radius, (sin, cos)) = ((-2.0 * size.max(1e-7).ln()).sqrt(), (TAU * turn).sin_cos());
     [sin * radius, cos * radius]

@@ -3,6 +3,7 @@
 mod choose;
 mod distribution;
 mod philox;
+mod rejection;
 mod source;
 
 pub use distribution::{Distribution, unseeded};
@@ -11,7 +12,9 @@ use super::base::Registry;
 
 pub fn register(ops: &mut Registry) {
     ops.begin_family("Random numbers");
-    for register in [choose::register, distribution::register, source::register] {
+    for register in
+        [choose::register, distribution::register, rejection::register, source::register]
+    {
         register(ops);
     }
 }
