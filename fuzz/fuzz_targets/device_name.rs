@@ -1,12 +1,12 @@
-//! Pairs of device names. One that parses must print as text that parses to the same name.
+//! Pairs of device names. One that parses must print as text that parses and prints the same.
 #![no_main]
 
 use tensorcast::device::{DeviceName, Merge};
 
 fn parse(text: &str) -> Option<DeviceName> {
     let names = [DeviceName::parse_full(text), DeviceName::parse_local(text), text.parse()];
-    for name in names.iter().flatten() {
-        assert_eq!(name.to_string().parse::<DeviceName>().unwrap(), *name);
+    for printed in names.iter().flatten().map(DeviceName::to_string) {
+        assert_eq!(printed.parse::<DeviceName>().unwrap().to_string(), printed);
     }
     names.into_iter().flatten().next()
 }

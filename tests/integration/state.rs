@@ -69,6 +69,7 @@ async fn a_bad_asset_is_refused_by_file_and_line() {
         ("1,x,one\n\n", Code::InvalidArgument, "line 2: it is empty"),
         ("1,x,one\n2,y,one\n", Code::FailedPrecondition, "two different values"),
         ("1,x,one\n", Code::InvalidArgument, "expects 2"),
+        ("", Code::InvalidArgument, "the file is empty"),
         ("version https://git-lfs.github.com/spec/v1\n", Code::DataLoss, "git lfs pull"),
     ] {
         fs::write(&prices, text).unwrap();

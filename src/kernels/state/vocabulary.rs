@@ -79,6 +79,7 @@ impl Vocabulary {
                 .map_err(|error| error.within(format_args!("line {}", count + 1)))?;
             count += 1;
         }
+        ensure!(count > 0 || self.lines == Some(0), "the file is empty; export the model again");
         let expected = self.lines.unwrap_or(count);
         ensure!(count == expected, "it has {count} lines, but the model expects {expected}");
         Ok(())
