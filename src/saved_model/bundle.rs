@@ -230,3 +230,23 @@ fn decode_strings(mut bytes: &[u8], shape: &[usize]) -> Result<(Tensor, u32)> {
     }
     Ok((tensor, checksum))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::graph::{encode_dtype, encode_shape};
+
+    #[test]
+    fn a_sliced_tensor_larger_than_the_data_is_refused_before_it_is_allocated() {
+        let entry = BundleEntryProto {
+            dtype: encode_dtype(DType::String),
+            shape: Some(encode_shape(&[1 << 28][..].into())),
+            slices: vec![Default::default()],
+            ..Default::default()
+        };
+        let entries = HashMap::from([(b"x".to_vec(), entry)]);
+        let bundle = Bundle { index_path: "c.index".into(), entries, shards: Vec::new() };
+        let error = bundle.read(b"x", "").unwrap_err();
+        assert!(error.message().contains("more than the data could hold"), "{error}");
+    }
+}
