@@ -3,6 +3,7 @@
 // Each layer imports only from those above it here. `tests/integration/layers.rs` holds that.
 mod error;
 
+mod files;
 mod pool;
 mod proto;
 mod tensor;
@@ -64,6 +65,8 @@ pub use runtime::{
     Call, DeviceSpec, Devices, Function, Instantiate, Library, Load, Model, ModelInfo, Outputs,
     Runtime, RuntimeBuilder, SignatureInfo, TensorSpec, VariableInfo, Variables,
 };
+#[cfg(fuzzing)]
+pub use saved_model::fuzzing;
 pub use tensor::{DType, Element, PartialShape, Tensor, npy};
 /// For [`Call::cancel_with`]. It is `tokio-util`'s, and works without tokio.
 #[doc(no_inline)]

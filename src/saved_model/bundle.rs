@@ -8,7 +8,7 @@ use prost::encoding::decode_varint;
 
 use super::locate::{OpenFile, read_bytes};
 use super::slices::{self, Region};
-use super::table::{self, mask};
+use super::table::{self, matches_stored};
 use crate::error::{Result, bail, ensure, error};
 use crate::graph::{decode_dtype, decode_shape};
 use crate::proto::{BundleEntryProto, BundleHeaderProto};
@@ -110,6 +110,14 @@ impl Bundle {
                 return self.read_entry(entry);
             }
             let shape = shape_of(entry)?;
+            let (count, stored) =
+                (element_count(&shape)?, self.shards.iter().map(|shard| shard.len));
+            ensure!(
+                count as u64 <= stored.sum(),
+                DataLoss,
+                "{} gives it shape {shape:?}, which is more than the data could hold",
+                self.index_path.display()
+            );
             let wanted = Region::parse(part, &shape)?;
             let mut tensor = Tensor::zeros(decode_dtype(entry.dtype)?, &wanted.shape)?;
             let mut filled = 0;
@@ -123,7 +131,7 @@ impl Bundle {
             }
             for slice in &entry.slices {
                 let region = Region::of_slice(slice, &shape)?;
-                if region.meets(&wanted) {
+                if region.meets(&wanted) && filled <= tensor.len() {
                     let stored = self.read_entry(self.entry(&slices::key(key, slice))?)?;
                     filled += slices::copy_overlap(&stored, &region, &mut tensor, &wanted)?;
                 }
@@ -177,7 +185,7 @@ impl Bundle {
                 _ => bail!(DataLoss, "{} bytes cannot hold {dtype}{shape:?}", entry.size),
             };
             ensure!(
-                mask(checksum) == entry.crc32c,
+                matches_stored(checksum, entry.crc32c),
                 DataLoss,
                 "the data fails its checksum; copy or export the model again"
             );
@@ -221,4 +229,24 @@ fn decode_strings(mut bytes: &[u8], shape: &[usize]) -> Result<(Tensor, u32)> {
         *string = bytes.split_off(..len as usize).ok_or_else(damaged)?.to_vec();
     }
     Ok((tensor, checksum))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::graph::{encode_dtype, encode_shape};
+
+    #[test]
+    fn a_sliced_tensor_larger_than_the_data_is_refused_before_it_is_allocated() {
+        let entry = BundleEntryProto {
+            dtype: encode_dtype(DType::String),
+            shape: Some(encode_shape(&[1 << 28][..].into())),
+            slices: vec![Default::default()],
+            ..Default::default()
+        };
+        let entries = HashMap::from([(b"x".to_vec(), entry)]);
+        let bundle = Bundle { index_path: "c.index".into(), entries, shards: Vec::new() };
+        let error = bundle.read(b"x", "").unwrap_err();
+        assert!(error.message().contains("more than the data could hold"), "{error}");
+    }
 }

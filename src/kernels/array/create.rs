@@ -19,7 +19,7 @@ pub fn register(ops: &mut Registry) {
     });
     ops.add_plain("Fill", 2, |args, cx| filled(cx, &sizes(&args[0])?, &args[1]));
     ops.add_plain("ZerosLike", 1, |args, cx| match args[0].dtype() {
-        DType::Variant => zeroed_list(cx, &args[0]),
+        DType::Variant => zeroed_list(cx, &args[0], 0),
         dtype => zeros(cx, dtype, args[0].shape()),
     });
     ops.add("Empty", 1, |setup| {
@@ -148,6 +148,8 @@ fn one_hot(setup: &Setup) -> Result<Kernel> {
         shape.insert(axis, depth);
         let mut out = cx.allocate(on.dtype(), &shape)?;
         ensure!(off.len() == 1, "the off value must be a scalar");
+        cx.afford_repeats(off, out.len())?;
+        cx.afford_repeats(on, indices.len())?;
         let indices = indices.words::<i64>().iter().enumerate();
         let hot = indices.filter(|(_, index)| (0..depth as i64).contains(index));
         let hot =

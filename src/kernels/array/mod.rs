@@ -9,6 +9,7 @@ mod gather;
 mod join;
 mod list;
 mod list_parts;
+mod optional;
 mod pad;
 mod reorder;
 mod rows;
@@ -25,6 +26,7 @@ pub use list_parts::add_lists;
 pub use pad::pad_with_zeros;
 pub use rows::{Merge, check_indices, flat_index, indices_where, offsets, row_shape, tally, zeros};
 pub use scatter::{ignores_bad_indices, nd_places};
+pub use slice::split;
 pub use strided::{broadcast_to, strided, transpose};
 
 use super::base::Registry;
@@ -41,6 +43,7 @@ pub fn register(ops: &mut Registry) {
         join::register,
         list::register,
         list_parts::register,
+        optional::register,
         pad::register,
         reorder::register,
         scatter::register,

@@ -3,9 +3,13 @@
 mod bmp;
 mod colour;
 mod crop;
+mod crop_grad;
 mod decode;
+mod draw;
+mod encode;
 mod filtered;
 mod gif;
+mod glimpse;
 mod jpeg;
 mod pixels;
 mod png;
@@ -22,8 +26,12 @@ pub fn register(ops: &mut Registry) {
     for register in [
         colour::register,
         crop::register,
+        crop_grad::register,
         decode::register,
+        draw::register,
+        encode::register,
         filtered::register,
+        glimpse::register,
         resize::register,
         resize_grad::register,
         suppress::register,
