@@ -27,6 +27,7 @@ mod site;
 mod spin;
 mod supervisor;
 mod system;
+mod tracer;
 mod turn;
 
 pub use done::{Answer, Ticket, call_back};

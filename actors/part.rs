@@ -156,7 +156,7 @@ impl Part {
                 Step::Run { segment, inputs, .. } => {
                     let Some(programs) = programs else { return Ok(Halt::AtSegment) };
                     *energy -= 1;
-                    let meter = Meter::new(site);
+                    let meter = Meter::new(site, run.tracer.as_ref());
                     match meter.first_turn(&programs[*segment], self.take(inputs))? {
                         Ok(results) => self.store(instance, results)?,
                         Err(execution) => return Ok(Halt::Long(execution, meter.work())),
@@ -168,12 +168,16 @@ impl Part {
                 }
                 Step::Send { value, to, channel } => {
                     let (tensor, to, channel) = (value.take(&mut self.slots), *to, *channel);
+                    run.tracer.as_ref().inspect(|tracer| tracer.sent(site, to, channel));
                     send(instance, Deliver { run: run.clone(), to, channel, tensor });
                 }
                 Step::Receive { channel, slot } => {
                     let Some(mut tensor) = arrived.take() else {
                         return Ok(Halt::Receiving(*channel));
                     };
+                    run.tracer
+                        .as_ref()
+                        .inspect(|it| it.received(site, self.seat, *channel, &tensor));
                     tensor.charge_to(site.device.memory())?;
                     self.slots[*slot] = tensor;
                 }

@@ -17,6 +17,7 @@ use super::host::{Host, Leash};
 use super::simulator::News;
 use crate::device::Argument;
 use crate::error::{Error, Result};
+use crate::trace::Trace;
 
 /// Finds a request a plan to run by, at first and again whenever its devices fail it.
 pub trait Router: Send + Sync {
@@ -30,6 +31,7 @@ pub struct Terms {
     pub token: Option<CancellationToken>,
     pub refuses_to_wait: bool,
     pub keeps_results: bool,
+    pub trace: Option<Trace>,
 }
 
 pub struct Request {
@@ -37,6 +39,7 @@ pub struct Request {
     pub(super) keeps_results: bool,
     pub(super) patience: Patience,
     pub(super) span: Span,
+    pub(super) trace: Option<Trace>,
     router: Arc<dyn Router>,
     retries_left: u32,
     alarm: Option<Leash>,
@@ -67,6 +70,7 @@ impl Request {
             keeps_results: terms.keeps_results,
             patience: if terms.refuses_to_wait { Patience::None } else { Patience::Bounded },
             span: tracing::info_span!("run", id = %id(), function),
+            trace: terms.trace,
             router,
             retries_left: pass.0.retries,
             alarm: None,

@@ -16,6 +16,7 @@ use super::plan::Plan;
 use super::request::Request;
 use super::simulator::News;
 use super::site::Site;
+use super::tracer::Tracer;
 use crate::device::{Argument, DeviceState, TensorHandle};
 use crate::error::{Error, Result, ensure, error};
 use crate::tensor::Tensor;
@@ -24,6 +25,7 @@ pub struct Run {
     pub plan: Arc<Plan>,
     pub ticket: Ticket,
     pub keeps_results: bool,
+    pub tracer: Option<Tracer>,
     /// Some device has begun to compute.
     has_started: AtomicBool,
     has_failed: AtomicBool,
@@ -86,6 +88,7 @@ impl Run {
             plan,
             ticket: request.ticket(),
             keeps_results: request.keeps_results,
+            tracer: request.trace.clone().map(Tracer::new),
             has_started: AtomicBool::new(false),
             has_failed: AtomicBool::new(false),
             progress: Mutex::new(Progress {

@@ -7,9 +7,11 @@ use std::time::{Duration, Instant};
 use super::part::Part;
 use super::simulator::Occasion;
 use super::site::Site;
+use super::tracer::Tracer;
 use crate::backend::{Execution, Program, Turn, Watcher};
 use crate::error::Result;
 use crate::tensor::Tensor;
+use crate::trace::Activity;
 
 /// How long a run keeps a compute thread while others wait for one. Most runs finish within it,
 /// and so are answered in order; an endless loop delays the others by no more.
@@ -17,23 +19,32 @@ const TIME_SLICE: Duration = Duration::from_millis(50);
 /// A simulated turn ends at this question whether to pause, so that time can move on.
 const SIMULATED_SLICE: usize = 4;
 
-/// Counts a turn's work for a simulation, and lets that fail its ops.
+/// Counts a turn's work for a simulation, and lets that fail its ops. It times them for a trace.
 pub struct Meter<'a> {
     site: &'a Site,
     work: Cell<usize>,
+    tracer: Option<&'a Tracer>,
+    op_started: Cell<Option<Instant>>,
 }
 
 impl<'a> Meter<'a> {
-    pub fn new(site: &'a Site) -> Self {
-        Self { site, work: Cell::new(0) }
+    pub fn new(site: &'a Site, tracer: Option<&'a Tracer>) -> Self {
+        Self { site, work: Cell::new(0), tracer, op_started: Cell::new(None) }
     }
 
     pub fn work(&self) -> usize {
         self.work.get()
     }
 
-    fn watch<'t>(&'t self, turn: Turn<'t>) -> Turn<'t> {
-        if self.site.simulator().is_some() { turn.watched_by(self) } else { turn }
+    fn advance(&self, execution: &mut dyn Execution, turn: Turn) -> Result<Option<Vec<Tensor>>> {
+        let Some(tracer) = self.tracer else {
+            let is_watched = self.site.simulator().is_some();
+            return execution.advance(if is_watched { turn.watched_by(self) } else { turn });
+        };
+        let start = self.site.spawner.host.now();
+        let outcome = execution.advance(turn.watched_by(self));
+        tracer.record(self.site, start, || Activity::Turn);
+        outcome
     }
 
     /// Returns a segment's results, or else the execution that needs more turns.
@@ -44,14 +55,21 @@ impl<'a> Meter<'a> {
     ) -> Result<Result<Vec<Tensor>, Box<dyn Execution>>> {
         self.site.guard(|| {
             let mut execution = program.clone().start(arguments)?;
-            Ok(execution.advance(self.watch(Turn::BRIEF))?.ok_or(execution))
+            Ok(self.advance(&mut *execution, Turn::BRIEF)?.ok_or(execution))
         })
     }
 }
 
 impl Watcher for Meter<'_> {
     fn allow_op(&self, op: &str) -> Result<()> {
+        self.op_started.set(self.tracer.map(|_| self.site.spawner.host.now()));
         self.site.allow(Occasion::Op(op))
+    }
+
+    fn end_op(&self, op: &str, node: &str) {
+        if let Some((tracer, start)) = self.tracer.zip(self.op_started.get()) {
+            tracer.record(self.site, start, || Activity::Op { op: op.into(), node: node.into() });
+        }
     }
 
     fn count_work(&self, work: usize) {
@@ -75,14 +93,14 @@ impl LongTurn {
     fn take(mut self) {
         let (started, run, questions) = (Instant::now(), self.part.run().clone(), Cell::new(0));
         let instance = &run.plan.instances[self.part.seat];
-        let (site, meter) = (instance.site(), Meter::new(instance.site()));
+        let (site, meter) = (instance.site(), Meter::new(instance.site(), run.tracer.as_ref()));
         let has_had_its_share = || match site.simulator() {
             Some(_) => questions.replace(questions.get() + 1) >= SIMULATED_SLICE,
             None => site.pool.has_backlog() && started.elapsed() > TIME_SLICE,
         };
         let should_pause = || run.check().is_err() || has_had_its_share();
         let outcome = run.check().and_then(|()| {
-            let turn = || self.execution.advance(meter.watch(Turn::until(&should_pause)));
+            let turn = || meter.advance(&mut *self.execution, Turn::until(&should_pause));
             self.part
                 .span
                 .in_scope(|| site.guard(turn))

@@ -16,12 +16,15 @@ mod saved_model;
 pub mod builder;
 mod optimize;
 mod place;
+mod trace;
 
 mod partition;
 
 pub mod backend;
 
 mod cpu;
+
+pub mod plan;
 
 #[path = "../actors/mod.rs"]
 mod actors;
@@ -54,9 +57,10 @@ pub use place::{PlacedNode, Placement};
 pub use pool::ComputePool;
 pub use runtime::{
     Call, DeviceSpec, Devices, Function, Instantiate, Library, Load, Model, ModelInfo, Outputs,
-    Runtime, RuntimeBuilder, SignatureInfo, TensorSpec, VariableInfo, Variables,
+    Planner, Runtime, RuntimeBuilder, SignatureInfo, TensorSpec, VariableInfo, Variables,
 };
 pub use tensor::{DType, Element, PartialShape, Tensor, npy};
 /// For [`Call::cancel_with`]. It is `tokio-util`'s, and works without tokio.
 #[doc(no_inline)]
 pub use tokio_util::sync::CancellationToken;
+pub use trace::{Activity, Trace, TraceEvent};

@@ -67,6 +67,9 @@ pub(crate) trait Watcher {
     /// An error fails the op before it runs.
     fn allow_op(&self, op: &str) -> Result<()>;
 
+    /// The op that was last allowed has run.
+    fn end_op(&self, op: &str, node: &str);
+
     /// In units of about a nanosecond.
     fn count_work(&self, work: usize);
 }

@@ -12,6 +12,7 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
 use crate::options::{CallOptions, Request, RuntimeOptions};
+use crate::trace::Profile;
 
 #[derive(Args)]
 pub struct Bench {
@@ -26,6 +27,9 @@ pub struct Bench {
     /// Open loop: start this many calls a second, and time each from when it was due
     #[arg(long, value_name = "R", conflicts_with = "concurrency", value_parser = positive)]
     rate: Option<f64>,
+    /// Then time each op, in single calls for a third as long again
+    #[arg(long)]
+    profile: bool,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -79,7 +83,7 @@ impl Tally {
 impl Bench {
     pub async fn execute(self, process_start: Instant) -> Result<String> {
         let runtime = self.runtime.start().await?;
-        let request = Arc::new(self.call.prepare(&runtime).await?);
+        let request = Arc::new(self.call.prepare(&runtime, self.runtime.auto_place).await?);
         // Missing a deadline is something to count. Any other failure would spoil every call.
         let first_result_ms = match request.call().await {
             Ok(_) => Some(process_start.elapsed().as_secs_f64() * 1e3),
@@ -95,11 +99,15 @@ impl Bench {
             eprintln!("{errors} calls failed, the first with {error}");
         }
 
+        let profile = match self.profile {
+            true => Some(Profile::measure(&request, length / 3).await?),
+            false => None,
+        };
         let calls_per_second = latencies.len() as f64 / seconds;
         let [p50, p90, p99, max] = [0.5, 0.9, 0.99, 1.0]
             .map(|quantile| latencies.value_at_quantile(quantile) as f64 / 1e3);
         if self.json {
-            let report = json!({
+            let mut report = json!({
                 "calls": latencies.len(),
                 "errors": errors,
                 "seconds": seconds,
@@ -110,6 +118,7 @@ impl Bench {
                 "max_us": max,
                 "first_result_ms": first_result_ms,
             });
+            profile.inspect(|profile| report["profile"] = profile.to_json());
             return Ok(format!("{report:#}\n"));
         }
         let first = first_result_ms
@@ -118,8 +127,9 @@ impl Bench {
             "calls         {} in {seconds:.2} s, {errors} failed\n\
              throughput    {calls_per_second:.1} calls/s\n\
              latency       p50 {p50:.1} µs, p90 {p90:.1} µs, p99 {p99:.1} µs, max {max:.1} µs\n\
-             first result  {first}\n",
-            latencies.len()
+             first result  {first}\n{}",
+            latencies.len(),
+            profile.map(|profile| profile.to_text()).unwrap_or_default(),
         ))
     }
 

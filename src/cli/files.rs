@@ -25,13 +25,14 @@ fn io_error(path: &Path, cause: io::Error) -> Error {
 
 /// The contents of an input file. JSON has no dtypes, so it is converted once the function is
 /// known.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Inputs {
     path: PathBuf,
     /// A bare array has no name.
     values: Vec<(Option<String>, Input)>,
 }
 
+#[derive(Clone)]
 enum Input {
     Array(Tensor),
     Json(Value),
@@ -212,6 +213,11 @@ pub fn write_whole(
     fill(temporary.as_file())?;
     temporary.as_file().sync_all().map_err(failed)?;
     temporary.persist(path).map(drop).map_err(|failure| failed(failure.error))
+}
+
+pub fn write_text(path: &Path, text: &str) -> Result<()> {
+    let failed = |cause: io::Error| Error::new(Code::Unknown, cause.to_string());
+    write_whole(path, |writer| writer.write_all(text.as_bytes()).map_err(failed))
 }
 
 pub fn write_json(writer: &mut impl Write, value: &serde_json::Value) -> Result<()> {

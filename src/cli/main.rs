@@ -6,8 +6,12 @@ mod files;
 mod inspect;
 mod json;
 mod options;
+mod page;
+mod plan;
 mod run;
 mod spelling;
+mod table;
+mod trace;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -39,6 +43,8 @@ enum Command {
     Devices(devices::Devices),
     /// Measure a model's throughput and latency
     Bench(bench::Bench),
+    /// Predict where a model would run, how fast and in how much memory, without running it
+    Plan(plan::PlanCommand),
 }
 
 fn main() -> ExitCode {
@@ -58,6 +64,7 @@ fn main() -> ExitCode {
             Command::Inspect(inspect) => inspect.execute().await,
             Command::Devices(devices) => devices.execute().await,
             Command::Bench(bench) => bench.execute(started).await,
+            Command::Plan(plan) => plan.execute().await,
         }
     };
     let tokio = tokio::runtime::Builder::new_multi_thread().enable_time().build();

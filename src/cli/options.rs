@@ -7,9 +7,9 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use clap::Args;
 use tensorcast::device::DeviceName;
-use tensorcast::{Call, Function, Load, Result, Runtime, Tensor, TensorSpec, Variables};
+use tensorcast::{Call, Function, Load, Model, Result, Runtime, Tensor, TensorSpec, Variables};
 
-use crate::files;
+use crate::files::Inputs;
 
 #[derive(Args)]
 #[command(next_help_heading = "Runtime")]
@@ -23,11 +23,14 @@ pub struct RuntimeOptions {
     /// The memory limit of each CPU device, such as 64MiB [default: none]
     #[arg(long, value_name = "SIZE")]
     memory_limit: Option<ByteSize>,
+    /// Place nodes by the cost model, within every constraint and memory limit
+    #[arg(long)]
+    pub auto_place: bool,
 }
 
 impl RuntimeOptions {
     pub async fn start(&self) -> Result<Runtime> {
-        let mut builder = Runtime::builder().cpus(self.cpus.get());
+        let mut builder = Runtime::builder().cpus(self.cpus.get()).auto_place(self.auto_place);
         if let Some(threads) = self.threads {
             builder = builder.threads(threads.get());
         }
@@ -50,10 +53,10 @@ pub struct ModelOptions {
     checkpoint: Option<PathBuf>,
     /// Where nodes that name no device run, such as CPU:1; calls spread over all that match
     #[arg(long, value_name = "NAME", value_parser = device_pattern)]
-    device: Option<String>,
+    pub device: Option<String>,
     /// Fail if a node cannot run on a device that it asks for, instead of using another
     #[arg(long)]
-    strict_placement: bool,
+    pub strict_placement: bool,
 }
 
 fn device_pattern(text: &str) -> Result<String, String> {
@@ -61,20 +64,24 @@ fn device_pattern(text: &str) -> Result<String, String> {
 }
 
 impl ModelOptions {
-    pub fn load<'a>(&self, runtime: &'a Runtime) -> Load<'a> {
+    /// Without the options of placement.
+    pub fn open<'a>(&self, runtime: &'a Runtime) -> Load<'a> {
         let load = self.tags.iter().fold(runtime.load(&self.model), |load, tags| load.tags(tags));
-        let load = self.checkpoint.iter().fold(load, |load, prefix| load.checkpoint(prefix));
+        self.checkpoint.iter().fold(load, |load, prefix| load.checkpoint(prefix))
+    }
+
+    pub fn load<'a>(&self, runtime: &'a Runtime) -> Load<'a> {
         self.device
             .iter()
-            .fold(load, |load, pattern| load.device(pattern))
+            .fold(self.open(runtime), |load, pattern| load.device(pattern))
             .soft_placement(!self.strict_placement)
     }
 }
 
 #[derive(Args)]
-pub struct CallOptions {
+pub struct FunctionOptions {
     #[command(flatten)]
-    model: ModelOptions,
+    pub model: ModelOptions,
     /// The signature to call [default: serving_default, or the only one]
     #[arg(long, value_name = "NAME")]
     signature: Option<String>,
@@ -84,6 +91,47 @@ pub struct CallOptions {
     /// The inputs, as .npz, .npy or JSON
     #[arg(long, value_name = "FILE")]
     inputs: Option<PathBuf>,
+}
+
+/// A function that may not have been compiled.
+pub enum Chosen {
+    Signature(String),
+    Subgraph(Function),
+}
+
+impl FunctionOptions {
+    pub fn read_inputs(&self) -> Result<Inputs> {
+        Ok(self.inputs.as_deref().map(Inputs::read).transpose()?.unwrap_or_default())
+    }
+
+    /// The function, and the inputs as it takes them. A signature that is missing has none.
+    pub async fn choose(&self, model: &Model, inputs: Inputs) -> Result<(Chosen, Named)> {
+        let signatures = model.info().signatures();
+        let Some(fetches) = &self.fetch else {
+            let only = if let [only] = signatures { only.name() } else { "serving_default" };
+            let name = self.signature.as_deref().unwrap_or(only);
+            let found = signatures.iter().find(|signature| signature.name() == name);
+            let inputs = found.map(|signature| inputs.into_tensors(signature.inputs()));
+            return Ok((
+                Chosen::Signature(name.to_owned()),
+                inputs.transpose()?.unwrap_or_default(),
+            ));
+        };
+        // An input without a name can only be for a frozen graph's placeholder.
+        let placeholders = signatures.iter().take(1).flat_map(|whole| whole.inputs());
+        let feeds = inputs.names().unwrap_or_else(|| placeholders.map(TensorSpec::name).collect());
+        let function = model.subgraph(feeds, fetches).await?;
+        let inputs = inputs.into_tensors(function.info().inputs())?;
+        Ok((Chosen::Subgraph(function), inputs))
+    }
+}
+
+type Named = Vec<(String, Tensor)>;
+
+#[derive(Args)]
+pub struct CallOptions {
+    #[command(flatten)]
+    function: FunctionOptions,
     /// Fail a call that takes longer than this, such as 100ms
     #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
     timeout: Option<Duration>,
@@ -93,7 +141,7 @@ pub struct CallOptions {
 pub struct Request {
     pub function: Function,
     pub variables: Variables,
-    inputs: Vec<(String, Tensor)>,
+    inputs: Named,
     timeout: Option<Duration>,
 }
 
@@ -106,38 +154,25 @@ impl Request {
 }
 
 impl CallOptions {
-    pub async fn prepare(&self, runtime: &Runtime) -> Result<Request> {
-        let inputs =
-            self.inputs.as_deref().map(files::Inputs::read).transpose()?.unwrap_or_default();
-        let load = self.model.load(runtime);
-        let model = match (&self.signature, &self.fetch) {
+    /// With `is_sized`, the inputs are also the samples for automatic placement.
+    pub async fn prepare(&self, runtime: &Runtime, is_sized: bool) -> Result<Request> {
+        let options = &self.function;
+        let (inputs, mut load) = (options.read_inputs()?, options.model.load(runtime));
+        if is_sized {
+            // JSON has no dtypes, so only the model can tell what the inputs are.
+            let outline = options.model.load(runtime).no_signatures().await?;
+            load = load.sample_inputs(options.choose(&outline, inputs.clone()).await?.1);
+        }
+        let model = match (&options.signature, &options.fetch) {
             (Some(name), _) => load.signatures([name]),
             (None, None) => load,
             (None, Some(_)) => load.no_signatures(),
         }
         .await?;
-        let function = match (&self.signature, &self.fetch) {
-            (Some(name), _) => model.signature(name)?,
-            (None, None) => model.default_signature()?,
-            (None, Some(fetches)) => {
-                // An input without a name can only be for a frozen graph's placeholder.
-                let placeholders = model
-                    .info()
-                    .signatures()
-                    .iter()
-                    .take(1)
-                    .flat_map(|whole| whole.inputs())
-                    .map(TensorSpec::name);
-                model
-                    .subgraph(inputs.names().unwrap_or_else(|| placeholders.collect()), fetches)
-                    .await?
-            }
+        let (function, inputs) = match options.choose(&model, inputs).await? {
+            (Chosen::Signature(name), inputs) => (model.signature(&name)?, inputs),
+            (Chosen::Subgraph(function), inputs) => (function, inputs),
         };
-        Ok(Request {
-            inputs: inputs.into_tensors(function.info().inputs())?,
-            function,
-            variables: model.variables(),
-            timeout: self.timeout,
-        })
+        Ok(Request { function, inputs, variables: model.variables(), timeout: self.timeout })
     }
 }

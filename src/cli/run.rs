@@ -6,8 +6,8 @@ use clap::Args;
 use tensorcast::{Placement, Result, Tensor};
 
 use crate::files::{OutputFile, write_json, write_whole};
-use crate::json;
 use crate::options::{CallOptions, RuntimeOptions};
+use crate::{json, trace};
 
 #[derive(Args)]
 pub struct Run {
@@ -25,6 +25,9 @@ pub struct Run {
     /// Write to this file, as JSON, how many nodes of each op each device runs
     #[arg(long, value_name = "FILE")]
     log_placement: Option<PathBuf>,
+    /// Write a Chrome trace of the call to this file, for Perfetto
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
     #[command(flatten)]
     runtime: RuntimeOptions,
 }
@@ -39,12 +42,15 @@ fn op_counts(placement: &Placement) -> serde_json::Value {
 impl Run {
     pub async fn execute(self) -> Result<String> {
         let runtime = self.runtime.start().await?;
-        let request = self.call.prepare(&runtime).await?;
+        let request = self.call.prepare(&runtime, self.runtime.auto_place).await?;
         if let Some(path) = &self.log_placement {
             let counts = op_counts(&request.function.placement().await?);
             write_whole(path, |writer| write_json(writer, &counts))?;
         }
-        let outputs = request.call().await?;
+        let outputs = match &self.trace {
+            Some(path) => trace::call_and_write(&request, path).await?,
+            None => request.call().await?,
+        };
         if let Some(prefix) = self.save_checkpoint {
             request.variables.save(prefix).await?;
         }

@@ -154,6 +154,7 @@ impl State {
                     turn.watcher.map_or(Ok(()), |watcher| watcher.allow_op(op))?;
                     let outputs =
                         kernel(&mut Args::new(&step.inputs, &mut self.slots, turn.is_brief()), cx)?;
+                    turn.watcher.inspect(|watcher| watcher.end_op(op, &step.about));
                     // A kernel's output slots are never those of its inputs.
                     for (&slot, output) in step.outputs.iter().zip(outputs) {
                         if output.dtype() == DType::String {

@@ -85,3 +85,12 @@ fn numa_node() -> Option<u32> {
         .flatten()
         .find_map(|entry| entry.file_name().to_str()?.strip_prefix("node")?.parse().ok())
 }
+
+/// In bytes, where Linux reports it.
+pub fn largest_cache() -> Option<u64> {
+    let size = |entry: fs::DirEntry| {
+        let text = fs::read_to_string(entry.path().join("size")).ok()?;
+        Some(text.trim().strip_suffix('K')?.parse::<u64>().ok()? << 10)
+    };
+    fs::read_dir("/sys/devices/system/cpu/cpu0/cache").ok()?.flatten().filter_map(size).max()
+}

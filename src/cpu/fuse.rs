@@ -10,9 +10,19 @@ use crate::tensor::Tensor;
 /// Takes a kernel's final weights, and returns the copy of them to keep.
 type Adopt<'a> = dyn FnMut(Tensor) -> Result<Tensor> + 'a;
 
+/// A product's kernel, and what it stands for.
+pub struct Fused {
+    pub kernel: Kernel,
+    pub product: NodeId,
+    /// The other nodes whose work it does.
+    pub absorbed: Vec<NodeId>,
+    /// The constant that it has packed, and the bytes that it keeps.
+    pub weights: (NodeId, usize),
+}
+
 /// Rewrites `graph` and returns the kernels of its fused nodes. Their ops become descriptions,
 /// such as `Conv2D+BiasAdd+Relu`. It has no `Identity`, before or after.
-pub fn fuse(cx: &Context, graph: &mut Graph, adopt: &mut Adopt) -> Result<HashMap<NodeId, Kernel>> {
+pub fn fuse(cx: &Context, graph: &mut Graph, adopt: &mut Adopt) -> Result<HashMap<NodeId, Fused>> {
     let mut fuser = Fuser { readers: readers(graph), graph, kernels: HashMap::new() };
     // Latest first: where two products meet in a sum, the later one takes it.
     for id in (0..fuser.graph.nodes.len()).rev() {
@@ -68,7 +78,7 @@ fn readers(graph: &Graph) -> Vec<Readers> {
 struct Fuser<'a> {
     graph: &'a mut Graph,
     readers: Vec<Readers>,
-    kernels: HashMap<NodeId, Kernel>,
+    kernels: HashMap<NodeId, Fused>,
 }
 
 /// The nodes that a product can absorb.
@@ -94,6 +104,7 @@ impl Fuser<'_> {
 
         let mut node = remove(self.graph, id);
         let pad = node.inputs[0].node;
+        let mut absorbed = Vec::from_iter(chain.absorbed.iter().map(|&(absorbed, _)| absorbed));
         if let ("Pad", &[image, paddings], 1) = (
             self.graph.nodes[pad].op.as_str(),
             &self.graph.nodes[pad].inputs[..],
@@ -105,6 +116,7 @@ impl Fuser<'_> {
         {
             node.inputs[0] = image;
             remove(self.graph, pad);
+            absorbed.push(pad);
         }
         // The unpacked weights are freed as soon as their last reader has packed them.
         node.inputs[Product::WEIGHTS] = node.inputs[0];
@@ -122,10 +134,13 @@ impl Fuser<'_> {
                 self.graph.nodes[absorbed] = Node::new("", "Identity", &[input]);
             }
         }
+        let mut kept = 0;
+        let keep = &mut |tensor| adopt(tensor).inspect(|tensor| kept += tensor.footprint());
         let kernel = product
-            .fuse(cx, weights, chain.fusion, adopt)
+            .fuse(cx, weights, chain.fusion, keep)
             .map_err(|error| error.within(node.describe()))?;
-        self.kernels.insert(home, kernel);
+        self.kernels
+            .insert(home, Fused { kernel, product: id, absorbed, weights: (source.node, kept) });
         self.graph.nodes[home] = node;
         Ok(())
     }

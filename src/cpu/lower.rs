@@ -132,7 +132,8 @@ impl Lowering<'_> {
         bypass_identities(&mut graph);
         if self.fuses {
             let (arena, adopt) = (&mut Arena::default(), &mut |packed| self.lease.adopt(packed));
-            kernels.extend(fuse(&Context::new(*simd, pool, arena), &mut graph, adopt)?);
+            let fused = fuse(&Context::new(*simd, pool, arena), &mut graph, adopt)?;
+            kernels.extend(fused.into_iter().map(|(id, fused)| (id, fused.kernel)));
         }
         let mut values = Values::of(&graph);
         let unread = graph

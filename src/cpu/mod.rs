@@ -9,7 +9,8 @@ mod weights;
 
 use std::sync::Arc;
 
-pub use factory::CpuFactory;
+pub use factory::{CpuFactory, largest_cache};
+pub use fuse::{Fused, bypass_identities, fuse};
 use weights::{DeviceWeights, SharedWeights};
 
 use crate::backend::{Backend, CustomKernels, Partition, Program};

@@ -15,7 +15,10 @@ mod sparse;
 mod state;
 mod text;
 
-pub use base::{Args, Context, Kernel, Operand, Registry, Setup, Variables};
+pub use array::list_footprint;
+pub use base::{
+    Args, Context, Kernel, Loop, Operand, Registry, Rehearsal, Setup, Tally, Variables,
+};
 pub use math::Activation;
 pub use nn::{Affine, Fusion, Product};
 pub use simd::Simd;

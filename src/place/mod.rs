@@ -1,6 +1,7 @@
 //! The placer: which device runs each node, by TensorFlow's rules.
 
 mod flat;
+mod freedom;
 mod groups;
 mod placement;
 
@@ -9,6 +10,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use flat::Flat;
 pub use flat::variable_users;
+pub use freedom::Freedom;
 use groups::Groups;
 pub use placement::{Assignment, PlacedNode, Placement, Spot};
 
@@ -88,9 +90,20 @@ impl<'a> Placer<'a> {
     }
 
     pub fn place(&self, graph: &Graph, target: &Device) -> Result<Assignment> {
+        self.place_with(graph, target, |_, _, _| {})
+    }
+
+    /// `revise` may change the device that the rules have given each entry.
+    fn place_with(
+        &self,
+        graph: &Graph,
+        target: &Device,
+        revise: impl FnOnce(&mut Groups, usize, &mut Vec<usize>),
+    ) -> Result<Assignment> {
         let (flat, target) = (Flat::of(graph), self.index_of(target)?);
         let mut groups = Groups::of(self, &flat, target)?;
         let mut placed = self.choose(&flat, &mut groups, target)?;
+        revise(&mut groups, target, &mut placed);
         flat.settle_the_rest(&mut placed, target, |entry| groups.is_constrained(entry));
         let output = |name: &Option<_>| name.as_ref().map(|name| self.find(name)).transpose();
         let outputs = self.policy.outputs.iter().map(output).collect::<Result<Vec<_>>>()?;

@@ -45,6 +45,19 @@ pub struct Assignment {
 }
 
 impl Assignment {
+    /// The device of every node, in the order of [`Graph::visit`].
+    pub fn flatten(&self) -> Vec<&Device> {
+        fn add<'a>(spots: &[Spot], devices: &'a [Device], all: &mut Vec<&'a Device>) {
+            for spot in spots {
+                all.push(&devices[spot.device]);
+                spot.bodies.iter().for_each(|body| add(body, devices, all));
+            }
+        }
+        let mut all = Vec::new();
+        add(&self.spots, &self.devices, &mut all);
+        all
+    }
+
     /// `placed` and `outputs` are positions among the placer's devices.
     pub(super) fn new(
         placer: &Placer,

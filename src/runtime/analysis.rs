@@ -96,15 +96,7 @@ impl Analysis {
         }
         let mut init = source.import_init(model).map_err(|error| error.within("the init op"))?;
 
-        let interfaces = match model.meta.meta_info_def {
-            None if model.meta.signature_def.is_empty() => {
-                vec![Interface::of_whole_graph(model, &source.preparer.machine.ops)]
-            }
-            _ => model
-                .signatures()
-                .map(|(name, signature)| Interface::of_signature(model, name, signature))
-                .collect::<Result<_>>()?,
-        };
+        let interfaces = source.interfaces(model)?;
         let signatures: Vec<_> =
             interfaces.into_iter().map(|interface| source.draft(model, interface)).collect();
         let runnable = signatures.iter().flat_map(|draft| &draft.graph);
@@ -135,6 +127,27 @@ impl Analysis {
 }
 
 impl Source {
+    fn interfaces(&self, model: &MetaGraph) -> Result<Vec<Interface>> {
+        match model.meta.meta_info_def {
+            None if model.meta.signature_def.is_empty() => {
+                Ok(vec![Interface::of_whole_graph(model, &self.preparer.machine.ops)])
+            }
+            _ => model
+                .signatures()
+                .map(|(name, signature)| Interface::of_signature(model, name, signature))
+                .collect(),
+        }
+    }
+
+    /// Drafts a signature again, from the graph file as it was loaded.
+    pub fn draft_signature(&self, name: &str) -> Result<(Interface, Graph)> {
+        let model = self.files.read_graph()?;
+        let found = self.interfaces(&model)?.into_iter().find(|it| it.info.name == name);
+        let found = found.ok_or_else(|| error!(NotFound, "there is no signature {name:?}"))?;
+        let Draft { interface, graph } = self.draft(&model, found);
+        Ok((interface, graph?))
+    }
+
     /// Drafts a function between any tensors, from the graph file as it was loaded.
     pub fn draft_subgraph(
         &self,

@@ -5,12 +5,14 @@ use std::fmt;
 use std::num::NonZero;
 use std::sync::Arc;
 
+use super::calibrate::Knowledge;
 use super::{Devices, Runtime};
 use crate::actors::{Capacity, Hosting, Supervision, System};
 use crate::backend::{Backend, CustomKernels, DeviceFactory, Factories, KernelCreator, OpDef};
 use crate::cpu::{CpuBackend, CpuFactory, Machine};
 use crate::device::{CPU, Device, DeviceManager, DeviceName, DeviceOptions};
 use crate::error::{Result, ensure};
+use crate::plan::Cluster;
 use crate::pool::ComputePool;
 use crate::tensor::Tensor;
 
@@ -21,6 +23,8 @@ pub struct RuntimeBuilder {
     cpus: usize,
     threads: usize,
     memory_limit: Option<u64>,
+    auto_place: bool,
+    cluster: Cluster,
     pool: Option<ComputePool>,
     max_in_flight: Option<usize>,
     max_queued: usize,
@@ -39,6 +43,8 @@ impl Default for RuntimeBuilder {
                 .map_or(1, NonZero::get)
                 .min(ComputePool::MAX_THREADS),
             memory_limit: None,
+            auto_place: false,
+            cluster: Cluster::new(),
             pool: None,
             max_in_flight: None,
             max_queued: Capacity::default().queued,
@@ -66,6 +72,18 @@ impl RuntimeBuilder {
     /// there is none.
     pub fn memory_limit(self, bytes: u64) -> Self {
         Self { memory_limit: Some(bytes), ..self }
+    }
+
+    /// Places each function by the [cost model](crate::plan#automatic-placement): within every
+    /// constraint and memory limit, and for the shortest call. It is off by default.
+    pub fn auto_place(self, on: bool) -> Self {
+        Self { auto_place: on, ..self }
+    }
+
+    /// The speeds of devices and links, for the cost model to use instead of
+    /// [calibrating](Devices::calibrate) them. It adds no device, and sets no memory limit.
+    pub fn cluster(self, cluster: Cluster) -> Self {
+        Self { cluster, ..self }
     }
 
     /// Runs kernels on threads that you have started, and may share with other runtimes. This
@@ -157,6 +175,7 @@ impl RuntimeBuilder {
     pub(crate) async fn start_with(mut self, hosting: Hosting) -> Result<Runtime> {
         ensure!(self.cpus > 0, "cpus must be at least 1");
         ensure!(self.max_in_flight != Some(0), "max_in_flight must be at least 1");
+        let knowledge = Knowledge::new(self.auto_place, self.cluster)?;
         let workers = self.pool.map_or_else(|| ComputePool::new(self.threads), Ok)?;
         let in_flight =
             self.max_in_flight.unwrap_or(Capacity::default().in_flight.max(4 * workers.threads()));
@@ -186,7 +205,8 @@ impl RuntimeBuilder {
         self.device_options.retain(|device_type, _| {
             device_type == CPU || named.is_empty() || named.contains(&device_type.as_str())
         });
-        let devices = Devices::new(system.fleet().clone(), factories, machine);
+        let mut devices = Devices::new(system.fleet().clone(), factories, machine);
+        devices.knowledge = knowledge;
         devices.create_types(self.device_options).await?;
         ensure!(
             devices.host_cpu().is_some(),

@@ -14,6 +14,7 @@ use crate::actors::{Terms, Ticket, call_back};
 use crate::device::{Argument, TensorHandle};
 use crate::error::{Result, error};
 use crate::tensor::Tensor;
+use crate::trace::Trace;
 
 /// A call of a [`Function`]. It starts when it is first polled, on any executor. Set its options
 /// before that.
@@ -91,6 +92,13 @@ impl<T: Send + 'static> Call<T> {
     /// queue it for a device that is full.
     pub fn no_wait(mut self) -> Self {
         self.terms.refuses_to_wait = true;
+        self
+    }
+
+    /// Records the call's turns, ops and transfers in a trace. That adds a fraction of a microsecond
+    /// to each.
+    pub fn trace(mut self, trace: &Trace) -> Self {
+        self.terms.trace = Some(trace.clone());
         self
     }
 

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
+use super::calibrate::Knowledge;
 use crate::actors::{DeviceEvents, Fleet};
 use crate::backend::{DeviceFactory, Factories};
 use crate::cpu::Machine;
@@ -36,6 +37,7 @@ pub struct Devices {
     pub(super) fleet: Fleet,
     pub(super) factories: Arc<Factories>,
     pub(super) machine: Arc<Machine>,
+    pub(super) knowledge: Arc<Knowledge>,
 }
 
 impl DeviceManager for Devices {
@@ -46,7 +48,7 @@ impl DeviceManager for Devices {
 
 impl Devices {
     pub(super) fn new(fleet: Fleet, factories: Factories, machine: Arc<Machine>) -> Self {
-        Self { fleet, factories: Arc::new(factories), machine }
+        Self { fleet, factories: Arc::new(factories), machine, knowledge: Arc::default() }
     }
 
     /// Adds a device, made by the factory of its type.

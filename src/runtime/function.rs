@@ -22,8 +22,8 @@ use crate::tensor::Tensor;
 pub struct Function(pub(super) Arc<Handle>);
 
 pub(super) struct Handle {
-    interface: Arc<Interface>,
-    routine: Arc<Routine>,
+    pub interface: Arc<Interface>,
+    pub routine: Arc<Routine>,
 }
 
 impl Function {

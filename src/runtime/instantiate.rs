@@ -7,6 +7,7 @@ use futures::future::BoxFuture;
 use prost::Message;
 use tracing::Instrument;
 
+use super::automatic::Automatic;
 use super::function::Function;
 use super::info::TensorSpec;
 use super::interface::Interface;
@@ -14,6 +15,7 @@ use super::library::{Functions, Library};
 use super::prepare::{Preparer, ensure_supported};
 use super::replicas::Compiler;
 use super::routine::Routine;
+use super::sample::{Examples, examples};
 use super::scene::Scene;
 use super::state::State;
 use crate::builder::Attribute;
@@ -23,7 +25,7 @@ use crate::graph::{self, Attrs, FunctionRef, Graph, Node, decode_dtype};
 use crate::optimize::Optimizer;
 use crate::place::Policy;
 use crate::proto::{ArgDef, NameAttrList, OpDef};
-use crate::tensor::DType;
+use crate::tensor::{DType, Tensor};
 
 /// All that tells one instance of a library's functions from another.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -35,6 +37,8 @@ pub(super) struct Key {
     /// The variable for each resource argument.
     variables: BTreeMap<String, String>,
     state_handle: String,
+    /// The names and shapes of the sample inputs.
+    samples: Vec<(String, Vec<usize>)>,
 }
 
 /// A function that is about to be instantiated. Set any options, then await it.
@@ -44,6 +48,7 @@ pub struct Instantiate {
     library: Library,
     name: String,
     attributes: BTreeMap<String, Attribute>,
+    examples: Examples,
     /// The first mistake in the options takes its place.
     key: Result<Key>,
 }
@@ -72,6 +77,7 @@ impl Instantiate {
             library,
             name: name.to_owned(),
             attributes: BTreeMap::new(),
+            examples: Examples::default(),
             key: Ok(Key::default()),
         }
     }
@@ -135,8 +141,20 @@ impl Instantiate {
         self.with(Ok(name.to_owned()), |key, name| key.state_handle = name)
     }
 
+    /// Typical inputs, for [automatic placement](crate::RuntimeBuilder::auto_place) to size the
+    /// work by. A function declares no shapes, so without them only its weights count.
+    pub fn sample_inputs<K: AsRef<str>>(
+        self,
+        inputs: impl IntoIterator<Item = (K, Tensor)>,
+    ) -> Self {
+        let examples = examples(inputs);
+        let shapes =
+            examples.iter().map(|(name, it)| (name.clone(), it.shape().to_vec())).collect();
+        Self { examples, ..self }.with(Ok(shapes), |key, shapes| key.samples = shapes)
+    }
+
     async fn run(self) -> Result<Function> {
-        let Self { library, name, attributes, key } = self;
+        let Self { library, name, attributes, examples, key } = self;
         let function = NameAttrList { name, attr: Attribute::encode(attributes)? };
         let key = Key { function: function.encode_to_vec(), ..key? };
         if let Some(function) = library.cached(&key) {
@@ -153,7 +171,9 @@ impl Instantiate {
             let (state, Key { policy, optimizer, .. }) =
                 (template.state.clone(), template.key.clone());
             let recipe = Box::new(move || template.prepare().map(|(_, graph)| graph));
-            Ok((interface, Compiler::new(state, &graph, recipe, policy, optimizer.fuses), graph))
+            let fuses = optimizer.fuses;
+            let automatic = Automatic::of(&state, (&graph, fuses), &policy, &interface, &examples)?;
+            Ok((interface, Compiler::new(state, &graph, recipe, policy, fuses, automatic), graph))
         };
         let (interface, compiler, graph) = library.state().devices.fleet.blocking(prepare).await?;
         let function = Function::new(Arc::new(interface), Routine::new(compiler, graph).await?);

@@ -142,6 +142,19 @@ impl Interface {
         self.complete(bound)
     }
 
+    /// Like [`bind`](Self::bind), where any input may be left out.
+    pub fn bind_some(&self, given: &[(String, Tensor)]) -> Result<Vec<Option<Tensor>>> {
+        let mut bound = vec![None; self.defaults.len()];
+        for (name, tensor) in given {
+            self.bind_one(&mut bound, name, tensor.clone().into())?;
+        }
+        let given = bound.iter().map(|argument| argument.as_ref()?.tensor());
+        Ok(given
+            .zip(&self.defaults)
+            .map(|(it, default)| it.or(default.as_ref()).cloned())
+            .collect())
+    }
+
     /// Inputs at the end may be left out if they have defaults.
     pub fn bind_in_order(&self, given: Vec<Argument>) -> Result<Vec<Argument>> {
         let count = self.defaults.len();

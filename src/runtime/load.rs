@@ -15,6 +15,7 @@ use super::model::{Model, unknown_signature};
 use super::origin::Origin;
 use super::prepare::Preparer;
 use super::routine::Routine;
+use super::sample::{Examples, examples};
 use super::scene::Scene;
 use super::state::State;
 use crate::device::DeviceName;
@@ -22,6 +23,7 @@ use crate::error::{Result, error};
 use crate::graph::Graph;
 use crate::optimize::Optimizer;
 use crate::place::Policy;
+use crate::tensor::Tensor;
 
 /// A model that is about to be loaded. Set any options, then await it.
 #[derive(Debug)]
@@ -33,13 +35,15 @@ pub struct Load<'a> {
     device: Result<DeviceName>,
     is_soft: bool,
     optimizer: Optimizer,
+    examples: Examples,
 }
 
 impl<'a> Load<'a> {
     pub(super) fn new(runtime: &'a Runtime, path: PathBuf) -> Self {
         let (device, optimizer) = (Ok(DeviceName::default()), Optimizer::all());
         let request = Request { path, tags: None, checkpoint: None, has_constant_variables: true };
-        Self { runtime, request, signatures: None, device, is_soft: true, optimizer }
+        let examples = Examples::default();
+        Self { runtime, request, signatures: None, device, is_soft: true, optimizer, examples }
     }
 
     /// Chooses among a SavedModel's graphs. The default is the one tagged `serve`, or the only one.
@@ -94,8 +98,19 @@ impl<'a> Load<'a> {
         Self { optimizer, ..self }
     }
 
+    /// Typical inputs, for [automatic placement](crate::RuntimeBuilder::auto_place) to size the
+    /// work by. Each signature uses those whose name, dtype and shape fit it. For any other input,
+    /// each size that is left open counts as 1.
+    pub fn sample_inputs<K: AsRef<str>>(
+        self,
+        inputs: impl IntoIterator<Item = (K, Tensor)>,
+    ) -> Self {
+        Self { examples: examples(inputs), ..self }
+    }
+
     async fn run(self) -> Result<Model> {
-        let Self { runtime, request, signatures: wanted, device, is_soft, optimizer } = self;
+        let Self { runtime, request, signatures: wanted, device, is_soft, optimizer, examples } =
+            self;
         let (policy, devices) =
             (Policy { pattern: device?, is_soft, ..Policy::default() }, runtime.devices().clone());
         Scene::ensure_listed(&devices, &policy.pattern)?;
@@ -109,7 +124,7 @@ impl<'a> Load<'a> {
                 .flat_map(|draft| &draft.graph)
                 .chain(init.iter().map(|init| &init.graph));
             graphs.for_each(|graph| state.declare(graph, &policy, true));
-            Ok((Origin { source, state, policy }, info, signatures, init))
+            Ok((Origin { source, state, policy, examples }, info, signatures, init))
         };
         let (origin, info, signatures, init) = runtime.devices().fleet.blocking(analyse).await?;
         for name in wanted.iter().flatten() {

@@ -1,7 +1,9 @@
 //! The public face: a runtime, the models loaded into it, and calls of their functions.
 
 mod analysis;
+mod automatic;
 mod builder;
+mod calibrate;
 mod call;
 mod checkpoint;
 mod devices;
@@ -15,9 +17,12 @@ mod model;
 mod needs;
 mod origin;
 mod outputs;
+mod planner;
 mod prepare;
+mod probes;
 mod replicas;
 mod routine;
+mod sample;
 mod scene;
 mod state;
 mod variables;
@@ -35,6 +40,7 @@ pub use library::Library;
 pub use load::Load;
 pub use model::Model;
 pub use outputs::Outputs;
+pub use planner::Planner;
 use state::State;
 pub use variables::Variables;
 

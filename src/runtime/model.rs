@@ -8,7 +8,7 @@ use super::function::Function;
 use super::info::{ModelInfo, SignatureInfo};
 use super::interface::DEFAULT_SIGNATURE;
 use super::origin::Origin;
-use super::{Library, Variables};
+use super::{Library, Planner, Variables};
 use crate::error::{Error, Result, choices, error};
 
 /// A model whose signatures are compiled and ready to call. Clones share it.
@@ -57,6 +57,17 @@ impl Model {
             [only] => self.signature(only.name()),
             _ => self.signature(DEFAULT_SIGNATURE),
         }
+    }
+
+    /// Predicts where a call of a signature would run and what it would cost. See
+    /// [`plan`](crate::plan).
+    ///
+    /// The signature need not have been compiled, so a model that was loaded with
+    /// [`no_signatures`](crate::Load::no_signatures) can be planned for devices that are not here.
+    pub fn plan(&self, signature: &str) -> Planner {
+        let known = self.0.functions.get(signature).map(drop);
+        let check = known.ok_or_else(|| unknown_signature(self.info(), signature));
+        Planner::of_signature(&self.0.origin, signature, check)
     }
 
     /// Compiles a function between any tensors of the graph, named like `dense/Relu:0`.

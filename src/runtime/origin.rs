@@ -3,11 +3,13 @@
 use std::sync::Arc;
 
 use super::analysis::{Init, Source};
+use super::automatic::Automatic;
 use super::function::Function;
 use super::info::TensorSpec;
 use super::interface::Interface;
 use super::replicas::{Compiler, Recipe};
 use super::routine::Routine;
+use super::sample::Examples;
 use super::state::State;
 use crate::error::Result;
 use crate::graph::Graph;
@@ -19,21 +21,32 @@ pub struct Origin {
     pub source: Arc<Source>,
     pub state: Arc<State>,
     pub policy: Policy,
+    pub examples: Examples,
 }
 
 impl Origin {
     pub async fn compile(&self, interface: Arc<Interface>, draft: Graph) -> Result<Arc<Routine>> {
         let (source, about) = (self.source.clone(), interface.clone());
         let recipe = move || source.freeze(&source.preparer, source.draft_again(&interface)?);
-        self.compile_with(draft, Box::new(recipe)).await.map_err(|error| about.locate(error))
+        let compiled = self.compile_with(draft, Box::new(recipe), Some(about.clone()));
+        compiled.await.map_err(|error| about.locate(error))
     }
 
-    async fn compile_with(&self, draft: Graph, recipe: Recipe) -> Result<Arc<Routine>> {
-        let Self { source, state, policy } = self.clone();
+    /// Without an interface it is placed by the rules alone.
+    async fn compile_with(
+        &self,
+        draft: Graph,
+        recipe: Recipe,
+        interface: Option<Arc<Interface>>,
+    ) -> Result<Arc<Routine>> {
+        let Self { source, state, policy, examples } = self.clone();
         let prepare = move || {
             let (graph, fuses) =
                 (source.freeze(&source.preparer, draft)?, source.preparer.optimizer.fuses);
-            Ok((Compiler::new(state, &graph, recipe, policy, fuses), graph))
+            let automatic = interface.map_or(Ok(None), |it| {
+                Automatic::of(&state, (&graph, fuses), &policy, &it, &it.own_examples(&examples))
+            })?;
+            Ok((Compiler::new(state, &graph, recipe, policy, fuses, automatic), graph))
         };
         let (compiler, graph) = self.state.devices.fleet.blocking(prepare).await?;
         Routine::new(compiler, graph).await
@@ -48,7 +61,7 @@ impl Origin {
         let asset = || TensorSpec { name: String::new(), dtype: None, shape: Default::default() };
         let interface =
             Interface::of_function("init", assets.iter().map(|_| asset()).collect(), Vec::new());
-        Function::new(Arc::new(interface), self.compile_with(draft, recipe).await?)
+        Function::new(Arc::new(interface), self.compile_with(draft, recipe, None).await?)
             .call_positional(assets)
             .await?;
         let Self { source, state, .. } = self.clone();

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
+use super::automatic::{Automatic, Outlook};
 use super::scene::Scene;
 use super::state::{State, Whereabouts};
 use crate::actors::{Fleet, Plan};
@@ -44,17 +45,18 @@ pub struct Replicas {
 }
 
 /// The replicas that are still placed as they should be, and one to add.
-struct Survey {
-    kept: Vec<Replica>,
-    next: Option<(Device, Assignment)>,
-    can_grow: bool,
-    passed_over: Vec<Device>,
+pub struct Survey {
+    pub kept: Vec<Replica>,
+    pub next: Option<(Device, Assignment)>,
+    pub can_grow: bool,
+    pub passed_over: Vec<Device>,
 }
 
 pub struct Compiler {
-    state: Arc<State>,
-    policy: Policy,
-    fuses: bool,
+    pub state: Arc<State>,
+    pub policy: Policy,
+    pub fuses: bool,
+    automatic: Option<Automatic>,
     /// The graph, without its weights if there is a recipe.
     outline: Arc<Graph>,
     recipe: Option<Recipe>,
@@ -74,6 +76,7 @@ impl Compiler {
         recipe: Recipe,
         policy: Policy,
         fuses: bool,
+        automatic: Option<Automatic>,
     ) -> Self {
         state.declare(graph, &policy, false);
         let (mut outline, mut bytes) = (graph.clone(), 0);
@@ -95,8 +98,14 @@ impl Compiler {
             state,
             policy,
             fuses,
+            automatic,
             recipe,
         }
+    }
+
+    /// With its weights. This may block.
+    pub fn graph(&self) -> Result<Graph> {
+        self.recipe.as_ref().map_or_else(|| Ok(Graph::clone(&self.outline)), |recipe| recipe())
     }
 
     fn kernels_remember(&self) -> bool {
@@ -139,11 +148,17 @@ impl Compiler {
             };
             let waits =
                 self.kernels_remember() && current.is_empty() && old.list.iter().any(may_resume);
+            let mut outlook = None;
+            if self.automatic.is_some() {
+                let cluster = self.state.devices.describe(&scene.serving, false).await;
+                let held = old.list.first().map(|replica| replica.plan.placement.clone());
+                outlook = Some(Outlook { cluster, held });
+            }
             let surveyed = self.fleet().blocking(move || {
                 if waits {
                     Ok(None)
                 } else {
-                    compiler.survey(&scene, &current, passed_over, is_busy)
+                    compiler.survey(&scene, &current, passed_over, is_busy, outlook)
                 }
             });
             let (survey, whereabouts) = match surveyed.await {
@@ -204,12 +219,18 @@ impl Compiler {
         current: &[Replica],
         passed_over: Vec<Device>,
         is_busy: bool,
+        outlook: Option<Outlook>,
     ) -> Result<Option<(Survey, Whereabouts)>> {
         let Some(whereabouts) = self.state.settle(&self.usage.used, scene)? else {
             return Ok(None);
         };
-        let survey =
-            |placer: Placer| self.survey_with(placer, current, passed_over.clone(), is_busy);
+        let may_move = !self.kernels_remember() || current.is_empty();
+        let survey = |placer: Placer| match self.automatic.as_ref().zip(outlook.as_ref()) {
+            Some((automatic, outlook)) if may_move => {
+                automatic.survey((placer, &self.outline), outlook, current, passed_over.clone())
+            }
+            _ => self.survey_with(placer, current, passed_over.clone(), is_busy),
+        };
         Ok(scene
             .solve(&self.policy, &whereabouts.homes, survey)?
             .map(|survey| (survey, whereabouts)))
@@ -271,15 +292,8 @@ impl Compiler {
     ) -> Result<Option<Plan>> {
         let placement = Placement::new(self.outline.clone(), assignment);
         let (compiler, placed) = (self.clone(), placement.clone());
-        let cut = move || {
-            let again = || {
-                compiler
-                    .recipe
-                    .as_ref()
-                    .map_or_else(|| Ok(Graph::clone(&compiler.outline)), |recipe| recipe())
-            };
-            Ok(partition(graph.map_or_else(again, Ok)?, placed.assignment()))
-        };
+        let cut =
+            move || Ok(partition(graph.map_or_else(|| compiler.graph(), Ok)?, placed.assignment()));
         let (mut instances, model, fuses) = (Vec::new(), self.state.id, self.fuses);
         for (Part { script, segments }, device) in
             self.fleet().blocking(cut).await?.into_iter().zip(placement.devices())

@@ -41,6 +41,10 @@ impl Routine {
         Ok(Arc::new(Self { compiler, replicas, favourite, rival, review, is_reviewing }))
     }
 
+    pub fn compiler(&self) -> &Arc<Compiler> {
+        &self.compiler
+    }
+
     pub fn fleet(&self) -> &Fleet {
         self.compiler.fleet()
     }

@@ -60,7 +60,15 @@ impl Scene {
         Ok(())
     }
 
-    fn support(&self, node: &Node, device_type: &str) -> Option<Support> {
+    /// For a type that has no factory, and is taken to run all that the host can.
+    pub fn support_if_imagined(&self, node: &Node, device_type: &str) -> Option<Support> {
+        match self.machine.custom.find(device_type, node) {
+            Some(creator) => Some(Support { priority: creator.priority(), on_host: true }),
+            None => (!node.lacks_kernel).then(Support::default),
+        }
+    }
+
+    pub fn support(&self, node: &Node, device_type: &str) -> Option<Support> {
         let (factory, is_builtin) = self.factories.get(device_type)?;
         match self.machine.custom.find(device_type, node) {
             Some(creator) => Some(Support { priority: creator.priority(), on_host: !is_builtin }),

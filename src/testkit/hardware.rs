@@ -1,11 +1,11 @@
 //! Descriptions of simulated devices and links.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use crate::backend::{Backend, DeviceContext, DeviceFactory, Node};
 use crate::device::{MemoryInfo, PhysicalDevice};
 use crate::error::Result;
+use crate::plan::DeviceProperties;
 
 /// What a simulated device has unless it is told otherwise.
 const DEFAULT_MEMORY: u64 = 16 << 30;
@@ -19,13 +19,15 @@ pub struct SimDevice {
     pub(super) speed: f64,
     pub(super) memory: Option<u64>,
     pub(super) ops: Option<Vec<String>>,
+    /// If it comes from a cluster.
+    pub(super) described: Option<DeviceProperties>,
 }
 
 impl SimDevice {
     /// Of any type and task, such as `NPU:0` or `/job:worker/replica:0/task:1/device:GPU:0`. A type
     /// that has a factory gets its backend from that. Any other is preferred to the CPU.
     pub fn new(name: &str) -> Self {
-        Self { name: name.to_owned(), speed: 1.0, memory: None, ops: None }
+        Self { name: name.to_owned(), speed: 1.0, memory: None, ops: None, described: None }
     }
 
     /// At a speed of 1, a segment takes 2 µs and about a nanosecond for each simple operation on an
@@ -48,32 +50,6 @@ impl SimDevice {
 impl<S: AsRef<str> + ?Sized> From<&S> for SimDevice {
     fn from(name: &S) -> Self {
         Self::new(name.as_ref())
-    }
-}
-
-/// How messages travel between two devices. By default they take no time.
-#[derive(Clone, Copy, Debug, Default)]
-#[must_use]
-pub struct Link {
-    pub(super) latency: Duration,
-    bytes_per_second: Option<u64>,
-}
-
-impl Link {
-    /// A link on which each message takes this long to arrive.
-    pub fn with_latency(latency: Duration) -> Self {
-        Self { latency, bytes_per_second: None }
-    }
-
-    /// Messages in one direction share this many bytes a second.
-    pub fn bandwidth(self, bytes_per_second: u64) -> Self {
-        Self { bytes_per_second: Some(bytes_per_second.max(1)), ..self }
-    }
-
-    pub(super) fn time_to_send(&self, bytes: usize) -> Duration {
-        let nanoseconds =
-            self.bytes_per_second.map(|rate| bytes as u128 * 1_000_000_000 / u128::from(rate));
-        Duration::from_nanos(nanoseconds.unwrap_or(0).min(1 << 60) as u64)
     }
 }
 

@@ -12,7 +12,10 @@ mod simulation;
 mod world;
 
 pub use flow::{Event, Flow, Kind, Pattern};
-pub use hardware::{Link, SimDevice};
+pub use hardware::SimDevice;
 pub use network::{Hold, Point};
 pub use sim::Sim;
 pub use simulation::Simulation;
+
+#[doc(no_inline)]
+pub use crate::plan::Link;

@@ -7,11 +7,11 @@ use std::time::Duration;
 
 use tokio::sync::oneshot;
 
-use super::hardware::Link;
 use super::world::World;
 use crate::actors::simulator::Message;
 use crate::device::DeviceName;
 use crate::error::{Result, error};
+use crate::plan::Link;
 
 /// How long a tensor waits for a link to be repaired.
 pub const LINK_TIMEOUT: Duration = Duration::from_secs(5);

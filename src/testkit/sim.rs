@@ -9,11 +9,12 @@ use tokio::sync::oneshot;
 
 use super::faults::Faults;
 use super::flow::{Event, Flow, Pattern, devices_named};
-use super::hardware::{Link, SimDevice, SimFactory};
+use super::hardware::{SimDevice, SimFactory};
 use super::network::{Hold, Point};
 use super::world::World;
 use crate::device::{Device, DeviceManager, DeviceName};
 use crate::error::{Error, Result, bail, ensure};
+use crate::plan::{DeviceProperties, Link};
 use crate::runtime::{DeviceSpec, Devices};
 
 /// The clock, the faults and the record of a running [`Simulation`](super::Simulation). Clones refer
@@ -74,13 +75,15 @@ impl Sim {
 
     pub(super) async fn add_all(&self, devices: Vec<SimDevice>) -> Result<Vec<Device>> {
         let (mut specs, mut speeds) = (Vec::new(), Vec::new());
-        for SimDevice { name, speed, memory, ops } in devices {
+        for SimDevice { name, speed, memory, ops, described } in devices {
             let is_positive = speed > 0.0;
             ensure!(is_positive, "the speed of {name} must be more than 0, not {speed}");
             let name = name.parse::<DeviceName>()?.or(&DeviceName::localhost());
             let Some(device_type) = name.device_type().map(str::to_owned) else {
                 bail!(InvalidArgument, "{name:?} cannot name a device: it must set the type and id")
             };
+            let described =
+                described.unwrap_or_else(|| DeviceProperties::simulated(&device_type, speed));
             if self.devices.has_type(&device_type) {
                 ensure!(
                     ops.is_none(),
@@ -90,13 +93,19 @@ impl Sim {
                 self.devices.register(SimFactory { device_type, ops })?;
             }
             specs.push(memory.into_iter().fold(DeviceSpec::from(name), DeviceSpec::memory_limit));
-            speeds.push(speed);
+            speeds.push((speed, described));
         }
         let added = self.devices.add_all(specs).await?;
-        for (device, speed) in added.iter().zip(speeds) {
-            self.world.with_condition(device.name(), |condition| condition.speed = speed);
+        for (device, (speed, described)) in added.iter().zip(speeds) {
+            self.set_speed(device.name(), speed, described);
         }
         Ok(added)
+    }
+
+    /// For the simulation, and for the cost model.
+    pub(super) fn set_speed(&self, device: &DeviceName, speed: f64, described: DeviceProperties) {
+        self.world.with_condition(device, |condition| condition.speed = speed);
+        self.devices.describe_device(device.clone(), described);
     }
 
     /// Joins all devices that match one pattern to all that match the other, now or later, in the
@@ -104,6 +113,7 @@ impl Sim {
     #[track_caller]
     pub fn link(&self, one: &str, other: &str, link: Link) {
         self.world.network.lock().links.push(([devices_named(one), devices_named(other)], link));
+        self.devices.describe_link(one, other, link);
     }
 
     #[track_caller]

@@ -11,11 +11,13 @@ use tokio::task::coop::unconstrained;
 
 use super::executor::{Agenda, Executor};
 use super::flow::Flow;
-use super::hardware::{Link, SimDevice};
+use super::hardware::SimDevice;
+use super::network::host;
 use super::sim::Sim;
 use super::world::World;
 use crate::actors::Hosting;
 use crate::error::Result;
+use crate::plan::{Cluster, Link};
 use crate::pool::ComputePool;
 use crate::runtime::{Runtime, RuntimeBuilder};
 
@@ -29,6 +31,7 @@ const WIND_DOWN: Duration = Duration::from_secs(60);
 pub struct Simulation {
     seed: u64,
     runtime: RuntimeBuilder,
+    cluster: Cluster,
     devices: Vec<SimDevice>,
     links: Vec<(String, String, Link)>,
     compile_time: Duration,
@@ -42,6 +45,7 @@ impl Default for Simulation {
         Self {
             seed: 0,
             runtime,
+            cluster: Cluster::new(),
             devices,
             links,
             compile_time,
@@ -72,6 +76,13 @@ impl Simulation {
     pub fn device(mut self, device: impl Into<SimDevice>) -> Self {
         self.devices.push(device.into());
         self
+    }
+
+    /// Takes devices and links from a description, as [plans](crate::plan) do. A device gets its
+    /// memory as a limit, and a [speed](SimDevice::speed) of 1 for each 32 GFLOP/s. If `CPU:0` is
+    /// there, it describes the one that every runtime has.
+    pub fn cluster(self, cluster: Cluster) -> Self {
+        Self { cluster, ..self }
     }
 
     /// See [`Sim::link`].
@@ -169,11 +180,23 @@ impl Simulation {
     }
 
     async fn start(&self, world: Arc<World>, seed: u64) -> Result<(Sim, Runtime)> {
+        let mut described = self.cluster.resolve()?;
+        let own = described.shift_remove(&host());
         let builder = self.runtime.clone().compute_pool(ComputePool::without_threads()?);
+        let builder =
+            own.and_then(|own| own.memory).into_iter().fold(builder, RuntimeBuilder::memory_limit);
         let runtime = builder.start_with(Hosting::Simulated(world.clone())).await?;
         let sim = Sim { world, devices: runtime.devices().clone(), seed };
+        own.inspect(|&own| sim.set_speed(&host(), own.simulated_speed(), own.clone()));
+        self.cluster.links().for_each(|([one, other], link)| sim.link(one, other, link));
         self.links.iter().for_each(|(one, other, link)| sim.link(one, other, *link));
-        sim.add_all(self.devices.clone()).await?;
+        let described = described.into_iter().map(|(name, properties)| SimDevice {
+            speed: properties.simulated_speed(),
+            memory: properties.memory,
+            described: Some(properties.clone()),
+            ..SimDevice::new(&name.to_string())
+        });
+        sim.add_all(described.chain(self.devices.clone()).collect()).await?;
         Ok((sim, runtime))
     }
 }

@@ -103,6 +103,11 @@ pub fn list(handle: &Tensor) -> Result<&List> {
         .ok_or_else(|| error!(InvalidArgument, "expected a tensor list, got {}", handle.summary()))
 }
 
+/// The bytes of the items, if it is a list.
+pub fn list_footprint(handle: &Tensor) -> Option<usize> {
+    Some(handle.opaque::<List>()?.items.iter().flatten().map(Tensor::footprint).sum())
+}
+
 /// Changes a list in place if nothing else holds it, which keeps a loop linear in its length.
 pub fn update(
     cx: &Context,

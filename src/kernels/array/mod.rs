@@ -21,6 +21,7 @@ mod unique;
 pub use create::filled;
 pub use gather::{gather, wide_indices};
 pub use join::{concat, stack};
+pub use list::list_footprint;
 pub use list_parts::add_lists;
 pub use pad::pad_with_zeros;
 pub use rows::{Merge, check_indices, flat_index, indices_where, offsets, row_shape, tally, zeros};

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::cell::{Cell, RefCell};
 
+use super::{Loop, Rehearsal};
 use crate::error::{Result, ensure};
 use crate::kernels::simd::Simd;
 use crate::pool::Pool;
@@ -18,15 +19,30 @@ pub struct Context<'a> {
     arena: RefCell<&'a mut Arena>,
     spent: Cell<usize>,
     allowance: usize,
+    pub(super) rehearsal: Option<&'a Rehearsal>,
 }
 
 impl<'a> Context<'a> {
     pub fn new(simd: Simd, pool: &'a Pool, arena: &'a mut Arena) -> Self {
-        Self { simd, pool, arena: RefCell::new(arena), spent: Cell::new(0), allowance: usize::MAX }
+        let (arena, spent) = (RefCell::new(arena), Cell::new(0));
+        Self { simd, pool, arena, spent, allowance: usize::MAX, rehearsal: None }
     }
 
     pub fn with_allowance(self, allowance: usize) -> Self {
         Self { allowance, ..self }
+    }
+
+    pub fn rehearsing(self, rehearsal: &'a Rehearsal) -> Self {
+        Self { rehearsal: Some(rehearsal), ..self }
+    }
+
+    /// Tells a rehearsal of the next loop's kind, its work in that kind's unit, and its arithmetic.
+    #[inline]
+    pub fn announce(&self, describe: impl FnOnce() -> (Loop, f64, f64)) {
+        if let Some(rehearsal) = self.rehearsal {
+            let (kind, work, operations) = describe();
+            rehearsal.announce(kind, work, operations);
+        }
     }
 
     #[inline]
@@ -50,7 +66,11 @@ impl<'a> Context<'a> {
     #[inline]
     pub fn allocate(&self, dtype: DType, shape: &[usize]) -> Result<Tensor> {
         let per_element = if dtype == DType::String { 32 } else { 1 };
-        self.spend(shape.iter().fold(per_element, |work: usize, &dim| work.saturating_mul(dim)))?;
+        let work = shape.iter().fold(per_element, |work: usize, &dim| work.saturating_mul(dim));
+        self.spend(match self.rehearsal.zip(dtype.size()) {
+            Some((rehearsal, size)) => rehearsal.note_allocation(work, size),
+            None => work,
+        })?;
         self.arena.borrow_mut().allocate(dtype, shape)
     }
 
@@ -88,6 +108,12 @@ impl<'a> Context<'a> {
         self.arena.borrow_mut().release(tensor);
     }
 
+    /// Even a dry run fills in small tensors, which may hold sizes or axes.
+    #[inline]
+    fn writes(&self, tensor: &Tensor) -> bool {
+        self.rehearsal.is_none_or(|rehearsal| !rehearsal.is_dry || tensor.len() <= 1 << 18)
+    }
+
     /// A tensor of the given shape from as many values.
     pub fn collect<T: Element>(
         &self,
@@ -95,7 +121,9 @@ impl<'a> Context<'a> {
         values: impl IntoIterator<Item = T>,
     ) -> Result<Tensor> {
         let mut tensor = self.allocate(T::DTYPE, shape)?;
-        tensor.words_mut().iter_mut().zip(values).for_each(|(element, value)| *element = value);
+        if self.writes(&tensor) {
+            tensor.words_mut().iter_mut().zip(values).for_each(|(element, value)| *element = value);
+        }
         Ok(tensor)
     }
 
@@ -104,7 +132,9 @@ impl<'a> Context<'a> {
             return Ok(tensor);
         }
         let mut converted = self.allocate(dtype, tensor.shape())?;
-        convert(&tensor, &mut converted)?;
+        if self.writes(&tensor) {
+            convert(&tensor, &mut converted)?;
+        }
         self.release(tensor);
         Ok(converted)
     }

@@ -5,6 +5,7 @@ mod context;
 mod number;
 mod parallel;
 mod registry;
+mod rehearsal;
 mod walk;
 
 pub use args::{Args, Operand};
@@ -14,6 +15,7 @@ pub use context::for_each_context;
 pub use number::Number;
 pub(crate) use number::with_wide;
 pub use registry::{ANY, Kernel, Outputs, Registry, Setup, Variables, kernel, kernel_with_outputs};
+pub use rehearsal::{Loop, Rehearsal, Tally};
 pub use walk::{Walk, broadcast_shape, strides_of};
 
 use crate::error::{Result, ensure, error};

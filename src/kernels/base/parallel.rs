@@ -9,12 +9,12 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
-use super::Context;
+use super::{Context, Rehearsal};
 use crate::error::Result;
 use crate::pool::Shareable;
 
 /// Less work than this does not repay handing it to another core.
-const MIN_CHUNK_WORK: usize = 12_000;
+pub(super) const MIN_CHUNK_WORK: usize = 12_000;
 /// More chunks than threads, so that a helper that starts late still takes a fair share.
 const CHUNKS_PER_THREAD: usize = 4;
 
@@ -32,6 +32,9 @@ impl Context<'_> {
 
     /// Calls `task` with every index below `count`. `work` is that of all the calls together.
     pub fn for_each(&self, count: usize, work: usize, task: &Task) -> Result<()> {
+        if let Some(rehearsal) = self.rehearsal {
+            return self.rehearse(rehearsal, work, usize::MAX, &mut || (0..count).for_each(task));
+        }
         self.spend(work)?;
         match u32::try_from(count) {
             Ok(count @ 2..) if self.chunks_for(work) > 1 => self.share(count, task),
@@ -53,6 +56,9 @@ impl Context<'_> {
         let work = out.len().saturating_mul(work);
         match self.chunks_for(work) {
             _ if out.is_empty() => Ok(()),
+            _ if let Some(rehearsal) = self.rehearsal => {
+                self.rehearse(rehearsal, work, out.len() / unit.max(1), &mut || fill(0, out))
+            }
             1 => self.spend(work).map(|()| fill(0, out)),
             chunks => {
                 let len = out.len().div_ceil(chunks).next_multiple_of(unit);
@@ -62,6 +68,21 @@ impl Context<'_> {
                 })
             }
         }
+    }
+
+    #[cold]
+    fn rehearse(
+        &self,
+        rehearsal: &Rehearsal,
+        work: usize,
+        parts: usize,
+        run: &mut dyn FnMut(),
+    ) -> Result<()> {
+        self.spend(rehearsal.note_loop(work, parts))?;
+        if !rehearsal.is_dry {
+            run();
+        }
+        Ok(())
     }
 
     fn share(&self, count: u32, task: &Task) {

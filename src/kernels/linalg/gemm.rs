@@ -9,7 +9,7 @@ use super::epilogue::Epilogue;
 use super::pack::{Layout, Packed};
 use super::tile::{Dots, ROWS, Run, Strip};
 use crate::error::Result;
-use crate::kernels::base::{Context, Number, with_wide};
+use crate::kernels::base::{Context, Loop, Number, with_wide};
 use crate::kernels::simd::Simd;
 use crate::tensor::{DType, Tensor};
 
@@ -135,6 +135,22 @@ impl Product<'_> {
         })
     }
 
+    /// For [`Context::announce`].
+    fn describe(&self, count: usize) -> (Loop, f64, f64) {
+        let (depth, columns, lanes) = (self.right.depth, self.right.columns, self.simd.lanes());
+        // Starting a run and finishing a result each take as long as some more depth would.
+        let runs = self.left.runs.len();
+        let (kind, padded) = match self.right.layout {
+            Layout::Columns => (Loop::Dots, columns * (depth + 2 * lanes * (runs + 1))),
+            Layout::Panels { width } => (
+                if width == lanes { Loop::NarrowProduct } else { Loop::Product },
+                columns.next_multiple_of(lanes) * (depth + 2 * runs + PER_WORK),
+            ),
+        };
+        let rows = 2.0 * (count * self.left.count()) as f64;
+        (kind, rows * padded as f64, rows * (columns * depth) as f64)
+    }
+
     fn in_blocks(&self, cx: &Context, count: usize, out: &mut [f32]) -> Result<()> {
         let (rows, depth, columns) = (self.left.count(), self.right.depth, self.right.columns);
         let width = match self.right.layout {
@@ -159,6 +175,7 @@ impl Product<'_> {
             if rows > ROWS { depth.div_ceil(depth.div_ceil(BLOCK_DEPTH)) } else { depth },
         );
         let out = &Output(out.as_mut_ptr());
+        cx.announce(|| self.describe(count));
         cx.for_each(count * down * across, work, &|task| {
             let (item, block) = (task / (down * across), task % (down * across));
             // Neighbouring blocks go to one thread, so they share the larger operand's part.

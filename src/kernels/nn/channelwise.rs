@@ -6,7 +6,7 @@ use rten_simd::{Isa, SimdOp};
 
 use super::window::Axis;
 use crate::error::Result;
-use crate::kernels::base::{Context, Number, with_wide};
+use crate::kernels::base::{Context, Loop, Number, with_wide};
 use crate::kernels::linalg::Epilogue;
 use crate::kernels::simd::{Simd, clamp, load_first, store_first};
 use crate::tensor::{DType, Tensor};
@@ -69,6 +69,10 @@ fn for_each_stretch<T: Send>(
     visit: &Visit<T>,
 ) -> Result<()> {
     let taps = down.taps.min(down.input) * across.taps.min(across.input);
+    cx.announce(|| {
+        let vectors = (out.len() / channels * channels.next_multiple_of(cx.simd.lanes())) as f64;
+        (Loop::Window, vectors * (taps + 2) as f64, 2.0 * out.len() as f64 * taps as f64)
+    });
     cx.fill(out, channels, 1 + taps / 4, &|mut start, mut out| {
         let mut taps = Vec::new();
         while !out.is_empty() {

@@ -1,0 +1,96 @@
+//! Calling a kernel to learn its results' shapes and its work, without having it do that work.
+//!
+//! Kernels allocate and loop through their [`Context`](super::Context), so this needs nothing of an
+//! op but its kernel.
+
+use std::cell::{Cell, RefCell};
+
+use super::parallel::MIN_CHUNK_WORK;
+
+/// The kinds of inner loop, which get through their work at different rates.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Loop {
+    /// Tiles of a matrix product. It and the next two are counted in floating-point operations,
+    /// those on padding included.
+    Product,
+    /// Tiles that are one vector wide.
+    NarrowProduct,
+    Dots,
+    /// Depthwise convolution and pooling, counted in taps.
+    Window,
+    /// Any other, in the units of [`Context::spend`](super::Context::spend).
+    Elements,
+}
+
+impl Loop {
+    pub const COUNT: usize = 5;
+}
+
+/// What a kernel would have done.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Tally {
+    /// By [`Loop`], the work that stays on one thread, and the work that threads share.
+    pub whole: [f64; Loop::COUNT],
+    pub split: [f64; Loop::COUNT],
+    /// How many loops they share.
+    pub splits: f64,
+    /// The arithmetic that the result needs.
+    pub operations: f64,
+}
+
+pub struct Rehearsal {
+    /// Its loops are left out, so the results' elements mean nothing.
+    pub(super) is_dry: bool,
+    tally: RefCell<Tally>,
+    /// The next loop's kind, work and operations.
+    announced: Cell<Option<(Loop, f64, f64)>>,
+    /// How much of what the context has spent is in the tally, or went on allocation.
+    explained: Cell<usize>,
+    allocated: Cell<usize>,
+}
+
+impl Rehearsal {
+    pub fn new(is_dry: bool) -> Self {
+        let (tally, announced, explained, allocated) = Default::default();
+        Self { is_dry, tally, announced, explained, allocated }
+    }
+
+    pub(super) fn announce(&self, kind: Loop, work: f64, operations: f64) {
+        self.announced.set(Some((kind, work, operations)));
+    }
+
+    /// Notes a loop of at most that many parts. Returns the work to spend on it.
+    pub(super) fn note_loop(&self, work: usize, parts: usize) -> usize {
+        let plain = (Loop::Elements, work as f64, work as f64);
+        let (kind, amount, operations) = self.announced.take().unwrap_or(plain);
+        let mut tally = self.tally.borrow_mut();
+        tally.operations += operations;
+        if parts > 1 && work >= 2 * MIN_CHUNK_WORK {
+            tally.split[kind as usize] += amount;
+            tally.splits += 1.0;
+        } else {
+            tally.whole[kind as usize] += amount;
+        }
+        self.explain(work)
+    }
+
+    /// Returns the work to spend on it.
+    pub(super) fn note_allocation(&self, elements: usize, size: usize) -> usize {
+        self.allocated.set(self.allocated.get().saturating_add(elements.saturating_mul(size)));
+        self.explain(elements)
+    }
+
+    fn explain(&self, work: usize) -> usize {
+        let work = if self.is_dry { 0 } else { work };
+        self.explained.set(self.explained.get().saturating_add(work));
+        work
+    }
+
+    /// The tally and the bytes allocated, given all that the context has spent.
+    pub fn finish(&self, spent: usize) -> (Tally, usize) {
+        let (mut tally, rest) = (*self.tally.borrow(), spent.saturating_sub(self.explained.get()));
+        tally.whole[Loop::Elements as usize] += rest as f64;
+        tally.operations += rest as f64;
+        (tally, self.allocated.get())
+    }
+}

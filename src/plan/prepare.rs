@@ -1,0 +1,224 @@
+//! Sets a graph up for rehearsal: fused as the CPU backend would fuse it, with a task for each node.
+
+use std::collections::{BTreeMap, HashMap};
+
+use super::workload::{Frame, Role, Task, TaskId, Weight, Workload};
+use crate::cpu::{Fused, Machine, bypass_identities, fuse};
+use crate::error::{Result, bail};
+use crate::graph::{Flow, Graph, Node, NodeId, Port};
+use crate::kernels::{Context, Kernel, Rehearsal, Table, Variables, list_footprint};
+use crate::tensor::{Arena, Tensor};
+
+/// A graph after fusion. Each list has an entry for every node.
+pub struct Stage {
+    pub graph: Graph,
+    pub steps: Vec<Option<Step>>,
+    pub tasks: Vec<TaskId>,
+    pub reads: HashMap<Port, usize>,
+}
+
+pub struct Step {
+    /// A fused kernel's work is put down to its product.
+    pub task: TaskId,
+    pub action: Action,
+}
+
+pub enum Action {
+    /// With the bytes of weights that are packed inside it.
+    Call(Result<Kernel>, Option<usize>),
+    Flow(Flow, Vec<Stage>),
+}
+
+pub struct Stager<'a> {
+    pub machine: &'a Machine,
+    pub fuses: bool,
+    pub variables: &'a Variables<'a>,
+    pub variable_bytes: BTreeMap<String, u64>,
+    pub workload: Workload,
+    pub weights: HashMap<Identity, usize>,
+}
+
+/// What makes two weights the same one.
+#[derive(PartialEq, Eq, Hash)]
+pub enum Identity {
+    /// Where a constant's elements are, and whether it is the packed form of them.
+    Address(usize, bool),
+    Task(TaskId, bool),
+    Variable(String),
+}
+
+/// The bytes that a value holds on to, in a list or a table too.
+pub fn bytes_of(tensor: &Tensor) -> u64 {
+    let inside = list_footprint(tensor).or(tensor.opaque().map(Table::footprint));
+    inside.unwrap_or_else(|| tensor.footprint()) as u64
+}
+
+impl Stager<'_> {
+    pub fn stage(&mut self, original: &Graph) -> (Stage, Frame) {
+        let (tasks, mut bodies) = self.add_tasks(original);
+        let (mut graph, mut fused) = self.fuse(original);
+        let mut steps = Vec::new();
+        for (id, node) in graph.nodes.iter().enumerate() {
+            let step = match (fused.remove(&id), Flow::of(&node.op)) {
+                (Some(fused), _) => Some(self.absorb(original, &tasks, fused, &node.op)),
+                _ if node.is_plumbing() => None,
+                (_, Some(flow)) => {
+                    let action = Action::Flow(flow, bodies.remove(&id).unwrap_or_default());
+                    Some(Step { task: tasks[id], action })
+                }
+                (_, None) => {
+                    let action = Action::Call(self.kernel(&original.nodes[id], tasks[id]), None);
+                    Some(Step { task: tasks[id], action })
+                }
+            };
+            if let Some(Step { task, .. }) = step {
+                for input in &node.inputs {
+                    self.hold(original, &tasks, input.node, task, None);
+                }
+                if let Some(name) = node.variable() {
+                    let bytes = self.variable_bytes.get(&name).copied().unwrap_or(0);
+                    self.add_weight(Identity::Variable(name), bytes, task);
+                }
+            }
+            steps.push(step);
+        }
+        let mut reads = HashMap::new();
+        for &port in graph.nodes.iter().flat_map(|node| &node.inputs).chain(&graph.results) {
+            *reads.entry(port).or_default() += 1;
+        }
+        graph.nodes.iter_mut().for_each(|node| node.bodies.clear());
+        let is_scheduled = |&task: &TaskId| self.workload.tasks[task].is_scheduled();
+        let frame = Frame {
+            tasks: tasks.iter().copied().filter(is_scheduled).collect(),
+            results: values(original, &tasks, &original.results).collect(),
+            runs: 0.0,
+        };
+        (Stage { graph, steps, tasks, reads }, frame)
+    }
+
+    fn add_tasks(&mut self, graph: &Graph) -> (Vec<TaskId>, HashMap<NodeId, Vec<Stage>>) {
+        let (mut tasks, mut stages) = (Vec::<TaskId>::new(), HashMap::new());
+        for (position, node) in graph.nodes.iter().enumerate() {
+            let id = self.workload.tasks.len();
+            let role = match node.op.as_str() {
+                Node::PARAMETER => Role::Parameter,
+                "Const" => Role::Constant,
+                _ if node.is_plumbing() => Role::Plumbing,
+                _ => Role::Step,
+            };
+            let waits = node.after.iter().map(|&source| tasks[source]);
+            self.workload.tasks.push(Task {
+                name: node.name.clone(),
+                op: node.op.clone(),
+                role,
+                inputs: values(graph, &tasks, &node.inputs).collect(),
+                after: waits.filter(|&task| self.workload.tasks[task].is_scheduled()).collect(),
+                borrows: values(graph, &tasks, &node.inputs).next().filter(|_| node.is_plumbing()),
+                ..Task::default()
+            });
+            tasks.push(id);
+            let (inner, frames): (Vec<_>, _) =
+                node.bodies.iter().map(|body| self.stage(body)).unzip();
+            if Flow::of(&node.op) == Some(Flow::While) {
+                self.workload.tasks[id].carried = carried(&node.bodies, &inner);
+            }
+            self.workload.tasks[id].inside = id + 1..self.workload.tasks.len();
+            self.workload.tasks[id].bodies = frames;
+            stages.extend((!inner.is_empty()).then_some((position, inner)));
+        }
+        (tasks, stages)
+    }
+
+    /// The weights are not really packed. A graph that cannot be fused cannot be compiled either,
+    /// and its kernels will say why.
+    fn fuse(&self, original: &Graph) -> (Graph, HashMap<NodeId, Fused>) {
+        let Machine { simd, pool, custom, .. } = self.machine;
+        let mut graph = original.clone();
+        for node in graph.nodes.iter_mut().filter(|node| custom.has_any(node)) {
+            node.op += ", custom";
+        }
+        bypass_identities(&mut graph);
+        let (mut fused, arena, dry) = (graph.clone(), &mut Arena::default(), Rehearsal::new(true));
+        let cx = Context::new(*simd, pool, arena).rehearsing(&dry);
+        match self.fuses.then(|| fuse(&cx, &mut fused, &mut Ok)) {
+            Some(Ok(kernels)) => (fused, kernels),
+            _ => (graph, HashMap::new()),
+        }
+    }
+
+    fn absorb(&mut self, original: &Graph, tasks: &[TaskId], fused: Fused, op: &str) -> Step {
+        let Fused { kernel, product, absorbed, weights: (constant, bytes) } = fused;
+        let (task, mut latest) = (tasks[product], tasks[product]);
+        self.workload.tasks[task].op = op.to_owned();
+        for member in absorbed.into_iter().map(|node| tasks[node]) {
+            let own = &mut self.workload.tasks[member];
+            // Only a sum has two inputs to choose from, and it follows the chain directly.
+            let along = own.inputs.iter().find(|input| input.node == latest).or(own.inputs.first());
+            (own.role, own.borrows, latest) = (Role::Absorbed(task), along.copied(), member);
+        }
+        self.hold(original, tasks, constant, task, Some(bytes as u64));
+        Step { task, action: Action::Call(Ok(kernel), Some(bytes)) }
+    }
+
+    fn kernel(&mut self, node: &Node, task: TaskId) -> Result<Kernel> {
+        if node.op == Node::RECURSE {
+            bail!(Unimplemented, "the depth of a recursion is not known");
+        }
+        if self.machine.custom.has_any(node) || node.lacks_kernel {
+            self.workload.tasks[task].gap = Some("it has a kernel of your own".to_owned());
+        }
+        self.machine.ops.build(node, self.variables)
+    }
+
+    /// Notes that a task reads a node, if that is a constant.
+    fn hold(
+        &mut self,
+        graph: &Graph,
+        tasks: &[TaskId],
+        id: NodeId,
+        by: TaskId,
+        packed: Option<u64>,
+    ) {
+        let Some(value) = graph.nodes[id].value() else { return };
+        // A constant that loops share is a node in each of them.
+        let identity = match value.raw() {
+            Ok(bytes) if bytes.len() > 1024 => {
+                Identity::Address(bytes.as_ptr().addr(), packed.is_some())
+            }
+            _ => Identity::Task(tasks[id], packed.is_some()),
+        };
+        self.add_weight(identity, packed.unwrap_or_else(|| bytes_of(value)), by);
+    }
+
+    fn add_weight(&mut self, identity: Identity, bytes: u64, reader: TaskId) {
+        let (weights, is_variable) =
+            (&mut self.workload.weights, matches!(identity, Identity::Variable(_)));
+        let index = *self.weights.entry(identity).or_insert_with(|| {
+            weights.push(Weight { is_variable, ..Weight::default() });
+            weights.len() - 1
+        });
+        weights[index].bytes = weights[index].bytes.max(bytes);
+        weights[index].readers.push(reader);
+    }
+}
+
+/// Those of the ports that are not constants, as outputs of tasks.
+fn values(graph: &Graph, tasks: &[TaskId], ports: &[Port]) -> impl Iterator<Item = Port> {
+    let computed = ports.iter().filter(|&&port| graph.constant(port).is_none());
+    computed.map(|port| Port { node: tasks[port.node], ..*port })
+}
+
+fn carried(bodies: &[Graph], stages: &[Stage]) -> Vec<(Port, TaskId)> {
+    let (turn, mut edges) = (&bodies[1], Vec::new());
+    for (body, stage) in bodies.iter().zip(stages) {
+        let variables: HashMap<_, _> = body.parameters.iter().zip(0..).collect();
+        for (node, &reader) in body.nodes.iter().zip(&stage.tasks) {
+            let read = node.inputs.iter().filter_map(|input| variables.get(&input.node));
+            for &index in read.filter(|&&index| !turn.passes_through(index)) {
+                let made = values(turn, &stages[1].tasks, &turn.results[index..=index]);
+                edges.extend(made.map(|port| (port, reader)));
+            }
+        }
+    }
+    edges
+}

@@ -1,0 +1,235 @@
+//! Automatic placement: annealing on the virtual schedule, from the best of some plain placements.
+//!
+//! It is seeded and counts its steps, so the same question always gets the same answer.
+
+use fastrand::Rng;
+
+use super::moves::Units;
+use super::schedule::Problem;
+use super::workload::Weight;
+use crate::place::Freedom;
+
+/// The tasks that a search may schedule in all, and the bounds on how many placements that makes.
+const EFFORT: usize = 1_500_000;
+const TRIES: [usize; 2] = [20, 6000];
+const ROUNDS: usize = 4;
+/// At the start of a round, a placement that is this much slower may still be accepted.
+const HEAT: f64 = 0.15;
+/// How many devices are tried, beyond those that the model needs to fit.
+const DEVICES_TRIED: usize = 16;
+/// Predictions are rough, so one more device or a change must promise this much.
+const WORTHWHILE: f64 = 0.01;
+/// A device that is fuller than this leaves little room for a second call.
+const COMFORTABLE: f64 = 0.85;
+
+pub struct Search<'a> {
+    pub problem: &'a Problem<'a>,
+    /// The bytes that each device has free, if it has a limit.
+    pub room: Vec<Option<u64>>,
+    /// Whether a device holds a weight already, so that it takes none of that room.
+    pub has: &'a dyn Fn(&Weight, usize) -> bool,
+}
+
+/// The bytes that do not fit, then the time with its penalties. Less is better.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+struct Score(u64, f64);
+
+impl Score {
+    fn times(self, factor: f64) -> Self {
+        Self(self.0, self.1 * factor)
+    }
+}
+
+impl Search<'_> {
+    /// `current` is a placement to keep unless another is clearly better.
+    pub fn best(&self, freedom: &Freedom, current: Option<Vec<usize>>) -> Vec<usize> {
+        let units = Units::of(self.problem.workload, freedom);
+        if units.0.iter().all(|unit| unit.candidates.len() < 2) {
+            return freedom.default.clone();
+        }
+        let incumbent = current.unwrap_or_else(|| freedom.default.clone());
+        let (mut best, devices) = self.best_start(&units, &freedom.default);
+        let tries =
+            (EFFORT / freedom.default.len()).clamp(TRIES[0], TRIES[1]).min(300 * units.0.len())
+                / ROUNDS;
+        let (mut rng, mut trial) = (Rng::with_seed(0), Vec::new());
+        for _ in 0..ROUNDS {
+            let mut walker = best.clone();
+            for step in 0..tries {
+                trial.clone_from(&walker.1);
+                for _ in 0..rng.usize(1..=2) {
+                    units.shake(&mut trial, &devices, &mut rng);
+                }
+                if trial == walker.1 {
+                    continue;
+                }
+                // With many units a move changes little, and so less is forgiven.
+                let heat = HEAT
+                    * (1.0 - step as f64 / tries as f64)
+                    * (10.0 / units.0.len() as f64).min(1.0);
+                let score = self.score(&trial);
+                if score <= walker.0.times(1.0 + heat * rng.f64()) {
+                    walker.0 = score;
+                    std::mem::swap(&mut walker.1, &mut trial);
+                    if score < best.0 {
+                        best.clone_from(&walker);
+                    }
+                }
+            }
+        }
+        if best.0.times(1.0 + WORTHWHILE) < self.score(&incumbent) { best.1 } else { incumbent }
+    }
+
+    /// Also returns the devices that are worth trying.
+    fn best_start(&self, units: &Units, default: &[usize]) -> ((Score, Vec<usize>), Vec<usize>) {
+        let mut devices = Vec::from_iter(0..self.problem.hardware.count());
+        devices.retain(|device| units.0.iter().any(|unit| unit.candidates.contains(device)));
+        let speed = |&device: &usize| self.problem.hardware.properties[device].flops_or_assumed();
+        devices.sort_by(|a, b| speed(b).total_cmp(&speed(a)));
+
+        let mut best = (self.score(default), default.to_vec());
+        let mut offer = |sharers: &[usize]| {
+            let placed = self.in_stretches(units, default, sharers);
+            let score = self.score(&placed);
+            if score < best.0 {
+                best = (score, placed);
+            }
+            score.0 == 0
+        };
+        // The fastest, and also those that the caller reaches soonest and that have the most room.
+        let mut tried = devices[..devices.len().min(DEVICES_TRIED)].to_vec();
+        tried.extend(devices.iter().find(|&&device| self.problem.hardware.is_callers(device)));
+        tried.extend(devices.iter().max_by_key(|&&device| self.room[device].unwrap_or(u64::MAX)));
+        tried.iter().for_each(|&device| _ = offer(&[device]));
+        let needed = (1..=devices.len()).find(|&count| offer(&devices[..count]));
+        tried
+            .extend(&devices[..needed.map_or(devices.len(), |count| devices.len().min(count + 1))]);
+        tried.sort_unstable();
+        tried.dedup();
+        (best, tried)
+    }
+
+    /// Gives each device in turn a stretch of the function, with weights in proportion to its room.
+    fn in_stretches(&self, units: &Units, default: &[usize], devices: &[usize]) -> Vec<usize> {
+        let (mut placed, mut bytes) = (default.to_vec(), vec![0.0; default.len()]);
+        for weight in &self.problem.workload.weights {
+            weight.readers.first().inspect(|&&reader| bytes[reader] += weight.bytes as f64);
+        }
+        let total: f64 = bytes.iter().sum();
+        let room = |&device: &usize| self.room[device].map_or(2.0 * total, |room| room as f64);
+        let fullness = total / devices.iter().map(room).sum::<f64>().max(1.0);
+        let (mut turn, mut given, mut due) = (0, 0.0, fullness * room(&devices[0]));
+        for (number, unit) in units.0.iter().enumerate() {
+            let own: f64 = unit.tasks.iter().map(|&task| bytes[task]).sum();
+            while given + own / 2.0 > due && turn + 1 < devices.len() {
+                turn += 1;
+                due += fullness * room(&devices[turn]);
+            }
+            given += own;
+            units.put(number, devices[turn], &mut placed);
+        }
+        placed
+    }
+
+    fn score(&self, placed: &[usize]) -> Score {
+        let schedule = self.problem.schedule(placed);
+        let mut used = Vec::from_iter(schedule.segments.iter().map(|segment| segment.device));
+        used.sort_unstable();
+        used.dedup();
+        let (mut excess, mut penalty) = (0, 1.0 + WORTHWHILE * used.len() as f64);
+        if used.iter().any(|&device| self.room[device].is_some()) {
+            let (weights, values) = (schedule.weights(self.has), schedule.values());
+            for (device, room) in used.iter().filter_map(|&it| Some((it, self.room[it]?))) {
+                let needed = weights[device].saturating_add(values[device]);
+                excess = needed.saturating_sub(room).saturating_add(excess);
+                penalty += 0.3 * (needed as f64 / room.max(1) as f64 - COMFORTABLE).max(0.0);
+            }
+        }
+        Score(excess, schedule.end.0 * penalty)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::super::hardware::Hardware;
+    use super::super::workload::{Task, Workload};
+    use super::super::{Cluster, DeviceProperties, Link};
+    use super::*;
+    use crate::device::{Device, DeviceInfo};
+    use crate::graph::Port;
+
+    fn random_workload(rng: &mut Rng, count: usize) -> Workload {
+        let mut workload = Workload::default();
+        for id in 0..count {
+            let mut task = Task { outputs: [1 << rng.u32(8..20)].into(), ..Task::default() };
+            let sources = (0..rng.usize(..=id.min(2))).map(|_| Port::first(rng.usize(..id)));
+            task.inputs = sources.collect();
+            (task.kept, task.work.runs) = (task.outputs[0], 1.0);
+            task.work.tally.split[0] = 1e6 * f64::from(rng.u32(1..100));
+            workload.weights.push(Weight {
+                bytes: rng.u64(..4 << 20),
+                readers: vec![id],
+                is_variable: false,
+            });
+            workload.tasks.push(task);
+        }
+        (workload.top.tasks, workload.top.runs) = ((0..count).collect(), 1.0);
+        workload.top.results.push(Port::first(count - 1));
+        workload
+    }
+
+    fn random_hardware(rng: &mut Rng) -> Hardware {
+        let (names, mut cluster) = (["CPU:0", "GPU:0", "GPU:1"], Cluster::new());
+        for (name, other) in names.into_iter().zip(["GPU:0", "GPU:1", "CPU:0"]) {
+            let device =
+                DeviceProperties::new(&name[..3]).with_flops(1e10 * f64::from(rng.u32(2..12)));
+            let link = Link::with_latency(Duration::from_micros(rng.u64(..200)));
+            cluster = cluster.device(name, device).link(
+                name,
+                other,
+                link.bandwidth(1 << rng.u32(28..34)),
+            );
+        }
+        let names = cluster.resolve().unwrap().into_keys();
+        let devices: Vec<_> =
+            names.map(|name| Device::new(DeviceInfo::new(name).unwrap())).collect();
+        Hardware::new(&cluster, &devices).unwrap()
+    }
+
+    #[test]
+    fn it_comes_within_a_tenth_of_exhaustive_search_on_small_random_graphs() {
+        for seed in 0..40 {
+            let mut rng = Rng::with_seed(seed);
+            let count = rng.usize(4..=8);
+            let (workload, hardware) =
+                (random_workload(&mut rng, count), random_hardware(&mut rng));
+            let problem = Problem::new(&workload, &hardware);
+            // In half of the cases memory binds, and in some a node is tied to a device.
+            let room = vec![
+                None,
+                Some(6 << 20).filter(|_| seed % 2 == 0),
+                Some(8 << 20).filter(|_| seed % 2 == 0),
+            ];
+            let mut candidates = vec![[0, 1, 2].into(); count];
+            candidates[rng.usize(..count)] = [0, 1, 2][..rng.usize(1..=3)].into();
+            let freedom =
+                Freedom { groups: (0..count).collect(), candidates, default: vec![0; count] };
+            let search = Search { problem: &problem, room, has: &|_, _| false };
+            let time = |placed: &Vec<usize>| {
+                let is_allowed =
+                    placed.iter().zip(&freedom.candidates).all(|(it, all)| all.contains(it));
+                (is_allowed && search.score(placed).0 == 0).then(|| problem.schedule(placed).end.0)
+            };
+            let digits =
+                |number: usize| (0..count as u32).map(|at| number / 3usize.pow(at) % 3).collect();
+            let all = (0..3usize.pow(count as u32)).filter_map(|number| time(&digits(number)));
+            let (best, found) = (all.fold(f64::MAX, f64::min), time(&search.best(&freedom, None)));
+            assert!(
+                found.is_some_and(|found| found <= 1.1 * best),
+                "seed {seed}: {found:?}, {best}"
+            );
+        }
+    }
+}

@@ -1,0 +1,225 @@
+//! Rehearses one kernel.
+//!
+//! Sizes, indices and text are really computed, since shapes depend on them. Arithmetic on floats is
+//! not: its kernel checks its inputs and allocates its results, and its loops are only counted.
+
+use super::prepare::bytes_of;
+use super::workload::Work;
+use crate::cpu::Machine;
+use crate::error::{Result, bail, catch_panic, error};
+use crate::kernels::{Args, Context, Kernel, Loop, Operand, Rehearsal};
+use crate::tensor::{Arena, DType, Memory, Tensor};
+
+/// The work that one kernel may really do, and that all of a function's may.
+const WORK_PER_KERNEL: usize = 64 << 20;
+const WORK_PER_FUNCTION: usize = 1 << 30;
+/// So few floats may be a scale or a size.
+const FEW: usize = 4;
+/// A larger tensor is not filled with guesses.
+const MAX_GUESSED: usize = 1 << 18;
+
+/// Ops whose results do not depend on their first input's elements.
+const READ_SHAPES: [&str; 7] = [
+    "Shape",
+    "ShapeN",
+    "Size",
+    "Rank",
+    "VariableShape",
+    "TensorListLength",
+    "TensorListElementShape",
+];
+
+/// What is known of a value.
+#[derive(Clone, Debug, Default)]
+pub enum Value {
+    Exact(Tensor),
+    /// The dtype and shape are right, and the elements mean nothing.
+    Hollow(Tensor),
+    #[default]
+    Unknown,
+}
+
+impl Value {
+    pub fn tensor(&self) -> Option<&Tensor> {
+        match self {
+            Self::Exact(tensor) | Self::Hollow(tensor) => Some(tensor),
+            Self::Unknown => None,
+        }
+    }
+
+    pub fn exact(&self) -> Option<&Tensor> {
+        if let Self::Exact(tensor) = self { Some(tensor) } else { None }
+    }
+
+    pub fn hollowed(self) -> Self {
+        if let Self::Exact(tensor) = self { Self::Hollow(tensor) } else { self }
+    }
+}
+
+pub struct Outcome {
+    pub outputs: Vec<Value>,
+    pub work: Work,
+    pub kept: u64,
+    pub scratch: u64,
+    /// Why the outputs' shapes may be others.
+    pub doubt: Option<String>,
+}
+
+/// One call of a kernel.
+pub struct Trial<'a> {
+    pub kernel: &'a Kernel,
+    pub op: &'a str,
+    /// Whether its results depend on its inputs alone.
+    pub is_pure: bool,
+    /// The bytes of weights inside the kernel, if it is a fused product.
+    pub packed: Option<usize>,
+    /// For each input, whether it is a constant.
+    pub is_constant: Vec<bool>,
+    /// Whether to find out if its shapes depend on values that are not known.
+    pub is_first: bool,
+}
+
+pub struct Judge<'a> {
+    machine: &'a Machine,
+    work_left: usize,
+}
+
+impl<'a> Judge<'a> {
+    pub fn new(machine: &'a Machine) -> Self {
+        Self { machine, work_left: WORK_PER_FUNCTION }
+    }
+
+    /// The error says why the node cannot be estimated.
+    pub fn rehearse(&mut self, trial: &Trial, inputs: Vec<Value>) -> Result<Outcome> {
+        if inputs.iter().any(|input| input.tensor().is_none()) {
+            bail!(Unknown, "the shape of an input is not known");
+        }
+        let tensors = |inputs: &[Value]| inputs.iter().filter_map(Value::tensor).cloned().collect();
+        let is_computable = |tensor: &Tensor| !is_real(tensor) || tensor.len() <= FEW;
+        let is_known = inputs.iter().all(|input| input.exact().is_some_and(is_computable));
+        if ((is_known && trial.is_pure && trial.packed.is_none())
+            || READ_SHAPES.contains(&trial.op))
+            && let Ok(outcome) = self.call(trial, tensors(&inputs), false)
+        {
+            return Ok(outcome);
+        }
+        // If two guesses at the unknown values give the same shapes, those do not depend on them.
+        let is_guessed = |input: &Value| matches!(input, Value::Hollow(it) if can_guess(it));
+        let is_decisive = |input: &Value| is_guessed(input) && !input.tensor().is_some_and(is_real);
+        let has_text =
+            |input: &Value| matches!(input, Value::Hollow(it) if it.dtype() == DType::String);
+        let guesses_text = inputs.iter().any(has_text);
+        let second =
+            inputs.iter().any(|input| is_decisive(input) || (trial.is_first && is_guessed(input)));
+        let second = second.then(|| self.call(trial, guess(inputs.clone(), true), true));
+        let is_doubtful = second.is_some();
+        let first = self.call(trial, guess(inputs, false), true);
+        let (mut outcome, is_sure) = match (first, second) {
+            (Ok(first), None) => (first, true),
+            (Ok(first), Some(Ok(second))) if shapes(&first).eq(shapes(&second)) => (first, true),
+            (Ok(first), Some(Ok(second))) => {
+                (std::cmp::max_by_key(first, second, |outcome| outcome.kept), false)
+            }
+            (Ok(only), Some(Err(_))) | (Err(_), Some(Ok(only))) => (only, !guesses_text),
+            (Err(error), _) if is_doubtful && error.code() != crate::error::Code::Aborted => bail!(
+                Unknown,
+                "it fails on stand-ins for values that only a run can give: {}",
+                error.message()
+            ),
+            (Err(error), _) => return Err(error),
+        };
+        if !is_sure {
+            let assumed = outcome.outputs.iter().find_map(Value::tensor).map(Tensor::summary);
+            outcome.doubt = Some(format!(
+                "its result's shape depends on values that are not known; what follows assumes {}",
+                assumed.unwrap_or_default()
+            ));
+        }
+        Ok(outcome)
+    }
+
+    fn call(&mut self, trial: &Trial, mut slots: Vec<Tensor>, is_dry: bool) -> Result<Outcome> {
+        let Machine { simd, pool, .. } = self.machine;
+        let sizes: Vec<_> = slots.iter().map(Tensor::footprint).collect();
+        // Under a limit an arena keeps nothing, so this counts just what the kernel holds.
+        let memory = Memory::new("the host".to_owned(), Some(u64::MAX));
+        let (mut arena, rehearsal) = (Arena::new(memory.clone()), Rehearsal::new(is_dry));
+        let allowance = self.work_left.clamp(1 << 12, WORK_PER_KERNEL);
+        let cx = Context::new(*simd, pool, &mut arena).with_allowance(allowance);
+        let cx = cx.rehearsing(&rehearsal);
+        let operands: Vec<_> = (0..slots.len()).map(Operand::LastUse).collect();
+        let call = || (trial.kernel)(&mut Args::new(&operands, &mut slots, false), &cx);
+        let outputs = catch_panic(call).flatten();
+        self.work_left = self.work_left.saturating_sub(cx.spent().min(allowance));
+        if cx.is_exhausted() {
+            return Err(error!(Aborted, "its kernel would have to run for too long to tell"));
+        }
+        let (outputs, (tally, allocated)) = (outputs?, rehearsal.finish(cx.spent()));
+
+        let mut work = Work { runs: 1.0, tally, ..Work::default() };
+        let amount = |kind: Loop| tally.whole[kind as usize] + tally.split[kind as usize];
+        let elements = amount(Loop::Elements);
+        // A kernel that picks from an input reads no more of it than it has work for.
+        let reach = match tally.operations > elements {
+            true => f64::INFINITY,
+            false => (4.0 * elements).max(allocated as f64),
+        };
+        for (index, (&size, &is_constant)) in sizes.iter().zip(&trial.is_constant).enumerate() {
+            let is_packed = trial.packed.is_some() && index == crate::kernels::Product::WEIGHTS;
+            let (total, size) = match trial.packed.filter(|_| is_packed) {
+                Some(packed) => (&mut work.weight_bytes, packed),
+                None if is_constant => (&mut work.weight_bytes, size),
+                None => (&mut work.value_bytes, size),
+            };
+            *total += reach.min(size as f64);
+        }
+        let made = outputs.iter().map(Tensor::footprint).sum::<usize>();
+        work.value_bytes += reach.min(made as f64).max(allocated as f64);
+
+        let is_exact = |tensor: &Tensor| !is_dry && tensor.dtype() != DType::Variant;
+        let strings = outputs.iter().filter(|output| output.dtype() == DType::String);
+        let kept = memory.used().max(strings.map(bytes_of).sum());
+        let outputs = outputs.into_iter().map(|output| match is_exact(&output) {
+            true => Value::Exact(output),
+            false => Value::Hollow(output),
+        });
+        let scratch = memory.peak().saturating_sub(kept);
+        Ok(Outcome { outputs: outputs.collect(), work, kept, scratch, doubt: None })
+    }
+}
+
+fn shapes(outcome: &Outcome) -> impl Iterator<Item = &[usize]> {
+    outcome.outputs.iter().filter_map(Value::tensor).map(Tensor::shape)
+}
+
+fn is_real(tensor: &Tensor) -> bool {
+    tensor.dtype().real().is_float()
+}
+
+fn can_guess(tensor: &Tensor) -> bool {
+    !matches!(tensor.dtype(), DType::Variant | DType::Resource) && tensor.len() <= MAX_GUESSED
+}
+
+/// The first guess is all zeros. The second is ones and then twos, which differ from zero and from
+/// each other, and are sorted.
+fn guess(inputs: Vec<Value>, is_second: bool) -> Vec<Tensor> {
+    let stand_in = |like: &Tensor| {
+        let (len, dtype) = (like.len(), like.dtype());
+        let is_early = |index: usize| 2 * index < len;
+        let values = match dtype {
+            _ if !is_second => return Tensor::zeros(dtype, like.shape()),
+            DType::String => Tensor::from(vec![b"1 2".to_vec(); len]),
+            DType::Bool => Tensor::from(Vec::from_iter((0..len).map(is_early))),
+            _ => Tensor::from(Vec::from_iter((0..len).map(|at| 2 - i32::from(is_early(at))))),
+        };
+        values.cast(dtype)?.reshape(like.shape())
+    };
+    let each = inputs.into_iter().map(|input| match input {
+        Value::Hollow(like) if can_guess(&like) && (is_second || !is_real(&like)) => {
+            stand_in(&like).unwrap_or(like)
+        }
+        Value::Exact(tensor) | Value::Hollow(tensor) => tensor,
+        Value::Unknown => Tensor::default(),
+    });
+    each.collect()
+}

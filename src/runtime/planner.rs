@@ -1,0 +1,171 @@
+//! Asking what a call would cost, without making it.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+
+use futures::future::BoxFuture;
+
+use super::function::Function;
+use super::interface::Interface;
+use super::origin::Origin;
+use super::sample::{Examples, examples};
+use super::scene::Scene;
+use super::state::State;
+use crate::device::{Device, DeviceInfo, DeviceName};
+use crate::error::{Result, choices, ensure};
+use crate::graph::{Graph, Node};
+use crate::place::{Placer, Policy};
+use crate::plan::{Cluster, Forecaster, Plan, Value, Workload};
+use crate::tensor::Tensor;
+
+/// A [`Plan`] that is about to be made. Set any options, then await it.
+#[must_use = "nothing is planned until this is awaited"]
+pub struct Planner {
+    state: Arc<State>,
+    /// Gives the function with its weights, and whether it is fused. It may block.
+    subject: Box<dyn FnOnce() -> Result<(Arc<Interface>, Graph, bool)> + Send>,
+    policy: Result<Policy>,
+    inputs: Examples,
+    cluster: Option<Cluster>,
+    is_automatic: bool,
+}
+
+impl Planner {
+    fn new(
+        state: &Arc<State>,
+        policy: &Policy,
+        subject: impl FnOnce() -> Result<(Arc<Interface>, Graph, bool)> + Send + 'static,
+    ) -> Self {
+        Self {
+            is_automatic: state.devices.knowledge.places_automatically,
+            state: state.clone(),
+            subject: Box::new(subject),
+            policy: Ok(policy.clone()),
+            inputs: Examples::default(),
+            cluster: None,
+        }
+    }
+
+    /// `check` says whether the model has such a signature.
+    pub(super) fn of_signature(origin: &Origin, name: &str, check: Result<()>) -> Self {
+        let (source, name) = (origin.source.clone(), name.to_owned());
+        Self::new(&origin.state, &origin.policy, move || {
+            let (interface, draft) = check.and_then(|()| source.draft_signature(&name))?;
+            let graph = source.freeze(&source.preparer, draft)?;
+            Ok((Arc::new(interface), graph, source.preparer.optimizer.fuses))
+        })
+    }
+
+    /// Sample inputs, by name. Their shapes count, and so do integers and text that decide other
+    /// shapes or the turns of a loop. For any other input, each size that its signature leaves open
+    /// counts as 1.
+    pub fn inputs<K: AsRef<str>>(self, inputs: impl IntoIterator<Item = (K, Tensor)>) -> Self {
+        Self { inputs: examples(inputs), ..self }
+    }
+
+    /// The devices to plan for, instead of the runtime's own, which would be
+    /// [calibrated](crate::Devices::calibrate).
+    pub fn cluster(self, cluster: Cluster) -> Self {
+        Self { cluster: Some(cluster), ..self }
+    }
+
+    /// Whether nodes are placed by the cost model. The default is the runtime's
+    /// [setting](crate::RuntimeBuilder::auto_place).
+    pub fn auto_place(self, on: bool) -> Self {
+        Self { is_automatic: on, ..self }
+    }
+
+    /// As [`Load::device`](crate::Load::device), among the devices that are planned for.
+    pub fn device(self, pattern: &str) -> Self {
+        let policy = self.policy.and_then(|it| Ok(Policy { pattern: pattern.parse()?, ..it }));
+        Self { policy, ..self }
+    }
+
+    /// As [`Load::soft_placement`](crate::Load::soft_placement).
+    pub fn soft_placement(self, on: bool) -> Self {
+        Self { policy: self.policy.map(|policy| Policy { is_soft: on, ..policy }), ..self }
+    }
+
+    async fn run(self) -> Result<Plan> {
+        let Self { state, subject, policy, inputs, cluster, is_automatic } = self;
+        let (policy, devices) = (policy?, state.devices.clone());
+        let rehearse = move || {
+            let (interface, graph, fuses) = subject()?;
+            let (arguments, notes) =
+                interface.sample(&inputs).map_err(|it| interface.locate(it))?;
+            Ok((state.workload(&graph, fuses, arguments), graph, notes))
+        };
+        let (workload, graph, notes) = devices.fleet.blocking(rehearse).await?;
+        let cluster = match cluster {
+            Some(cluster) => cluster,
+            None => devices.calibrate().await,
+        };
+        let (scene, types) = (Scene::of(&devices), BTreeMap::from_iter(devices.factories.types()));
+        let forecast = move || {
+            let imagined = imagine(&cluster, &types, &policy.pattern)?;
+            let kernels = &|node: &Node, device_type: &str| match types.contains_key(device_type) {
+                true => scene.support(node, device_type),
+                false => scene.support_if_imagined(node, device_type),
+            };
+            let variables = &BTreeMap::new();
+            let placer = Placer { devices: &imagined, kernels, policy: &policy, variables };
+            Forecaster::new(placer, &graph, &workload, &cluster)?.plan(is_automatic)
+        };
+        let mut plan = devices.fleet.blocking(forecast).await?;
+        plan.assumptions.splice(..0, notes);
+        Ok(plan)
+    }
+}
+
+/// A cluster's devices, in the order in which a runtime would prefer them.
+fn imagine(
+    cluster: &Cluster,
+    priorities: &BTreeMap<String, i32>,
+    target: &DeviceName,
+) -> Result<Vec<Device>> {
+    const PLUGGABLE: i32 = 220;
+    let mut names = Vec::from_iter(cluster.resolve()?.into_keys());
+    ensure!(!names.is_empty(), "the cluster has no devices");
+    let known = choices(cluster.devices().map(|(name, _)| name));
+    let is_listed = names.iter().any(|name| target.matches(name));
+    ensure!(is_listed, "no device matches {target:?}; the cluster's devices are {known}");
+    names.sort_by_cached_key(|name| {
+        let device_type = name.device_type().unwrap_or_default().to_owned();
+        let priority = priorities.get(&device_type).copied().unwrap_or(PLUGGABLE);
+        (Reverse(priority), device_type, !DeviceName::localhost().matches(name), name.clone())
+    });
+    names.into_iter().map(|name| DeviceInfo::new(name).map(Device::new)).collect()
+}
+
+impl Function {
+    /// Predicts where a call would run and what it would cost, without making one. See
+    /// [`plan`](crate::plan).
+    pub fn plan(&self) -> Planner {
+        let (interface, compiler) = (self.0.interface.clone(), self.0.routine.compiler().clone());
+        let (state, policy) = (compiler.state.clone(), compiler.policy.clone());
+        Planner::new(&state, &policy, move || Ok((interface, compiler.graph()?, compiler.fuses)))
+    }
+
+    /// Of a function with one input. This may block.
+    pub(super) fn workload(&self, input: Tensor) -> Result<Workload> {
+        let compiler = self.0.routine.compiler();
+        Ok(compiler.state.workload(&compiler.graph()?, compiler.fuses, vec![Value::Hollow(input)]))
+    }
+}
+
+impl IntoFuture for Planner {
+    type Output = Result<Plan>;
+    type IntoFuture = BoxFuture<'static, Result<Plan>>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        Box::pin(self.run())
+    }
+}
+
+impl fmt::Debug for Planner {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Planner").field("cluster", &self.cluster).finish_non_exhaustive()
+    }
+}

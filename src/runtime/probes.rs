@@ -1,0 +1,191 @@
+//! The small functions that calibration times. One kind of work dominates each, and each is called
+//! as any function is, so every type of device is measured in the same way.
+
+use std::time::Duration;
+
+use super::function::Function;
+use super::state::State;
+use super::{Devices, Library};
+use crate::builder::{FunctionBuilder, Value};
+use crate::device::{CPU, Device};
+use crate::error::Result;
+use crate::kernels::Loop;
+use crate::plan::{DeviceProperties, Link, Rates};
+use crate::tensor::{DType, Tensor};
+
+/// The probes take turns, so that a passing disturbance spoils few of the calls of each.
+const ROUNDS: usize = 5;
+const TIME_PER_ROUND: Duration = Duration::from_millis(6);
+const PATIENCE: Duration = Duration::from_secs(20);
+/// The largest cache that the probe of memory is sure to outgrow.
+const MAX_CACHE: u64 = 24 << 20;
+/// The floats that are sent to find a link's bandwidth.
+const PARCEL: usize = 1 << 18;
+
+#[derive(Clone)]
+pub struct Measured {
+    pub properties: DeviceProperties,
+    /// From the caller, unless the device is a CPU in this process.
+    pub link: Option<Link>,
+}
+
+type Float = Value<f32>;
+type Layer<'a> = &'a (dyn Fn(&mut FunctionBuilder, Float, usize) -> Float + Sync);
+
+struct Probe {
+    /// The term of [`Rates`] that it measures.
+    term: Option<usize>,
+    function: Function,
+    input: Tensor,
+    seconds: Vec<f64>,
+}
+
+fn fill(f: &mut FunctionBuilder, shape: &[usize], value: Float) -> Float {
+    let sizes = f.constant::<i32>(Tensor::from(Vec::from_iter(shape.iter().map(|&it| it as i32))));
+    f.op("Fill", (sizes, value)).attr("T", DType::F32).output()
+}
+
+/// A filter or matrix that averages its inputs. Each `number` gives a different one.
+fn weights(f: &mut FunctionBuilder, shape: &[usize], inputs: usize, number: usize) -> Float {
+    let value = f.scalar((1.0 + number as f32 / 64.0) / inputs as f32);
+    fill(f, shape, value)
+}
+
+fn dense(f: &mut FunctionBuilder, x: Float, width: usize, number: usize) -> Float {
+    let matrix = weights(f, &[width, width], width, number);
+    f.matmul(x, matrix)
+}
+
+fn convolve(f: &mut FunctionBuilder, op: &str, x: Float, filter: [usize; 4]) -> Float {
+    let depth = if op == "Conv2D" { filter[2] } else { 1 };
+    let filter = weights(f, &filter, filter[0] * filter[1] * depth, 0);
+    let node = f.op(op, (x, filter)).attr("T", DType::F32).attr("strides", vec![1; 4]);
+    node.attr("padding", "VALID").output()
+}
+
+/// Spreads its scalar input over a shape, applies some layers, and returns the result's sum, so
+/// that next to nothing crosses a link.
+fn layers(shape: &[usize], count: usize, layer: Layer) -> FunctionBuilder {
+    let mut f = FunctionBuilder::new("probe");
+    let seed = f.input("x");
+    let x = fill(&mut f, shape, seed);
+    let y = (0..count).fold(x, |x, number| layer(&mut f, x, number));
+    let axes = f.constant::<i32>(Tensor::from(Vec::from_iter(0..shape.len() as i32)));
+    let y: Float = f.op("Sum", (y, axes)).attr("T", DType::F32).output();
+    f.output("y", y);
+    f
+}
+
+/// `large` is how many matrices of 4 MiB the device has room for.
+fn definitions(large: usize) -> Vec<(usize, FunctionBuilder)> {
+    let arithmetic: Layer = &|f, x, _| {
+        let half = f.scalar(0.5f32);
+        let (product, curve) = (f.mul(x, half), f.op("Tanh", x).attr("T", DType::F32).output());
+        f.add(product, curve)
+    };
+    let window = |op, filter| move |f: &mut FunctionBuilder, x, _| convolve(f, op, x, filter);
+    vec![
+        (Rates::OPS, layers(&[8], 100, arithmetic)),
+        (Loop::Product as usize, layers(&[240, 384], 3, &|f, x, _| dense(f, x, 384, 0))),
+        (Rates::CACHE, layers(&[1, 512], 24, &|f, x, number| dense(f, x, 512, number % 2))),
+        (Rates::MEMORY, layers(&[1, 1024], large, &|f, x, number| dense(f, x, 1024, number))),
+        (Loop::NarrowProduct as usize, layers(&[1, 96, 96, 8], 3, &window("Conv2D", [5, 5, 8, 8]))),
+        (Loop::Dots as usize, layers(&[1, 128, 128, 16], 1, &window("Conv2D", [5, 5, 16, 1]))),
+        (
+            Loop::Window as usize,
+            layers(&[1, 48, 48, 96], 8, &window("DepthwiseConv2dNative", [3, 3, 96, 1])),
+        ),
+        (Loop::Elements as usize, layers(&[1 << 16], 8, arithmetic)),
+    ]
+}
+
+impl Probe {
+    async fn new(
+        (devices, device): (&Devices, &Device),
+        term: Option<usize>,
+        definition: FunctionBuilder,
+        input: Tensor,
+    ) -> Result<Self> {
+        let library = Library::new(State::new(devices.clone(), None), Default::default());
+        library.add(definition.finish()?)?;
+        let probe = library.instantiate("probe").device(device.info().full_name());
+        let function = probe.soft_placement(false).single_device().await?;
+        Ok(Self { term, function, input, seconds: Vec::new() })
+    }
+
+    /// The first call of a round fills the caches, and is not counted.
+    async fn time(&mut self) -> Result<()> {
+        let (mut first_end, mut calls) = (None, 0);
+        while calls < 2 || first_end.is_some_and(|it| self.function.now() - it < TIME_PER_ROUND) {
+            let start = self.function.now();
+            self.function.call_positional([self.input.clone()]).timeout(PATIENCE).await?;
+            let end = self.function.now();
+            self.seconds.extend(first_end.map(|_| (end - start).as_secs_f64()));
+            (first_end, calls) = (first_end.or(Some(end)), calls + 1);
+        }
+        Ok(())
+    }
+
+    fn median(&mut self) -> Option<f64> {
+        self.seconds.sort_by(f64::total_cmp);
+        self.seconds.get(self.seconds.len().saturating_sub(1) / 2).copied()
+    }
+}
+
+/// `None` if it cannot even be called. A probe that it cannot run leaves that rate at its default.
+pub async fn measure(
+    devices: &Devices,
+    device: &Device,
+    mut properties: DeviceProperties,
+) -> Option<Measured> {
+    let (place, one) = ((devices, device), Tensor::scalar(1f32));
+    let size = || {
+        let mut f = FunctionBuilder::new("probe");
+        let x: Float = f.input("x");
+        let y: Value<i32> = f.op("Size", x).attr("T", DType::F32).output();
+        f.output("y", y);
+        f
+    };
+    let mut probes = vec![Probe::new(place, None, size(), one.clone()).await.ok()?];
+    let is_near = device.info().is_local() && device.info().device_type() == CPU;
+    if !is_near {
+        probes.push(Probe::new(place, None, size(), Tensor::from(vec![1f32; PARCEL])).await.ok()?);
+    }
+    // Calls that are running must still find room.
+    let room = device.memory().limit().map(|limit| limit.saturating_sub(device.memory().used()));
+    let large = room.map_or(8, |room| (room / (8 << 20)).min(8) as usize);
+    properties.cache = Some(properties.cache.unwrap_or(8 << 20).min(MAX_CACHE));
+    for (term, definition) in definitions(large) {
+        probes.extend(Probe::new(place, Some(term), definition, one.clone()).await);
+    }
+    let deadline = probes[0].function.now() + PATIENCE / 10;
+    for _ in 0..ROUNDS {
+        for probe in &mut probes {
+            drop(probe.time().await);
+        }
+        if probes[0].function.now() > deadline {
+            break;
+        }
+    }
+
+    let call = probes[0].median()?;
+    let mut link = None;
+    if is_near {
+        properties.launch_overhead = Some(Duration::from_secs_f64(call));
+    } else {
+        let sending = (probes[1].median()? - call).max(1e-6);
+        let latency = Link::with_latency(Duration::from_secs_f64(call / 2.0));
+        link = Some(latency.bandwidth((4.0 * PARCEL as f64 / sending) as u64));
+    }
+    let mut timed = Vec::new();
+    for mut probe in probes {
+        if let Some((term, seconds)) = probe.term.zip(probe.median()) {
+            let workload = devices.fleet.blocking(move || probe.function.workload(probe.input));
+            timed.push((term, workload.await.ok()?.works(), (seconds - call).max(seconds / 10.0)));
+        }
+    }
+    if timed.iter().any(|(term, ..)| *term == Loop::Product as usize) {
+        Rates::fit(&mut properties, &timed);
+    }
+    Some(Measured { properties, link })
+}
