@@ -100,6 +100,14 @@ impl<'a> Frame<'a> {
     /// The nodes in the order in which they are laid out: by wave, then by what runs them.
     fn waves(&self, spots: &[Spot]) -> Vec<(usize, u8, NodeId)> {
         let (mut waves, mut order) = (vec![None; spots.len()], Vec::new());
+        // A value leaves when its segment ends. Its readers here wait for the next wave, so that
+        // those on other devices need not wait for them.
+        let mut is_sent = vec![false; spots.len()];
+        for (node, spot) in self.graph.nodes.iter().zip(spots) {
+            for port in &node.inputs {
+                is_sent[port.node] |= spots[port.node].device != spot.device;
+            }
+        }
         for (id, (node, spot)) in self.graph.nodes.iter().zip(spots).enumerate() {
             if self.is_copied[id] || node.op == Node::PARAMETER {
                 continue;
@@ -108,7 +116,11 @@ impl<'a> Frame<'a> {
                 let other = &spots[source];
                 let is_apart = (other.device, other.on_host) != (spot.device, spot.on_host);
                 let wave: usize = waves[source]?;
-                Some(wave + usize::from(is_apart || other.is_split || spot.is_split))
+                Some(
+                    wave + usize::from(
+                        is_apart || is_sent[source] || other.is_split || spot.is_split,
+                    ),
+                )
             };
             let wave = node.sources().filter_map(after).max().unwrap_or(0);
             waves[id] = Some(wave);

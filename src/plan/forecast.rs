@@ -154,6 +154,7 @@ impl<'a> Forecaster<'a> {
                 .filter(|it| it.count > 0.0)
                 .map(transfer)
                 .collect(),
+            output_shapes: self.workload.output_shapes.clone(),
             gaps: gaps.collect(),
             assumptions: self.assumptions(&schedule),
         }

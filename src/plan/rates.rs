@@ -50,11 +50,14 @@ impl DeviceProperties {
     pub(crate) fn simulated(device_type: &str, speed: f64) -> Self {
         let time = |seconds: f64| Duration::try_from_secs_f64(seconds / speed).unwrap_or_default();
         let rate = |rate: f64| (rate * speed).clamp(1.0, f64::MAX);
-        (Self::new(device_type)
-            .with_flops(rate(ASSUMED_FLOPS))
-            .with_bandwidth(rate(ASSUMED_BANDWIDTH)))
-        .with_op_overhead(time(50e-9))
-        .with_launch_overhead(time(2e-6))
+        Self {
+            flops: Some(rate(ASSUMED_FLOPS)),
+            bandwidth: Some(rate(ASSUMED_BANDWIDTH)),
+            op_overhead: Some(time(50e-9)),
+            launch_overhead: Some(time(2e-6)),
+            efficiency: Some([1.0, 1.0, 1.0, 9.0, 44.0]),
+            ..Self::new(device_type)
+        }
     }
 
     #[cfg(feature = "testkit")]

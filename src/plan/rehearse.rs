@@ -56,7 +56,9 @@ impl Workload {
         let (stage, top) = stager.stage(graph);
         let workload = Self { top, ..stager.workload };
         let mut walker = Walker { machine, judge: Judge::new(machine), workload, steps: 0 };
-        walker.walk(&stage, arguments, 1.0);
+        let results = stage.results(walker.walk(&stage, arguments, 1.0));
+        walker.workload.output_shapes =
+            results.iter().map(|it| Some(it.tensor()?.shape().to_vec())).collect();
         walker.workload.top.runs = 1.0;
         walker.workload.complete();
         walker.workload

@@ -23,6 +23,8 @@ pub struct Plan {
     pub ops: Vec<PlannedOp>,
     /// The values that cross between devices, or between a device and the caller.
     pub transfers: Vec<Transfer>,
+    /// The shape of each of the function's outputs, where that is known.
+    pub output_shapes: Vec<Option<Vec<usize>>>,
     /// The nodes that could not be estimated.
     pub gaps: Vec<Gap>,
     /// What had to be made up about the inputs and the hardware, and requests that match no device.

@@ -78,6 +78,7 @@ pub struct Schedule<'a> {
     pub end: Moment,
     segment_ends: Vec<f64>,
     waves: Vec<usize>,
+    is_sent: Vec<bool>,
     /// By processor.
     free: Vec<Moment>,
     link_free: HashMap<(usize, usize), f64>,
@@ -103,6 +104,7 @@ impl<'a> Problem<'a> {
             slots: vec![Slot::default(); tasks],
             order: Vec::with_capacity(tasks),
             waves: vec![0; tasks],
+            is_sent: vec![false; tasks],
             free: vec![Moment::default(); self.hardware.count()],
             segments,
             crossings,
@@ -162,10 +164,15 @@ impl Schedule<'_> {
             frame.tasks.iter().filter(|&&id| self.participants(id).is_some()).collect();
         let is_split = |id: TaskId| split.binary_search(&&id).is_ok();
         for &id in &frame.tasks {
+            for port in &tasks[id].inputs {
+                self.is_sent[port.node] |= placed[port.node] != placed[id];
+            }
+        }
+        for &id in &frame.tasks {
             let sources = tasks[id].sources().filter(|&source| tasks[source].is_scheduled());
             let after = |source: TaskId| {
                 let is_apart = placed[source] != placed[id] || is_split(source) || is_split(id);
-                self.waves[source] + usize::from(is_apart)
+                self.waves[source] + usize::from(is_apart || self.is_sent[source])
             };
             self.waves[id] = sources.map(after).max().unwrap_or(0);
             keys.push((self.waves[id], is_split(id).then_some(id), placed[id], id));

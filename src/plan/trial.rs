@@ -6,8 +6,8 @@
 use super::prepare::bytes_of;
 use super::workload::Work;
 use crate::cpu::Machine;
-use crate::error::{Result, bail, catch_panic, error};
-use crate::kernels::{Args, Context, Kernel, Loop, Operand, Rehearsal};
+use crate::error::{Code, Result, bail, catch_panic, error};
+use crate::kernels::{Args, Context, Kernel, Operand, Product, Rehearsal};
 use crate::tensor::{Arena, DType, Memory, Tensor};
 
 /// The work that one kernel may really do, and that all of a function's may.
@@ -121,7 +121,7 @@ impl<'a> Judge<'a> {
                 (std::cmp::max_by_key(first, second, |outcome| outcome.kept), false)
             }
             (Ok(only), Some(Err(_))) | (Err(_), Some(Ok(only))) => (only, !guesses_text),
-            (Err(error), _) if is_doubtful && error.code() != crate::error::Code::Aborted => bail!(
+            (Err(error), _) if is_doubtful && error.code() != Code::Aborted => bail!(
                 Unknown,
                 "it fails on stand-ins for values that only a run can give: {}",
                 error.message()
@@ -157,15 +157,13 @@ impl<'a> Judge<'a> {
         let (outputs, (tally, allocated)) = (outputs?, rehearsal.finish(cx.spent()));
 
         let mut work = Work { runs: 1.0, tally, ..Work::default() };
-        let amount = |kind: Loop| tally.whole[kind as usize] + tally.split[kind as usize];
-        let elements = amount(Loop::Elements);
         // A kernel that picks from an input reads no more of it than it has work for.
-        let reach = match tally.operations > elements {
+        let reach = match tally.is_heavy() {
             true => f64::INFINITY,
-            false => (4.0 * elements).max(allocated as f64),
+            false => (4.0 * tally.elements()).max(allocated as f64),
         };
         for (index, (&size, &is_constant)) in sizes.iter().zip(&trial.is_constant).enumerate() {
-            let is_packed = trial.packed.is_some() && index == crate::kernels::Product::WEIGHTS;
+            let is_packed = trial.packed.is_some() && index == Product::WEIGHTS;
             let (total, size) = match trial.packed.filter(|_| is_packed) {
                 Some(packed) => (&mut work.weight_bytes, packed),
                 None if is_constant => (&mut work.weight_bytes, size),

@@ -110,6 +110,7 @@ pub struct Workload {
     pub tasks: Vec<Task>,
     pub top: Frame,
     pub weights: Vec<Weight>,
+    pub output_shapes: Vec<Option<Vec<usize>>>,
 }
 
 impl Workload {

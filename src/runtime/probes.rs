@@ -30,7 +30,6 @@ pub struct Measured {
 }
 
 type Float = Value<f32>;
-type Layer<'a> = &'a (dyn Fn(&mut FunctionBuilder, Float, usize) -> Float + Sync);
 
 struct Probe {
     /// The term of [`Rates`] that it measures.
@@ -45,31 +44,49 @@ fn fill(f: &mut FunctionBuilder, shape: &[usize], value: Float) -> Float {
     f.op("Fill", (sizes, value)).attr("T", DType::F32).output()
 }
 
-/// A filter or matrix that averages its inputs. Each `number` gives a different one.
-fn weights(f: &mut FunctionBuilder, shape: &[usize], inputs: usize, number: usize) -> Float {
-    let value = f.scalar((1.0 + number as f32 / 64.0) / inputs as f32);
-    fill(f, shape, value)
+/// Multiplies by so many different matrices in turn, so many times in all.
+fn products(rows: usize, width: usize, matrices: usize, count: usize) -> FunctionBuilder {
+    chain(&[rows, width], |f, x| {
+        let matrix = |number: usize| {
+            let value = f.scalar((1.0 + number as f32 / 64.0) / width as f32);
+            fill(f, &[width, width], value)
+        };
+        let matrices = Vec::from_iter((0..matrices).map(matrix));
+        matrices.into_iter().cycle().take(count).fold(x, |x, matrix| f.matmul(x, matrix))
+    })
 }
 
-fn dense(f: &mut FunctionBuilder, x: Float, width: usize, number: usize) -> Float {
-    let matrix = weights(f, &[width, width], width, number);
-    f.matmul(x, matrix)
+fn convolutions(op: &str, side: usize, shape: [usize; 4], count: usize) -> FunctionBuilder {
+    chain(&[1, side, side, shape[2]], |f, x| {
+        let value = f.scalar(0.1f32);
+        let filter = fill(f, &shape, value);
+        (0..count).fold(x, |x, _| {
+            let node = f.op(op, (x, filter)).attr("T", DType::F32).attr("strides", vec![1; 4]);
+            node.attr("padding", "VALID").output()
+        })
+    })
 }
 
-fn convolve(f: &mut FunctionBuilder, op: &str, x: Float, filter: [usize; 4]) -> Float {
-    let depth = if op == "Conv2D" { filter[2] } else { 1 };
-    let filter = weights(f, &filter, filter[0] * filter[1] * depth, 0);
-    let node = f.op(op, (x, filter)).attr("T", DType::F32).attr("strides", vec![1; 4]);
-    node.attr("padding", "VALID").output()
+fn arithmetic(len: usize, count: usize) -> FunctionBuilder {
+    chain(&[len], |f, x| {
+        let half = f.scalar(0.5f32);
+        (0..count).fold(x, |x, _| {
+            let (product, curve) = (f.mul(x, half), f.op("Tanh", x).attr("T", DType::F32).output());
+            f.add(product, curve)
+        })
+    })
 }
 
 /// Spreads its scalar input over a shape, applies some layers, and returns the result's sum, so
 /// that next to nothing crosses a link.
-fn layers(shape: &[usize], count: usize, layer: Layer) -> FunctionBuilder {
+fn chain(
+    shape: &[usize],
+    layers: impl FnOnce(&mut FunctionBuilder, Float) -> Float,
+) -> FunctionBuilder {
     let mut f = FunctionBuilder::new("probe");
     let seed = f.input("x");
     let x = fill(&mut f, shape, seed);
-    let y = (0..count).fold(x, |x, number| layer(&mut f, x, number));
+    let y = layers(&mut f, x);
     let axes = f.constant::<i32>(Tensor::from(Vec::from_iter(0..shape.len() as i32)));
     let y: Float = f.op("Sum", (y, axes)).attr("T", DType::F32).output();
     f.output("y", y);
@@ -78,24 +95,15 @@ fn layers(shape: &[usize], count: usize, layer: Layer) -> FunctionBuilder {
 
 /// `large` is how many matrices of 4 MiB the device has room for.
 fn definitions(large: usize) -> Vec<(usize, FunctionBuilder)> {
-    let arithmetic: Layer = &|f, x, _| {
-        let half = f.scalar(0.5f32);
-        let (product, curve) = (f.mul(x, half), f.op("Tanh", x).attr("T", DType::F32).output());
-        f.add(product, curve)
-    };
-    let window = |op, filter| move |f: &mut FunctionBuilder, x, _| convolve(f, op, x, filter);
     vec![
-        (Rates::OPS, layers(&[8], 100, arithmetic)),
-        (Loop::Product as usize, layers(&[240, 384], 3, &|f, x, _| dense(f, x, 384, 0))),
-        (Rates::CACHE, layers(&[1, 512], 24, &|f, x, number| dense(f, x, 512, number % 2))),
-        (Rates::MEMORY, layers(&[1, 1024], large, &|f, x, number| dense(f, x, 1024, number))),
-        (Loop::NarrowProduct as usize, layers(&[1, 96, 96, 8], 3, &window("Conv2D", [5, 5, 8, 8]))),
-        (Loop::Dots as usize, layers(&[1, 128, 128, 16], 1, &window("Conv2D", [5, 5, 16, 1]))),
-        (
-            Loop::Window as usize,
-            layers(&[1, 48, 48, 96], 8, &window("DepthwiseConv2dNative", [3, 3, 96, 1])),
-        ),
-        (Loop::Elements as usize, layers(&[1 << 16], 8, arithmetic)),
+        (Rates::OPS, arithmetic(32, 100)),
+        (Loop::Product as usize, products(240, 384, 1, 3)),
+        (Rates::CACHE, products(1, 512, 2, 24)),
+        (Rates::MEMORY, products(1, 1024, large, large)),
+        (Loop::NarrowProduct as usize, convolutions("Conv2D", 96, [5, 5, 8, 8], 3)),
+        (Loop::Dots as usize, convolutions("Conv2D", 128, [5, 5, 16, 1], 1)),
+        (Loop::Window as usize, convolutions("DepthwiseConv2dNative", 48, [3, 3, 96, 1], 8)),
+        (Loop::Elements as usize, arithmetic(1 << 16, 8)),
     ]
 }
 

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use crate::backend::{Backend, DeviceContext, DeviceFactory, Node};
 use crate::device::{MemoryInfo, PhysicalDevice};
 use crate::error::Result;
-use crate::plan::DeviceProperties;
 
 /// What a simulated device has unless it is told otherwise.
 const DEFAULT_MEMORY: u64 = 16 << 30;
@@ -19,15 +18,13 @@ pub struct SimDevice {
     pub(super) speed: f64,
     pub(super) memory: Option<u64>,
     pub(super) ops: Option<Vec<String>>,
-    /// If it comes from a cluster.
-    pub(super) described: Option<DeviceProperties>,
 }
 
 impl SimDevice {
     /// Of any type and task, such as `NPU:0` or `/job:worker/replica:0/task:1/device:GPU:0`. A type
     /// that has a factory gets its backend from that. Any other is preferred to the CPU.
     pub fn new(name: &str) -> Self {
-        Self { name: name.to_owned(), speed: 1.0, memory: None, ops: None, described: None }
+        Self { name: name.to_owned(), speed: 1.0, memory: None, ops: None }
     }
 
     /// At a speed of 1, a segment takes 2 µs and about a nanosecond for each simple operation on an

@@ -75,15 +75,13 @@ impl Sim {
 
     pub(super) async fn add_all(&self, devices: Vec<SimDevice>) -> Result<Vec<Device>> {
         let (mut specs, mut speeds) = (Vec::new(), Vec::new());
-        for SimDevice { name, speed, memory, ops, described } in devices {
+        for SimDevice { name, speed, memory, ops } in devices {
             let is_positive = speed > 0.0;
             ensure!(is_positive, "the speed of {name} must be more than 0, not {speed}");
             let name = name.parse::<DeviceName>()?.or(&DeviceName::localhost());
             let Some(device_type) = name.device_type().map(str::to_owned) else {
                 bail!(InvalidArgument, "{name:?} cannot name a device: it must set the type and id")
             };
-            let described =
-                described.unwrap_or_else(|| DeviceProperties::simulated(&device_type, speed));
             if self.devices.has_type(&device_type) {
                 ensure!(
                     ops.is_none(),
@@ -93,19 +91,21 @@ impl Sim {
                 self.devices.register(SimFactory { device_type, ops })?;
             }
             specs.push(memory.into_iter().fold(DeviceSpec::from(name), DeviceSpec::memory_limit));
-            speeds.push((speed, described));
+            speeds.push(speed);
         }
         let added = self.devices.add_all(specs).await?;
-        for (device, (speed, described)) in added.iter().zip(speeds) {
-            self.set_speed(device.name(), speed, described);
+        for (device, speed) in added.iter().zip(speeds) {
+            self.set_speed(device.name(), speed);
         }
         Ok(added)
     }
 
     /// For the simulation, and for the cost model.
-    pub(super) fn set_speed(&self, device: &DeviceName, speed: f64, described: DeviceProperties) {
+    pub(super) fn set_speed(&self, device: &DeviceName, speed: f64) {
         self.world.with_condition(device, |condition| condition.speed = speed);
-        self.devices.describe_device(device.clone(), described);
+        let device_type = device.device_type().unwrap_or_default();
+        self.devices
+            .describe_device(device.clone(), DeviceProperties::simulated(device_type, speed));
     }
 
     /// Joins all devices that match one pattern to all that match the other, now or later, in the

@@ -187,13 +187,13 @@ impl Simulation {
             own.and_then(|own| own.memory).into_iter().fold(builder, RuntimeBuilder::memory_limit);
         let runtime = builder.start_with(Hosting::Simulated(world.clone())).await?;
         let sim = Sim { world, devices: runtime.devices().clone(), seed };
-        own.inspect(|&own| sim.set_speed(&host(), own.simulated_speed(), own.clone()));
+        own.inspect(|&own| sim.set_speed(&host(), own.simulated_speed()));
         self.cluster.links().for_each(|([one, other], link)| sim.link(one, other, link));
         self.links.iter().for_each(|(one, other, link)| sim.link(one, other, *link));
         let described = described.into_iter().map(|(name, properties)| SimDevice {
             speed: properties.simulated_speed(),
-            memory: properties.memory,
-            described: Some(properties.clone()),
+            // It must not inherit the limit of the first CPU.
+            memory: properties.memory.or(own.and_then(|own| own.memory).map(|_| u64::MAX)),
             ..SimDevice::new(&name.to_string())
         });
         sim.add_all(described.chain(self.devices.clone()).collect()).await?;

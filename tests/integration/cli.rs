@@ -316,3 +316,67 @@ fn the_placement_log_shows_each_devices_ops() {
         shell.run("run split --inputs split_inputs.npz --strict-placement", 1).contains("CPU:1")
     );
 }
+
+#[test]
+fn a_plan_is_a_table_or_json_and_a_page_keeps_names_as_text() {
+    let shell = Shell::new();
+    let name = r"<script>alert('&')</script>\033[2J";
+    let graph = format!(
+        r#"node {{ name: "x" op: "Placeholder" attr {{ key: "dtype" value {{ type: DT_FLOAT }} }} }}
+           node {{ name: "{name}" op: "Neg" input: "x" }}"#
+    );
+    shell.write("odd.pbtxt", graph).write("x.json", "[1, 2, 3, 4, 5, 6, 7, 8]");
+    shell.write("c.toml", fs::read(in_project("examples/cluster.toml")).unwrap());
+    let table = shell.run("plan odd.pbtxt --cluster c.toml --inputs x.json --html p.html", 0);
+    assert!(
+        table.contains("</script>\\u{1b}[2J") && table.contains("with --auto-place"),
+        "{table}"
+    );
+    let page = fs::read_to_string(shell.path().join("p.html")).unwrap();
+    assert!(page.contains("&lt;script&gt;alert(&#39;&amp;&#39;)") && !page.contains("<script"));
+    assert_eq!(page.matches("<svg").count(), 2);
+
+    // On the first card it crosses a link of 10 µs twice, and takes 2 µs to start and 5 µs to run.
+    let plan = shell.json("plan odd.pbtxt --cluster c.toml --inputs x.json --json");
+    assert_eq!(plan["predicted_us"].as_f64().unwrap().round(), 27.0);
+    let moved = shell.json("plan odd.pbtxt --cluster c.toml --inputs x.json --json --auto-place");
+    assert_eq!(moved["predicted_us"], plan["auto_placed_us"]);
+    assert!(moved["ops"][0]["device"].as_str().unwrap().ends_with("CPU:0"));
+    let bare = shell.run("plan odd.pbtxt --cluster c.toml", 0);
+    assert!(bare.contains("1 node is not estimated") && bare.contains("needs a sample"), "{bare}");
+
+    shell.write("small.toml", "[[device]]\nname = 'CPU:0'\nmemory = '1 kB'");
+    assert!(shell.run("plan layers --cluster small.toml", 0).contains("does not fit: CPU:0 needs"));
+    shell.write("typo.toml", "[[device]]\nname = 'CPU:0'\ncoers = 2");
+    assert!(shell.run("plan layers --cluster typo.toml", 1).contains("typo.toml: line 3"));
+    shell.run("plan layers --cluster c.toml --cpus 2", 2);
+}
+
+#[test]
+fn a_trace_has_a_row_for_each_device_and_a_profile_counts_each_op() {
+    let shell = Shell::new();
+    let call = "split --inputs split_inputs.npz --cpus 2";
+    shell.run(&format!("run {call} --auto-place --trace t.json"), 0);
+    let trace: Value =
+        serde_json::from_slice(&fs::read(shell.path().join("t.json")).unwrap()).unwrap();
+    let each = |phase: &str, name: &str, field: &str| {
+        let events = trace["traceEvents"].as_array().unwrap().iter();
+        let matching = events.filter(|event| event["ph"] == phase && event["name"] == name);
+        Vec::from_iter(matching.map(|event| event.pointer(field).unwrap().clone()))
+    };
+    assert_eq!(each("M", "thread_name", "/args/name"), ["CPU:0", "CPU:1"]);
+    // Of five turns, three take the branch on the second device.
+    assert_eq!(
+        [each("X", "MatMul+Tanh", "/tid"), each("X", "Softmax", "/tid")],
+        [&[1; 5][..], &[2; 3]]
+    );
+    assert!(each("s", "tensor", "/id").len() >= 10);
+    assert_eq!(each("s", "tensor", "/id"), each("f", "tensor", "/id"));
+
+    let report = shell.json(&format!("bench {call} --seconds 0.01 --profile --json"));
+    let runs = |op: &str| {
+        &report["profile"].as_array().unwrap().iter().find(|it| it["op"] == op).unwrap()["runs"]
+    };
+    assert_eq!([runs("MatMul+Tanh"), runs("Softmax"), runs("MatMul")], [5.0, 3.0, 3.0]);
+    assert!(shell.run(&format!("bench {call} --seconds 0.01 --profile"), 0).contains("Softmax"));
+}

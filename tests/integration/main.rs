@@ -11,6 +11,7 @@ mod lifecycle;
 mod models;
 mod npy;
 mod ops;
+mod plan;
 mod spans;
 mod state;
 mod support;

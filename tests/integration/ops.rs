@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use tensorcast::plan::{Cluster, DeviceProperties};
 use tensorcast::{Code, Model, Outputs, Result, Tensor};
 
 use crate::support::{compare, fixture, run_alone, runtime};
@@ -108,6 +109,40 @@ async fn replay() {
         );
     }
     assert!(all.is_empty(), "{} failures:\n{}", all.len(), all.join("\n"));
+}
+
+/// No op has a rule for its shapes, so this is what shows that rehearsing its kernel finds them.
+#[tokio::test]
+async fn a_plan_has_tensorflows_shapes_or_says_that_it_may_not() {
+    let (runtime, cluster) =
+        (runtime().await, Cluster::new().device("CPU:0", DeviceProperties::new("CPU")));
+    let (mut wrong, mut doubted, mut total) = (Vec::new(), 0, 0);
+    for (family, mut cases) in cases() {
+        cases.retain(|case| case.atol.is_some());
+        let model =
+            runtime.load(fixture(&format!("ops/{family}.pb"))).no_signatures().await.unwrap();
+        let stored = cases.iter().flat_map(|case| case.inputs.iter().chain(&case.wanted));
+        let constants =
+            model.subgraph([""; 0], stored).await.unwrap().call::<&str>([]).await.unwrap();
+        let feeds: Vec<_> = cases.iter().flat_map(|case| case.inputs.iter().take(1)).collect();
+        let function = model.subgraph(feeds.clone(), cases.iter().flat_map(|case| &case.outputs));
+        let inputs = feeds.into_iter().map(|name| (name, constants[name].clone()));
+        let plan =
+            function.await.unwrap().plan().inputs(inputs).cluster(cluster.clone()).await.unwrap();
+        let mut shapes = plan.output_shapes.iter();
+        for case in &cases {
+            let is_right = |(want, got): (&String, &Option<Vec<_>>)| {
+                got.as_deref() == Some(constants[want].shape())
+            };
+            let right = case.wanted.iter().zip(&mut shapes).filter(|&pair| is_right(pair)).count();
+            let is_doubted =
+                plan.gaps.iter().any(|gap| gap.name.split('/').next() == Some(&case.name));
+            wrong.extend((right < case.wanted.len() && !is_doubted).then(|| case.name.clone()));
+            (doubted, total) = (doubted + usize::from(is_doubted), total + 1);
+        }
+    }
+    println!("{doubted} of {total} cases are not estimated");
+    assert!(wrong.is_empty() && doubted * 10 < total, "{wrong:?}");
 }
 
 #[test]

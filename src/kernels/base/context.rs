@@ -67,8 +67,8 @@ impl<'a> Context<'a> {
     pub fn allocate(&self, dtype: DType, shape: &[usize]) -> Result<Tensor> {
         let per_element = if dtype == DType::String { 32 } else { 1 };
         let work = shape.iter().fold(per_element, |work: usize, &dim| work.saturating_mul(dim));
-        self.spend(match self.rehearsal.zip(dtype.size()) {
-            Some((rehearsal, size)) => rehearsal.note_allocation(work, size),
+        self.spend(match self.rehearsal.filter(|_| dtype != DType::String) {
+            Some(rehearsal) => rehearsal.note_allocation(work, dtype),
             None => work,
         })?;
         self.arena.borrow_mut().allocate(dtype, shape)
@@ -108,10 +108,10 @@ impl<'a> Context<'a> {
         self.arena.borrow_mut().release(tensor);
     }
 
-    /// Even a dry run fills in small tensors, which may hold sizes or axes.
+    /// Whether to fill in a tensor that has just been allocated. A small one may hold a scale.
     #[inline]
     fn writes(&self, tensor: &Tensor) -> bool {
-        self.rehearsal.is_none_or(|rehearsal| !rehearsal.is_dry || tensor.len() <= 1 << 18)
+        self.rehearsal.is_none_or(|rehearsal| tensor.len() <= 16 || rehearsal.runs(tensor.len()))
     }
 
     /// A tensor of the given shape from as many values.

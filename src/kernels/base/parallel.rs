@@ -79,7 +79,7 @@ impl Context<'_> {
         run: &mut dyn FnMut(),
     ) -> Result<()> {
         self.spend(rehearsal.note_loop(work, parts))?;
-        if !rehearsal.is_dry {
+        if rehearsal.runs(work) {
             run();
         }
         Ok(())

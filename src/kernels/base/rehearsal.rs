@@ -6,6 +6,10 @@
 use std::cell::{Cell, RefCell};
 
 use super::parallel::MIN_CHUNK_WORK;
+use crate::tensor::DType;
+
+/// Even a dry run does this much work on integers, which a kernel may need as sizes or indices.
+const MAX_INDEX_WORK: usize = 1 << 18;
 
 /// The kinds of inner loop, which get through their work at different rates.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -34,34 +38,52 @@ pub struct Tally {
     pub split: [f64; Loop::COUNT],
     /// How many loops they share.
     pub splits: f64,
-    /// The arithmetic that the result needs.
+    /// The arithmetic of its products or windows, or else its work.
     pub operations: f64,
+}
+
+impl Tally {
+    pub fn elements(&self) -> f64 {
+        self.whole[Loop::Elements as usize] + self.split[Loop::Elements as usize]
+    }
+
+    /// Whether it has a product or a window.
+    pub fn is_heavy(&self) -> bool {
+        (0..Loop::Elements as usize).any(|kind| self.whole[kind] + self.split[kind] > 0.0)
+    }
 }
 
 pub struct Rehearsal {
     /// Its loops are left out, so the results' elements mean nothing.
-    pub(super) is_dry: bool,
+    is_dry: bool,
     tally: RefCell<Tally>,
     /// The next loop's kind, work and operations.
     announced: Cell<Option<(Loop, f64, f64)>>,
     /// How much of what the context has spent is in the tally, or went on allocation.
     explained: Cell<usize>,
     allocated: Cell<usize>,
+    /// Whether the latest tensor to be allocated is of integers or booleans.
+    is_indexing: Cell<bool>,
 }
 
 impl Rehearsal {
     pub fn new(is_dry: bool) -> Self {
-        let (tally, announced, explained, allocated) = Default::default();
-        Self { is_dry, tally, announced, explained, allocated }
+        let (tally, announced, explained, allocated, is_indexing) = Default::default();
+        Self { is_dry, tally, announced, explained, allocated, is_indexing }
     }
 
     pub(super) fn announce(&self, kind: Loop, work: f64, operations: f64) {
         self.announced.set(Some((kind, work, operations)));
     }
 
+    /// Whether a loop that fills the latest tensor is to be run.
+    pub(super) fn runs(&self, work: usize) -> bool {
+        !self.is_dry || (self.is_indexing.get() && work <= MAX_INDEX_WORK)
+    }
+
     /// Notes a loop of at most that many parts. Returns the work to spend on it.
     pub(super) fn note_loop(&self, work: usize, parts: usize) -> usize {
-        let plain = (Loop::Elements, work as f64, work as f64);
+        let plain = (Loop::Elements, work as f64, 0.0);
         let (kind, amount, operations) = self.announced.take().unwrap_or(plain);
         let mut tally = self.tally.borrow_mut();
         tally.operations += operations;
@@ -75,7 +97,9 @@ impl Rehearsal {
     }
 
     /// Returns the work to spend on it.
-    pub(super) fn note_allocation(&self, elements: usize, size: usize) -> usize {
+    pub(super) fn note_allocation(&self, elements: usize, dtype: DType) -> usize {
+        let size = dtype.footprint();
+        self.is_indexing.set(dtype.is_integer() || dtype == DType::Bool);
         self.allocated.set(self.allocated.get().saturating_add(elements.saturating_mul(size)));
         self.explain(elements)
     }
@@ -90,7 +114,9 @@ impl Rehearsal {
     pub fn finish(&self, spent: usize) -> (Tally, usize) {
         let (mut tally, rest) = (*self.tally.borrow(), spent.saturating_sub(self.explained.get()));
         tally.whole[Loop::Elements as usize] += rest as f64;
-        tally.operations += rest as f64;
+        if !tally.is_heavy() {
+            tally.operations = tally.elements();
+        }
         (tally, self.allocated.get())
     }
 }
