@@ -37,7 +37,15 @@ pub fn parse(text: &str) -> Result<Cluster> {
     let text = text.trim_start_matches('\u{feff}');
     let root = DeTable::parse(text).map_err(|error| {
         let at = error.span().map_or(0, |span| span.start);
-        let hint = "write key = \"value\", with text and units in straight quotes";
+        // Text that was copied from a page may have curly quotes, or spaces that are not plain.
+        let start = text.get(..at).and_then(|before| before.rfind('\n')).map_or(0, |end| end + 1);
+        let hint =
+            match text[start..].lines().next().and_then(|it| it.chars().find(|c| !c.is_ascii())) {
+                Some(odd) => {
+                    format!("the line has U+{:04X}, which may need retyping", u32::from(odd))
+                }
+                None => "write key = \"value\", with text and units in quotes".to_owned(),
+            };
         mistake(text, at, format_args!("{}; {hint}", error.message().trim_end()))
     })?;
     let root = Table { text, start: 0, entries: root.get_ref() }.only(&["device", "link"])?;

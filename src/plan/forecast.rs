@@ -134,6 +134,10 @@ impl<'a> Forecaster<'a> {
             start: duration(crossing.start),
             duration: duration(crossing.end - crossing.start),
         };
+        let is_real = |it: &&Crossing| {
+            let is_handed_over = it.from.max(it.to) == hardware.caller() && it.end == it.start;
+            it.count > 0.0 && !(is_handed_over && hardware.is_callers(it.from.min(it.to)))
+        };
         let gaps = tasks.iter().filter(|task| task.work.runs > 0.0).filter_map(|task| {
             Some(Gap { name: task.name.clone(), op: task.op.clone(), reason: task.gap.clone()? })
         });
@@ -148,12 +152,7 @@ impl<'a> Forecaster<'a> {
             latency_if_automatic: None,
             devices: (0..hardware.count()).map(load).collect(),
             ops: self.ops(&schedule),
-            transfers: schedule
-                .crossings
-                .iter()
-                .filter(|it| it.count > 0.0)
-                .map(transfer)
-                .collect(),
+            transfers: schedule.crossings.iter().filter(is_real).map(transfer).collect(),
             output_shapes: self.workload.output_shapes.clone(),
             gaps: gaps.collect(),
             assumptions: self.assumptions(&schedule),

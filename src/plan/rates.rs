@@ -12,7 +12,7 @@ use crate::kernels::Loop;
 pub type Efficiency = [f64; Loop::COUNT];
 
 /// As calibration finds them with AVX2.
-const USUAL_EFFICIENCY: Efficiency = [1.0, 1.4, 1.6, 6.0, 8.0];
+const USUAL_EFFICIENCY: Efficiency = [1.0, 1.3, 1.8, 4.0, 20.0];
 /// Handing a loop to other cores and waiting for them takes about as long as this many empty ops.
 const OPS_PER_SPLIT: f64 = 5.0;
 
@@ -171,7 +171,7 @@ impl Rates {
             Some(std::array::from_fn(|kind| prices[kind] / prices[Loop::Product as usize]));
         device.op_overhead = Some(Duration::from_secs_f64(prices[Self::OPS]));
         device.cache_bandwidth = Some(prices[Self::CACHE].recip());
-        let has_memory_rate = totals.iter().any(|terms| terms[Self::MEMORY] > 0.0);
+        let has_memory_rate = probes.iter().any(|(term, ..)| *term == Self::MEMORY);
         device.bandwidth = has_memory_rate.then(|| prices[Self::MEMORY].recip());
     }
 }

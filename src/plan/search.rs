@@ -19,6 +19,8 @@ const HEAT: f64 = 0.15;
 const DEVICES_TRIED: usize = 16;
 /// Predictions are rough, so one more device or a change must promise this much.
 const WORTHWHILE: f64 = 0.01;
+/// A cut costs more than is predicted, in cold caches and in threads that must be woken.
+const PER_SEGMENT: f64 = 0.002;
 /// A device that is fuller than this leaves little room for a second call.
 const COMFORTABLE: f64 = 0.85;
 
@@ -137,6 +139,7 @@ impl Search<'_> {
         used.sort_unstable();
         used.dedup();
         let (mut excess, mut penalty) = (0, 1.0 + WORTHWHILE * used.len() as f64);
+        penalty += PER_SEGMENT * schedule.segments.len() as f64;
         if used.iter().any(|&device| self.room[device].is_some()) {
             let (weights, values) = (schedule.weights(self.has), schedule.values());
             for (device, room) in used.iter().filter_map(|&it| Some((it, self.room[it]?))) {

@@ -47,7 +47,7 @@ impl Devices {
     /// Describes the devices that are serving, for [plans](crate::plan).
     ///
     /// Those that [`RuntimeBuilder::cluster`](crate::RuntimeBuilder::cluster) did not describe are
-    /// timed on some small functions, which takes about half a second for each kind of device, once.
+    /// timed on some small functions, which takes about a second for each kind of device, once.
     /// Other work on the machine makes them look slower. A device that can run none of them is left
     /// without rates.
     pub async fn calibrate(&self) -> Cluster {

@@ -20,12 +20,15 @@ use crate::place::{Placer, Policy};
 use crate::plan::{Cluster, Forecaster, Plan, Value, Workload};
 use crate::tensor::Tensor;
 
+/// A function with its weights, and whether it is fused.
+type Subject = (Arc<Interface>, Graph, bool);
+
 /// A [`Plan`] that is about to be made. Set any options, then await it.
 #[must_use = "nothing is planned until this is awaited"]
 pub struct Planner {
     state: Arc<State>,
-    /// Gives the function with its weights, and whether it is fused. It may block.
-    subject: Box<dyn FnOnce() -> Result<(Arc<Interface>, Graph, bool)> + Send>,
+    /// It may block.
+    subject: Box<dyn FnOnce() -> Result<Subject> + Send>,
     policy: Result<Policy>,
     inputs: Examples,
     cluster: Option<Cluster>,
@@ -36,7 +39,7 @@ impl Planner {
     fn new(
         state: &Arc<State>,
         policy: &Policy,
-        subject: impl FnOnce() -> Result<(Arc<Interface>, Graph, bool)> + Send + 'static,
+        subject: impl FnOnce() -> Result<Subject> + Send + 'static,
     ) -> Self {
         Self {
             is_automatic: state.devices.knowledge.places_automatically,

@@ -14,11 +14,11 @@ use crate::plan::{DeviceProperties, Link, Rates};
 use crate::tensor::{DType, Tensor};
 
 /// The probes take turns, so that a passing disturbance spoils few of the calls of each.
-const ROUNDS: usize = 5;
+const ROUNDS: usize = 9;
 const TIME_PER_ROUND: Duration = Duration::from_millis(6);
 const PATIENCE: Duration = Duration::from_secs(20);
-/// The largest cache that the probe of memory is sure to outgrow.
-const MAX_CACHE: u64 = 24 << 20;
+/// The sizes of cache that one probe fits in and another outgrows. Any other counts as the nearest.
+const CACHES: [u64; 2] = [4 << 20, 24 << 20];
 /// The floats that are sent to find a link's bandwidth.
 const PARCEL: usize = 1 << 18;
 
@@ -67,6 +67,21 @@ fn convolutions(op: &str, side: usize, shape: [usize; 4], count: usize) -> Funct
     })
 }
 
+/// A mix of the kinds of op that graphs have most of.
+fn small_ops(count: usize) -> FunctionBuilder {
+    chain(&[2, 16], |f, x| {
+        let (row, axis) = (f.constant::<f32>(vec![0.5f32; 8].into()), f.scalar(1));
+        (0..count).fold(x, |x, _| {
+            let halves =
+                f.op("Split", (axis, x)).attr("T", DType::F32).attr("num_split", 2).finish();
+            let curve = f.op("Tanh", halves.output::<f32>(0)).attr("T", DType::F32).output();
+            let product = f.mul(halves.output(1), row);
+            let sum = f.add(product, curve);
+            f.op("ConcatV2", (sum, curve, axis)).attr("T", DType::F32).attr("N", 2).output()
+        })
+    })
+}
+
 fn arithmetic(len: usize, count: usize) -> FunctionBuilder {
     chain(&[len], |f, x| {
         let half = f.scalar(0.5f32);
@@ -96,12 +111,12 @@ fn chain(
 /// `large` is how many matrices of 4 MiB the device has room for.
 fn definitions(large: usize) -> Vec<(usize, FunctionBuilder)> {
     vec![
-        (Rates::OPS, arithmetic(32, 100)),
-        (Loop::Product as usize, products(240, 384, 1, 3)),
-        (Rates::CACHE, products(1, 512, 2, 24)),
-        (Rates::MEMORY, products(1, 1024, large, large)),
+        (Rates::OPS, small_ops(60)),
+        (Loop::Product as usize, products(240, 384, 1, 4)),
+        (Rates::CACHE, products(1, 512, 2, 64)),
+        (Rates::MEMORY, products(1, 1024, large, 2 * large)),
         (Loop::NarrowProduct as usize, convolutions("Conv2D", 96, [5, 5, 8, 8], 3)),
-        (Loop::Dots as usize, convolutions("Conv2D", 128, [5, 5, 16, 1], 1)),
+        (Loop::Dots as usize, convolutions("Conv2D", 192, [5, 5, 16, 1], 1)),
         (Loop::Window as usize, convolutions("DepthwiseConv2dNative", 48, [3, 3, 96, 1], 8)),
         (Loop::Elements as usize, arithmetic(1 << 16, 8)),
     ]
@@ -162,8 +177,11 @@ pub async fn measure(
     // Calls that are running must still find room.
     let room = device.memory().limit().map(|limit| limit.saturating_sub(device.memory().used()));
     let large = room.map_or(8, |room| (room / (8 << 20)).min(8) as usize);
-    properties.cache = Some(properties.cache.unwrap_or(8 << 20).min(MAX_CACHE));
-    for (term, definition) in definitions(large) {
+    let cache =
+        *properties.cache.insert(properties.cache.unwrap_or(8 << 20).clamp(CACHES[0], CACHES[1]));
+    let is_telling =
+        |(term, _): &(usize, _)| *term != Rates::MEMORY || (large as u64) << 22 >= cache;
+    for (term, definition) in definitions(large).into_iter().filter(is_telling) {
         probes.extend(Probe::new(place, Some(term), definition, one.clone()).await);
     }
     let deadline = probes[0].function.now() + PATIENCE / 10;

@@ -80,7 +80,7 @@ impl Simulation {
 
     /// Takes devices and links from a description, as [plans](crate::plan) do. A device gets its
     /// memory as a limit, and a [speed](SimDevice::speed) of 1 for each 32 GFLOP/s. If `CPU:0` is
-    /// there, it describes the one that every runtime has.
+    /// there, it describes the one that every runtime has. Other properties are not simulated.
     pub fn cluster(self, cluster: Cluster) -> Self {
         Self { cluster, ..self }
     }

@@ -137,6 +137,7 @@ fn a_mistake_is_reported_with_its_line_and_the_choices() {
         ("\nmemory = '16 GiG'", &["line 4", "'16 GiG'", "KiB, MiB, GiB"]),
         ("memory = 16", &["line 3", "\"16 GiB\""]),
         ("memory = 16 GiB", &["line 3", "quotes"]),
+        ("memory =\u{a0}'1 GB'", &["line 3", "U+00A0"]),
         ("cores = 0", &["line 3", "whole number"]),
         ("type = 'CPU'", &["line 3", "\"GPU\""]),
         ("name = 'GPU:1'", &["line 3", "duplicate"]),

@@ -75,15 +75,19 @@ async fn the_predicted_peak_is_what_a_run_needs() {
 async fn calibration_describes_each_device_that_is_not_described_already() {
     let given = DeviceProperties::new("NPU").with_flops(1e12);
     let builder = cpus(2).memory_limit(9 << 20).factory(Fake::new("NPU"));
+    let builder = builder.factory(Fake::new("XPU").only(&["Size"]));
     let builder = builder.cluster(Cluster::new().device("NPU:0", given));
     let runtime = builder.start().await.unwrap();
     let cluster = runtime.devices().calibrate().await;
-    let [npu, first, second] = Vec::from_iter(cluster.devices().map(|(_, it)| it))[..] else {
+    let [npu, xpu, first, second] = Vec::from_iter(cluster.devices().map(|(_, it)| it))[..] else {
         panic!("{cluster:?}")
     };
     assert_eq!((npu.flops, first, first.memory), (Some(1e12), second, Some(9 << 20)));
     assert!(first.processor.is_some() && first.op_overhead.is_some());
     assert!(first.flops.is_some_and(|flops| flops.is_finite() && flops > 0.0));
+    // This one can be reached, but can run no probe.
+    let [(ends, link)] = Vec::from_iter(cluster.links())[..] else { panic!("{cluster:?}") };
+    assert!(xpu.flops.is_none() && ends[1].ends_with("XPU:0") && link.bytes_per_second.is_some());
     assert_eq!(runtime.devices().calibrate().await, cluster);
 }
 
