@@ -15,8 +15,8 @@ const WORK_PER_KERNEL: usize = 64 << 20;
 const WORK_PER_FUNCTION: usize = 1 << 30;
 /// So few floats may be a scale or a size.
 const FEW: usize = 4;
-/// A larger tensor is not filled with guesses.
-const MAX_GUESSED: usize = 1 << 18;
+/// Larger tensors of floats, and of anything else, are not filled with guesses.
+const MAX_GUESSED: [usize; 2] = [1 << 20, 1 << 26];
 
 /// Ops whose results do not depend on their first input's elements.
 const READ_SHAPES: [&str; 7] = [
@@ -109,8 +109,9 @@ impl<'a> Judge<'a> {
         let has_text =
             |input: &Value| matches!(input, Value::Hollow(it) if it.dtype() == DType::String);
         let guesses_text = inputs.iter().any(has_text);
-        let second =
-            inputs.iter().any(|input| is_decisive(input) || (trial.is_first && is_guessed(input)));
+        let second = inputs.iter().any(|input| {
+            is_decisive(input) || (trial.is_first && trial.packed.is_none() && is_guessed(input))
+        });
         let second = second.then(|| self.call(trial, guess(inputs.clone(), true), true));
         let is_doubtful = second.is_some();
         let first = self.call(trial, guess(inputs, false), true);
@@ -195,7 +196,8 @@ fn is_real(tensor: &Tensor) -> bool {
 }
 
 fn can_guess(tensor: &Tensor) -> bool {
-    !matches!(tensor.dtype(), DType::Variant | DType::Resource) && tensor.len() <= MAX_GUESSED
+    !matches!(tensor.dtype(), DType::Variant | DType::Resource)
+        && tensor.len() <= MAX_GUESSED[usize::from(!is_real(tensor))]
 }
 
 /// The first guess is all zeros. The second is ones and then twos, which differ from zero and from

@@ -108,10 +108,9 @@ impl<'a> Context<'a> {
         self.arena.borrow_mut().release(tensor);
     }
 
-    /// Whether to fill in a tensor that has just been allocated. A small one may hold a scale.
     #[inline]
     fn writes(&self, tensor: &Tensor) -> bool {
-        self.rehearsal.is_none_or(|rehearsal| tensor.len() <= 16 || rehearsal.runs(tensor.len()))
+        self.rehearsal.is_none_or(|rehearsal| rehearsal.writes(tensor.len()))
     }
 
     /// A tensor of the given shape from as many values.

@@ -81,6 +81,11 @@ impl Rehearsal {
         !self.is_dry || (self.is_indexing.get() && work <= MAX_INDEX_WORK)
     }
 
+    /// Whether to fill in a tensor that a kernel converts or collects, and may go on to look at.
+    pub(super) fn writes(&self, elements: usize) -> bool {
+        !self.is_dry || elements <= MAX_INDEX_WORK
+    }
+
     /// Notes a loop of at most that many parts. Returns the work to spend on it.
     pub(super) fn note_loop(&self, work: usize, parts: usize) -> usize {
         let plain = (Loop::Elements, work as f64, 0.0);

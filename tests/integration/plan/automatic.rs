@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use tensorcast::builder::FunctionBuilder;
-use tensorcast::plan::Cluster;
+use tensorcast::plan::{Cluster, Link};
 use tensorcast::testkit::{Sim, SimDevice, Simulation};
 use tensorcast::{Function, Placement, Runtime, Tensor};
 
@@ -75,8 +75,9 @@ fn a_tiny_function_stays_on_one_device() {
     };
     let unlinked = Simulation::new().device("GPU:0").device(SimDevice::new("GPU:1").speed(2.0));
     let unlinked = unlinked.runtime(Runtime::builder().auto_place(true));
-    // That is the one with no link to cross, or else the fastest.
-    for (simulation, device) in [(simulation(true), "CPU:0"), (unlinked, "GPU:1")] {
+    let far = simulation(true).link("", "", Link::with_latency(Duration::from_millis(1)));
+    // That is the fastest, unless it takes longer to reach than it saves.
+    for (simulation, device) in [(simulation(true), "GPU:0"), (unlinked, "GPU:1"), (far, "CPU:0")] {
         simulation.run(async |sim, runtime| {
             let function = define(&runtime, tiny).sample_inputs(ones(1, WIDTH)).await.unwrap();
             assert_eq!(devices_of(&timed(&sim, &function, 1).await.2), [device]);

@@ -3,7 +3,7 @@
 use tensorcast::builder::FunctionBuilder;
 use tensorcast::device::DeviceManager;
 use tensorcast::plan::{Cluster, DeviceProperties};
-use tensorcast::{Activity, Code, Function, Runtime, Trace};
+use tensorcast::{Activity, Code, Function, Trace};
 
 use super::{Float, define, dense, ones};
 use crate::devices::fake::Fake;
