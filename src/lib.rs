@@ -17,6 +17,7 @@ mod saved_model;
 pub mod builder;
 mod optimize;
 mod place;
+mod trace;
 
 mod partition;
 
@@ -25,6 +26,8 @@ pub mod backend;
 mod cpu;
 #[cfg(feature = "remote")]
 mod remote;
+
+pub mod plan;
 
 #[path = "../actors/mod.rs"]
 mod actors;
@@ -63,7 +66,7 @@ pub use place::{PlacedNode, Placement};
 pub use pool::ComputePool;
 pub use runtime::{
     Call, DeviceSpec, Devices, Function, Instantiate, Library, Load, Model, ModelInfo, Outputs,
-    Runtime, RuntimeBuilder, SignatureInfo, TensorSpec, VariableInfo, Variables,
+    Planner, Runtime, RuntimeBuilder, SignatureInfo, TensorSpec, VariableInfo, Variables,
 };
 #[cfg(fuzzing)]
 pub use saved_model::fuzzing;
@@ -71,5 +74,6 @@ pub use tensor::{DType, Element, PartialShape, Tensor, npy};
 /// For [`Call::cancel_with`]. It is `tokio-util`'s, and works without tokio.
 #[doc(no_inline)]
 pub use tokio_util::sync::CancellationToken;
+pub use trace::{Activity, Trace, TraceEvent};
 #[cfg(feature = "remote")]
 pub use {remote::Credentials, runtime::Connect};

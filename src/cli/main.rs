@@ -6,10 +6,14 @@ mod files;
 mod inspect;
 mod json;
 mod options;
+mod page;
+mod plan;
 #[cfg(feature = "remote")]
 mod remote;
 mod run;
 mod spelling;
+mod table;
+mod trace;
 #[cfg(feature = "remote")]
 mod worker;
 
@@ -43,6 +47,8 @@ enum Command {
     Devices(devices::Devices),
     /// Measure a model's throughput and latency
     Bench(bench::Bench),
+    /// Predict where a model would run, how fast and in how much memory, without running it
+    Plan(plan::PlanCommand),
     /// Serve this machine's devices to tensorcast and to TensorFlow, and print the address
     #[cfg(feature = "remote")]
     Worker(worker::Worker),
@@ -65,6 +71,7 @@ fn main() -> ExitCode {
             Command::Inspect(inspect) => inspect.execute().await,
             Command::Devices(devices) => devices.execute().await,
             Command::Bench(bench) => bench.execute(started).await,
+            Command::Plan(plan) => plan.execute().await,
             #[cfg(feature = "remote")]
             Command::Worker(worker) => worker.execute().await,
         }

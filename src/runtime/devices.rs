@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
+use super::calibrate::Knowledge;
 use crate::actors::{DeviceEvents, Fleet};
 use crate::backend::{DeviceFactory, Factories};
 use crate::cpu::Machine;
@@ -41,6 +42,7 @@ pub struct Devices {
     pub(super) machine: Arc<Machine>,
     #[cfg(feature = "remote")]
     pub(super) connections: Arc<super::connect::Connections>,
+    pub(super) knowledge: Arc<Knowledge>,
 }
 
 impl DeviceManager for Devices {
@@ -55,6 +57,7 @@ impl Devices {
             fleet,
             factories: Arc::new(factories),
             machine,
+            knowledge: Arc::default(),
             #[cfg(feature = "remote")]
             connections: Arc::default(),
         }

@@ -1,9 +1,11 @@
 //! The public face: a runtime, the models loaded into it, and calls of their functions.
 
 mod analysis;
+mod automatic;
 #[cfg(feature = "remote")]
 mod bare;
 mod builder;
+mod calibrate;
 mod call;
 mod checkpoint;
 #[cfg(feature = "remote")]
@@ -19,9 +21,12 @@ mod model;
 mod needs;
 mod origin;
 mod outputs;
+mod planner;
 mod prepare;
+mod probes;
 mod replicas;
 mod routine;
+mod sample;
 mod scene;
 mod state;
 mod variables;
@@ -43,6 +48,7 @@ pub use library::Library;
 pub use load::Load;
 pub use model::Model;
 pub use outputs::Outputs;
+pub use planner::Planner;
 use state::State;
 pub use variables::Variables;
 

@@ -3,11 +3,13 @@
 use std::sync::Arc;
 
 use super::analysis::{Init, Source};
+use super::automatic::Automatic;
 use super::function::Function;
 use super::info::TensorSpec;
 use super::interface::Interface;
 use super::replicas::{Compiler, Recipe};
 use super::routine::Routine;
+use super::sample::Examples;
 use super::state::State;
 use crate::device::{DeviceManager, DeviceName};
 use crate::error::Result;
@@ -20,21 +22,32 @@ pub struct Origin {
     pub source: Arc<Source>,
     pub state: Arc<State>,
     pub policy: Policy,
+    pub examples: Examples,
 }
 
 impl Origin {
     pub async fn compile(&self, interface: Arc<Interface>, draft: Graph) -> Result<Arc<Routine>> {
         let (source, about) = (self.source.clone(), interface.clone());
         let recipe = move || source.freeze(&source.preparer, source.draft_again(&interface)?);
-        self.compile_with(draft, Box::new(recipe)).await.map_err(|error| about.locate(error))
+        let compiled = self.compile_with(draft, Box::new(recipe), Some(about.clone()));
+        compiled.await.map_err(|error| about.locate(error))
     }
 
-    async fn compile_with(&self, draft: Graph, recipe: Recipe) -> Result<Arc<Routine>> {
-        let Self { source, state, policy } = self.clone();
+    /// Without an interface it is placed by the rules alone.
+    async fn compile_with(
+        &self,
+        draft: Graph,
+        recipe: Recipe,
+        interface: Option<Arc<Interface>>,
+    ) -> Result<Arc<Routine>> {
+        let Self { source, state, policy, examples } = self.clone();
         let prepare = move || {
             let (graph, fuses) =
                 (source.freeze(&source.preparer, draft)?, source.preparer.optimizer.fuses);
-            Ok((Compiler::new(state, &graph, recipe, policy, fuses), graph))
+            let automatic = interface.map_or(Ok(None), |it| {
+                Automatic::of(&state, (&graph, fuses), &policy, &it, &it.own_examples(&examples))
+            })?;
+            Ok((Compiler::new(state, &graph, recipe, policy, fuses, automatic), graph))
         };
         let (compiler, graph) = self.state.devices.fleet.blocking(prepare).await?;
         Routine::new(compiler, graph).await
@@ -50,7 +63,7 @@ impl Origin {
         let interface =
             Interface::of_function("init", assets.iter().map(|_| asset()).collect(), Vec::new());
         let scratch = self.scratch();
-        Function::new(Arc::new(interface), scratch.compile_with(draft, recipe).await?)
+        Function::new(Arc::new(interface), scratch.compile_with(draft, recipe, None).await?)
             .call_positional(assets)
             .await?;
         let Self { source, state, .. } = self.clone();
@@ -76,6 +89,6 @@ impl Origin {
             };
         }
         let state = State::new(devices.clone(), Some(self.source.clone()));
-        Self { source: self.source.clone(), state, policy }
+        Self { state, policy, ..self.clone() }
     }
 }

@@ -1,7 +1,6 @@
 //! Descriptions of simulated devices and links.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use crate::backend::{Backend, DeviceContext, DeviceFactory, Node};
 use crate::device::{MemoryInfo, PhysicalDevice};
@@ -48,32 +47,6 @@ impl SimDevice {
 impl<S: AsRef<str> + ?Sized> From<&S> for SimDevice {
     fn from(name: &S) -> Self {
         Self::new(name.as_ref())
-    }
-}
-
-/// How messages travel between two devices. By default they take no time.
-#[derive(Clone, Copy, Debug, Default)]
-#[must_use]
-pub struct Link {
-    pub(super) latency: Duration,
-    bytes_per_second: Option<u64>,
-}
-
-impl Link {
-    /// A link on which each message takes this long to arrive.
-    pub fn with_latency(latency: Duration) -> Self {
-        Self { latency, bytes_per_second: None }
-    }
-
-    /// Messages in one direction share this many bytes a second.
-    pub fn bandwidth(self, bytes_per_second: u64) -> Self {
-        Self { bytes_per_second: Some(bytes_per_second.max(1)), ..self }
-    }
-
-    pub(super) fn time_to_send(&self, bytes: usize) -> Duration {
-        let nanoseconds =
-            self.bytes_per_second.map(|rate| bytes as u128 * 1_000_000_000 / u128::from(rate));
-        Duration::from_nanos(nanoseconds.unwrap_or(0).min(1 << 60) as u64)
     }
 }
 

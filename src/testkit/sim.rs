@@ -9,11 +9,12 @@ use tokio::sync::oneshot;
 
 use super::faults::Faults;
 use super::flow::{Event, Flow, Pattern, devices_named};
-use super::hardware::{Link, SimDevice, SimFactory};
+use super::hardware::{SimDevice, SimFactory};
 use super::network::{Hold, Point};
 use super::world::World;
 use crate::device::{Device, DeviceManager, DeviceName};
 use crate::error::{Error, Result, bail, ensure};
+use crate::plan::{DeviceProperties, Link};
 use crate::runtime::{DeviceSpec, Devices};
 
 /// The clock, the faults and the record of a running [`Simulation`](super::Simulation). Clones refer
@@ -94,9 +95,17 @@ impl Sim {
         }
         let added = self.devices.add_all(specs).await?;
         for (device, speed) in added.iter().zip(speeds) {
-            self.world.with_condition(device.name(), |condition| condition.speed = speed);
+            self.set_speed(device.name(), speed);
         }
         Ok(added)
+    }
+
+    /// For the simulation, and for the cost model.
+    pub(super) fn set_speed(&self, device: &DeviceName, speed: f64) {
+        self.world.with_condition(device, |condition| condition.speed = speed);
+        let device_type = device.device_type().unwrap_or_default();
+        self.devices
+            .describe_device(device.clone(), DeviceProperties::simulated(device_type, speed));
     }
 
     /// Joins all devices that match one pattern to all that match the other, now or later, in the
@@ -104,6 +113,7 @@ impl Sim {
     #[track_caller]
     pub fn link(&self, one: &str, other: &str, link: Link) {
         self.world.network.lock().links.push(([devices_named(one), devices_named(other)], link));
+        self.devices.describe_link(one, other, link);
     }
 
     #[track_caller]

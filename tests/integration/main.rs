@@ -12,6 +12,7 @@ mod lifecycle;
 mod models;
 mod npy;
 mod ops;
+mod plan;
 #[cfg(feature = "remote")]
 mod remote;
 mod spans;
