@@ -90,7 +90,12 @@ impl Reservation {
         Ok(())
     }
 
-    pub(crate) fn is_from(&self, memory: &Memory) -> bool {
+    #[cfg(feature = "remote")]
+pub(crate) fn memory(&self) -> &Memory {
+&self.memory
+}
+
+pub(crate) fn is_from(&self, memory: &Memory) -> bool {
         Arc::ptr_eq(&self.memory.0, &memory.0) && self.bytes() > 0
     }
 

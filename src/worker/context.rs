@@ -22,10 +22,12 @@ use crate::proto::eager::{
 };
 use crate::remote::wire;
 use crate::runtime::Devices;
-use crate::tensor::{Reservation, Tensor, Variable};
+use crate::tensor::{Arena, DType, Reservation, Tensor, Variable};
 
 /// What anything that a client makes counts for, besides its contents.
 const ENTRY_BYTES: usize = 256;
+/// The least size of a tensor whose buffer is worth using again.
+const LARGE_BYTES: usize = 1 << 20;
 /// How many spellings of devices' names a context remembers.
 const MAX_SPELLINGS: usize = 256;
 
@@ -35,6 +37,8 @@ pub struct Facilities {
     pub peers: Peers,
     pub rendezvous: Rendezvous,
     pub bytes_received: AtomicU64,
+    /// The buffers of large tensors that clients have just released. Fresh pages cost more than the copy.
+    pub spares: Mutex<Arena>,
 }
 
 impl Facilities {
@@ -44,6 +48,7 @@ impl Facilities {
             peers,
             rendezvous: Rendezvous::default(),
             bytes_received: AtomicU64::new(0),
+spares: Mutex::default(),
         })
     }
 
@@ -187,9 +192,18 @@ impl Context {
 
     /// Its memory is counted before it is made.
     pub fn decode(&self, proto: &TensorProto, device: &Device) -> Result<(Tensor, Reservation)> {
-        wire::ensure_can_cross(decode_dtype(proto.dtype)?)?;
-        let room = charge(device, wire::declared_bytes(proto))?;
-        let tensor = decode_tensor(proto)?;
+        let (dtype, bytes) = (decode_dtype(proto.dtype)?, wire::declared_bytes(proto));
+        wire::ensure_can_cross(dtype)?;
+        let room = charge(device, bytes)?;
+        let is_raw = bytes == proto.tensor_content.len() && !matches!(dtype, DType::Bool | DType::String);
+        let tensor = if is_raw && bytes >= LARGE_BYTES {
+            let shape = wire::known_shape(proto.tensor_shape.as_ref())?;
+            let mut tensor = self.facilities.spares.lock().allocate(dtype, &shape)?;
+            tensor.raw_mut()?.copy_from_slice(&proto.tensor_content);
+            tensor
+        } else {
+            decode_tensor(proto)?
+        };
         self.facilities.bytes_received.fetch_add(tensor.footprint() as u64, Relaxed);
         Ok((tensor, room))
     }
@@ -238,7 +252,11 @@ impl Context {
     /// Clients release the outputs of ops that failed too, so an unknown handle is no error.
     pub fn release(&self, handle: &RemoteTensorHandle) {
         let mut handles = self.handles.lock();
-        let _released = handles.remove(&(handle.op_id, handle.output_num));
+        if let Some((tensor, room)) = handles.remove(&(handle.op_id, handle.output_num))
+            && room.memory().is_roomy()
+        {
+            self.facilities.spares.lock().release(tensor);
+        }
         if handles.capacity() > 32 + 8 * handles.len() {
             handles.shrink_to_fit();
         }

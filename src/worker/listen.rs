@@ -9,14 +9,17 @@ use std::time::Duration;
 
 use futures::stream::BoxStream;
 use futures::{FutureExt, StreamExt, TryStreamExt};
-use hyper::body::Incoming;
+use http_body_util::StreamBody;
+use hyper::body::{Frame, Incoming};
 use hyper::server::conn::http2::Builder;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use prost::Message;
+use prost::encoding::{WireType, encode_key, encode_varint, key_len};
+use prost::{Message, length_delimiter_len};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::select;
 use tokio::time::{sleep, timeout};
 use tonic::body::Body;
+use tonic::codec::Codec;
 use tonic::server::Grpc;
 use tonic::{Request, Response, Status, Streaming};
 use tonic_prost::ProstCodec;
@@ -115,7 +118,10 @@ async fn route(service: Arc<Service>, request: http::Request<Incoming>) -> http:
     let call = Call { request, limit: service.limits.message_bytes };
     match uri.path() {
         method::GET_STATUS => call.unary(async |Empty {}| service.list_devices()).await,
-        method::RECV_TENSOR => call.unary(|request| service.recv_tensor(request)).await,
+        method::RECV_TENSOR => {
+            let reply = recv_tensor(service, call).await;
+            reply.unwrap_or_else(Status::into_http)
+        }
         method::CREATE_CONTEXT => call.unary(async |request| service.create_context(request)).await,
         method::UPDATE_CONTEXT => call.unary(async |request| service.update_context(request)).await,
         method::KEEP_ALIVE => call.unary(async |request| service.keep_alive(request)).await,
@@ -137,6 +143,32 @@ async fn route(service: Arc<Service>, request: http::Request<Incoming>) -> http:
         ))
         .into_http(),
     }
+}
+
+/// tonic would copy the tensor into a buffer of its own. Here its elements follow the rest of the reply
+/// as they are, in a second value of the same field, which protobuf merges with the first.
+async fn recv_tensor(service: &Service, call: Call) -> Result<http::Response<Body>, Status> {
+    let decoder = ProstCodec::<Empty, _>::default().decoder();
+    let mut requests = Streaming::new_request(decoder, call.request.into_body(), None, Some(call.limit));
+    let request = requests.message().await?.ok_or_else(|| Status::internal("the request is missing"))?;
+    let mut reply = service.recv_tensor(request).await.map_err(|error| to_status(&error))?;
+
+    let elements = reply.tensor.as_mut().map(|tensor| std::mem::take(&mut tensor.tensor_content));
+    let (elements, mut rest) = (elements.unwrap_or_default(), reply.encode_to_vec());
+    if !elements.is_empty() {
+        let (tensor, content, length) = (1, 4, elements.len());
+        for (field, length) in [(tensor, key_len(content) + length_delimiter_len(length) + length), (content, length)] {
+            encode_key(field, WireType::LengthDelimited, &mut rest);
+            encode_varint(length as u64, &mut rest);
+        }
+    }
+    let head = [&[0][..], &((rest.len() + elements.len()) as u32).to_be_bytes(), &rest].concat();
+    let mut trailers = http::HeaderMap::new();
+    Status::ok("").add_header(&mut trailers)?;
+    let data = [head.into(), elements].into_iter().filter(|bytes| !bytes.is_empty()).map(Frame::data);
+    let frames = futures::stream::iter(data.chain([Frame::trailers(trailers)]).map(Ok::<_, Status>));
+    let response = http::Response::builder().header(http::header::CONTENT_TYPE, "application/grpc");
+    Ok(response.body(Body::new(StreamBody::new(frames))).expect("the header is valid"))
 }
 
 struct Call {
