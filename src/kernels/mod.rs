@@ -24,7 +24,7 @@ pub use nn::{Affine, Fusion, Product};
 pub use simd::Simd;
 pub use state::Table;
 #[cfg(feature = "remote")]
-pub use text::murmur;
+pub use {array::List, text::murmur};
 
 impl Registry {
     /// Every built-in op.

@@ -322,3 +322,14 @@ pub struct ExchangeResponse {
     #[prost(string, tag = "4")]
     pub message: String,
 }
+
+/// One element of a variant tensor.
+#[derive(Clone, PartialEq, Message)]
+pub struct VariantData {
+    #[prost(string, tag = "1")]
+    pub type_name: String,
+    #[prost(bytes = "bytes", tag = "2")]
+    pub metadata: Bytes,
+    #[prost(message, repeated, tag = "3")]
+    pub tensors: Vec<TensorProto>,
+}

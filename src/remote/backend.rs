@@ -164,7 +164,8 @@ impl RemoteProgram {
             op_inputs.push(held.push_mut(capture.value()?).input());
         }
 
-        let must_stay = |dtype: &DType| wire::ensure_can_cross(*dtype).is_err();
+        // These are fetched only if they are needed here, since not all of them can be.
+        let must_stay = |dtype: &DType| matches!(dtype, DType::Resource | DType::Variant);
         let claim = (keeps_results || !is_cpu || dtypes.iter().any(must_stay))
             .then(|| Claim::new(session, dtypes.len()));
         let step =

@@ -12,6 +12,7 @@ mod endpoint;
 mod exchange;
 mod export;
 mod link;
+mod lists;
 mod roster;
 mod session;
 mod thread;

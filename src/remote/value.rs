@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::{Session, wire};
 use crate::device::{Device, Distant, Pending};
 use crate::error::{Code, Result, ensure};
-use crate::graph::{Node, decode_tensor, encode_dtype, encode_shape};
+use crate::graph::{Node, encode_dtype, encode_shape};
 use crate::kernels::Table;
 use crate::proto::eager::*;
 use crate::proto::{AttrKind, AttrValue};
@@ -103,7 +103,7 @@ pub fn inline(tensor: &Tensor) -> Result<Input> {
 pub fn tensors_of(results: &Results, count: usize) -> Result<Vec<Tensor>> {
     let given = results.tensor.len();
     ensure!(given == count, Internal, "the worker returned {given} tensors, not {count}");
-    results.tensor.iter().map(decode_tensor).collect()
+    results.tensor.iter().map(wire::decode).collect()
 }
 
 impl Value {

@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 
 use tonic::Status;
 
+use super::lists;
 use crate::device::DeviceName;
 use crate::error::{Code, Error, Result, ensure, error};
-use crate::graph::{decode_dtype, decode_shape, encode_tensor};
+use crate::graph::{decode_dtype, decode_shape, decode_tensor, encode_tensor};
 use crate::proto::{AttrKind, AttrValue, TensorProto, TensorShapeProto};
 use crate::tensor::{DType, Shape, Tensor, element_count};
 
@@ -18,16 +19,25 @@ pub const FRAME_BYTES: u32 = 1 << 20;
 
 pub fn ensure_can_cross(dtype: DType) -> Result<()> {
     ensure!(
-        !matches!(dtype, DType::Resource | DType::Variant),
+        dtype != DType::Resource,
         Unimplemented,
-        "a {dtype} tensor, such as a tensor list or a variable's handle, cannot pass between \
-         processes; put the ops that make and use it on one task"
+        "the handle of a variable or table cannot pass between processes; put the ops that use it on its task"
     );
     Ok(())
 }
 
+pub fn decode(proto: &TensorProto) -> Result<Tensor> {
+    match decode_dtype(proto.dtype)? {
+        DType::Variant => lists::decode(proto),
+        dtype => ensure_can_cross(dtype).and_then(|()| decode_tensor(proto)),
+    }
+}
+
 pub fn encode(tensor: &Tensor) -> Result<TensorProto> {
     ensure_can_cross(tensor.dtype())?;
+    if tensor.dtype() == DType::Variant {
+        return lists::encode(tensor);
+    }
     let bytes = tensor.footprint();
     ensure!(
         bytes < MAX_MESSAGE_BYTES,
@@ -45,6 +55,15 @@ pub fn known_shape(proto: Option<&TensorShapeProto>) -> Result<Shape> {
 
 /// The memory that a tensor will take. A short message can declare a huge one.
 pub fn declared_bytes(proto: &TensorProto) -> usize {
+    let is_list = decode_dtype(proto.dtype).is_ok_and(|dtype| dtype == DType::Variant);
+    let Some(list) = is_list.then(|| lists::unpack(proto).ok()).flatten() else {
+        return dense_bytes(proto);
+    };
+    let slots = (list.metadata.len() + list.tensors.len()) * size_of::<Tensor>();
+    list.tensors.iter().map(dense_bytes).fold(slots, usize::saturating_add)
+}
+
+fn dense_bytes(proto: &TensorProto) -> usize {
     let count = known_shape(proto.tensor_shape.as_ref()).and_then(|shape| element_count(&shape));
     let (count, each) = (count.unwrap_or(0), decode_dtype(proto.dtype).map_or(0, DType::footprint));
     let repeated = proto.string_val.last().map_or(0, Vec::len);

@@ -3,6 +3,8 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
+
 use super::function::Function;
 use super::info::TensorSpec;
 use super::interface::Interface;
@@ -18,14 +20,16 @@ use crate::optimize::Optimizer;
 use crate::place::Policy;
 use crate::tensor::{Arena, Tensor};
 
+type Declare = dyn Fn(&Node) -> Result<Tensor> + Send + Sync;
+
 /// A function, with all that it calls.
 pub struct Bare {
-    pub functions: Vec<(String, bytes::Bytes)>,
+    pub functions: Vec<(String, Bytes)>,
     pub function: FunctionRef,
     /// A parameter or a constant for each of its arguments.
     pub arguments: Vec<Node>,
     /// Gives the handle that a node inside it declares.
-    pub resource: Box<dyn Fn(&Node) -> Result<Tensor> + Send + Sync>,
+    pub resource: Box<Declare>,
 }
 
 impl Devices {
@@ -73,7 +77,8 @@ impl Devices {
         let prepare = move || {
             let graph = recipe()?;
             Ok((
-                Compiler::new(state, &graph, Box::new(recipe), policy, true).with_hidden_state(),
+                Compiler::new(state, &graph, Box::new(recipe), policy, true, None)
+                    .with_hidden_state(),
                 graph,
             ))
         };

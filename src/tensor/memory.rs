@@ -91,11 +91,11 @@ impl Reservation {
     }
 
     #[cfg(feature = "remote")]
-pub(crate) fn memory(&self) -> &Memory {
-&self.memory
-}
+    pub(crate) fn memory(&self) -> &Memory {
+        &self.memory
+    }
 
-pub(crate) fn is_from(&self, memory: &Memory) -> bool {
+    pub(crate) fn is_from(&self, memory: &Memory) -> bool {
         Arc::ptr_eq(&self.memory.0, &memory.0) && self.bytes() > 0
     }
 

@@ -15,7 +15,8 @@ use super::peers::{Peer, Peers};
 use super::rendezvous::Rendezvous;
 use crate::device::{Device, DeviceManager, DeviceName};
 use crate::error::{Result, ensure, error};
-use crate::graph::{Node, decode_dtype, decode_tensor};
+use crate::graph::{Node, decode_dtype};
+use crate::kernels::list_footprint;
 use crate::proto::TensorProto;
 use crate::proto::eager::{
     CreateContextRequest, RemoteTensorHandle, ServerDef, UpdateContextRequest,
@@ -48,7 +49,7 @@ impl Facilities {
             peers,
             rendezvous: Rendezvous::default(),
             bytes_received: AtomicU64::new(0),
-spares: Mutex::default(),
+            spares: Mutex::default(),
         })
     }
 
@@ -62,6 +63,11 @@ spares: Mutex::default(),
 /// Counts something that a client holds against a device's memory.
 pub fn charge(device: &Device, bytes: usize) -> Result<Reservation> {
     device.memory().reserve(bytes.saturating_add(ENTRY_BYTES) as u64)
+}
+
+/// With a list's items, although other lists may share them.
+pub fn held_bytes(tensor: &Tensor) -> usize {
+    tensor.footprint() + list_footprint(tensor)
 }
 
 /// The variables and tables that have names.
@@ -193,16 +199,17 @@ impl Context {
     /// Its memory is counted before it is made.
     pub fn decode(&self, proto: &TensorProto, device: &Device) -> Result<(Tensor, Reservation)> {
         let (dtype, bytes) = (decode_dtype(proto.dtype)?, wire::declared_bytes(proto));
-        wire::ensure_can_cross(dtype)?;
+
         let room = charge(device, bytes)?;
-        let is_raw = bytes == proto.tensor_content.len() && !matches!(dtype, DType::Bool | DType::String);
+        let is_raw =
+            bytes == proto.tensor_content.len() && dtype != DType::Bool && dtype.size().is_some();
         let tensor = if is_raw && bytes >= LARGE_BYTES {
             let shape = wire::known_shape(proto.tensor_shape.as_ref())?;
             let mut tensor = self.facilities.spares.lock().allocate(dtype, &shape)?;
             tensor.raw_mut()?.copy_from_slice(&proto.tensor_content);
             tensor
         } else {
-            decode_tensor(proto)?
+            wire::decode(proto)?
         };
         self.facilities.bytes_received.fetch_add(tensor.footprint() as u64, Relaxed);
         Ok((tensor, room))
@@ -241,7 +248,7 @@ impl Context {
         device: &Device,
     ) -> Result<()> {
         let held = |(output, tensor): (i32, Tensor)| {
-            let room = charge(device, tensor.footprint())?;
+            let room = charge(device, held_bytes(&tensor))?;
             Ok(((op, output), (tensor, room)))
         };
         let held = outputs.map(held).collect::<Result<Vec<_>>>()?;

@@ -44,12 +44,14 @@ struct Entry {
     _room: Reservation,
 }
 
-/// By the op or function, and all else that tells its instances apart.
+/// The op or function, and all else that tells its instances apart.
+type Key = (String, Vec<u8>);
+
 #[derive(Default)]
-pub struct Instances(Mutex<HashMap<(String, Vec<u8>), Arc<Entry>>>);
+pub struct Instances(Mutex<HashMap<Key, Arc<Entry>>>);
 
 /// The arguments' values matter only if they are constants.
-fn key_of(operation: &Operation, device: &Device, constants: usize) -> (String, Vec<u8>) {
+fn key_of(operation: &Operation, device: &Device, constants: usize) -> Key {
     let (inputs, mut key) = (&operation.op_inputs, Vec::from(device.info().full_name()));
     key.extend(inputs.len().to_le_bytes());
     for handle in inputs[inputs.len() - constants..].iter().flat_map(|input| &input.remote_handle) {
@@ -102,7 +104,7 @@ impl Instances {
 
     fn entry(
         &self,
-        key: (String, Vec<u8>),
+        key: Key,
         device: &Device,
         is_disposable: impl Fn() -> bool,
     ) -> Result<Arc<Entry>> {

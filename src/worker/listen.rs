@@ -149,15 +149,19 @@ async fn route(service: Arc<Service>, request: http::Request<Incoming>) -> http:
 /// as they are, in a second value of the same field, which protobuf merges with the first.
 async fn recv_tensor(service: &Service, call: Call) -> Result<http::Response<Body>, Status> {
     let decoder = ProstCodec::<Empty, _>::default().decoder();
-    let mut requests = Streaming::new_request(decoder, call.request.into_body(), None, Some(call.limit));
-    let request = requests.message().await?.ok_or_else(|| Status::internal("the request is missing"))?;
+    let mut requests =
+        Streaming::new_request(decoder, call.request.into_body(), None, Some(call.limit));
+    let request =
+        requests.message().await?.ok_or_else(|| Status::internal("the request is missing"))?;
     let mut reply = service.recv_tensor(request).await.map_err(|error| to_status(&error))?;
 
     let elements = reply.tensor.as_mut().map(|tensor| std::mem::take(&mut tensor.tensor_content));
     let (elements, mut rest) = (elements.unwrap_or_default(), reply.encode_to_vec());
     if !elements.is_empty() {
         let (tensor, content, length) = (1, 4, elements.len());
-        for (field, length) in [(tensor, key_len(content) + length_delimiter_len(length) + length), (content, length)] {
+        for (field, length) in
+            [(tensor, key_len(content) + length_delimiter_len(length) + length), (content, length)]
+        {
             encode_key(field, WireType::LengthDelimited, &mut rest);
             encode_varint(length as u64, &mut rest);
         }
@@ -165,8 +169,10 @@ async fn recv_tensor(service: &Service, call: Call) -> Result<http::Response<Bod
     let head = [&[0][..], &((rest.len() + elements.len()) as u32).to_be_bytes(), &rest].concat();
     let mut trailers = http::HeaderMap::new();
     Status::ok("").add_header(&mut trailers)?;
-    let data = [head.into(), elements].into_iter().filter(|bytes| !bytes.is_empty()).map(Frame::data);
-    let frames = futures::stream::iter(data.chain([Frame::trailers(trailers)]).map(Ok::<_, Status>));
+    let data =
+        [head.into(), elements].into_iter().filter(|bytes| !bytes.is_empty()).map(Frame::data);
+    let frames =
+        futures::stream::iter(data.chain([Frame::trailers(trailers)]).map(Ok::<_, Status>));
     let response = http::Response::builder().header(http::header::CONTENT_TYPE, "application/grpc");
     Ok(response.body(Body::new(StreamBody::new(frames))).expect("the header is valid"))
 }

@@ -76,19 +76,11 @@ async fn compute(
             handle.opaque::<Variable>().inspect(|variable| drop(variable.value.lock().take()));
             return Ok(Vec::new());
         }
-        (
-            "AnonymousHashTable"
-            | "AnonymousMutableHashTable"
-            | "AnonymousMutableHashTableOfTensors",
-            [],
-        ) => {
-            return Ok(vec![context.resources(device)(&node(&format!(
-                "{}V2",
-                &op["Anonymous".len()..]
-            )))?]);
-        }
-        (_, []) if Node::new("", op, &[]).is_handle() => {
-            return Ok(vec![context.resources(device)(&node(op))?]);
+        (_, []) => {
+            let declaration = node(context.facilities.devices.ops().current_name(op));
+            if declaration.is_handle() {
+                return Ok(vec![context.resources(device)(&declaration)?]);
+            }
         }
         _ => {}
     }

@@ -6,7 +6,7 @@ use indexmap::IndexSet;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use super::context::{Context, charge};
+use super::context::{Context, charge, held_bytes};
 use crate::device::{Device, DeviceName};
 use crate::error::{Error, Result, ensure, error};
 use crate::graph::Attrs;
@@ -148,7 +148,7 @@ impl Edge {
         moment: Moment,
         value: Value,
     ) -> Result<()> {
-        let room = charge(device, self.name.len() + value.as_ref().map_or(0, Tensor::footprint))?;
+        let room = charge(device, self.name.len() + value.as_ref().map_or(0, held_bytes))?;
         context.facilities.rendezvous.with((step, self.key(moment)), |slot| {
             match slot.waiting.pop_front() {
                 Some(waiter) => drop(waiter.send(Ok(value))),

@@ -177,7 +177,7 @@ impl Service {
         loop {
             sleep((self.limits.idle / 4).clamp(TICK, Duration::from_secs(1))).await;
             self.close_where(Context::has_expired);
-self.facilities.spares.lock().trim();
+            self.facilities.spares.lock().trim();
         }
     }
 

@@ -84,6 +84,12 @@ class StockClient(unittest.TestCase):
                 with tf.device(WORKER):
                     np.testing.assert_array_equal(tf.identity(value).numpy(), value.numpy(), strict=True)
 
+    def test_large_tensors_keep_their_own_values(self):
+        for _ in range(4):
+            x = floats(1 << 19)
+            with tf.device(WORKER):
+                np.testing.assert_array_equal(tf.negative(x).numpy(), -x)
+
     def test_seeded_random_numbers_continue_their_sequence(self):
         draw = lambda: [tf.raw_ops.RandomUniform(shape=[3], dtype=tf.float32, seed=1, seed2=2) for _ in range(2)]
         with tf.device(WORKER):
@@ -191,6 +197,18 @@ class StockClient(unittest.TestCase):
         x = floats(3)
         for turns in [0, 1, 25]:
             self.agrees(function, x, tf.constant(turns))
+
+    def test_a_tensor_list_crosses_on_every_turn(self):
+        def function(remote, turns):
+            rows = tf.TensorArray(tf.float32, 6, element_shape=[2])
+            for turn in tf.range(turns):
+                with tf.device(remote):
+                    rows = rows.write(turn, tf.fill([2], tf.cast(turn, tf.float32)))
+                with tf.device(CLIENT):
+                    rows = rows.write(5, rows.stack()[turn] + 10)
+            return rows.stack()
+
+        self.agrees(function, tf.constant(3))
 
     def test_a_tensor_goes_from_worker_to_worker(self):
         with tf.device(WORKER):

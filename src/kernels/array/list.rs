@@ -17,7 +17,7 @@ pub struct List {
     pub element_shape: PartialShape,
     /// An item that was never set reads as zeros.
     pub items: Vec<Option<Tensor>>,
-    max_len: usize,
+    pub max_len: usize,
     /// For the room in `items`. The items are charged for themselves.
     charge: Option<Reservation>,
 }

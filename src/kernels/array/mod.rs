@@ -22,6 +22,8 @@ mod unique;
 pub use create::filled;
 pub use gather::{gather, wide_indices};
 pub use join::{concat, stack};
+#[cfg(feature = "remote")]
+pub use list::List;
 pub use list::list_footprint;
 pub use list_parts::add_lists;
 pub use pad::pad_with_zeros;

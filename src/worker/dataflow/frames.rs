@@ -212,7 +212,8 @@ impl<'a> Frames<'a> {
                     is_merge && value.is_none() && matches!(source.action, Action::Enter(_));
                 waiting.arrived += if ends_merge { vertex.inputs } else { 1 };
                 waiting.is_dead |= value.is_none();
-                if !waiting.has_run && !(is_merge && waiting.inputs.iter().any(Option::is_some)) {
+                let has_chosen = is_merge && waiting.inputs.iter().any(Option::is_some);
+                if !waiting.has_run && !has_chosen {
                     waiting.inputs[reader.input] = value;
                 }
             });

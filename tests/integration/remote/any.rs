@@ -157,6 +157,39 @@ async fn a_loop_spans_the_client_and_both_workers() {
 }
 
 #[tokio::test]
+async fn a_tensor_list_passes_between_all_three() {
+    let (cluster, folder) = (cluster().await, tempfile::tempdir().unwrap());
+    let constant = |name: &str, value: i32| {
+        format!(
+            r#"node {{ name: "{name}" op: "Const" attr {{ key: "value" value {{ tensor {{ dtype: DT_INT32 int_val: {value} }} }} }} }}"#
+        )
+    };
+    let op = |name: &str, op: &str, inputs: &str, device: &str| {
+        let inputs =
+            String::from_iter(inputs.split(' ').map(|input| format!(r#"input: "{input}" "#)));
+        format!(
+            r#"node {{ name: "{name}" op: "{op}" {inputs} device: "{device}" attr {{ key: "element_dtype" value {{ type: DT_INT32 }} }} }}"#
+        )
+    };
+    let nodes = [
+        [constant("any", -1), constant("zero", 0), constant("two", 2), constant("four", 4)]
+            .concat(),
+        op("empty", "TensorListReserve", "any four", "/job:localhost"),
+        op("first", "TensorListSetItem", "empty zero four", CPUS[0]),
+        op("second", "TensorListSetItem", "first two any", CPUS[1]),
+        op("all", "TensorListStack", "second any", "/job:localhost"),
+    ];
+    let path = folder.path().join("lists.pbtxt");
+    std::fs::write(&path, nodes.concat()).unwrap();
+    let function = cluster.client.load(path).await.unwrap().default_signature().unwrap();
+    let outputs = function.call::<&str>([]).await.unwrap();
+    assert_eq!(
+        (&outputs["all"], outputs.placement().devices().len()),
+        (&vec![4, 0, -1, 0].into(), 3)
+    );
+}
+
+#[tokio::test]
 async fn handles_mix_and_pass_between_workers_without_coming_through_the_client() {
     let Cluster { client, relays, ours: _ours } = &cluster().await;
     let mut f = FunctionBuilder::new("sum");
