@@ -67,7 +67,7 @@ pub fn charge(device: &Device, bytes: usize) -> Result<Reservation> {
 
 /// With a list's items, although other lists may share them.
 pub fn held_bytes(tensor: &Tensor) -> usize {
-    tensor.footprint() + list_footprint(tensor)
+    tensor.footprint() + list_footprint(tensor).unwrap_or(0)
 }
 
 /// The variables and tables that have names.
