@@ -2,19 +2,24 @@
 
 use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, Wake, Waker};
+use std::time::Instant;
 
 use futures::FutureExt;
 
 use super::run::{Receipt, Run};
+use super::site::Site;
 use crate::device::Pending;
 use crate::error::Result;
 use crate::partition::Step;
 use crate::tensor::Tensor;
+use crate::trace::Activity;
 
 pub struct Errand {
     pub purpose: Purpose,
     values: Pending<Vec<Tensor>>,
     waker: Waker,
+    /// Only in a run that is traced.
+    began: Option<Instant>,
 }
 
 pub enum Purpose {
@@ -46,7 +51,8 @@ impl Errand {
     ) -> Self {
         run.expect_delay(seat);
         run.watch_for_cancel();
-        Self { purpose, values, waker: Arc::new(Resume(Arc::downgrade(run), seat)).into() }
+        let began = run.tracer.as_ref().map(|_| run.plan.instances[seat].site().spawner.host.now());
+        Self { purpose, values, began, waker: Arc::new(Resume(Arc::downgrade(run), seat)).into() }
     }
 
     /// Fetches the distant values that a step needs in this process, if there are any.
@@ -84,9 +90,14 @@ impl Errand {
         Some(Self::new(Purpose::Fetch(wanted), values.boxed(), run, seat))
     }
 
-    pub fn poll(&mut self) -> Result<Option<Vec<Tensor>>> {
+    pub fn poll(&mut self, run: &Run, site: &Site) -> Result<Option<Vec<Tensor>>> {
         match self.values.poll_unpin(&mut Context::from_waker(&self.waker)) {
-            Poll::Ready(values) => values.map(Some),
+            Poll::Ready(values) => {
+                if let Some((tracer, began)) = run.tracer.as_ref().zip(self.began) {
+                    tracer.record(site, began, || Activity::Turn);
+                }
+                values.map(Some)
+            }
             Poll::Pending => Ok(None),
         }
     }

@@ -163,7 +163,7 @@ impl Part {
             if let Some(errand) = &mut self.errand {
                 // What arrived was only the news that the errand may be over.
                 arrived = None;
-                let Some(values) = errand.poll()? else {
+                let Some(values) = errand.poll(run, site)? else {
                     return Ok(Halt::Receiving(instance.script.channels));
                 };
                 match self.errand.take().expect("it was just polled").purpose {

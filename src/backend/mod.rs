@@ -70,7 +70,7 @@ pub struct Turn<'a> {
 /// Lets a run that goes on outside this process pause until it has ended, without a thread.
 #[derive(Default)]
 pub(crate) struct Deferral {
-    /// The results should be [distant](crate::device::Distant).
+    /// The results should be left where they are made.
     #[cfg_attr(not(feature = "remote"), expect(dead_code))]
     pub keeps_results: bool,
     pub results: Cell<Option<Pending<Vec<Tensor>>>>,

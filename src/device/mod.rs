@@ -15,7 +15,9 @@ mod resources;
 mod set;
 mod tenant;
 
-pub(crate) use distant::{Depot, Distant, Pending};
+#[cfg(feature = "remote")]
+pub(crate) use distant::Distant;
+pub(crate) use distant::{Depot, Pending};
 pub(crate) use handle::{Argument, TensorHandle};
 pub use info::{DeviceInfo, Locality};
 pub use manager::{DeviceManager, DeviceSelector, StaticDeviceManager};

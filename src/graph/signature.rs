@@ -20,7 +20,6 @@ static LINES: LazyLock<Vec<(&str, &str)>> = LazyLock::new(|| {
 
 #[derive(Clone, Copy)]
 pub struct Signature {
-    #[cfg_attr(not(feature = "remote"), expect(dead_code))]
     inputs: &'static str,
     outputs: &'static str,
     pub is_stateful: bool,

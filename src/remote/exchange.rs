@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures::{FutureExt, stream};
 use parking_lot::Mutex;
@@ -22,6 +23,9 @@ use crate::proto::eager::{
 
 /// A larger request would hold up those behind it.
 const MAX_REQUEST_BYTES: usize = 64 << 10;
+
+/// Calls do without a broken stream for this long.
+const REOPENING: Duration = Duration::from_millis(100);
 
 /// Empty while no stream is open.
 #[derive(Default)]
@@ -83,6 +87,7 @@ impl Exchange {
             if !is_broken {
                 return;
             }
+            tokio::time::sleep(REOPENING).await;
         }
     }
 
