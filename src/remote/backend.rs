@@ -223,7 +223,8 @@ impl RemoteProgram {
             function.get_or_try_init(|| program.register(&dtypes)).await?;
             Ok(function)
         };
-        self.remote.session.tasks.run(register).await
+        // It outlives the call, or calls with short deadlines would never see it finish.
+        self.remote.session.tasks.run_to_end(register).await
     }
 
     async fn register(&self, parameters: &[DType]) -> Result<Registered> {

@@ -215,11 +215,9 @@ impl Session {
     /// Tells the worker of another, unless it knows. Few ever need to, and a stock worker drops its
     /// compiled kernels whenever it is told.
     pub(super) fn introduce(self: &Arc<Self>, other: &Self) -> Pending<()> {
-        let (session, other, (done, outcome)) =
-            (self.clone(), other.host_cpu.clone(), tokio::sync::oneshot::channel());
+        let (session, other) = (self.clone(), other.host_cpu.clone());
         // It is never abandoned, or we would not know which view the worker has.
-        self.tasks.spawn(async move { drop(done.send(session.update_view(&other).await)) });
-        outcome.map(|outcome| outcome.unwrap_or_else(|_| Err(disconnected()))).boxed()
+        self.tasks.run_to_end(async move { session.update_view(&other).await })
     }
 
     async fn update_view(&self, wanted: &DeviceAttributes) -> Result<()> {

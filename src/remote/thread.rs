@@ -55,6 +55,16 @@ impl Tasks {
         self.0.spawn(task);
     }
 
+    /// Like [`run`](Self::run), but it goes on to its end whoever waits.
+    pub fn run_to_end<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = Result<T>> + Send + 'static,
+    ) -> Pending<T> {
+        let (sender, outcome) = oneshot::channel();
+        self.spawn(work.map(|outcome| drop(sender.send(outcome))));
+        received(outcome)
+    }
+
     /// Begins at once, and stops if the outcome is dropped.
     pub fn run<T: Send + 'static>(
         &self,
@@ -68,8 +78,12 @@ impl Tasks {
             };
             drop(sender.send(outcome));
         });
-        outcome.map(|outcome| outcome.unwrap_or_else(|_| Err(disconnected()))).boxed()
+        received(outcome)
     }
+}
+
+fn received<T: Send + 'static>(outcome: oneshot::Receiver<Result<T>>) -> Pending<T> {
+    outcome.map(|outcome| outcome.unwrap_or_else(|_| Err(disconnected()))).boxed()
 }
 
 pub fn disconnected() -> Error {

@@ -76,7 +76,7 @@ impl Instances {
 
     pub async fn get(
         &self,
-        context: &Context,
+        context: &Arc<Context>,
         operation: &Operation,
         device: &Device,
         inputs: &[Tensor],
@@ -98,8 +98,18 @@ impl Instances {
             };
             constants.is_none() && !is_seeded("seed") && !is_seeded("seed2")
         })?;
-        let make = || Box::pin(instantiate(context, operation, device, inputs, fixed));
-        entry.instance.get_or_try_init(make).await.cloned()
+        if let Some(instance) = entry.instance.get() {
+            return Ok(instance.clone());
+        }
+        let (context, operation, device) = (context.clone(), operation.clone(), device.clone());
+        let (parameters, constants) =
+            (inputs.len() - fixed, inputs[inputs.len() - fixed..].to_vec());
+        // It outlives the call, or calls with short deadlines would never see it finish.
+        let compiled = tokio::spawn(async move {
+            let make = || instantiate(&context, &operation, &device, parameters, &constants);
+            entry.instance.get_or_try_init(make).await.cloned()
+        });
+        compiled.await.map_err(|cause| error!(Internal, "compiling failed: {cause}"))?
     }
 
     fn entry(
@@ -128,8 +138,8 @@ async fn instantiate(
     context: &Context,
     operation: &Operation,
     device: &Device,
-    inputs: &[Tensor],
-    fixed: usize,
+    parameters: usize,
+    constants: &[Tensor],
 ) -> Result<Arc<Instance>> {
     let mut node = NodeDef {
         name: operation.name.clone(),
@@ -144,7 +154,7 @@ async fn instantiate(
     // The device counts a compiled function's constants itself, but only once they have been made.
     drop(charge(device, declared)?);
     let compiler = Compiler { context, device, functions };
-    let (varying, constants) = inputs.split_at(inputs.len() - fixed);
+
     let component =
         compiler.functions.get(&operation.name).filter(|_| operation.is_component_function);
     let dataflow = async |component| {
@@ -157,7 +167,7 @@ async fn instantiate(
     if let Some(component) = component.filter(|component| dataflow::talks_to_others(component)) {
         return dataflow(component).await;
     }
-    match (compiler.compile(&node, varying.len(), constants).await, component) {
+    match (compiler.compile(&node, parameters, constants).await, component) {
         // Loops that Python has lowered cannot always be put together again.
         (Err(_), Some(component)) if dataflow::is_lowered(component) => dataflow(component).await,
         (whole, _) => Ok(Arc::new(Instance::Whole(whole?))),

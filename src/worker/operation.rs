@@ -1,5 +1,7 @@
 //! One op or function call of a client: its inputs, what runs it, and what becomes of its results.
 
+use std::sync::Arc;
+
 use super::context::{Context, charge};
 use super::instances::Instance;
 use super::rendezvous::Edge;
@@ -11,7 +13,11 @@ use crate::remote::wire;
 use crate::tensor::{Tensor, Variable};
 
 /// `numbers` are those under which the outputs are kept, if they are not 0, 1, 2 and so on.
-pub async fn run(context: &Context, mut operation: Operation, numbers: &[i32]) -> Result<Results> {
+pub async fn run(
+    context: &Arc<Context>,
+    mut operation: Operation,
+    numbers: &[i32],
+) -> Result<Results> {
     let (device, mut room) = (context.device(&operation.device)?, Vec::new());
     if let declared @ 1.. = wire::declared_in(&operation.attrs) {
         room.push(charge(&device, declared)?);
@@ -42,7 +48,7 @@ pub async fn run(context: &Context, mut operation: Operation, numbers: &[i32]) -
 }
 
 async fn compute(
-    context: &Context,
+    context: &Arc<Context>,
     operation: &Operation,
     device: &Device,
     inputs: Vec<Tensor>,

@@ -200,7 +200,8 @@ fn a_kernel_counts_its_results_against_the_limit_and_gives_back_all_it_took() {
             let outcome = outputs.map(|outputs| outputs.iter().any(is_free));
             (outcome.map_err(|error| error.code()), memory.used(), memory.peak())
         };
-        let (roomy, left, peak) = under(1 << 30);
+        // Below the size at which a device keeps spare buffers.
+        let (roomy, left, peak) = under(1 << 29);
         let tight = peak.checked_sub(1).map(under).map(|(outcome, left, _)| (outcome, left));
         if (roomy, left) != (Ok(false), 0)
             || tight.is_some_and(|tight| tight != (Err(Code::ResourceExhausted), 0))

@@ -61,11 +61,12 @@ schemas! {
     LIBRARY false { function = 1 Message(&FUNCTION) }
     FUNCTION false {
         signature = 1 Message(&OP), node_def = 3 Message(&NODE), ret = 4 map_of!(Bytes),
-        control_ret = 6 map_of!(Bytes),
+        attr = 5 map_of!(Message(&ATTR)), control_ret = 6 map_of!(Bytes),
     }
     OP false {
         name = 1 Bytes, input_arg = 2 Message(&ARG), output_arg = 3 Message(&ARG),
         attr = 4 Message(&ATTR_DEF),
+        is_stateful = 17 Bool, control_output = 20 Bytes,
     }
     ATTR_DEF false { name = 1 Bytes }
     ARG false {

@@ -162,6 +162,21 @@ async fn a_context_that_falls_silent_expires() {
 }
 
 #[tokio::test]
+async fn a_function_gets_compiled_although_every_call_is_late_until_then() {
+    let served = Served::start().await;
+    let client = served.client().await;
+    let function = unary(&client, |f, x| {
+        let zero = f.scalar(0);
+        let is_negative = f.less(x, zero);
+        f.cond(is_negative, |f| (0..10_000).fold(x, |sum, _| f.add(sum, x)), |_| x)
+    });
+    let function = function.device(WORKERS).await.unwrap();
+    let first_success =
+        async { while call(&function, 1).timeout(Duration::from_millis(20)).await.is_err() {} };
+    tokio::time::timeout(FOREVER, first_success).await.unwrap();
+}
+
+#[tokio::test]
 async fn clients_have_variables_of_their_own() {
     let served = Served::start().await;
     let clients = [served.client().await, served.client().await];
