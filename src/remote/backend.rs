@@ -35,9 +35,7 @@ impl Depot for RemoteDevice {
             return node.callee().is_none();
         }
         if node.is_handle() {
-            let can_be_made =
-                ["VarHandleOp", "HashTableV2", "MutableHashTableV2", "MutableHashTableOfTensorsV2"];
-            return !node.lacks_kernel && can_be_made.contains(&node.op.as_str());
+            return !node.lacks_kernel;
         }
         let can_be_written =
             |(_, attr): (_, &Attr)| !matches!(attr, Attr::Unreadable(..) | Attr::Function(_));

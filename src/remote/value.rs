@@ -144,6 +144,7 @@ impl Value {
             &session,
             &device,
             "VarHandleOp",
+            Vec::new(),
             attrs.into(),
             Resource::Variable(dtype),
         )
@@ -157,26 +158,31 @@ impl Value {
     pub async fn table(session: Arc<Session>, table: &Table) -> Result<Self> {
         let (keys, values) = (typed(table.key_dtype), typed(table.value_dtype));
         let mut attrs = vec![("key_dtype", keys.clone()), ("value_dtype", values.clone())];
-        let op = match (table.is_mutable, table.value_shape()) {
-            (false, _) => "AnonymousHashTable",
-            (true, []) => "AnonymousMutableHashTable",
-            (true, shape) => {
-                attrs.push(("value_shape", AttrKind::Shape(encode_shape(&shape.into()))));
-                "AnonymousMutableHashTableOfTensors"
+        let shape = ("value_shape", AttrKind::Shape(encode_shape(&table.value_shape().into())));
+        let (op, inputs) = match (table.dense_options()?, table.is_mutable, table.value_shape()) {
+            (Some((reserved, buckets, load)), ..) => {
+                attrs.push(("initial_num_buckets", AttrKind::Int(buckets as i64)));
+                attrs.extend([("max_load_factor", AttrKind::Float(load)), shape]);
+                (
+                    "AnonymousMutableDenseHashTable",
+                    reserved.iter().map(inline).collect::<Result<_>>()?,
+                )
+            }
+            (_, false, _) => ("AnonymousHashTable", Vec::new()),
+            (_, true, []) => ("AnonymousMutableHashTable", Vec::new()),
+            (_, true, _) => {
+                attrs.push(shape);
+                ("AnonymousMutableHashTableOfTensors", Vec::new())
             }
         };
         let (device, kind) =
             (session.host_cpu.name.as_str().into(), Resource::Table(table.emptied().into()));
-        let handle = Self::resource(&session, &device, op, attrs, kind).await?;
-        if table.is_filled {
-            handle
-                .apply(
-                    "LookupTableImportV2",
-                    &table.export()?,
-                    [("Tin", keys), ("Tout", values)],
-                    0,
-                )
-                .await?;
+        let handle = Self::resource(&session, &device, op, inputs, attrs, kind).await?;
+        // A mutable one is ready as it is made.
+        if table.is_filled && (!table.is_mutable || table.len() > 0) {
+            let (entries, types) =
+                (table.export_as_saved(|_| Ok(()))?, [("Tin", keys), ("Tout", values)]);
+            handle.apply("LookupTableImportV2", &entries, types, 0).await?;
         }
         Ok(handle)
     }
@@ -185,11 +191,12 @@ impl Value {
         session: &Arc<Session>,
         device: &Arc<str>,
         op: &str,
+        inputs: Vec<Input>,
         attrs: Vec<(&str, AttrKind)>,
         kind: Resource,
     ) -> Result<Self> {
         let claim = Claim::new(session, 1);
-        session.enqueue(vec![operation(claim.op, op, device, Vec::new(), attrs)]).await?;
+        session.enqueue(vec![operation(claim.op, op, device, inputs, attrs)]).await?;
         let mut handle = claim.confirm_one(device, DType::Resource, &[]);
         handle.resource = Some(kind);
         Ok(handle)
@@ -232,7 +239,7 @@ impl Value {
                     entries => entries?,
                 };
                 let (mut table, host) = (empty.emptied(), Arena::default());
-                table.insert(&entries[0], &entries[1], &|bytes| host.reserve(bytes))?;
+                table.import(&entries[0], &entries[1], &|bytes| host.reserve(bytes))?;
                 table.is_filled = true;
                 Ok(Some(table.into_tensor()))
             }

@@ -7,7 +7,7 @@ use super::instances::Instance;
 use super::rendezvous::Edge;
 use crate::device::Device;
 use crate::error::{Result, bail, ensure, error};
-use crate::graph::{Attrs, Node, encode_shape};
+use crate::graph::{Attr, Attrs, Node, encode_shape};
 use crate::proto::eager::{Input, NO_HANDLES, Operation, Results};
 use crate::remote::wire;
 use crate::tensor::{Tensor, Variable};
@@ -82,8 +82,11 @@ async fn compute(
             handle.opaque::<Variable>().inspect(|variable| drop(variable.value.lock().take()));
             return Ok(Vec::new());
         }
-        (_, []) => {
-            let declaration = node(context.facilities.devices.ops().current_name(op));
+        (_, reserved @ ([] | [_, _])) if reserved.is_empty() || op.contains("DenseHashTable") => {
+            let mut declaration = node(context.facilities.devices.ops().current_name(op));
+            for (name, key) in Node::RESERVED_KEYS.into_iter().zip(reserved) {
+                declaration.attrs.set(name, Attr::Tensor(key.clone()));
+            }
             if declaration.is_handle() {
                 return Ok(vec![context.resources(device)(&declaration)?]);
             }

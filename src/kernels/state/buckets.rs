@@ -85,6 +85,17 @@ impl Buckets {
 }
 
 impl Table {
+    /// For a dense table: its empty and deleted keys, its least buckets and its greatest load.
+    #[cfg(feature = "remote")]
+    pub fn dense_options(&self) -> Result<Option<([Tensor; 2], usize, f32)>> {
+        let Some(Buckets { dtype, key_shape, empty, deleted, least, max_load }) = &self.buckets
+        else {
+            return Ok(None);
+        };
+        let tensor = |key: &Cell| from_cells(*dtype, key_shape, [&key[..]].into_iter());
+        Ok(Some(([tensor(empty)?, tensor(deleted)?], *least, *max_load as f32)))
+    }
+
     /// The keys and values in the form that checkpoints and `LookupTableExportV2` have.
     pub fn export_as_saved(&self, afford: impl Fn(usize) -> Result<()>) -> Result<[Tensor; 2]> {
         afford(self.footprint())?;
