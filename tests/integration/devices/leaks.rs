@@ -15,9 +15,9 @@ use crate::support::*;
 static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
 
 /// Hash tables and queues keep some spare room. That is less than one byte for each cycle.
-const SPARE_BYTES: usize = 16 << 10;
+pub const SPARE_BYTES: usize = 16 << 10;
 
-fn footprint() -> ([usize; 2], usize) {
+pub fn footprint() -> ([usize; 2], usize) {
     let stats = ALLOCATOR.stats();
     (threads_and_descriptors(), stats.bytes_allocated.saturating_sub(stats.bytes_deallocated))
 }

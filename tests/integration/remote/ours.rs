@@ -43,7 +43,7 @@ async fn all_that_a_client_drops_is_freed() {
 #[tokio::test]
 #[ignore = "run in a process of its own by the next test"]
 async fn churn() {
-    use crate::devices::leaks::assert_no_leak;
+    use crate::devices::leaks::{SPARE_BYTES, assert_no_leak, footprint};
     let served = Served::start().await;
     let client = served.client().await;
     let double = doubler(&client, WORKERS).await;
@@ -55,17 +55,21 @@ async fn churn() {
         handle.fetch().await
     };
     let calls = async |count: usize| {
-        // The first round is long enough for the tables and buffers to have grown.
-        try_join_all((0..50).map(|_| chain(count.max(10_000) / 50))).await.unwrap();
+        try_join_all((0..50).map(|_| chain(count / 50))).await.unwrap();
         until("the handles should go", || served.holdings()[1] == 0).await;
     };
-    calls(0).await;
-    let before = served.holdings();
-    assert_no_leak(100_000, calls).await;
-    assert_eq!(
-        (served.holdings(), client.devices().lookup(CPUS[0]).unwrap().memory().used()),
-        (before, 0)
-    );
+    calls(10_000).await;
+    let (held, device) = (served.holdings(), client.devices().lookup(CPUS[0]).unwrap());
+    // A connection's buffers grow with the largest burst so far. A leak would grow in every round.
+    let mut growths = Vec::new();
+    while growths.last().is_none_or(|&growth| growth > SPARE_BYTES) {
+        assert!(growths.len() < 5, "each 100,000 calls left bytes behind: {growths:?}");
+        let before = footprint().1;
+        calls(100_000).await;
+        assert_eq!((served.holdings(), device.memory().used()), (held, 0));
+        growths.push(footprint().1.saturating_sub(before));
+    }
+    println!("{growths:?}");
 
     let other = Served::start().await;
     let visits = async |count: usize| {
