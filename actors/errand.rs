@@ -1,4 +1,4 @@
-//! What a part waits for from another process. It is parked meanwhile, and holds no thread.
+//! What a part waits for from a worker or a plugin. It is parked meanwhile, and holds no thread.
 
 use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, Wake, Waker};
@@ -8,7 +8,7 @@ use futures::FutureExt;
 
 use super::run::{Receipt, Run};
 use super::site::Site;
-use crate::device::Pending;
+use crate::device::{Distant, Pending};
 use crate::error::Result;
 use crate::partition::Step;
 use crate::tensor::Tensor;
@@ -55,18 +55,23 @@ impl Errand {
         Self { purpose, values, began, waker: Arc::new(Resume(Arc::downgrade(run), seat)).into() }
     }
 
-    /// Fetches the distant values that a step needs in this process, if there are any.
+    /// Fetches the distant values that a step needs on the host, if there are any.
     #[inline]
     pub fn before(step: &Step, slots: &[Tensor], run: &Arc<Run>, seat: usize) -> Option<Self> {
         let device = &run.plan.instances[seat].site().device;
         let (operands, may_stay) = match step {
-            Step::Run { inputs, .. } if device.depot().is_none() => (&inputs[..], false),
+            Step::Run { inputs, on_host, .. } => (&inputs[..], !on_host),
             Step::Branch { selector, .. } => (std::slice::from_ref(selector), false),
             Step::Return(results) => (&results[..], run.keeps_results),
             _ => return None,
         };
+        // A worker gets what another worker holds by itself.
+        let is_for_worker = matches!(step, Step::Run { .. }) && !device.info().is_local();
+        let is_in_reach = |value: &Arc<dyn Distant>| {
+            value.is_beside(device) || (is_for_worker && !value.is_local())
+        };
         let must_come = |&slot: &usize| {
-            slots[slot].distant().is_some_and(|value| !(may_stay && value.is_beside(device)))
+            slots[slot].distant().is_some_and(|value| !(may_stay && is_in_reach(value)))
         };
         let mut wanted: Vec<_> =
             operands.iter().filter_map(|operand| operand.slot()).filter(must_come).collect();
@@ -96,7 +101,7 @@ impl Errand {
                 if let Some((tracer, began)) = run.tracer.as_ref().zip(self.began) {
                     tracer.record(site, began, || Activity::Turn);
                 }
-                values.map(Some)
+                site.guard(|| values).map(Some)
             }
             Poll::Pending => Ok(None),
         }

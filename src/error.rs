@@ -47,6 +47,30 @@ pub enum Code {
 }
 
 impl Code {
+    /// From its number in gRPC and in PJRT.
+    #[cfg(any(feature = "remote", feature = "pjrt"))]
+    pub(crate) fn from_number(number: i32) -> Self {
+        use Code::*;
+        let codes = [
+            Cancelled,
+            InvalidArgument,
+            DeadlineExceeded,
+            NotFound,
+            AlreadyExists,
+            PermissionDenied,
+            ResourceExhausted,
+            FailedPrecondition,
+            Aborted,
+            OutOfRange,
+            Unimplemented,
+            Internal,
+            Unavailable,
+            DataLoss,
+            Unauthenticated,
+        ];
+        codes.into_iter().find(|&code| code as i32 == number).unwrap_or(Unknown)
+    }
+
     /// The canonical spelling, such as `INVALID_ARGUMENT`.
     pub fn name(self) -> &'static str {
         match self {

@@ -1,6 +1,7 @@
 //! The checks that come before any of a model's files is read.
 
 use std::fs::File;
+use std::io::{BufRead, BufReader};
 use std::io::{Read, Seek};
 use std::path::{Component, Path};
 
@@ -35,4 +36,13 @@ pub fn ensure_asset(path: &Path, assets: &Path) -> Result<()> {
         assets.display()
     );
     Ok(())
+}
+
+/// The first `name: value` line of a file in `/proc`. It reads no further, since `cpuinfo` is slow on
+/// many cores.
+pub fn system_field(path: &str, name: &str) -> Option<String> {
+    BufReader::new(File::open(path).ok()?).lines().map_while(Result::ok).find_map(|line| {
+        let (key, value) = line.split_once(':')?;
+        (key.trim() == name).then(|| value.trim().to_owned())
+    })
 }

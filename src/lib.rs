@@ -24,6 +24,8 @@ mod partition;
 pub mod backend;
 
 mod cpu;
+#[cfg(feature = "pjrt")]
+pub mod pjrt;
 #[cfg(feature = "remote")]
 mod remote;
 

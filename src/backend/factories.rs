@@ -10,6 +10,7 @@ use uuid::Uuid;
 use super::{Backend, DeviceContext, DeviceFactory, Partition, Program};
 use crate::device::{CPU, Device, DeviceName, DeviceOptions, MemoryInfo, PhysicalDevice};
 use crate::error::{Code, Error, Result, bail, choices, ensure, error};
+use crate::pool::Pool;
 
 /// Makes the CPU backend for a device.
 pub(crate) type HostBackend = Arc<dyn Fn(&Device) -> Arc<dyn Backend> + Send + Sync>;
@@ -29,6 +30,7 @@ pub(crate) struct Blueprint {
 
 pub(crate) struct Factories {
     host: HostBackend,
+    pool: Pool,
     new_id: NewId,
     builtin: Arc<dyn DeviceFactory>,
     /// For CPU devices that have no limit of their own.
@@ -42,11 +44,12 @@ impl Factories {
     pub fn new(
         cpu: Arc<dyn DeviceFactory>,
         host: HostBackend,
+        pool: Pool,
         cpu_limit: Option<u64>,
         new_id: NewId,
     ) -> Self {
         let by_type = Mutex::new(BTreeMap::from([(CPU.to_owned(), cpu.clone())]));
-        Self { host, new_id, builtin: cpu, cpu_limit, by_type, carved: Mutex::default() }
+        Self { host, pool, new_id, builtin: cpu, cpu_limit, by_type, carved: Mutex::default() }
     }
 
     /// Returns whether the factory is now the one for its type.
@@ -187,11 +190,15 @@ impl Factories {
     ) -> Result<(Device, Blueprint)> {
         let (info, physical_index) =
             (hardware.logical(name, limit.or(self.cpu_limit))?, hardware.index());
-        let (is_builtin, factory, host) =
-            (self.is_builtin(factory), factory.clone(), self.host.clone());
+        let (is_builtin, factory, host, pool) =
+            (self.is_builtin(factory), factory.clone(), self.host.clone(), self.pool.clone());
         let create = move |device: &Device| {
-            let context =
-                DeviceContext { device: device.clone(), physical_index, host: host(device) };
+            let context = DeviceContext {
+                device: device.clone(),
+                physical_index,
+                host: host(device),
+                pool: pool.clone(),
+            };
             let own = factory
                 .create_backend(&context)
                 .map_err(|error| error.within(format_args!("cannot create {}", device.name())))?;

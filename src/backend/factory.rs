@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::{Backend, Node};
 use crate::device::{Device, MemoryInfo, PhysicalDevice};
 use crate::error::Result;
+use crate::pool::Pool;
 
 /// One type of device on one platform. Its methods may block: they never run on an actor's thread.
 pub trait DeviceFactory: Send + Sync + 'static {
@@ -45,6 +46,8 @@ pub struct DeviceContext {
     pub(super) device: Device,
     pub(super) physical_index: usize,
     pub(super) host: Arc<dyn Backend>,
+    #[cfg_attr(not(feature = "pjrt"), expect(dead_code))]
+    pub(crate) pool: Pool,
 }
 
 impl DeviceContext {

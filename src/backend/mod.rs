@@ -63,15 +63,15 @@ pub struct Turn<'a> {
     should_pause: Option<&'a dyn Fn() -> bool>,
     pub(crate) watcher: Option<&'a dyn Watcher>,
     /// On the first turn only.
-    #[cfg_attr(not(feature = "remote"), expect(dead_code))]
+    #[cfg_attr(not(any(feature = "remote", feature = "pjrt")), expect(dead_code))]
     pub(crate) deferral: Option<&'a Deferral>,
 }
 
-/// Lets a run that goes on outside this process pause until it has ended, without a thread.
+/// Lets a run that goes on in a worker or a plugin pause until it has ended, without a thread.
 #[derive(Default)]
 pub(crate) struct Deferral {
     /// The results should be left where they are made.
-    #[cfg_attr(not(feature = "remote"), expect(dead_code))]
+    #[cfg_attr(not(any(feature = "remote", feature = "pjrt")), expect(dead_code))]
     pub keeps_results: bool,
     pub results: Cell<Option<Pending<Vec<Tensor>>>>,
 }

@@ -65,6 +65,11 @@ impl<'a> Node<'a> {
         Self { node, model: Uuid::nil(), fuses: true }
     }
 
+    #[cfg(feature = "pjrt")]
+    pub(crate) fn inner(&self) -> &'a graph::Node {
+        self.node
+    }
+
     /// Whether the [host backend](super::DeviceContext::host_backend) has a built-in kernel for it.
     pub fn has_host_kernel(&self) -> bool {
         !self.node.lacks_kernel

@@ -8,6 +8,8 @@ mod json;
 mod options;
 mod page;
 mod plan;
+#[cfg(feature = "pjrt")]
+mod plugins;
 #[cfg(feature = "remote")]
 mod remote;
 mod run;

@@ -28,6 +28,9 @@ pub struct RuntimeOptions {
     /// Place nodes by the cost model, within every constraint and memory limit
     #[arg(long)]
     pub auto_place: bool,
+    #[cfg(feature = "pjrt")]
+    #[command(flatten)]
+    plugins: crate::plugins::PluginOptions,
     #[cfg(feature = "remote")]
     #[command(flatten)]
     pub remote: crate::remote::RemoteOptions,
@@ -58,6 +61,8 @@ impl RuntimeOptions {
         if let Some(limit) = self.memory_limit {
             builder = builder.memory_limit(limit.as_u64());
         }
+        #[cfg(feature = "pjrt")]
+        let builder = self.plugins.add_to(builder).await?;
         let runtime = builder.start().await?;
         #[cfg(feature = "remote")]
         self.remote.connect(&runtime).await?;

@@ -1,13 +1,13 @@
 //! The host's processor as a physical device.
 
-use std::fs::{self, File};
-use std::io::{BufRead, BufReader};
+use std::fs;
 use std::sync::{Arc, OnceLock};
 
 use super::Machine;
 use crate::backend::{Backend, DeviceContext, DeviceFactory};
 use crate::device::{CPU, MemoryInfo, PhysicalDevice};
 use crate::error::{Result, error};
+use crate::files::system_field;
 
 pub struct CpuFactory {
     machine: Arc<Machine>,
@@ -23,7 +23,7 @@ impl CpuFactory {
     fn inspect(&self) -> PhysicalDevice {
         let architecture = std::env::consts::ARCH;
         let device = PhysicalDevice::new(
-            field("/proc/cpuinfo", "model name").unwrap_or_else(|| architecture.to_owned()),
+            system_field("/proc/cpuinfo", "model name").unwrap_or_else(|| architecture.to_owned()),
         )
         .with_detail("architecture", architecture)
         .with_detail("instruction_set", self.machine.simd.name())
@@ -51,13 +51,7 @@ impl DeviceFactory for CpuFactory {
     }
 
     fn memory(&self, _: usize) -> Result<MemoryInfo> {
-        let bytes = |name| {
-            Some(field("/proc/meminfo", name)?.strip_suffix(" kB")?.parse::<u64>().ok()? << 10)
-        };
-        let known = bytes("MemAvailable")
-            .zip(bytes("MemTotal"))
-            .map(|(free, total)| MemoryInfo::new(free, total));
-        known.ok_or_else(|| {
+        MemoryInfo::of_host().ok_or_else(|| {
             error!(Unknown, "this system does not report it; give each CPU device a limit in bytes")
         })
     }
@@ -67,17 +61,9 @@ impl DeviceFactory for CpuFactory {
     }
 }
 
-/// The first `name: value` line. It reads no further, since `/proc/cpuinfo` is slow on many cores.
-fn field(path: &str, name: &str) -> Option<String> {
-    BufReader::new(File::open(path).ok()?).lines().map_while(Result::ok).find_map(|line| {
-        let (key, value) = line.split_once(':')?;
-        (key.trim() == name).then(|| value.trim().to_owned())
-    })
-}
-
 /// The node of the first core that this process may use.
 fn numa_node() -> Option<u32> {
-    let cores = field("/proc/self/status", "Cpus_allowed_list")?;
+    let cores = system_field("/proc/self/status", "Cpus_allowed_list")?;
     let entries =
         fs::read_dir(format!("/sys/devices/system/cpu/cpu{}", cores.split([',', '-']).next()?))
             .ok()?;

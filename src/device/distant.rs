@@ -1,4 +1,4 @@
-//! Values that a device keeps outside this process.
+//! Values that a device keeps out of the host's reach: on a worker, or in a plugin's memory.
 
 use std::any::Any;
 use std::sync::Arc;
@@ -14,18 +14,21 @@ use crate::tensor::{DType, Tensor};
 /// its own waker. Dropping it abandons the work.
 pub(crate) type Pending<T> = BoxFuture<'static, Result<T>>;
 
-/// A tensor or a variable on a worker. It is released there when it is dropped.
+/// A tensor or a variable that a device holds. It is released there when it is dropped.
 pub(crate) trait Distant: Any + Send + Sync {
     fn dtype_and_shape(&self) -> (DType, &[usize]);
 
-    /// Whether it is on that device's worker.
+    /// Whether it is a plugin's rather than a worker's. Its device's memory counts it already.
+    fn is_local(&self) -> bool;
+
+    /// Whether it is on that device, or on that device's worker.
     fn is_beside(&self, device: &Device) -> bool;
 
     /// The value, which a variable may lack.
     fn fetch(self: Arc<Self>) -> Pending<Option<Tensor>>;
 }
 
-/// What the runtime can ask of a worker's device, besides running functions.
+/// What the runtime can ask of such a device, besides running functions.
 pub(crate) trait Depot: Send + Sync {
     fn supports(&self, node: &Node) -> bool;
 
@@ -39,7 +42,7 @@ pub(crate) trait Depot: Send + Sync {
 impl Tensor {
     /// Stands for a distant value in a run's slots, in a handle or in a variable's cell. Neither a
     /// kernel nor a user ever sees one.
-    #[cfg(feature = "remote")]
+    #[cfg(any(feature = "remote", feature = "pjrt"))]
     pub(crate) fn from_distant(value: Arc<dyn Distant>) -> Self {
         Self::from_opaque(DType::Resource, Arc::new(value))
     }

@@ -84,6 +84,7 @@ impl Resident {
         from_run: bool,
     ) -> Result<()> {
         let bytes = match tensor.distant() {
+            Some(value) if value.is_local() => 0,
             Some(_) => element_count(&self.shape)? * self.dtype.footprint(),
             None => tensor.footprint(),
         };

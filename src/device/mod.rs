@@ -14,10 +14,10 @@ mod reference;
 mod resources;
 mod set;
 mod tenant;
+#[cfg(any(feature = "remote", feature = "pjrt"))]
+mod uploads;
 
-#[cfg(feature = "remote")]
-pub(crate) use distant::Distant;
-pub(crate) use distant::{Depot, Pending};
+pub(crate) use distant::{Depot, Distant, Pending};
 pub(crate) use handle::{Argument, TensorHandle};
 pub use info::{DeviceInfo, Locality};
 pub use manager::{DeviceManager, DeviceSelector, StaticDeviceManager};
@@ -28,6 +28,8 @@ pub use reference::{Device, DeviceState, DeviceStatus};
 pub use resources::Resources;
 pub use set::DeviceSet;
 pub(crate) use tenant::{Stay, Tenancy, Tenant};
+#[cfg(any(feature = "remote", feature = "pjrt"))]
+pub(crate) use uploads::Uploads;
 
 pub use crate::tensor::{Memory, Reservation};
 

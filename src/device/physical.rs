@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use super::{CPU, DeviceInfo, DeviceName, Locality};
 use crate::error::Result;
+use crate::files::system_field;
 
 /// A piece of hardware, from which one or more logical devices are made.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -120,5 +121,16 @@ impl MemoryInfo {
     /// From the free and the total bytes.
     pub fn new(free: u64, total: u64) -> Self {
         Self { free, total }
+    }
+
+    /// Where Linux reports it.
+    pub(crate) fn of_host() -> Option<Self> {
+        let bytes = |name| {
+            Some(
+                system_field("/proc/meminfo", name)?.strip_suffix(" kB")?.parse::<u64>().ok()?
+                    << 10,
+            )
+        };
+        Some(Self::new(bytes("MemAvailable")?, bytes("MemTotal")?))
     }
 }

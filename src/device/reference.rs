@@ -153,14 +153,19 @@ impl Device {
         &self.0.tenants
     }
 
-    /// Where its values are kept, unless that is in this process.
+    /// Where its values are kept, unless that is in the host's memory.
     pub(crate) fn depot(&self) -> Option<&Arc<dyn Depot>> {
         self.0.depot.get()
     }
 
-    #[cfg(feature = "remote")]
+    #[cfg(any(feature = "remote", feature = "pjrt"))]
     pub(crate) fn set_depot(&self, depot: Arc<dyn Depot>) {
         self.0.depot.get_or_init(|| depot);
+    }
+
+    /// Whether it is a plugin's, which needs a program for each set of shapes.
+    pub(crate) fn compiles_shapes(&self) -> bool {
+        self.info().is_local() && self.depot().is_some()
     }
 
     pub(crate) fn is_serving(&self) -> bool {

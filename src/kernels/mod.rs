@@ -15,6 +15,8 @@ mod sparse;
 mod state;
 mod text;
 
+#[cfg(any(feature = "remote", feature = "pjrt"))]
+pub use array::List;
 pub use array::list_footprint;
 pub use base::{
     Args, Context, Kernel, Loop, Operand, Registry, Rehearsal, Setup, Tally, Variables,
@@ -24,7 +26,16 @@ pub use nn::{Affine, Fusion, Product};
 pub use simd::Simd;
 pub use state::Table;
 #[cfg(feature = "remote")]
-pub use {array::List, text::murmur};
+pub use text::murmur;
+// What a lowering must agree with.
+#[cfg(feature = "pjrt")]
+pub use {
+    array::{partial_shape, python_slice},
+    base::{resolve_axis, size, sizes},
+    image::Grid,
+    math::{DEFAULT_LEAK, SELU_ALPHA, SELU_SCALE},
+    nn::DEFAULT_EPSILON,
+};
 
 impl Registry {
     /// Every built-in op.

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use crate::graph::{Flow, Graph, Node};
+use crate::error::Error;
+use crate::graph::{Flow, Graph, JaxModule, Node};
 use crate::kernels::Registry;
 
-const JAX: &str = "a JAX export, which holds a StableHLO program rather than TensorFlow ops; \
-    run it with XLA, or export the model with the TensorFlow backend";
+const NEEDS_PLUGIN: &str = "it holds a StableHLO program, which only a PJRT plugin's device can run; \
+    add one, as with --plugin, or export the model with the TensorFlow backend";
 
 /// Marks the nodes that no built-in kernel takes, and lists those that nothing else takes either:
 /// each unknown op by name, and each known op that refuses its attributes, with the reason.
@@ -26,13 +27,19 @@ pub fn unsupported(
         let lack = match op.map(|op| op.build(node, None)) {
             Some(Ok(_)) => return,
             Some(Err(error)) => format!("{name} ({})", error.message()),
-            None if node.op == "XlaCallModule" => format!("{name} ({JAX})"),
+            None if node.op == JaxModule::OP => {
+                let refusal = JaxModule::of(node).err();
+                format!(
+                    "{name} (a JAX export: {})",
+                    refusal.as_ref().map_or(NEEDS_PLUGIN, Error::message)
+                )
+            }
             None => name.to_string(),
         };
+        node.lacks_kernel = true;
         if !op.is_some_and(|op| op.is_declared) && !has_other_kernel(node) {
             found.insert(lack);
         }
-        node.lacks_kernel = true;
     });
     found
 }

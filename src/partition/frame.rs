@@ -266,13 +266,15 @@ impl<'a> Frame<'a> {
             {
                 steps.extend(receives);
                 if graph.nodes.iter().any(|node| node.op != "NoOp") {
+                    let on_host = key.is_some_and(|key| key.1);
                     steps.push(Step::Run {
                         segment: segments.len(),
                         inputs,
                         outputs,
                         stays: false,
+                        on_host,
                     });
-                    segments.push(Segment { graph, on_host: key.is_some_and(|key| key.1) });
+                    segments.push(Segment { graph, on_host });
                 }
                 steps.extend(then);
             }

@@ -59,11 +59,11 @@ pub fn partition(graph: Graph, assignment: &Assignment) -> Vec<Part> {
     for (device, inputs) in results.into_iter().enumerate() {
         frame.push(device, Step::Return(inputs));
     }
-    let is_remote = |device: usize| devices[device].depot().is_some();
+    let is_remote = |device: usize| !devices[device].info().is_local();
     for (device, steps) in frame.finish(&parameters) {
         parts.0[device].script.steps = steps;
-        if is_remote(device) {
-            parts.0[device].script.mark_staying_results(is_remote);
+        if devices[device].depot().is_some() {
+            parts.0[device].script.mark_staying_results(|to| is_remote(device) && is_remote(to));
         }
     }
     parts.0

@@ -20,8 +20,10 @@ pub enum Step {
         segment: usize,
         inputs: Vec<Operand>,
         outputs: Vec<usize>,
-        /// Some result is next needed on a worker, so a worker that makes them should keep them.
+        /// Some result is next needed by a device that can take it where it is made.
         stays: bool,
+        /// The host runs it in the device's name.
+        on_host: bool,
     },
     /// A control edge sends an empty tensor.
     Send {
@@ -57,6 +59,7 @@ impl Script {
             inputs: taken(parameters),
             outputs: (0..results).collect(),
             stays: false,
+            on_host: false,
         };
         Self {
             steps: vec![run, Step::Return(taken(results))],
@@ -66,22 +69,22 @@ impl Script {
         }
     }
 
-    /// For the script of a worker's device. `is_remote` tells which others are workers' too.
-    pub(super) fn mark_staying_results(&mut self, is_remote: impl Fn(usize) -> bool) {
-        let mut stays_remote = vec![false; self.slots];
+    /// For a device that keeps its values itself. `reaches` tells which others can take them there.
+    pub(super) fn mark_staying_results(&mut self, reaches: impl Fn(usize) -> bool) {
+        let mut may_stay = vec![false; self.slots];
         for step in &mut self.steps {
             if matches!(*step, Step::Run { .. })
-                || matches!(*step, Step::Send { to, .. } if is_remote(to))
+                || matches!(*step, Step::Send { to, .. } if reaches(to))
             {
                 step.reads()
                     .iter()
                     .filter_map(Operand::slot)
-                    .for_each(|slot| stays_remote[slot] = true);
+                    .for_each(|slot| may_stay[slot] = true);
             }
         }
         for step in &mut self.steps {
             if let Step::Run { outputs, stays, .. } = step {
-                *stays = outputs.iter().any(|&slot| stays_remote[slot]);
+                *stays = outputs.iter().any(|&slot| may_stay[slot]);
             }
         }
     }

@@ -143,6 +143,11 @@ impl<'a> Groups<'a> {
         self.united.get(&root).unwrap_or(&self.own[root])
     }
 
+    /// `None` for a node that is in a group with others.
+    pub fn own_demand(&self, id: usize) -> Option<&Demand<'a>> {
+        (self.parents[id] == id && !self.united.contains_key(&id)).then(|| &self.own[id])
+    }
+
     /// Whether a node asks for a device, or is given one.
     pub fn is_constrained(&self, id: usize) -> bool {
         self.own[id].pinned.is_some() || self.own[id].request != DeviceName::default()

@@ -1,5 +1,6 @@
 //! The placer: which device runs each node, by TensorFlow's rules.
 
+mod clusters;
 mod flat;
 mod freedom;
 mod groups;
@@ -111,6 +112,7 @@ impl<'a> Placer<'a> {
         let (flat, target) = (Flat::of(graph), self.index_of(target)?);
         let mut groups = Groups::of(self, &flat, target)?;
         let mut placed = self.choose(&flat, &mut groups, target)?;
+        self.gather_clusters((graph, &flat), &mut groups, target, &mut placed);
         revise(&mut groups, target, &mut placed);
         flat.settle_the_rest(&mut placed, target, |entry| groups.is_constrained(entry));
         let output = |name: &Option<_>| name.as_ref().map(|name| self.find(name)).transpose();

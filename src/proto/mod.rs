@@ -7,6 +7,8 @@ mod example;
 mod framework;
 mod saved_model;
 pub mod text;
+#[cfg(feature = "pjrt")]
+pub mod xla;
 
 pub use bundle::*;
 pub use example::*;

@@ -12,8 +12,9 @@ use tokio_util::sync::CancellationToken;
 use super::exchange::Exchange;
 use super::thread::{Tasks, disconnected};
 use super::upkeep::{self, Chores};
-use super::uploads::Uploads;
+use super::value::Value;
 use super::{Dialing, Link, Roster};
+use crate::device::Uploads;
 use crate::device::{CPU, DeviceName, Pending};
 use crate::error::{Code, Error, Result, ensure, error};
 use crate::proto::eager::*;
@@ -35,7 +36,7 @@ pub struct Session {
     pub(super) tasks: Tasks,
     pub(super) exchange: Exchange,
     pub(super) chores: Chores,
-    pub(super) uploads: Uploads,
+    pub(super) uploads: Uploads<Value>,
     pub(super) live_values: AtomicUsize,
     /// Its id, and the devices that the worker has been told of.
     view: tokio::sync::Mutex<(u64, Vec<DeviceAttributes>)>,

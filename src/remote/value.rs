@@ -267,6 +267,10 @@ impl Distant for Value {
         (self.dtype, &self.shape)
     }
 
+    fn is_local(&self) -> bool {
+        false
+    }
+
     fn is_beside(&self, device: &Device) -> bool {
         self.session.task.matches(device.name())
     }

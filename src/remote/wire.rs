@@ -101,29 +101,10 @@ pub fn to_status(error: &Error) -> Status {
 }
 
 pub fn from_status(status: &Status) -> Error {
-    use Code::*;
-    let codes = [
-        Cancelled,
-        InvalidArgument,
-        DeadlineExceeded,
-        NotFound,
-        AlreadyExists,
-        PermissionDenied,
-        ResourceExhausted,
-        FailedPrecondition,
-        Aborted,
-        OutOfRange,
-        Unimplemented,
-        Internal,
-        Unavailable,
-        DataLoss,
-        Unauthenticated,
-    ];
-    let code = codes.into_iter().find(|&code| code as i32 == status.code() as i32);
     // The innermost cause is the one that says what happened to the connection.
     let causes = std::iter::successors(std::error::Error::source(status), |cause| cause.source());
     match causes.last() {
         Some(cause) => error!(Unavailable, "the connection failed: {cause}"),
-        None => Error::new(code.unwrap_or(Unknown), status.message()),
+        None => Error::new(Code::from_number(status.code() as i32), status.message()),
     }
 }

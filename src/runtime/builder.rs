@@ -189,6 +189,7 @@ impl RuntimeBuilder {
         let factories = Factories::new(
             Arc::new(CpuFactory::new(machine.clone())),
             host,
+            machine.pool.clone(),
             self.memory_limit,
             Box::new(move || ids.new_id()),
         );

@@ -192,7 +192,7 @@ impl Devices {
 
     pub(super) fn set_of(&self, snapshot: &StaticDeviceManager) -> DeviceSet {
         let mut set = DeviceSet::from_iter(snapshot.list());
-        for device in snapshot.list().iter().filter(|device| device.depot().is_some()) {
+        for device in snapshot.list().iter().filter(|device| !device.info().is_local()) {
             set.set_priority(device.info().device_type(), REMOTE_ACCELERATOR);
         }
         self.factories

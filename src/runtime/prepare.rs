@@ -4,8 +4,9 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::Devices;
+use crate::actors::Fleet;
 use crate::cpu::Machine;
-use crate::device::{Depot, DeviceManager};
+use crate::device::{Device, DeviceManager};
 use crate::error::{Result, ensure};
 use crate::graph::{Graph, Library, Node};
 use crate::optimize::{Folder, Frozen, Inliner, Optimizer, unsupported};
@@ -14,14 +15,13 @@ use crate::optimize::{Folder, Frozen, Inliner, Optimizer, unsupported};
 pub struct Preparer {
     pub machine: Arc<Machine>,
     pub optimizer: Optimizer,
-    /// Those of the workers that were connected when this was made. They may have other ops.
-    depots: Vec<Arc<dyn Depot>>,
+    /// Its workers and plugins may have other ops.
+    fleet: Fleet,
 }
 
 impl Preparer {
     pub fn new(devices: &Devices, optimizer: Optimizer) -> Self {
-        let depots = devices.list().iter().filter_map(|device| device.depot().cloned()).collect();
-        Self { machine: devices.machine.clone(), optimizer, depots }
+        Self { machine: devices.machine.clone(), optimizer, fleet: devices.fleet.clone() }
     }
 
     pub fn with_optimizer(&self, optimizer: Optimizer) -> Self {
@@ -37,9 +37,10 @@ impl Preparer {
         let Machine { ops, custom, .. } = &*self.machine;
         let graph = import(Inliner::new(ops, library, self.optimizer.inlines))?;
         let mut graph = self.fold(graph, &|_| Ok(None))?;
+        let devices = self.fleet.snapshot().list();
         let has_other_kernel = |node: &Node| {
-            let node = Node { lacks_kernel: true, ..node.clone() };
-            custom.has_any(&node) || self.depots.iter().any(|depot| depot.supports(&node))
+            custom.has_any(node)
+                || devices.iter().filter_map(Device::depot).any(|depot| depot.supports(node))
         };
         let missing = unsupported(ops, &mut graph, &has_other_kernel);
         Ok((graph, missing))

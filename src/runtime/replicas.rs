@@ -19,6 +19,8 @@ use crate::tensor::Tensor;
 /// A graph with more bytes of constants than this is made again for each replica, since keeping it
 /// would keep its weights twice.
 const MAX_KEPT_BYTES: usize = 1 << 20;
+/// Its outline still has constants up to this size, since the placer looks at sizes and strides.
+const MAX_OUTLINED_BYTES: usize = 256;
 /// After this many crashes in a row while it was compiled for one target, a graph is taken for the
 /// cause. Only a call with nowhere else to go then has it compiled there, and fails if that does.
 const MAX_CRASHES: u32 = 3;
@@ -83,7 +85,9 @@ impl Compiler {
         graph.visit(&mut |_, node| bytes += node.value().map_or(0, Tensor::footprint));
         let recipe = (bytes > MAX_KEPT_BYTES).then_some(recipe);
         outline.visit_mut(&mut |node| {
-            if recipe.is_some() && node.value().is_some() {
+            if recipe.is_some()
+                && node.value().is_some_and(|value| value.footprint() > MAX_OUTLINED_BYTES)
+            {
                 node.attrs.set("value", Attr::Tensor(Tensor::default()));
             }
         });

@@ -11,27 +11,27 @@ use tensorcast::Tensor;
 use crate::support::*;
 
 /// A folder to run in, with the fixture models at hand by short names.
-struct Shell(TempDir);
+pub struct Shell(TempDir);
 
 impl Shell {
-    fn new() -> Self {
+    pub fn new() -> Self {
         let folder = tempfile::tempdir().unwrap();
         copy_folder(&fixture("models"), folder.path());
         Self(folder)
     }
 
-    fn path(&self) -> &Path {
+    pub fn path(&self) -> &Path {
         self.0.path()
     }
 
-    fn write(&self, name: &str, contents: impl AsRef<[u8]>) -> &Self {
+    pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) -> &Self {
         fs::write(self.path().join(name), contents).unwrap();
         self
     }
 
     /// Returns stdout if the status is 0, and stderr otherwise.
     #[track_caller]
-    fn run(&self, line: &str, status: i32) -> String {
+    pub fn run(&self, line: &str, status: i32) -> String {
         let output = Command::new(env!("CARGO_BIN_EXE_tensorcast"))
             .args(line.split(' '))
             .current_dir(self.path())
@@ -45,7 +45,7 @@ impl Shell {
     }
 
     #[track_caller]
-    fn json(&self, line: &str) -> Value {
+    pub fn json(&self, line: &str) -> Value {
         serde_json::from_str(&self.run(line, 0)).unwrap()
     }
 }

@@ -14,7 +14,7 @@ const LAYERS: &[&[&str]] = &[
     &["builder", "optimize", "place", "trace"],
     &["partition"],
     &["backend"],
-    &["cpu", "remote"],
+    &["cpu", "pjrt", "remote"],
     &["plan"],
     &["actors"],
     &["runtime"],
@@ -47,7 +47,9 @@ fn modules_import_only_from_lower_layers() {
         assert!(own == "lib" || layer(own).is_some(), "{relative:?} is in no layer");
         assert!(own == "actors" || !code.contains("actix"), "{relative:?} names actix");
         assert!(
-            own == "kernels" || !code.contains("unsafe_code"),
+            own == "kernels"
+                || relative == Path::new("src/pjrt/ffi/mod.rs")
+                || !code.contains("unsafe_code"),
             "{relative:?} allows unsafe code"
         );
         for path in code.split("crate::").skip(1) {

@@ -13,6 +13,8 @@ mod models;
 mod npy;
 mod ops;
 mod plan;
+#[cfg(feature = "pjrt")]
+mod plugins;
 #[cfg(feature = "remote")]
 mod remote;
 mod spans;

@@ -22,7 +22,7 @@ mod unique;
 pub use create::filled;
 pub use gather::{gather, wide_indices};
 pub use join::{concat, stack};
-#[cfg(feature = "remote")]
+#[cfg(any(feature = "remote", feature = "pjrt"))]
 pub use list::List;
 pub use list::list_footprint;
 pub use list_parts::add_lists;
@@ -31,6 +31,8 @@ pub use rows::{Merge, check_indices, flat_index, indices_where, offsets, row_sha
 pub use scatter::{ignores_bad_indices, nd_places};
 pub use slice::split;
 pub use strided::{broadcast_to, strided, transpose};
+#[cfg(feature = "pjrt")]
+pub use {list::partial_shape, slice::python_slice};
 
 use super::base::Registry;
 

@@ -233,7 +233,7 @@ fn selector(setup: &Setup) -> Result<impl Fn(&[usize], &Args) -> Result<Selectio
 }
 
 /// The first index and the length of `[begin:end:step]` on an axis of `size`.
-fn python_slice(size: usize, [begin, end]: [Option<i64>; 2], step: i64) -> (usize, usize) {
+pub fn python_slice(size: usize, [begin, end]: [Option<i64>; 2], step: i64) -> (usize, usize) {
     let size = size as i64;
     let (from, to) = if step > 0 { (0, size) } else { (size - 1, -1) };
     let resolve = |at: i64| if at < 0 { at + size } else { at }.clamp(from.min(to), from.max(to));

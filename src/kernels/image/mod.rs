@@ -19,6 +19,9 @@ mod suppress;
 mod suppress_classes;
 mod warp;
 
+#[cfg(feature = "pjrt")]
+pub use resize::Grid;
+
 use super::base::Registry;
 
 pub fn register(ops: &mut Registry) {

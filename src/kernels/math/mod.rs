@@ -20,6 +20,11 @@ pub use activation::Activation;
 pub use binary::{ADD, DIV, MUL, SQUARED_DIFFERENCE, SUB};
 pub use reduce::Reduction;
 pub use unary::map_rows;
+#[cfg(feature = "pjrt")]
+pub use {
+    activation::DEFAULT_LEAK,
+    unary::{SELU_ALPHA, SELU_SCALE},
+};
 
 use super::base::Registry;
 

@@ -23,6 +23,8 @@ mod window;
 
 pub use affine::Affine;
 pub use floats::{doubles, float_scalar};
+#[cfg(feature = "pjrt")]
+pub use normalize::DEFAULT_EPSILON;
 pub use product::{Fusion, Product};
 pub use resample::Resampling;
 

@@ -1,0 +1,183 @@
+//! One incarnation of a plugin's device: its arrays and programs, within its memory limit.
+
+use std::any::Any;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use futures::FutureExt;
+
+use super::ffi::{Buffer, Executable, Hardware, Type};
+use super::host::Host;
+use super::lane::Lane;
+use crate::device::{Device, Distant, Pending, Uploads};
+use crate::error::{Code, Error, Result, ensure};
+use crate::tensor::{DType, Reservation, Tensor};
+
+/// Shared by all the devices of a plugin.
+#[derive(Default)]
+pub struct Counters {
+    pub compilations: AtomicU64,
+    pub executions: AtomicU64,
+    pub weight_uploads: AtomicU64,
+    pub host_ops: AtomicU64,
+}
+
+pub struct Engine {
+    pub hardware: Hardware,
+    pub platform: String,
+    pub incarnation: u64,
+    pub host: Arc<Host>,
+    /// Starts runs and follows them. Nothing on it blocks for long.
+    pub launcher: Lane,
+    pub compiler: Lane,
+    pub counters: Arc<Counters>,
+    pub cache_size: usize,
+    pub weights: Uploads<Resident>,
+}
+
+/// An array on a device.
+pub struct Resident {
+    buffer: Buffer,
+    pub array_type: Type,
+    incarnation: u64,
+    launcher: Lane,
+    _charge: Reservation,
+}
+
+/// A value during a run.
+#[derive(Clone)]
+pub enum Datum {
+    Host(Tensor),
+    Device(Arc<Resident>),
+}
+
+pub struct Compiled {
+    pub executable: Executable,
+    results: Vec<Type>,
+    scratch: u64,
+}
+
+impl Engine {
+    pub fn upload(&self, tensor: &Tensor) -> Result<Arc<Resident>> {
+        let array_type = Type::of(tensor);
+        let charge = self.host.memory.reserve(array_type.bytes()?)?;
+        Ok(self.resident(self.hardware.upload(tensor).map_err(loss)?, array_type, charge))
+    }
+
+    /// Identical weights are held once, whichever functions use them.
+    pub fn weight(&self, tensor: &Tensor) -> Result<Arc<Resident>> {
+        let digest = self.weights.digest((), std::slice::from_ref(tensor));
+        if let Some(known) = self.weights.get(digest) {
+            return Ok(known);
+        }
+        self.counters.weight_uploads.fetch_add(1, Relaxed);
+        self.upload(tensor).inspect(|new| self.weights.insert(digest, new))
+    }
+
+    fn resident(&self, buffer: Buffer, array_type: Type, _charge: Reservation) -> Arc<Resident> {
+        let (incarnation, launcher) = (self.incarnation, self.launcher.clone());
+        Arc::new(Resident { buffer, array_type, incarnation, launcher, _charge })
+    }
+
+    pub fn place(&self, datum: &Datum) -> Result<Arc<Resident>> {
+        match datum {
+            Datum::Host(tensor) => self.upload(tensor),
+            Datum::Device(resident) => Ok(resident.clone()),
+        }
+    }
+
+    /// This blocks.
+    pub fn compile(&self, module: &[u8], results: Vec<Type>) -> Result<Compiled> {
+        let _span = tracing::info_span!("compile", platform = self.platform, bytes = module.len())
+            .entered();
+        self.counters.compilations.fetch_add(1, Relaxed);
+        let executable = self.hardware.compile(module);
+        let executable =
+            executable.map_err(|error| error.within("the plugin cannot compile it"))?;
+        Ok(Compiled { scratch: executable.scratch_bytes().unwrap_or(0), executable, results })
+    }
+
+    pub async fn execute(
+        &self,
+        program: &Compiled,
+        arguments: &[Arc<Resident>],
+    ) -> Result<Vec<Arc<Resident>>> {
+        let (memory, types) = (&self.host.memory, &program.results);
+        let _scratch = memory.reserve(program.scratch)?;
+        let charges = types.iter().map(|result| memory.reserve(result.bytes()?));
+        let charges = charges.collect::<Result<Vec<_>>>()?;
+        self.counters.executions.fetch_add(1, Relaxed);
+        let arguments = Vec::from_iter(arguments.iter().map(|argument| &argument.buffer));
+        let (buffers, done) = program.executable.execute(&arguments).map_err(loss)?;
+        done.await.map_err(loss)?;
+        let made = buffers.iter().map(Buffer::array_type).collect::<Result<Vec<_>>>()?;
+        ensure!(made == *types, "the program gave {made:?}, where {types:?} were declared");
+        let results = buffers.into_iter().zip(made).zip(charges);
+        Ok(results.map(|((buffer, made), charge)| self.resident(buffer, made, charge)).collect())
+    }
+}
+
+/// These two codes say that the hardware has gone. Any other fails only its run.
+fn loss(error: Error) -> Error {
+    match error.code() {
+        Code::Unavailable | Code::DataLoss => Error::fatal(error.message()),
+        _ => error,
+    }
+}
+
+impl Distant for Resident {
+    fn dtype_and_shape(&self) -> (DType, &[usize]) {
+        (self.array_type.dtype, &self.array_type.shape)
+    }
+
+    fn is_local(&self) -> bool {
+        true
+    }
+
+    fn is_beside(&self, device: &Device) -> bool {
+        self.incarnation == device.info().incarnation()
+    }
+
+    fn fetch(self: Arc<Self>) -> Pending<Option<Tensor>> {
+        self.launcher.clone().run(Datum::Device(self).bring().map(|tensor| tensor.map(Some)))
+    }
+}
+
+impl Datum {
+    /// For an argument, which the runtime has fetched unless it is on this device.
+    pub fn of(tensor: Tensor) -> Self {
+        let distant = tensor.distant().map(|value| value.clone() as Arc<dyn Any + Send + Sync>);
+        distant.and_then(|value| value.downcast().ok()).map_or(Self::Host(tensor), Self::Device)
+    }
+
+    pub fn into_tensor(self) -> Tensor {
+        match self {
+            Self::Host(tensor) => tensor,
+            Self::Device(resident) => Tensor::from_distant(resident),
+        }
+    }
+
+    pub fn dtype_and_shape(&self) -> (DType, &[usize]) {
+        match self {
+            Self::Host(tensor) => (tensor.dtype(), tensor.shape()),
+            Self::Device(resident) => resident.dtype_and_shape(),
+        }
+    }
+
+    pub fn array_type(&self) -> Type {
+        let (dtype, shape) = self.dtype_and_shape();
+        Type::new(dtype, shape)
+    }
+
+    pub fn on_host(&self) -> Option<&Tensor> {
+        if let Self::Host(tensor) = self { Some(tensor) } else { None }
+    }
+
+    /// Only for the launcher.
+    pub async fn bring(self) -> Result<Tensor> {
+        match self {
+            Self::Host(tensor) => Ok(tensor),
+            Self::Device(resident) => resident.buffer.download()?.await,
+        }
+    }
+}

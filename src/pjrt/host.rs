@@ -1,0 +1,63 @@
+//! The CPU's kernels, as a plugin's device uses them: for shapes, and for nodes that it cannot run.
+
+use std::sync::Arc;
+
+use tokio::sync::oneshot;
+
+use super::lane::received;
+use crate::device::Pending;
+use crate::error::{Result, catch_panic, error};
+use crate::graph::Node;
+use crate::kernels::{Args, Context, Operand, Registry, Rehearsal, Simd};
+use crate::pool::Pool;
+use crate::tensor::{Arena, Memory, Tensor};
+
+/// The work on known values that is done while lowering. Anything larger is left to the device.
+const FOLDED_WORK: usize = 1 << 14;
+
+pub struct Host {
+    pub ops: Arc<Registry>,
+    pub simd: Simd,
+    pub pool: Pool,
+    /// The device's.
+    pub memory: Memory,
+}
+
+impl Host {
+    /// Runs a node on a compute thread.
+    pub fn run(self: &Arc<Self>, node: Node, inputs: Vec<Tensor>) -> Pending<Vec<Tensor>> {
+        let (host, (sender, outcome)) = (self.clone(), oneshot::channel());
+        self.pool.spawn(move || {
+            let outputs = {
+                let arena = &mut Arena::new(host.memory.clone());
+                host.call(&node, inputs, &Context::new(host.simd, &host.pool, arena))
+            };
+            drop(sender.send(outputs));
+        });
+        received(outcome)
+    }
+
+    /// Runs a node if that takes next to no time.
+    pub fn fold(&self, node: &Node, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
+        let arena = &mut Arena::default();
+        self.call(
+            node,
+            inputs,
+            &Context::new(self.simd, &self.pool, arena).with_allowance(FOLDED_WORK),
+        )
+    }
+
+    /// Checks a node's inputs as a run would, and gives results whose elements mean nothing.
+    pub fn rehearse(&self, node: &Node, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
+        let (arena, rehearsal) = (&mut Arena::default(), Rehearsal::new(true));
+        self.call(node, inputs, &Context::new(self.simd, &self.pool, arena).rehearsing(&rehearsal))
+    }
+
+    fn call(&self, node: &Node, mut inputs: Vec<Tensor>, cx: &Context) -> Result<Vec<Tensor>> {
+        let op = self.ops.get(&node.op).ok_or_else(|| error!(Unimplemented, "it has no kernel"))?;
+        let (kernel, operands) =
+            (op.build(node, None)?, Vec::from_iter((0..inputs.len()).map(Operand::LastUse)));
+        let outputs = catch_panic(|| kernel(&mut Args::new(&operands, &mut inputs, false), cx));
+        Ok(outputs.flatten()?.into_vec())
+    }
+}

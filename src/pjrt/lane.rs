@@ -1,0 +1,73 @@
+//! The threads of a plugin's device. Our code never goes on from a plugin's own thread, where
+//! calling back into it could deadlock.
+
+use std::panic::AssertUnwindSafe;
+use std::thread::{self, JoinHandle};
+
+use futures::channel::mpsc::{UnboundedSender, unbounded};
+use futures::executor::block_on;
+use futures::future::BoxFuture;
+use futures::{FutureExt, StreamExt};
+use tokio::sync::oneshot;
+
+use crate::device::Pending;
+use crate::error::{Error, Result, error};
+use crate::pool::mark_runtime_thread;
+
+/// Starts work on a thread, and does not keep that alive.
+#[derive(Clone)]
+pub struct Lane(UnboundedSender<BoxFuture<'static, ()>>);
+
+/// Dropping it lets the work that has begun end, and joins the thread.
+pub struct LaneThread {
+    pub lane: Lane,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl LaneThread {
+    pub fn start(name: &str) -> Result<Self> {
+        /// Compilers recurse deeply, and are used to the stack of a C program.
+        const STACK_BYTES: usize = 8 << 20;
+        let (sender, tasks) = unbounded();
+        let serve = move || {
+            mark_runtime_thread();
+            block_on(tasks.for_each_concurrent(None, |task| task));
+        };
+        let thread =
+            thread::Builder::new().name(name.to_owned()).stack_size(STACK_BYTES).spawn(serve);
+        let failed = |cause| error!(ResourceExhausted, "cannot start the thread {name}: {cause}");
+        Ok(Self { lane: Lane(sender), thread: Some(thread.map_err(failed)?) })
+    }
+}
+
+impl Drop for LaneThread {
+    fn drop(&mut self) {
+        self.lane.0.close_channel();
+        let other = self.thread.take().filter(|own| own.thread().id() != thread::current().id());
+        if let Some(Err(payload)) = other.map(JoinHandle::join) {
+            tracing::error!(error = %Error::from_panic(&*payload), "a plugin device's thread failed");
+        }
+    }
+}
+
+impl Lane {
+    /// The work begins at once and goes on to its end, so that its memory counts until then.
+    pub fn run<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = Result<T>> + Send + 'static,
+    ) -> Pending<T> {
+        let (sender, outcome) = oneshot::channel();
+        let task = async move {
+            let outcome = Box::pin(AssertUnwindSafe(work).catch_unwind()).await;
+            drop(sender.send(outcome.unwrap_or_else(|panic| Err(Error::from_panic(&*panic)))));
+        };
+        // A task that is refused drops its sender, which tells the caller.
+        drop(self.0.unbounded_send(task.boxed()));
+        received(outcome)
+    }
+}
+
+pub fn received<T: Send + 'static>(outcome: oneshot::Receiver<Result<T>>) -> Pending<T> {
+    let stopped = |_| Err(error!(Unavailable, "the device has stopped"));
+    outcome.map(move |outcome| outcome.unwrap_or_else(stopped)).boxed()
+}

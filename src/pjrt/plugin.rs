@@ -1,0 +1,219 @@
+//! Loading a plugin, and the factory that it becomes.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use futures::FutureExt;
+use futures::future::{BoxFuture, ready};
+use tokio::sync::oneshot;
+
+use super::backend::{PluginBackend, PluginDepot, supports};
+use super::engine::{Counters, Engine};
+use super::ffi::{Api, Client, Hardware, Setting};
+use super::host::Host;
+use super::lane::{LaneThread, received};
+use crate::backend::{Backend, DeviceContext, DeviceFactory, Node};
+use crate::device::{CPU, DeviceName, MemoryInfo, PhysicalDevice};
+use crate::error::{Result, ensure, error};
+use crate::kernels::{Registry, Simd};
+
+/// A PJRT plugin with a client of its own, as a [`DeviceFactory`]. Clones share the client, which
+/// lasts until they and their devices have gone. The library itself stays loaded.
+#[derive(Clone)]
+pub struct Plugin(Arc<Loaded>);
+
+struct Loaded {
+    device_type: String,
+    platform: String,
+    client: Arc<Client>,
+    devices: Vec<(Hardware, PhysicalDevice)>,
+    ops: Arc<Registry>,
+    counters: Arc<Counters>,
+    cache_size: usize,
+}
+
+/// What a [`Plugin`]'s devices have done since it was loaded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PluginStats {
+    /// Programs compiled.
+    pub compilations: u64,
+    /// Programs run.
+    pub executions: u64,
+    /// Constants copied to a device.
+    pub weight_uploads: u64,
+    /// The buffers that exist now.
+    pub buffers: u64,
+    /// Nodes that were placed on a device but ran on the CPU's kernels, because of their inputs.
+    pub host_ops: u64,
+}
+
+impl Plugin {
+    /// Loads the shared library at `path`, whose devices will have this type, such as `GPU`.
+    ///
+    /// That runs the library's code in this process, with no protection from it.
+    pub fn load(device_type: impl Into<String>, path: impl Into<PathBuf>) -> LoadPlugin {
+        let (device_type, path) = (device_type.into(), path.into());
+        LoadPlugin { device_type, path, options: Vec::new(), cache_size: 32 }
+    }
+
+    /// The counts for all its devices.
+    pub fn stats(&self) -> PluginStats {
+        let Counters { compilations, executions, weight_uploads, host_ops } = &*self.0.counters;
+        PluginStats {
+            compilations: compilations.load(Relaxed),
+            executions: executions.load(Relaxed),
+            weight_uploads: weight_uploads.load(Relaxed),
+            buffers: self.0.client.buffers(),
+            host_ops: host_ops.load(Relaxed),
+        }
+    }
+
+    fn hardware(&self, index: usize) -> Result<&Hardware> {
+        let device = self.0.devices.get(index).map(|(hardware, _)| hardware);
+        device.ok_or_else(|| error!(InvalidArgument, "the plugin has no device {index}"))
+    }
+}
+
+impl DeviceFactory for Plugin {
+    fn device_type(&self) -> &str {
+        &self.0.device_type
+    }
+
+    fn platform(&self) -> &str {
+        &self.0.platform
+    }
+
+    fn supports(&self, node: Node<'_>) -> bool {
+        supports(node.inner())
+    }
+
+    fn physical_devices(&self) -> Result<Vec<PhysicalDevice>> {
+        Ok(self.0.devices.iter().map(|(_, device)| device.clone()).collect())
+    }
+
+    /// A plugin that reports none is taken to use the host's.
+    fn memory(&self, index: usize) -> Result<MemoryInfo> {
+        let known = self.hardware(index)?.memory().or_else(MemoryInfo::of_host);
+        Ok(known.unwrap_or(MemoryInfo::new(u64::MAX, u64::MAX)))
+    }
+
+    fn create_backend(&self, context: &DeviceContext) -> Result<Arc<dyn Backend>> {
+        let (Loaded { platform, ops, counters, cache_size, .. }, device) =
+            (&*self.0, context.device());
+        let [launcher, compiler] =
+            [LaneThread::start("tc-launch")?, LaneThread::start("tc-compile")?];
+        let (simd, pool) = (Simd::from_environment()?, context.pool.clone());
+        let engine = Arc::new(Engine {
+            hardware: self.hardware(context.physical_index())?.clone(),
+            platform: platform.clone(),
+            incarnation: device.info().incarnation(),
+            host: Arc::new(Host { ops: ops.clone(), simd, pool, memory: device.memory().clone() }),
+            launcher: launcher.lane.clone(),
+            compiler: compiler.lane.clone(),
+            counters: counters.clone(),
+            cache_size: *cache_size,
+            weights: Default::default(),
+        });
+        device.set_depot(Arc::new(PluginDepot(Arc::downgrade(&engine))));
+        Ok(Arc::new(PluginBackend { engine, _threads: [launcher, compiler] }))
+    }
+}
+
+impl fmt::Debug for Plugin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Plugin")
+            .field("device_type", &self.device_type())
+            .field("platform", &self.platform())
+            .finish_non_exhaustive()
+    }
+}
+
+/// The options of [`Plugin::load`]. Await it to get the plugin.
+#[derive(Clone, Debug)]
+#[must_use = "nothing is loaded until this is awaited"]
+pub struct LoadPlugin {
+    device_type: String,
+    path: PathBuf,
+    options: Vec<(String, Setting)>,
+    cache_size: usize,
+}
+
+impl LoadPlugin {
+    /// Passes an option to the plugin's client, such as `cpu_device_count` or `memory_fraction`.
+    pub fn option(mut self, name: impl Into<String>, value: impl Into<Setting>) -> Self {
+        let name = name.into();
+        self.options.retain(|(earlier, _)| *earlier != name);
+        self.options.push((name, value.into()));
+        self
+    }
+
+    /// For how many sets of input shapes each program stays compiled, by default 32. The one that
+    /// was used longest ago goes first.
+    pub fn cache_size(self, shapes: usize) -> Self {
+        Self { cache_size: shapes, ..self }
+    }
+
+    fn open(self) -> Result<Plugin> {
+        let Self { device_type, path, options, cache_size } = self;
+        DeviceName::new("localhost", 0, 0, &device_type, 0)?;
+        ensure!(device_type != CPU, "its type cannot be CPU; choose another, such as XLA");
+        ensure!(cache_size > 0, "cache_size must be at least 1");
+        let api = Api::load(&path)?;
+        let client = Client::create(api, &options)
+            .map_err(|error| error.within("its client cannot start"))?;
+        let (platform, version) = client.platform()?;
+        let mut common = api.attributes();
+        common.push(("platform_version".to_owned(), version.into()));
+        common.push(("pjrt_version".to_owned(), format!("0.{}", api.minor).into()));
+        let described =
+            client.hardware()?.into_iter().map(|it| Ok((it.clone(), describe(&it, &common)?)));
+        let devices = described.collect::<Result<Vec<_>>>()?;
+        ensure!(!devices.is_empty(), NotFound, "its platform, {platform}, has no devices");
+        let (ops, counters) = (Arc::new(Registry::builtin()), Arc::default());
+        Ok(Plugin(Arc::new(Loaded {
+            device_type,
+            platform,
+            client,
+            devices,
+            ops,
+            counters,
+            cache_size,
+        })))
+    }
+}
+
+fn describe(hardware: &Hardware, common: &[(String, Setting)]) -> Result<PhysicalDevice> {
+    let (name, attributes) = hardware.describe()?;
+    let memory = hardware.memory().map(|memory| ("memory_bytes", memory.total));
+    let device = memory
+        .into_iter()
+        .fold(PhysicalDevice::new(name), |it, (key, bytes)| it.with_detail(key, bytes));
+    Ok(common.iter().chain(&attributes).fold(device, |device, (name, value)| {
+        match (&name[..], value) {
+            ("numa_node", &Setting::Int(node @ 0..=0xFFFF)) => device.with_numa_node(node as u32),
+            ("pci_bus_id", Setting::Text(id)) => device.with_pci_bus_id(id),
+            _ => device.with_detail(name, value),
+        }
+    }))
+}
+
+impl IntoFuture for LoadPlugin {
+    type Output = Result<Plugin>;
+    type IntoFuture = BoxFuture<'static, Result<Plugin>>;
+
+    /// Starting a GPU's client takes seconds, so this has a thread of its own.
+    fn into_future(self) -> Self::IntoFuture {
+        let (about, (sender, outcome)) =
+            (format!("plugin {}", self.path.display()), oneshot::channel());
+        let load = move || drop(sender.send(self.open().map_err(|error| error.within(about))));
+        match std::thread::Builder::new().name("tc-plugin".to_owned()).spawn(load) {
+            Ok(_) => received(outcome),
+            Err(cause) => {
+                ready(Err(error!(ResourceExhausted, "cannot start a thread: {cause}"))).boxed()
+            }
+        }
+    }
+}

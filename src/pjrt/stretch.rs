@@ -1,0 +1,85 @@
+//! Compiled runs of nodes, and the cache of them.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::block::{Block, Frame};
+use super::engine::{Compiled, Engine};
+use super::jax;
+use super::lower::{self, Outline};
+use crate::error::Result;
+use crate::graph::NodeId;
+
+/// As many consecutive nodes of a block as could be lowered for some inputs. Usually that is all.
+pub struct Stretch {
+    pub outline: Outline,
+    /// `None` if there was only shape arithmetic.
+    pub program: Option<Compiled>,
+}
+
+/// For each place in a segment where a stretch begins, those for the latest inputs, newest last.
+#[derive(Default)]
+pub struct Cache(Mutex<HashMap<(usize, NodeId), Vec<Arc<Stretch>>>>);
+
+impl Cache {
+    /// Finds the stretch that begins at a node, or has it compiled.
+    pub async fn stretch(
+        self: &Arc<Self>,
+        engine: &Arc<Engine>,
+        block: &Arc<Block>,
+        start: NodeId,
+        frame: &Frame,
+    ) -> Result<Arc<Stretch>> {
+        if let Some(known) = self.find(block, start, frame) {
+            return Ok(known);
+        }
+        let (cache, owner, block, frame) =
+            (self.clone(), engine.clone(), block.clone(), frame.clone());
+        // One thread compiles, so of several calls with a new shape only the first does.
+        let compile = async move {
+            cache
+                .find(&block, start, &frame)
+                .map_or_else(|| cache.add(&owner, &block, start, &frame), Ok)
+        };
+        engine.compiler.run(compile).await
+    }
+
+    fn find(&self, block: &Block, start: NodeId, frame: &Frame) -> Option<Arc<Stretch>> {
+        let mut all = self.0.lock();
+        let known = all.get_mut(&(block.id, start))?;
+        let index = known.iter().rposition(|stretch| stretch.outline.fits(frame))?;
+        known[index..].rotate_left(1);
+        known.last().cloned()
+    }
+
+    fn add(
+        &self,
+        engine: &Engine,
+        block: &Block,
+        start: NodeId,
+        frame: &Frame,
+    ) -> Result<Arc<Stretch>> {
+        let node = &block.graph.nodes[start];
+        let stretch = Arc::new(if jax::is_module(node) {
+            let compiled = jax::compile(engine, block, start, frame);
+            let (outline, program) = compiled.map_err(|error| error.within(node.describe()))?;
+            Stretch { outline, program: Some(program) }
+        } else {
+            let (outline, module) = lower::stretch(&engine.host, block, start, frame)?;
+            let compile = |(text, results): (String, _)| {
+                tracing::trace!("lowered to\n{text}");
+                engine.compile(text.as_bytes(), results)
+            };
+            Stretch { outline, program: module.map(compile).transpose()? }
+        });
+        let mut all = self.0.lock();
+        let known = all.entry((block.id, start)).or_default();
+        known.push(stretch.clone());
+        let evicted = (known.len() > engine.cache_size).then(|| known.remove(0));
+        drop(all);
+        drop(evicted);
+        Ok(stretch)
+    }
+}

@@ -1,0 +1,78 @@
+//! The parts of XLA's messages that a PJRT plugin takes and gives.
+
+use prost::Message;
+
+#[derive(Clone, PartialEq, Message)]
+pub struct CompileOptions {
+    #[prost(message, optional, tag = "3")]
+    build: Option<BuildOptions>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct BuildOptions {
+    /// -1 leaves it to the assignment.
+    #[prost(int64, tag = "1")]
+    device_ordinal: i64,
+    #[prost(int64, tag = "4")]
+    replicas: i64,
+    #[prost(int64, tag = "5")]
+    partitions: i64,
+    #[prost(message, optional, tag = "9")]
+    assignment: Option<DeviceAssignment>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct DeviceAssignment {
+    #[prost(int32, tag = "1")]
+    replicas: i32,
+    #[prost(int32, tag = "2")]
+    computations: i32,
+    #[prost(message, repeated, tag = "3")]
+    devices: Vec<ComputationDevices>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct ComputationDevices {
+    #[prost(int64, repeated, tag = "1")]
+    ids: Vec<i64>,
+}
+
+impl CompileOptions {
+    /// Without both counts, XLA aborts the process.
+    pub fn for_device(id: i32) -> Self {
+        let devices = vec![ComputationDevices { ids: vec![id.into()] }];
+        let assignment = Some(DeviceAssignment { replicas: 1, computations: 1, devices });
+        Self {
+            build: Some(BuildOptions {
+                device_ordinal: -1,
+                replicas: 1,
+                partitions: 1,
+                assignment,
+            }),
+        }
+    }
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct HloModuleWithConfig {
+    #[prost(message, optional, tag = "1")]
+    pub module: Option<HloModule>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct HloModule {
+    #[prost(message, optional, tag = "4")]
+    pub signature: Option<ProgramShape>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct ProgramShape {
+    #[prost(message, repeated, tag = "1")]
+    pub parameters: Vec<XlaShape>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct XlaShape {
+    #[prost(int64, repeated, tag = "3")]
+    pub dimensions: Vec<i64>,
+}
