@@ -1,11 +1,21 @@
 //! The parts of XLA's messages that a PJRT plugin takes and gives.
 
+use std::collections::BTreeMap;
+
 use prost::Message;
 
 #[derive(Clone, PartialEq, Message)]
 pub struct CompileOptions {
     #[prost(message, optional, tag = "3")]
     build: Option<BuildOptions>,
+    #[prost(btree_map = "string, message", tag = "7")]
+    flags: BTreeMap<String, Flag>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct Flag {
+    #[prost(bool, optional, tag = "2")]
+    is_on: Option<bool>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -39,7 +49,10 @@ struct ComputationDevices {
 
 impl CompileOptions {
     /// Without both counts, XLA aborts the process.
-    pub fn for_device(id: i32) -> Self {
+    pub fn new(platform: &str, id: i32) -> Self {
+        // By default the CPU's minimum and maximum lose NaN.
+        let exact = ("xla_cpu_enable_fast_min_max".to_owned(), Flag { is_on: Some(false) });
+        let flags = BTreeMap::from_iter((platform == "cpu").then_some(exact));
         let devices = vec![ComputationDevices { ids: vec![id.into()] }];
         let assignment = Some(DeviceAssignment { replicas: 1, computations: 1, devices });
         Self {
@@ -49,6 +62,7 @@ impl CompileOptions {
                 partitions: 1,
                 assignment,
             }),
+            flags,
         }
     }
 }

@@ -28,7 +28,10 @@ unsafe impl Sync for Executable {}
 impl Hardware {
     /// Compiles an MLIR module, as text or bytecode. This can take seconds.
     pub fn compile(&self, module: &[u8]) -> Result<Executable> {
-        let (api, options) = (self.client.api, CompileOptions::for_device(self.id).encode_to_vec());
+        let (api, options) = (
+            self.client.api,
+            CompileOptions::new(&self.client.platform()?.0, self.id).encode_to_vec(),
+        );
         let program = Versioned::new(Program { code: module.into(), format: b"mlir"[..].into() });
         let request = ClientCompile {
             client: self.client.raw,

@@ -90,8 +90,16 @@ impl<'m> Array<'m> {
     /// The direction is `EQ`, `NE`, `LT`, `LE`, `GT` or `GE`.
     pub fn compare(self, direction: &str, other: impl Operand<'m>) -> Self {
         let pair = broadcast_all([self, other.beside(self)]);
-        let attribute =
-            format!("comparison_direction = #stablehlo<comparison_direction {direction}>");
+        // Without the type, XLA folds constants as if they were unsigned.
+        let kind = match self.dtype() {
+            DType::I8 | DType::I16 | DType::I32 | DType::I64 => "SIGNED",
+            dtype if dtype.is_float() => "FLOAT",
+            _ => "UNSIGNED",
+        };
+        let attribute = format!(
+            "comparison_direction = #stablehlo<comparison_direction {direction}>, \
+             compare_type = #stablehlo<comparison_type {kind}>"
+        );
         self.module.op("compare", &pair, &attribute, Type::new(DType::Bool, &pair[0].shape()))
     }
 
