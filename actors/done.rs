@@ -15,6 +15,7 @@ use uuid::Uuid;
 
 use super::gate::Guest;
 use super::host::Host;
+use super::meters::Reading;
 use super::simulator::{News, Simulator};
 use super::spin;
 use crate::device::Argument;
@@ -53,6 +54,7 @@ pub struct Witness {
 
 struct Shared {
     witness: Option<Box<Witness>>,
+    reading: Option<Arc<Reading>>,
     callback: Mutex<Option<Callback>>,
     deadline: Option<Instant>,
     /// A child of the caller's, so that nothing here can cancel other calls.
@@ -70,6 +72,9 @@ impl Shared {
     }
 
     fn note(&self, news: News) {
+        if let Some(reading) = &self.reading {
+            reading.note(&news);
+        }
         if let Some(witness) = &self.witness {
             witness.simulator.note_run(witness.run, &witness.function, news);
         }
@@ -104,10 +109,12 @@ impl Done {
         deadline: Option<Instant>,
         token: Option<CancellationToken>,
         witness: Option<Box<Witness>>,
+        reading: Option<Arc<Reading>>,
     ) -> Self {
         let callback = Mutex::new(Some(callback));
         Self(Arc::new(Shared {
             witness,
+            reading,
             callback,
             deadline,
             token,
@@ -183,6 +190,10 @@ impl Ticket {
         self.shared.note(news);
     }
 
+    pub(super) fn reading(&self) -> Option<&Arc<Reading>> {
+        self.shared.reading.as_ref()
+    }
+
     pub(super) fn set_imminent(&self, imminent: bool) {
         self.shared.imminent.store(imminent, Ordering::Release);
     }
@@ -231,6 +242,7 @@ mod tests {
             Box::new(move |result| {
                 sender.send(result.map(drop).map_err(|error| error.code())).unwrap()
             }),
+            None,
             None,
             None,
             None,

@@ -10,13 +10,16 @@ use futures::future::{AbortHandle, abortable};
 use parking_lot::Mutex;
 
 use tokio::sync::{broadcast, oneshot};
+use uuid::Uuid;
 
+use super::arbiter::Spawner;
 use super::done::{Callback, Ticket};
 use super::events::{DeviceEvent, DeviceEvents};
-use super::gate::{Gate, Patience, Permit, Refusal};
+use super::gate::{Capacity, Gate, Patience, Permit, Refusal};
 use super::handle::DeviceHandle;
 use super::host::{Host, shut_down};
 use super::membership::Bulletin;
+use super::meters::{Meters, Reading};
 use super::request::{Calls, Request, Router, Terms};
 use super::simulator::News;
 use super::supervisor::{Add, NewDevice, Remove, Supervisor};
@@ -36,6 +39,10 @@ pub struct Fleet {
     /// The supervisor's.
     pub host: Host,
     pub(super) has_device_threads: bool,
+    /// That of the CPU devices, and of batchers.
+    pub(super) spawner: Spawner,
+    pub(super) capacity: Capacity,
+    pub(super) threads: usize,
 }
 
 impl Fleet {
@@ -108,19 +115,49 @@ impl Fleet {
         function: &str,
         arguments: Vec<Argument>,
         terms: Terms,
-        callback: Callback,
+        mut callback: Callback,
         router: Arc<dyn Router>,
+        meters: Option<Arc<Meters>>,
     ) -> Ticket {
         let (pass, may_start) = self.calls.begin();
-        let request = Request::new(function, arguments, terms, callback, router.clone(), pass);
+        let mut refusal = (!may_start).then(shut_down);
+        if let Some(deadline) = terms.deadline.filter(|_| may_start) {
+            match router.forecast().book(&self.host, deadline) {
+                Ok(booking) => callback = booking.around(callback),
+                Err(error) => refusal = Some(error),
+            }
+        }
+        let reading = meters.map(|meters| Reading::of_call(meters, &self.host));
+        let request =
+            Request::new(function, arguments, terms, callback, router.clone(), pass, reading);
         let ticket = request.ticket();
         ticket.note(News::Called);
-        if may_start {
-            router.route(request)
-        } else {
-            request.fail(shut_down())
+        match refusal {
+            None => router.route(request),
+            Some(error) => request.fail(error),
         }
         ticket
+    }
+
+    /// A request on behalf of calls that have been accepted, so nothing refuses it.
+    pub(super) fn batch(
+        &self,
+        function: &str,
+        arguments: Vec<Argument>,
+        callback: Callback,
+        router: Arc<dyn Router>,
+        reading: Option<Arc<Reading>>,
+    ) -> Request {
+        let (terms, (pass, _)) = (Terms::default(), self.calls.begin());
+        let mut request = Request::new(function, arguments, terms, callback, router, pass, reading);
+        (request.patience, request.is_batch) = (Patience::Assured, true);
+        request.ticket().note(News::Called);
+        request
+    }
+
+    /// Fails once the runtime takes no new calls.
+    pub fn check(&self) -> Result<()> {
+        if self.calls.is_closed() { Err(shut_down()) } else { Ok(()) }
     }
 
     /// Holds a request that has no device while `deliver` finds it one, or until its caller gives
@@ -131,7 +168,7 @@ impl Fleet {
         deliver: impl FnOnce(Request) -> F,
     ) {
         let is_new = request.patience != Patience::Assured;
-        let permit = match self.lobby.enter(Arc::new(request.ticket()), 0, is_new) {
+        let permit = match self.lobby.enter(Arc::new(request.ticket()), 0, is_new.then(Uuid::nil)) {
             Ok(permit) => permit,
             Err(Refusal::Closed(reason)) => return request.fail(reason.unwrap_or_else(shut_down)),
             Err(Refusal::Full) => {

@@ -2,7 +2,6 @@
 //! rest. It also knows each run, so that it can answer them all even if their actor never runs
 //! again.
 
-use std::collections::BTreeMap;
 use std::pin::pin;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
@@ -11,9 +10,12 @@ use std::task::{Wake, Waker};
 use parking_lot::{Mutex, MutexGuard};
 use slab::Slab;
 use tokio::sync::Notify;
+use uuid::Uuid;
 
+use super::bell::{Bell, Bells};
 use super::done::Ticket;
 use super::host::Host;
+use super::lanes::Lanes;
 use super::pace::Pace;
 use crate::error::{Error, Result, bail, ensure};
 
@@ -21,6 +23,7 @@ use crate::error::{Error, Result, bail, ensure};
 #[derive(Clone, Copy, Debug)]
 pub struct Capacity {
     pub in_flight: usize,
+    /// For each model.
     pub queued: usize,
 }
 
@@ -71,14 +74,12 @@ pub struct Gate {
     emptied: Notify,
 }
 
-#[derive(Default)]
 struct Ledger {
     ended: Option<Error>,
     runs: Slab<(Arc<dyn Guest>, usize)>,
-    /// Those of them that count against the capacity.
-    calls: usize,
-    /// In the order of arrival.
-    queue: BTreeMap<u64, (Arc<dyn Waiter>, usize)>,
+    /// Those of them that count against the capacity, and the waiters.
+    lanes: Lanes<(Arc<dyn Waiter>, usize)>,
+    bells: Bells,
     /// Some thread is admitting from the queue. One at a time keeps the order, and the stack flat.
     is_calling: bool,
     finished: u64,
@@ -89,19 +90,20 @@ struct Ledger {
 pub struct Permit {
     gate: Arc<Gate>,
     key: usize,
-    is_call: bool,
+    /// `None` if it does not count against the capacity.
+    model: Option<Uuid>,
 }
 
 /// A waiter's place in a queue. It is given up when the call is cancelled.
-pub struct Place(Weak<Gate>, u64);
+pub struct Place(Weak<Gate>, Uuid, u64);
 
 impl Place {
     /// Has no effect once the waiter has been admitted or turned away.
     pub fn give_up(&self) {
         let Some(gate) = self.0.upgrade() else { return };
         let mut ledger = gate.ledger.lock();
-        let withdrawn = ledger.queue.remove(&self.1);
-        gate.call_next(ledger);
+        let withdrawn = ledger.lanes.remove(self.1, self.2);
+        gate.call_next(ledger, self.1);
         withdrawn.into_iter().for_each(|(waiter, _)| waiter.turn_away());
     }
 }
@@ -113,8 +115,27 @@ impl Wake for Place {
 }
 
 impl Gate {
+    /// No one model gets the last eighth of the places.
     pub fn new(capacity: Capacity, host: Host, load: Arc<AtomicUsize>) -> Arc<Self> {
-        let (ledger, arrivals, emptied) = Default::default();
+        Self::with_share(capacity, capacity.in_flight - capacity.in_flight / 8, host, load)
+    }
+
+    /// For the calls that wait for a device, of which there may be as many as on one.
+    pub fn lobby(device: Capacity, host: Host) -> Arc<Self> {
+        let in_flight = device.in_flight.saturating_add(device.queued);
+        Self::with_share(Capacity { in_flight, queued: 0 }, in_flight, host, Arc::default())
+    }
+
+    fn with_share(
+        capacity: Capacity,
+        share: usize,
+        host: Host,
+        load: Arc<AtomicUsize>,
+    ) -> Arc<Self> {
+        let (ended, runs, bells, is_calling, finished, pace) = Default::default();
+        let lanes = Lanes::new(capacity.in_flight, share);
+        let ledger = Mutex::new(Ledger { ended, runs, lanes, bells, is_calling, finished, pace });
+        let (arrivals, emptied) = Default::default();
         Arc::new(Self {
             capacity,
             host,
@@ -126,34 +147,34 @@ impl Gate {
         })
     }
 
-    /// Admits at once or not at all. Work that is not `bounded`, such as compiling, is admitted
-    /// past the capacity and the queue.
+    /// Admits at once or not at all. Work that is not a `model`'s call, such as compiling, is
+    /// admitted past the capacity and the queue.
     pub fn enter(
         self: &Arc<Self>,
         guest: Arc<dyn Guest>,
         seat: usize,
-        bounded: bool,
+        model: Option<Uuid>,
     ) -> Result<Permit, Refusal> {
         let mut ledger = self.ledger.lock();
         if !self.is_open() {
             return Err(Refusal::Closed(ledger.ended.clone()));
         }
-        if bounded && (self.is_full(&ledger) || ledger.is_calling || !ledger.queue.is_empty()) {
+        if model.is_some_and(|model| ledger.is_calling || ledger.lanes.ahead(model).is_some()) {
             return Err(Refusal::Full);
         }
-        Ok(self.permit(&mut ledger, guest, seat, bounded))
+        Ok(self.permit(&mut ledger, guest, seat, model))
     }
 
     /// Queues a waiter that [`enter`](Self::enter) found no room for.
     pub fn queue(
         self: &Arc<Self>,
         waiter: Arc<dyn Waiter>,
-        seat: usize,
+        (model, seat): (Uuid, usize),
         ticket: &Ticket,
         patience: Patience,
     ) -> Result<Arc<Place>> {
         let arrival = self.arrivals.fetch_add(1, Relaxed);
-        let place = Arc::new(Place(Arc::downgrade(self), arrival));
+        let place = Arc::new(Place(Arc::downgrade(self), model, arrival));
         ticket.on_cancel(&Waker::from(place.clone()));
         let mut ledger = self.ledger.lock();
         if !self.is_open() || ticket.is_cancelled() {
@@ -162,18 +183,17 @@ impl Gate {
             return Ok(place);
         }
         let Capacity { in_flight, queued } = self.capacity;
-        let ahead = (ledger.calls + ledger.queue.len()).checked_sub(in_flight);
-        match (ahead, patience) {
+        match (ledger.lanes.ahead(model), patience) {
             (None, _) | (_, Patience::Assured) => {}
             (Some(_), Patience::None) => {
                 bail!(
                     ResourceExhausted,
-                    "{in_flight} calls are in flight already (max_in_flight), and this one may not wait"
+                    "its model has all that it can get of the {in_flight} places (max_in_flight), and this call may not wait"
                 )
             }
             (Some(ahead), Patience::Bounded) => {
                 ensure!(
-                    ledger.queue.len() < queued,
+                    ledger.lanes.queued(model) < queued,
                     ResourceExhausted,
                     "{queued} calls are waiting already; retry later, or raise max_queued"
                 );
@@ -189,13 +209,28 @@ impl Gate {
                 }
             }
         }
-        ledger.queue.insert(arrival, (waiter, seat));
-        self.call_next(ledger);
+        ledger.lanes.push(model, arrival, (waiter, seat));
+        self.call_next(ledger, model);
         Ok(place)
     }
 
-    fn is_full(&self, ledger: &Ledger) -> bool {
-        ledger.calls >= self.capacity.in_flight
+    /// Whether a call of the model would not have to queue. If it would, the bell rings when that
+    /// may have changed.
+    pub fn has_room(&self, model: Uuid, bell: &Bell) -> bool {
+        self.check_or_ring(bell, |ledger| !self.is_open() || ledger.lanes.ahead(model).is_none())
+    }
+
+    pub fn is_idle(&self, bell: &Bell) -> bool {
+        self.check_or_ring(bell, |ledger| ledger.runs.is_empty())
+    }
+
+    fn check_or_ring(&self, bell: &Bell, check: impl FnOnce(&Ledger) -> bool) -> bool {
+        let mut ledger = self.ledger.lock();
+        let holds = check(&ledger);
+        if !holds {
+            ledger.bells.add(bell);
+        }
+        holds
     }
 
     fn permit(
@@ -203,30 +238,37 @@ impl Gate {
         ledger: &mut Ledger,
         guest: Arc<dyn Guest>,
         seat: usize,
-        is_call: bool,
+        model: Option<Uuid>,
     ) -> Permit {
         let key = ledger.runs.insert((guest, seat));
-        ledger.calls += usize::from(is_call);
-        if self.is_full(ledger) {
-            ledger.pace.filled(self.host.now());
+        if let Some(model) = model {
+            ledger.lanes.take_place(model);
+            if ledger.lanes.is_full(model) {
+                ledger.pace.filled(self.host.now());
+            }
         }
-        self.load.store(ledger.runs.len() + ledger.queue.len(), Relaxed);
-        Permit { gate: self.clone(), key, is_call }
+        self.load.store(ledger.runs.len() + ledger.lanes.waiting(), Relaxed);
+        Permit { gate: self.clone(), key, model }
     }
 
-    /// Admits from the queue while there is room, and unlocks.
-    fn call_next(self: &Arc<Self>, mut ledger: MutexGuard<Ledger>) {
+    /// Admits from the queue while there is room, and unlocks. `changed` is the model that has had
+    /// a call come or go.
+    fn call_next(self: &Arc<Self>, mut ledger: MutexGuard<Ledger>, changed: Uuid) {
         if !std::mem::replace(&mut ledger.is_calling, true) {
             while self.is_open()
-                && !self.is_full(&ledger)
-                && let Some((_, (waiter, seat))) = ledger.queue.pop_first()
+                && let Some((model, (waiter, seat))) = ledger.lanes.pop()
             {
-                let permit = self.permit(&mut ledger, waiter.clone(), seat, true);
+                let permit = self.permit(&mut ledger, waiter.clone(), seat, Some(model));
                 MutexGuard::unlocked(&mut ledger, || waiter.admit(seat, permit));
             }
             ledger.is_calling = false;
         }
-        self.load.store(ledger.runs.len() + ledger.queue.len(), Relaxed);
+        self.load.store(ledger.runs.len() + ledger.lanes.waiting(), Relaxed);
+        if !ledger.bells.is_empty() && ledger.lanes.ahead(changed).is_none() {
+            let bells = std::mem::take(&mut ledger.bells);
+            drop(ledger);
+            bells.ring();
+        }
     }
 
     pub fn is_open(&self) -> bool {
@@ -258,13 +300,14 @@ impl Gate {
 
     /// Admits no more, and turns the queue away.
     pub fn close(&self) {
-        let queue = {
+        let (queue, bells) = {
             let mut ledger = self.ledger.lock();
             self.is_open.store(false, Relaxed);
             self.load.store(ledger.runs.len(), Relaxed);
-            std::mem::take(&mut ledger.queue)
+            (ledger.lanes.drain(), std::mem::take(&mut ledger.bells))
         };
-        queue.into_values().for_each(|(waiter, _)| waiter.turn_away());
+        queue.for_each(|(waiter, _)| waiter.turn_away());
+        bells.ring();
     }
 
     /// Waits until a closed gate has no run in flight.
@@ -281,15 +324,17 @@ impl Gate {
 
     /// Closes for good, and evicts every run in flight. They stop when they next look.
     pub fn end(&self, reason: &Error) {
-        let (runs, queue) = {
+        let (runs, queue, bells) = {
             let mut ledger = self.ledger.lock();
             ledger.ended.get_or_insert_with(|| reason.clone());
             self.is_open.store(false, Relaxed);
             self.load.store(0, Relaxed);
-            (std::mem::take(&mut ledger.runs), std::mem::take(&mut ledger.queue))
+            let bells = std::mem::take(&mut ledger.bells);
+            (std::mem::take(&mut ledger.runs), ledger.lanes.drain(), bells)
         };
         runs.into_iter().for_each(|(_, (guest, seat))| guest.evict(seat, reason));
-        queue.into_values().for_each(|(waiter, _)| waiter.turn_away());
+        queue.for_each(|(waiter, _)| waiter.turn_away());
+        bells.ring();
         self.emptied.notify_waiters();
     }
 }
@@ -298,15 +343,17 @@ impl Drop for Permit {
     fn drop(&mut self) {
         let gate = &self.gate;
         let mut ledger = gate.ledger.lock();
-        if self.is_call && gate.is_full(&ledger) {
-            ledger.pace.freed(gate.host.now());
+        if let Some(model) = self.model {
+            if ledger.lanes.is_full(model) {
+                ledger.pace.freed(gate.host.now());
+            }
+            ledger.lanes.free_place(model);
         }
-        ledger.calls -= usize::from(self.is_call);
         // Dropped after the lock is released.
         let _guest = ledger.runs.try_remove(self.key);
         ledger.finished += 1;
         let is_drained = !gate.is_open() && ledger.runs.is_empty();
-        gate.call_next(ledger);
+        gate.call_next(ledger, self.model.unwrap_or_default());
         if is_drained {
             gate.emptied.notify_waiters();
         }

@@ -50,7 +50,7 @@ impl DeviceHandle {
         let instance = Instance { device: self.clone(), id: Uuid::new_v4(), script };
         let (sender, replied) = oneshot::channel();
         let reply = Arc::new(Reply(Mutex::new(Some(sender))));
-        let Ok(permit) = self.site.gate.enter(reply.clone(), 0, false) else {
+        let Ok(permit) = self.site.gate.enter(reply.clone(), 0, None) else {
             return Ok(None);
         };
         self.address.do_send(Compile { id: instance.id, segments, reply, permit });

@@ -2,6 +2,9 @@
 
 use std::sync::Arc;
 
+use uuid::Uuid;
+
+use super::bell::Bell;
 use super::handle::Instance;
 use super::request::Request;
 use super::run::Run;
@@ -9,6 +12,8 @@ use crate::device::Stay;
 use crate::place::Placement;
 
 pub struct Plan {
+    /// Devices are shared fairly between models.
+    pub model: Uuid,
     pub placement: Placement,
     /// One for each of the placement's devices.
     pub instances: Vec<Instance>,
@@ -25,6 +30,16 @@ impl Plan {
         let mut gates = self.instances.iter().map(|instance| &instance.site().gate);
         let busiest = gates.try_fold(0, |most, gate| gate.is_open().then(|| gate.load().max(most)));
         busiest.filter(|_| !self.is_outdated())
+    }
+
+    /// Whether a call would not have to queue. If it would, the bell rings when that may have changed.
+    pub fn has_room(&self, bell: &Bell) -> bool {
+        self.instances.iter().all(|instance| instance.site().gate.has_room(self.model, bell))
+    }
+
+    /// Likewise, whether its devices have nothing to do.
+    pub fn is_idle(&self, bell: &Bell) -> bool {
+        self.instances.iter().all(|instance| instance.site().gate.is_idle(bell))
     }
 
     pub(super) fn is_outdated(&self) -> bool {

@@ -11,9 +11,12 @@ use tokio_util::sync::CancellationToken;
 use tracing::Span;
 use uuid::Uuid;
 
+use super::bell::Bell;
 use super::done::{Answer, Callback, Done, Ticket, Witness};
+use super::forecast::Forecast;
 use super::gate::Patience;
 use super::host::{Host, Leash};
+use super::meters::Reading;
 use super::simulator::News;
 use crate::device::Argument;
 use crate::error::{Error, Result};
@@ -22,7 +25,16 @@ use crate::trace::Trace;
 /// Finds a request a plan to run by, at first and again whenever its devices fail it.
 pub trait Router: Send + Sync {
     fn route(self: Arc<Self>, request: Request);
+
+    fn forecast(&self) -> &Arc<Forecast>;
+
+    /// Whether a call would not have to queue. If it would, the bell rings when that may have
+    /// changed.
+    fn has_room(&self, bell: &Bell) -> bool;
 }
+
+/// Something that is to be dropped when a request has ended.
+pub type Escort = Arc<dyn Send + Sync>;
 
 /// What a caller asks of a call, beyond its arguments.
 #[derive(Clone, Debug, Default)]
@@ -40,10 +52,13 @@ pub struct Request {
     pub(super) patience: Patience,
     pub(super) span: Span,
     pub(super) trace: Option<Trace>,
-    router: Arc<dyn Router>,
+    pub(super) router: Arc<dyn Router>,
+    /// A batch is not retried: its calls are, each by itself.
+    pub(super) is_batch: bool,
     retries_left: u32,
     alarm: Option<Leash>,
     done: Done,
+    pub(super) escort: Option<Escort>,
     /// After the callback, so that a shutdown waits for that.
     _pass: Pass,
 }
@@ -56,6 +71,7 @@ impl Request {
         callback: Callback,
         router: Arc<dyn Router>,
         pass: Pass,
+        reading: Option<Arc<Reading>>,
     ) -> Self {
         let witness = pass.0.host.simulator().map(|simulator| {
             Box::new(Witness {
@@ -72,6 +88,7 @@ impl Request {
             span: tracing::info_span!("run", id = %id(), function),
             trace: terms.trace,
             router,
+            is_batch: false,
             retries_left: pass.0.retries,
             alarm: None,
             done: Done::new(
@@ -79,7 +96,9 @@ impl Request {
                 terms.deadline,
                 terms.token.map(|token| token.child_token()),
                 witness,
+                reading,
             ),
+            escort: None,
             _pass: pass,
         }
     }
@@ -112,6 +131,9 @@ impl Request {
 
     /// Reroutes it after a crash that it may have caused, unless that has happened too often.
     pub(super) fn retry(mut self, crash: Error) {
+        if self.is_batch {
+            return self.fail(Error::fatal(crash.message()));
+        }
         let Some(left) = self.retries_left.checked_sub(1) else {
             return self.fail(crash.within("no retry is left"));
         };
@@ -156,6 +178,10 @@ impl Calls {
     /// The pass is counted even if the answer is that no new call may start.
     pub fn begin(self: &Arc<Self>) -> (Pass, bool) {
         (Pass(self.clone()), self.count.fetch_add(1, SeqCst) < Self::CLOSED)
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.count.load(SeqCst) >= Self::CLOSED
     }
 
     pub fn close(&self) {

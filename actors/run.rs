@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Weak};
 use std::task::{Wake, Waker};
+use std::time::Instant;
 
 use parking_lot::{Mutex, MutexGuard};
 use smallvec::SmallVec;
@@ -108,7 +109,7 @@ impl Run {
     /// Every run takes its permits in the order of the devices' names, so none can wait for a run
     /// that waits for it.
     fn seek_admission(self: Arc<Self>, seat: usize) {
-        match self.site(seat).gate.enter(self.clone(), seat, true) {
+        match self.site(seat).gate.enter(self.clone(), seat, Some(self.plan.model)) {
             Ok(permit) => self.admit(seat, permit),
             Err(Refusal::Closed(_)) => self.turn_away(),
             Err(Refusal::Full) => self.queue(seat),
@@ -128,7 +129,8 @@ impl Run {
         };
         let queued = self.ticket.check().and_then(|()| {
             self.ticket.note(News::Queued(&site.device));
-            let queued = site.gate.queue(self.clone(), seat, &self.ticket, patience);
+            let queued =
+                site.gate.queue(self.clone(), (self.plan.model, seat), &self.ticket, patience);
             queued.map_err(|error| error.within(site.device.name()))
         });
         match queued {
@@ -227,6 +229,20 @@ impl Run {
         if let Some(request) = &mut self.progress.lock().request {
             request.set_alarm(self.site(seat).timers());
         }
+    }
+
+    /// Queues a long turn for the compute threads. See [`Site::compute`].
+    pub fn take_turn(&self, seat: usize, work: usize, turn: impl FnOnce() + Send + 'static) {
+        let site = self.site(seat);
+        if site.simulator().is_some() {
+            return site.compute(work, turn);
+        }
+        let timed = self.ticket.reading().map(|reading| (reading.clone(), Instant::now()));
+        let job = move || {
+            timed.inspect(|(reading, since)| reading.add_wait(since.elapsed()));
+            turn();
+        };
+        site.rota.spawn(&site.pool, self.plan.model, Box::new(job));
     }
 
     /// Takes a tensor for a part, or else keeps the part until one comes.

@@ -7,6 +7,7 @@ use futures::FutureExt;
 use super::arbiter::Spawner;
 use super::gate::Gate;
 use super::host::Host;
+use super::rota::Rota;
 use super::simulator::{Occasion, Simulator};
 use crate::device::{Device, DeviceState};
 use crate::error::{Error, Result, catch_panic, error};
@@ -16,6 +17,7 @@ pub struct Site {
     pub device: Device,
     pub gate: Arc<Gate>,
     pub pool: Pool,
+    pub rota: Arc<Rota>,
     pub spawner: Spawner,
     /// Another thread's timers, if the backend might block its own while runs wait in the mailbox.
     pub outside_timers: Option<Host>,

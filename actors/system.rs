@@ -14,6 +14,7 @@ use super::fleet::Fleet;
 use super::gate::{Capacity, Gate};
 use super::host::{Host, Hosting, shut_down};
 use super::membership::{Bulletin, Publisher};
+use super::meters::watch_devices;
 use super::policy::Supervision;
 use super::request::Calls;
 use super::supervisor::{Close, Drain, Settings, Supervisor};
@@ -59,6 +60,7 @@ impl System {
             Hosting::Simulated(_) => own.clone(),
         };
         let (calls, pool) = (Calls::new(policy.retries, host.clone()), workers.pool().clone());
+        let (threads, shared) = (pool.threads(), spawner.clone());
         let settings = Settings { host: host.clone(), spawner, hosting, pool, policy, capacity };
         let (bulletin, announcer) = (Arc::<Bulletin>::default(), broadcast::Sender::new(BACKLOG));
         let (events, is_simulated) = (announcer.downgrade(), control.is_none());
@@ -69,12 +71,21 @@ impl System {
                 assert!(!is_simulated, "the supervisor failed: {error}");
             },
         );
-        let lobby =
-            Capacity { in_flight: capacity.in_flight.saturating_add(capacity.queued), queued: 0 };
-        let (lobby, has_device_threads) =
-            (Gate::new(lobby, host.clone(), Arc::default()), devices.is_some());
+        let (lobby, has_device_threads) = (Gate::lobby(capacity, host.clone()), devices.is_some());
+        watch_devices(&host, bulletin.clone());
         Ok(Self {
-            fleet: Fleet { supervisor, bulletin, events, lobby, calls, host, has_device_threads },
+            fleet: Fleet {
+                supervisor,
+                bulletin,
+                events,
+                lobby,
+                calls,
+                host,
+                has_device_threads,
+                spawner: shared,
+                capacity,
+                threads,
+            },
             threads: Some(Threads { _supervisor: control, _devices: devices, _workers: workers }),
             closer: None,
             dropped: CancellationToken::new(),

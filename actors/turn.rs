@@ -100,7 +100,7 @@ impl LongTurn {
     /// `work` is that of the turn before.
     pub fn queue(self, work: usize) {
         let run = self.part.run().clone();
-        run.plan.instances[self.part.seat].site().compute(work, move || self.take());
+        run.take_turn(self.part.seat, work, move || self.take());
     }
 
     fn take(mut self) {

@@ -30,12 +30,15 @@ pub mod pjrt;
 mod remote;
 
 pub mod plan;
+mod rows;
 
 #[path = "../actors/mod.rs"]
 mod actors;
 
 mod runtime;
 
+#[cfg(feature = "bench")]
+pub mod bench;
 #[cfg(feature = "testkit")]
 pub mod testkit;
 #[cfg(feature = "remote")]
@@ -54,10 +57,14 @@ struct FunctionsPage;
 struct RemotePage;
 
 #[cfg(doctest)]
+#[doc = include_str!("../docs/serving.md")]
+struct ServingPage;
+
+#[cfg(doctest)]
 #[doc = include_str!("../docs/state.md")]
 struct StatePage;
 
-pub use actors::{DeviceChange, DeviceEvent, DeviceEvents, Supervision};
+pub use actors::{Batching, DeviceChange, DeviceEvent, DeviceEvents, Supervision};
 
 pub use device::handle::{Argument, TensorHandle};
 pub use error::{Code, Error, Result};
@@ -67,8 +74,9 @@ pub use optimize::Optimizer;
 pub use place::{PlacedNode, Placement};
 pub use pool::ComputePool;
 pub use runtime::{
-    Call, DeviceSpec, Devices, Function, Instantiate, Library, Load, Model, ModelInfo, Outputs,
-    Planner, Runtime, RuntimeBuilder, SignatureInfo, TensorSpec, VariableInfo, Variables,
+    Call, DeviceSpec, Devices, Function, FunctionService, Instantiate, Library, LiveModel, Load,
+    Model, ModelInfo, Outputs, Planner, Runtime, RuntimeBuilder, SignatureInfo, TensorSpec,
+    VariableInfo, Variables,
 };
 #[cfg(fuzzing)]
 pub use saved_model::fuzzing;

@@ -136,6 +136,7 @@ impl Supervisor {
             gate: Gate::new(*capacity, host.clone(), device.in_flight_counter()),
             device,
             pool: pool.clone(),
+            rota: Arc::default(),
             outside_timers: may_freeze.then(|| host.clone()),
             spawner,
             report_crash: Box::new(move |device, reason| {
@@ -197,6 +198,9 @@ impl Supervisor {
                     tracing::warn!(?device, ?change)
                 }
                 _ => tracing::info!(?device, ?change),
+            }
+            if let DeviceChange::Restarted = change {
+                super::meters::count_restart(device);
             }
             self.settings
                 .host

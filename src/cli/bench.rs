@@ -1,32 +1,51 @@
 //! `tensorcast bench`: calls from tokio tasks through the public API, as a service would make them.
 
+use std::io::{self, IsTerminal};
 use std::num::NonZero;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use clap::Args;
-use hdrhistogram::Histogram;
 use serde_json::json;
-use tensorcast::{Code, Error, Result};
-use tokio::sync::mpsc;
-use tokio::task::JoinSet;
+use tensorcast::bench::{Benchmark, Progress};
+use tensorcast::{Batching, Code, Result};
 
 use crate::options::{CallOptions, Request, RuntimeOptions};
 use crate::trace::Profile;
+use crate::{files, report};
 
 #[derive(Args)]
 pub struct Bench {
     #[command(flatten)]
     call: CallOptions,
+    /// Without --inputs, make up inputs with this many rows
+    #[arg(long, value_name = "N", default_value = "1", conflicts_with = "inputs")]
+    rows: NonZero<usize>,
     /// How long to measure, after a warm-up of a quarter of that
     #[arg(long, value_name = "S", default_value = "3", value_parser = positive)]
     seconds: f64,
     /// Closed loop: this many tasks each make one call after another
-    #[arg(long, value_name = "N", default_value = "1")]
+    #[arg(long, value_name = "N", default_value = "1", group = "load")]
     concurrency: NonZero<u16>,
     /// Open loop: start this many calls a second, and time each from when it was due
-    #[arg(long, value_name = "R", conflicts_with = "concurrency", value_parser = positive)]
+    #[arg(long, value_name = "R", group = "load", value_parser = positive)]
     rate: Option<f64>,
+    /// Find the highest rate at which 99% of calls succeed within this time, such as 10ms
+    #[arg(long, value_name = "TIME", group = "load", value_parser = humantime::parse_duration)]
+    sweep: Option<Duration>,
+    /// Write the sweep's latency against rate as SVG
+    #[arg(long, value_name = "FILE", requires = "sweep", conflicts_with_all = ["rate", "concurrency"])]
+    plot: Option<PathBuf>,
+    /// Join concurrent calls into batches of up to this many rows
+    #[arg(long, value_name = "N")]
+    batch: Option<NonZero<usize>>,
+    /// How long a call waits for its batch to fill while the device is busy [default: 2ms]
+    #[arg(long, value_name = "TIME", requires = "batch", value_parser = humantime::parse_duration)]
+    batch_delay: Option<Duration>,
+    /// Batch a function that cannot be proved to treat each row by itself
+    #[arg(long, requires = "batch")]
+    assume_independent_rows: bool,
     /// Then time each op, in single calls for a third as long again
     #[arg(long)]
     profile: bool,
@@ -44,138 +63,94 @@ fn positive(text: &str) -> Result<f64, &'static str> {
         .ok_or("expected a number from 0.001 to 10000000")
 }
 
-struct Tally {
-    /// Of the successful calls, in nanoseconds.
-    latencies: Histogram<u64>,
-    errors: u64,
-    first_error: Option<Error>,
-}
+/// Returns to the start of the line, and clears it.
+const ERASE: &str = "\r\x1b[K";
 
-impl Tally {
-    fn new() -> Self {
-        Self {
-            latencies: Histogram::new(3).expect("three digits is a valid precision"),
-            errors: 0,
-            first_error: None,
-        }
-    }
-
-    fn record(&mut self, outcome: Result<Duration>) {
-        match outcome {
-            Ok(latency) => self.latencies += latency.as_nanos() as u64,
-            Err(error) => {
-                self.errors += 1;
-                self.first_error.get_or_insert(error);
-            }
-        }
-    }
-
-    fn merge(mut self, other: Self) -> Self {
-        self.latencies += other.latencies;
-        Self {
-            errors: self.errors + other.errors,
-            first_error: self.first_error.or(other.first_error),
-            ..self
-        }
-    }
+fn show(progress: &Progress) {
+    let Progress { rate, is_warm_up, elapsed, length, calls, errors, .. } = progress;
+    let stage = if *is_warm_up { "warming up" } else { "measuring" };
+    let rate = rate.map(|rate| format!(" at {rate:.0}/s")).unwrap_or_default();
+    let [elapsed, length] = [elapsed, length].map(Duration::as_secs_f64);
+    eprint!("{ERASE}{stage}{rate}: {elapsed:.1} of {length:.1} s, {calls} calls, {errors} failed");
 }
 
 impl Bench {
     pub async fn execute(self, process_start: Instant) -> Result<String> {
         let runtime = self.runtime.start().await?;
-        let request = Arc::new(self.call.prepare(&runtime, self.runtime.auto_place).await?);
-        // Missing a deadline is something to count. Any other failure would spoil every call.
-        let first_result_ms = match request.call().await {
-            Ok(_) => Some(process_start.elapsed().as_secs_f64() * 1e3),
-            Err(error) if error.code() == Code::DeadlineExceeded => None,
-            Err(error) => return Err(error),
-        };
-        let length = Duration::from_secs_f64(self.seconds);
-        self.offer_load(&request, length / 4).await;
-        let start = Instant::now();
-        let Tally { latencies, errors, first_error } = self.offer_load(&request, length).await;
-        let seconds = start.elapsed().max(length).as_secs_f64();
-        if let Some(error) = first_error {
-            eprintln!("{errors} calls failed, the first with {error}");
+        let mut request = self.call.prepare(&runtime, self.runtime.auto_place).await?;
+        let first_result_ms = self.first_call(&mut request).await?.map(|end| end - process_start);
+        let first_result_ms = first_result_ms.map(|time| time.as_secs_f64() * 1e3);
+        if let Some(rows) = self.batch {
+            let mut batching = Batching::up_to(rows.get());
+            batching = self.batch_delay.into_iter().fold(batching, Batching::max_delay);
+            if self.assume_independent_rows {
+                batching = batching.assume_independent_rows();
+            }
+            request.function = request.function.batched(batching).await?;
         }
 
+        let (request, length) = (Arc::new(request), Duration::from_secs_f64(self.seconds));
+        let measured = self.measure(request.clone(), length).await;
+        if io::stderr().is_terminal() {
+            eprint!("{ERASE}");
+        }
+        let (mut fields, text) = measured?;
         let profile = match self.profile {
             true => Some(Profile::measure(&request, length / 3).await?),
             false => None,
         };
-        let calls_per_second = latencies.len() as f64 / seconds;
-        let [p50, p90, p99, max] = [0.5, 0.9, 0.99, 1.0]
-            .map(|quantile| latencies.value_at_quantile(quantile) as f64 / 1e3);
         if self.json {
-            let mut report = json!({
-                "calls": latencies.len(),
-                "errors": errors,
-                "seconds": seconds,
-                "calls_per_second": calls_per_second,
-                "p50_us": p50,
-                "p90_us": p90,
-                "p99_us": p99,
-                "max_us": max,
-                "first_result_ms": first_result_ms,
-            });
-            profile.inspect(|profile| report["profile"] = profile.to_json());
-            return Ok(format!("{report:#}\n"));
+            fields["first_result_ms"] = json!(first_result_ms);
+            profile.inspect(|profile| fields["profile"] = profile.to_json());
+            return Ok(format!("{fields:#}\n"));
         }
         let first = first_result_ms
             .map_or("timed out".to_owned(), |ms| format!("{ms:.0} ms after the process started"));
-        Ok(format!(
-            "calls         {} in {seconds:.2} s, {errors} failed\n\
-             throughput    {calls_per_second:.1} calls/s\n\
-             latency       p50 {p50:.1} µs, p90 {p90:.1} µs, p99 {p99:.1} µs, max {max:.1} µs\n\
-             first result  {first}\n{}",
-            latencies.len(),
-            profile.map(|profile| profile.to_text()).unwrap_or_default(),
-        ))
+        let profile = profile.map(|profile| profile.to_text()).unwrap_or_default();
+        Ok(format!("{text}first result  {first}\n{profile}"))
     }
 
-    async fn offer_load(&self, request: &Arc<Request>, length: Duration) -> Tally {
-        if let Some(rate) = self.rate {
-            return open_loop(request.clone(), length, rate).await;
+    /// When it succeeded. Missing a deadline is something to count. Any other failure would spoil
+    /// every call.
+    async fn first_call(&self, request: &mut Request) -> Result<Option<Instant>> {
+        if request.inputs.is_empty() {
+            request.inputs = request.function.made_up_inputs(self.rows.get())?;
+            for (name, tensor) in &request.inputs {
+                eprintln!("made up input {name:?}: {} {:?}", tensor.dtype(), tensor.shape());
+            }
         }
-        let until = Instant::now() + length;
-        let callers: JoinSet<_> =
-            (0..self.concurrency.get()).map(|_| closed_loop(request.clone(), until)).collect();
-        callers.join_all().await.into_iter().fold(Tally::new(), Tally::merge)
+        match request.call().await {
+            Ok(_) => Ok(Some(Instant::now())),
+            Err(error) if error.code() == Code::DeadlineExceeded => Ok(None),
+            Err(error) => Err(error),
+        }
     }
-}
 
-async fn closed_loop(request: Arc<Request>, until: Instant) -> Tally {
-    let (mut tally, mut start) = (Tally::new(), Instant::now());
-    loop {
-        let outcome = request.call().await;
-        let end = Instant::now();
-        tally.record(outcome.map(|_| end - start));
-        if end >= until {
-            return tally;
+    /// The outcome as JSON and as text.
+    async fn measure(
+        &self,
+        request: Arc<Request>,
+        length: Duration,
+    ) -> Result<(serde_json::Value, String)> {
+        let mut benchmark = Benchmark::lasting(length);
+        if io::stderr().is_terminal() {
+            benchmark = benchmark.on_progress(show);
         }
-        start = end;
+        let name = request.function.info().name().to_owned();
+        let call = move || request.call();
+        let measured = match (self.sweep, self.rate) {
+            (Some(target), _) => {
+                let sweep = benchmark.sweep(target, call).await?;
+                if let Some(path) = &self.plot {
+                    let batches = self.batch.map(|rows| format!(", in batches of up to {rows}"));
+                    let title = format!("Latency of {name}{}", batches.unwrap_or_default());
+                    files::write_text(path, &sweep.to_svg(&title))?;
+                }
+                return Ok(report::of_sweep(&sweep, target));
+            }
+            (_, Some(rate)) => benchmark.open_loop(rate, call).await?,
+            _ => benchmark.closed_loop(self.concurrency.get().into(), call).await?,
+        };
+        Ok((report::to_json(&measured), report::to_text(&measured)))
     }
-}
-
-async fn open_loop(request: Arc<Request>, length: Duration, rate: f64) -> Tally {
-    let (outcomes, mut finished) = mpsc::unbounded_channel();
-    // On a thread of its own, because tokio's timers round up to whole milliseconds.
-    tokio::task::spawn_blocking(move || {
-        let start = Instant::now();
-        let schedule = (0u64..)
-            .map(|call| Duration::from_secs_f64(call as f64 / rate))
-            .take_while(|offset| *offset < length);
-        for due in schedule.map(|offset| start + offset) {
-            std::thread::sleep(due.saturating_duration_since(Instant::now()));
-            let outcomes = outcomes.clone();
-            request
-                .call()
-                .on_done(move |result| drop(outcomes.send(result.map(|_| due.elapsed()))));
-        }
-    });
-    let mut tally = Tally::new();
-    while let Some(outcome) = finished.recv().await {
-        tally.record(outcome);
-    }
-    tally
 }

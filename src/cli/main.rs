@@ -12,6 +12,7 @@ mod plan;
 mod plugins;
 #[cfg(feature = "remote")]
 mod remote;
+mod report;
 mod run;
 mod spelling;
 mod table;

@@ -170,7 +170,7 @@ pub struct CallOptions {
 pub struct Request {
     pub function: Function,
     pub variables: Variables,
-    inputs: Named,
+    pub inputs: Named,
     timeout: Option<Duration>,
 }
 

@@ -93,12 +93,12 @@ impl RuntimeBuilder {
     }
 
     /// How many calls a device works on at once. Others queue for it. The default is 64, or four
-    /// for each compute thread if that is more.
+    /// for each compute thread if that is more. No one model gets the last eighth of the places.
     pub fn max_in_flight(self, calls: usize) -> Self {
         Self { max_in_flight: Some(calls), ..self }
     }
 
-    /// How many calls may queue for a device before it refuses more with
+    /// How many calls of one model may queue for a device before it refuses more with
     /// [`Code::ResourceExhausted`](crate::Code::ResourceExhausted). The default is 65,536.
     pub fn max_queued(self, calls: usize) -> Self {
         Self { max_queued: calls, ..self }

@@ -33,7 +33,8 @@ pub struct Call<T = Tensor> {
 
 struct Running<T> {
     answer: oneshot::Receiver<Result<Outputs<T>>>,
-    _cancel: Ticket,
+    /// Cancels the run when it is dropped.
+    ticket: Ticket,
 }
 
 fn started_already() -> Result<Vec<Argument>> {
@@ -113,6 +114,15 @@ impl<T: Send + 'static> Call<T> {
         }
     }
 
+    /// Starts it, if it has not started and has not been refused.
+    pub(super) fn begin(&mut self) {
+        if let Some(Ok(arguments)) = self.arguments.take_if(|arguments| arguments.is_ok()) {
+            let (sender, answer) = oneshot::channel();
+            let ticket = self.start(arguments, |result| drop(sender.send(result)));
+            self.running = Some(Running { answer, ticket: ticket.cancel_on_drop() });
+        }
+    }
+
     fn start(
         &mut self,
         arguments: Vec<Argument>,
@@ -129,11 +139,10 @@ impl<T: Send + 'static> Future for Call<T> {
     type Output = Result<Outputs<T>>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        if let Some(arguments) = self.arguments.take() {
-            let (sender, answer) = oneshot::channel();
-            let ticket = self.start(arguments?, |result| drop(sender.send(result)));
-            ticket.linger();
-            self.running = Some(Running { answer, _cancel: ticket.cancel_on_drop() });
+        if self.arguments.is_some() {
+            self.begin();
+            self.arguments.take().transpose()?;
+            self.running.as_ref().inspect(|running| running.ticket.linger());
         }
         let running = self.running.as_mut().expect("a call was polled after it had finished");
         // This also takes from tokio's budget, so a loop of quick calls still lets other tasks run.

@@ -7,10 +7,11 @@ use std::time::Instant;
 use super::call::Call;
 use super::info::SignatureInfo;
 use super::interface::Interface;
+use super::live::Versions;
 use super::routine::Routine;
-use crate::actors::{Answer, Terms, Ticket};
+use crate::actors::{Answer, Meters, Router, Terms, Ticket};
 use crate::device::Argument;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::place::Placement;
 use crate::tensor::Tensor;
 
@@ -23,12 +24,48 @@ pub struct Function(pub(super) Arc<Handle>);
 
 pub(super) struct Handle {
     pub interface: Arc<Interface>,
+    pub target: Target,
+}
+
+pub(super) enum Target {
+    Fixed(Route),
+    /// A live model, and the position of the route in each of its versions.
+    Live(Arc<Versions>, usize),
+}
+
+/// Where calls go.
+#[derive(Clone)]
+pub(super) struct Route {
     pub routine: Arc<Routine>,
+    /// The routine, or a batcher in front of it.
+    pub router: Arc<dyn Router>,
+    pub meters: Option<Arc<Meters>>,
 }
 
 impl Function {
+    /// One whose calls the metrics leave out.
     pub(super) fn new(interface: Arc<Interface>, routine: Arc<Routine>) -> Self {
-        Self(Arc::new(Handle { interface, routine }))
+        let route = Route { router: routine.clone(), routine, meters: None };
+        Self::with_target(interface, Target::Fixed(route))
+    }
+
+    pub(super) fn of_model(model: &str, interface: Arc<Interface>, routine: Arc<Routine>) -> Self {
+        let meters = Meters::new(model, interface.info.name());
+        Self::with_target(
+            interface,
+            Target::Fixed(Route { router: routine.clone(), routine, meters }),
+        )
+    }
+
+    pub(super) fn with_target(interface: Arc<Interface>, target: Target) -> Self {
+        Self(Arc::new(Handle { interface, target }))
+    }
+
+    pub(super) fn with_route<T>(&self, then: impl FnOnce(&Route) -> T) -> T {
+        match &self.0.target {
+            Target::Fixed(route) => then(route),
+            Target::Live(versions, index) => then(&versions.current.load().routes[*index]),
+        }
     }
 
     /// The function's inputs and outputs.
@@ -55,18 +92,25 @@ impl Function {
     }
 
     fn prepare(&self, arguments: Result<Vec<Argument>>) -> Call {
-        Call::new(self.clone(), arguments.map_err(|error| self.0.interface.locate(error)))
+        let refuse = |error: Error| {
+            self.with_route(|route| {
+                _ = route.meters.as_ref().map(|it| it.count_refusal(error.code()))
+            });
+            self.0.interface.locate(error)
+        };
+        Call::new(self.clone(), arguments.map_err(refuse))
     }
 
     /// Where its nodes run now, once every change of devices so far has been taken into account.
     /// A function that is spread has others too: [`Outputs::placement`](crate::Outputs::placement)
     /// has that of each call.
     pub async fn placement(&self) -> Result<Placement> {
-        self.0.routine.placement().await.map_err(|error| self.0.interface.locate(error))
+        let routine = self.with_route(|route| route.routine.clone());
+        routine.placement().await.map_err(|error| self.0.interface.locate(error))
     }
 
     pub(super) fn now(&self) -> Instant {
-        self.0.routine.fleet().host.now()
+        self.with_route(|route| route.routine.fleet().host.now())
     }
 
     pub(super) fn start(
@@ -75,10 +119,11 @@ impl Function {
         terms: Terms,
         done: impl FnOnce(Arc<Interface>, Result<Answer>) + Send + 'static,
     ) -> Ticket {
-        let Handle { interface, routine } = &*self.0;
-        let interface = interface.clone();
+        let (name, interface) = (self.info().name(), self.0.interface.clone());
         let callback = Box::new(|result| done(interface, result));
-        routine.fleet().call(self.info().name(), arguments, terms, callback, routine.clone())
+        self.with_route(|Route { routine, router, meters }| {
+            routine.fleet().call(name, arguments, terms, callback, router.clone(), meters.clone())
+        })
     }
 }
 

@@ -176,7 +176,8 @@ impl Instantiate {
             Ok((interface, Compiler::new(state, &graph, recipe, policy, fuses, automatic), graph))
         };
         let (interface, compiler, graph) = library.state().devices.fleet.blocking(prepare).await?;
-        let function = Function::new(Arc::new(interface), Routine::new(compiler, graph).await?);
+        let routine = Routine::new(compiler, graph).await?;
+        let function = Function::of_model("library", Arc::new(interface), routine);
         Ok(library.cache(key, function))
     }
 }

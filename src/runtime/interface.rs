@@ -22,7 +22,7 @@ pub struct Interface {
     feeds: Vec<String>,
     fetches: Vec<String>,
     /// For each input, the value that it has if a call leaves it out.
-    defaults: Vec<Option<Tensor>>,
+    pub defaults: Vec<Option<Tensor>>,
 }
 
 impl Interface {

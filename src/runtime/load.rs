@@ -1,7 +1,7 @@
 //! Loading: analyse the model, then place and compile each signature.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
+use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
 use futures::future::BoxFuture;
@@ -31,6 +31,7 @@ use crate::tensor::Tensor;
 pub struct Load<'a> {
     runtime: &'a Runtime,
     request: Request,
+    name: String,
     signatures: Option<BTreeSet<String>>,
     device: Result<DeviceName>,
     is_soft: bool,
@@ -38,12 +39,39 @@ pub struct Load<'a> {
     examples: Examples,
 }
 
+/// The last part of a path that is neither a version number nor a SavedModel's file.
+fn name_of(path: &Path) -> String {
+    let names = path.components().rev().filter_map(|part| match part {
+        Component::Normal(name) => Some(name.to_string_lossy()),
+        _ => None,
+    });
+    let mut names =
+        names.filter(|name| !name.starts_with("saved_model.pb") && name.parse::<u64>().is_err());
+    names.next().map_or_else(|| "model".to_owned(), String::from)
+}
+
 impl<'a> Load<'a> {
     pub(super) fn new(runtime: &'a Runtime, path: PathBuf) -> Self {
         let (device, optimizer) = (Ok(DeviceName::default()), Optimizer::all());
+        let name = name_of(&path);
         let request = Request { path, tags: None, checkpoint: None, has_constant_variables: true };
         let examples = Examples::default();
-        Self { runtime, request, signatures: None, device, is_soft: true, optimizer, examples }
+        Self {
+            runtime,
+            request,
+            name,
+            signatures: None,
+            device,
+            is_soft: true,
+            optimizer,
+            examples,
+        }
+    }
+
+    /// The model's label in the metrics. The default is the name of its folder or file, or for a
+    /// numbered version that of the folder above.
+    pub fn name(self, name: impl Into<String>) -> Self {
+        Self { name: name.into(), ..self }
     }
 
     /// Chooses among a SavedModel's graphs. The default is the one tagged `serve`, or the only one.
@@ -100,7 +128,8 @@ impl<'a> Load<'a> {
 
     /// Typical inputs, for [automatic placement](crate::RuntimeBuilder::auto_place) to size the
     /// work by. Each signature uses those whose name, dtype and shape fit it. For any other input,
-    /// each size that is left open counts as 1.
+    /// each size that is left open counts as 1. A [swap](crate::LiveModel::swap) tries the model on
+    /// them.
     pub fn sample_inputs<K: AsRef<str>>(
         self,
         inputs: impl IntoIterator<Item = (K, Tensor)>,
@@ -109,8 +138,16 @@ impl<'a> Load<'a> {
     }
 
     async fn run(self) -> Result<Model> {
-        let Self { runtime, request, signatures: wanted, device, is_soft, optimizer, examples } =
-            self;
+        let Self {
+            runtime,
+            request,
+            name,
+            signatures: wanted,
+            device,
+            is_soft,
+            optimizer,
+            examples,
+        } = self;
         let (policy, devices) =
             (Policy { pattern: device?, is_soft, ..Policy::default() }, runtime.devices().clone());
         Scene::ensure_listed(&devices, &policy.pattern)?;
@@ -121,7 +158,12 @@ impl<'a> Load<'a> {
             let state = State::new(devices, Some(source.clone()));
             let graphs = signatures.iter().flat_map(|draft| &draft.graph);
             graphs.for_each(|graph| state.declare(graph, &policy, true));
-            Ok((Origin { source, state, policy, examples }, info, signatures, init))
+            Ok((
+                Origin { name: name.into(), source, state, policy, examples },
+                info,
+                signatures,
+                init,
+            ))
         };
         let (origin, info, signatures, init) = runtime.devices().fleet.blocking(analyse).await?;
         for name in wanted.iter().flatten() {
@@ -156,7 +198,7 @@ impl<'a> Load<'a> {
                             None => origin.compile(interface.clone(), graph.clone()).await?,
                         };
                     compiled.push((graph, routine.clone()));
-                    Ok(Function::new(interface, routine))
+                    Ok(Function::of_model(&origin.name, interface, routine))
                 }
             };
             functions.insert(name, function);

@@ -4,6 +4,7 @@ mod analysis;
 mod automatic;
 #[cfg(feature = "remote")]
 mod bare;
+mod batched;
 mod builder;
 mod calibrate;
 mod call;
@@ -16,7 +17,9 @@ mod info;
 mod instantiate;
 mod interface;
 mod library;
+mod live;
 mod load;
+mod made_up;
 mod model;
 mod needs;
 mod origin;
@@ -28,6 +31,7 @@ mod replicas;
 mod routine;
 mod sample;
 mod scene;
+mod service;
 mod state;
 mod variables;
 
@@ -45,10 +49,12 @@ pub use function::Function;
 pub use info::{ModelInfo, SignatureInfo, TensorSpec, VariableInfo};
 pub use instantiate::Instantiate;
 pub use library::Library;
+pub use live::LiveModel;
 pub use load::Load;
 pub use model::Model;
 pub use outputs::Outputs;
 pub use planner::Planner;
+pub use service::FunctionService;
 use state::State;
 pub use variables::Variables;
 

@@ -86,7 +86,12 @@ impl Model {
         let draft = move || source.draft_subgraph(feeds, fetches);
         let (interface, graph) = self.0.origin.state.devices.fleet.blocking(draft).await?;
         let interface = Arc::new(interface);
-        Ok(Function::new(interface.clone(), self.0.origin.compile(interface, graph).await?))
+        let routine = self.0.origin.compile(interface.clone(), graph).await?;
+        Ok(Function::of_model(&self.0.origin.name, interface, routine))
+    }
+
+    pub(super) fn origin(&self) -> &Origin {
+        &self.0.origin
     }
 
     /// The model's variables, by the names in [`ModelInfo::variables`].

@@ -19,6 +19,8 @@ use crate::place::Policy;
 
 #[derive(Clone)]
 pub struct Origin {
+    /// Its label in the metrics.
+    pub name: Arc<str>,
     pub source: Arc<Source>,
     pub state: Arc<State>,
     pub policy: Policy,
@@ -40,7 +42,7 @@ impl Origin {
         recipe: Recipe,
         interface: Option<Arc<Interface>>,
     ) -> Result<Arc<Routine>> {
-        let Self { source, state, policy, examples } = self.clone();
+        let Self { source, state, policy, examples, .. } = self.clone();
         let prepare = move || {
             let (graph, fuses) =
                 (source.freeze(&source.preparer, draft)?, source.preparer.optimizer.fuses);

@@ -10,6 +10,7 @@ use futures::future::BoxFuture;
 use super::function::Function;
 use super::interface::Interface;
 use super::origin::Origin;
+use super::replicas::Compiler;
 use super::sample::{Examples, examples};
 use super::scene::Scene;
 use super::state::State;
@@ -146,14 +147,18 @@ impl Function {
     /// Predicts where a call would run and what it would cost, without making one. See
     /// [`plan`](crate::plan).
     pub fn plan(&self) -> Planner {
-        let (interface, compiler) = (self.0.interface.clone(), self.0.routine.compiler().clone());
+        let (interface, compiler) = (self.0.interface.clone(), self.compiler());
         let (state, policy) = (compiler.state.clone(), compiler.policy.clone());
         Planner::new(&state, &policy, move || Ok((interface, compiler.graph()?, compiler.fuses)))
     }
 
+    fn compiler(&self) -> Arc<Compiler> {
+        self.with_route(|route| route.routine.compiler().clone())
+    }
+
     /// Of a function with one input. This may block.
     pub(super) fn workload(&self, input: Tensor) -> Result<Workload> {
-        let compiler = self.0.routine.compiler();
+        let compiler = self.compiler();
         Ok(compiler.state.workload(&compiler.graph()?, compiler.fuses, vec![Value::Hollow(input)]))
     }
 }

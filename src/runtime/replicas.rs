@@ -9,7 +9,7 @@ use super::state::{State, Whereabouts};
 use crate::actors::{Fleet, Plan};
 use crate::backend::Partition;
 use crate::device::{Device, DeviceName, DeviceState};
-use crate::error::{Code, Error, Result};
+use crate::error::{Code, Error, Result, choices, ensure};
 use crate::graph::{Attr, Graph, Node, Signature};
 use crate::optimize::Usage;
 use crate::partition::{Part, Segment, partition};
@@ -123,6 +123,14 @@ impl Compiler {
 
     fn kernels_remember(&self) -> bool {
         self.has_hidden_state || self.is_seeded
+    }
+
+    /// Fails if each call must be a run of its own.
+    pub fn ensure_pure(&self) -> Result<()> {
+        let written = &self.usage.written;
+        ensure!(written.is_empty(), FailedPrecondition, "it writes {}", choices(written));
+        ensure!(!self.kernels_remember(), FailedPrecondition, "it has a stateful or seeded op");
+        Ok(())
     }
 
     pub fn fleet(&self) -> &Fleet {
@@ -327,6 +335,7 @@ impl Compiler {
             self.usage.written.iter().filter_map(|name| stays.get(name).cloned()).collect();
         let is_pure = self.usage.written.is_empty() && !self.has_hidden_state;
         Ok(Some(Plan {
+            model,
             placement,
             instances,
             writes,

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use super::replicas::{Compiler, Replica, Replicas};
-use crate::actors::{Fleet, Request, Router, shut_down};
+use crate::actors::{Bell, Destination, Fleet, Forecast, Plan, Request, Router, shut_down};
 use crate::error::Result;
 use crate::graph::Graph;
 use crate::place::Placement;
@@ -28,6 +28,7 @@ pub struct Routine {
     /// short ones would never see it finish.
     review: Mutex<Option<Review>>,
     is_reviewing: AtomicBool,
+    forecast: Arc<Forecast>,
 }
 
 impl Routine {
@@ -36,9 +37,9 @@ impl Routine {
         let compiler = Arc::new(compiler);
         let (replicas, outcome) = compiler.review(Arc::default(), false, Some(graph)).await;
         outcome?;
-        let (favourite, rival, review, is_reviewing) = Default::default();
+        let (favourite, rival, review, is_reviewing, forecast) = Default::default();
         let replicas = ArcSwap::from_pointee(replicas);
-        Ok(Arc::new(Self { compiler, replicas, favourite, rival, review, is_reviewing }))
+        Ok(Arc::new(Self { compiler, replicas, favourite, rival, review, is_reviewing, forecast }))
     }
 
     pub fn compiler(&self) -> &Arc<Compiler> {
@@ -60,6 +61,23 @@ impl Routine {
                 None => self.reviewed().await?,
             }
         }
+    }
+
+    /// Compiles it for more devices, if it is spread, until it has this many replicas.
+    pub async fn grow_to(self: &Arc<Self>, count: usize) {
+        for _ in self.replicas()..count {
+            if !self.replicas.load().can_grow || self.review(true).0.await.is_err() {
+                return;
+            }
+        }
+    }
+
+    /// Also true if there is no replica, since only a call finds one or learns why it cannot.
+    fn any_plan(&self, test: impl Fn(&Plan) -> bool) -> bool {
+        let replicas = self.replicas.load();
+        let plans = replicas.list.iter().map(|replica| &*replica.plan);
+        let mut usable = plans.filter(|plan| plan.load().is_some()).peekable();
+        usable.peek().is_none() || usable.any(test)
     }
 
     /// The less busy of two replicas, with its load. That costs the same however many there are.
@@ -149,5 +167,23 @@ impl Router for Routine {
         if let Some(request) = self.submit(request) {
             self.fleet().defer(request, |request| self.clone().submit_when_ready(request));
         }
+    }
+
+    fn forecast(&self) -> &Arc<Forecast> {
+        &self.forecast
+    }
+
+    fn has_room(&self, bell: &Bell) -> bool {
+        self.any_plan(|plan| plan.has_room(bell))
+    }
+}
+
+impl Destination for Routine {
+    fn is_idle(&self, bell: &Bell) -> bool {
+        self.any_plan(|plan| plan.is_idle(bell))
+    }
+
+    fn replicas(&self) -> usize {
+        self.replicas.load().list.len()
     }
 }

@@ -1,6 +1,8 @@
 //! Tensors: dense, row-major, and cheap to clone.
 
 mod arena;
+#[cfg(feature = "ndarray")]
+mod arrays;
 mod cast;
 mod display;
 mod dtype;

@@ -244,6 +244,9 @@ fn failures_exit_with_one_and_wrong_flags_with_two() {
         "devices --memory-limit lots",
         "run toolbox --device cpu0",
         "bench toolbox --rate 5 --concurrency 2",
+        "bench toolbox --rate 5 --sweep 1ms",
+        "bench toolbox --rate 5 --plot p.svg",
+        "bench toolbox --batch 0",
     ] {
         shell.run(line, 2);
     }
@@ -319,6 +322,23 @@ fn bench_counts_successes_and_errors() {
     }
     let late = bench("-1", "--seconds 0.1 --rate 100 --timeout 2ms");
     assert_eq!((&late["calls_per_second"], &late["errors"]), (&json!(0.0), &json!(10)));
+    assert_eq!(late["errors_by_code"], json!({"DEADLINE_EXCEEDED": 10}));
+}
+
+#[test]
+fn bench_makes_up_inputs_batches_and_plots_a_sweep() {
+    let shell = Shell::new();
+    let batched =
+        shell.json("bench layers --rows 2 --batch 8 --concurrency 8 --seconds 0.05 --json");
+    assert!(batched["calls"].as_u64() >= Some(8) && batched["errors"] == 0);
+    assert!(shell.run("bench toolbox --signature add --batch 8", 1).contains("it writes"));
+    assert!(shell.run("bench toolbox --rows 99999999999", 1).contains("at most"));
+
+    let sweep = shell.json("bench toolbox --sweep 1ns --plot p.svg --seconds 0.02 --json");
+    let rates = sweep["sweep"].as_array().unwrap();
+    assert_eq!((&sweep["best_rate"], rates.len()), (&Value::Null, 4));
+    let plot = fs::read_to_string(shell.path().join("p.svg")).unwrap();
+    assert_eq!(plot.matches("<circle").count(), 2 * rates.len());
 }
 
 #[test]

@@ -15,10 +15,10 @@ const LAYERS: &[&[&str]] = &[
     &["partition"],
     &["backend"],
     &["cpu", "pjrt", "remote"],
-    &["plan"],
+    &["plan", "rows"],
     &["actors"],
     &["runtime"],
-    &["testkit", "worker"],
+    &["bench", "testkit", "worker"],
     &["cli"],
 ];
 

@@ -17,6 +17,7 @@ mod plan;
 mod plugins;
 #[cfg(feature = "remote")]
 mod remote;
+mod serving;
 mod spans;
 mod state;
 mod support;

@@ -21,20 +21,20 @@ async fn callers_wait_in_order_in_a_bounded_queue() {
         Code::ResourceExhausted,
         &["max_in_flight", "CPU:0"],
     );
-    let last = begin(call(&function, 0));
     let counter = unary(&runtime, counter).await.unwrap();
+    let last = begin(call(&counter, 0));
     for turn in 1..20 {
         let sender = sender.clone();
         call(&counter, 1)
             .on_done(move |result| sender.send((turn, scalar(&result.unwrap()[0]))).unwrap());
     }
     assert_fails(
-        call(&function, 0).await,
+        call(&counter, 0).await,
         Code::ResourceExhausted,
         &["20 calls are waiting", "max_queued"],
     );
     drop(last);
-    let last = begin(call(&function, 0));
+    let last = begin(call(&counter, 0));
     assert_eq!(runtime.devices().host_cpu().unwrap().status().in_flight, 21);
     held.latch.open();
     first.await.and(last.await).unwrap();

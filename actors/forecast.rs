@@ -1,0 +1,125 @@
+//! Refuses a call that would miss its deadline behind the others of its function, before any work
+//! is spent on it.
+//!
+//! By Little's law, the time that calls wait grows in step with how many are ahead. The ratio is
+//! measured end to end, so it takes in every queue, every replica and other functions' work.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::done::Callback;
+use super::host::Host;
+use crate::error::{Code, Result, ensure};
+
+/// The means are over about this many of the latest calls.
+const WINDOW: f64 = 32.0;
+/// A wait is allowed for this many times over. At the very edge, half of all calls would be late.
+const MARGIN: f64 = 1.5;
+/// No wait is predicted that is more than this many times what calls have been waiting.
+const REACH: f64 = 4.0;
+
+/// It knows only of calls with deadlines, so that others pay nothing for it.
+#[derive(Default)]
+pub struct Forecast(Mutex<Record>);
+
+#[derive(Default)]
+struct Record {
+    present: usize,
+    /// The seconds that a call takes with none ahead, once any has succeeded.
+    alone: Option<f64>,
+    /// The means of the seconds taken, and of the calls ahead.
+    taken: f64,
+    ahead: f64,
+    samples: f64,
+}
+
+impl Record {
+    /// The seconds of waiting and of work, for a call that comes now.
+    fn predict(&self) -> Option<(f64, f64)> {
+        let alone = self.alone.filter(|_| self.present > 0 && self.ahead > 0.0)?;
+        let wait = (self.taken - alone) * (self.present as f64 / self.ahead).min(REACH);
+        Some((wait, alone)).filter(|_| wait > 0.0 && self.samples >= WINDOW / 4.0)
+    }
+
+    fn learn(&mut self, ahead: usize, taken: f64, has_succeeded: bool) {
+        self.samples = WINDOW.min(self.samples + 1.0);
+        self.taken += (taken - self.taken) / self.samples;
+        self.ahead += (ahead as f64 - self.ahead) / self.samples;
+        if has_succeeded {
+            let alone = self.alone.get_or_insert(taken);
+            if ahead == 0 || taken < *alone {
+                *alone += (taken - *alone) / 4.0;
+            }
+        }
+    }
+}
+
+/// A call that counts as present.
+pub struct Booking {
+    forecast: Arc<Forecast>,
+    host: Host,
+    ahead: usize,
+    since: Instant,
+}
+
+impl Forecast {
+    pub(super) fn book(self: &Arc<Self>, host: &Host, deadline: Instant) -> Result<Booking> {
+        let (since, mut record) = (host.now(), self.0.lock());
+        let (left, ahead) = (deadline.saturating_duration_since(since), record.present);
+        if let Some((wait, work)) = record.predict().filter(|_| !left.is_zero()) {
+            let is_in_time = MARGIN * wait + work < left.as_secs_f64();
+            ensure!(
+                is_in_time,
+                ResourceExhausted,
+                "the call would miss its deadline: it has {left:.1?} left, and would take about {:.1?} behind {ahead} others",
+                Duration::from_secs_f64(wait + work)
+            );
+        }
+        record.present += 1;
+        Ok(Booking { forecast: self.clone(), host: host.clone(), ahead, since })
+    }
+
+    /// How long a call takes with none ahead, as far as is known.
+    pub(super) fn time_alone(&self) -> Duration {
+        Duration::from_secs_f64(self.0.lock().alone.unwrap_or(0.0))
+    }
+}
+
+impl Booking {
+    /// Ends the booking just before the callback.
+    pub fn around(self, callback: Callback) -> Callback {
+        Box::new(move |result| {
+            let (taken, mut record) = (self.host.now() - self.since, self.forecast.0.lock());
+            record.present -= 1;
+            // A late call took at least this long. Other failures say nothing of the wait.
+            if result.as_ref().err().is_none_or(|error| error.code() == Code::DeadlineExceeded) {
+                record.learn(self.ahead, taken.as_secs_f64(), result.is_ok());
+            }
+            drop(record);
+            callback(result);
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn after(samples: impl IntoIterator<Item = (usize, f64)>, present: usize) -> Option<f64> {
+        let mut record = Record { present, ..Record::default() };
+        samples.into_iter().for_each(|(ahead, taken)| record.learn(ahead, taken, true));
+        record.predict().map(|(wait, _)| wait.round())
+    }
+
+    #[test]
+    fn the_wait_follows_the_calls_ahead_only_where_they_were_seen_to_cause_one() {
+        let in_turn = || (0..=20).map(|ahead| (ahead, 3.0 * (ahead + 1) as f64));
+        assert_eq!(after(in_turn(), 15), Some(45.0));
+        assert_eq!(after(in_turn(), 1000), Some(120.0));
+        assert_eq!(after(in_turn(), 0), None);
+        let side_by_side = (0..=20).map(|ahead| (ahead, 3.0));
+        assert_eq!(after(side_by_side, 1000), None);
+    }
+}

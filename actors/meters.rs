@@ -1,0 +1,251 @@
+//! What the runtime reports through the `metrics` facade. Without a recorder nothing is measured.
+
+use std::cell::Cell;
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use metrics::{Counter, Gauge, Histogram, IntoF64, Label, Unit, counter, gauge, histogram};
+use parking_lot::Mutex;
+
+use super::host::Host;
+use super::membership::Bulletin;
+use super::simulator::News;
+use crate::device::{Device, DeviceManager};
+use crate::error::Code;
+
+const CALLS: &str = "tensorcast_calls_total";
+const ERRORS: &str = "tensorcast_errors_total";
+const RETRIES: &str = "tensorcast_retries_total";
+const IN_PROGRESS: &str = "tensorcast_calls_in_progress";
+const QUEUE_TIME: &str = "tensorcast_queue_seconds";
+const COMPUTE_TIME: &str = "tensorcast_compute_seconds";
+const BATCH_ROWS: &str = "tensorcast_batch_rows";
+const DEVICES: &str = "tensorcast_devices";
+const MEMORY: &str = "tensorcast_device_memory_bytes";
+const RESTARTS: &str = "tensorcast_device_restarts_total";
+const MEMORY_INTERVAL: Duration = Duration::from_secs(1);
+
+fn describe() {
+    metrics::describe_counter!(CALLS, "Calls that have ended, in any way");
+    metrics::describe_counter!(ERRORS, "Calls that have failed");
+    metrics::describe_counter!(RETRIES, "Calls that were run again after a crash");
+    metrics::describe_gauge!(IN_PROGRESS, "Calls that are waiting or running");
+    metrics::describe_histogram!(QUEUE_TIME, Unit::Seconds, "A successful call's time waiting");
+    metrics::describe_histogram!(COMPUTE_TIME, Unit::Seconds, "The rest of its time");
+    metrics::describe_histogram!(BATCH_ROWS, "The rows in each batch");
+    metrics::describe_gauge!(DEVICES, "Devices that are listed");
+    metrics::describe_gauge!(MEMORY, Unit::Bytes, "Memory in use on a device");
+    metrics::describe_counter!(RESTARTS, "Restarts of a device after a crash");
+}
+
+/// The facade cannot be asked whether there is a recorder, but it converts a value only if there is.
+fn is_recorded(gauge: &Gauge) -> bool {
+    struct Zero<'a>(&'a Cell<bool>);
+    impl IntoF64 for Zero<'_> {
+        fn into_f64(self) -> f64 {
+            self.0.set(true);
+            0.0
+        }
+    }
+    let was_read = Cell::new(false);
+    gauge.increment(Zero(&was_read));
+    was_read.get()
+}
+
+/// Those of one function.
+pub struct Meters {
+    labels: [Label; 2],
+    in_progress: Gauge,
+    by_device: Mutex<HashMap<String, Arc<DeviceMeters>>>,
+}
+
+struct DeviceMeters {
+    labels: Vec<Label>,
+    calls: Counter,
+    errors: Mutex<HashMap<Code, Counter>>,
+    /// Queue and compute time. A call that reaches no device has neither.
+    times: Option<[Histogram; 2]>,
+}
+
+impl Meters {
+    /// `None` if no recorder is installed.
+    pub fn new(model: &str, signature: &str) -> Option<Arc<Self>> {
+        let labels = [("model", model), ("signature", signature)]
+            .map(|(key, value)| Label::new(key, value.to_owned()));
+        let in_progress = gauge!(IN_PROGRESS, labels.iter());
+        is_recorded(&in_progress).then(|| {
+            describe();
+            Arc::new(Self { labels, in_progress, by_device: Mutex::default() })
+        })
+    }
+
+    fn on(&self, device: Option<&Device>) -> Arc<DeviceMeters> {
+        let name = device.map_or("none", |device| device.info().full_name());
+        let mut known = self.by_device.lock();
+        known.get(name).cloned().unwrap_or_else(|| {
+            let labels = [&self.labels[..], &[Label::new("device", name.to_owned())]].concat();
+            let times = device
+                .map(|_| [QUEUE_TIME, COMPUTE_TIME].map(|name| histogram!(name, labels.iter())));
+            let (calls, errors) = (counter!(CALLS, labels.iter()), Mutex::default());
+            let new = Arc::new(DeviceMeters { labels, calls, errors, times });
+            known.entry(name.to_owned()).or_insert(new).clone()
+        })
+    }
+
+    /// Counts a call whose inputs were refused.
+    pub fn count_refusal(&self, code: Code) {
+        self.on(None).count_failure(code);
+    }
+}
+
+impl DeviceMeters {
+    fn count_failure(&self, code: Code) {
+        self.calls.increment(1);
+        let register = || {
+            let labels = [&self.labels[..], &[Label::new("code", code.name())]].concat();
+            counter!(ERRORS, labels)
+        };
+        self.errors.lock().entry(code).or_insert_with(register).increment(1);
+    }
+}
+
+/// The measurements of one call, or of a batch on behalf of its calls.
+pub struct Reading {
+    meters: Arc<Meters>,
+    host: Host,
+    /// `None` for a batch, whose calls are counted by themselves.
+    called: Option<Instant>,
+    progress: Mutex<Progress>,
+}
+
+#[derive(Clone, Default)]
+struct Progress {
+    /// The first that the latest attempt reached.
+    device: Option<Device>,
+    started: Option<Instant>,
+    /// For compute threads, since it started.
+    waited: Duration,
+    batch_rows: Option<usize>,
+}
+
+impl Reading {
+    pub(super) fn of_call(meters: Arc<Meters>, host: &Host) -> Arc<Self> {
+        meters.in_progress.increment(1);
+        let (called, progress) = (Some(host.now()), Mutex::default());
+        Arc::new(Self { meters, host: host.clone(), called, progress })
+    }
+
+    /// For a batch that this call is in.
+    pub(super) fn of_batch(&self, rows: usize) -> Arc<Self> {
+        let progress = Mutex::new(Progress { batch_rows: Some(rows), ..Progress::default() });
+        let (meters, host) = (self.meters.clone(), self.host.clone());
+        Arc::new(Self { meters, host, called: None, progress })
+    }
+
+    /// The call is a batch by itself.
+    pub(super) fn count_as_batch(&self, rows: usize) {
+        self.progress.lock().batch_rows = Some(rows);
+    }
+
+    pub(super) fn share_fate_of(&self, batch: &Self) {
+        let progress = Progress { batch_rows: None, ..batch.progress.lock().clone() };
+        *self.progress.lock() = progress;
+    }
+
+    pub(super) fn add_wait(&self, time: Duration) {
+        self.progress.lock().waited += time;
+    }
+
+    pub(super) fn note(&self, news: &News) {
+        match news {
+            News::Queued(device) => self.progress.lock().device = Some(Device::clone(device)),
+            News::Admitted => {
+                let mut progress = self.progress.lock();
+                (progress.started, progress.waited) = (None, Duration::ZERO);
+            }
+            News::PartitionStarted(device) => {
+                let mut progress = self.progress.lock();
+                if progress.started.is_none() {
+                    progress.started = Some(self.host.now());
+                    progress.device = Some(Device::clone(device));
+                }
+            }
+            News::Retried(_) => {
+                let device = self.progress.lock().device.clone();
+                counter!(RETRIES, self.meters.on(device.as_ref()).labels.iter()).increment(1);
+            }
+            News::Done(error) => self.record(error.map(|error| error.code())),
+            _ => {}
+        }
+    }
+
+    fn record(&self, failure: Option<Code>) {
+        let Progress { device, started, waited, batch_rows } = self.progress.lock().clone();
+        let meters = self.meters.on(device.as_ref());
+        if let Some(rows) = batch_rows.filter(|_| device.is_some()) {
+            histogram!(BATCH_ROWS, meters.labels.iter()).record(rows as f64);
+        }
+        let Some(called) = self.called else { return };
+        self.meters.in_progress.decrement(1);
+        if let Some(code) = failure {
+            return meters.count_failure(code);
+        }
+        meters.calls.increment(1);
+        if let Some(([queue_time, compute_time], started)) = meters.times.as_ref().zip(started) {
+            let now = self.host.now();
+            let computing = (now - started).saturating_sub(waited);
+            queue_time.record((now - called).saturating_sub(computing));
+            compute_time.record(computing);
+        }
+    }
+}
+
+pub(super) fn count_restart(device: &Device) {
+    counter!(RESTARTS, "device" => device.info().full_name().to_owned()).increment(1);
+}
+
+/// One runtime's part of a gauge, which several may add to. It is taken back when this is dropped.
+struct Share(Gauge, f64);
+
+impl Share {
+    fn set(&mut self, value: f64) {
+        self.0.increment(value - std::mem::replace(&mut self.1, value));
+    }
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        self.set(0.0);
+    }
+}
+
+/// Keeps the devices' gauges up to date until the runtime ends.
+pub(super) fn watch_devices(host: &Host, bulletin: Arc<Bulletin>) {
+    let (mut count, timers) = (Share(gauge!(DEVICES), 0.0), host.clone());
+    if !is_recorded(&count.0) {
+        return;
+    }
+    describe();
+    host.spawn(async move {
+        let mut memories = BTreeMap::<String, Share>::new();
+        loop {
+            let (epoch, devices) = (bulletin.epoch(), bulletin.latest().devices.list());
+            let mut earlier = std::mem::take(&mut memories);
+            count.set(devices.len() as f64);
+            for device in devices {
+                let name = device.info().full_name().to_owned();
+                let register = || Share(gauge!(MEMORY, "device" => name.clone()), 0.0);
+                let mut memory = earlier.remove(&name).unwrap_or_else(register);
+                memory.set(device.memory().used() as f64);
+                memories.insert(name, memory);
+            }
+            drop(earlier);
+            if let Some(Err(_)) =
+                timers.timeout(MEMORY_INTERVAL, bulletin.change_after(epoch)).await
+            {
+                return;
+            }
+        }
+    });
+}

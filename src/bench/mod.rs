@@ -1,0 +1,185 @@
+//! The load generator behind `tensorcast bench`, for benchmarks of your own.
+//!
+//! It calls any async function from tokio tasks, so it can measure your handler as well as a model.
+//! It needs a tokio runtime with timers, and the cargo feature `bench`.
+//!
+//! ```
+//! use std::time::Duration;
+//! use tensorcast::bench::Benchmark;
+//!
+//! # #[tokio::main]
+//! # async fn main() -> tensorcast::Result<()> {
+//! let runtime = tensorcast::Runtime::builder().start().await?;
+//! let classify = runtime.load("examples/digits/model").await?.default_signature()?;
+//! let inputs = classify.made_up_inputs(1)?;
+//!
+//! let benchmark = Benchmark::lasting(Duration::from_millis(100));
+//! let report = benchmark.open_loop(500.0, move || classify.call(inputs.clone())).await?;
+//! assert_eq!(report.calls(), 50);
+//! println!("99% took at most {:?}", report.latency(0.99));
+//! # Ok(())
+//! # }
+//! ```
+
+mod loops;
+mod plot;
+mod report;
+mod sweep;
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures::FutureExt;
+use futures::future::{BoxFuture, Either, select};
+use report::Tally;
+pub use report::{Progress, Report};
+pub use sweep::Sweep;
+
+use crate::error::{Result, ensure};
+
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(500);
+const LONGEST: Duration = Duration::from_hours(24 * 365);
+
+/// Makes one call.
+type Caller = Arc<dyn Fn() -> BoxFuture<'static, Result<()>> + Send + Sync>;
+type Observer = dyn Fn(&Progress) + Send + Sync;
+
+fn caller<F, T>(call: impl Fn() -> F + Send + Sync + 'static) -> Caller
+where
+    F: Future<Output = Result<T>> + Send + 'static,
+{
+    Arc::new(move || call().map(|outcome| outcome.map(drop)).boxed())
+}
+
+#[derive(Clone, Copy)]
+enum Offer {
+    Callers(usize),
+    Rate(f64),
+}
+
+/// How long to measure for. Dropping a measurement's future stops its load.
+#[derive(Clone)]
+#[must_use]
+pub struct Benchmark {
+    length: Duration,
+    warm_up: Duration,
+    observer: Option<Arc<Observer>>,
+}
+
+impl Benchmark {
+    /// Offers each load for this long, after a warm-up of a quarter of that.
+    pub fn lasting(length: Duration) -> Self {
+        Self { length, warm_up: length / 4, observer: None }
+    }
+
+    /// How long each load is offered before it is measured.
+    pub fn warm_up(self, warm_up: Duration) -> Self {
+        Self { warm_up, ..self }
+    }
+
+    /// Calls `observe` twice a second.
+    pub fn on_progress(self, observe: impl Fn(&Progress) + Send + Sync + 'static) -> Self {
+        Self { observer: Some(Arc::new(observe)), ..self }
+    }
+
+    /// So many tasks each make one call after another. This finds the throughput, but it hides
+    /// stalls, since no call starts during one.
+    pub async fn closed_loop<F, T>(
+        &self,
+        callers: usize,
+        call: impl Fn() -> F + Send + Sync + 'static,
+    ) -> Result<Report>
+    where
+        F: Future<Output = Result<T>> + Send + 'static,
+    {
+        self.measure(Offer::Callers(callers), &caller(call)).await
+    }
+
+    /// Starts `rate` calls a second, evenly spaced, whether or not earlier ones have finished. Each
+    /// is timed from when it was due, so a stall anywhere shows in the latencies.
+    ///
+    /// If the generator itself falls so far behind that a call has not started after twice the
+    /// length and a second, that call counts as failed.
+    pub async fn open_loop<F, T>(
+        &self,
+        rate: f64,
+        call: impl Fn() -> F + Send + Sync + 'static,
+    ) -> Result<Report>
+    where
+        F: Future<Output = Result<T>> + Send + 'static,
+    {
+        self.measure(Offer::Rate(rate), &caller(call)).await
+    }
+
+    /// Finds the highest rate that is kept up with while 99% of all calls succeed within `target`.
+    /// That takes a closed loop and about ten open ones.
+    pub async fn sweep<F, T>(
+        &self,
+        target: Duration,
+        call: impl Fn() -> F + Send + Sync + 'static,
+    ) -> Result<Sweep>
+    where
+        F: Future<Output = Result<T>> + Send + 'static,
+    {
+        Sweep::measure(self, target, &caller(call)).await
+    }
+
+    async fn measure(&self, offer: Offer, caller: &Caller) -> Result<Report> {
+        match offer {
+            Offer::Callers(count) => {
+                ensure!(
+                    (1..=1 << 20).contains(&count),
+                    "there must be 1 to 2^20 callers, not {count}"
+                )
+            }
+            Offer::Rate(rate) => {
+                ensure!((1e-3..=1e9).contains(&rate), "the rate must be 0.001 to 1e9, not {rate}")
+            }
+        }
+        let is_valid = !self.length.is_zero() && self.length.max(self.warm_up) <= LONGEST;
+        ensure!(is_valid, "a benchmark must last for more than no time, and at most a year");
+        ensure!(
+            tokio::runtime::Handle::try_current().is_ok(),
+            FailedPrecondition,
+            "a benchmark must be awaited inside a tokio runtime"
+        );
+        if !self.warm_up.is_zero() {
+            self.phase(offer, caller, true).await;
+        }
+        Ok(self.phase(offer, caller, false).await)
+    }
+
+    async fn phase(&self, offer: Offer, caller: &Caller, is_warm_up: bool) -> Report {
+        let length = if is_warm_up { self.warm_up } else { self.length };
+        let (tally, start) = (Arc::new(Tally::default()), Instant::now());
+        let (rate, mut load) = match offer {
+            Offer::Callers(count) => (None, loops::closed(count, length, caller, &tally).boxed()),
+            Offer::Rate(rate) => (Some(rate), loops::open(rate, length, caller, &tally).boxed()),
+        };
+        let Some(observe) = &self.observer else {
+            load.await;
+            return tally.report(rate, start.elapsed().max(length));
+        };
+        while let Either::Right(_) =
+            select(&mut load, Box::pin(tokio::time::sleep(PROGRESS_INTERVAL))).await
+        {
+            let (calls, errors) = tally.counts();
+            observe(&Progress {
+                rate,
+                is_warm_up,
+                elapsed: start.elapsed(),
+                length,
+                calls,
+                errors,
+            });
+        }
+        tally.report(rate, start.elapsed().max(length))
+    }
+}
+
+impl fmt::Debug for Benchmark {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Benchmark").field("length", &self.length).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,177 @@
+//! Follows a graph as a run would, through its branches and every turn of its loops.
+
+use std::rc::Rc;
+
+use super::fact::Fact;
+use super::{lists, rules};
+use crate::cpu::Machine;
+use crate::error::{Error, Result, catch_panic, ensure, error};
+use crate::graph::{Flow, Graph, Node, Port, is_true};
+use crate::kernels::{Args, Context, Operand, Rehearsal};
+use crate::tensor::{Arena, DType, PartialShape, Tensor};
+
+/// The op of a constant whose value has been left out.
+pub const WEIGHT: &str = "_Weight";
+const MAX_STEPS: usize = 1 << 18;
+const WORK_PER_KERNEL: usize = 64 << 20;
+const PASS_ON: &str = "GuaranteeConst Identity IdentityN NoOp PlaceholderWithDefault \
+    PreventGradient ReadVariableOp Snapshot StopGradient";
+
+type Facts = Vec<Rc<Fact>>;
+
+fn refusal(node: &Node, why: &str) -> Error {
+    error!(FailedPrecondition, "{} {why}", node.describe())
+}
+
+pub struct Walker<'a> {
+    machine: &'a Machine,
+    steps: usize,
+}
+
+impl<'a> Walker<'a> {
+    pub fn new(machine: &'a Machine) -> Self {
+        Self { machine, steps: 0 }
+    }
+
+    pub fn walk(&mut self, graph: &Graph, arguments: Facts) -> Result<Facts> {
+        // An output that mixes rows does no harm until something reads it.
+        let mut outputs: Vec<Vec<Option<Rc<Fact>>>> = vec![Vec::new(); graph.nodes.len()];
+        let read = |outputs: &[Vec<Option<Rc<Fact>>>], port: &Port| {
+            let fact = outputs[port.node].get(port.index).cloned().flatten();
+            fact.ok_or_else(|| refusal(&graph.nodes[port.node], "works across the rows"))
+        };
+        for (&node, argument) in graph.parameters.iter().zip(arguments) {
+            outputs[node] = vec![Some(argument)];
+        }
+        for (id, node) in graph.nodes.iter().enumerate() {
+            self.steps += 1;
+            ensure!(
+                self.steps < MAX_STEPS,
+                FailedPrecondition,
+                "it takes too many steps to follow"
+            );
+            if node.op != Node::PARAMETER {
+                let inputs = node.inputs.iter().map(|port| read(&outputs, port));
+                outputs[id] = self.step(node, inputs.collect::<Result<_>>()?)?;
+            }
+        }
+        graph.results.iter().map(|port| read(&outputs, port)).collect()
+    }
+
+    fn step(&mut self, node: &Node, inputs: Facts) -> Result<Vec<Option<Rc<Fact>>>> {
+        let (op, all) = (node.op.as_str(), |facts: Facts| facts.into_iter().map(Some).collect());
+        let unknown = || refusal(node, "is not known to treat each row by itself");
+        if let Some(flow) = Flow::of(op) {
+            return self.follow(flow, node, inputs).map(all);
+        }
+        if node.lacks_kernel || self.machine.custom.has_any(node) {
+            return Err(unknown());
+        }
+        let is_constant = inputs.iter().all(|input| input.constant().is_some())
+            && self.machine.ops.get(op).is_some_and(|op| !op.stateful);
+        let facts = match (op, &inputs[..]) {
+            ("Const", _) => Vec::from_iter(
+                node.value().map(|value| Fact::of([value.clone(), value.clone()], true)),
+            ),
+            // A variable stands for its value.
+            (WEIGHT | "VarHandleOp", _) => {
+                let shape = node.attrs.get("shape").ok().and_then(PartialShape::known);
+                let (dtype, shape) = node.attrs.get("dtype").ok().zip(shape).ok_or_else(unknown)?;
+                vec![Fact::shaped(dtype, [shape.to_vec(), shape.to_vec()])]
+            }
+            ("ResourceGather", [table, indices])
+                if node.attrs.get("batch_dims").unwrap_or(0i64) == 0
+                    && table.rank() > 0
+                    && indices.is_tensor()
+                    && !indices.counts_rows() =>
+            {
+                let shapes = indices.shapes.clone().map(|it| [&it, &table.shapes[0][1..]].concat());
+                vec![Fact::shaped(table.dtype, shapes)]
+            }
+            ("Assert", [condition, ..]) if condition.is_shared() => Vec::new(),
+            _ if rules::is_among(op, PASS_ON) => inputs,
+            _ if is_constant => self.run(node, &inputs, true)?,
+            ("Rank" | "Shape" | "ShapeN" | "Size", _) if inputs.iter().all(|it| it.is_tensor()) => {
+                self.run(node, &inputs, true)?
+            }
+            _ if op.starts_with("TensorList") => {
+                let inputs = Vec::from_iter(inputs.into_iter().map(|it| self.opened(it)));
+                vec![lists::follow(node, &inputs).ok_or_else(unknown)?]
+            }
+            _ if inputs.is_empty() => return Err(unknown()),
+            _ => return self.by_rule(node, &inputs),
+        };
+        Ok(all(facts))
+    }
+
+    fn by_rule(&self, node: &Node, inputs: &[Rc<Fact>]) -> Result<Vec<Option<Rc<Fact>>>> {
+        if let Some(why) = rules::objection(node, inputs) {
+            return Err(refusal(node, why));
+        }
+        let is_real = inputs.iter().all(|input| input.values.is_some());
+        let takes_rows = inputs.iter().any(|input| input.axis().is_some());
+        let takes_count = inputs.iter().any(|input| input.counts_rows());
+        let judge = |result: Rc<Fact>| match result.axis() {
+            Some(axis) => {
+                let form = rules::form_of(node, inputs, &result, axis)?;
+                Some(result.in_form(form))
+            }
+            None => {
+                let is_followed = !takes_count || result.values.is_some();
+                (!takes_rows && is_followed && result.shapes[0] == result.shapes[1])
+                    .then_some(result)
+            }
+        };
+        Ok(self.run(node, inputs, is_real)?.into_iter().map(judge).collect())
+    }
+
+    /// A constant list as one whose items can be set.
+    fn opened(&self, fact: Rc<Fact>) -> Rc<Fact> {
+        let length = || {
+            fact.constant().filter(|value| value.dtype() == DType::Variant)?;
+            let node = Node::new("length", "TensorListLength", &[Port::first(0)]);
+            let lengths = self.run(&node, std::slice::from_ref(&fact), true).ok()?;
+            lengths.first()?.constant()?.integer().ok()
+        };
+        length().and_then(|length| lists::blank(length as usize)).unwrap_or(fact)
+    }
+
+    /// Calls the node's kernel for one row and for two. Unless `is_real`, it does no arithmetic.
+    fn run(&self, node: &Node, inputs: &[Rc<Fact>], is_real: bool) -> Result<Facts> {
+        let Machine { ops, simd, pool, .. } = self.machine;
+        let kernel = ops.get(&node.op).and_then(|op| op.build(node, None).ok());
+        let kernel = kernel.ok_or_else(|| refusal(node, "has no kernel here"))?;
+        let call = |walk: usize| {
+            let slots = inputs.iter().map(|input| input.stand_in(walk));
+            let mut slots = slots.collect::<Result<Vec<Tensor>>>()?;
+            let operands = Vec::from_iter((0..slots.len()).map(Operand::LastUse));
+            let (mut arena, rehearsal) = (Arena::default(), Rehearsal::new(!is_real));
+            let cx = Context::new(*simd, pool, &mut arena).with_allowance(WORK_PER_KERNEL);
+            let cx = cx.rehearsing(&rehearsal);
+            catch_panic(|| kernel(&mut Args::new(&operands, &mut slots, false), &cx)).flatten()
+        };
+        let one = call(0).map_err(|it| error!(Aborted, "{}: {}", node.describe(), it.message()))?;
+        let two = call(1).map_err(|_| refusal(node, "works only for some numbers of rows"))?;
+        Ok(one.into_iter().zip(two).map(|(one, two)| Fact::of([one, two], is_real)).collect())
+    }
+
+    fn follow(&mut self, flow: Flow, node: &Node, mut inputs: Facts) -> Result<Facts> {
+        let selector = |fact: Option<&Rc<Fact>>| {
+            let known = fact.and_then(|fact| fact.constant().cloned());
+            known.ok_or_else(|| refusal(node, "may go another way for each call"))
+        };
+        match flow {
+            Flow::Call => self.walk(&node.bodies[0], inputs),
+            Flow::If | Flow::Case => {
+                let way = flow.choose(&selector(inputs.first())?, node.bodies.len())?;
+                self.walk(&node.bodies[way], inputs.split_off(1))
+            }
+            Flow::While => {
+                while is_true(&selector(self.walk(&node.bodies[0], inputs.clone())?.first())?)? {
+                    inputs = self.walk(&node.bodies[1], inputs)?;
+                }
+                Ok(inputs)
+            }
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! Putting a batcher in front of a function.
+
+use std::sync::Arc;
+
+use super::function::{Function, Route, Target};
+use super::info::TensorSpec;
+use super::interface::Interface;
+use crate::actors::{Batcher, Batching, Evidence, Prover, Subject};
+use crate::error::{Code, Error, Result, ensure};
+use crate::rows::Skeleton;
+use crate::tensor::Tensor;
+
+impl Function {
+    /// A handle to the same function, which joins concurrent calls into batches along the first axis
+    /// of their inputs. Each caller still gets its own result, or its own error. Clones share the
+    /// batches, so make one and hand it out.
+    ///
+    /// This fails with [`Code::FailedPrecondition`] for a function that writes state, or that cannot
+    /// be proved to treat each row by itself. The proof reads the weights once more.
+    pub async fn batched(&self, batching: Batching) -> Result<Self> {
+        let interface = self.0.interface.clone();
+        let target = match &self.0.target {
+            Target::Fixed(route) => Target::Fixed(route.batched(&interface, batching).await?),
+            Target::Live(versions, _) => {
+                Target::Live(versions.clone(), versions.add(&interface, batching).await?)
+            }
+        };
+        Ok(Self::with_target(interface, target))
+    }
+}
+
+fn is_open(input: &TensorSpec) -> bool {
+    input.shape.dims().is_none_or(|dims| dims.first() == Some(&None))
+}
+
+fn unproved(error: Error) -> Error {
+    let advice = "if each row depends on no other, use Batching::assume_independent_rows";
+    Error::new(error.code(), format!("{}; {advice}", error.message()))
+}
+
+impl Route {
+    pub async fn batched(&self, interface: &Arc<Interface>, batching: Batching) -> Result<Self> {
+        let subject = self.subject(interface.clone(), &batching).await;
+        let subject = subject.map_err(|it| interface.locate(it.within("it cannot be batched")))?;
+        Ok(Self { router: Batcher::start(self.routine.fleet(), batching, subject), ..self.clone() })
+    }
+
+    async fn subject(&self, interface: Arc<Interface>, batching: &Batching) -> Result<Subject> {
+        ensure!(batching.max_rows > 0, "a batch must have at least 1 row");
+        let (compiler, destination) = (self.routine.compiler().clone(), self.routine.clone());
+        compiler.ensure_pure()?;
+        let (name, info) = (interface.info.name.clone(), &interface.info);
+        let open_inputs = Vec::from_iter(info.inputs.iter().map(is_open));
+        ensure!(
+            open_inputs.contains(&true),
+            FailedPrecondition,
+            "none of its inputs has a first axis of any size"
+        );
+        if batching.assumes_independence {
+            let evidence = Evidence::Assumed(Arc::new(vec![Some(1); info.outputs.len()]));
+            return Ok(Subject { name, destination, open_inputs, evidence, proved: None });
+        }
+        let prove = move || {
+            let machine = compiler.state.devices.machine.clone();
+            let skeleton = Skeleton::new(compiler.graph()?);
+            let prover: Arc<Prover> =
+                Arc::new(move |arguments| skeleton.prove(&machine, arguments).map_err(unproved));
+            // If the signature does not say enough, the proof waits for the first calls.
+            let mut proved = None;
+            if let Ok(inputs) = interface.make_up(1) {
+                let arguments: Vec<(Tensor, _)> =
+                    inputs.iter().cloned().zip(open_inputs.iter().copied()).collect();
+                proved = match prover(&arguments) {
+                    Err(error) if error.code() == Code::Aborted => None,
+                    verdict => Some((inputs, verdict?)),
+                };
+            }
+            Ok(Subject {
+                name,
+                destination,
+                open_inputs,
+                evidence: Evidence::Proof(prover),
+                proved,
+            })
+        };
+        self.routine.fleet().blocking(prove).await
+    }
+}

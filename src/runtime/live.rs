@@ -1,0 +1,186 @@
+//! A model that can be replaced while it is being called.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use arc_swap::ArcSwap;
+use tokio::sync::Mutex;
+use tracing::Instrument;
+
+use super::function::{Function, Route, Target};
+use super::interface::Interface;
+use super::model::Model;
+use crate::actors::{Batching, Destination};
+use crate::error::{Result, ensure, error};
+
+/// How long a swap lets a call on made-up inputs take.
+const WARM_UP_LIMIT: Duration = Duration::from_secs(2);
+
+/// A model whose version can be swapped under load. Clones share it.
+///
+/// The functions that it hands out always call the current version. Each call runs on one version
+/// from start to end.
+#[derive(Clone)]
+pub struct LiveModel(Arc<Versions>);
+
+pub(super) struct Versions {
+    pub current: ArcSwap<Version>,
+    /// The signatures that every version has. Their routes come first, in this order.
+    signatures: Vec<Arc<Interface>>,
+    /// What the other routes are. It is locked while a version is being made.
+    batched: Mutex<Vec<(usize, Batching)>>,
+}
+
+/// One pointer switches all the routes, so no caller sees a new signature and then an old one.
+pub(super) struct Version {
+    model: Model,
+    pub routes: Vec<Route>,
+}
+
+impl LiveModel {
+    /// Serves `model` until it is swapped. Its signatures are the ones that later versions must have.
+    pub fn new(model: Model) -> Self {
+        let signatures = model.info().signatures().iter();
+        let functions = Vec::from_iter(signatures.flat_map(|it| model.signature(it.name())));
+        let routes = functions.iter().map(|function| function.with_route(Route::clone)).collect();
+        Self(Arc::new(Versions {
+            current: ArcSwap::from_pointee(Version { model, routes }),
+            signatures: functions.iter().map(|function| function.0.interface.clone()).collect(),
+            batched: Mutex::default(),
+        }))
+    }
+
+    /// The version that is serving now. It stays in memory for as long as you keep it.
+    pub fn current(&self) -> Model {
+        self.0.current.load().model.clone()
+    }
+
+    /// Like [`Model::signature`], for whichever version is current at each call.
+    pub fn signature(&self, name: &str) -> Result<Function> {
+        self.follow(&self.current().signature(name)?)
+    }
+
+    /// Like [`Model::default_signature`].
+    pub fn default_signature(&self) -> Result<Function> {
+        match &self.0.signatures[..] {
+            [only] => self.signature(only.info.name()),
+            _ => self.follow(&self.current().default_signature()?),
+        }
+    }
+
+    fn follow(&self, function: &Function) -> Result<Function> {
+        let index = self.0.position(function.info().name())?;
+        let interface = self.0.signatures[index].clone();
+        Ok(Function::with_target(interface, Target::Live(self.0.clone(), index)))
+    }
+
+    /// Warms `next` up, then sends every new call to it. Calls that have started finish on the old
+    /// version, which is freed after the last of them. If this fails or is dropped, the old version
+    /// serves on.
+    ///
+    /// `next` must have each of the first version's signatures, with the same inputs and outputs.
+    /// Each that writes no state is called once: on its
+    /// [sample inputs](crate::Load::sample_inputs), which must then succeed, or else on
+    /// [made-up ones](Function::made_up_inputs). No variable is carried over.
+    pub async fn swap(&self, next: Model) -> Result<()> {
+        let path = next.info().path().to_owned();
+        let swapped = self.0.swap(next).instrument(tracing::info_span!("swap", ?path)).await;
+        swapped.map_err(|error| error.within(format_args!("cannot swap in {}", path.display())))
+    }
+}
+
+impl Versions {
+    fn position(&self, name: &str) -> Result<usize> {
+        let index = self.signatures.iter().position(|known| known.info.name == name);
+        index.ok_or_else(|| error!(NotFound, "the first version had no signature {name:?}"))
+    }
+
+    /// The position of a batched route, which this and every later version has.
+    pub async fn add(&self, interface: &Arc<Interface>, batching: Batching) -> Result<usize> {
+        let wanted = (self.position(interface.info.name())?, batching);
+        let mut batched = self.batched.lock().await;
+        if let Some(known) = batched.iter().position(|known| *known == wanted) {
+            return Ok(self.signatures.len() + known);
+        }
+        let current = self.current.load_full();
+        let route = current.routes[wanted.0].batched(interface, wanted.1.clone()).await?;
+        let routes = [&current.routes[..], &[route]].concat();
+        self.current.store(Arc::new(Version { model: current.model.clone(), routes }));
+        batched.push(wanted);
+        Ok(current.routes.len())
+    }
+
+    async fn swap(&self, model: Model) -> Result<()> {
+        let (batched, mut routes) = (self.batched.lock().await, Vec::new());
+        let functions = self.signatures.iter().map(|interface| counterpart(interface, &model));
+        let functions = functions.collect::<Result<Vec<_>>>()?;
+        let old = self.current.load_full();
+        for (function, before) in functions.iter().zip(&old.routes) {
+            let route = function.with_route(Route::clone);
+            route.routine.grow_to(before.routine.replicas()).await;
+            warm_up(function, &route, &model).await?;
+            routes.push(route);
+        }
+        for (index, batching) in batched.iter().cloned() {
+            routes.push(routes[index].batched(&self.signatures[index], batching).await?);
+        }
+        let fleet = model.origin().state.devices.fleet.clone();
+        self.current.store(Arc::new(Version { model, routes }));
+        // Freeing takes time. If the runtime has shut down, it happens here instead.
+        let free = move || {
+            drop(old);
+            Ok(())
+        };
+        let _ = fleet.blocking(free).await;
+        Ok(())
+    }
+}
+
+/// The function of `model` that can take the calls of an earlier version's.
+fn counterpart(interface: &Interface, model: &Model) -> Result<Function> {
+    let (old, function) = (&interface.info, model.signature(interface.info.name())?);
+    let new = function.info();
+    for (side, old, new) in
+        [("inputs", &old.inputs, &new.inputs), ("outputs", &old.outputs, &new.outputs)]
+    {
+        let list = |specs: &[_]| Vec::from_iter(specs.iter().map(ToString::to_string)).join(", ");
+        ensure!(
+            old == new,
+            FailedPrecondition,
+            "the {side} of {:?} are {}, and callers expect {}",
+            interface.info.name,
+            list(new),
+            list(old)
+        );
+    }
+    ensure!(
+        interface.defaults == function.0.interface.defaults,
+        FailedPrecondition,
+        "the inputs of {:?} have other defaults than callers expect",
+        old.name
+    );
+    Ok(function)
+}
+
+async fn warm_up(function: &Function, route: &Route, model: &Model) -> Result<()> {
+    if route.routine.compiler().ensure_pure().is_err() {
+        return Ok(());
+    }
+    let interface = &function.0.interface;
+    let unmetered = Function::new(interface.clone(), route.routine.clone());
+    let samples = interface.own_examples(&model.origin().examples);
+    if !samples.is_empty() && interface.bind_some(&samples)?.iter().all(Option::is_some) {
+        unmetered.call(samples).await?;
+    } else if let Ok(inputs) = interface.make_up(1) {
+        // Nothing says that such inputs are valid.
+        let _ = unmetered.call_positional(inputs).timeout(WARM_UP_LIMIT).await;
+    }
+    Ok(())
+}
+
+impl fmt::Debug for LiveModel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("LiveModel").field(&self.current()).finish()
+    }
+}
