@@ -68,8 +68,8 @@ impl Route {
             // If the signature does not say enough, the proof waits for the first calls.
             let mut proved = None;
             if let Ok(inputs) = interface.make_up(1) {
-                let arguments: Vec<(Tensor, _)> =
-                    inputs.iter().cloned().zip(open_inputs.iter().copied()).collect();
+                let mark = |(it, &open): (&Tensor, &bool)| (it.clone(), open && it.rank() > 0);
+                let arguments = Vec::from_iter(inputs.iter().zip(&open_inputs).map(mark));
                 proved = match prover(&arguments) {
                     Err(error) if error.code() == Code::Aborted => None,
                     verdict => Some((inputs, verdict?)),

@@ -5,11 +5,11 @@ use std::time::Duration;
 use futures::future::{join, join_all};
 use tensorcast::builder::{FunctionBuilder, Value};
 use tensorcast::device::DeviceManager;
-use tensorcast::testkit::{Kind, Point, Sim, Simulation};
+use tensorcast::testkit::{Event, Kind, Point, Sim, SimDevice, Simulation};
 use tensorcast::{Batching, CancellationToken, Code, Error, Function, Runtime, Tensor};
 
 use super::{send, values};
-use crate::functions::{begin, call, counter, endless, unary};
+use crate::functions::{begin, call, counter, define, endless, unary};
 use crate::support::*;
 
 const MS: Duration = Duration::from_millis(1);
@@ -26,16 +26,29 @@ pub async fn batched(runtime: &Runtime, batching: Batching) -> Function {
     function.batched(batching.assume_independent_rows()).await.unwrap()
 }
 
+/// Of any function but the one that [`occupy`] calls.
 pub fn runs(sim: &Sim) -> usize {
-    sim.flow().count(Kind::PartitionStarted)
+    let is_ours = |event: &&Event| event.function.as_deref() != Some("other");
+    sim.flow().iter().filter(is_ours).filter(|it| it.kind == Kind::PartitionStarted).count()
 }
 
-/// Keeps the device from being idle, with a call that goes no further.
 pub async fn occupy(sim: &Sim, runtime: &Runtime) -> impl Sized + use<> {
-    let other = unary(runtime, |f, x| endless(f, x, &[""])).await.unwrap();
-    let running = begin(call(&other, -1));
-    sim.next(Kind::PartitionStarted).await;
-    running
+    occupy_device(sim, runtime, "CPU:0").await
+}
+
+/// Keeps the device from being idle, with a call that waits there for a tensor.
+async fn occupy_device(sim: &Sim, runtime: &Runtime, device: &str) -> impl Sized + use<> {
+    if runtime.devices().lookup("DSP:0").is_err() {
+        sim.add(SimDevice::new("DSP:0").only_ops(["Invert"])).await.unwrap();
+    }
+    let other = define(&runtime.new_library(), "other", |f, x| {
+        let y: Value<i64> = f.on("DSP:0", |f| f.op("Invert", x).output());
+        f.on(device, |f| f.add(y, y))
+    });
+    let hold = sim.hold(Point::Transfer, device);
+    let running = begin(call(&other.await.unwrap(), 1));
+    hold.reached().await;
+    (running, hold)
 }
 
 fn simulate(test: impl AsyncFn(Sim, Runtime) + Send + Sync) {
@@ -98,7 +111,7 @@ fn only_calls_with_equal_shapes_and_equal_scalars_are_joined() {
             assert_eq!(outputs["y"].as_slice::<f32>().unwrap(), [1.0, 2.0, 3.0].map(|y| y + shift));
         });
         join_all(shifted).await;
-        assert_eq!(runs(&sim), 1 + 2);
+        assert_eq!(runs(&sim), 2);
 
         // Two kinds that batch, then a scalar, an empty call, a large one and one with a handle.
         let shapes: [&[usize]; 8] = [&[1, 2], &[2], &[2, 2], &[1], &[], &[0], &[9], &[1]];
@@ -114,7 +127,7 @@ fn only_calls_with_equal_shapes_and_equal_scalars_are_joined() {
             );
         });
         join_all(shaped).await;
-        assert_eq!(runs(&sim), 1 + 2 + 6);
+        assert_eq!(runs(&sim), 2 + 6);
         let kept = send(&function, &[3]).keep_on_device().await.unwrap();
         assert_eq!(kept[0].fetch().await.unwrap(), Tensor::from(vec![30i64]));
     });
@@ -133,7 +146,7 @@ fn a_call_that_fails_takes_no_neighbour_with_it() {
             }
         }
         // The batch, and two halves of each size from 32 down to 1.
-        assert_eq!(runs(&sim), 1 + 1 + 2 * 6);
+        assert_eq!(runs(&sim), 1 + 2 * 6);
     });
 }
 
@@ -182,14 +195,14 @@ fn each_call_keeps_its_own_deadline_and_the_last_to_leave_stops_the_batch() {
         assert_fails(cancelled.await, Code::Cancelled, &[]);
         assert_fails(late.await, Code::DeadlineExceeded, &[]);
         hold.release();
-        assert_eq!((values(patient.await), runs(&sim)), (vec![40], 1 + 1));
+        assert_eq!((values(patient.await), runs(&sim)), (vec![40], 1));
 
         let hold = sim.hold(Point::Start, "CPU:0");
         let all = [1, 2, 3, 4].map(|x| begin(send(&function, &[x])));
         hold.reached().await;
         drop((all, other, hold));
         sim.sleep(10 * MS).await;
-        assert_eq!(runs(&sim), 1 + 1);
+        assert_eq!(runs(&sim), 1);
         assert_eq!(runtime.devices().host_cpu().unwrap().status().in_flight, 0);
     });
 }
@@ -198,7 +211,7 @@ fn each_call_keeps_its_own_deadline_and_the_last_to_leave_stops_the_batch() {
 fn a_crash_under_a_batch_retries_each_call() {
     Simulation::new().device("NPU:0").run_seeds(0..10, async |sim, runtime| {
         let function = batched(&runtime, Batching::up_to(4)).await;
-        let other = occupy(&sim, &runtime).await;
+        let other = occupy_device(&sim, &runtime, "NPU:0").await;
         sim.fail_run("NPU:0", 1, Error::fatal("a drill"));
         let calls = [0, 1, 2, 3].map(|x| begin(send(&function, &[x])));
         sim.next(Kind::Retried).await;
@@ -229,6 +242,8 @@ fn the_wait_for_a_batch_is_bounded_and_a_shutdown_lets_it_finish() {
 #[test]
 fn a_batcher_leaves_nothing_behind() {
     simulate(async |sim, runtime| {
+        drop(occupy(&sim, &runtime).await);
+        sim.sleep(MS).await;
         let (tasks, cpu) = (sim.tasks(), runtime.devices().host_cpu().unwrap());
         let function = batched(&runtime, Batching::up_to(4).max_delay(1000 * MS)).await;
         let other = occupy(&sim, &runtime).await;
