@@ -17,6 +17,9 @@ struct Lane<W> {
 /// Only models with a call or a waiter have a lane, so there are few.
 pub struct Lanes<W> {
     lanes: Vec<Lane<W>>,
+    /// While there is no lane, any calls are this model's. That spares the usual call the cost of
+    /// passing a lane from core to core.
+    sole: Uuid,
     places: usize,
     /// The most that one model gets. The rest are for others to find free.
     share: usize,
@@ -27,7 +30,7 @@ pub struct Lanes<W> {
 
 impl<W> Lanes<W> {
     pub fn new(places: usize, share: usize) -> Self {
-        Self { lanes: Vec::new(), places, share, calls: 0, waiting: 0, given: 0 }
+        Self { lanes: Vec::new(), sole: Uuid::nil(), places, share, calls: 0, waiting: 0, given: 0 }
     }
 
     pub fn waiting(&self) -> usize {
@@ -38,7 +41,18 @@ impl<W> Lanes<W> {
         self.lanes.iter().find(|lane| lane.model == model)
     }
 
+    fn calls_of(&self, model: Uuid) -> usize {
+        match self.lanes.is_empty() && self.sole == model {
+            true => self.calls,
+            false => self.find(model).map_or(0, |lane| lane.calls),
+        }
+    }
+
     fn change<T>(&mut self, model: Uuid, change: impl FnOnce(&mut Lane<W>) -> T) -> T {
+        if self.lanes.is_empty() && self.calls > 0 {
+            let (calls, served) = (self.calls, self.given + 1);
+            self.lanes.push(Lane { model: self.sole, calls, queue: BTreeMap::new(), served });
+        }
         let index = self.lanes.iter().position(|lane| lane.model == model).unwrap_or_else(|| {
             self.lanes.push(Lane { model, calls: 0, queue: BTreeMap::new(), served: self.given });
             self.lanes.len() - 1
@@ -57,14 +71,12 @@ impl<W> Lanes<W> {
 
     /// Whether the model has all the places that it can get.
     pub fn is_full(&self, model: Uuid) -> bool {
-        self.calls >= self.share
-            && (self.calls >= self.places
-                || self.find(model).is_some_and(|lane| lane.calls >= self.share))
+        self.calls >= self.places || self.calls_of(model) >= self.share
     }
 
     /// How many waiters would be admitted before a new one, or `None` if there is a place for it.
     pub fn ahead(&self, model: Uuid) -> Option<usize> {
-        let (calls, own) = self.find(model).map_or((0, 0), |lane| (lane.calls, lane.queue.len()));
+        let (calls, own) = (self.calls_of(model), self.queued(model));
         // The lanes take turns, so no other gets more places first than this one does.
         let before: usize = self.lanes.iter().map(|lane| lane.queue.len().min(own)).sum();
         let beyond_share = (calls + own).checked_sub(self.share);
@@ -72,14 +84,21 @@ impl<W> Lanes<W> {
     }
 
     pub fn take_place(&mut self, model: Uuid) {
-        (self.calls, self.given) = (self.calls + 1, self.given + 2);
-        let served = self.given + 1;
-        self.change(model, |lane| (lane.calls, lane.served) = (lane.calls + 1, served));
+        if !self.lanes.is_empty() || (self.calls > 0 && self.sole != model) {
+            let served = self.given + 3;
+            self.change(model, |lane| (lane.calls, lane.served) = (lane.calls + 1, served));
+            self.given += 2;
+        } else if self.sole != model {
+            self.sole = model;
+        }
+        self.calls += 1;
     }
 
     pub fn free_place(&mut self, model: Uuid) {
+        if !self.lanes.is_empty() {
+            self.change(model, |lane| lane.calls -= 1);
+        }
         self.calls -= 1;
-        self.change(model, |lane| lane.calls -= 1);
     }
 
     pub fn push(&mut self, model: Uuid, arrival: u64, waiter: W) {
@@ -109,5 +128,39 @@ impl<W> Lanes<W> {
         self.lanes.retain(|lane| lane.calls > 0);
         self.waiting = 0;
         all.into_values()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_place_goes_to_the_model_with_the_fewest_and_none_is_left_idle() {
+        let (mut lanes, mut random) = (Lanes::new(4, 3), fastrand::Rng::with_seed(1));
+        let (mut running, mut waiting) = (Vec::new(), Vec::new());
+        let count = |calls: &[Uuid], model| calls.iter().filter(|&&it| it == model).count();
+        for arrival in 0..5000 {
+            let model = Uuid::from_u128(random.u128(1..4));
+            if random.u8(..20) < 11 && !running.is_empty() {
+                lanes.free_place(running.swap_remove(random.usize(..running.len())));
+            } else if lanes.ahead(model).is_none() {
+                lanes.take_place(model);
+                running.push(model);
+            } else {
+                lanes.push(model, arrival, ());
+                waiting.push(model);
+            }
+            while let Some((next, ())) = lanes.pop() {
+                assert!(waiting.iter().all(|&it| count(&running, it) >= count(&running, next)));
+                waiting.remove(waiting.iter().position(|&it| it == next).unwrap());
+                lanes.take_place(next);
+                running.push(next);
+            }
+            let is_full = |model| running.len() == 4 || count(&running, model) == 3;
+            assert!(running.len() <= 4 && count(&running, model) <= 3);
+            assert!(waiting.iter().all(|&model| is_full(model)));
+            assert_eq!(lanes.is_full(model), is_full(model));
+        }
     }
 }
