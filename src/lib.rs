@@ -49,6 +49,10 @@ struct DevicesPage;
 #[doc = include_str!("../docs/functions.md")]
 struct FunctionsPage;
 
+#[cfg(all(doctest, feature = "pjrt"))]
+#[doc = include_str!("../docs/plugins.md")]
+struct PluginsPage;
+
 #[cfg(all(doctest, feature = "remote"))]
 #[doc = include_str!("../docs/remote.md")]
 struct RemotePage;

@@ -1,5 +1,6 @@
 //! Devices from PJRT plugins: the shared libraries through which XLA reaches GPUs, TPUs and others.
-#![doc = include_str!("../../docs/plugins.md")]
+//!
+//! [`Plugin::load`] gives a device factory. `docs/plugins.md` says what runs on its devices, and how.
 
 mod backend;
 mod block;

@@ -179,8 +179,12 @@ pub async fn measure(
     let large = room.map_or(8, |room| (room / (8 << 20)).min(8) as usize);
     let cache =
         *properties.cache.insert(properties.cache.unwrap_or(8 << 20).clamp(CACHES[0], CACHES[1]));
-    let is_telling =
-        |(term, _): &(usize, _)| *term != Rates::MEMORY || (large as u64) << 22 >= cache;
+    let is_telling = |(term, _): &(usize, _)| match *term {
+        Rates::MEMORY => (large as u64) << 22 >= cache,
+        // A compiler would take seconds to make one op of them all.
+        Rates::OPS => !device.compiles_shapes(),
+        _ => true,
+    };
     for (term, definition) in definitions(large).into_iter().filter(is_telling) {
         probes.extend(Probe::new(place, Some(term), definition, one.clone()).await);
     }

@@ -71,7 +71,7 @@ async fn a_size_among_the_inputs_is_compiled_for_and_a_loop_may_change_shapes() 
         f.op("Sum", (numbers, axis)).output()
     });
     let triangle = triangle.device("XLA:0").await.unwrap();
-    for n in [100_000, 3, 100_000, 200_000] {
+    for n in [20_000, 3, 20_000, 30_000] {
         assert_eq!(apply(&triangle, n).await.unwrap(), n * (n + 1) / 2);
     }
     assert_eq!(plugin.stats().host_ops, 0);
@@ -100,5 +100,8 @@ async fn a_jax_export_with_static_shapes_runs() {
         let outputs = function.call([("x", case["x"].clone())]).await.unwrap();
         compare(&outputs["scores"], &case["scores"], 1e-4).unwrap();
         assert_eq!(outputs["best"], case["best"]);
+        // The first signature takes any matrix, and the plugin would take any 24 bytes.
+        let turned = function.call([("x", case["x"].clone().reshape([3, 2]).unwrap())]);
+        assert_fails(turned.await, Code::InvalidArgument, &["[2, 3]", "[3, 2]"]);
     }
 }
