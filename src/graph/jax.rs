@@ -32,21 +32,21 @@ impl<'a> JaxModule<'a> {
         };
         let list = |name| attrs.optional::<Vec<&str>>(name).map(Option::unwrap_or_default);
         // Names are stored whole in the bytecode, each followed by a zero.
-        let mentions = |name: &[u8]| bytecode.windows(name.len()).any(|window| window == name);
+        let mentions =
+            |names: &[&[u8]]| bytecode.split(|&byte| byte == 0).any(|name| names.contains(&name));
         let has_functions =
             !attrs.optional::<&[Attr]>("function_list")?.unwrap_or_default().is_empty();
         ensure!(
             !has_functions
                 && attrs.optional("has_token_input_output")? != Some(true)
-                && !mentions(b"\0jax.token\0"),
+                && !mentions(&[b"jax.token"]),
             Unimplemented,
             "it has effects or calls TensorFlow functions; export it without `call_tf` and callbacks"
         );
         let shapes: Option<Vec<_>> =
             attrs.get::<Vec<&PartialShape>>("Sout")?.into_iter().map(PartialShape::known).collect();
         let is_static = list("dim_args_spec")?.is_empty()
-            && !mentions(b"\0shape_assertion\0")
-            && !mentions(b"\0get_dimension_size_v1\0");
+            && !mentions(&[b"shape_assertion", b"get_dimension_size_v1"]);
         let Some(shapes) = shapes.filter(|_| is_static) else {
             bail!(Unimplemented, "{POLYMORPHIC}")
         };

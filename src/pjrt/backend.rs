@@ -9,7 +9,7 @@ use tracing::Instrument;
 use super::block::Block;
 use super::engine::{Datum, Engine};
 use super::ffi::element_code;
-use super::lane::LaneThread;
+use super::lane::{Caller, LaneThread};
 use super::run::Run;
 use super::stretch::Cache;
 use super::{jax, lower};
@@ -60,12 +60,13 @@ impl Execution for Launch {
     fn advance(&mut self, turn: Turn<'_>) -> Result<Option<Vec<Tensor>>> {
         let deferral =
             turn.deferral.ok_or_else(|| error!(Internal, "a plugin's run has one turn"))?;
-        let (PluginProgram { engine, block, cache }, interest) = (&*self.0, Arc::new(()));
-        let run =
-            Run { engine: engine.clone(), cache: cache.clone(), caller: Arc::downgrade(&interest) };
-        let run = run.segment(block.clone(), std::mem::take(&mut self.1), deferral.keeps_results);
-        let results = engine.launcher.run(run.in_current_span());
-        deferral.results.set(Some(results.inspect(|_| drop(interest)).boxed()));
+        let (PluginProgram { engine, block, cache }, arguments) =
+            (&*self.0, std::mem::take(&mut self.1));
+        deferral.results.set(Some(Caller::of(|caller| {
+            let run = Run { engine: engine.clone(), cache: cache.clone(), caller };
+            let run = run.segment(block.clone(), arguments, deferral.keeps_results);
+            engine.launcher.run(run.in_current_span())
+        })));
         Ok(None)
     }
 }

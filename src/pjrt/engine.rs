@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use futures::FutureExt;
+use tokio::sync::Semaphore;
 
 use super::ffi::{Buffer, Executable, Hardware, Type};
 use super::host::Host;
@@ -12,6 +13,10 @@ use super::lane::Lane;
 use crate::device::{Device, Distant, Pending, Uploads};
 use crate::error::{Code, Error, Result, ensure};
 use crate::tensor::{DType, Reservation, Tensor};
+
+/// How many programs a device is given at once. That keeps it busy, while the others wait where they
+/// hold none of its memory and can still be given up.
+pub const TURNS: usize = 4;
 
 /// Shared by all the devices of a plugin.
 #[derive(Default)]
@@ -30,6 +35,9 @@ pub struct Engine {
     /// Starts runs and follows them. Nothing on it blocks for long.
     pub launcher: Lane,
     pub compiler: Lane,
+    /// The plugin's own, since a run elsewhere may fetch a value after this device has been removed.
+    pub fetcher: Lane,
+    pub turns: Semaphore,
     pub counters: Arc<Counters>,
     pub cache_size: usize,
     pub weights: Uploads<Resident>,
@@ -40,7 +48,7 @@ pub struct Resident {
     buffer: Buffer,
     pub array_type: Type,
     incarnation: u64,
-    launcher: Lane,
+    fetcher: Lane,
     _charge: Reservation,
 }
 
@@ -75,8 +83,8 @@ impl Engine {
     }
 
     fn resident(&self, buffer: Buffer, array_type: Type, _charge: Reservation) -> Arc<Resident> {
-        let (incarnation, launcher) = (self.incarnation, self.launcher.clone());
-        Arc::new(Resident { buffer, array_type, incarnation, launcher, _charge })
+        let (incarnation, fetcher) = (self.incarnation, self.fetcher.clone());
+        Arc::new(Resident { buffer, array_type, incarnation, fetcher, _charge })
     }
 
     pub fn place(&self, datum: &Datum) -> Result<Arc<Resident>> {
@@ -139,7 +147,7 @@ impl Distant for Resident {
     }
 
     fn fetch(self: Arc<Self>) -> Pending<Option<Tensor>> {
-        self.launcher.clone().run(Datum::Device(self).bring().map(|tensor| tensor.map(Some)))
+        self.fetcher.clone().run(Datum::Device(self).bring().map(|tensor| tensor.map(Some)))
     }
 }
 
@@ -173,7 +181,7 @@ impl Datum {
         if let Self::Host(tensor) = self { Some(tensor) } else { None }
     }
 
-    /// Only for the launcher.
+    /// Only for a [`Lane`].
     pub async fn bring(self) -> Result<Tensor> {
         match self {
             Self::Host(tensor) => Ok(tensor),

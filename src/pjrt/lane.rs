@@ -2,6 +2,7 @@
 //! calling back into it could deadlock.
 
 use std::panic::AssertUnwindSafe;
+use std::sync::{Arc, Weak};
 use std::thread::{self, JoinHandle};
 
 use futures::channel::mpsc::{UnboundedSender, unbounded};
@@ -11,7 +12,7 @@ use futures::{FutureExt, StreamExt};
 use tokio::sync::oneshot;
 
 use crate::device::Pending;
-use crate::error::{Error, Result, error};
+use crate::error::{Error, Result, ensure, error};
 use crate::pool::mark_runtime_thread;
 
 /// Starts work on a thread, and does not keep that alive.
@@ -64,6 +65,23 @@ impl Lane {
         // A task that is refused drops its sender, which tells the caller.
         drop(self.0.unbounded_send(task.boxed()));
         received(outcome)
+    }
+}
+
+/// Tells work that goes on to its end whether anyone still wants it.
+#[derive(Clone)]
+pub struct Caller(Weak<()>);
+
+impl Caller {
+    /// The caller has gone once the outcome that `start` gives is dropped.
+    pub fn of<T: 'static>(start: impl FnOnce(Self) -> Pending<T>) -> Pending<T> {
+        let interest = Arc::new(());
+        start(Self(Arc::downgrade(&interest))).inspect(|_| drop(interest)).boxed()
+    }
+
+    pub fn check(&self) -> Result<()> {
+        ensure!(self.0.strong_count() > 0, Cancelled, "nobody waits for the run");
+        Ok(())
     }
 }
 

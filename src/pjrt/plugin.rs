@@ -7,10 +7,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use futures::FutureExt;
 use futures::future::{BoxFuture, ready};
-use tokio::sync::oneshot;
+use tokio::sync::{Semaphore, oneshot};
 
 use super::backend::{PluginBackend, PluginDepot, supports};
-use super::engine::{Counters, Engine};
+use super::engine::{Counters, Engine, TURNS};
 use super::ffi::{Api, Client, Hardware, Setting};
 use super::host::Host;
 use super::lane::{LaneThread, received};
@@ -32,6 +32,7 @@ struct Loaded {
     ops: Arc<Registry>,
     counters: Arc<Counters>,
     cache_size: usize,
+    fetcher: LaneThread,
 }
 
 /// What a [`Plugin`]'s devices have done since it was loaded.
@@ -113,6 +114,8 @@ impl DeviceFactory for Plugin {
             host: Arc::new(Host { ops: ops.clone(), simd, pool, memory: device.memory().clone() }),
             launcher: launcher.lane.clone(),
             compiler: compiler.lane.clone(),
+            fetcher: self.0.fetcher.lane.clone(),
+            turns: Semaphore::new(TURNS),
             counters: counters.clone(),
             cache_size: *cache_size,
             weights: Default::default(),
@@ -181,6 +184,7 @@ impl LoadPlugin {
             ops,
             counters,
             cache_size,
+            fetcher: LaneThread::start("tc-fetch")?,
         })))
     }
 }

@@ -1,24 +1,24 @@
 //! One run of a segment: its stretches, and between them any node that has to run by itself.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Weak};
 
 use futures::FutureExt;
 use futures::future::{BoxFuture, try_join_all};
 
 use super::block::{Block, Frame};
 use super::engine::{Datum, Engine};
+use super::lane::Caller;
 use super::lower::{Feed, Origin, is_size_like, stack_items};
 use super::stretch::{Cache, Stretch};
-use crate::error::{Result, bail, ensure};
+use crate::error::{Error, Result, bail, ensure};
 use crate::graph::{Flow, Node, NodeId, Port, is_true};
 use crate::tensor::Tensor;
 
 pub struct Run {
     pub engine: Arc<Engine>,
     pub cache: Arc<Cache>,
-    /// Held by whoever wants the results.
-    pub caller: Weak<()>,
+    pub caller: Caller,
 }
 
 impl Run {
@@ -51,9 +51,9 @@ impl Run {
                 graph.parameters.iter().copied().map(Port::first).zip(arguments).collect();
             let mut next = 0;
             while next < graph.nodes.len() {
-                self.check()?;
-                let stretch = self.cache.stretch(&self.engine, block, next, &frame).await?;
-                self.check()?;
+                self.caller.check()?;
+                let stretch =
+                    self.cache.stretch(&self.engine, &self.caller, block, next, &frame).await?;
                 self.execute(&stretch, &mut frame).await?;
                 next = stretch.outline.end;
                 if stretch.outline.is_stuck {
@@ -67,11 +67,6 @@ impl Run {
         run.boxed()
     }
 
-    fn check(&self) -> Result<()> {
-        ensure!(self.caller.strong_count() > 0, Cancelled, "nobody waits for the run");
-        Ok(())
-    }
-
     async fn execute(
         &self,
         Stretch { outline, program }: &Stretch,
@@ -79,6 +74,8 @@ impl Run {
     ) -> Result<()> {
         let (engine, mut results) = (&self.engine, Vec::new());
         if let Some(program) = program {
+            let _turn = engine.turns.acquire().await;
+            self.caller.check()?;
             let feed = |feed: &Feed| match feed {
                 Feed::Fixed(datum) => engine.place(datum),
                 Feed::Live(port) => engine.place(&frame[port]),
@@ -145,7 +142,7 @@ impl Run {
         bodies: &[Arc<Block>],
         mut values: Vec<Datum>,
     ) -> Result<Vec<Datum>> {
-        let locate = |error: crate::error::Error| error.within(node.describe());
+        let locate = |error: Error| error.within(node.describe());
         let body = match flow {
             Flow::Call => 0,
             Flow::If | Flow::Case => {

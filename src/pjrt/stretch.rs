@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use super::block::{Block, Frame};
 use super::engine::{Compiled, Engine};
 use super::jax;
+use super::lane::Caller;
 use super::lower::{self, Outline};
 use crate::error::Result;
 use crate::graph::NodeId;
@@ -19,15 +20,19 @@ pub struct Stretch {
     pub program: Option<Compiled>,
 }
 
+/// A block's id, and one of its nodes.
+type Start = (usize, NodeId);
+
 /// For each place in a segment where a stretch begins, those for the latest inputs, newest last.
 #[derive(Default)]
-pub struct Cache(Mutex<HashMap<(usize, NodeId), Vec<Arc<Stretch>>>>);
+pub struct Cache(Mutex<HashMap<Start, Vec<Arc<Stretch>>>>);
 
 impl Cache {
     /// Finds the stretch that begins at a node, or has it compiled.
     pub async fn stretch(
         self: &Arc<Self>,
         engine: &Arc<Engine>,
+        caller: &Caller,
         block: &Arc<Block>,
         start: NodeId,
         frame: &Frame,
@@ -37,8 +42,10 @@ impl Cache {
         }
         let (cache, owner, block, frame) =
             (self.clone(), engine.clone(), block.clone(), frame.clone());
+        let caller = caller.clone();
         // One thread compiles, so of several calls with a new shape only the first does.
         let compile = async move {
+            caller.check()?;
             cache
                 .find(&block, start, &frame)
                 .map_or_else(|| cache.add(&owner, &block, start, &frame), Ok)

@@ -127,7 +127,7 @@ pub fn find(op: &str) -> Option<Rule> {
         || entry(UNARY, op).is_some()
         || entry(BINARY, op).is_some();
     let rule: Rule = |op| {
-        let (name, x) = (op.name(), op.wide(0)?);
+        let (name, x) = (op.kind(), op.wide(0)?);
         if let Some(function) = entry(BINARY, name) {
             return Ok(vec![function(x, op.wide(1)?)]);
         }
@@ -156,9 +156,9 @@ fn equality<'m>(op: &Op<'_, 'm>) -> Result<Vec<Array<'m>>> {
     let (a, b) = (op.input(0)?, op.input(1)?);
     // Shapes that do not broadcast are allowed by an attribute, and then give a scalar.
     if op.shape().len() < a.rank().max(b.rank()) {
-        return Ok(vec![a.module.scalar(op.outputs[0].dtype, f64::from(op.name() == "NotEqual"))]);
+        return Ok(vec![a.module.scalar(op.outputs[0].dtype, f64::from(op.kind() == "NotEqual"))]);
     }
-    Ok(vec![a.compare(if op.name() == "Equal" { "EQ" } else { "NE" }, b)])
+    Ok(vec![a.compare(if op.kind() == "Equal" { "EQ" } else { "NE" }, b)])
 }
 
 fn divide<'m>(op: &Op<'_, 'm>) -> Result<Vec<Array<'m>>> {
@@ -171,7 +171,7 @@ fn divide<'m>(op: &Op<'_, 'm>) -> Result<Vec<Array<'m>>> {
     let rounded_up = |rest: Array<'m>| {
         rest.compare("NE", 0.0) & rest.compare("LT", 0.0).compare("NE", b.compare("LT", 0.0))
     };
-    Ok(vec![match op.name() {
+    Ok(vec![match op.kind() {
         "Mod" | "TruncateMod" => rest(),
         "FloorMod" => rounded_up(rest()).select(rest() + b, rest()),
         "FloorDiv" if is_float => (a / b).unary("floor"),

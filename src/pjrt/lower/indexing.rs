@@ -96,7 +96,7 @@ fn take<'m>(x: Array<'m>, axis: usize, indices: Array<'m>) -> Array<'m> {
 
 fn gather<'m>(op: &Op<'_, 'm>) -> Result<Vec<Array<'m>>> {
     let (x, indices) = (op.input(0)?, op.input(1)?.convert(DType::I64));
-    let (from, axis) = (x.shape(), if op.name() == "Gather" { 0 } else { op.axes(2, x)?[0] });
+    let (from, axis) = (x.shape(), if op.kind() == "Gather" { 0 } else { op.axes(2, x)?[0] });
     check_indices(op.tracer, op.node, indices, from[axis]);
     let batch_dims = match op.attr("batch_dims", 0i64)? {
         count @ 0.. => count as usize,
@@ -142,7 +142,7 @@ fn resize<'m>(op: &Op<'_, 'm>) -> Result<Vec<Array<'m>>> {
             let indices = Vec::from_iter((0..to).map(|index| position(index) as i64));
             module.constant(&indices.into()).map(|indices| take(x, axis, indices))
         };
-        x = if op.name() == "ResizeBilinear" {
+        x = if op.kind() == "ResizeBilinear" {
             let around = |index| grid.neighbours(from, to, index);
             let (low, high) =
                 (pick(&|index| around(index).0[0])?, pick(&|index| around(index).0[1])?);

@@ -14,7 +14,7 @@ pub const RULES: Rules = &[
     (&["Fill"], |op| Ok(vec![op.input(1)?.reshape(&[]).broadcast(op.shape())])),
     (&["ZerosLike", "OnesLike"], |op| {
         let value =
-            op.tracer.module.scalar(op.outputs[0].dtype, f64::from(op.name() == "OnesLike"));
+            op.tracer.module.scalar(op.outputs[0].dtype, f64::from(op.kind() == "OnesLike"));
         Ok(vec![value.broadcast(op.shape())])
     }),
     (&["Range"], |op| {
@@ -28,7 +28,7 @@ pub const RULES: Rules = &[
     (&["Unpack", "Split", "SplitV"], split),
     (&["Pad", "PadV2"], |op| {
         let x = op.input(0)?;
-        let value = if op.name() == "Pad" { x.like(0.0) } else { op.input(2)?.reshape(&[]) };
+        let value = if op.kind() == "Pad" { x.like(0.0) } else { op.input(2)?.reshape(&[]) };
         Ok(vec![x.pad(op.sizes(1)?.as_chunks().0, value)])
     }),
     (&["MirrorPad"], mirror),
@@ -46,7 +46,7 @@ fn tile<'m>(op: &Op<'_, 'm>) -> Result<Vec<Array<'m>>> {
 
 fn join<'m>(op: &Op<'_, 'm>) -> Result<Vec<Array<'m>>> {
     let count = op.inputs.len();
-    let (parts, axis) = match op.name() {
+    let (parts, axis) = match op.kind() {
         "Pack" => (0..count, op.attr("axis", 0)?),
         "Concat" => (1..count, op.known(0)?.integer()?),
         _ => (0..count - 1, op.known(count - 1)?.integer()?),
@@ -57,21 +57,21 @@ fn join<'m>(op: &Op<'_, 'm>) -> Result<Vec<Array<'m>>> {
     for input in &op.inputs[parts] {
         if !op.tracer.type_of(input)?.shape.contains(&0) {
             let part = op.tracer.array(input)?;
-            arrays.push(if op.name() == "Pack" { part.reshape(&layer) } else { part });
+            arrays.push(if op.kind() == "Pack" { part.reshape(&layer) } else { part });
         }
     }
     Ok(vec![Array::concat(&arrays, axis)])
 }
 
 fn split<'m>(op: &Op<'_, 'm>) -> Result<Vec<Array<'m>>> {
-    let (x, axis) = match op.name() {
+    let (x, axis) = match op.kind() {
         "Unpack" => (op.input(0)?, op.attr("axis", 0)?),
         "Split" => (op.input(1)?, op.known(0)?.integer()?),
         _ => (op.input(0)?, op.known(2)?.integer()?),
     };
     let (axis, mut end) = (resolve_axis(axis, x.rank())?, 0);
     let parts = op.outputs.iter().map(|part| {
-        let len = if op.name() == "Unpack" { 1 } else { part.shape[axis] };
+        let len = if op.kind() == "Unpack" { 1 } else { part.shape[axis] };
         end += len;
         x.slice(axis, end - len, len)
     });
@@ -120,7 +120,7 @@ fn batch_to_space<'m>(op: &Op<'_, 'm>) -> Result<Vec<Array<'m>>> {
 fn depth_blocks<'m>(op: &Op<'_, 'm>) -> Result<Vec<Array<'m>>> {
     let (x, side) = (op.input(0)?, op.attr("block_size", 0usize)?);
     let (from, to) = (x.shape(), op.shape());
-    let divided = match op.name() {
+    let divided = match op.kind() {
         "SpaceToDepth" => [to[0], to[1], side, to[2], side, from[3]],
         _ => [to[0], from[1], from[2], side, side, to[3]],
     };

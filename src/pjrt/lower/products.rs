@@ -14,7 +14,7 @@ pub const FULL_PRECISION: &str =
 pub const RULES: Rules = &[
     (&["MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3"], |op| {
         let [left, right] =
-            if op.name() == "MatMul" { ["transpose_a", "transpose_b"] } else { ["adj_x", "adj_y"] };
+            if op.kind() == "MatMul" { ["transpose_a", "transpose_b"] } else { ["adj_x", "adj_y"] };
         let left = if op.attr(left, false)? { "ki" } else { "ik" };
         let right = if op.attr(right, false)? { "jk" } else { "kj" };
         einsum(op, &format!("...{left},...{right}->...ij"))

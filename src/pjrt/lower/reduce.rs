@@ -89,7 +89,7 @@ fn softmax<'m>(op: &Op<'_, 'm>) -> Result<Vec<Array<'m>>> {
     let shifted = x - x.reduce("maximum", &last);
     let powers = shifted.unary("exponential");
     let sum = powers.reduce("add", &last);
-    Ok(vec![if op.name() == "Softmax" { powers / sum } else { shifted - sum.unary("log") }])
+    Ok(vec![if op.kind() == "Softmax" { powers / sum } else { shifted - sum.unary("log") }])
 }
 
 fn batch_norm<'m>(op: &Op<'_, 'm>) -> Result<Vec<Array<'m>>> {

@@ -72,7 +72,8 @@ pub struct Op<'a, 'm> {
 }
 
 impl<'a, 'm> Op<'a, 'm> {
-    pub fn name(&self) -> &'a str {
+    /// TensorFlow's name for the op.
+    pub fn kind(&self) -> &'a str {
         &self.node.op
     }
 

@@ -113,7 +113,7 @@ fn convolution<'m>(
 fn convolve<'m>(op: &Op<'_, 'm>) -> Result<Vec<Array<'m>>> {
     let (images, filter, (channels, spatial)) = (op.input(0)?, op.input(1)?, axes(op)?);
     let (mut shape, inputs) = (filter.shape(), spatial.len());
-    if op.name() == "DepthwiseConv2dNative" {
+    if op.kind() == "DepthwiseConv2dNative" {
         (shape[inputs], shape[inputs + 1]) = (1, op.shape()[channels]);
     }
     let (sweeps, groups) = (
@@ -144,7 +144,7 @@ fn pool<'m>(op: &Op<'_, 'm>) -> Result<Vec<Array<'m>>> {
     let taps = Vec::from_iter(spatial.iter().map(|&axis| window[axis]));
     let mut all = vec![Sweep::NONE; x.rank()];
     spatial.iter().zip(sweeps(op, &taps, &from, to)?).for_each(|(&axis, sweep)| all[axis] = sweep);
-    if op.name().starts_with("Max") {
+    if op.kind().starts_with("Max") {
         // As in TensorFlow, NaN is skipped, and the lowest finite value is the least result.
         let lowest = x.like(if x.dtype() == DType::F32 { f32::MIN.into() } else { f64::MIN });
         let clean = x.compare("GT", lowest).select(x, lowest);

@@ -8,7 +8,7 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 use super::*;
-use crate::functions::{devices_of, short};
+use crate::functions::{Hold, begin, devices_of, short};
 use crate::support::assert_fails;
 
 #[tokio::test]
@@ -182,4 +182,25 @@ async fn a_users_kernel_for_the_plugins_type_gets_real_tensors() {
     };
     let outputs = function(&runtime, sandwich).await.unwrap().call_positional([row(|at| at)]).await;
     assert_eq!(outputs.unwrap()["y"], row(|at| 4.0 * (999.0 - at)));
+}
+
+#[tokio::test]
+async fn a_call_elsewhere_can_still_read_a_handle_whose_device_was_removed_meanwhile() {
+    let hold = Hold::new();
+    let runtime = hold.start(cpus(2).factory(load().await.unwrap())).await;
+    let late = function(&runtime, |f, x| {
+        let minus_one = f.scalar(-1);
+        let held = f.on("CPU:0", |f| crate::functions::hold(f, minus_one));
+        let factor = f.cast(held);
+        f.mul(x, factor)
+    });
+    let (late, handle) = (
+        late.device("CPU:1").await.unwrap(),
+        runtime.devices().put("XLA:0", row(|at| at)).await.unwrap(),
+    );
+    let call = begin(late.call_positional([&handle]));
+    hold.latch.reached().await;
+    runtime.devices().remove("XLA:0").await.unwrap();
+    hold.latch.open();
+    assert_eq!(call.await.unwrap()["y"], row(|at| -at));
 }

@@ -5,7 +5,7 @@ use tensorcast::backend::DeviceFactory;
 use tensorcast::device::{DeviceManager, MemoryInfo};
 
 use super::*;
-use crate::functions::{device_of, unary};
+use crate::functions::{begin, device_of, unary};
 use crate::support::*;
 
 fn toy() -> LoadPlugin {
@@ -74,7 +74,7 @@ async fn a_plugins_error_fails_its_run_and_a_lost_device_is_restarted() {
     );
     device.check().unwrap();
 
-    // The call is retried until the budget is spent, and then the other device takes it.
+    // The call is retried, so it may end either way.
     drop(function.call_positional([row(|_| -14.0)]).await);
     assert_fails(device.check(), Code::Unavailable, &["crashed", "fallen off the bus"]);
     check_weighted(&function, 1.0).await;
@@ -185,4 +185,27 @@ async fn jax_exports_that_cannot_run_are_refused_with_what_to_do() {
         Code::FailedPrecondition,
         &["\"TPU\"", "\"toy\"", "export it again"],
     );
+}
+
+#[tokio::test]
+async fn calls_that_were_given_up_never_reach_the_plugin() {
+    let (runtime, plugin) = start(toy()).await;
+    let double = function(&runtime, double).await.unwrap();
+    let call = |value: f32| double.call_positional([Tensor::from(vec![value])]);
+    call(1.0).await.unwrap();
+    // Four of these fill the device until the toy compiles again.
+    let stuck = [(); 4].map(|()| begin(call(-15.0)));
+    while plugin.stats().executions < 5 {
+        tokio::task::yield_now().await;
+    }
+    for _ in 0..20 {
+        let late = call(2.0).timeout(std::time::Duration::from_millis(2)).await;
+        assert_fails(late, Code::DeadlineExceeded, &[]);
+    }
+    while runtime.devices().lookup("XLA:0").unwrap().status().in_flight > 4 {
+        tokio::task::yield_now().await;
+    }
+    double.call_positional([row(|at| at)]).await.unwrap();
+    futures::future::try_join_all(stuck).await.unwrap();
+    assert_eq!(plugin.stats().executions, 6);
 }

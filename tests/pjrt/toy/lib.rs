@@ -4,12 +4,13 @@
 //! from the first field after the common header, as `pjrt_c_api.h` lays them out.
 //!
 //! `TOY_VERSION=1.0` and `TOY_FUNCTIONS=20` spoil its table. The client option `fail` refuses the
-//! client. A first element of -13 fails a run through its event, and one of -14 loses the device.
+//! client. A first element of -13 fails a run through its event, one of -14 loses the device, and
+//! one of -15 holds the run until the next compilation for its device.
 
 mod program;
 
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Condvar, Mutex, OnceLock};
 
 use program::Program;
 
@@ -29,8 +30,11 @@ struct Client {
 struct Device {
     id: usize,
     in_use: Arc<AtomicUsize>,
+    compilations: Arc<(Mutex<usize>, Condvar)>,
     attributes: Vec<[usize; 7]>,
 }
+
+type Executable = (Program, &'static Device);
 
 struct Buffer {
     dims: Vec<usize>,
@@ -119,7 +123,7 @@ fn create_client(options: &[[usize; 7]]) -> Result<usize, Error> {
             named("is_toy", 4, 1, 1),
             named("of_a_later_kind", 99, 0, 1),
         ];
-        Device { id, in_use: Arc::default(), attributes }
+        Device { id, in_use: Arc::default(), compilations: Arc::default(), attributes }
     };
     let address = give(Client { devices: [0, 1].map(device), list: [0; 2], options });
     let client = object::<Client>(address);
@@ -128,17 +132,23 @@ fn create_client(options: &[[usize; 7]]) -> Result<usize, Error> {
 }
 
 fn execute(words: &mut [usize]) {
-    let (program, in_use) = object::<(Program, Arc<AtomicUsize>)>(words[0]);
+    let (program, Device { in_use, compilations, .. }) = object::<Executable>(words[0]);
     let arguments = items::<usize>(*object(words[2]), words[4]).iter();
     let arguments = Vec::from_iter(arguments.map(|&buffer| &*object::<Buffer>(buffer)));
     let results = program.run(arguments.iter().map(|buffer| buffer.values.clone()).collect());
     for (output, values) in items(*object(words[5]), results.len()).iter_mut().zip(results) {
         *output = Buffer::give(&arguments[0].dims, values, in_use);
     }
-    let first = arguments[0].values[0];
+    let (first, compilations) = (arguments[0].values[0], compilations.clone());
+    let before = *compilations.0.lock().unwrap();
     *object(words[6]) = event(move || match first {
         -13.0 => Err(Error(13, "the toy has tripped".to_owned())),
         -14.0 => Err(Error(14, "the toy has fallen off the bus".to_owned())),
+        -15.0 => {
+            let (count, changed) = &*compilations;
+            drop(changed.wait_while(count.lock().unwrap(), |count| *count == before));
+            Ok(())
+        }
         _ => Ok(()),
     });
 }
@@ -174,8 +184,11 @@ fn serve(function: usize, words: &mut [usize]) -> Outcome {
             let program =
                 Program::parse(module).map_err(|op| Error(12, format!("the toy lacks {op}")))?;
             // The options end with the id of the device.
-            let device = usize::from(*items::<u8>(words[2], words[3]).last().unwrap());
-            words[4] = give((program, object::<Client>(words[0]).devices[device].in_use.clone()));
+            let id = usize::from(*items::<u8>(words[2], words[3]).last().unwrap());
+            let device = &object::<Client>(words[0]).devices[id];
+            *device.compilations.0.lock().unwrap() += 1;
+            device.compilations.1.notify_all();
+            words[4] = give::<Executable>((program, device));
         }
         22 if words[2] as u32 as usize == F32 => {
             let dims = items::<usize>(words[3], words[4]);
@@ -194,8 +207,8 @@ fn serve(function: usize, words: &mut [usize]) -> Outcome {
             (words[1], words[8], words[9]) =
                 (object::<Device>(words[0]).in_use.load(SeqCst), MEMORY, 1)
         }
-        44 => words[1] = object::<(Program, Arc<AtomicUsize>)>(words[0]).0.results.len(),
-        50 => destroy::<(Program, Arc<AtomicUsize>)>(words[0]),
+        44 => words[1] = object::<Executable>(words[0]).0.results.len(),
+        50 => destroy::<Executable>(words[0]),
         55 => execute(words),
         58 => destroy::<Buffer>(words[0]),
         59 => words[1] = F32,
