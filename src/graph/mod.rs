@@ -19,7 +19,7 @@ pub use encode::{encode_dtype, encode_shape, encode_tensor};
 pub use flow::{Flow, is_true};
 pub use jax::JaxModule;
 pub use library::{Library, split_tensor_name};
-pub use signature::Signature;
+pub use signature::{Signature, limit_outputs};
 use smallvec::SmallVec;
 pub use wish::{Group, Wish};
 
@@ -175,6 +175,11 @@ impl Node {
     /// `None` for an anonymous resource, which is one of its own whatever other nodes there are.
     pub fn shared_name(&self) -> Option<&str> {
         self.text("shared_name").filter(|name| *name != Self::ANONYMOUS)
+    }
+
+    /// Whether other nodes and later calls can find its resource by name.
+    pub fn is_shared(&self) -> bool {
+        self.shared_name().is_some() || self.attrs.get("use_node_name_sharing").unwrap_or(false)
     }
 
     fn text(&self, attr: &str) -> Option<&str> {

@@ -11,7 +11,12 @@ use std::sync::LazyLock;
 use super::{Attr, Attrs};
 use crate::error::{Result, ensure, error};
 
-const MAX_OUTPUTS: usize = 1 << 20;
+/// Refuses a number of outputs that only a damaged file would ask for.
+pub fn limit_outputs(count: usize) -> Result<usize> {
+    const MAX_OUTPUTS: usize = 1 << 20;
+    ensure!(count <= MAX_OUTPUTS, "{count} outputs are more than the limit of {MAX_OUTPUTS}");
+    Ok(count)
+}
 
 /// In the order of the ops' names.
 static LINES: LazyLock<Vec<(&str, &str)>> = LazyLock::new(|| {
@@ -66,9 +71,7 @@ impl Signature {
 
     pub fn output_count(self, attrs: &Attrs) -> Result<usize> {
         let counts = self.outputs().map(|(_, types)| types.count(attrs).unwrap_or(0));
-        let count = counts.fold(0, usize::saturating_add);
-        ensure!(count <= MAX_OUTPUTS, "{count} outputs are more than the limit of {MAX_OUTPUTS}");
-        Ok(count)
+        limit_outputs(counts.fold(0, usize::saturating_add))
     }
 
     /// The flat indices of what a function body calls `node:name`.

@@ -26,7 +26,7 @@ pub use nn::{Affine, Fusion, Product};
 pub use simd::Simd;
 pub use state::Table;
 #[cfg(feature = "remote")]
-pub use text::murmur;
+pub use text::{combine_hashes, murmur};
 // What a lowering must agree with.
 #[cfg(feature = "pjrt")]
 pub use {

@@ -83,17 +83,10 @@ impl Devices {
             ))
         };
         let (compiler, graph) = self.fleet.blocking(prepare).await?;
-        let specs = |count| {
-            (0..count).map(|_| TensorSpec {
-                name: String::new(),
-                dtype: None,
-                shape: Default::default(),
-            })
-        };
         let interface = Interface::of_function(
             name,
-            specs(graph.parameters.len()).collect(),
-            specs(graph.results.len()).collect(),
+            TensorSpec::anything(graph.parameters.len()),
+            TensorSpec::anything(graph.results.len()),
         );
         Ok(Function::new(Arc::new(interface), Routine::new(compiler, graph).await?))
     }

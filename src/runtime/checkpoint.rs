@@ -74,9 +74,8 @@ pub fn restore(state: &State, prefix: &Path) -> Result<()> {
 }
 
 fn is_same(left: &Tensor, right: &Tensor) -> bool {
-    match (left.opaque::<Table>().zip(right.opaque()), left.raw(), right.raw()) {
-        (Some((left, right)), ..) => left.has_the_entries_of(right),
-        (_, Ok(bytes), Ok(others)) => (left.shape(), bytes) == (right.shape(), others),
-        _ => left == right,
+    match left.opaque::<Table>().zip(right.opaque()) {
+        Some((left, right)) => left.has_the_entries_of(right),
+        None => left.is_identical(right),
     }
 }

@@ -59,9 +59,9 @@ impl Origin {
         let (source, again, written) =
             (self.source.clone(), draft.clone(), Usage::of(&draft).written);
         let recipe = Box::new(move || source.freeze(&source.preparer, again.clone()));
-        let asset = || TensorSpec { name: String::new(), dtype: None, shape: Default::default() };
+
         let interface =
-            Interface::of_function("init", assets.iter().map(|_| asset()).collect(), Vec::new());
+            Interface::of_function("init", TensorSpec::anything(assets.len()), Vec::new());
         let scratch = self.scratch();
         Function::new(Arc::new(interface), scratch.compile_with(draft, recipe, None).await?)
             .call_positional(assets)

@@ -126,11 +126,7 @@ impl State {
             let is_in_use = inner.places.contains_key(name)
                 || self.source.as_ref().is_some_and(|source| source.handle(name).is_some());
             let agrees = match initial.insert(name.clone(), value.clone()) {
-                Some(known) => {
-                    known == *value
-                        || (known.shape(), known.dtype(), known.raw().ok())
-                            == (value.shape(), value.dtype(), Some(value.raw()?))
-                }
+                Some(known) => known.is_identical(value),
                 None => !is_in_use,
             };
             ensure!(

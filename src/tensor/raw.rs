@@ -18,6 +18,16 @@ impl Tensor {
         tensor.cast(dtype)
     }
 
+    /// Like `==`, but by bits: zero has a sign, and NaN is itself.
+    pub(crate) fn is_identical(&self, other: &Self) -> bool {
+        match (self.raw(), other.raw()) {
+            (Ok(own), Ok(others)) => {
+                (self.dtype, self.shape(), own) == (other.dtype, other.shape(), others)
+            }
+            _ => self == other,
+        }
+    }
+
     /// The bytes of a numeric or boolean tensor.
     pub(crate) fn raw(&self) -> Result<&[u8]> {
         Ok(match self.dtype.size() {

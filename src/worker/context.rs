@@ -274,10 +274,8 @@ impl Context {
         let (devices, named, device) =
             (self.facilities.devices.clone(), self.named.clone(), device.clone());
         move |node| {
-            let is_named = node.shared_name().is_some()
-                || node.attrs.get("use_node_name_sharing").unwrap_or(false);
             devices.make_handle(node, &|_, name| {
-                if !is_named {
+                if !node.is_shared() {
                     return Ok(Variable::unassigned(name));
                 }
                 let (mut named, room) = (named.lock(), charge(&device, name.len())?);

@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 
 use super::{Args, Context};
 use crate::error::{Result, bail, ensure, error};
-use crate::graph::{Attr, Attrs, FromAttr, Node};
+use crate::graph::{Attr, Attrs, FromAttr, Node, limit_outputs};
 use crate::tensor::{DType, Tensor, Variable};
 
 /// Finds a variable by container and name, as a kernel is built.
@@ -154,16 +154,13 @@ impl Op {
     }
 
     pub fn output_count(&self, attrs: &Attrs, inputs: usize) -> Result<usize> {
-        const MAX_OUTPUTS: usize = 1 << 20;
-        let count = match self.outputs {
+        limit_outputs(match self.outputs {
             Gives::One => 1,
             Gives::Named(ref names) => names.len(),
             Gives::Counted(attr) => attrs.get(attr)?,
             Gives::OnePerInput => inputs,
             Gives::Lists(lists) => total_length(lists, attrs)?,
-        };
-        ensure!(count <= MAX_OUTPUTS, "{count} outputs are more than the limit of {MAX_OUTPUTS}");
-        Ok(count)
+        })
     }
 
     /// The flat indices of what a function body calls `node:name`.

@@ -5,7 +5,7 @@ use super::cells::{Cell, cells, from_cells};
 use super::table::Table;
 use crate::error::{Result, bail, ensure};
 use crate::graph::Node;
-use crate::kernels::text::murmur;
+use crate::kernels::text::{combine_hashes, murmur};
 use crate::tensor::{DType, Reservation, Shape, Tensor, element_count};
 
 /// The most buckets that an export has for few keys, whatever the attributes ask for.
@@ -76,10 +76,7 @@ impl Buckets {
             DType::I32 => key.as_chunks().0.iter().map(|&b| i32::from_le_bytes(b).into()).collect(),
             _ => key.as_chunks().0.iter().map(|&bytes| i64::from_le_bytes(bytes)).collect(),
         };
-        let combine = |all: u64, &next: &i64| {
-            let terms = [next as u64, 0x9e37_79b9_7f4a_7800, all << 10, all >> 4];
-            all ^ terms.into_iter().fold(0, u64::wrapping_add)
-        };
+        let combine = |all, &next: &i64| combine_hashes(all, next as u64);
         if let [only] = numbers[..] { only as u64 } else { numbers.iter().fold(0, combine) }
     }
 }

@@ -92,10 +92,9 @@ pub fn register(ops: &mut Registry) {
 /// The cell of the variable or table that a node declares.
 pub fn cell(setup: &Setup) -> Result<Arc<Variable>> {
     let node = setup.node;
-    let is_shared =
-        node.shared_name().is_some() || node.attrs.get("use_node_name_sharing").unwrap_or(false);
+
     ensure!(
-        is_shared || node.function.is_none(),
+        node.is_shared() || node.function.is_none(),
         Unimplemented,
         "a variable or table made anew by each call is not supported"
     );

@@ -31,6 +31,12 @@ fn buckets(setup: &Setup, hash: impl Fn(&[u8]) -> u64 + Send + Sync + 'static) -
     kernel(move |args, cx| map(cx, &args[0], 1, |text| Ok((hash(text) % count) as i64)))
 }
 
+/// TensorFlow's way to make one hash of two.
+pub fn combine_hashes(first: u64, second: u64) -> u64 {
+    let terms = [second, 0x9e37_79b9_7f4a_7800, first << 10, first >> 4];
+    first ^ terms.into_iter().fold(0, u64::wrapping_add)
+}
+
 /// MurmurHash64A with TensorFlow's seed.
 pub fn murmur(bytes: &[u8]) -> u64 {
     let factor = Wrapping(0xc6a4_a793_5bd1_e995);

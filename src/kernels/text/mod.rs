@@ -20,7 +20,7 @@ mod split;
 mod strings;
 mod unicode;
 
-pub use hash::murmur;
+pub use hash::{combine_hashes, murmur};
 pub use strings::sparse_layout;
 
 use super::base::Registry;

@@ -52,10 +52,9 @@ impl Outline {
             let datum = &frame[port];
             match guard {
                 Guard::Type(Type { dtype, shape }) => datum.dtype_and_shape() == (*dtype, shape),
-                // By bits, since zero has a sign and NaN equals nothing.
-                Guard::Value(value) => datum.on_host().is_some_and(|given| {
-                    Type::of(given) == Type::of(value) && given.raw().ok() == value.raw().ok()
-                }),
+                Guard::Value(value) => {
+                    datum.on_host().is_some_and(|given| given.is_identical(value))
+                }
                 Guard::List(list) => ListType::of(datum) == *list,
             }
         })

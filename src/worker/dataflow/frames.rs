@@ -6,6 +6,7 @@ use slab::Slab;
 
 use super::{Action, Dataflow, Entry, Vertex};
 use crate::error::{Result, error};
+use crate::kernels::combine_hashes;
 use crate::tensor::Tensor;
 use crate::worker::rendezvous::{Moment, Value};
 
@@ -70,15 +71,6 @@ pub struct Frames<'a> {
     pub ready: VecDeque<Ready>,
 }
 
-/// TensorFlow's way to combine two hashes.
-fn combine(first: u64, second: u64) -> u64 {
-    first
-        ^ second
-            .wrapping_add(0x9e37_79b9_7f4a_7800)
-            .wrapping_add(first << 10)
-            .wrapping_add(first >> 4)
-}
-
 impl<'a> Frames<'a> {
     pub fn new(graph: &'a Dataflow) -> Self {
         let mut frames =
@@ -137,7 +129,7 @@ impl<'a> Frames<'a> {
         if !self.entered.contains_key(&origin) {
             let (outer, turn) = self.moment(place);
             let frame = self.frames.insert(Frame {
-                id: combine(outer, combine(turn, entry.frame)),
+                id: combine_hashes(outer, combine_hashes(turn, entry.frame)),
                 origin: Some(origin),
                 enters_left: self.graph.enters[&entry.frame],
                 parallel_turns: entry.parallel_turns,
