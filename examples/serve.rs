@@ -71,6 +71,7 @@ async fn reload(State(app): State<Arc<App>>) -> Result<String, Failure> {
     Ok(format!("serving {}\n", app.model.current().info().path().display()))
 }
 
+/// Serves until `stop`, and gives each call `timeout`.
 pub async fn serve(
     listener: TcpListener,
     path: PathBuf,
