@@ -10,7 +10,7 @@ use super::{CpuBackend, Machine};
 use crate::backend::{Execution, Program, Turn};
 use crate::error::{Result, catch_panic, ensure};
 use crate::graph::{Flow, is_true};
-use crate::kernels::{Args, Context, Kernel, Operand};
+use crate::kernels::{Args, Context, Formula, Kernel, Operand};
 use crate::tensor::{Arena, DType, Memory, Reservation, Tensor};
 
 /// The work that a brief turn may do, in the units of [`Context`]: roughly 100 µs.
@@ -26,6 +26,9 @@ const MAX_FRAMES: usize = 10_000;
 pub enum Action {
     /// With the op.
     Call(Kernel, Box<str>),
+    /// Does the work of the steps up to the target and jumps there, or else does nothing. With
+    /// their ops.
+    Shortcut(Box<Formula>, Box<str>, usize),
     /// Moves all the inputs to the outputs at once.
     Assign,
     Jump(usize),
@@ -162,6 +165,23 @@ impl State {
                         }
                         self.slots[slot] = output;
                     }
+                }
+                Action::Shortcut(formula, ops, target) => {
+                    let args = Args::new(&step.inputs, &mut self.slots, true);
+                    let Some(layout) = formula.layout(&args) else {
+                        self.next = next;
+                        continue;
+                    };
+                    turn.watcher.map_or(Ok(()), |watcher| watcher.allow_op(ops))?;
+                    // Without room for all its results, the steps may yet fit one by one.
+                    if formula.evaluate(&layout, &args, cx, &mut moving).is_err() {
+                        moving.clear();
+                        cx.spend(0)?;
+                        self.next = next;
+                        continue;
+                    }
+                    turn.watcher.inspect(|watcher| watcher.end_op(ops, &step.about));
+                    next = *target;
                 }
                 Action::Assign => {
                     moving.extend(step.inputs.iter().map(|input| input.take(&mut self.slots)))

@@ -7,6 +7,8 @@ use crate::graph::{Graph, Node, NodeId, Port};
 use crate::kernels::{Activation, Affine, Context, Fusion, Kernel, Product, Setup};
 use crate::tensor::Tensor;
 
+const GET_ITEM: &str = "TensorListGetItem";
+
 /// Takes a kernel's final weights, and returns the copy of them to keep.
 type Adopt<'a> = dyn FnMut(Tensor) -> Result<Tensor> + 'a;
 
@@ -58,6 +60,8 @@ struct Readers {
     last: Option<NodeId>,
     /// Whether any of them reads an output other than the first.
     beyond_first: bool,
+    /// Whether any node does other than get an item from it.
+    may_change: bool,
 }
 
 fn readers(graph: &Graph) -> Vec<Readers> {
@@ -68,9 +72,10 @@ fn readers(graph: &Graph) -> Vec<Readers> {
         .enumerate()
         .flat_map(|(id, node)| node.inputs.iter().map(move |port| (port, Some(id))));
     for (port, last) in inputs.chain(graph.results.iter().map(|port| (port, None))) {
-        let Readers { count, beyond_first, .. } = readers[port.node];
-        readers[port.node] =
-            Readers { count: count + 1, last, beyond_first: beyond_first || port.index > 0 };
+        let known = &mut readers[port.node];
+        (known.count, known.last) = (known.count + 1, last);
+        known.beyond_first |= port.index > 0;
+        known.may_change |= last.is_some_and(|id: NodeId| graph.nodes[id].op != GET_ITEM);
     }
     readers
 }
@@ -128,6 +133,9 @@ impl Fuser<'_> {
         // A residual exists only by the time of its sum, so the kernel then runs there.
         let home = chain.sum.map_or(id, |(sum, _)| sum);
         node.inputs.extend(chain.sum.map(|(_, residual)| residual));
+        if chain.sum.is_none() && product.keeps_rows_apart() {
+            node.inputs.extend(self.list_and_index(node.inputs[0]).into_iter().flatten());
+        }
         for &(absorbed, input) in &chain.absorbed {
             node.op = format!("{}+{}", node.op, remove(self.graph, absorbed).op);
             if absorbed > home {
@@ -143,6 +151,17 @@ impl Fuser<'_> {
             .insert(home, Fused { kernel, product: id, absorbed, weights: (source.node, kept) });
         self.graph.nodes[home] = node;
         Ok(())
+    }
+
+    /// Where an item comes from, if it is from a parameter that is only ever read. To hold on to
+    /// any other list would keep its next writer from changing it in place.
+    fn list_and_index(&self, item: Port) -> Option<[Port; 2]> {
+        let node = &self.graph.nodes[item.node];
+        let (GET_ITEM, &[list, index, _]) = (node.op.as_str(), &node.inputs[..]) else {
+            return None;
+        };
+        (self.graph.nodes[list.node].op == Node::PARAMETER && !self.readers[list.node].may_change)
+            .then_some([list, index])
     }
 
     /// The one node that reads `id`, and which of its inputs does.

@@ -8,6 +8,7 @@ use std::collections::HashMap;
 use super::custom::take_custom_kernels;
 use super::execute::{Action, CpuProgram, Plan, Step, Subroutine};
 use super::fuse::{bypass_identities, fuse};
+use super::shortcut::{Shortcut, shortcuts};
 use super::weights::Lease;
 use super::{CpuBackend, Machine};
 use crate::backend::Partition;
@@ -130,10 +131,12 @@ impl Lowering<'_> {
         let Machine { ops, simd, pool, custom, .. } = self.machine;
         let mut kernels = take_custom_kernels(custom, self.device, &mut graph)?;
         bypass_identities(&mut graph);
+        let (mut ahead, mut open) = (HashMap::new(), None);
         if self.fuses {
             let (arena, adopt) = (&mut Arena::default(), &mut |packed| self.lease.adopt(packed));
             let fused = fuse(&Context::new(*simd, pool, arena), &mut graph, adopt)?;
             kernels.extend(fused.into_iter().map(|(id, fused)| (id, fused.kernel)));
+            ahead = shortcuts(&graph, &|id| kernels.contains_key(&id));
         }
         let mut values = Values::of(&graph);
         let unread = graph
@@ -155,6 +158,9 @@ impl Lowering<'_> {
             }
             if matches!(node.op.as_str(), "NoOp" | Node::PARAMETER) {
                 continue;
+            }
+            if let Some(shortcut) = ahead.remove(&id) {
+                open = Some((self.jump(Reads::default(), &shortcut.about), shortcut));
             }
             let (reads, outputs) = (values.read(&node.inputs), self.slots.take(node.outputs));
             let define =
@@ -179,8 +185,26 @@ impl Lowering<'_> {
                 }
             }
             self.release(unread);
+            if let Some((step, shortcut)) = open.take_if(|(_, shortcut)| shortcut.last == id) {
+                self.complete(step, shortcut, &values);
+            }
         }
         Ok(values.read(&graph.results))
+    }
+
+    /// Fills in the step before a shortcut's nodes, so that it leaves the slots as they have.
+    fn complete(&mut self, step: usize, shortcut: Shortcut, values: &Values) {
+        let (Shortcut { formula, results, about, .. }, past) = (shortcut, self.steps.len());
+        let step = &mut self.steps[step];
+        step.inputs = formula.inputs.iter().map(|port| values.operands[port].clone()).collect();
+        for (port, input) in formula.inputs.iter().zip(&mut step.inputs) {
+            if let Operand::LastUse(slot) = *input {
+                step.dying.extend((values.reads_left[port] == 0).then_some(slot));
+                *input = Operand::Slot(slot);
+            }
+        }
+        step.outputs = results.iter().filter_map(|port| values.operands[port].slot()).collect();
+        step.action = Action::Shortcut(Box::new(formula), about.op.into(), past);
     }
 
     fn push(&mut self, action: Action, reads: Reads, outputs: Vec<usize>, about: String) -> usize {

@@ -5,6 +5,7 @@ mod execute;
 mod factory;
 mod fuse;
 mod lower;
+mod shortcut;
 #[cfg(test)]
 mod trials;
 mod weights;

@@ -4,6 +4,7 @@
 
 mod array;
 mod base;
+mod formula;
 mod image;
 mod linalg;
 mod math;
@@ -19,6 +20,7 @@ pub use array::list_footprint;
 pub use base::{
     Args, Context, Kernel, Loop, Operand, Registry, Rehearsal, Setup, Tally, Variables,
 };
+pub use formula::Formula;
 pub use math::Activation;
 pub use nn::{Affine, Fusion, Product};
 pub use simd::Simd;

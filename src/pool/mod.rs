@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::{Receiver, Sender};
 use parking_lot::Mutex;
 pub use shared::ComputePool;
+use smallvec::SmallVec;
 
 use crate::error::{Result, catch_panic, error};
 
@@ -19,9 +20,35 @@ use crate::error::{Result, catch_panic, error};
 const SPIN_WITHIN_JOB: Duration = Duration::from_micros(500);
 /// How long it stays awake with no job anywhere: enough for a caller to send its next call.
 const SPIN_BETWEEN_JOBS: Duration = Duration::from_micros(100);
+/// Longer than the small ops between two kernels usually take.
+const SPIN_WITHOUT_YIELDING: Duration = Duration::from_micros(15);
 
 thread_local! {
     static IS_RUNTIME_THREAD: Cell<bool> = const { Cell::new(false) };
+    static INDEX: Cell<usize> = const { Cell::new(0) };
+}
+
+/// This thread's place in its pool, or 0 if it is in none.
+pub fn thread_index() -> usize {
+    INDEX.get()
+}
+
+/// A wait for another thread. A yield takes longer than most such waits, so it begins without. But
+/// it soon yields, which keeps it harmless when threads outnumber cores.
+#[derive(Default)]
+pub struct Patience(Option<Instant>);
+
+impl Patience {
+    /// Lets a moment pass, and returns how long the wait has lasted.
+    pub fn wait(&mut self) -> Duration {
+        let waited = self.0.get_or_insert_with(Instant::now).elapsed();
+        if waited < SPIN_WITHOUT_YIELDING {
+            std::hint::spin_loop();
+        } else {
+            thread::yield_now();
+        }
+        waited
+    }
 }
 
 pub fn mark_runtime_thread() {
@@ -54,9 +81,7 @@ struct Shared {
     threads: usize,
     sender: Sender<Work>,
     receiver: Receiver<Work>,
-    board: Mutex<Vec<Arc<dyn Shareable>>>,
-    /// Counts postings, so that a spinning thread need not take the board's lock to notice one.
-    postings: AtomicUsize,
+    board: Board,
     /// Threads blocked on the queue.
     sleeping: AtomicUsize,
     /// [`Work::Look`]s in the queue.
@@ -64,6 +89,17 @@ struct Shared {
     queued: AtomicUsize,
     running: AtomicUsize,
 }
+
+/// It has one cache line to itself: each that passes between cores can take as long as a small op.
+#[derive(Default)]
+#[repr(align(64))]
+struct Board {
+    posted: Mutex<Posted>,
+    /// Counts postings, so that a spinning thread need not take the lock to notice one.
+    postings: AtomicUsize,
+}
+
+type Posted = SmallVec<[Arc<dyn Shareable>; 2]>;
 
 /// Owns the threads. Dropping it runs the jobs already queued, then joins them.
 pub struct Workers {
@@ -80,8 +116,7 @@ impl Workers {
             threads: threads.max(1),
             sender,
             receiver,
-            board: Mutex::default(),
-            postings: AtomicUsize::new(0),
+            board: Board::default(),
             sleeping: AtomicUsize::new(0),
             looks: AtomicUsize::new(0),
             queued: AtomicUsize::new(0),
@@ -95,6 +130,7 @@ impl Workers {
                 if let Err(error) = catch_panic(|| setup(index)) {
                     tracing::error!(%error, "a compute thread's setup failed");
                 }
+                INDEX.set(index);
                 shared.serve();
             });
             workers.handles.push(handle.map_err(|cause| {
@@ -144,15 +180,16 @@ impl Pool {
     /// Lets up to `helpers` idle threads join in `work` while `own_part` runs on this one.
     pub fn share(&self, work: Arc<dyn Shareable>, helpers: usize, own_part: impl FnOnce()) {
         let shared = &*self.0;
-        shared.board.lock().push(work.clone());
-        shared.postings.fetch_add(1, SeqCst);
+        let copy = work.clone();
+        shared.board.posted.lock().push(copy);
+        shared.board.postings.fetch_add(1, SeqCst);
         let unwoken = shared.sleeping.load(SeqCst).saturating_sub(shared.looks.load(SeqCst));
         for _ in 0..helpers.min(unwoken) {
             shared.looks.fetch_add(1, SeqCst);
             shared.send(Work::Look);
         }
         own_part();
-        shared.board.lock().retain(|posted| !Arc::ptr_eq(posted, &work));
+        shared.board.posted.lock().retain(|posted| !Arc::ptr_eq(posted, &work));
     }
 }
 
@@ -182,26 +219,23 @@ impl Shared {
 
     /// Helps with posted work until something is queued, or until nothing has come for a while.
     fn spin(&self, seen: &mut usize) -> Option<Work> {
-        let mut idle_since = Instant::now();
+        let mut patience = Patience::default();
         loop {
             if let Ok(work) = self.receiver.try_recv() {
                 return Some(work);
             }
-            let postings = self.postings.load(SeqCst);
+            let postings = self.board.postings.load(SeqCst);
             if postings != *seen {
                 *seen = postings;
-                let posted: smallvec::SmallVec<[_; 4]> =
-                    self.board.lock().iter().cloned().collect();
+                let posted = Posted::clone(&self.board.posted.lock());
                 posted.iter().for_each(|work| work.help());
-                idle_since = Instant::now();
+                patience = Patience::default();
                 continue;
             }
             let busy = self.running.load(SeqCst) > 0;
-            if idle_since.elapsed() > if busy { SPIN_WITHIN_JOB } else { SPIN_BETWEEN_JOBS } {
+            if patience.wait() > if busy { SPIN_WITHIN_JOB } else { SPIN_BETWEEN_JOBS } {
                 return None;
             }
-            // Yielding rather than pausing keeps the spin harmless when threads outnumber cores.
-            thread::yield_now();
         }
     }
 

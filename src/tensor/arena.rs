@@ -36,6 +36,10 @@ impl Arena {
         self.memory.reserve(bytes as u64)
     }
 
+    pub fn is_roomy(&self) -> bool {
+        self.memory.is_roomy()
+    }
+
     /// A tensor whose elements are left over from earlier use. The caller writes all of them.
     #[inline]
     pub fn allocate(&mut self, dtype: DType, shape: &[usize]) -> Result<Tensor> {

@@ -3,6 +3,7 @@
 use super::rows::check_indices;
 use crate::error::{Result, bail, ensure};
 use crate::kernels::base::{Args, Context, Registry, kernel, resolve_axis, strides_of};
+use crate::kernels::simd::prefetch;
 use crate::tensor::{DType, Element, Shape, Tensor, with_word};
 
 pub fn register(ops: &mut Registry) {
@@ -80,6 +81,11 @@ fn copy_rows(
             let (mut index, mut skip) = (start / width / per_group, start / width % per_group);
             while rows.len() > 0 {
                 let (first, picks) = group(index);
+                // Rows of a large table are seldom cached, and their waits can overlap.
+                for &pick in picks[skip..].iter().take(rows.len().min(256)).filter(|_| width > 1) {
+                    let row = from.as_ptr().wrapping_add((first + pick as usize) * width);
+                    [row, row.wrapping_add(width - 1)].into_iter().for_each(prefetch);
+                }
                 let pairs = picks[skip..]
                     .iter()
                     .map(|&pick| (first + pick as usize) * width)

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::ahead::Source;
 use crate::error::{Result, bail, ensure, error};
 use crate::kernels::array::{stack, zeros};
 use crate::kernels::base::{
@@ -18,6 +19,7 @@ pub struct List {
     /// An item that was never set reads as zeros.
     pub items: Vec<Option<Tensor>>,
     pub max_len: usize,
+    pub(super) source: Option<Box<Source>>,
     /// For the room in `items`. The items are charged for themselves.
     charge: Option<Reservation>,
 }
@@ -116,13 +118,15 @@ pub fn update(
     mut handle: Tensor,
     change: impl FnOnce(&mut List) -> Result<()>,
 ) -> Result<Tensor> {
-    if let Some(list) = handle.opaque_mut() {
+    if let Some(list) = handle.opaque_mut::<List>() {
+        list.source = None;
         return change(list).map(|()| handle);
     }
     let shared = list(&handle)?;
     let mut copy = List {
         element_shape: shared.element_shape.clone(),
         items: Vec::new(),
+        source: None,
         charge: None,
         ..*shared
     };
@@ -147,6 +151,7 @@ impl List {
             element_shape: partial_shape(element_shape)?,
             items: Vec::new(),
             max_len: usize::MAX,
+            source: None,
             charge: None,
         })
     }
@@ -265,6 +270,7 @@ fn from_tensor(args: &mut Args, cx: &Context) -> Result<Tensor> {
     for (index, item) in list.items.iter_mut().enumerate() {
         *item = Some(x.view(index * (x.len() / len), shape)?);
     }
+    list.source = Some(Box::new(Source::new(x.clone())));
     Ok(list.into_tensor())
 }
 

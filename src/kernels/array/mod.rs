@@ -1,5 +1,6 @@
 //! Ops that make, describe and rearrange tensors without arithmetic on their elements.
 
+mod ahead;
 mod bins;
 mod blocks;
 mod coordinates;
@@ -19,6 +20,7 @@ mod slice;
 mod strided;
 mod unique;
 
+pub use ahead::read_ahead;
 pub use create::filled;
 pub use gather::{gather, wide_indices};
 pub use join::{concat, stack};

@@ -41,6 +41,16 @@ pub fn strided(
     if element_count(shape)? == 0 {
         return cx.allocate(x.dtype(), shape);
     }
+    // A short vector, such as a shape, costs less to copy than a walk does to set up.
+    if let (&[len @ ..=16], &[stride], Some(4)) = (shape, strides, x.dtype().size())
+        && stride != 1
+    {
+        let (mut out, from) = (cx.allocate(x.dtype(), &[len])?, x.words::<u32>());
+        for (out, step) in out.words_mut().iter_mut().zip(0..) {
+            *out = from[start.wrapping_add_signed(step * stride)];
+        }
+        return Ok(out);
+    }
     let walk = Walk::new(shape.iter().zip(strides).map(|(&size, &stride)| (size, [stride])));
     if walk.outer.is_empty() && walk.inner.1 == [1] {
         return x.view(start, shape);

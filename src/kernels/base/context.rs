@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::cell::{Cell, RefCell};
 
-use super::{Loop, Rehearsal};
+use super::{Loop, Order, Rehearsal};
 use crate::error::{Result, ensure};
 use crate::kernels::simd::Simd;
 use crate::pool::Pool;
@@ -19,13 +19,15 @@ pub struct Context<'a> {
     arena: RefCell<&'a mut Arena>,
     spent: Cell<usize>,
     allowance: usize,
+    pub(super) order: Cell<Order>,
     pub(super) rehearsal: Option<&'a Rehearsal>,
 }
 
 impl<'a> Context<'a> {
     pub fn new(simd: Simd, pool: &'a Pool, arena: &'a mut Arena) -> Self {
         let (arena, spent) = (RefCell::new(arena), Cell::new(0));
-        Self { simd, pool, arena, spent, allowance: usize::MAX, rehearsal: None }
+        let order = Cell::new(Order::Forwards);
+        Self { simd, pool, arena, spent, allowance: usize::MAX, order, rehearsal: None }
     }
 
     pub fn with_allowance(self, allowance: usize) -> Self {
@@ -34,6 +36,15 @@ impl<'a> Context<'a> {
 
     pub fn rehearsing(self, rehearsal: &'a Rehearsal) -> Self {
         Self { rehearsal: Some(rehearsal), ..self }
+    }
+
+    pub fn is_rehearsing(&self) -> bool {
+        self.rehearsal.is_some()
+    }
+
+    /// Whether memory may be held for the sake of speed alone.
+    pub fn has_room_to_spare(&self) -> bool {
+        self.arena.borrow().is_roomy()
     }
 
     /// Tells a rehearsal of the next loop's kind, its work in that kind's unit, and its arithmetic.

@@ -6,6 +6,7 @@ mod number;
 mod parallel;
 mod registry;
 mod rehearsal;
+mod split;
 mod walk;
 
 pub use args::{Args, Operand};
@@ -14,8 +15,10 @@ pub use context::Context;
 pub use context::for_each_context;
 pub use number::Number;
 pub(crate) use number::with_wide;
+pub use parallel::Shared;
 pub use registry::{ANY, Kernel, Outputs, Registry, Setup, Variables, kernel, kernel_with_outputs};
 pub use rehearsal::{Loop, Rehearsal, Tally};
+pub use split::Order;
 pub use walk::{Walk, broadcast_shape, strides_of};
 
 use crate::error::{Result, ensure, error};

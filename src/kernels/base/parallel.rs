@@ -1,26 +1,29 @@
 //! A kernel's outermost loop, split across the compute threads.
 #![allow(unsafe_code)]
 
-use std::any::Any;
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
-
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
+use super::split::{Order, Task, share};
 use super::{Context, Rehearsal};
 use crate::error::Result;
-use crate::pool::Shareable;
 
 /// Less work than this does not repay handing it to another core.
 pub(super) const MIN_CHUNK_WORK: usize = 12_000;
 /// More chunks than threads, so that a helper that starts late still takes a fair share.
 const CHUNKS_PER_THREAD: usize = 4;
 
-type Task<'a> = dyn Fn(usize) + Sync + 'a;
-
 impl Context<'_> {
+    pub fn threads(&self) -> usize {
+        self.pool.threads()
+    }
+
+    /// The opposite of what it gave last time.
+    pub fn alternate(&self) -> Order {
+        let was_forwards = self.order.get() == Order::Forwards;
+        self.order.replace(if was_forwards { Order::Backwards } else { Order::Forwards })
+    }
+
     /// Into how many chunks this much work is best split.
     #[inline]
     pub fn chunks_for(&self, work: usize) -> usize {
@@ -32,12 +35,18 @@ impl Context<'_> {
 
     /// Calls `task` with every index below `count`. `work` is that of all the calls together.
     pub fn for_each(&self, count: usize, work: usize, task: &Task) -> Result<()> {
+        self.for_each_in(Order::Forwards, count, work, task)
+    }
+
+    /// Like [`Self::for_each`], with the order in which each thread goes through its share.
+    pub fn for_each_in(&self, order: Order, count: usize, work: usize, task: &Task) -> Result<()> {
         if let Some(rehearsal) = self.rehearsal {
             return self.rehearse(rehearsal, work, usize::MAX, &mut || (0..count).for_each(task));
         }
         self.spend(work)?;
         match u32::try_from(count) {
-            Ok(count @ 2..) if self.chunks_for(work) > 1 => self.share(count, task),
+            Ok(count @ 2..) if self.chunks_for(work) > 1 => share(self.pool, order, count, task),
+            _ if order == Order::Backwards => (0..count).rev().for_each(task),
             _ => (0..count).for_each(task),
         }
         Ok(())
@@ -84,99 +93,31 @@ impl Context<'_> {
         }
         Ok(())
     }
-
-    fn share(&self, count: u32, task: &Task) {
-        // SAFETY: this only extends a lifetime. `Split` calls the task for an index that it has
-        // claimed and not yet counted as finished, and this function neither returns nor unwinds
-        // until every index is finished.
-        let task = unsafe { std::mem::transmute::<*const Task<'_>, *const Task<'static>>(task) };
-        let split = Arc::new(Split {
-            task,
-            unclaimed: AtomicU64::new(u64::from(count)),
-            unfinished: AtomicU32::new(count),
-            panic: Mutex::new(None),
-        });
-        self.pool.share(split.clone(), count as usize - 1, || {
-            split.work(End::Front);
-            // What is left is already running on other threads.
-            for spins in 0u64.. {
-                match split.unfinished.load(Ordering::Acquire) {
-                    0 => break,
-                    _ if spins < 200 => std::hint::spin_loop(),
-                    _ => std::thread::yield_now(),
-                }
-            }
-        });
-        if let Some(payload) = split.panic.lock().take() {
-            resume_unwind(payload);
-        }
-    }
 }
 
-/// The owner works from the front and helpers from the back, so that from one kernel to the next
-/// a core tends to get the rows that are already in its cache.
-#[derive(Clone, Copy)]
-enum End {
-    Front,
-    Back,
-}
+/// Floats of which each thread writes its own part.
+pub struct Shared(*mut f32);
 
-struct Split {
-    task: *const Task<'static>,
-    /// A range of indices: its start in the high half and its end in the low half.
-    unclaimed: AtomicU64,
-    unfinished: AtomicU32,
-    panic: Mutex<Option<Box<dyn Any + Send>>>,
-}
+// SAFETY: it only hands out pointers, and whoever writes through one vouches for that.
+unsafe impl Sync for Shared {}
 
-// SAFETY: the pointer is to a `Sync` closure, and is followed only as `Context::share` describes.
-unsafe impl Send for Split {}
-// SAFETY: as for `Send`.
-unsafe impl Sync for Split {}
-
-impl Split {
-    fn claim(&self, end: End) -> Option<u32> {
-        let bounds = |range: u64| ((range >> 32) as u32, range as u32);
-        let shrink = |range| {
-            let (start, stop) = bounds(range);
-            (start < stop).then(|| match end {
-                End::Front => range + (1 << 32),
-                End::Back => range - 1,
-            })
-        };
-        let (start, stop) =
-            bounds(self.unclaimed.fetch_update(Ordering::Relaxed, Ordering::Relaxed, shrink).ok()?);
-        Some(match end {
-            End::Front => start,
-            End::Back => stop - 1,
-        })
+impl Shared {
+    pub fn new(floats: &mut [f32]) -> Self {
+        Self(floats.as_mut_ptr())
     }
 
-    fn work(&self, end: End) {
-        while let Some(index) = self.claim(end) {
-            // SAFETY: `index` is claimed and unfinished, so `Context::share` still borrows the
-            // task.
-            let call = || unsafe { (*self.task)(index as usize) };
-            if let Err(payload) = catch_unwind(AssertUnwindSafe(call)) {
-                self.panic.lock().get_or_insert(payload);
-            }
-            self.unfinished.fetch_sub(1, Ordering::Release);
-        }
-    }
-}
-
-impl Shareable for Split {
-    fn help(&self) {
-        self.work(End::Back);
+    #[inline]
+    pub fn at(&self, index: usize) -> *mut f32 {
+        self.0.wrapping_add(index)
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::panic::{AssertUnwindSafe, catch_unwind};
     use std::sync::Barrier;
 
     use super::super::for_each_context;
-    use super::*;
 
     #[test]
     fn every_element_is_filled_once() {

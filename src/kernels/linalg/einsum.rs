@@ -154,6 +154,16 @@ fn einsum(cx: &Context, operands: &[Operand], output: &[Label]) -> Result<Tensor
         return operands[0].arrange(cx, output);
     };
     let has = |operand: &Operand, label: Label| operand.labels().any(|own| own == label);
+    // The left operand's own axes come first in the product, so that it may need no transpose.
+    let owner =
+        |label: &Label| (has(left, *label) != has(right, *label)).then(|| has(left, *label));
+    let (left, right) = if output.iter().rev().find_map(owner) == Some(true)
+        && output.iter().find_map(owner) == Some(false)
+    {
+        (right, left)
+    } else {
+        (left, right)
+    };
     let outputs_in = |sides| {
         output
             .iter()

@@ -7,10 +7,10 @@ use smallvec::SmallVec;
 
 use super::epilogue::Epilogue;
 use super::pack::{Layout, Packed};
-use super::tile::{Dots, ROWS, Run, Strip};
+use super::tile::{Dots, ROWS, Run, Strip, within};
 use crate::error::Result;
-use crate::kernels::base::{Context, Loop, Number, with_wide};
-use crate::kernels::simd::Simd;
+use crate::kernels::base::{Context, Loop, Number, Order, Shared, with_wide};
+use crate::kernels::simd::{Simd, prefetch};
 use crate::tensor::{DType, Tensor};
 
 /// The depth of a block. One panel of that depth stays in L1 while the rows stream past it.
@@ -100,11 +100,13 @@ pub fn multiply(
     }
 }
 
-/// The output, of which each block is written by one thread.
-struct Output(*mut f32);
-
-// SAFETY: threads write disjoint blocks through it.
-unsafe impl Sync for Output {}
+/// The operands' elements, looked up once so that no other thread has to.
+struct Floats<'a> {
+    left: &'a [f32],
+    right: &'a [f32],
+    residual: Option<&'a [f32]>,
+    out: Shared,
+}
 
 impl Product<'_> {
     /// For one product of the batch: its offset into the left operand, its right matrix, and its
@@ -154,17 +156,20 @@ impl Product<'_> {
     fn in_blocks(&self, cx: &Context, count: usize, out: &mut [f32]) -> Result<()> {
         let (rows, depth, columns) = (self.left.count(), self.right.depth, self.right.columns);
         let width = match self.right.layout {
-            Layout::Panels { width } => width,
+            Layout::Panels { width } => width * Strip::span(rows, width, self.simd.lanes()),
             Layout::Columns => columns,
         };
         // With few rows, the time goes into reading the right operand.
         let work =
             (count * rows.max(4) * columns.max(8)).saturating_mul(depth + PER_WORK) / PER_WORK;
-        let wanted = cx.chunks_for(work).div_ceil(count);
+        let wanted = cx.chunks_for(work).div_ceil(if rows <= 2 { 2 * count } else { count });
 
         let (tiles, panels) = (rows.div_ceil(ROWS), columns.div_ceil(width));
         let mut down = rows.div_ceil(BLOCK_ROWS);
-        let across = columns.div_ceil(BLOCK_COLUMNS).max(wanted.div_ceil(down)).min(panels);
+        let across = columns
+            .div_ceil(if rows <= 2 { 2 * BLOCK_COLUMNS } else { BLOCK_COLUMNS })
+            .max(wanted.div_ceil(down))
+            .min(panels);
         down = down.max(wanted.div_ceil(across)).min(tiles);
         let share = |index: usize, parts: usize, units: usize, unit: usize, end: usize| {
             index * units / parts * unit..((index + 1) * units / parts * unit).min(end)
@@ -174,9 +179,16 @@ impl Product<'_> {
             self.left.runs,
             if rows > ROWS { depth.div_ceil(depth.div_ceil(BLOCK_DEPTH)) } else { depth },
         );
-        let out = &Output(out.as_mut_ptr());
+        let floats = Floats {
+            left: self.left.data.words(),
+            right: self.right.data.words(),
+            residual: self.epilogue.residual.map(Tensor::words),
+            out: Shared::new(out),
+        };
         cx.announce(|| self.describe(count));
-        cx.for_each(count * down * across, work, &|task| {
+        // A recurrent step reads the same weights as the last, whose end is what is still cached.
+        let order = if rows <= ROWS { cx.alternate() } else { Order::Forwards };
+        cx.for_each_in(order, count * down * across, work, &|task| {
             let (item, block) = (task / (down * across), task % (down * across));
             // Neighbouring blocks go to one thread, so they share the larger operand's part.
             let (row, column) = if columns > rows {
@@ -189,7 +201,7 @@ impl Product<'_> {
                 share(column, across, panels, width, columns),
             );
             // SAFETY: the blocks are disjoint, and `multiply` checked that together they are `out`.
-            unsafe { self.block(out, item, rows, columns, &passes) }
+            unsafe { self.block(&floats, item, rows, columns, &passes) }
         })
     }
 
@@ -197,16 +209,15 @@ impl Product<'_> {
     /// This block of `out` must be valid, and no other thread may touch it.
     unsafe fn block(
         &self,
-        out: &Output,
+        &Floats { left, right, residual, ref out }: &Floats,
         item: usize,
         rows: Range<usize>,
         columns: Range<usize>,
         passes: &[Runs],
     ) {
         let (left_offset, matrix, out_offset) = self.item(item);
-        let left = &self.left.data.words::<f32>()[left_offset..];
+        let left = &left[left_offset..];
         let starts: SmallVec<[usize; BLOCK_ROWS]> = self.left.starts(rows.clone()).collect();
-        let right = self.right.data.words::<f32>();
         let right =
             &right[matrix * (right.len() / self.right.count)..][..right.len() / self.right.count];
         let (depth, first) = (self.right.depth, out_offset + rows.start * self.stride);
@@ -221,32 +232,50 @@ impl Product<'_> {
                     .zip(reach)
                     .is_some_and(|(start, reach)| start + reach <= left.len())
             );
+            if let [start] = starts[..] {
+                // The row may be in another core's cache, and nothing else would hide the wait.
+                left[start..].iter().take(depth.min(512)).step_by(16).for_each(|at| prefetch(at));
+            }
             let (lanes, mut done) = (self.simd.lanes(), 0);
+            let span = width * Strip::span(rows.len(), width, lanes);
             for runs in passes {
                 let len: usize = runs.iter().map(|run| run.len).sum();
                 let finish = if done + len == depth { self.epilogue } else { Epilogue::default() };
-                for column in columns.clone().step_by(width) {
-                    let (at, used) = (first + column, width.min(columns.end - column));
+                let mut column = columns.start;
+                while column < columns.end {
+                    let rest = columns.end - column;
+                    let (at, used) =
+                        (first + column, if rest < span { rest.min(width) } else { span });
+                    let skipped = (used.div_ceil(width) - 1) * width * depth;
+                    let next = match (column + width < columns.end, done + len < depth) {
+                        (true, _) => (column + width) * depth + done * width,
+                        (false, true) => columns.start * depth + (done + len) * width,
+                        (false, false) => (column + width) * depth,
+                    };
+                    let wanted = if rows.len() > ROWS { len * width } else { 0 };
                     let strip = Strip {
                         left: left.as_ptr(),
                         rows: &starts,
                         runs,
-                        panel: right[column * depth + done * width..][..len * width].as_ptr(),
+                        panel: right[column * depth + done * width..][..skipped + len * width]
+                            .as_ptr(),
                         width,
-                        out: out.0.wrapping_add(at),
+                        per_panel: width * depth,
+                        out: out.at(at),
                         stride: self.stride,
                         columns: used,
                         resume: done > 0,
                         bias: finish.bias.map(|bias| bias[at % self.stride..][..used].as_ptr()),
-                        residual: finish.residual.map(|residual| {
-                            residual.words::<f32>()[at..][..(rows.len() - 1) * self.stride + used]
-                                .as_ptr()
+                        residual: finish.residual.and(residual).map(|residual| {
+                            residual[at..][..(rows.len() - 1) * self.stride + used].as_ptr()
                         }),
                         clamp: finish.clamp(),
+                        ahead: within(right, next, wanted),
                     };
                     // SAFETY: the slicing and the assertion above bound every read, and the caller
                     // the writes.
                     unsafe { strip.compute(self.simd, lanes) };
+                    column += used;
                 }
                 done += len;
             }
@@ -260,7 +289,7 @@ impl Product<'_> {
         } else {
             let store = |row: usize, column: usize, value: f32| {
                 // SAFETY: `dot_products` keeps to the rows and columns that it is given.
-                unsafe { *out.0.add(first + row * self.stride + column) = value }
+                unsafe { *out.at(first + row * self.stride + column) = value }
             };
             self.dot_products(left, &starts, right, columns.clone(), store);
         }
@@ -273,9 +302,8 @@ impl Product<'_> {
         };
         for at in (first + columns.start..).step_by(self.stride).take(count) {
             // SAFETY: these elements are in the caller's block.
-            remaining.apply(self.simd, at, unsafe {
-                std::slice::from_raw_parts_mut(out.0.add(at), len)
-            });
+            remaining
+                .apply(self.simd, at, unsafe { std::slice::from_raw_parts_mut(out.at(at), len) });
         }
     }
 
@@ -358,11 +386,14 @@ mod tests {
             let layouts =
                 [1, 2, 4].map(|vectors| Layout::Panels { width: vectors * cx.simd.lanes() });
             for (case, layout) in
-                layouts.into_iter().chain([Layout::Columns]).cycle().take(160).enumerate()
+                layouts.into_iter().chain([Layout::Columns]).cycle().take(240).enumerate()
             {
                 let limit = |big| if case % 5 == big { 300 } else { 20 };
-                let (m, k, n) =
-                    (rng.usize(1..limit(0)), rng.usize(..2 * limit(1)), rng.usize(1..2 * limit(2)));
+                let (m, k, n) = (
+                    rng.usize(1..if case % 3 == 0 { 3 } else { limit(0) }),
+                    rng.usize(..2 * limit(1)),
+                    rng.usize(1..2 * limit(2)),
+                );
                 let (a, b, bias, residual) = (
                     random(&mut rng, m * k),
                     random(&mut rng, k * n),

@@ -19,7 +19,7 @@ pub use epilogue::Epilogue;
 pub use gemm::{Batch, Rows, multiply};
 pub use matmul::MatMul;
 pub use pack::{Matrices, Packed};
-pub use tile::Run;
+pub use tile::{ROWS as TILE_ROWS, Run, Strip, within};
 
 use super::base::Registry;
 

@@ -33,6 +33,8 @@ pub(super) enum Layout {
     Columns,
 }
 
+type Mixer<'a> = dyn Fn(usize, &[&[f32]], &mut [f32]) + Sync + 'a;
+
 pub struct Packed {
     pub data: Tensor,
     pub(super) layout: Layout,
@@ -93,6 +95,38 @@ impl Packed {
             }
         })?;
         Ok(Self { data, layout, count, depth, columns })
+    }
+
+    /// With no vectors, for dot products.
+    #[cfg(test)]
+    pub fn with_vectors(cx: &Context, source: &Tensor, matrices: Matrices, vectors: usize) -> Self {
+        let width = vectors * cx.simd.lanes();
+        let layout = if width > 0 { Layout::Panels { width } } else { Layout::Columns };
+        Self::with_layout(cx, source, matrices, layout).unwrap()
+    }
+
+    pub fn panel_width(&self) -> Option<usize> {
+        if let Layout::Panels { width } = self.layout { Some(width) } else { None }
+    }
+
+    /// Its columns, if it is one matrix.
+    pub fn columns_of_one(&self) -> Option<usize> {
+        (self.count == 1).then_some(self.columns)
+    }
+
+    /// Cuts the depth of one `f32` matrix into `parts`, and makes `count` matrices of that depth.
+    /// `mix` gets one's index, and the same stretch of each part and of it.
+    pub fn mix_rows(&self, cx: &Context, parts: usize, count: usize, mix: &Mixer) -> Result<Self> {
+        let (depth, from) = (self.depth / parts, self.data.words::<f32>());
+        let (len, per_matrix) = (depth * self.panel_width().unwrap_or(1), from.len() / parts);
+        let mut data = cx.allocate(DType::F32, &[count, per_matrix])?;
+        cx.fill(data.words_mut(), len, 2, &|start, out| {
+            for (out, at) in out.chunks_mut(len).zip((start..).step_by(len)) {
+                let stretches = from[at % per_matrix * parts..].chunks(len).take(parts);
+                mix(at / per_matrix, &Vec::from_iter(stretches), out);
+            }
+        })?;
+        Ok(Self { data, count, depth, ..*self })
     }
 
     /// The first `f32` matrix, by rows again.

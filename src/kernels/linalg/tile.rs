@@ -10,6 +10,8 @@ use crate::kernels::simd::{Simd, clamp, load_first, store_first};
 
 /// Rows in a full tile.
 pub const ROWS: usize = 6;
+/// The floats in a cache line.
+const LINE: usize = 16;
 
 /// Consecutive elements of a left row, at `offset` from the row's start. A matrix row is one run.
 /// A convolution's row is a run for each row of the filter, so it needs no copy of its input.
@@ -29,6 +31,8 @@ pub struct Strip<'a> {
     /// One row of `width` for each element of the runs.
     pub panel: *const f32,
     pub width: usize,
+    /// From one panel to the next.
+    pub per_panel: usize,
     pub out: *mut f32,
     /// From one row to the next in `out` and `residual`.
     pub stride: usize,
@@ -39,71 +43,119 @@ pub struct Strip<'a> {
     pub bias: Option<*const f32>,
     pub residual: Option<*const f32>,
     pub clamp: Option<(f32, f32)>,
+    /// Floats that will be wanted next, to fetch from memory meanwhile.
+    pub ahead: &'a [f32],
+}
+
+/// The part of a range that exists, or else an empty slice at the start. Even to fetch from a page
+/// that is not there takes long.
+pub fn within(floats: &[f32], start: usize, len: usize) -> &[f32] {
+    floats
+        .get(start..floats.len().min(start + len))
+        .filter(|it| !it.is_empty())
+        .unwrap_or(&floats[..0])
 }
 
 impl Strip<'_> {
+    /// How many panels of `width` a strip of so many rows may span, if they are whole. Few rows are
+    /// bound by reading the panels, and several streams arrive faster than one.
+    pub fn span(rows: usize, width: usize, lanes: usize) -> usize {
+        if rows <= 2 && spans_panel(width / lanes, lanes) { 4 / rows } else { 1 }
+    }
+
     /// # Safety
     /// Every pointer must be valid over the extent that its field describes, `width` must be one,
-    /// two or four vectors and at least `columns`, and no other thread may touch this part of
-    /// `out`.
-    pub unsafe fn compute(self, simd: Simd, lanes: usize) {
-        let (whole, rest) = self.rows.split_at(self.rows.len() / ROWS * ROWS);
-        let skip = whole.len() * self.stride;
-        let (out, residual) = (
-            self.out.wrapping_add(skip),
-            self.residual.map(|residual| residual.wrapping_add(skip)),
-        );
-        for strip in [Self { rows: whole, ..self }, Self { rows: rest, out, residual, ..self }] {
+    /// two or four vectors, `columns` must be at most that or else a whole [span](Self::span), and no
+    /// other thread may touch this part of `out`.
+    pub unsafe fn compute(&self, simd: Simd, lanes: usize) {
+        if self.columns > self.width {
+            return match (self.rows.len(), self.width == 2 * lanes) {
+                (1, true) => simd.run(Tiles::<1, 8, 2>(self, 0)),
+                (1, false) => simd.run(Tiles::<1, 16, 4>(self, 0)),
+                (_, true) => simd.run(Tiles::<2, 4, 2>(self, 0)),
+                (_, false) => simd.run(Tiles::<2, 8, 4>(self, 0)),
+            };
+        }
+        let whole = self.rows.len() / ROWS * ROWS;
+        for rows in [0..whole, whole..self.rows.len()] {
             macro_rules! by_rows {
                 ($vectors:literal) => {
-                    match strip.rows.len() {
+                    match rows.len() {
                         0 => {}
-                        1 => simd.run(Tiles::<1, $vectors>(strip)),
-                        2 => simd.run(Tiles::<2, $vectors>(strip)),
-                        3 => simd.run(Tiles::<3, $vectors>(strip)),
-                        4 => simd.run(Tiles::<4, $vectors>(strip)),
-                        5 => simd.run(Tiles::<5, $vectors>(strip)),
-                        _ => simd.run(Tiles::<ROWS, $vectors>(strip)),
+                        1 => simd.run(Tiles::<1, $vectors, $vectors>(self, rows.start)),
+                        2 => simd.run(Tiles::<2, $vectors, $vectors>(self, rows.start)),
+                        3 => simd.run(Tiles::<3, $vectors, $vectors>(self, rows.start)),
+                        4 => simd.run(Tiles::<4, $vectors, $vectors>(self, rows.start)),
+                        5 => simd.run(Tiles::<5, $vectors, $vectors>(self, rows.start)),
+                        _ => simd.run(Tiles::<ROWS, $vectors, $vectors>(self, rows.start)),
                     }
                 };
             }
             match self.columns {
                 columns if columns <= lanes => by_rows!(1),
-                columns if columns <= 2 * lanes => by_rows!(2),
+                _ if self.width == 2 * lanes => by_rows!(2),
+                columns if columns <= 2 * lanes && !spans_panel(2, lanes) => by_rows!(2),
                 _ => by_rows!(4),
             }
         }
     }
 }
 
-/// Made only by [`Strip::compute`], whose caller vouches for the pointers.
-struct Tiles<'a, const R: usize, const V: usize>(Strip<'a>);
+/// Whether tiles of so many vectors are used only on panels of their own width, which is then a
+/// constant. They are the widest tiles of AVX2, and of the others.
+#[inline(always)]
+fn spans_panel(vectors: usize, lanes: usize) -> bool {
+    vectors == 4 || (vectors, lanes) == (2, 8)
+}
 
-impl<const R: usize, const V: usize> SimdOp for Tiles<'_, R, V> {
+/// The whole tiles from some row on, of `R` rows by `V` vectors, of which each panel has `P`. Made
+/// only by [`Strip::compute`], whose caller vouches for the pointers.
+struct Tiles<'a, const R: usize, const V: usize, const P: usize>(&'a Strip<'a>, usize);
+
+impl<const R: usize, const V: usize, const P: usize> SimdOp for Tiles<'_, R, V, P> {
     type Output = ();
 
     #[inline(always)]
     fn eval<I: Isa>(self, isa: I) {
-        let strip = self.0;
-        for (index, rows) in strip.rows.as_chunks::<R>().0.iter().enumerate() {
+        let (Self(strip, first), ops) = (self, isa.f32());
+        let tiles = strip.rows[first..].as_chunks::<R>().0;
+        // Spread over the tiles, so that no load has to wait behind the fetches.
+        let mut ahead = (strip.ahead.as_ptr(), 0);
+        if first == 0 && !strip.ahead.is_empty() {
+            let turns = strip.runs.iter().map(|run| run.len / 4).sum::<usize>() * tiles.len();
+            let pace = (strip.ahead.len() as u32 / (turns as u32).max(1)) as usize;
+            ahead.1 = pace.min(lines::<I, V>(isa) * LINE);
+        }
+        for (index, rows) in tiles.iter().enumerate() {
+            let offset = (first + index * R) * strip.stride;
+            // These arrive while the sums are made.
+            for start in [Some(strip.out.cast_const()), strip.residual].into_iter().flatten() {
+                for row in 0..R {
+                    for line in 0..lines::<I, V>(isa) {
+                        ops.prefetch(start.wrapping_add(offset + row * strip.stride + line * LINE));
+                    }
+                }
+            }
             // SAFETY: see `Strip::compute`. It chose `V` vectors that lie within the panel's width.
             unsafe {
-                finish(
-                    isa,
-                    &strip,
-                    index * R * strip.stride,
-                    accumulate::<I, R, V>(isa, &strip, rows),
-                )
+                finish(isa, strip, offset, accumulate::<I, R, V, P>(isa, strip, rows, &mut ahead))
             }
         }
     }
 }
 
+/// The cache lines across a tile. As many are fetched ahead for every four steps of the depth.
 #[inline(always)]
-unsafe fn accumulate<I: Isa, const R: usize, const V: usize>(
+fn lines<I: Isa, const V: usize>(isa: I) -> usize {
+    (V * isa.f32().len()).div_ceil(LINE)
+}
+
+#[inline(always)]
+unsafe fn accumulate<I: Isa, const R: usize, const V: usize, const P: usize>(
     isa: I,
     strip: &Strip,
     rows: &[usize; R],
+    (ahead, pace): &mut (*const f32, usize),
 ) -> [[I::F32; V]; R] {
     let ops = isa.f32();
     // A small tile keeps several sets of sums, or each addition would wait for the one before.
@@ -118,6 +170,7 @@ unsafe fn accumulate<I: Isa, const R: usize, const V: usize>(
     };
     let mut sums = [[[ops.zero(); V]; R]; 4];
     let mut panel = strip.panel;
+    let width = if spans_panel(P, ops.len()) { P * ops.len() } else { strip.width };
     for run in strip.runs {
         let mut left = [strip.left; R];
         for row in 0..R {
@@ -129,7 +182,9 @@ unsafe fn accumulate<I: Isa, const R: usize, const V: usize>(
                 unsafe {
                     let mut right = [ops.zero(); V];
                     for vector in 0..V {
-                        right[vector] = ops.load_ptr(panel.add(vector * ops.len()));
+                        right[vector] = ops.load_ptr(
+                            panel.add(vector / P * strip.per_panel + vector % P * ops.len()),
+                        );
                     }
                     for row in 0..R {
                         let value = ops.splat(*left[row].add($k));
@@ -138,21 +193,25 @@ unsafe fn accumulate<I: Isa, const R: usize, const V: usize>(
                                 ops.mul_add(value, right[vector], sums[$way][row][vector]);
                         }
                     }
-                    panel = panel.add(strip.width);
+                    panel = panel.add(width);
                 }
             };
         }
-        let mut k = 0;
-        while k + 4 <= run.len {
-            step!(0, k);
-            step!(1 % ways, k + 1);
-            step!(2 % ways, k + 2);
-            step!(3 % ways, k + 3);
-            k += 4;
+        for _ in 0..run.len / 4 {
+            for line in 0..if V == P { lines::<I, V>(isa) } else { 0 } {
+                ops.prefetch(ahead.wrapping_add(line * LINE));
+            }
+            *ahead = ahead.wrapping_add(*pace);
+            step!(0, 0);
+            step!(1 % ways, 1);
+            step!(2 % ways, 2);
+            step!(3 % ways, 3);
+            for row in 0..R {
+                left[row] = left[row].wrapping_add(4);
+            }
         }
-        while k < run.len {
+        for k in 0..run.len % 4 {
             step!(0, k);
-            k += 1;
         }
     }
     for way in 1..ways {
@@ -176,7 +235,7 @@ unsafe fn finish<I: Isa, const R: usize, const V: usize>(
     let full = V * isa.f32().len();
     // SAFETY: the caller's promise, for the same number of columns either way.
     unsafe {
-        if strip.columns == full {
+        if V > 4 || strip.columns == full {
             store(isa, strip, offset, sums, full);
         } else {
             store(isa, strip, offset, sums, strip.columns);

@@ -22,6 +22,13 @@ pub struct Binary {
     work: usize,
 }
 
+/// Its loop for `f32`, and the work of one element.
+#[derive(Clone, Copy)]
+pub struct FloatLoop {
+    pub run: Run<f32, f32>,
+    pub work: usize,
+}
+
 type FloatRuns = (Run<f32, f32>, Run<f64, f64>);
 type IntegerRuns = (Run<i32, i32>, Run<i64, i64>, Run<u64, u64>);
 
@@ -86,7 +93,8 @@ const fn division(floats: Binary, integers: Binary) -> Binary {
     Binary { check: no_zeros, work: 2, ..both(floats, integers) }
 }
 
-pub fn register(ops: &mut Registry) {
+/// The ops that are nothing but a [`Binary`].
+fn table() -> impl Iterator<Item = (&'static str, Binary)> {
     let truncating = integers!(|a, b| a.wrapping_div(b));
     let rem = division(floats!(|a, b| a % b), integers!(|a, b| a.wrapping_rem(b)));
     let table = [
@@ -137,7 +145,11 @@ pub fn register(ops: &mut Registry) {
         ("BitwiseOr", integers!(|a, b| a | b)),
         ("BitwiseXor", integers!(|a, b| a ^ b)),
     ];
-    for (name, op) in table {
+    table.into_iter()
+}
+
+pub fn register(ops: &mut Registry) {
+    for (name, op) in table() {
         ops.add(name, 2, move |_| kernel(move |args, cx| op.apply(cx, &args[0], &args[1])));
     }
     ops.add_plain("Add", 2, add);
@@ -145,7 +157,7 @@ pub fn register(ops: &mut Registry) {
     ops.add_plain("AddN", 1..=ANY, add_n);
     ops.add_plain("AccumulateNV2", 1..=ANY, add_n).hints(&["shape"]);
     ops.add_plain("Cross", 2, cross);
-    ops.add_plain("Pow", 2, pow);
+    ops.add_plain("Pow", 2, |args, cx| power(Some(&args[1])).apply(cx, &args[0], &args[1]));
     ops.add_plain("ClipByValue", 3, |args, cx| {
         let fits = |bound: &Tensor| bound.rank() == 0 || bound.shape() == args[0].shape();
         ensure!(
@@ -157,6 +169,19 @@ pub fn register(ops: &mut Registry) {
 }
 
 impl Binary {
+    /// The op of that name, given its right operand if that is known.
+    pub fn named(op: &str, right: Option<&Tensor>) -> Option<Self> {
+        match op {
+            "Add" | "AddV2" => Some(ADD),
+            "Pow" => Some(power(right)),
+            _ => table().find(|(name, _)| *name == op).map(|(_, op)| op),
+        }
+    }
+
+    pub fn float_loop(&self) -> Option<FloatLoop> {
+        self.floats.map(|(run, _)| FloatLoop { run, work: self.work })
+    }
+
     pub(super) const fn of_floats(runs: FloatRuns) -> Self {
         Self { floats: Some(runs), ..NONE }
     }
@@ -178,6 +203,9 @@ impl Binary {
         let dtype = a.dtype();
         if let (DType::F32, Some((run, _))) = (dtype, self.floats) {
             return broadcast(cx, a, b, self.work, run);
+        }
+        if let (DType::I32, Some((run, _, _)), false) = (dtype, self.integers, a.is_empty()) {
+            return (self.check)(cx, b).and_then(|()| broadcast(cx, a, b, self.work, run));
         }
         if let (true, Some(run)) = (dtype.is_complex(), self.complex) {
             let (a, b) = (complex::doubles(cx, a)?, complex::doubles(cx, b)?);
@@ -270,7 +298,7 @@ fn cross(args: &mut Args, cx: &Context) -> Result<Tensor> {
     cx.cast(SUB.apply(cx, &product(1, 2)?, &product(2, 1)?)?, a.dtype())
 }
 
-fn pow(args: &mut Args, cx: &Context) -> Result<Tensor> {
+fn power(exponent: Option<&Tensor>) -> Binary {
     fn integer_power<T: Number + PrimInt>(mut base: T, mut exponent: T) -> T {
         let mut power = T::ONE;
         while exponent > T::ZERO {
@@ -282,7 +310,7 @@ fn pow(args: &mut Args, cx: &Context) -> Result<Tensor> {
         power
     }
     // Squares and cubes, as in variances and GELU, are common, and far cheaper as products.
-    let op = match (args[1].dtype() == DType::F32).then(|| args[1].words::<f32>()) {
+    match exponent.filter(|it| it.dtype() == DType::F32).map(Tensor::words::<f32>) {
         Some([2.0]) => floats!(|a, _b| a * a),
         Some([3.0]) => floats!(|a, _b| a * a * a),
         _ => Binary {
@@ -290,6 +318,5 @@ fn pow(args: &mut Args, cx: &Context) -> Result<Tensor> {
             work: 20,
             ..both(floats!(|a, b| a.powf(b)), integers!(|a, b| integer_power(a, b)))
         },
-    };
-    op.apply(cx, &args[0], &args[1])
+    }
 }

@@ -133,6 +133,16 @@ fn select(cx: &Context, condition: &Tensor, then: &Tensor, otherwise: &Tensor) -
         let steps = walk.inner.1.map(|stride| stride as usize);
         cx.fill(out, 1, 2, &|start, out| {
             walk.for_each_run(start, out.len(), |offsets, place| {
+                // A mask that keeps some values and replaces the others with one is the usual case.
+                if let ([1, 1, 0], 4) = (steps, size_of::<T>()) {
+                    let [flags, kept, other] = offsets.map(|offset| offset as usize);
+                    let (pairs, other) =
+                        (mask[flags..].iter().zip(&choices[0][kept..]), choices[1][other].clone());
+                    for (out, (&flag, kept)) in out[place].iter_mut().zip(pairs) {
+                        *out = std::hint::select_unpredictable(flag, kept.clone(), other.clone());
+                    }
+                    return;
+                }
                 for (index, out) in out[place].iter_mut().enumerate() {
                     let at = |input: usize| offsets[input] as usize + index * steps[input];
                     let (then, otherwise) = (&choices[0][at(1)], &choices[1][at(2)]);

@@ -17,8 +17,9 @@ mod statistics;
 mod unary;
 
 pub use activation::Activation;
-pub use binary::{ADD, DIV, MUL, SQUARED_DIFFERENCE, SUB};
+pub use binary::{ADD, Binary, DIV, FloatLoop, MUL, SQUARED_DIFFERENCE, SUB};
 pub use reduce::Reduction;
+pub use special::softmax_rows;
 pub use unary::map_rows;
 
 use super::base::Registry;

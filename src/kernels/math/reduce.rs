@@ -8,6 +8,7 @@ use crate::error::{Result, ensure};
 use crate::kernels::base::{
     Context, Kernel, Number, Registry, Setup, kernel, resolve_axis, with_wide,
 };
+use crate::kernels::simd::Simd;
 use crate::tensor::{DType, Shape, Tensor};
 
 /// A long axis is reduced in blocks, and then the blocks' results are. That bounds the rounding
@@ -24,9 +25,9 @@ pub enum Reduction {
     Min,
 }
 
-pub fn register(ops: &mut Registry) {
+const OPS: [(&str, Reduction); 7] = {
     use Reduction::*;
-    for (name, reduction) in [
+    [
         ("Sum", Sum),
         ("Mean", Mean),
         ("Prod", Prod),
@@ -34,7 +35,11 @@ pub fn register(ops: &mut Registry) {
         ("Min", Min),
         ("Any", Max),
         ("All", Min),
-    ] {
+    ]
+};
+
+pub fn register(ops: &mut Registry) {
+    for (name, reduction) in OPS {
         ops.add(name, 2, move |setup| {
             over_axes(setup, move |cx, x, reduced| reduction.apply(cx, x, reduced))
         });
@@ -75,6 +80,42 @@ fn euclidean_norm(cx: &Context, x: &Tensor, reduced: &[bool]) -> Result<Tensor> 
 }
 
 impl Reduction {
+    pub fn named(op: &str) -> Option<Self> {
+        OPS.iter().find(|(name, _)| *name == op).map(|&(_, reduction)| reduction)
+    }
+
+    /// Reduces as many equal rows as `out` has elements.
+    pub fn of_rows(self, simd: Simd, values: &[f32], out: &mut [f32]) {
+        fn each(
+            simd: Simd,
+            values: &[f32],
+            out: &mut [f32],
+            start: f32,
+            f: impl Fn(f32, f32) -> f32,
+        ) {
+            simd.vectorize::<f32>(
+                #[inline(always)]
+                || {
+                    for (row, out) in values.chunks_exact(values.len() / out.len()).zip(out) {
+                        *out = start;
+                        for block in row.chunks(BLOCK) {
+                            *out = f(*out, reduce_row(block, start, &f));
+                        }
+                    }
+                },
+            );
+        }
+        match self {
+            Self::Sum | Self::Mean => each(simd, values, out, 0.0, f32::plus),
+            Self::Prod => each(simd, values, out, 1.0, f32::times),
+            Self::Max => each(simd, values, out, f32::LOWEST, f32::larger),
+            Self::Min => each(simd, values, out, f32::HIGHEST, f32::smaller),
+        }
+        if let (Self::Mean, count) = (self, values.len() / out.len()) {
+            out.iter_mut().for_each(|sum| *sum = sum.per(count));
+        }
+    }
+
     /// Reduces the marked axes to size 1.
     pub fn apply(self, cx: &Context, x: &Tensor, reduced: &[bool]) -> Result<Tensor> {
         let dtype = x.dtype();
@@ -160,41 +201,48 @@ fn pass<T: Number>(
 ) -> Result<Tensor> {
     let (simd, values, blocks) = (cx.simd, x.words::<T>(), len.div_ceil(BLOCK));
     let mut y = cx.allocate(T::DTYPE, &[x.len() / len * blocks])?;
+    // Threads take whole rows if there are enough to go round, and otherwise long parts of them.
+    let unit = match cx.threads().div_ceil(y.len() / inner) {
+        1 => inner,
+        parts => inner.div_ceil(parts).next_multiple_of(LANES),
+    };
     let block = |index: usize| {
         let (outer, first) =
             if blocks == 1 { (index, 0) } else { (index / blocks, index % blocks * BLOCK) };
         &values[(outer * len + first) * inner..][..(len - first).min(BLOCK) * inner]
     };
-    cx.fill(
-        y.words_mut(),
-        if inner == 1 { 1 } else { LANES },
-        len.min(BLOCK),
-        &|first, mut out| {
-            simd.vectorize::<T>(
-                #[inline(always)]
-                || {
-                    if inner == 1 {
-                        for (out, index) in out.iter_mut().zip(first..) {
-                            *out = reduce_row(block(index), start, &f);
-                        }
-                        return;
+    cx.fill(y.words_mut(), unit, len.min(BLOCK), &|first, mut out| {
+        simd.vectorize::<T>(
+            #[inline(always)]
+            || {
+                if inner == 1 {
+                    for (out, index) in out.iter_mut().zip(first..) {
+                        *out = reduce_row(block(index), start, &f);
                     }
-                    let (mut index, mut column) = (first / inner, first % inner);
-                    while let Some(part @ [_, ..]) =
-                        out.split_off_mut(..out.len().min(inner - column))
-                    {
-                        part.fill(start);
-                        for row in block(index).chunks_exact(inner) {
-                            for (out, &value) in part.iter_mut().zip(&row[column..]) {
-                                *out = f(*out, value);
-                            }
+                    return;
+                }
+                let (mut index, mut column) = (first / inner, first % inner);
+                while let Some(part @ [_, ..]) = out.split_off_mut(..out.len().min(inner - column))
+                {
+                    part.fill(start);
+                    let mut fours = block(index).chunks_exact(4 * inner);
+                    for rows in &mut fours {
+                        let row = |at: usize| &rows[at * inner + column..][..part.len()];
+                        let (a, b, c, d) = (row(0), row(1), row(2), row(3));
+                        for (at, out) in part.iter_mut().enumerate() {
+                            *out = f(*out, f(f(a[at], b[at]), f(c[at], d[at])));
                         }
-                        (index, column) = (index + 1, 0);
                     }
-                },
-            );
-        },
-    )?;
+                    for row in fours.remainder().chunks_exact(inner) {
+                        for (out, &value) in part.iter_mut().zip(&row[column..]) {
+                            *out = f(*out, value);
+                        }
+                    }
+                    (index, column) = (index + 1, 0);
+                }
+            },
+        );
+    })?;
     Ok(y)
 }
 

@@ -2,9 +2,13 @@
 
 use smallvec::SmallVec;
 
+use super::abreast::Abreast;
+use super::bands::Bands;
 use super::channelwise::{Combine, slide};
+use super::depthwise::Depthwise;
 use super::transposed;
 use super::window::{Axis, Window};
+use super::winograd::Winograd;
 use crate::error::{Result, ensure};
 use crate::kernels::array::{pad_with_zeros, strided};
 use crate::kernels::base::{Args, Context, Registry, Setup, dims, kernel, same_dtype};
@@ -124,25 +128,47 @@ impl Conv {
                 x.dtype(),
                 &[batch, axes[0].output, axes[1].output, channels],
                 |out, epilogue| match filter {
-                    Filter::Packed(packed) => direct(cx, x, axes, inputs, packed, out, epilogue),
+                    Filter::Packed(packed) => dense(cx, x, axes, inputs, packed, out, epilogue),
                     Filter::Channelwise(weights) => {
                         // Repeating each channel by the multiplier pairs inputs and outputs one to
                         // one.
                         let repeated =
                             strided(cx, x, 0, &[x.len(), channels / x.shape()[3]], &[1, 0])?;
-                        slide(
-                            cx,
-                            &repeated.reshape([batch, height, width, channels])?,
-                            axes,
-                            Combine::Weighted(weights),
-                            out,
-                            epilogue,
-                        )
+                        let x = repeated.reshape([batch, height, width, channels])?;
+                        match Depthwise::new(cx.simd, &x, axes, weights) {
+                            Some(fast) => fast.apply(cx, out, epilogue),
+                            None => slide(cx, &x, axes, Combine::Weighted(weights), out, epilogue),
+                        }
                     }
                 },
             )
         })
     }
+}
+
+/// Takes the quickest method. The direct one also takes over if another has no room or no answer.
+pub fn dense(
+    cx: &Context,
+    x: &Tensor,
+    axes: [Axis; 2],
+    per_group: usize,
+    filter: &Packed,
+    out: &mut Tensor,
+    epilogue: Epilogue,
+) -> Result<()> {
+    let tiles = Winograd::new(cx.simd, x, axes, filter).filter(|it| it.is_worthwhile(out.len()));
+    let bands = Bands::new(cx.simd, x, axes, filter).filter(|it| it.is_worthwhile(out.len()));
+    let abreast = Abreast::new(cx.simd, x, axes, filter).filter(|it| it.is_worthwhile(cx.simd));
+    let is_done = match (tiles, abreast, bands) {
+        (Some(tiles), ..) => tiles.apply(cx, out, epilogue),
+        (_, Some(abreast), _) => abreast.apply(cx, out, epilogue),
+        (.., Some(bands)) => bands.apply(cx, out, epilogue),
+        _ => Ok(false),
+    };
+    if is_done.unwrap_or(false) {
+        return Ok(());
+    }
+    direct(cx, x, axes, per_group, filter, out, epilogue)
 }
 
 /// The matrix product itself, with each window read in place from the padded input.
@@ -157,17 +183,9 @@ fn direct(
 ) -> Result<()> {
     let padded = pad_with_zeros(cx, x, &[[0, 0], down.margins(), across.margins(), [0, 0]])?;
     let [batch, height, width, channels] = dims(&padded)?;
-    let mut runs = SmallVec::<[Run; 9]>::new();
-    for row in 0..down.taps {
-        for column in 0..across.taps {
-            let offset = (row * down.dilation * width + column * across.dilation) * channels;
-            match runs.last_mut() {
-                Some(last) if last.offset + last.len == offset => last.len += per_group,
-                _ => runs.push(Run { offset, len: per_group }),
-            }
-        }
-    }
     let line = width * channels;
+    let in_row = |row: usize| across.runs(row * down.dilation * line, channels, per_group);
+    let runs: SmallVec<[Run; 9]> = (0..down.taps).flat_map(in_row).collect();
     let grid = [
         (batch, height * line),
         (down.output, down.stride * line),

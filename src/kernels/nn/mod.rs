@@ -1,17 +1,23 @@
 //! Convolutions, pooling, normalisation and losses, with their gradients.
 
+mod abreast;
 mod affine;
+mod bands;
 mod beam;
 mod channelwise;
 mod conv;
 mod conv_3d;
 mod conv_grad;
 mod ctc;
+mod depthwise;
 mod floats;
 mod local;
 mod loss;
+#[cfg(test)]
+mod methods;
 mod normalize;
 mod normalize_grad;
+mod points;
 mod pool;
 mod pool_3d;
 mod pool_grad;
@@ -20,9 +26,11 @@ mod resample;
 mod transposed;
 mod volume;
 mod window;
+mod winograd;
 
 pub use affine::Affine;
 pub use floats::{doubles, float_scalar};
+pub use normalize::{DEFAULT_EPSILON, channel_axis};
 pub use product::{Fusion, Product};
 pub use resample::Resampling;
 

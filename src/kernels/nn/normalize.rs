@@ -1,12 +1,12 @@
 //! Bias, batch normalisation and softmax.
 
-use rten_vecmath::{LogSoftmax, Softmax};
+use rten_vecmath::LogSoftmax;
 
 use crate::error::{Result, bail, ensure};
 use crate::kernels::base::{
     Args, Context, Kernel, Outputs, Registry, Setup, kernel, kernel_with_outputs, resolve_axis,
 };
-use crate::kernels::math::{ADD, MUL, Reduction, SQUARED_DIFFERENCE, SUB, map_rows};
+use crate::kernels::math::{ADD, MUL, Reduction, SQUARED_DIFFERENCE, SUB, map_rows, softmax_rows};
 use crate::tensor::{DType, Shape, Tensor};
 
 pub const DEFAULT_EPSILON: f32 = 0.0001;
@@ -103,12 +103,10 @@ fn softmax<const LOG: bool>(args: &mut Args, cx: &Context) -> Result<Tensor> {
     let x = cx.widen_owned(args.take(0))?;
     let y = match x.dtype() {
         DType::F32 => map_rows(cx, x, len, 4, &|rows: &mut [f32]| {
-            for row in rows.chunks_mut(len) {
-                if LOG {
-                    simd.run(LogSoftmax::new_mut(row))
-                } else {
-                    simd.run(Softmax::new_mut(row))
-                };
+            if LOG {
+                rows.chunks_mut(len).for_each(|row| _ = simd.run(LogSoftmax::new_mut(row)));
+            } else {
+                softmax_rows(simd, rows, len);
             }
         }),
         DType::F64 => map_rows(cx, x, len, 32, &|rows: &mut [f64]| {

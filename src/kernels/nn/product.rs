@@ -7,6 +7,7 @@ use super::affine::Affine;
 use super::conv::{Conv, Filter, Kind};
 use super::window::{Layout, Padding};
 use crate::error::Result;
+use crate::kernels::array::read_ahead;
 use crate::kernels::base::{Args, Context, Kernel, Setup, dims, kernel};
 use crate::kernels::linalg::{Contraction, Epilogue, MatMul, Packed};
 use crate::kernels::math::{Activation, MUL};
@@ -85,6 +86,12 @@ impl Product {
         }
     }
 
+    /// Whether it treats each row of its first input by itself. Such a kernel, if it has no
+    /// residual, can take two more inputs: the list that the first is an item of, and its index.
+    pub fn keeps_rows_apart(&self) -> bool {
+        matches!(self.op, Operation::MatMul(MatMul { transpose_left: false, .. }))
+    }
+
     /// Takes over the zero padding of its first input, if it can.
     pub fn absorb_padding(&mut self, paddings: &Tensor) -> bool {
         let (Operation::Conv(conv), Ok(sizes)) = (&mut self.op, paddings.integers()) else {
@@ -135,7 +142,13 @@ impl Product {
                 let (shape, mut packed) = (dims::<2>(&weights)?, product.pack(cx, &weights)?);
                 packed.data = adopt(packed.data)?;
                 kernel(move |args, cx| {
-                    product.apply_packed(cx, &args[0], &shape, &packed, tail.epilogue(args))
+                    let apply = |x: &Tensor| {
+                        product.apply_packed(cx, x, &shape, &packed, tail.epilogue(args))
+                    };
+                    let reader = (&raw const packed).addr();
+                    let known = (args.len() == 4).then(|| [&args[2], &args[3]]);
+                    let known = known.and_then(|item| read_ahead(cx, item, reader, &apply));
+                    known.map_or_else(|| apply(&args[0]), Ok)
                 })
             }
             Operation::Einsum(product, _) => {

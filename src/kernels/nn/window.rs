@@ -6,6 +6,7 @@ use std::ops::Range;
 use crate::error::{Result, bail, ensure};
 use crate::kernels::array::transpose;
 use crate::kernels::base::{Context, Setup};
+use crate::kernels::linalg::Run;
 use crate::tensor::Tensor;
 
 /// Keeps the arithmetic on sizes far from overflow.
@@ -172,6 +173,18 @@ impl Axis {
                 .min(self.taps)
         };
         taps_before(self.before)..taps_before(self.before + self.input)
+    }
+
+    /// What a window reads of a row of pixels at `start`: `len` of each one's `channels`.
+    pub fn runs(
+        &self,
+        start: usize,
+        channels: usize,
+        len: usize,
+    ) -> impl Iterator<Item = Run> + use<> {
+        let step = self.dilation * channels;
+        let (count, len) = if step == len { (1, self.taps * len) } else { (self.taps, len) };
+        (0..count).map(move |tap| Run { offset: start + tap * step, len })
     }
 
     /// The output whose given tap reads an input, if there is one.

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 mod transpose;
+mod wide;
 
 #[cfg(target_arch = "aarch64")]
 use rten_simd::isa::ArmNeonIsa;
@@ -10,6 +11,7 @@ use rten_simd::isa::GenericIsa;
 use rten_simd::isa::{Avx2Isa, Avx512Isa};
 use rten_simd::ops::{BitOps, NumOps};
 use rten_simd::{Isa, SimdOp, SimdUnaryOp};
+pub use wide::Wide;
 
 use crate::error::{Result, choices, error};
 use crate::tensor::{DType, Element};
@@ -142,11 +144,26 @@ impl Simd {
     }
 }
 
+/// Asks for a cache line, which need not exist.
+#[inline(always)]
+pub fn prefetch<T>(at: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every such processor has SSE, and nothing is read.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(at.cast())
+    };
+    let _ = at;
+}
+
 /// Clamps a vector and keeps NaN, which the instruction sets' own `min` and `max` disagree on.
 #[inline(always)]
 pub fn clamp<I: Isa>(isa: I, x: I::F32, (low, high): (f32, f32)) -> I::F32 {
     let ops = isa.f32();
     let (low, high) = (ops.splat(low), ops.splat(high));
+    // Only x86 has vectors this long, and it gives the second operand if either is NaN.
+    if cfg!(target_arch = "x86_64") && ops.len() >= 8 {
+        return ops.min(high, ops.max(low, x));
+    }
     let x = ops.select(low, x, ops.lt(x, low));
     ops.select(high, x, ops.gt(x, high))
 }

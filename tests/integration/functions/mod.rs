@@ -5,6 +5,7 @@ mod builder;
 mod chaos;
 mod control;
 mod following;
+mod fusion;
 mod handles;
 mod kernels;
 mod library;

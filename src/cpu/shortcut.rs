@@ -1,0 +1,62 @@
+//! Finds the runs of nodes that one formula can compute.
+//!
+//! Their own steps stay in the program, and the formula's step jumps over them. So whatever it
+//! cannot take, and every error, is left to the ordinary kernels.
+
+use std::collections::HashMap;
+
+use crate::graph::{Graph, Node, NodeId, Port};
+use crate::kernels::Formula;
+
+/// Bounds a step's time, and the search through its values.
+const MAX_NODES: usize = 48;
+
+pub struct Shortcut {
+    pub formula: Formula,
+    pub last: NodeId,
+    pub results: Vec<Port>,
+    /// Its first node, with all its ops.
+    pub about: Node,
+}
+
+/// By their first nodes. `is_taken` tells of the nodes that have another kernel already.
+pub fn shortcuts(graph: &Graph, is_taken: &dyn Fn(NodeId) -> bool) -> HashMap<NodeId, Shortcut> {
+    let mut last_readers = HashMap::new();
+    for (id, node) in graph.nodes.iter().enumerate() {
+        last_readers.extend(node.inputs.iter().map(|&port| (port, id)));
+    }
+    last_readers.extend(graph.results.iter().map(|&port| (port, NodeId::MAX)));
+
+    let is_step = |&id: &NodeId| is_taken(id) || !graph.nodes[id].is_plumbing();
+    let (mut steps, mut found) =
+        ((0..graph.nodes.len()).filter(is_step).peekable(), HashMap::new());
+    while steps.peek().is_some() {
+        let mut formula = Formula::default();
+        let joins = || steps.next_if(|&id| !is_taken(id) && formula.extend(graph, id).is_some());
+        let members = Vec::from_iter(std::iter::from_fn(joins).take(MAX_NODES));
+        let [first, .., last] = members[..] else {
+            steps.next_if(|_| members.is_empty());
+            continue;
+        };
+        let outputs = members.iter().flat_map(|&node| {
+            (0..graph.nodes[node].outputs).map(move |index| Port { node, index })
+        });
+        let is_read_later = |port: &Port| last_readers.get(port).is_some_and(|&it| it > last);
+        let results = Vec::from_iter(outputs.filter(is_read_later));
+        // Of a batch normalisation it has only the first output.
+        let is_missed = |port: &Port| (first..=last).contains(&port.node);
+        let reads_missed = |port: &Port| is_missed(port) && !graph.nodes[port.node].is_plumbing();
+        if formula.inputs.iter().any(reads_missed)
+            || results.iter().any(|&port| formula.give(port).is_none())
+        {
+            continue;
+        }
+        let mut ops = Vec::new();
+        for op in members.iter().map(|&id| graph.nodes[id].op.as_str()) {
+            ops.extend((!ops.contains(&op)).then_some(op));
+        }
+        let about = Node { op: ops.join("+"), ..graph.nodes[first].clone() };
+        found.insert(first, Shortcut { formula, last, results, about });
+    }
+    found
+}

@@ -1,0 +1,216 @@
+//! Consecutive ops on `f32` that keep rows apart, computed together a block of rows at a time.
+//!
+//! A row runs along the last axis. Elementwise ops, reductions and softmax along it, and cuts across
+//! it make up activations, normalisations, masks and recurrent gates, however they are spelled.
+//! Each op runs the same loop as on its own, but what passes between them stays in the cache.
+
+mod evaluate;
+mod layout;
+
+use std::borrow::Cow;
+use std::sync::OnceLock;
+
+pub use layout::Layout;
+
+use super::base::{Args, Setup};
+use super::math::{ADD, Activation, Binary, FloatLoop, MUL, Reduction, SUB};
+use super::nn::{DEFAULT_EPSILON, channel_axis};
+use crate::graph::{Graph, Node, Port};
+use crate::tensor::{DType, Tensor};
+
+/// How many sets of input shapes keep their layout. Any others are laid out on each call.
+const REMEMBERED: usize = 4;
+
+/// The position of a [`Term`], which stands for its value.
+type Value = usize;
+
+enum Term {
+    Input(usize),
+    Constant(Tensor),
+    Unary(Activation, Value),
+    Binary(FloatLoop, [Value; 2], Broadcast),
+    /// With its axis, which must turn out to be the last. It keeps that axis.
+    Reduce(Reduction, Value, i64),
+    Softmax(Value),
+    Columns(Cut, Value),
+}
+
+#[derive(Clone, Copy)]
+enum Broadcast {
+    Any,
+    /// The right operand has a value for each column, and the left one a rank within these.
+    Channels(usize, usize),
+}
+
+#[derive(Clone, Copy)]
+enum Cut {
+    Part {
+        axis: i64,
+        index: usize,
+        of: usize,
+    },
+    /// With the rank that it is written for, if it has no ellipsis.
+    Slice {
+        rank: Option<usize>,
+        begin: i64,
+        end: i64,
+    },
+}
+
+impl Term {
+    fn operands(&self) -> &[Value] {
+        match self {
+            Self::Input(_) | Self::Constant(_) => &[],
+            Self::Binary(_, operands, _) => operands,
+            Self::Unary(_, x) | Self::Reduce(_, x, _) | Self::Softmax(x) | Self::Columns(_, x) => {
+                std::slice::from_ref(x)
+            }
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Formula {
+    terms: Vec<Term>,
+    /// The values of the graph that it knows.
+    ports: Vec<(Port, Value)>,
+    pub inputs: Vec<Port>,
+    results: Vec<Value>,
+    layouts: [OnceLock<Layout>; REMEMBERED],
+}
+
+impl Formula {
+    /// Takes on one more node, or returns `None` and stays as it was.
+    pub fn extend(&mut self, graph: &Graph, id: usize) -> Option<()> {
+        let node = &graph.nodes[id];
+        node.attrs.get("T").ok().filter(|dtype: &DType| *dtype == DType::F32)?;
+        let integers = |input: usize| graph.constant(node.inputs[input])?.integers().ok();
+        let only = |input: usize| integers(input).filter(|all| all.len() == 1).map(|all| all[0]);
+        let term = match (node.op.as_str(), &node.inputs[..]) {
+            ("Softmax", &[x]) => Term::Softmax(self.read(x)),
+            ("Sum" | "Mean" | "Prod" | "Max" | "Min", &[x, _])
+                if node.attrs.get("keep_dims").ok()? =>
+            {
+                let (axis, how) = (only(1)?, Reduction::named(&node.op)?);
+                Term::Reduce(how, self.read(x), axis)
+            }
+            ("BiasAdd", &[x, bias]) if channel_axis(&Setup::new(node)).ok()? == -1 => {
+                let operands = [self.read(x), self.read(bias)];
+                Term::Binary(ADD.float_loop()?, operands, Broadcast::Channels(2, usize::MAX))
+            }
+            ("FusedBatchNorm" | "FusedBatchNormV2" | "FusedBatchNormV3", &[x, _, _, _, _]) => {
+                self.normalize(x, batch_norm_steps(graph, node)?)
+            }
+            ("Split", &[_, x]) if (1..=8).contains(&node.outputs) => {
+                let (axis, x, of) = (only(0)?, self.read(x), node.outputs);
+                for index in 0..of {
+                    let part = Term::Columns(Cut::Part { axis, index, of }, x);
+                    self.define(Port { node: id, index }, part);
+                }
+                return Some(());
+            }
+            ("StridedSlice", &[x, _, _, _]) => {
+                let cut = last_axis_slice(node, [&integers(1)?, &integers(2)?, &integers(3)?])?;
+                Term::Columns(cut, self.read(x))
+            }
+            (_, &[x]) => Term::Unary(Activation::of(node)?, self.read(x)),
+            (op, &[left, right]) => {
+                let run = Binary::named(op, graph.constant(right))?.float_loop()?;
+                Term::Binary(run, [self.read(left), self.read(right)], Broadcast::Any)
+            }
+            _ => return None,
+        };
+        self.define(Port::first(id), term);
+        Some(())
+    }
+
+    /// Makes the value one of its results, if it is one that it computes.
+    pub fn give(&mut self, port: Port) -> Option<()> {
+        self.find(port).map(|value| self.results.push(value))
+    }
+
+    /// How to compute it for these inputs. With `None`, its ops have to run one by one.
+    #[inline]
+    pub fn layout(&self, args: &Args) -> Option<Cow<'_, Layout>> {
+        let mut known = self.layouts.iter().map_while(OnceLock::get);
+        let layout = known.find(|layout| layout.is_for(args)).map_or_else(
+            || {
+                let layout = Layout::new(self, args);
+                self.layouts.iter().find(|place| place.set(layout.clone()).is_ok());
+                Cow::Owned(layout)
+            },
+            Cow::Borrowed,
+        );
+        layout.is_usable().then_some(layout)
+    }
+
+    fn find(&self, port: Port) -> Option<Value> {
+        self.ports.iter().find(|(known, _)| *known == port).map(|&(_, value)| value)
+    }
+
+    fn read(&mut self, port: Port) -> Value {
+        self.find(port).unwrap_or_else(|| {
+            self.inputs.push(port);
+            self.define(port, Term::Input(self.inputs.len() - 1))
+        })
+    }
+
+    fn define(&mut self, port: Port, term: Term) -> Value {
+        self.ports.push((port, self.terms.len()));
+        self.add(term)
+    }
+
+    fn add(&mut self, term: Term) -> Value {
+        self.terms.push(term);
+        self.terms.len() - 1
+    }
+
+    /// Adds all the steps but the last, which it returns.
+    fn normalize(&mut self, x: Port, steps: [(FloatLoop, Tensor); 3]) -> Term {
+        let mut value = self.read(x);
+        let [first, second, last] = steps.map(|(run, it)| (run, self.add(Term::Constant(it))));
+        let term = |x, (run, channels)| Term::Binary(run, [x, channels], Broadcast::Channels(4, 5));
+        for step in [first, second] {
+            value = self.add(term(value, step));
+        }
+        term(value, last)
+    }
+}
+
+/// What a batch normalisation with constant statistics subtracts, multiplies by and adds.
+fn batch_norm_steps(graph: &Graph, node: &Node) -> Option<[(FloatLoop, Tensor); 3]> {
+    let setup = Setup::new(node);
+    let is_plain = channel_axis(&setup).ok()? == -1 && !setup.get_or("is_training", true).ok()?;
+    let epsilon = setup.get_or("epsilon", DEFAULT_EPSILON).ok().filter(|_| is_plain)?;
+    let constant = |input: usize| graph.constant(node.inputs[input]);
+    let (scale, variance) = (constant(1)?, constant(4)?);
+    let pairs = scale.as_slice::<f32>().ok()?.iter().zip(variance.as_slice::<f32>().ok()?);
+    let factors = Tensor::from(Vec::from_iter(pairs.map(|(a, b)| a / (b + epsilon).sqrt())));
+    let steps = [
+        (SUB.float_loop()?, constant(3)?.clone()),
+        (MUL.float_loop()?, factors),
+        (ADD.float_loop()?, constant(2)?.clone()),
+    ];
+    (scale.rank() == 1 && scale.shape() == variance.shape()).then_some(steps)
+}
+
+/// The slice, if it is `[:, :, a:b]` or `[..., a:b]`.
+fn last_axis_slice(node: &Node, [begin, end, steps]: [&[i64]; 3]) -> Option<Cut> {
+    let mask = |name| node.attrs.optional::<i64>(name).ok().map(Option::unwrap_or_default);
+    let last = begin.len().checked_sub(1).filter(|&last| last < 8)?;
+    let (open_begin, open_end, before) = (mask("begin_mask")?, mask("end_mask")?, (1 << last) - 1);
+    let rank = match (mask("ellipsis_mask")?, last) {
+        (0, _) if open_begin & open_end & before == before => Some(last + 1),
+        (1, 1) => None,
+        _ => return None,
+    };
+    let is_plain = (mask("new_axis_mask")?, mask("shrink_axis_mask")?) == (0, 0)
+        && (end.len(), steps.len()) == (begin.len(), begin.len())
+        && steps.iter().all(|&step| step == 1);
+    let bound = |open: i64, at: &[i64], limit| if open >> last & 1 == 1 { limit } else { at[last] };
+    is_plain.then(|| Cut::Slice {
+        rank,
+        begin: bound(open_begin, begin, 0),
+        end: bound(open_end, end, i64::MAX),
+    })
+}

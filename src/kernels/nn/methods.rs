@@ -1,0 +1,195 @@
+//! Tests each fast method of convolution against the definition.
+
+use fastrand::Rng;
+
+use super::abreast::Abreast;
+use super::bands::Bands;
+use super::conv::dense;
+use super::depthwise::Depthwise;
+use super::window::{Axis, Layout, Padding, Window};
+use super::winograd::Winograd;
+use crate::kernels::base::{Context, for_each_context};
+use crate::kernels::linalg::{Epilogue, Matrices, Packed};
+use crate::kernels::math::Activation;
+use crate::tensor::Tensor;
+
+struct Case {
+    x: Tensor,
+    /// With one input channel if it is depthwise.
+    filter: Tensor,
+    axes: [Axis; 2],
+    bias: Tensor,
+    residual: Option<Tensor>,
+    activation: Activation,
+}
+
+fn random(rng: &mut Rng, shape: &[usize]) -> Tensor {
+    let values = (0..shape.iter().product()).map(|_| rng.f32() - 0.5);
+    Tensor::from_vec(shape, values.collect()).unwrap()
+}
+
+impl Case {
+    fn new(rng: &mut Rng, image: [usize; 4], filter: [usize; 4], strides: [usize; 2]) -> Self {
+        let margins = [(); 2].map(|()| [rng.usize(..3), rng.usize(..3)]);
+        let padding = if rng.bool() { Padding::Same } else { Padding::Explicit(margins) };
+        let window = Window { layout: Layout::Nhwc, padding, strides, dilations: [1, 1] };
+        let axes = window.axes([image[1], image[2]], [filter[0], filter[1]]).unwrap();
+        let shape = [image[0], axes[0].output, axes[1].output, filter[3]];
+        Self {
+            x: random(rng, &image),
+            filter: random(rng, &filter),
+            axes,
+            bias: random(rng, &filter[3..]),
+            residual: rng.bool().then(|| random(rng, &shape)),
+            activation: if rng.bool() {
+                Activation::Clamp(0.0, 1.0)
+            } else {
+                Activation::Leaky(0.5)
+            },
+        }
+    }
+
+    fn expected(&self, at: usize) -> f32 {
+        let ([down, across], channels) = (self.axes, self.x.shape()[3]);
+        let (inputs, outputs) = (self.filter.shape()[2], self.filter.shape()[3]);
+        let (pixel, output) = (at / outputs, at % outputs);
+        let (line, x) = (pixel / across.output, pixel % across.output);
+        let (image, y) = (line / down.output, line % down.output);
+        let mut sum = f64::from(self.bias.words::<f32>()[output]);
+        for (row, column) in
+            down.taps_inside(y).flat_map(|it| across.taps_inside(x).map(move |x| (it, x)))
+        {
+            let line = image * down.input + down.position(y, row);
+            let first = (line * across.input + across.position(x, column)) * channels;
+            let pixels =
+                &self.x.words::<f32>()[first + if inputs < channels { output } else { 0 }..];
+            let taps =
+                &self.filter.words::<f32>()[(row * across.taps + column) * inputs * outputs..];
+            for input in 0..inputs {
+                sum += f64::from(pixels[input]) * f64::from(taps[input * outputs + output]);
+            }
+        }
+        let sum = sum as f32 + self.residual.as_ref().map_or(0.0, |it| it.words::<f32>()[at]);
+        match self.activation {
+            Activation::Clamp(low, high) => sum.clamp(low, high),
+            _ => sum.max(sum / 2.0),
+        }
+    }
+
+    /// Checks one result in every `step`.
+    fn check(&self, cx: &Context, step: usize, method: impl FnOnce(&mut Tensor, Epilogue)) {
+        let [down, across] = self.axes;
+        let len = self.x.shape()[0] * down.output * across.output * self.bias.len();
+        let (mut out, bias) = (Tensor::from(vec![1e9f32; len]), Some(self.bias.words()));
+        let (residual, activation) = (self.residual.as_ref(), Some(self.activation));
+        method(&mut out, Epilogue { bias, residual, activation });
+        for (at, &got) in out.words::<f32>().iter().enumerate().step_by(step) {
+            let (want, shapes) = (self.expected(at), [self.x.shape(), self.filter.shape()]);
+            let is_right =
+                got == want || (got - want).abs() < 4e-5 || (got.is_nan() && want.is_nan());
+            assert!(is_right, "{} {shapes:?} at {at}: {got}, not {want}", cx.simd.name());
+        }
+    }
+
+    /// In panels of that many vectors, so that every instruction set's are tried on this machine.
+    fn pack(&self, cx: &Context, vectors: usize) -> Packed {
+        let matrix =
+            Matrices::stacked(1, self.filter.len() / self.bias.len(), self.bias.len(), false);
+        Packed::with_vectors(cx, &self.filter, matrix, vectors)
+    }
+}
+
+#[test]
+fn winograds_tiles_match_the_definition() {
+    for_each_context(|cx| {
+        let rng = &mut Rng::with_seed(1);
+        // The last has several parts of the filter, blocks of tiles and bands.
+        for (image, outputs, vectors, step) in [
+            ([1, 3, 3, 1], 1, 1, 1),
+            ([2, 7, 9, 19], 35, 2, 1),
+            ([3, 8, 5, 70], 21, 4, 1),
+            ([1, 6, 6, 131], 67, 4, 1),
+            ([5, 33, 35, 67], 9, 2, 7),
+        ] {
+            let case = Case::new(rng, image, [3, 3, image[3], outputs], [1, 1]);
+            let filter = case.pack(cx, vectors);
+            let method = Winograd::new(cx.simd, &case.x, case.axes, &filter).unwrap();
+            case.check(cx, step, |out, epilogue| assert!(method.apply(cx, out, epilogue).unwrap()));
+        }
+    });
+}
+
+#[test]
+fn winograds_bands_match_the_definition() {
+    for_each_context(|cx| {
+        let rng = &mut Rng::with_seed(2);
+        for number in 0..17 {
+            // The last has several groups of bands.
+            let (batch, step) = if number == 16 { (600, 31) } else { (rng.usize(1..3), 1) };
+            let image = [batch, rng.usize(7..12), rng.usize(9..14), rng.usize(9..12)];
+            let filter = [2 + number % 4, rng.usize(1..8), image[3], rng.usize(1..40)];
+            let case = Case::new(rng, image, filter, [1, 1 + number % 3]);
+            let filter = case.pack(cx, [1, 2, 4, 0][number / 4 % 4]);
+            let method = Bands::new(cx.simd, &case.x, case.axes, &filter).unwrap();
+            case.check(cx, step, |out, epilogue| assert!(method.apply(cx, out, epilogue).unwrap()));
+        }
+    });
+}
+
+#[test]
+fn pixels_abreast_match_the_definition() {
+    for_each_context(|cx| {
+        let rng = &mut Rng::with_seed(5);
+        for number in 0..24 {
+            let image = [rng.usize(1..3), rng.usize(4..7), rng.usize(9..40), rng.usize(1..6)];
+            let filter = [rng.usize(1..4), rng.usize(1..9), image[3], 1 + number % 4];
+            let mut case = Case::new(rng, image, filter, [1 + number % 2, 1 + number % 3]);
+            let filter = case.pack(cx, number / 4 % 2);
+            let apply = |case: &Case, out: &mut Tensor, epilogue: Epilogue| {
+                let method = Abreast::new(cx.simd, &case.x, case.axes, &filter).unwrap();
+                method.apply(cx, out, epilogue).unwrap()
+            };
+            case.check(cx, 1, |out, epilogue| assert!(apply(&case, out, epilogue)));
+            case.x.words_mut()[number] = [f32::NAN, f32::INFINITY][number % 2];
+            assert!(!apply(&case, &mut Tensor::default(), Epilogue::default()));
+        }
+    });
+}
+
+#[test]
+fn a_value_that_is_not_finite_reaches_only_its_own_windows() {
+    for_each_context(|cx| {
+        let rng = &mut Rng::with_seed(3);
+        for (taps, odd) in [([3, 3], f32::NAN), ([3, 3], f32::INFINITY), ([4, 9], f32::NAN)] {
+            let mut case = Case::new(rng, [1, 32, 34, 32], [taps[0], taps[1], 32, 40], [1, 1]);
+            case.x.words_mut()[(9 * 34 + 14) * 32] = odd;
+            let filter = case.pack(cx, 2);
+            case.check(cx, 37, |out, epilogue| {
+                let tiles = Winograd::new(cx.simd, &case.x, case.axes, &filter);
+                let bands = Bands::new(cx.simd, &case.x, case.axes, &filter).unwrap();
+                assert!(
+                    tiles.map_or(bands.is_worthwhile(out.len()), |it| it.is_worthwhile(out.len()))
+                );
+                dense(cx, &case.x, case.axes, 32, &filter, out, epilogue).unwrap()
+            });
+        }
+    });
+}
+
+#[test]
+fn depthwise_tiles_match_the_definition() {
+    for_each_context(|cx| {
+        let rng = &mut Rng::with_seed(4);
+        for (taps, stride) in [(3, 1), (3, 2), (5, 1), (5, 2), (7, 1)].repeat(3) {
+            let image = [2, rng.usize(7..10), rng.usize(12..24), rng.usize(16..40)];
+            let (filter, strides) =
+                ([rng.usize(1..8), taps, 1, image[3]], [rng.usize(1..3), stride]);
+            let mut case = Case::new(rng, image, filter, strides);
+            for odd in [f32::NAN, f32::INFINITY] {
+                case.x.words_mut()[rng.usize(..image.iter().product::<usize>())] = odd;
+            }
+            let method = Depthwise::new(cx.simd, &case.x, case.axes, &case.filter).unwrap();
+            case.check(cx, 1, |out, epilogue| method.apply(cx, out, epilogue).unwrap());
+        }
+    });
+}
