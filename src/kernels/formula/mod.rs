@@ -20,6 +20,8 @@ use crate::tensor::{DType, Tensor};
 
 /// How many sets of input shapes keep their layout. Any others are laid out on each call.
 const REMEMBERED: usize = 4;
+/// With smaller inputs, that would take longer than fusion saves.
+const WORTH_A_LAYOUT: usize = 2048;
 
 /// The position of a [`Term`], which stands for its value.
 type Value = usize;
@@ -133,15 +135,20 @@ impl Formula {
     #[inline]
     pub fn layout(&self, args: &Args) -> Option<Cow<'_, Layout>> {
         let mut known = self.layouts.iter().map_while(OnceLock::get);
-        let layout = known.find(|layout| layout.is_for(args)).map_or_else(
-            || {
-                let layout = Layout::new(self, args);
-                self.layouts.iter().find(|place| place.set(layout.clone()).is_ok());
-                Cow::Owned(layout)
-            },
-            Cow::Borrowed,
-        );
+        let layout = match known.find(|layout| layout.is_for(args)) {
+            Some(layout) => Cow::Borrowed(layout),
+            None => Cow::Owned(self.lay_out(args)?),
+        };
         layout.is_usable().then_some(layout)
+    }
+
+    #[cold]
+    fn lay_out(&self, args: &Args) -> Option<Layout> {
+        let room = self.layouts.iter().find(|place| place.get().is_none());
+        let repays = room.is_some() || args.iter().any(|input| input.len() >= WORTH_A_LAYOUT);
+        let layout = repays.then(|| Layout::new(self, args))?;
+        room.map(|room| room.set(layout.clone()));
+        Some(layout)
     }
 
     fn find(&self, port: Port) -> Option<Value> {

@@ -21,6 +21,11 @@ pub use binary::{ADD, Binary, DIV, FloatLoop, MUL, SQUARED_DIFFERENCE, SUB};
 pub use reduce::Reduction;
 pub use special::softmax_rows;
 pub use unary::map_rows;
+#[cfg(feature = "pjrt")]
+pub use {
+    activation::DEFAULT_LEAK,
+    unary::{SELU_ALPHA, SELU_SCALE},
+};
 
 use super::base::Registry;
 
