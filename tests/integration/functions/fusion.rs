@@ -27,7 +27,7 @@ async fn fused_ops_give_tensorflows_results_for_any_batch() {
         ("layers", 301, &["Erf", "Erfc", "Mean", "Softmax", "FusedBatchNormV3"][..]),
         ("declined", 4, &[]),
         ("tangles", 203, &[]),
-        ("recurrent", 31, &["Sigmoid", "Split"]),
+        ("recurrent", 103, &["Sigmoid", "Split"]),
     ] {
         let function = model.signature(name).unwrap();
         // More shapes than a formula remembers, then one that it does.
@@ -67,10 +67,11 @@ async fn squares(runtime: &Runtime) -> Function {
 async fn a_failure_among_fused_ops_names_its_own_node() {
     let runtime = cpus(1).start().await.unwrap();
     let (function, trace) = (squares(&runtime).await, Trace::new());
-    let total = function.call_positional([vec![7i64, 3].into()]).trace(&trace).await.unwrap();
+    let total =
+        function.call_positional([Tensor::from(vec![7i64, 3])]).trace(&trace).await.unwrap();
     assert_eq!(scalar(&total[0]), 7 * 5);
     assert!(ops_of(&trace).contains(&"Abs+Neg+AddV2+Square".to_owned()));
-    let misfit = function.call_positional([vec![7i64, 2].into()]).await;
+    let misfit = function.call_positional([Tensor::from(vec![7i64, 2])]).await;
     assert_fails(misfit, Code::InvalidArgument, &["\"sum\" (AddV2)", "do not broadcast"]);
 }
 
@@ -78,7 +79,7 @@ async fn a_failure_among_fused_ops_names_its_own_node() {
 async fn fused_ops_keep_to_the_memory_limit() {
     let runtime = cpus(1).memory_limit(1 << 20).start().await.unwrap();
     let function = squares(&runtime).await;
-    let call = |rows: i64| function.call_positional([vec![rows, 1].into()]);
+    let call = |rows: i64| function.call_positional([Tensor::from(vec![rows, 1])]);
     assert_eq!(scalar(&call(50_000).await.unwrap()[0]), 50_000 * 5);
     assert_fails(call(100_000).await, Code::ResourceExhausted, &["\"sum\" (AddV2)"]);
 }
@@ -87,6 +88,7 @@ async fn fused_ops_keep_to_the_memory_limit() {
 async fn a_kernel_of_the_users_is_left_out() {
     let same = |inputs: &[Tensor]| Ok(inputs.to_vec());
     let runtime = cpus(1).kernel("CPU", "Neg", same).start().await.unwrap();
-    let total = squares(&runtime).await.call_positional([vec![7i64, 3].into()]).await.unwrap();
+    let total =
+        squares(&runtime).await.call_positional([Tensor::from(vec![7i64, 3])]).await.unwrap();
     assert_eq!(scalar(&total[0]), 7 * (4 + 9 + 16));
 }
