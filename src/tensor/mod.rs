@@ -1,7 +1,7 @@
 //! Tensors: dense, row-major, and cheap to clone.
 
 mod arena;
-#[cfg(feature = "ndarray")]
+#[cfg(any(test, feature = "ndarray"))]
 mod arrays;
 mod cast;
 mod display;
