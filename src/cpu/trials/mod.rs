@@ -202,12 +202,7 @@ fn a_kernel_counts_its_results_against_the_limit_and_gives_back_all_it_took() {
         };
         // Below the size at which a device keeps spare buffers.
         let (roomy, left, peak) = under(1 << 29);
-        let mut tight = peak.checked_sub(1).map(under);
-        // A convolution first turns to methods that need less.
-        while let ("Conv2D", Some((Ok(false), 0, peak))) = (node.op.as_str(), tight) {
-            tight = Some(under(peak - 1));
-        }
-        let tight = tight.map(|(outcome, left, _)| (outcome, left));
+        let tight = peak.checked_sub(1).map(under).map(|(outcome, left, _)| (outcome, left));
         if (roomy, left) != (Ok(false), 0)
             || tight.is_some_and(|tight| tight != (Err(Code::ResourceExhausted), 0))
         {

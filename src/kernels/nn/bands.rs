@@ -52,7 +52,7 @@ impl<'a> Bands<'a> {
         let filter = 2 * mix * self.filter.data.len() / down.taps;
         let cost = per_row.saturating_mul(self.count).saturating_add(filter).saturating_mul(SIDE);
         let direct = len.saturating_mul(down.taps * depth);
-        direct >= 4 * MIN_PRODUCTS && cost < direct / 5 * 4
+        direct >= MIN_PRODUCTS && cost < direct / 5 * 4
     }
 
     /// Those of the padded input and of the output.

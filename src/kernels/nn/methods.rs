@@ -161,7 +161,7 @@ fn a_value_that_is_not_finite_reaches_only_its_own_windows() {
     for_each_context(|cx| {
         let rng = &mut Rng::with_seed(3);
         for (taps, odd) in [([3, 3], f32::NAN), ([3, 3], f32::INFINITY), ([4, 9], f32::NAN)] {
-            let mut case = Case::new(rng, [1, 63, 34, 32], [taps[0], taps[1], 32, 40], [1, 1]);
+            let mut case = Case::new(rng, [1, 63, 34, 32], [taps[0], taps[1], 32, 61], [1, 1]);
             case.x.words_mut()[(9 * 34 + 14) * 32] = odd;
             let filter = case.pack(cx, 2);
             case.check(cx, 53, |out, epilogue| {

@@ -31,7 +31,7 @@ const FILTER_COST: usize = 130;
 const TILE_COST: usize = 300;
 /// With fewer channels or multiply-adds, the gain does not repay the larger rounding errors.
 const MIN_CHANNELS: usize = 32;
-pub const MIN_PRODUCTS: usize = 8 << 20;
+pub const MIN_PRODUCTS: usize = 32 << 20;
 
 pub struct Winograd<'a> {
     simd: Simd,
