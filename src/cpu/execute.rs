@@ -5,12 +5,13 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
+use super::images::Parts;
 use super::weights::Lease;
 use super::{CpuBackend, Machine};
 use crate::backend::{Execution, Program, Turn};
 use crate::error::{Result, catch_panic, ensure};
 use crate::graph::{Flow, is_true};
-use crate::kernels::{Args, Context, Formula, Kernel, Operand};
+use crate::kernels::{Args, Context, Formula, Kernel, Layout, Operand, ScalarOp, TinyValues};
 use crate::tensor::{Arena, DType, Memory, Reservation, Tensor};
 
 /// The work that a brief turn may do, in the units of [`Context`]: roughly 100 µs.
@@ -24,13 +25,24 @@ const WORK_BETWEEN_CHECKS: usize = 20_000;
 const MAX_FRAMES: usize = 10_000;
 
 pub enum Action {
-    /// With the op.
-    Call(Kernel, Box<str>),
+    /// With the op, and its quicker form if it has one.
+    Call(Kernel, Box<str>, Option<ScalarOp>),
     /// Does the work of the steps up to the target and jumps there, or else does nothing. With
     /// their ops.
     Shortcut(Box<Formula>, Box<str>, usize),
     /// Moves all the inputs to the outputs at once.
     Assign,
+    /// The same for inputs that all die here, none of them in the slot of an output.
+    Move,
+    /// If the batch in this slot is large, puts its first part there instead.
+    Divide(usize),
+    /// Takes a part's result from its slot. Then it puts the next part in the input's slot and
+    /// jumps to the start, or after the last part puts all their results in the result's.
+    Rejoin {
+        result: usize,
+        input: usize,
+        start: usize,
+    },
     Jump(usize),
     /// Jumps if the input is false, by the rules of `If` and `While`.
     JumpUnless(usize),
@@ -52,7 +64,7 @@ pub struct Step {
     pub action: Action,
     pub inputs: Box<[Operand]>,
     pub outputs: SmallVec<[usize; 2]>,
-    /// Slots that are emptied after the inputs are read and before the outputs are written.
+    /// Slots that are let go of after the inputs are read and before the outputs are written.
     pub dying: SmallVec<[usize; 2]>,
     /// Names the node in errors.
     pub about: Box<str>,
@@ -92,7 +104,7 @@ impl Program for CpuProgram {
         slots.resize_with(self.plan.slots, Tensor::default);
         Ok(Box::new(CpuExecution {
             program: self,
-            state: State { slots, next: 0, callers: Vec::new() },
+            state: State { slots, next: 0, callers: Vec::new(), parts: None },
         }))
     }
 }
@@ -107,6 +119,8 @@ struct State {
     next: usize,
     /// The `Enter` steps that have not returned, each with its slots.
     callers: Vec<(usize, Vec<Tensor>, Reservation)>,
+    /// Between a `Divide` and its last `Rejoin`.
+    parts: Option<Box<Parts>>,
 }
 
 impl Execution for CpuExecution {
@@ -153,38 +167,46 @@ impl State {
             }
             let mut next = self.next + 1;
             match &step.action {
-                Action::Call(kernel, op) => {
+                Action::Call(kernel, op, scalar) => {
                     turn.watcher.map_or(Ok(()), |watcher| watcher.allow_op(op))?;
-                    let outputs =
-                        kernel(&mut Args::new(&step.inputs, &mut self.slots, turn.is_brief()), cx)?;
-                    turn.watcher.inspect(|watcher| watcher.end_op(op, &step.about));
-                    // A kernel's output slots are never those of its inputs.
-                    for (&slot, output) in step.outputs.iter().zip(outputs) {
-                        if output.dtype() == DType::String {
-                            output.charge_strings()?;
-                        }
-                        self.slots[slot] = output;
+                    if !scalar.is_some_and(|scalar| self.compute_scalar(step, scalar)) {
+                        self.call(step, kernel, cx, turn.is_brief())?;
                     }
+                    turn.watcher.inspect(|watcher| watcher.end_op(op, &step.about));
                 }
                 Action::Shortcut(formula, ops, target) => {
-                    let args = Args::new(&step.inputs, &mut self.slots, true);
-                    let Some(layout) = formula.layout(&args) else {
+                    let Some(layout) = formula.layout(&self.args(step, true)) else {
                         self.next = next;
                         continue;
                     };
                     turn.watcher.map_or(Ok(()), |watcher| watcher.allow_op(ops))?;
                     // Without room for all its results, the steps may yet fit one by one.
-                    if formula.evaluate(&layout, &args, cx, &mut moving).is_err() {
+                    if self.evaluate(step, formula, &layout, cx, &mut moving).is_err() {
                         moving.clear();
                         cx.spend(0)?;
-                        self.next = next;
-                        continue;
+                    } else {
+                        turn.watcher.inspect(|watcher| watcher.end_op(ops, &step.about));
+                        next = *target;
                     }
-                    turn.watcher.inspect(|watcher| watcher.end_op(ops, &step.about));
-                    next = *target;
+                    self.next = next;
+                    continue;
+                }
+                Action::Move => {
+                    for (input, &to) in step.inputs.iter().zip(&step.outputs) {
+                        input.slot().into_iter().for_each(|from| self.slots.swap(from, to));
+                    }
                 }
                 Action::Assign => {
                     moving.extend(step.inputs.iter().map(|input| input.take(&mut self.slots)))
+                }
+                &Action::Divide(slot) => {
+                    self.parts = Parts::of(&self.slots[slot]).map(Box::new);
+                    if let Some(parts) = &self.parts {
+                        self.slots[slot] = parts.current()?;
+                    }
+                }
+                &Action::Rejoin { result, input, start } => {
+                    next = if self.rejoin(result, input, cx)? { next } else { start }
                 }
                 Action::Jump(target) => next = *target,
                 Action::JumpUnless(target) => {
@@ -203,17 +225,91 @@ impl State {
                     continue;
                 }
             }
-            for &slot in &step.dying {
-                cx.release(std::mem::take(&mut self.slots[slot]));
-            }
-            if !moving.is_empty() {
-                for (&slot, value) in step.outputs.iter().zip(moving.drain(..)) {
-                    self.slots[slot] = value;
-                }
-            }
+            self.release_dying(step, cx);
+            self.store(step, &mut moving);
             self.next = next;
         }
         Ok(true)
+    }
+
+    #[inline]
+    fn args<'a>(&'a mut self, step: &'a Step, keep_inputs: bool) -> Args<'a> {
+        Args::new(&step.inputs, &mut self.slots, keep_inputs)
+    }
+
+    /// Returns whether the inputs were such as it takes.
+    #[inline]
+    fn compute_scalar(&mut self, step: &Step, op: ScalarOp) -> bool {
+        let ([a, b], &[slot]) = (&step.inputs[..], &step.outputs[..]) else { return false };
+        let result = op.apply(a.get(&self.slots), b.get(&self.slots));
+        result.inspect(|result| result.store_in(&mut self.slots[slot])).is_some()
+    }
+
+    #[inline]
+    fn call(&mut self, step: &Step, kernel: &Kernel, cx: &Context, is_brief: bool) -> Result<()> {
+        let mut result = kernel(&mut self.args(step, is_brief), cx);
+        // The outputs stay where they are until they go to their slots: each move costs a stall.
+        let Ok(outputs) = &mut result else { return result.map(drop) };
+        // A kernel's output slots are never those of its inputs.
+        for (&slot, output) in step.outputs.iter().zip(outputs.iter_mut()) {
+            if output.dtype() == DType::String {
+                output.charge_strings()?;
+            }
+            std::mem::swap(&mut self.slots[slot], output);
+        }
+        Ok(())
+    }
+
+    /// Does all of a shortcut's step, or changes no slot.
+    #[inline]
+    fn evaluate(
+        &mut self,
+        step: &Step,
+        formula: &Formula,
+        layout: &Layout,
+        cx: &Context,
+        moving: &mut Vec<Tensor>,
+    ) -> Result<()> {
+        if !layout.is_tiny() {
+            formula.evaluate(layout, &self.args(step, true), cx, moving)?;
+            self.release_dying(step, cx);
+            self.store(step, moving);
+            return Ok(());
+        }
+        let mut values = TinyValues::default();
+        formula.evaluate_tiny(layout, &self.args(step, true), cx, &mut values)?;
+        self.release_dying(step, cx);
+        for (result, &slot) in step.outputs.iter().enumerate() {
+            layout.store(&values, result, &mut self.slots[slot]);
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn release_dying(&mut self, step: &Step, cx: &Context) {
+        for &slot in &step.dying {
+            if !self.slots[slot].is_inline() {
+                cx.release(std::mem::take(&mut self.slots[slot]));
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn store(&mut self, step: &Step, values: &mut Vec<Tensor>) {
+        if !values.is_empty() {
+            for (&slot, value) in step.outputs.iter().zip(values.drain(..)) {
+                self.slots[slot] = value;
+            }
+        }
+    }
+
+    /// Returns whether the batch is whole.
+    fn rejoin(&mut self, result: usize, input: usize, cx: &Context) -> Result<bool> {
+        let Some(parts) = &mut self.parts else { return Ok(true) };
+        parts.finish_part(cx, &self.slots[result])?;
+        cx.release(std::mem::take(&mut self.slots[result]));
+        self.slots[if parts.is_done() { result } else { input }] = parts.current()?;
+        Ok(self.parts.take_if(|parts| parts.is_done()).is_some())
     }
 
     fn enter(&mut self, step: &Step, subroutine: &Subroutine, cx: &Context) -> Result<()> {
@@ -248,10 +344,9 @@ impl State {
             (Operand::LastUse(_), tensor) if *tensor == Tensor::default() => "_".to_owned(),
             (_, tensor) => tensor.summary(),
         };
-        format!(
-            "{}, with inputs {}",
-            step.about,
-            step.inputs.iter().map(summary).collect::<Vec<_>>().join(", ")
-        )
+        let inputs = step.inputs.iter().map(summary).collect::<Vec<_>>().join(", ");
+        let part =
+            self.parts.as_ref().map(|it| format!(", for part of a batch of {}", it.images()));
+        format!("{}, with inputs {inputs}{}", step.about, part.unwrap_or_default())
     }
 }

@@ -8,6 +8,7 @@ use std::collections::HashMap;
 use super::custom::take_custom_kernels;
 use super::execute::{Action, CpuProgram, Plan, Step, Subroutine};
 use super::fuse::{bypass_identities, fuse};
+use super::images::{Layers, find_layers};
 use super::shortcut::{Shortcut, shortcuts};
 use super::weights::Lease;
 use super::{CpuBackend, Machine};
@@ -15,8 +16,11 @@ use crate::backend::Partition;
 use crate::device::Device;
 use crate::error::Result;
 use crate::graph::{Flow, Graph, Node, Port};
-use crate::kernels::{Context, Operand, Variables};
+use crate::kernels::{Context, Operand, ScalarOp, Variables};
 use crate::tensor::Arena;
+
+/// Bounds the search for slots that an assignment both reads and writes.
+const MAX_MOVED: usize = 64;
 
 pub fn lower(backend: &CpuBackend, partition: Partition) -> Result<CpuProgram> {
     let Partition { graph, model, fuses, .. } = partition;
@@ -132,9 +136,11 @@ impl Lowering<'_> {
         let mut kernels = take_custom_kernels(custom, self.device, &mut graph)?;
         bypass_identities(&mut graph);
         let (mut ahead, mut open) = (HashMap::new(), None);
+        let (mut layers, mut divided) = (HashMap::new(), None);
         if self.fuses {
             let (arena, adopt) = (&mut Arena::default(), &mut |packed| self.lease.adopt(packed));
             let fused = fuse(&Context::new(*simd, pool, arena), &mut graph, adopt)?;
+            layers = find_layers(&graph, &fused);
             kernels.extend(fused.into_iter().map(|(id, fused)| (id, fused.kernel)));
             ahead = shortcuts(&graph, &|id| kernels.contains_key(&id));
         }
@@ -159,6 +165,12 @@ impl Lowering<'_> {
             if matches!(node.op.as_str(), "NoOp" | Node::PARAMETER) {
                 continue;
             }
+            if let Some(Layers { input, last }) = layers.remove(&id)
+                && let Operand::LastUse(input) = values.operands[&input]
+            {
+                let step = self.push_bare(Action::Divide(input), &node);
+                divided = Some((last, input, step + 1));
+            }
             if let Some(shortcut) = ahead.remove(&id) {
                 open = Some((self.jump(Reads::default(), &shortcut.about), shortcut));
             }
@@ -166,6 +178,9 @@ impl Lowering<'_> {
             let define =
                 |(index, &slot)| values.define(Port { node: id, index }, Operand::LastUse(slot));
             let unread: Vec<_> = outputs.iter().enumerate().filter_map(define).collect();
+            let rejoin = divided.take_if(|(last, ..)| *last == id);
+            let rejoin =
+                rejoin.map(|(_, input, start)| Action::Rejoin { result: outputs[0], input, start });
             let bodies = std::mem::take(&mut node.bodies);
             match Flow::of(&node.op) {
                 Some(Flow::While) => self.repeat(&node, bodies, reads, &outputs)?,
@@ -173,16 +188,20 @@ impl Lowering<'_> {
                 Some(flow) => self.branch(&node, flow, bodies, reads, &outputs)?,
                 None if node.op == Node::RECURSE => self.enter(&node, reads, outputs),
                 None => {
-                    let kernel =
-                        kernels.remove(&id).map_or_else(|| ops.build(&node, self.variables), Ok);
+                    let special = kernels.remove(&id);
+                    let scalar = ScalarOp::named(&node.op).filter(|_| special.is_none());
+                    let kernel = special.map_or_else(|| ops.build(&node, self.variables), Ok);
                     let kernel = kernel.map_err(|error| error.within(node.describe()))?;
                     self.push(
-                        Action::Call(kernel, node.op.as_str().into()),
+                        Action::Call(kernel, node.op.as_str().into(), scalar),
                         reads,
                         outputs,
                         node.describe(),
                     );
                 }
+            }
+            if let Some(rejoin) = rejoin {
+                self.push_bare(rejoin, &node);
             }
             self.release(unread);
             if let Some((step, shortcut)) = open.take_if(|(_, shortcut)| shortcut.last == id) {
@@ -215,9 +234,17 @@ impl Lowering<'_> {
         self.steps.len() - 1
     }
 
+    /// Emits a step with no inputs or outputs.
+    fn push_bare(&mut self, action: Action, about: &Node) -> usize {
+        self.push(action, Reads::default(), Vec::new(), about.describe())
+    }
+
     fn assign(&mut self, reads: Reads, outputs: Vec<usize>) {
         if !outputs.is_empty() || !reads.dying.is_empty() {
-            self.push(Action::Assign, reads, outputs, String::new());
+            let is_free = |input: &Operand| matches!(input, Operand::LastUse(slot) if !outputs.contains(slot));
+            let is_simple = outputs.len() <= MAX_MOVED && reads.operands.iter().all(is_free);
+            let action = if is_simple { Action::Move } else { Action::Assign };
+            self.push(action, reads, outputs, String::new());
         }
     }
 

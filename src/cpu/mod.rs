@@ -4,6 +4,7 @@ mod custom;
 mod execute;
 mod factory;
 mod fuse;
+mod images;
 mod lower;
 mod shortcut;
 #[cfg(test)]

@@ -21,12 +21,7 @@ pub struct Shortcut {
 
 /// By their first nodes. `is_taken` tells of the nodes that have another kernel already.
 pub fn shortcuts(graph: &Graph, is_taken: &dyn Fn(NodeId) -> bool) -> HashMap<NodeId, Shortcut> {
-    let mut last_readers = HashMap::new();
-    for (id, node) in graph.nodes.iter().enumerate() {
-        last_readers.extend(node.inputs.iter().map(|&port| (port, id)));
-    }
-    last_readers.extend(graph.results.iter().map(|&port| (port, NodeId::MAX)));
-
+    let last_readers = graph.last_readers();
     let is_step = |&id: &NodeId| is_taken(id) || !graph.nodes[id].is_plumbing();
     let (mut steps, mut found) =
         ((0..graph.nodes.len()).filter(is_step).peekable(), HashMap::new());

@@ -11,6 +11,7 @@ mod signature;
 mod sizing;
 mod wish;
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 pub use attr::{Attr, Attrs, FromAttr, FunctionRef};
@@ -231,6 +232,13 @@ impl Graph {
 
     pub fn constant(&self, port: Port) -> Option<&Tensor> {
         self.nodes[port.node].value()
+    }
+
+    /// The last node to read each value that is read. For a result it is `NodeId::MAX`.
+    pub fn last_readers(&self) -> HashMap<Port, NodeId> {
+        let inputs = self.nodes.iter().enumerate();
+        let inputs = inputs.flat_map(|(id, node)| node.inputs.iter().map(move |&port| (port, id)));
+        inputs.chain(self.results.iter().map(|&port| (port, NodeId::MAX))).collect()
     }
 
     /// Whether this loop body returns its `index`th parameter unchanged.

@@ -22,8 +22,8 @@ pub use array::list_footprint;
 pub use base::{
     Args, Context, Kernel, Loop, Operand, Registry, Rehearsal, Setup, Tally, Variables,
 };
-pub use formula::Formula;
-pub use math::Activation;
+pub use formula::{Formula, Layout, TinyValues};
+pub use math::{Activation, ScalarOp};
 pub use nn::{Affine, Fusion, Product};
 pub use simd::Simd;
 pub use state::Table;

@@ -10,6 +10,7 @@ mod memory;
 pub mod npy;
 mod raw;
 mod shape;
+mod small;
 mod storage;
 mod variable;
 mod variant;

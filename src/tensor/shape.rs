@@ -4,7 +4,7 @@ use std::fmt;
 
 use smallvec::SmallVec;
 
-use crate::error::{Result, ensure, error};
+use crate::error::{Error, Result, ensure, error};
 
 /// TensorFlow's own limit.
 const MAX_RANK: usize = 254;
@@ -15,14 +15,24 @@ pub(crate) type Shape = SmallVec<[usize; 4]>;
 ///
 /// The non-zero dimensions of an empty shape must multiply without overflow too, so that kernels
 /// can multiply any part of an accepted shape freely.
+#[inline]
 pub(crate) fn element_count(shape: &[usize]) -> Result<usize> {
-    ensure!(shape.len() <= MAX_RANK, "rank {} is above the limit of {MAX_RANK}", shape.len());
-    let product = shape
-        .iter()
-        .try_fold(1usize, |product, &dim| product.checked_mul(dim.max(1)))
-        .filter(|&product| product <= isize::MAX as usize / 32)
-        .ok_or_else(|| error!(ResourceExhausted, "shape {shape:?} has too many elements"))?;
-    Ok(if shape.contains(&0) { 0 } else { product })
+    let (mut product, mut is_empty) = (1usize, false);
+    for &dim in shape {
+        (product, is_empty) = (product.saturating_mul(dim.max(1)), is_empty || dim == 0);
+    }
+    if shape.len() > MAX_RANK || product > isize::MAX as usize / 32 {
+        return Err(too_large(shape));
+    }
+    Ok(if is_empty { 0 } else { product })
+}
+
+#[cold]
+fn too_large(shape: &[usize]) -> Error {
+    match shape.len() {
+        ..=MAX_RANK => error!(ResourceExhausted, "shape {shape:?} has too many elements"),
+        rank => error!(InvalidArgument, "rank {rank} is above the limit of {MAX_RANK}"),
+    }
 }
 
 /// A declared shape, whose rank or dimensions may be open. It prints as `[?, 28, 28]`.

@@ -7,7 +7,7 @@ use std::slice::{from_raw_parts, from_raw_parts_mut};
 
 use smallvec::SmallVec;
 
-use super::layout::{Action, Home, Layout, Pass, Place, Step};
+use super::layout::{Action, Home, Layout, Pass, Place, Step, TinyValues};
 use super::{Formula, Term};
 use crate::error::Result;
 use crate::kernels::base::{Args, Context, Shared};
@@ -37,8 +37,36 @@ impl Formula {
         }
         let made: SmallVec<[_; 4]> =
             tensors.iter_mut().map(|tensor| Shared::new(tensor.words_mut())).collect();
+        self.run_passes(layout, args, cx, &made)?;
+        while tensors.len() > self.results.len() {
+            tensors.pop().into_iter().for_each(|tensor| cx.release(tensor));
+        }
+        Ok(())
+    }
+
+    /// Like [`Self::evaluate`] for a [tiny](Layout::is_tiny) layout, whose values need no tensors.
+    #[inline]
+    pub fn evaluate_tiny(
+        &self,
+        layout: &Layout,
+        args: &Args,
+        cx: &Context,
+        values: &mut TinyValues,
+    ) -> Result<()> {
+        assert!(layout.is_tiny());
+        self.run_passes(layout, args, cx, &values.each_mut().map(|value| Shared::new(value)))
+    }
+
+    /// `made` has room for each of the layout's tensors.
+    fn run_passes(
+        &self,
+        layout: &Layout,
+        args: &Args,
+        cx: &Context,
+        made: &[Shared],
+    ) -> Result<()> {
         for pass in &layout.passes {
-            let run = Run { simd: cx.simd, formula: self, args, made: &made, pass };
+            let run = Run { simd: cx.simd, formula: self, args, made, pass };
             match cx.chunks_for(pass.work) {
                 1 => cx.spend(pass.work).map(|()| run.rows(0..pass.rows))?,
                 chunks => {
@@ -48,9 +76,6 @@ impl Formula {
                     })?
                 }
             }
-        }
-        while tensors.len() > self.results.len() {
-            tensors.pop().into_iter().for_each(|tensor| cx.release(tensor));
         }
         Ok(())
     }

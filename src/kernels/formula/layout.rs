@@ -8,13 +8,17 @@ use std::ops::Range;
 use super::{Broadcast, Cut, Formula, Term, Value};
 use crate::kernels::base::{Args, broadcast_shape, resolve_axis};
 use crate::kernels::math::{Activation, FloatLoop, Reduction};
-use crate::tensor::{DType, Shape, element_count};
+use crate::tensor::{DType, Shape, Tensor, element_count};
 
 /// The floats that a block's registers should take, so that they stay in L1, and may take.
 const BLOCK: usize = 4 << 10;
 pub const MAX_BLOCK: usize = 64 << 10;
 /// A shorter row that all rows read is first repeated, so that one call covers the block.
 const SHORT_ROW: usize = 64;
+
+/// The elements of all the tensors of a [tiny](Layout::is_tiny) layout.
+pub type TinyValues = [[f32; Tensor::INLINE_FLOATS]; MAX_TINY];
+const MAX_TINY: usize = 4;
 
 #[derive(Clone, Default)]
 pub struct Layout {
@@ -24,6 +28,7 @@ pub struct Layout {
     pub(super) passes: Vec<Pass>,
     /// The values that become tensors. The results come first.
     pub(super) tensors: Vec<Shape>,
+    is_tiny: bool,
 }
 
 #[derive(Clone, Default)]
@@ -107,7 +112,22 @@ impl Layout {
         let shapes = args.iter().map(|x| (x.dtype() == DType::F32).then(|| x.shape().into()));
         let inputs = Vec::from_iter(shapes);
         let layout = Planner::new(formula, &inputs).and_then(Planner::finish).unwrap_or_default();
-        Self { inputs, ..layout }
+        let is_inline = |shape: &Shape| shape.iter().product::<usize>() <= Tensor::INLINE_FLOATS;
+        let is_tiny = layout.tensors.len() <= MAX_TINY && layout.tensors.iter().all(is_inline);
+        Self { inputs, is_tiny, ..layout }
+    }
+
+    /// Whether it makes only a few tensors, none of which needs a buffer.
+    #[inline]
+    pub fn is_tiny(&self) -> bool {
+        self.is_tiny
+    }
+
+    /// Makes `tensor` one of the results of a tiny layout.
+    #[inline]
+    pub fn store(&self, values: &TinyValues, result: usize, tensor: &mut Tensor) {
+        let shape = &self.tensors[result][..];
+        tensor.overwrite(shape, &values[result][..shape.iter().product()]);
     }
 
     #[inline]

@@ -10,7 +10,7 @@ mod layout;
 use std::borrow::Cow;
 use std::sync::OnceLock;
 
-pub use layout::Layout;
+pub use layout::{Layout, TinyValues};
 
 use super::base::{Args, Setup};
 use super::math::{ADD, Activation, Binary, FloatLoop, MUL, Reduction, SUB};

@@ -11,6 +11,7 @@ mod gradient;
 mod quantize;
 mod rank;
 mod reduce;
+mod scalar;
 mod scan;
 mod special;
 mod statistics;
@@ -19,6 +20,7 @@ mod unary;
 pub use activation::Activation;
 pub use binary::{ADD, Binary, DIV, FloatLoop, MUL, SQUARED_DIFFERENCE, SUB};
 pub use reduce::Reduction;
+pub use scalar::ScalarOp;
 pub use special::softmax_rows;
 pub use unary::map_rows;
 #[cfg(feature = "pjrt")]
