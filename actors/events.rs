@@ -49,6 +49,22 @@ pub enum DeviceChange {
     GivenUp,
 }
 
+/// The device's name and what happened, on one line.
+impl fmt::Display for DeviceEvent {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} ", self.device.name())?;
+        f.write_str(match &self.change {
+            DeviceChange::Joined => "joined",
+            DeviceChange::Draining => "is draining",
+            DeviceChange::Resumed => "serves on",
+            DeviceChange::Removed => "was removed",
+            DeviceChange::Crashed(cause) => return write!(f, "crashed: {}", cause.message()),
+            DeviceChange::Restarted => "restarted",
+            DeviceChange::GivenUp => "was given up",
+        })
+    }
+}
+
 /// A `Stream` of the [`DeviceEvent`]s since it was made. It ends when the runtime does.
 pub struct DeviceEvents(BoxStream<'static, DeviceEvent>);
 

@@ -1,34 +1,37 @@
-//! The digits model behind HTTP, with batching, deadlines, metrics, swaps and a graceful shutdown.
+//! A model behind HTTP, with batching, deadlines, metrics, swaps and a graceful shutdown.
 //!
 //! ```sh
 //! cargo run --release --example serve -- examples/digits/model 127.0.0.1:8080
-//! curl --json '[0,0,0,14,16,2,0,0, ...64 in all]' 127.0.0.1:8080/classify
+//! curl --data @examples/digits/samples.json 127.0.0.1:8080/predict
 //! curl -X POST 127.0.0.1:8080/reload
 //! curl 127.0.0.1:8080/metrics
 //! ```
 
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::Duration;
 
+use axum::Router;
+use axum::body::Bytes;
 use axum::extract::State;
-use axum::http::StatusCode;
+use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
-use axum::{Json, Router};
 use metrics_exporter_prometheus::PrometheusBuilder;
-use serde_json::{Value, json};
-use tensorcast::{Batching, Code, Error, Function, LiveModel, Runtime, Tensor};
+use tensorcast::{Batching, Error, Function, LiveModel, Runtime, json};
 use tokio::net::TcpListener;
 
 type Outcome = Result<(), Box<dyn std::error::Error + Send + Sync>>;
 
+/// For the metrics, which would otherwise go by the folder.
+const NAME: &str = "served";
+
+#[derive(Clone)]
 struct App {
     runtime: Runtime,
     /// A model, or a folder of numbered versions.
     path: PathBuf,
     model: LiveModel,
-    classify: Function,
+    predict: Function,
     timeout: Duration,
 }
 
@@ -42,32 +45,21 @@ impl From<Error> for Failure {
 
 impl IntoResponse for Failure {
     fn into_response(self) -> Response {
-        let status = match self.0.code() {
-            Code::InvalidArgument => StatusCode::BAD_REQUEST,
-            Code::DeadlineExceeded => StatusCode::GATEWAY_TIMEOUT,
-            Code::ResourceExhausted | Code::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
-            _ => StatusCode::INTERNAL_SERVER_ERROR,
-        };
+        let status = StatusCode::from_u16(self.0.code().http_status()).expect("it is a status");
         (status, self.0.to_string()).into_response()
     }
 }
 
 /// If the client goes away, this future is dropped, and that cancels the call.
-async fn classify(
-    State(app): State<Arc<App>>,
-    Json(pixels): Json<Vec<f32>>,
-) -> Result<Json<Value>, Failure> {
-    let pixels = Tensor::from_vec([1, 8, 8], pixels)?;
-    let outputs = app.classify.call([("pixels", pixels)]).timeout(app.timeout).await?;
-    Ok(Json(json!({
-        "digit": outputs["digit"].as_slice::<i64>()?[0],
-        "confidence": outputs["confidence"].as_slice::<f32>()?[0],
-    })))
+async fn predict(State(app): State<App>, body: Bytes) -> Result<impl IntoResponse, Failure> {
+    let inputs = json::read_inputs(&body, app.predict.info().inputs())?;
+    let outputs = app.predict.call(inputs).timeout(app.timeout).await?;
+    Ok(([(header::CONTENT_TYPE, "application/json")], json::write_outputs(outputs.iter())?))
 }
 
 /// If either step fails, the old version serves on.
-async fn reload(State(app): State<Arc<App>>) -> Result<String, Failure> {
-    app.model.swap(app.runtime.load(&app.path).name("digits").await?).await?;
+async fn reload(State(app): State<App>) -> Result<String, Failure> {
+    app.model.swap(app.runtime.load(&app.path).name(NAME).await?).await?;
     Ok(format!("serving {}\n", app.model.current().info().path().display()))
 }
 
@@ -89,20 +81,20 @@ pub async fn serve(
     });
 
     let runtime = Runtime::builder().start().await?;
-    let model = LiveModel::new(runtime.load(&path).name("digits").await?);
-    let batched = model.default_signature()?.batched(Batching::up_to(64)).await?;
-    let app = Arc::new(App { runtime, path, model, classify: batched, timeout });
+    let model = LiveModel::new(runtime.load(&path).name(NAME).await?);
+    let plain = model.default_signature()?;
+    let batched = plain.batched(Batching::up_to(64)).await;
+    let batched = batched.inspect_err(|why| eprintln!("serving without batches: {why}"));
+    let app = App { runtime: runtime.clone(), path, model, predict: batched.unwrap_or(plain), timeout };
     let routes = Router::new()
-        .route("/classify", post(classify))
+        .route("/predict", post(predict))
         .route("/reload", post(reload))
         .route("/metrics", get(async move || metrics.render()))
-        .with_state(app.clone());
+        .with_state(app);
 
     // This stops accepting, and answers the requests that it has.
     axum::serve(listener, routes).with_graceful_shutdown(stop).await?;
-    if let Some(app) = Arc::into_inner(app) {
-        app.runtime.shutdown().await;
-    }
+    runtime.shutdown().await;
     Ok(())
 }
 

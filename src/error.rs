@@ -71,6 +71,23 @@ impl Code {
         codes.into_iter().find(|&code| code as i32 == number).unwrap_or(Unknown)
     }
 
+    /// The HTTP status that gRPC gateways give it, such as 400, 429, 503 or 504.
+    pub fn http_status(self) -> u16 {
+        match self {
+            Self::InvalidArgument | Self::FailedPrecondition | Self::OutOfRange => 400,
+            Self::Unauthenticated => 401,
+            Self::PermissionDenied => 403,
+            Self::NotFound => 404,
+            Self::AlreadyExists | Self::Aborted => 409,
+            Self::ResourceExhausted => 429,
+            Self::Cancelled => 499,
+            Self::Unknown | Self::Internal | Self::DataLoss => 500,
+            Self::Unimplemented => 501,
+            Self::Unavailable => 503,
+            Self::DeadlineExceeded => 504,
+        }
+    }
+
     /// The canonical spelling, such as `INVALID_ARGUMENT`.
     pub fn name(self) -> &'static str {
         match self {

@@ -39,6 +39,8 @@ mod runtime;
 
 #[cfg(feature = "bench")]
 pub mod bench;
+#[cfg(feature = "json")]
+pub mod json;
 #[cfg(feature = "testkit")]
 pub mod testkit;
 #[cfg(feature = "remote")]

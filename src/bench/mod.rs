@@ -1,7 +1,8 @@
 //! The load generator behind `tensorcast bench`, for benchmarks of your own.
 //!
-//! It calls any async function from tokio tasks, so it can measure your handler as well as a model.
-//! It needs a tokio runtime with timers, and the cargo feature `bench`.
+//! It calls an async function of yours from tokio tasks, so it can measure your handler as well as a
+//! model. Failures are counted by [`Code`](crate::Code), so turn any other error into an
+//! [`Error`](crate::Error::new). It needs a tokio runtime with timers, and the cargo feature `bench`.
 //!
 //! ```
 //! use std::time::Duration;
@@ -14,7 +15,9 @@
 //! let inputs = classify.made_up_inputs(1)?;
 //!
 //! let benchmark = Benchmark::lasting(Duration::from_millis(100));
-//! let report = benchmark.open_loop(500.0, move || classify.call(inputs.clone())).await?;
+//! let call = move || classify.call(inputs.clone());
+//! println!("{}", benchmark.closed_loop(8, call.clone()).await?);
+//! let report = benchmark.open_loop(500.0, call).await?;
 //! assert_eq!(report.calls(), 50);
 //! println!("99% took at most {:?}", report.latency(0.99));
 //! # Ok(())

@@ -142,6 +142,18 @@ impl Report {
     }
 }
 
+/// The rates, failures and main latencies, on one line.
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(rate) = self.rate {
+            write!(f, "offered {rate:.1}/s: ")?;
+        }
+        let [p50, p99, max] = [0.5, 0.99, 1.0].map(|quantile| self.latency(quantile));
+        write!(f, "{:.1} calls/s, {} failed, ", self.calls_per_second(), self.errors())?;
+        write!(f, "p50 {p50:.2?}, p99 {p99:.2?}, max {max:.2?}")
+    }
+}
+
 impl fmt::Debug for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let errors: Vec<(Code, u64)> = self.failures().map(|(it, n)| (it.code(), n)).collect();

@@ -1,5 +1,6 @@
 //! The search for the highest rate that meets a latency target.
 
+use std::fmt;
 use std::time::Duration;
 
 use super::{Benchmark, Caller, Offer, Report, plot};
@@ -85,6 +86,17 @@ impl Sweep {
     /// A plot of the median and the 99th percentile against the rate.
     pub fn to_svg(&self, title: &str) -> String {
         plot::render(title, &self.reports, self.target, self.best().and_then(Report::rate))
+    }
+}
+
+/// A line for each rate, and one for the highest that met the target.
+impl fmt::Display for Sweep {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.reports.iter().try_for_each(|report| writeln!(f, "{report}"))?;
+        match self.best().and_then(Report::rate) {
+            Some(rate) => write!(f, "{rate:.1} calls/s with 99% within {:?}", self.target),
+            None => write!(f, "no rate had 99% within {:?}", self.target),
+        }
     }
 }
 

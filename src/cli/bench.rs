@@ -7,11 +7,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use clap::Args;
+use futures::TryFutureExt;
 use serde_json::json;
 use tensorcast::bench::{Benchmark, Progress};
-use tensorcast::{Batching, Code, Result};
+use tensorcast::{Batching, Code, Error, Result};
 
 use crate::options::{CallOptions, Request, RuntimeOptions};
+use crate::spread::{Spread, report_changes};
 use crate::trace::Profile;
 use crate::{files, report};
 
@@ -23,7 +25,7 @@ pub struct Bench {
     #[arg(long, value_name = "N", default_value = "1", conflicts_with = "inputs")]
     rows: NonZero<usize>,
     /// How long to measure, after a warm-up of a quarter of that
-    #[arg(long, value_name = "S", default_value = "3", value_parser = positive)]
+    #[arg(long, value_name = "S", default_value = "3", value_parser = seconds)]
     seconds: f64,
     /// Closed loop: this many tasks each make one call after another
     #[arg(long, value_name = "N", default_value = "1", group = "load")]
@@ -63,6 +65,12 @@ fn positive(text: &str) -> Result<f64, &'static str> {
         .ok_or("expected a number from 0.001 to 10000000")
 }
 
+/// A bare number, or a time with its unit as the other flags take.
+fn seconds(text: &str) -> Result<f64, &'static str> {
+    let with_unit = humantime::parse_duration(text).map(|time| time.as_secs_f64().to_string());
+    positive(with_unit.as_deref().unwrap_or(text))
+}
+
 /// Returns to the start of the line, and clears it.
 const ERASE: &str = "\r\x1b[K";
 
@@ -86,15 +94,25 @@ impl Bench {
             if self.assume_independent_rows {
                 batching = batching.assume_independent_rows();
             }
-            request.function = request.function.batched(batching).await?;
+            request.function = request.function.batched(batching).await.map_err(|error| {
+                let (method, flag) = ("Batching::assume_independent_rows", "--assume-independent-rows");
+                Error::new(error.code(), error.message().replace(method, flag))
+            })?;
         }
 
         let (request, length) = (Arc::new(request), Duration::from_secs_f64(self.seconds));
-        let measured = self.measure(request.clone(), length).await;
-        if io::stderr().is_terminal() {
-            eprint!("{ERASE}");
+        let erase = if io::stderr().is_terminal() { ERASE } else { "" };
+        let changes = tokio::spawn(report_changes(runtime.devices().events(), erase));
+        // With one device there is nothing to tell, and counting would slow the quickest calls.
+        let spread = (runtime.devices().count() > 1).then(Arc::<Spread>::default);
+        let measured = self.measure(request.clone(), spread.clone(), length).await;
+        changes.abort();
+        eprint!("{erase}");
+        let (mut fields, mut text) = measured?;
+        if let Some(spread) = spread {
+            fields["devices"] = spread.to_json();
+            text += &spread.to_text();
         }
-        let (mut fields, text) = measured?;
         let profile = match self.profile {
             true => Some(Profile::measure(&request, length / 3).await?),
             false => None,
@@ -130,6 +148,7 @@ impl Bench {
     async fn measure(
         &self,
         request: Arc<Request>,
+        spread: Option<Arc<Spread>>,
         length: Duration,
     ) -> Result<(serde_json::Value, String)> {
         let mut benchmark = Benchmark::lasting(length);
@@ -137,7 +156,10 @@ impl Bench {
             benchmark = benchmark.on_progress(show);
         }
         let name = request.function.info().name().to_owned();
-        let call = move || request.call();
+        let call = move || {
+            let spread = spread.clone();
+            request.call().map_ok(move |outputs| spread.inspect(|spread| spread.count(&outputs)))
+        };
         let measured = match (self.sweep, self.rate) {
             (Some(target), _) => {
                 let sweep = benchmark.sweep(target, call).await?;

@@ -5,10 +5,7 @@ use std::fs;
 use std::io::{self, BufWriter, Cursor, Write};
 use std::path::{Path, PathBuf};
 
-use serde_json::Value;
-use tensorcast::{Code, DType, Error, Outputs, Result, Tensor, TensorSpec, npy};
-
-use crate::{json, spelling};
+use tensorcast::{Code, DType, Error, Outputs, Result, Tensor, TensorSpec, json, npy};
 
 fn in_file(path: &Path, code: Code, cause: impl Display) -> Error {
     Error::new(code, format!("{}: {cause}", path.display()))
@@ -23,89 +20,71 @@ fn io_error(path: &Path, cause: io::Error) -> Error {
     in_file(path, code, cause)
 }
 
-/// The contents of an input file. JSON has no dtypes, so it is converted once the function is
-/// known.
+/// The contents of an input file. Their dtypes are settled once the function is known.
 #[derive(Clone, Default)]
 pub struct Inputs {
     path: PathBuf,
-    /// A bare array has no name.
-    values: Vec<(Option<String>, Input)>,
+    contents: Contents,
 }
 
-#[derive(Clone)]
-enum Input {
-    Array(Tensor),
-    Json(Value),
+#[derive(Clone, Default)]
+enum Contents {
+    #[default]
+    Nothing,
+    Npz(Vec<(String, Tensor)>),
+    Npy(Tensor),
+    Json(Vec<u8>),
 }
 
 impl Inputs {
     /// Goes by the contents rather than the name, so that a pipe works too.
     pub fn read(path: &Path) -> Result<Self> {
         let bytes = fs::read(path).map_err(|cause| io_error(path, cause))?;
-        let values = if bytes.starts_with(b"PK") || has_extension(path, "npz") {
-            npy::read_npz(Cursor::new(bytes)).map(|arrays| {
-                arrays.into_iter().map(|(name, array)| (Some(name), Input::Array(array))).collect()
-            })
+        let contents = if bytes.starts_with(b"PK") || has_extension(path, "npz") {
+            npy::read_npz(Cursor::new(bytes)).map(Contents::Npz)
         } else if bytes.starts_with(b"\x93NUMPY") || has_extension(path, "npy") {
-            npy::read_npy(&bytes[..]).map(|array| vec![(None, Input::Array(array))])
+            npy::read_npy(&bytes[..]).map(Contents::Npy)
         } else {
-            json::parse(&spelling::quote_bare_numbers(&bytes)).map(|values| {
-                values.into_iter().map(|(name, value)| (name, Input::Json(value))).collect()
-            })
+            Ok(Contents::Json(bytes))
         };
-        Ok(Self {
-            path: path.to_owned(),
-            values: values.map_err(|error| in_file(path, error.code(), error.message()))?,
-        })
+        let contents = contents.map_err(|error| in_file(path, error.code(), error.message()))?;
+        Ok(Self { path: path.to_owned(), contents })
     }
 
-    /// `None` if the file holds a bare array.
-    pub fn names(&self) -> Option<Vec<&str>> {
-        self.values.iter().map(|(name, _)| name.as_deref()).collect()
+    /// `None` if the file holds a bare array, or cannot be read.
+    pub fn names(&self) -> Option<Vec<String>> {
+        let names = |named: &[(String, Tensor)]| named.iter().map(|it| it.0.clone()).collect();
+        match &self.contents {
+            Contents::Nothing => Some(Vec::new()),
+            Contents::Npz(arrays) => Some(names(arrays)),
+            Contents::Npy(_) => None,
+            Contents::Json(text) => json::read_inputs(text, &[]).ok().as_deref().map(names),
+        }
     }
 
     pub fn into_tensors(self, specs: &[TensorSpec]) -> Result<Vec<(String, Tensor)>> {
         let invalid = |cause: String| in_file(&self.path, Code::InvalidArgument, cause);
-        let convert = |(name, input): (Option<String>, Input)| {
-            let name = match (name, specs) {
-                (Some(name), _) => name,
-                (None, [only]) => only.name().to_owned(),
-                (None, _) => {
-                    let names: Vec<_> = specs.iter().map(TensorSpec::name).collect();
-                    return Err(invalid(format!(
-                        "it holds one array without a name, but the inputs \
-                         are {names:?}; use .npz or a JSON object"
-                    )));
-                }
-            };
+        let convert = |(name, array): (String, Tensor)| {
             let spec = specs
                 .iter()
                 .find(|spec| spec.name() == name || spec.name().strip_suffix(":0") == Some(&name));
-            let tensor = match input {
-                Input::Array(tensor) => narrowed(tensor, spec)
-                    .map_err(|cause| invalid(format!("input {name:?}: {cause}")))?,
-                // An unknown name is reported by the call, with the names that are known.
-                Input::Json(_) if spec.is_none() => Tensor::default(),
-                Input::Json(value) => json::to_tensor(&value, spec)
-                    .map_err(|cause| invalid(format!("input {name:?}: {cause}")))?,
-            };
-            Ok((name, tensor))
+            let array = narrowed(array, spec).map_err(|it| invalid(format!("input {name:?}: {it}")));
+            Ok((name, array?))
         };
-        let is_input = |key: &str| specs.iter().any(|spec| spec.name() == key);
-        let values = match &self.values[..] {
-            [.., (_, Input::Json(_))]
-                if self.names().is_some_and(|names| spelling::is_request(&names, is_input)) =>
-            {
-                let fields = self.values.into_iter().filter_map(|(name, input)| match input {
-                    Input::Json(value) => Some((name?, value)),
-                    Input::Array(_) => None,
-                });
-                let values = spelling::request_inputs(fields).map_err(invalid)?;
-                values.into_iter().map(|(name, value)| (name, Input::Json(value))).collect()
+        match (self.contents, specs) {
+            (Contents::Nothing, _) => Ok(Vec::new()),
+            (Contents::Npz(arrays), _) => arrays.into_iter().map(convert).collect(),
+            (Contents::Npy(array), [only]) => Ok(vec![convert((only.name().to_owned(), array))?]),
+            (Contents::Npy(_), _) => {
+                let names: Vec<_> = specs.iter().map(TensorSpec::name).collect();
+                Err(invalid(format!(
+                    "it holds one array without a name, but the inputs are {names:?}; use .npz or JSON"
+                )))
             }
-            _ => self.values,
-        };
-        values.into_iter().map(convert).collect()
+            (Contents::Json(text), _) => {
+                json::read_inputs(&text, specs).map_err(|error| invalid(error.message().to_owned()))
+            }
+        }
     }
 }
 
@@ -175,7 +154,7 @@ impl OutputFile {
                     format!(".npy holds one array, but there are {} outputs; use .npz", all.len()),
                 )),
                 (Format::Json, _) => {
-                    json::from_outputs(outputs).and_then(|value| write_json(writer, &value))
+                    json::write_outputs(outputs.iter()).and_then(|text| write_json(writer, &text))
                 }
             }
         })
@@ -220,6 +199,6 @@ pub fn write_text(path: &Path, text: &str) -> Result<()> {
     write_whole(path, |writer| writer.write_all(text.as_bytes()).map_err(failed))
 }
 
-pub fn write_json(writer: &mut impl Write, value: &serde_json::Value) -> Result<()> {
+pub fn write_json(writer: &mut impl Write, value: &impl Display) -> Result<()> {
     writeln!(writer, "{value}").map_err(|cause| Error::new(Code::Unknown, cause.to_string()))
 }

@@ -4,7 +4,6 @@ mod bench;
 mod devices;
 mod files;
 mod inspect;
-mod json;
 mod options;
 mod page;
 mod plan;
@@ -14,7 +13,7 @@ mod plugins;
 mod remote;
 mod report;
 mod run;
-mod spelling;
+mod spread;
 mod table;
 mod trace;
 #[cfg(feature = "remote")]
@@ -24,7 +23,8 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 use std::time::Instant;
 
-use clap::{ArgAction, Parser, Subcommand};
+use clap::{ArgAction, CommandFactory, Parser, Subcommand};
+use clap_complete::Shell;
 use tensorcast::{Code, Error, Result};
 use tracing::Level;
 use tracing_subscriber::fmt::format::FmtSpan;
@@ -55,6 +55,11 @@ enum Command {
     /// Serve this machine's devices to tensorcast and to TensorFlow, and print the address
     #[cfg(feature = "remote")]
     Worker(worker::Worker),
+    /// Print a script that completes these commands in a shell
+    Completions {
+        /// The shell that will read the script
+        shell: Shell,
+    },
 }
 
 fn main() -> ExitCode {
@@ -77,6 +82,7 @@ fn main() -> ExitCode {
             Command::Plan(plan) => plan.execute().await,
             #[cfg(feature = "remote")]
             Command::Worker(worker) => worker.execute().await,
+            Command::Completions { shell } => Ok(completions(shell)),
         }
     };
     let tokio = tokio::runtime::Builder::new_multi_thread().enable_all().build();
@@ -90,6 +96,12 @@ fn main() -> ExitCode {
             ExitCode::FAILURE
         }
     }
+}
+
+fn completions(shell: Shell) -> String {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "tensorcast", &mut script);
+    String::from_utf8_lossy(&script).into_owned()
 }
 
 fn print(report: &str) -> Result<()> {

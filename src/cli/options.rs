@@ -8,7 +8,7 @@ use bytesize::ByteSize;
 use clap::Args;
 use tensorcast::device::DeviceName;
 use tensorcast::{
-    Call, Function, Load, Model, Result, Runtime, RuntimeBuilder, Tensor, TensorSpec, Variables,
+    Call, Function, Load, Model, Result, Runtime, RuntimeBuilder, Tensor, Variables,
 };
 
 use crate::files::Inputs;
@@ -148,7 +148,7 @@ impl FunctionOptions {
         };
         // An input without a name can only be for a frozen graph's placeholder.
         let placeholders = signatures.iter().take(1).flat_map(|whole| whole.inputs());
-        let feeds = inputs.names().unwrap_or_else(|| placeholders.map(TensorSpec::name).collect());
+        let feeds = inputs.names().unwrap_or_else(|| placeholders.map(|it| it.name().to_owned()).collect());
         let function = model.subgraph(feeds, fetches).await?;
         let inputs = inputs.into_tensors(function.info().inputs())?;
         Ok((Chosen::Subgraph(function), inputs))

@@ -3,11 +3,11 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use tensorcast::{Placement, Result, Tensor};
+use tensorcast::{Placement, Result, Tensor, json};
 
 use crate::files::{OutputFile, write_json, write_whole};
 use crate::options::{CallOptions, RuntimeOptions};
-use crate::{json, trace};
+use crate::trace;
 
 #[derive(Args)]
 pub struct Run {
@@ -59,7 +59,7 @@ impl Run {
         };
         match self.outputs {
             Some(file) => file.write(&outputs).map(|()| String::new()),
-            None if self.json => Ok(format!("{}\n", json::from_outputs(&outputs)?)),
+            None if self.json => Ok(format!("{}\n", json::write_outputs(outputs.iter())?)),
             None => Ok(outputs.iter().map(show).collect()),
         }
     }

@@ -19,11 +19,10 @@ use crate::tensor::Tensor;
 const REMOTE_ACCELERATOR: i32 = 210;
 
 /// A runtime's devices. Changes go through the supervisor actor, one at a time, and each is whole
-/// or not at all. To read them, import [`DeviceManager`]. Clones refer to the same runtime.
+/// or not at all. [`DeviceManager`] has more ways to read them. Clones refer to the same runtime.
 ///
 /// ```
 /// use tensorcast::Runtime;
-/// use tensorcast::device::DeviceManager;
 ///
 /// # futures::executor::block_on(async {
 /// let runtime = Runtime::builder().start().await?;
@@ -61,6 +60,21 @@ impl Devices {
             #[cfg(feature = "remote")]
             connections: Arc::default(),
         }
+    }
+
+    /// The devices, in the order of their names.
+    pub fn list(&self) -> Vec<Device> {
+        DeviceManager::list(self)
+    }
+
+    /// Finds a device by its name, as [`DeviceManager::lookup`] describes.
+    pub fn lookup(&self, name: &str) -> Result<Device> {
+        DeviceManager::lookup(self, name)
+    }
+
+    /// The number of devices.
+    pub fn count(&self) -> usize {
+        DeviceManager::count(self)
     }
 
     /// Adds a device, made by the factory of its type.

@@ -73,6 +73,11 @@ impl Sim {
         Ok(self.add_all(vec![device.into()]).await?.remove(0))
     }
 
+    /// Drains a device and [removes](Devices::remove) it.
+    pub async fn remove(&self, device: &str) -> Result<()> {
+        self.devices.remove(device).await
+    }
+
     pub(super) async fn add_all(&self, devices: Vec<SimDevice>) -> Result<Vec<Device>> {
         let (mut specs, mut speeds) = (Vec::new(), Vec::new());
         for SimDevice { name, speed, memory, ops } in devices {
@@ -211,7 +216,8 @@ impl Sim {
         });
     }
 
-    /// Ends every fault above on the devices that match, also on those that have gone.
+    /// Ends every fault above on the devices that match, also on those that have gone. Work that has
+    /// begun keeps its speed, and a device that was given up has to be [added](Self::add) again.
     #[track_caller]
     pub fn heal(&self, devices: &str) {
         let (pattern, mut frozen) = (devices_named(devices), Vec::new());

@@ -183,7 +183,7 @@ fn bad_json_is_explained() {
         ("pick", "{\"index\": 1, \"index\": 2}", "given twice"),
         ("pick", "{\"idx\": 1}", "the inputs are index: int32 []"),
         ("pick", "{\"index\": 1,\n}", "line 2"),
-        ("serving_default", "[[1, 2, 3]]", "[\"shift\", \"x\"]"),
+        ("serving_default", "[[1, 2, 3]]", "\"shift\", \"x\""),
         ("serving_default", "{\"x\": [[1, 2, 3], [4, 5]]}", "rows differ"),
     ] {
         let message = shell
@@ -323,6 +323,12 @@ fn bench_counts_successes_and_errors() {
     let late = bench("-1", "--seconds 0.1 --rate 100 --timeout 2ms");
     assert_eq!((&late["calls_per_second"], &late["errors"]), (&json!(0.0), &json!(10)));
     assert_eq!(late["errors_by_code"], json!({"DEADLINE_EXCEEDED": 10}));
+}
+
+#[test]
+fn bench_tells_which_devices_took_the_calls() {
+    let report = Shell::new().json("bench layers --cpus 2 --device CPU:1 --seconds 50ms --json");
+    assert_eq!(report["devices"], json!({"/job:localhost/replica:0/task:0/device:CPU:1": 1.0}));
 }
 
 #[test]

@@ -18,7 +18,7 @@ const LAYERS: &[&[&str]] = &[
     &["plan", "rows"],
     &["actors"],
     &["runtime"],
-    &["bench", "testkit", "worker"],
+    &["bench", "json", "testkit", "worker"],
     &["cli"],
 ];
 

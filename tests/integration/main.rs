@@ -6,6 +6,8 @@ mod cli;
 mod devices;
 mod errors;
 mod functions;
+#[cfg(all(feature = "cli", feature = "pjrt", feature = "remote"))]
+mod help;
 mod kernels;
 mod layers;
 mod lifecycle;

@@ -49,19 +49,22 @@ async fn session() {
 
     let held_out = arrays(in_project("examples/digits/held_out.npz"));
     let pixels = held_out["pixels"].cast(tensorcast::DType::F32).unwrap();
-    let image = |n: usize| json!(pixels.as_slice::<f32>().unwrap()[64 * n..][..64]).to_string();
+    let image = |n: usize| {
+        let rows = Vec::from_iter(pixels.as_slice::<f32>().unwrap()[64 * n..][..64].chunks(8));
+        json!({"instances": [{"pixels": rows}]}).to_string()
+    };
     let check = |n: usize, (status, body): (u16, String)| {
         assert_eq!(status, 200, "{body}");
         let label = held_out["label"].as_slice::<i64>().unwrap()[n];
-        assert_eq!(serde_json::from_str::<Value>(&body).unwrap()["digit"], label);
+        assert_eq!(serde_json::from_str::<Value>(&body).unwrap()["digit"], json!([label]));
     };
     if timeout.is_zero() {
-        return assert_eq!(ask("POST /classify", &image(0)).await.0, 504);
+        return assert_eq!(ask("POST /predict", &image(0)).await.0, 504);
     }
     let classify_all = || {
-        join_all((0..20).map(async |n| check(n % 5, ask("POST /classify", &image(n % 5)).await)))
+        join_all((0..20).map(async |n| check(n % 5, ask("POST /predict", &image(n % 5)).await)))
     };
-    assert_eq!(ask("POST /classify", "[1, 2]").await.0, 400);
+    assert_eq!(ask("POST /predict", "[1, 2]").await.0, 400);
 
     publish("2");
     let (_, (status, body)) = tokio::join!(classify_all(), ask("POST /reload", ""));
@@ -72,13 +75,13 @@ async fn session() {
 
     let (_, page) = ask("GET /metrics", "").await;
     for (name, total) in [("calls_total", " 40"), ("batch_rows_sum", " 40")] {
-        let start = format!("tensorcast_{name}{{model=\"digits\"");
+        let start = format!("tensorcast_{name}{{model=\"served\"");
         assert!(page.lines().any(|it| it.starts_with(&start) && it.ends_with(total)), "{page}");
     }
 
     // A request that has begun is answered, although the server is stopping.
     let mut begun =
-        open(address, "POST /classify", image(0).len(), "Expect: 100-continue\r\n").await;
+        open(address, "POST /predict", image(0).len(), "Expect: 100-continue\r\n").await;
     begun.read_exact(&mut [0; b"HTTP/1.1 100 Continue\r\n\r\n".len()]).await.unwrap();
     stop.cancel();
     check(0, finish(begun, &image(0)).await);

@@ -4,6 +4,7 @@
 mod batching;
 #[cfg(feature = "bench")]
 mod generator;
+#[cfg(feature = "json")]
 mod http;
 #[cfg(feature = "testkit")]
 mod metrics;

@@ -1,13 +1,14 @@
-//! Tensors as nested JSON arrays.
-//!
-//! JSON has no number for NaN or infinity, so those are the strings `"NaN"`, `"Infinity"` and
-//! `"-Infinity"`, in both directions. A complex number is the pair `[real, imaginary]`.
+//! From JSON text to tensors.
 
 use std::fmt;
 
+use num_complex::Complex;
 use serde::de::{Deserializer, MapAccess, Visitor};
 use serde_json::Value;
-use tensorcast::{Code, Complex, DType, Element, Error, Outputs, Result, Tensor, TensorSpec};
+
+use crate::error::{Code, Error, Result};
+use crate::runtime::TensorSpec;
+use crate::tensor::{DType, Element, Tensor};
 
 /// Reads an object of inputs by name, or one bare value.
 pub fn parse(bytes: &[u8]) -> Result<Vec<(Option<String>, Value)>> {
@@ -28,7 +29,7 @@ pub fn parse(bytes: &[u8]) -> Result<Vec<(Option<String>, Value)>> {
     }
 
     if bytes.starts_with(b"\xff\xfe") || bytes.starts_with(b"\xfe\xff") {
-        return Err(Error::new(Code::InvalidArgument, "the file is UTF-16; save it as UTF-8"));
+        return Err(Error::new(Code::InvalidArgument, "the text is UTF-16; save it as UTF-8"));
     }
     let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
     let parsed = if text.trim_ascii_start().starts_with(b"{") {
@@ -38,23 +39,23 @@ pub fn parse(bytes: &[u8]) -> Result<Vec<(Option<String>, Value)>> {
         serde_json::from_slice(text).map(|value| vec![(None, value)])
     };
     parsed.map_err(|cause| {
-        Error::new(Code::InvalidArgument, format!("not .npz, .npy or valid JSON: {cause}"))
+        Error::new(Code::InvalidArgument, format!("not valid JSON: {cause}"))
     })
 }
 
 /// Takes the dtype from `spec` if it has one, and otherwise TensorFlow's default for the values.
-pub fn to_tensor(value: &Value, spec: Option<&TensorSpec>) -> Result<Tensor, String> {
+pub fn to_tensor(value: &Value, spec: &TensorSpec) -> Result<Tensor, String> {
     let mut shape: Vec<_> =
         std::iter::successors(value.as_array(), |items| items.first()?.as_array())
             .map(Vec::len)
             .collect();
     let mut leaves = Vec::new();
     flatten(value, &shape, &mut leaves)?;
-    if let (true, Some(dims)) = (leaves.is_empty(), spec.and_then(|spec| spec.shape().dims())) {
+    if let (true, Some(dims)) = (leaves.is_empty(), spec.shape().dims()) {
         // Nesting cannot show the sizes that come after a zero.
         shape.extend(dims.iter().skip(shape.len()).map(|dim| dim.unwrap_or(0)));
     }
-    let dtype = spec.and_then(TensorSpec::dtype).unwrap_or_else(|| match leaves.first() {
+    let dtype = spec.dtype().unwrap_or_else(|| match leaves.first() {
         Some(Value::Bool(_)) => DType::Bool,
         Some(Value::String(_)) => DType::String,
         Some(_) if leaves.iter().all(|leaf| leaf.is_i64()) => DType::I32,
@@ -142,54 +143,3 @@ fn float(value: &Value) -> Option<f64> {
     }
 }
 
-pub fn from_outputs(outputs: &Outputs) -> Result<Value> {
-    let entry = |(name, tensor): (&str, &Tensor)| {
-        let leaves = leaves(tensor).map_err(|error| {
-            Error::new(error.code(), format!("output {name:?}: {}", error.message()))
-        })?;
-        Ok((name.to_owned(), nest(&mut leaves.into_iter(), tensor.shape())))
-    };
-    outputs.iter().map(entry).collect::<Result<_>>().map(Value::Object)
-}
-
-fn leaves(tensor: &Tensor) -> Result<Vec<Value>> {
-    fn each<T: Element>(tensor: &Tensor, write: impl Fn(T) -> Value) -> Result<Vec<Value>> {
-        Ok(tensor.cast(T::DTYPE)?.as_slice::<T>()?.iter().cloned().map(write).collect())
-    }
-    let float = |value: f64| match value {
-        f64::INFINITY => "Infinity".into(),
-        f64::NEG_INFINITY => "-Infinity".into(),
-        _ if value.is_nan() => "NaN".into(),
-        _ => value.into(),
-    };
-    // By way of its shortest spelling, so that 0.1 is not written as 0.10000000149011612.
-    let single = |value: f32| float(value.to_string().parse().unwrap_or(value.into()));
-    match tensor.dtype() {
-        DType::Bool => each::<bool>(tensor, Value::from),
-        DType::U64 => each::<u64>(tensor, Value::from),
-        DType::F64 => each(tensor, float),
-        dtype if dtype.is_float() => each(tensor, single),
-        DType::Complex64 => each(tensor, |z: Complex<f32>| [z.re, z.im].map(single).into()),
-        DType::Complex128 => each(tensor, |z: Complex<f64>| [z.re, z.im].map(float).into()),
-        DType::String => {
-            let text = tensor
-                .as_slice::<Vec<u8>>()?
-                .iter()
-                .map(|bytes| str::from_utf8(bytes).map(Value::from));
-            text.collect::<Result<_, _>>().map_err(|_| {
-                Error::new(
-                    Code::InvalidArgument,
-                    "JSON cannot hold bytes that are not UTF-8; use .npz",
-                )
-            })
-        }
-        _ => each::<i64>(tensor, Value::from),
-    }
-}
-
-fn nest(leaves: &mut impl Iterator<Item = Value>, shape: &[usize]) -> Value {
-    match shape {
-        [] => leaves.next().unwrap_or_default(),
-        [len, inner @ ..] => (0..*len).map(|_| nest(leaves, inner)).collect(),
-    }
-}
