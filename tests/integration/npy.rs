@@ -1,7 +1,7 @@
 //! Files that numpy wrote.
 
 use std::fs;
-use std::io::Cursor;
+use std::io::{BufWriter, Cursor};
 
 use tensorcast::{Code, Complex, DType, Tensor, npy};
 
@@ -32,6 +32,10 @@ fn every_form_reads_as_the_same_values() {
             assert_eq!(arrays[name], words);
         }
     }
+    for version in [2, 3] {
+        let file = fs::read(fixture(&format!("npy/version{version}.npy"))).unwrap();
+        assert_eq!(npy::read_npy(&file[..]).unwrap(), counting(I64));
+    }
 }
 
 #[test]
@@ -55,6 +59,39 @@ fn what_has_no_tensor_is_refused_by_name() {
     let read = |name| npy::read_npy(&fs::read(fixture(name)).unwrap()[..]);
     assert_fails(read("npy/objects.npy"), Code::Unimplemented, &["pickled", "astype"]);
     assert_fails(read("npy/dates.npy"), Code::Unimplemented, &["<M8"]);
+    assert_fails(read("npy/bfloat16.npy"), Code::Unimplemented, &["bfloat16", "astype"]);
+    let bzip2 = npy::read_npz(fs::File::open(fixture("npy/bzip2.npz")).unwrap());
+    assert_fails(bzip2, Code::Unimplemented, &["savez"]);
+}
+
+#[test]
+fn what_numpy_could_not_load_is_refused_before_anything_is_written() {
+    let (plain, deep) = (Tensor::scalar(1), Tensor::zeros(DType::F32, [1; 65]).unwrap());
+    let long = "x".repeat(1 << 16);
+    for (name, tensor, mention) in [
+        ("first", &plain, "another array"),
+        ("a\0b", &plain, "NUL"),
+        (&long, &plain, "longer"),
+        ("deep", &deep, "rank 65"),
+    ] {
+        let mut file = Cursor::new(Vec::new());
+        let outcome = npy::write_npz(&mut file, [("first", &plain), (name, tensor)]);
+        assert_fails(outcome, Code::InvalidArgument, &[mention]);
+        assert!(file.get_ref().is_empty());
+    }
+}
+
+#[test]
+fn a_buffered_write_that_fails_is_an_error() {
+    let mut room = [0; 100];
+    assert!(npy::write_npy(BufWriter::new(&mut room[..]), &Tensor::scalar(1)).is_err());
+}
+
+#[test]
+fn zip64_and_streamed_archives_are_read() {
+    for file in ["npy/zip64.npz", "npy/streamed.npz"] {
+        assert_eq!(arrays(fixture(file))["naïve"], counting(DType::I64));
+    }
 }
 
 #[test]

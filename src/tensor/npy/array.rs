@@ -23,6 +23,9 @@ const TYPE_CODES: [(&str, DType); 14] = [
     ("b1", DType::Bool),
 ];
 
+/// numpy cannot load an array that has more axes.
+const MAX_RANK: usize = 64;
+
 /// Reads one `.npy` array.
 pub fn read_npy(mut reader: impl Read) -> Result<Tensor> {
     read(&mut reader)
@@ -31,9 +34,12 @@ pub fn read_npy(mut reader: impl Read) -> Result<Tensor> {
 /// Writes one `.npy` array.
 ///
 /// numpy has no `bfloat16`, so that is widened to `float32`, which is exact. Strings are written
-/// as `S` arrays; one that ends in a NUL byte is an error, since numpy would drop that byte.
+/// as `S` arrays; one that ends in a NUL byte is an error, since numpy would drop that byte. So is
+/// a rank above numpy's limit of 64.
 pub fn write_npy(mut writer: impl Write, tensor: &Tensor) -> Result<()> {
-    write(&mut writer, tensor)
+    write(&mut writer, &header_of(tensor)?, tensor)?;
+    // A buffered writer that is only dropped loses its last error.
+    writer.flush().map_err(Error::from_io)
 }
 
 fn read(reader: &mut dyn Read) -> Result<Tensor> {
@@ -69,6 +75,11 @@ fn read(reader: &mut dyn Read) -> Result<Tensor> {
         bail!(
             Unimplemented,
             "the array holds pickled objects; save strings with .astype('S') or .astype('U')"
+        )
+    } else if code == "V2" {
+        bail!(
+            Unimplemented,
+            "numpy dtype {descr:?} is untyped, as a saved bfloat16 is; save it with .astype('f4')"
         )
     } else {
         bail!(
@@ -108,26 +119,43 @@ fn reverse_axes(tensor: &Tensor) -> Result<Tensor> {
     Ok(reversed)
 }
 
-fn write(writer: &mut dyn Write, tensor: &Tensor) -> Result<()> {
-    let header = |descr| Header { descr, fortran_order: false, shape: tensor.shape().to_vec() };
-    match tensor.dtype() {
-        DType::BF16 => write(writer, &tensor.cast(DType::F32)?),
+/// The header for a tensor, or the reason that numpy could not load it as it is.
+pub(super) fn header_of(tensor: &Tensor) -> Result<Header> {
+    let rank = tensor.rank();
+    ensure!(rank <= MAX_RANK, "rank {rank} is above numpy's limit of {MAX_RANK}");
+    let descr = match tensor.dtype() {
+        DType::BF16 => "<f4".to_owned(),
         DType::String => {
             let strings = tensor.words::<Vec<u8>>();
             let intact = strings.iter().all(|string| string.last() != Some(&0));
             ensure!(intact, "a string ends in a NUL byte, which .npy cannot hold");
-            let width = strings.iter().map(Vec::len).max().unwrap_or(0).max(1);
-            header(format!("|S{width}")).write(writer).map_err(Error::from_io)?;
-            let padding = vec![0; width];
-            let mut parts = strings.iter().flat_map(|string| [string, &padding[string.len()..]]);
-            parts.try_for_each(|part| writer.write_all(part)).map_err(Error::from_io)
+            format!("|S{}", width_of(strings))
         }
         dtype => {
             let Some((code, _)) = TYPE_CODES.iter().find(|(_, known)| *known == dtype) else {
                 bail!(Unimplemented, "{dtype} tensors cannot be written to a file")
             };
-            header(format!("<{code}")).write(writer).map_err(Error::from_io)?;
-            writer.write_all(tensor.raw()?).map_err(Error::from_io)
+            format!("{}{code}", if dtype.size() == Some(1) { '|' } else { '<' })
         }
-    }
+    };
+    Ok(Header { descr, fortran_order: false, shape: tensor.shape().to_vec() })
+}
+
+fn width_of(strings: &[Vec<u8>]) -> usize {
+    strings.iter().map(Vec::len).fold(1, usize::max)
+}
+
+pub(super) fn write(writer: &mut dyn Write, header: &Header, tensor: &Tensor) -> Result<()> {
+    header.write(writer).map_err(Error::from_io)?;
+    let written = match tensor.dtype() {
+        DType::BF16 => writer.write_all(tensor.cast(DType::F32)?.raw()?),
+        DType::String => {
+            let strings = tensor.words::<Vec<u8>>();
+            let padding = vec![0; width_of(strings)];
+            let mut parts = strings.iter().flat_map(|string| [string, &padding[string.len()..]]);
+            parts.try_for_each(|part| writer.write_all(part))
+        }
+        _ => writer.write_all(tensor.raw()?),
+    };
+    written.map_err(Error::from_io)
 }
