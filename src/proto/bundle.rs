@@ -2,7 +2,7 @@
 
 use prost::Message;
 
-use super::{TensorShapeProto, VersionDef};
+use super::TensorShapeProto;
 
 #[derive(Clone, PartialEq, Message)]
 pub struct BundleHeaderProto {
@@ -12,7 +12,17 @@ pub struct BundleHeaderProto {
     #[prost(int32, tag = "2")]
     pub endianness: i32,
     #[prost(message, optional, tag = "3")]
-    pub version: Option<VersionDef>,
+    pub version: Option<BundleVersion>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct BundleVersion {
+    #[prost(int32, tag = "1")]
+    pub producer: i32,
+    #[prost(int32, tag = "2")]
+    pub min_consumer: i32,
+    #[prost(int32, repeated, tag = "3")]
+    pub bad_consumers: Vec<i32>,
 }
 
 #[derive(Clone, PartialEq, Message)]

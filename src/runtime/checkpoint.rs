@@ -44,7 +44,7 @@ pub fn save(state: &State, prefix: &Path) -> Result<()> {
         };
         Ok((key, tensor))
     };
-    write_bundle(prefix, changes.into_iter().map(whole))
+    write_bundle(prefix, original, changes.into_iter().map(whole))
 }
 
 /// Everything is read and checked before anything is set.

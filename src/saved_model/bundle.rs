@@ -11,8 +11,11 @@ use super::slices::{self, Region};
 use super::table::{self, matches_stored};
 use crate::error::{Result, bail, ensure, error};
 use crate::graph::{decode_dtype, decode_shape};
-use crate::proto::{BundleEntryProto, BundleHeaderProto};
+use crate::proto::{BundleEntryProto, BundleHeaderProto, TensorSliceProto};
 use crate::tensor::{DType, Shape, Tensor, element_count};
+
+/// Of the format, which TensorFlow has not changed since it began.
+pub const VERSION: i32 = 1;
 
 /// Some or all of a tensor in a checkpoint.
 pub struct Part {
@@ -90,6 +93,20 @@ impl Bundle {
     /// Those of whole tensors. A slice's key starts with a zero.
     pub fn keys(&self) -> impl Iterator<Item = &[u8]> {
         self.entries.keys().map(Vec::as_slice).filter(|key| !key.starts_with(&[0]))
+    }
+
+    /// The slices that a tensor is stored in, or none unless they make up that shape.
+    pub(super) fn slices_of(
+        &self,
+        key: &[u8],
+        shape: &[usize],
+    ) -> Vec<(&TensorSliceProto, Region)> {
+        let slices = self.entries.get(key).into_iter().flat_map(|entry| &entry.slices);
+        let regions = slices.map(|slice| Some((slice, Region::of_slice(slice, shape).ok()?)));
+        let regions = regions.collect::<Option<Vec<_>>>().unwrap_or_default();
+        let count = |shape: &[usize]| shape.iter().product::<usize>();
+        let sizes = regions.iter().map(|(_, region)| count(&region.shape));
+        if sizes.fold(0, usize::saturating_add) == count(shape) { regions } else { Vec::new() }
     }
 
     /// A whole tensor, with new values for some slices of it.
@@ -172,9 +189,10 @@ impl Bundle {
         self.shard(entry)?.read_at(entry.offset, entry.size, |reader| {
             let (tensor, checksum) = match dtype.size() {
                 Some(size) if count * size as u64 == entry.size => {
-                    let tensor = Tensor::read_raw(dtype, &shape, reader)?;
-                    let checksum = crc32c::crc32c(tensor.raw()?);
-                    (tensor, checksum)
+                    // The checksum is of the bytes as stored, and `true` may be any but zero.
+                    let stored = if dtype == DType::Bool { DType::U8 } else { dtype };
+                    let stored = Tensor::read_raw(stored, &shape, reader)?;
+                    (stored.cast(dtype)?, crc32c::crc32c(stored.raw()?))
                 }
                 None if dtype == DType::String && count <= entry.size => {
                     decode_strings(&read_bytes(reader, entry.size)?, &shape)?
@@ -207,6 +225,13 @@ fn read_index(bytes: &[u8]) -> Result<(BundleHeaderProto, HashMap<Vec<u8>, Bundl
     })?;
     let header = header.ok_or_else(|| error!(DataLoss, "the index has no header"))?;
     ensure!(header.endianness == 0, Unimplemented, "big-endian checkpoints are not supported");
+    let version = header.version.clone().unwrap_or_default();
+    ensure!(
+        version.min_consumer <= VERSION && !version.bad_consumers.contains(&VERSION),
+        Unimplemented,
+        "the checkpoint has format {}, which a reader of format {VERSION} must not read",
+        version.producer
+    );
     Ok((header, entries))
 }
 
@@ -235,6 +260,58 @@ fn decode_strings(mut bytes: &[u8], shape: &[usize]) -> Result<(Tensor, u32)> {
 mod tests {
     use super::*;
     use crate::graph::{encode_dtype, encode_shape};
+    use crate::proto::BundleVersion;
+    use crate::saved_model::write_bundle;
+
+    #[test]
+    fn a_copy_has_tensorflows_entries_slice_for_slice() {
+        let model = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/models/sharded");
+        let (original, folder) =
+            (Bundle::find(model.as_ref()).unwrap(), tempfile::tempdir().unwrap());
+        let tensors = original.keys().map(|key| Ok((key.to_vec(), original.read(key, "")?)));
+        let prefix = folder.path().join("copy");
+        write_bundle(&prefix, Some(&original), tensors).unwrap();
+        let copy = Bundle::open(&prefix).unwrap();
+
+        assert!(original.entries.len() > original.keys().count());
+        assert_eq!(copy.entries.len(), original.entries.len());
+        let unplaced =
+            |entry: &BundleEntryProto| BundleEntryProto { shard_id: 0, offset: 0, ..entry.clone() };
+        for (key, entry) in &original.entries {
+            assert_eq!(unplaced(&copy.entries[key]), unplaced(entry));
+        }
+        for key in original.keys() {
+            assert_eq!(copy.read(key, "").unwrap(), original.read(key, "").unwrap());
+            assert!(original.slices_of(key, &[13, 10]).is_empty());
+        }
+    }
+
+    #[test]
+    fn a_format_that_bars_this_reader_is_refused() {
+        let opens = |min_consumer, bad_consumers| {
+            let version = Some(BundleVersion { producer: 2, min_consumer, bad_consumers });
+            let header = BundleHeaderProto { version, ..Default::default() };
+            read_index(&table::encode(&[(Vec::new(), header.encode_to_vec())])).is_ok()
+        };
+        assert_eq!([opens(1, vec![0]), opens(2, vec![]), opens(0, vec![1])], [true, false, false]);
+    }
+
+    #[test]
+    fn any_byte_but_zero_is_true_and_passes_its_checksum() {
+        let (folder, bytes) = (tempfile::tempdir().unwrap(), [0, 1, 2, 255]);
+        let path = folder.path().join("shard");
+        std::fs::write(&path, bytes).unwrap();
+        let entry = BundleEntryProto {
+            dtype: encode_dtype(DType::Bool),
+            shape: Some(encode_shape(&[4][..].into())),
+            size: 4,
+            crc32c: table::mask(crc32c::crc32c(&bytes)),
+            ..Default::default()
+        };
+        let (entries, shard) = (HashMap::from([(b"x".to_vec(), entry)]), OpenFile::open(path));
+        let bundle = Bundle { index_path: "c.index".into(), entries, shards: vec![shard.unwrap()] };
+        assert_eq!(bundle.read(b"x", "").unwrap(), Tensor::from(vec![false, true, true, true]));
+    }
 
     #[test]
     fn a_sliced_tensor_larger_than_the_data_is_refused_before_it_is_allocated() {

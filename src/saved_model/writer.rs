@@ -11,16 +11,19 @@ use std::path::Path;
 use prost::Message;
 use prost::encoding::encode_varint;
 
-use super::bundle::{Bundle, shard_path, with_suffix};
+use super::bundle::{Bundle, VERSION, shard_path, with_suffix};
+use super::slices::{self, Region};
 use super::table::{self, mask};
 use crate::error::{Error, Result, ensure};
 use crate::graph::{encode_dtype, encode_shape};
-use crate::proto::{BundleEntryProto, BundleHeaderProto, VersionDef};
+use crate::proto::{BundleEntryProto, BundleHeaderProto, BundleVersion};
 use crate::tensor::{DType, Tensor};
 
-/// The tensors come in the order of their keys, and only one is held at a time.
+/// Only one tensor is held at a time. Each is cut into the slices that it has in `original`, since
+/// for some dtypes TensorFlow restores a partitioned variable from no others.
 pub fn write_bundle(
     prefix: &Path,
+    original: Option<&Bundle>,
     tensors: impl Iterator<Item = Result<(Vec<u8>, Tensor)>>,
 ) -> Result<()> {
     let is_folder = prefix.is_dir() || prefix.as_os_str().as_encoded_bytes().ends_with(b"/");
@@ -42,19 +45,29 @@ pub fn write_bundle(
     let header = BundleHeaderProto {
         num_shards: count,
         endianness: 0,
-        version: Some(VersionDef { producer: 1 }),
+        version: Some(BundleVersion { producer: VERSION, ..BundleVersion::default() }),
     };
     let mut index = vec![(Vec::new(), header.encode_to_vec())];
     replace(&shard_path(prefix, 0, count), |writer| {
         let mut offset = 0;
+        let mut append = |tensor: &Tensor| {
+            write_tensor(writer, tensor, offset).inspect(|entry| offset += entry.size)
+        };
         for tensor in tensors {
             let (key, tensor) = tensor?;
-            let entry = write_tensor(writer, &tensor, offset)?;
-            offset += entry.size;
+            let layout = original.map_or(Vec::new(), |it| it.slices_of(&key, tensor.shape()));
+            let mut entry = if layout.is_empty() { append(&tensor)? } else { describe(&tensor) };
+            for (slice, region) in layout {
+                let mut part = Tensor::zeros(tensor.dtype(), &region.shape)?;
+                slices::copy_overlap(&tensor, &Region::whole(tensor.shape()), &mut part, &region)?;
+                index.push((slices::key(&key, slice), append(&part)?.encode_to_vec()));
+                entry.slices.push(slice.clone());
+            }
             index.push((key, entry.encode_to_vec()));
         }
         Ok(())
     })?;
+    index.sort();
     (1..count).try_for_each(|id| replace(&shard_path(prefix, id, count), |_| Ok(())))?;
     sync();
     replace(&with_suffix(prefix, ".index"), |writer| {
@@ -91,14 +104,16 @@ fn write_tensor(writer: &mut dyn Write, tensor: &Tensor, offset: u64) -> Result<
         None => (tensor.raw()?, crc32c::crc32c(tensor.raw()?)),
     };
     writer.write_all(bytes).map_err(Error::from_io)?;
-    Ok(BundleEntryProto {
+    let (size, crc32c) = (bytes.len() as u64, mask(checksum));
+    Ok(BundleEntryProto { offset, size, crc32c, ..describe(tensor) })
+}
+
+fn describe(tensor: &Tensor) -> BundleEntryProto {
+    BundleEntryProto {
         dtype: encode_dtype(tensor.dtype()),
         shape: Some(encode_shape(&tensor.shape().into())),
-        offset,
-        size: bytes.len() as u64,
-        crc32c: mask(checksum),
         ..BundleEntryProto::default()
-    })
+    }
 }
 
 /// The lengths, their checksum and the strings, with the checksum of the entry.
