@@ -42,6 +42,9 @@ fn known_dtype(number: i32) -> Result<DType, &'static str> {
         24..=28 => return Err("float8"),
         29 => return Err("int4"),
         30 => return Err("uint4"),
+        31 => return Err("int2"),
+        32 => return Err("uint2"),
+        33 => return Err("float4"),
         _ => return Err("unknown"),
     })
 }

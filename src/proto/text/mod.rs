@@ -28,8 +28,8 @@ fn message(lexer: &mut Lexer, schema: &Schema, end: Token, depth: usize) -> Resu
             token if token == end => return Ok(bytes),
             Token::Word(name) => name,
             Token::Mark(b',' | b';') => continue,
-            // The type of an `Any`, none of which we read.
-            Token::Mark(b'[') => lexer.until(b']')?,
+            // The type of an `Any`.
+            Token::Mark(b'[') => lexer.until(b']')?.trim(),
             Token::End => bail!(DataLoss, "the file is truncated: it ends inside a message"),
             other => bail!(InvalidArgument, "expected a field name, found {other}"),
         };
@@ -161,6 +161,30 @@ mod tests {
         let loose = "\u{feff}# note\r\nnode: < name: '\\x61' \"\\u00e9\\12\"; input: ['x', 'y'],
             attr [{key: 'k' value {list {i: [0x10, -010] f: 15e-1f b: t}}}] >";
         assert_eq!(graph(plain).unwrap(), graph(loose).unwrap());
+    }
+
+    #[test]
+    fn an_asset_may_be_spelled_out() {
+        let model = |any: &str| {
+            let text = format!(
+                "meta_graphs {{ collection_def {{ value {{ any_list {{ value {{ {any} }} }} }} }} }}"
+            );
+            text_to_binary(text.as_bytes(), &SAVED_MODEL).unwrap()
+        };
+        let packed = r#"type_url: "type.googleapis.com/tensorflow.AssetFileDef"
+            value: "\n\016\n\014asset_path:0\022\tvocab.txt""#;
+        let spelled = r#"[type.googleapis.com/tensorflow.AssetFileDef] {
+            tensor_info { name: "asset_path:0" } filename: "vocab.txt" }"#;
+        assert_eq!(model(spelled), model(packed));
+    }
+
+    #[test]
+    fn a_dtype_that_is_not_supported_still_has_its_number() {
+        let with =
+            |dtype| graph(&format!("node {{ attr {{ value {{ type: {dtype} }} }} }}")).unwrap();
+        for (name, number) in [("DT_INT2", "31"), ("DT_FLOAT4_E2M1FN_REF", "133")] {
+            assert_eq!(with(name), with(number));
+        }
     }
 
     #[test]

@@ -104,7 +104,6 @@ schemas! {
     SAVER false { filename_tensor_name = 1 Bytes, restore_op_name = 3 Bytes }
     COLLECTION false { node_list = 1 Message(&NODE_LIST), any_list = 5 Message(&ANY_LIST) }
     ANY_LIST false { value = 1 Message(&ANY) }
-    ANY false { value = 2 Bytes }
     NODE_LIST false { value = 1 Bytes }
     SIGNATURE false {
         inputs = 1 map_of!(Message(&TENSOR_INFO)), outputs = 2 map_of!(Message(&TENSOR_INFO)),
@@ -123,12 +122,21 @@ schemas! {
     ASSET false { tensor_info = 1 Message(&TENSOR_INFO), filename = 2 Bytes }
 }
 
+/// Its value is either bytes, or spelled out under the name of its type.
+static ANY: Schema = Schema {
+    fields: &[
+        ("value", 2, Bytes),
+        ("type.googleapis.com/tensorflow.AssetFileDef", 2, Message(&ASSET)),
+    ],
+    is_complete: false,
+};
+
 /// The number of a name such as `DT_FLOAT` or `DT_FLOAT_REF`.
 pub fn data_type(name: &str) -> Option<i128> {
     const IN_ORDER: &str = "INVALID FLOAT DOUBLE INT32 UINT8 INT16 INT8 STRING COMPLEX64 INT64 BOOL \
         QINT8 QUINT8 QINT32 BFLOAT16 QINT16 QUINT16 UINT16 COMPLEX128 HALF RESOURCE VARIANT UINT32 \
         UINT64 FLOAT8_E5M2 FLOAT8_E4M3FN FLOAT8_E4M3FNUZ FLOAT8_E4M3B11FNUZ \
-        FLOAT8_E5M2FNUZ INT4 UINT4";
+        FLOAT8_E5M2FNUZ INT4 UINT4 INT2 UINT2 FLOAT4_E2M1FN";
     let name = name.strip_prefix("DT_")?;
     let (name, first) = name.strip_suffix("_REF").map_or((name, 0), |base| (base, 100));
     IN_ORDER.split(' ').zip(first..).find(|(known, _)| *known == name).map(|(_, number)| number)
