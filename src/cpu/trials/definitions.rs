@@ -1,12 +1,15 @@
 //! The kernels against TensorFlow's definitions of their ops.
 
-use std::collections::{BTreeMap, HashMap};
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use prost::Message;
 
-use super::{Bench, FIXTURES};
-use crate::graph::{Attr, Attrs, Flow, Node};
+use super::{Bench, FIXTURES, Interpreter};
+use crate::graph::{Attr, Attrs, Flow, Node, encode_dtype};
+use crate::kernels::Kernel;
 use crate::proto::{ArgDef, AttrValue};
+use crate::tensor::{DType, Tensor};
 
 #[derive(Message)]
 struct OpList {
@@ -18,6 +21,8 @@ struct OpList {
 struct Op {
     #[prost(string, tag = "1")]
     name: String,
+    #[prost(message, repeated, tag = "2")]
+    inputs: Vec<ArgDef>,
     #[prost(message, repeated, tag = "3")]
     outputs: Vec<ArgDef>,
     #[prost(message, repeated, tag = "4")]
@@ -79,4 +84,40 @@ fn attributes_that_an_export_leaves_out_have_tensorflows_defaults() {
     };
     let changed = bench.changed_results(strip, &|_, kernel, inputs| bench.run(kernel, inputs));
     assert_eq!(changed, [""; 0]);
+}
+
+/// A kernel need not read the attributes that are types, since most only describe its inputs.
+#[test]
+fn a_type_that_only_an_attribute_gives_is_never_ignored() {
+    let (bench, definitions) = (Bench::new(), definitions());
+    let (tried, ignored) = (RefCell::new(BTreeSet::new()), RefCell::new(BTreeSet::new()));
+    let try_another_type = |node: &Node, inputs: &[Tensor], output: &ArgDef| {
+        let (op, attr) = (bench.ops.get(&node.op)?, &output.type_attr);
+        let declared: DType = node.attrs.get(attr).ok()?;
+        tried
+            .borrow_mut()
+            .insert((node.op.clone(), attr.clone(), encode_dtype(declared)))
+            .then_some(())?;
+        let dtype = if declared == DType::I64 { DType::I32 } else { DType::I64 };
+        let mut node = node.clone();
+        node.attrs.set(attr, Attr::Type(encode_dtype(dtype)));
+        let outputs = bench.run(&op.build(&node, None).ok()?, inputs).ok()?;
+        let outputs = &outputs[op.outputs_named(&output.name, &node)?];
+        outputs.iter().any(|it| it.dtype() != dtype).then(|| format!("{}.{attr}", node.op))
+    };
+    let call = |node: &Node, kernel: &Kernel, inputs: &[Tensor]| {
+        // A constant's `dtype` repeats that of its value.
+        if let Some(def) = definitions.get(&node.op).filter(|_| node.value().is_none()) {
+            let is_free =
+                |it: &&ArgDef| def.inputs.iter().all(|input| input.type_attr != it.type_attr);
+            let free = def.outputs.iter().filter(is_free);
+            ignored.borrow_mut().extend(free.filter_map(|it| try_another_type(node, inputs, it)));
+        }
+        bench.run(kernel, inputs)
+    };
+    for graph in bench.families() {
+        Interpreter::new(&bench, &call).run(&graph, Vec::new());
+    }
+    assert!(tried.borrow().len() > 100);
+    assert_eq!(ignored.into_inner(), BTreeSet::new());
 }

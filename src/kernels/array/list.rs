@@ -49,7 +49,8 @@ pub fn register(ops: &mut Registry) {
     ops.add_plain("TensorListGetItem", 3, |args, cx| {
         let list = list(&args[0])?;
         list.item_or_zeros(cx, list.index(&args[1])?, &args[2])
-    });
+    })
+    .output_types(&[(0, "element_dtype")]);
     ops.add("TensorListSetItem", 3, set_item);
     ops.add_plain("TensorListPushBack", 2, |args, cx| {
         let item = args[1].clone();
@@ -73,6 +74,7 @@ pub fn register(ops: &mut Registry) {
                 .collect())
         })
     })
+    .output_types(&[(1, "element_dtype")])
     .outputs(&["output_handle", "tensor"]);
     ops.add_plain("TensorListResize", 2, |args, cx| {
         let len = size(&args[1])?;
@@ -90,7 +92,8 @@ pub fn register(ops: &mut Registry) {
             );
             list.stack(cx, &mut (0..len).map(Ok), &args[1])
         })
-    });
+    })
+    .output_types(&[(0, "element_dtype")]);
     ops.add_plain("TensorListGather", 3, |args, cx| {
         let list = list(&args[0])?;
         list.stack(
@@ -98,7 +101,8 @@ pub fn register(ops: &mut Registry) {
             &mut args[1].integers()?.into_iter().map(|index| list.index(&Tensor::scalar(index))),
             &args[2],
         )
-    });
+    })
+    .output_types(&[(0, "element_dtype")]);
 }
 
 pub fn list(handle: &Tensor) -> Result<&List> {

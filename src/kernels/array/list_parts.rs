@@ -27,6 +27,7 @@ pub fn register(ops: &mut Registry) {
         let shape = setup.node.attrs.optional("element_shape")?.unwrap_or(&any).clone();
         kernel_with_outputs(move |args, cx| join(cx, list(&args[0])?, &shape, &[]))
     })
+    .output_types(&[(0, "element_dtype")])
     .hints(&["element_shape"])
     .outputs(&["tensor", "lengths"]);
     ops.add("TensorListConcatV2", 3, |_| {
@@ -34,6 +35,7 @@ pub fn register(ops: &mut Registry) {
             join(cx, list(&args[0])?, &partial_shape(&args[1])?, &sizes(&args[2])?)
         })
     })
+    .output_types(&[(0, "element_dtype")])
     .outputs(&["tensor", "lengths"]);
     ops.add("TensorListElementShape", 1, |setup| {
         let dtype: DType = setup.get("shape_type")?;

@@ -31,7 +31,7 @@ impl Merge {
         cx.spend(rows.footprint() / 2 + 4 * places.len())?;
         let dtype = base.dtype();
         if self == Self::Replace {
-            let mut out = writable(cx, base)?;
+            let mut out = cx.writable(base)?;
             with_word!(dtype, T => {
                 each_row::<T>(out.words_mut(), places, rows.words(), T::clone_from)
             });
@@ -41,7 +41,7 @@ impl Merge {
             DType::Bool => cx.cast(x, DType::I32),
             _ => cx.widen_owned(x),
         };
-        let (mut out, rows) = (writable(cx, widen(base)?)?, widen(rows.clone())?);
+        let (mut out, rows) = (cx.writable(widen(base)?)?, widen(rows.clone())?);
         with_wide!(out.dtype(), T => {
             self.typed::<T>(out.words_mut(), places, rows.words(), -1i8 as T)
         });
@@ -76,14 +76,9 @@ fn each_row<T>(out: &mut [T], places: &[i64], rows: &[T], merge: impl Fn(&mut T,
     }
 }
 
-/// The tensor itself if nothing shares it, and otherwise a copy.
-pub fn writable(cx: &Context, x: Tensor) -> Result<Tensor> {
-    if x.is_unique() { Ok(x) } else { cx.copy(&x) }
-}
-
 /// Zeros that may be overwritten.
 pub fn zeros(cx: &Context, dtype: DType, shape: &[usize]) -> Result<Tensor> {
-    writable(cx, filled(cx, shape, &Tensor::zeros(dtype, [])?)?)
+    cx.writable(filled(cx, shape, &Tensor::zeros(dtype, [])?)?)
 }
 
 /// For an element of the output: its place in the input, if it has one.
@@ -101,7 +96,7 @@ pub fn pick(cx: &Context, base: Tensor, x: &Tensor, source: &Source) -> Result<T
         })
     }
     same_dtype(&base, x)?;
-    let mut out = writable(cx, base)?;
+    let mut out = cx.writable(base)?;
     with_word!(x.dtype(), T => typed::<T>(cx, out.words_mut(), x.words(), source))?;
     Ok(out)
 }

@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use super::rows::{writable, zeros};
+use super::rows::zeros;
 use super::strided::{broadcast_to, strided};
 use crate::error::{Result, bail, ensure};
 use crate::kernels::base::{
@@ -16,14 +16,17 @@ pub fn register(ops: &mut Registry) {
     ops.add("StridedSlice", 4, |setup| {
         let select = selector(setup)?;
         kernel(move |args, cx| {
-            let part = select(args[0].shape(), args)?;
+            let part = select(cx, args[0].shape(), args)?;
             strided(cx, &args[0], part.start, &part.shape, &part.strides)
         })
     });
     ops.add("TensorStridedSliceUpdate", 5, |setup| {
         let select = selector(setup)?;
         kernel(move |args, cx| {
-            let (part, value) = (select(args[0].shape(), args)?, &args[4]);
+            let (part, value) = (select(cx, args[0].shape(), args)?, &args[4]);
+            if part.shape.contains(&0) {
+                return Ok(args.take(0));
+            }
             // As in numpy, the value may have extra leading axes of size 1.
             let extra = value.rank().saturating_sub(part.shape.len());
             let value = broadcast_to(cx, value, &[&vec![1; extra], &part.shape[..]].concat())?;
@@ -34,7 +37,7 @@ pub fn register(ops: &mut Registry) {
         let select = selector(setup)?;
         kernel(move |args, cx| {
             let base = zeros(cx, args[4].dtype(), &sizes(&args[0])?)?;
-            let part = select(base.shape(), args)?;
+            let part = select(cx, base.shape(), args)?;
             ensure!(
                 args[4].shape() == &part.shape[..],
                 "the gradient must have shape {:?}",
@@ -167,7 +170,7 @@ impl Selection {
         let walk = Walk::new(
             self.shape.iter().zip(&self.strides).map(|(&size, &stride)| (size, [stride])),
         );
-        let mut out = writable(cx, base)?;
+        let mut out = cx.writable(base)?;
         with_word!(out.dtype(), T => {
             typed::<T>(out.words_mut(), self.start, &walk, values.words())
         });
@@ -176,14 +179,17 @@ impl Selection {
 }
 
 /// Reads the masks. The result applies inputs 1 to 3, the begin, end and strides, to a shape.
-fn selector(setup: &Setup) -> Result<impl Fn(&[usize], &Args) -> Result<Selection> + use<>> {
+fn selector(
+    setup: &Setup,
+) -> Result<impl Fn(&Context, &[usize], &Args) -> Result<Selection> + use<>> {
     let mask = |name| setup.get_or(name, 0i64);
     let (open_begin, open_end) = (mask("begin_mask")?, mask("end_mask")?);
     let (ellipsis, new_axis, shrink) =
         (mask("ellipsis_mask")?, mask("new_axis_mask")?, mask("shrink_axis_mask")?);
     ensure!(ellipsis.count_ones() <= 1, "a slice can have only one ellipsis");
-    Ok(move |from: &[usize], args: &Args| {
-        let (begin, end, steps) = (args[1].integers()?, args[2].integers()?, args[3].integers()?);
+    Ok(move |cx: &Context, from: &[usize], args: &Args| {
+        let read = |input: usize| cx.widen(&args[input])?.integers();
+        let (begin, end, steps) = (read(1)?, read(2)?, read(3)?);
         let terms = begin.len();
         ensure!(
             end.len() == terms && steps.len() == terms && terms <= 32,

@@ -3,8 +3,8 @@
 use std::borrow::Cow;
 use std::cell::{Cell, RefCell};
 
-use super::{Loop, Order, Rehearsal};
-use crate::error::{Result, ensure};
+use super::{Args, Kernel, Loop, Operand, Order, Outputs, Rehearsal};
+use crate::error::{Result, catch_panic, ensure};
 use crate::kernels::simd::Simd;
 use crate::pool::Pool;
 use crate::tensor::{Arena, DType, Element, Reservation, Tensor, convert};
@@ -36,6 +36,13 @@ impl<'a> Context<'a> {
 
     pub fn rehearsing(self, rehearsal: &'a Rehearsal) -> Self {
         Self { rehearsal: Some(rehearsal), ..self }
+    }
+
+    /// Calls a kernel outside a run, and gives it the inputs to reuse. A panic becomes an error.
+    #[cfg_attr(not(feature = "pjrt"), allow(dead_code))]
+    pub fn call(&self, kernel: &Kernel, mut inputs: Vec<Tensor>) -> Result<Outputs> {
+        let operands = Vec::from_iter((0..inputs.len()).map(Operand::LastUse));
+        catch_panic(|| kernel(&mut Args::new(&operands, &mut inputs, false), self)).flatten()
     }
 
     pub fn is_rehearsing(&self) -> bool {
@@ -115,6 +122,11 @@ impl<'a> Context<'a> {
     pub fn copy(&self, tensor: &Tensor) -> Result<Tensor> {
         self.spend(tensor.footprint() / 4)?;
         self.arena.borrow_mut().copy(tensor)
+    }
+
+    /// The tensor itself if nothing shares it, and otherwise a copy.
+    pub fn writable(&self, tensor: Tensor) -> Result<Tensor> {
+        if tensor.is_unique() { Ok(tensor) } else { self.copy(&tensor) }
     }
 
     /// Offers a tensor's buffer to later allocations.

@@ -76,6 +76,7 @@ pub struct Op {
     inputs: Arity,
     outputs: Gives,
     hints: &'static [&'static str],
+    output_types: &'static [(usize, &'static str)],
     /// Its results depend on more than its inputs, so it is never folded.
     pub stateful: bool,
     /// It runs even if no one reads its outputs.
@@ -121,6 +122,13 @@ impl Op {
     /// refused.
     pub fn hints(&mut self, names: &'static [&'static str]) -> &mut Self {
         self.hints = names;
+        self
+    }
+
+    /// Outputs whose dtype the kernel finds for itself, each with the attribute that declares it.
+    /// A call fails if the two disagree.
+    pub fn output_types(&mut self, attrs: &'static [(usize, &'static str)]) -> &mut Self {
+        self.output_types = attrs;
         self
     }
 
@@ -196,7 +204,15 @@ impl Op {
                 || read.contains(&name);
             ensure!(accounted_for, Unimplemented, "attribute {name:?} is not supported");
         }
-        Ok(kernel)
+        self.output_types.iter().try_fold(kernel, |kernel, &(index, attr)| {
+            let Some(declared) = node.attrs.optional::<DType>(attr)? else { return Ok(kernel) };
+            kernel_with_outputs(move |args, cx| {
+                let outputs = kernel(args, cx)?;
+                let found = outputs[index].dtype();
+                ensure!(found == declared, "it gives {found}, but its {attr} is {declared}");
+                Ok(outputs)
+            })
+        })
     }
 }
 
@@ -289,6 +305,7 @@ impl Registry {
             inputs,
             outputs: Gives::One,
             hints: &[],
+            output_types: &[],
             stateful: false,
             has_effects: false,
             has_hidden_state: false,

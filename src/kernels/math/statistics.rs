@@ -21,6 +21,14 @@ pub fn register(ops: &mut Registry) {
             SQRT_2 * inverse_erf(2.0 * p - 1.0, 2.0 * p.min(1.0 - p))
         })
     });
+    ops.add_plain("BesselI0", 1, |args, cx| {
+        in_doubles(cx, [&args[0]], 150, &|[x]| scaled_bessel(0, x.abs()) * x.abs().exp())
+    });
+    ops.add_plain("BesselI1", 1, |args, cx| {
+        in_doubles(cx, [&args[0]], 150, &|[x]| {
+            scaled_bessel(1, x.abs()).copysign(x) * x.abs().exp()
+        })
+    });
     ops.add_plain("BesselI0e", 1, |args, cx| {
         in_doubles(cx, [&args[0]], 150, &|[x]| scaled_bessel(0, x.abs()))
     });

@@ -66,6 +66,7 @@ pub fn register(ops: &mut Registry) {
             })
         })
     })
+    .output_types(&[(0, "Tkeys"), (1, "Tvalues")])
     .outputs(&["keys", "values"])
     .reads_state();
 

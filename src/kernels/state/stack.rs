@@ -39,6 +39,7 @@ pub fn register(ops: &mut Registry) {
         let top = stack(args)?.items.pop().map(|(item, _)| item);
         top.ok_or_else(|| error!(InvalidArgument, "the stack is empty"))
     })
+    .output_types(&[(0, "elem_type")])
     .reads_state();
     ops.add("StackCloseV2", 1, |_| {
         kernel_with_outputs(|args, _| {

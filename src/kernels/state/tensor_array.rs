@@ -73,9 +73,13 @@ pub fn register(ops: &mut Registry) {
     ops.add_plain("TensorArrayReadV3", 3, |args, cx| {
         array(args)?.read(cx, &[size(&args[1])?], |items| Ok(items[0].clone()))
     })
+    .output_types(&[(0, "dtype")])
     .reads_state();
-    ops.add("TensorArrayGatherV3", 3, gather).reads_state();
-    ops.add("TensorArrayConcatV3", 2, join).outputs(&["value", "lengths"]).reads_state();
+    ops.add("TensorArrayGatherV3", 3, gather).output_types(&[(0, "dtype")]).reads_state();
+    ops.add("TensorArrayConcatV3", 2, join)
+        .output_types(&[(0, "dtype")])
+        .outputs(&["value", "lengths"])
+        .reads_state();
     ops.add("TensorArrayCloseV3", 1, |_| {
         kernel_with_outputs(|args, _| {
             array(args).map(|mut array| array.items.clear()).map(|()| Outputs::new())

@@ -68,7 +68,8 @@ impl Layout {
             used.copy_from_slice(&text[..used.len()]);
             rest.fill(0);
             if !self.little_endian {
-                row.chunks_mut(size).for_each(<[u8]>::reverse);
+                // The parts of a complex number keep their order.
+                row.chunks_mut(dtype.real().footprint()).for_each(<[u8]>::reverse);
             }
         }
         cx.cast(out, dtype)

@@ -18,10 +18,7 @@ const OUTPUTS: &[&str] = &["output_indices", "output_values", "output_shape"];
 
 pub fn register(ops: &mut Registry) {
     ops.add("SparseCross", 1..=ANY, |setup| {
-        let (sparse, style) = (setup.get("N")?, Style::new(setup)?);
-        let dtype: DType = setup.get("out_type")?;
-        let hashed = style.is_hashed;
-        ensure!(hashed == (dtype == DType::I64), "hashed_output={hashed} cannot give {dtype}");
+        let (sparse, style) = (setup.get("N")?, Style::new(setup, "out_type")?);
         kernel_with_outputs(move |args, cx| style.apply(cx, &Table::new(cx, args, sparse, 0)?))
     })
     .outputs(OUTPUTS);
@@ -64,9 +61,13 @@ pub struct Style {
 }
 
 impl Style {
-    pub fn new(setup: &Setup) -> Result<Self> {
-        let (buckets, key) = (setup.get("num_buckets")?, setup.get("hash_key")?);
-        Ok(Self { is_hashed: setup.get("hashed_output")?, buckets, key })
+    /// `type_attr` declares the dtype of the values.
+    pub fn new(setup: &Setup, type_attr: &'static str) -> Result<Self> {
+        let (is_hashed, dtype): (bool, DType) =
+            (setup.get("hashed_output")?, setup.get(type_attr)?);
+        let made = if is_hashed { DType::I64 } else { DType::String };
+        ensure!(dtype == made, "hashed_output={is_hashed} cannot give {dtype}");
+        Ok(Self { is_hashed, buckets: setup.get("num_buckets")?, key: setup.get("hash_key")? })
     }
 
     pub fn apply(&self, cx: &Context, table: &Table) -> Result<Outputs> {

@@ -14,7 +14,8 @@ pub fn register(ops: &mut Registry) {
 }
 
 fn cross(setup: &Setup) -> Result<Kernel> {
-    let (order, style) = (setup.get::<&str>("input_order")?.to_owned(), Style::new(setup)?);
+    let order = setup.get::<&str>("input_order")?.to_owned();
+    let style = Style::new(setup, "out_values_type")?;
     let splits_type = setup.get("out_row_splits_type")?;
     let [ragged, sparse, dense] = ['R', 'S', 'D'].map(|kind| order.matches(kind).count());
     let (first_sparse, first_dense) = (2 * ragged, 2 * ragged + 3 * sparse);
