@@ -31,22 +31,22 @@ impl<'a> JaxModule<'a> {
             )
         };
         let list = |name| attrs.optional::<Vec<&str>>(name).map(Option::unwrap_or_default);
+        let (mut has_token, mut has_open_sizes) = (false, false);
         // Names are stored whole in the bytecode, each followed by a zero.
-        let mentions =
-            |names: &[&[u8]]| bytecode.split(|&byte| byte == 0).any(|name| names.contains(&name));
+        for name in bytecode.split(|&byte| byte == 0) {
+            has_token |= name == b"jax.token";
+            has_open_sizes |= matches!(name, b"shape_assertion" | b"get_dimension_size_v1");
+        }
         let has_functions =
             !attrs.optional::<&[Attr]>("function_list")?.unwrap_or_default().is_empty();
         ensure!(
-            !has_functions
-                && attrs.optional("has_token_input_output")? != Some(true)
-                && !mentions(&[b"jax.token"]),
+            !has_functions && attrs.optional("has_token_input_output")? != Some(true) && !has_token,
             Unimplemented,
             "it has effects or calls TensorFlow functions; export it without `call_tf` and callbacks"
         );
         let shapes: Option<Vec<_>> =
             attrs.get::<Vec<&PartialShape>>("Sout")?.into_iter().map(PartialShape::known).collect();
-        let is_static = list("dim_args_spec")?.is_empty()
-            && !mentions(&[b"shape_assertion", b"get_dimension_size_v1"]);
+        let is_static = list("dim_args_spec")?.is_empty() && !has_open_sizes;
         let Some(shapes) = shapes.filter(|_| is_static) else {
             bail!(Unimplemented, "{POLYMORPHIC}")
         };

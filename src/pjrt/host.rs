@@ -6,9 +6,9 @@ use tokio::sync::oneshot;
 
 use super::lane::received;
 use crate::device::Pending;
-use crate::error::{Result, catch_panic, error};
+use crate::error::{Result, error};
 use crate::graph::Node;
-use crate::kernels::{Args, Context, Operand, Registry, Rehearsal, Simd};
+use crate::kernels::{Context, Registry, Rehearsal, Simd};
 use crate::pool::Pool;
 use crate::tensor::{Arena, Memory, Tensor};
 
@@ -53,11 +53,8 @@ impl Host {
         self.call(node, inputs, &Context::new(self.simd, &self.pool, arena).rehearsing(&rehearsal))
     }
 
-    fn call(&self, node: &Node, mut inputs: Vec<Tensor>, cx: &Context) -> Result<Vec<Tensor>> {
+    fn call(&self, node: &Node, inputs: Vec<Tensor>, cx: &Context) -> Result<Vec<Tensor>> {
         let op = self.ops.get(&node.op).ok_or_else(|| error!(Unimplemented, "it has no kernel"))?;
-        let (kernel, operands) =
-            (op.build(node, None)?, Vec::from_iter((0..inputs.len()).map(Operand::LastUse)));
-        let outputs = catch_panic(|| kernel(&mut Args::new(&operands, &mut inputs, false), cx));
-        Ok(outputs.flatten()?.into_vec())
+        Ok(cx.call(&op.build(node, None)?, inputs)?.into_vec())
     }
 }

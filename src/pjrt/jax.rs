@@ -4,7 +4,7 @@ use super::block::{Block, Frame};
 use super::engine::{Compiled, Datum, Engine};
 use super::ffi::Type;
 use super::lower::{Feed, Guard, Origin, Outline};
-use crate::error::{Result, choices, ensure, error};
+use crate::error::{Error, Result, choices, ensure, error};
 use crate::graph::{JaxModule, Node, NodeId, Port};
 use crate::tensor::Tensor;
 
@@ -48,21 +48,22 @@ pub fn compile(
     let node = &block.graph.nodes[id];
     let module = JaxModule::of(node)?;
     let mut outline = Outline { end: id + 1, ..Outline::default() };
-    let platform = platform_argument(engine, &module)?;
-    let mut given = Vec::from_iter(platform.iter().map(Type::of));
-    outline.feeds.extend(platform.map(Datum::Host).map(Feed::Fixed));
+    let fixed = |datum: Datum| {
+        let uploaded = datum.on_host().map(|tensor| engine.weight(tensor)).transpose()?;
+        Ok::<_, Error>(Feed::Fixed(uploaded.map_or(datum, Datum::Device)))
+    };
+    let mut given = Vec::new();
+    if let Some(platform) = platform_argument(engine, &module)? {
+        given.push(Type::of(&platform));
+        outline.feeds.push(fixed(Datum::Host(platform))?);
+    }
     for (index, (&port, &dtype)) in node.inputs.iter().zip(&module.inputs).enumerate() {
         let constant = block.constant(port);
         let found = constant.as_ref().unwrap_or_else(|| &frame[&port]).array_type();
         ensure!(found.dtype == dtype, "input {index} must be {dtype}, not {found:?}");
         outline.guards.extend(constant.is_none().then(|| (port, Guard::Type(found.clone()))));
-        outline.feeds.push(constant.map_or(Feed::Live(port), Feed::Fixed));
+        outline.feeds.push(constant.map_or(Ok(Feed::Live(port)), fixed)?);
         given.push(found);
-    }
-    for feed in &mut outline.feeds {
-        if let Feed::Fixed(datum @ Datum::Host(_)) = feed {
-            *datum = Datum::Device(engine.weight(datum.on_host().expect("it was just matched"))?);
-        }
     }
     let results =
         Vec::from_iter(module.results.iter().map(|(dtype, shape)| Type::new(*dtype, shape)));

@@ -1,4 +1,4 @@
-//! The layouts that we use from `pjrt_c_api.h`, as of version 0.81.
+//! The layouts that we use from `pjrt_c_api.h`, as of version 0.81. They hold up to 0.115 at least.
 
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
