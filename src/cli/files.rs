@@ -104,6 +104,8 @@ fn narrowed(array: Tensor, spec: Option<&TensorSpec>) -> Result<Tensor, String> 
         (_, Ok(values), Some(dtype @ DType::F32)) => {
             (dtype, values.iter().position(|&x| x as f32 as i128 != i128::from(x)))
         }
+        // numpy has no such type.
+        (.., Some(dtype @ DType::BF16)) if array.dtype().is_float() => (dtype, None),
         _ => return Ok(array),
     };
     match too_large {

@@ -1,7 +1,8 @@
 //! Takes a batch through a run of convolutions a few images at a time.
 //!
 //! Layer by layer, a large batch's activations outgrow the caches, and it costs more than its
-//! images would as separate calls.
+//! images would as separate calls. That is so where there are depthwise convolutions. Dense ones alone
+//! have arithmetic enough to hide the traffic, and do better with the whole batch.
 
 use std::collections::HashMap;
 
@@ -11,9 +12,7 @@ use crate::graph::{Graph, Node, NodeId, Port};
 use crate::kernels::{Activation, Context};
 use crate::tensor::{DType, Shape, Tensor};
 
-fn knob(name: &str, default: usize) -> usize {
-    std::env::var(name).map_or(default, |it| it.parse().unwrap())
-}
+const DEPTHWISE: &str = "DepthwiseConv2dNative";
 /// Every part reads all of a run's weights, so they should stay in the cache.
 const MAX_WEIGHT_BYTES: usize = 2 << 20;
 /// Bounds the search.
@@ -34,7 +33,7 @@ pub fn find_layers(graph: &Graph, fused: &HashMap<NodeId, Fused>) -> HashMap<Nod
     let last_reader = |port: Port| last_readers.get(&port).copied().unwrap_or(0);
     let convolution = |id: NodeId| {
         let op = graph.nodes[id].op.split('+').next();
-        fused.get(&id).filter(|_| matches!(op, Some("Conv2D" | "DepthwiseConv2dNative")))
+        fused.get(&id).filter(|_| matches!(op, Some("Conv2D" | DEPTHWISE)))
     };
     let starting_at = |first: NodeId| {
         convolution(first)?;
@@ -55,7 +54,7 @@ pub fn find_layers(graph: &Graph, fused: &HashMap<NodeId, Fused>) -> HashMap<Nod
                 |&port: &Port| has_images(port) || graph.constant(port).is_some_and(is_shared);
             if !(is_known && node.inputs.iter().all(fits))
                 || (conv.is_some() && !has_images(node.inputs[0]))
-                || weights > knob("TC_W", MAX_WEIGHT_BYTES)
+                || weights > MAX_WEIGHT_BYTES
                 || id > first + MAX_NODES
             {
                 break;
@@ -66,7 +65,9 @@ pub fn find_layers(graph: &Graph, fused: &HashMap<NodeId, Fused>) -> HashMap<Nod
             let readers = (0..node.outputs).map(|index| last_reader(Port { node: id, index }));
             reach = readers.fold(reach, usize::max);
         }
-        last.map(|last| Layers { input, last })
+        let is_depthwise = |node: &Node| node.op.starts_with(DEPTHWISE);
+        let last = last.filter(|&last| graph.nodes[first..=last].iter().any(is_depthwise))?;
+        Some(Layers { input, last })
     };
     let (mut found, mut next) = (HashMap::new(), 0);
     while next < graph.nodes.len() {
@@ -123,7 +124,7 @@ impl Parts {
         let (DType::F32, &[images @ (2..), height, width, _]) = (batch.dtype(), batch.shape()) else {
             return None;
         };
-        let most = (knob("TC_P", PART_PIXELS) / (height * width).max(1)).max(1);
+        let most = (PART_PIXELS / (height * width).max(1)).max(1);
         let each = images.div_ceil(images.div_ceil(most));
         (each < images && !batch.is_empty()).then(|| Self {
             batch: batch.clone(),

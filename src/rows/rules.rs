@@ -7,7 +7,8 @@ use crate::graph::Node;
 use crate::tensor::DType;
 
 const ELEMENTWISE: &str = "Abs Acos Acosh Add AddN AddV2 Angle ApproximateEqual AsString Asin Asinh \
-    Atan Atan2 Atanh BesselI0e BesselI1e Betainc BiasAdd BiasAddV1 BitwiseAnd BitwiseOr BitwiseXor \
+    Atan Atan2 Atanh BesselI0 BesselI0e BesselI1 BesselI1e Betainc BiasAdd BiasAddV1 \
+    BitwiseAnd BitwiseOr BitwiseXor \
     Bucketize Cast Ceil CheckNumerics ClipByValue Complex ComplexAbs Conj Cos Cosh DeepCopy Digamma \
     Div DivNoNan Elu Equal Erf Erfc Erfinv Exp Expm1 FakeQuantWithMinMaxArgs Floor FloorDiv FloorMod \
     Greater GreaterEqual Igamma Igammac Imag Inv Invert IsFinite IsInf IsNan LeakyRelu LeftShift Less \

@@ -5,9 +5,9 @@ use std::rc::Rc;
 use super::fact::Fact;
 use super::{lists, rules};
 use crate::cpu::Machine;
-use crate::error::{Error, Result, catch_panic, ensure, error};
+use crate::error::{Error, Result, ensure, error};
 use crate::graph::{Flow, Graph, Node, Port, is_true};
-use crate::kernels::{Args, Context, Operand, Rehearsal};
+use crate::kernels::{Context, Rehearsal};
 use crate::tensor::{Arena, DType, PartialShape, Tensor};
 
 /// The op of a constant whose value has been left out.
@@ -142,13 +142,10 @@ impl<'a> Walker<'a> {
         let kernel = ops.get(&node.op).and_then(|op| op.build(node, None).ok());
         let kernel = kernel.ok_or_else(|| refusal(node, "has no kernel here"))?;
         let call = |walk: usize| {
-            let slots = inputs.iter().map(|input| input.stand_in(walk));
-            let mut slots = slots.collect::<Result<Vec<Tensor>>>()?;
-            let operands = Vec::from_iter((0..slots.len()).map(Operand::LastUse));
+            let stand_ins = inputs.iter().map(|input| input.stand_in(walk));
             let (mut arena, rehearsal) = (Arena::default(), Rehearsal::new(!is_real));
             let cx = Context::new(*simd, pool, &mut arena).with_allowance(WORK_PER_KERNEL);
-            let cx = cx.rehearsing(&rehearsal);
-            catch_panic(|| kernel(&mut Args::new(&operands, &mut slots, false), &cx)).flatten()
+            cx.rehearsing(&rehearsal).call(&kernel, stand_ins.collect::<Result<_>>()?)
         };
         let one = call(0).map_err(|it| error!(Aborted, "{}: {}", node.describe(), it.message()))?;
         let two = call(1).map_err(|_| refusal(node, "works only for some numbers of rows"))?;

@@ -39,7 +39,6 @@ impl<'a> Context<'a> {
     }
 
     /// Calls a kernel outside a run, and gives it the inputs to reuse. A panic becomes an error.
-    #[cfg_attr(not(feature = "pjrt"), allow(dead_code))]
     pub fn call(&self, kernel: &Kernel, mut inputs: Vec<Tensor>) -> Result<Outputs> {
         let operands = Vec::from_iter((0..inputs.len()).map(Operand::LastUse));
         catch_panic(|| kernel(&mut Args::new(&operands, &mut inputs, false), self)).flatten()

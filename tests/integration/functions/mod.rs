@@ -7,6 +7,7 @@ mod control;
 mod following;
 mod fusion;
 mod handles;
+mod images;
 mod kernels;
 mod library;
 mod optimizer;
