@@ -13,11 +13,10 @@ use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
-use super::gate::Guest;
-use super::host::Host;
-use super::meters::Reading;
+use super::admission::Guest;
+use super::host::{Host, spin_until};
+use super::meters::CallMeter;
 use super::simulator::{News, Simulator};
-use super::spin;
 use crate::device::Argument;
 use crate::error::{Error, Result, catch_panic, ensure, error};
 use crate::place::Placement;
@@ -46,15 +45,15 @@ pub fn call_back(callback: impl FnOnce()) {
 }
 
 /// A simulation, and how it knows a call.
-pub struct Witness {
+pub struct SimulatedCall {
     pub simulator: Arc<dyn Simulator>,
     pub run: Uuid,
     pub function: Arc<str>,
 }
 
 struct Shared {
-    witness: Option<Box<Witness>>,
-    reading: Option<Arc<Reading>>,
+    simulated: Option<Box<SimulatedCall>>,
+    meter: Option<Arc<CallMeter>>,
     callback: Mutex<Option<Callback>>,
     deadline: Option<Instant>,
     /// A child of the caller's, so that nothing here can cancel other calls.
@@ -72,11 +71,11 @@ impl Shared {
     }
 
     fn note(&self, news: News) {
-        if let Some(reading) = &self.reading {
-            reading.note(&news);
+        if let Some(meter) = &self.meter {
+            meter.note(&news);
         }
-        if let Some(witness) = &self.witness {
-            witness.simulator.note_run(witness.run, &witness.function, news);
+        if let Some(simulated) = &self.simulated {
+            simulated.simulator.note_run(simulated.run, &simulated.function, news);
         }
     }
 
@@ -108,13 +107,13 @@ impl Done {
         callback: Callback,
         deadline: Option<Instant>,
         token: Option<CancellationToken>,
-        witness: Option<Box<Witness>>,
-        reading: Option<Arc<Reading>>,
+        simulated: Option<Box<SimulatedCall>>,
+        meter: Option<Arc<CallMeter>>,
     ) -> Self {
         let callback = Mutex::new(Some(callback));
         Self(Arc::new(Shared {
-            witness,
-            reading,
+            simulated,
+            meter,
             callback,
             deadline,
             token,
@@ -160,8 +159,9 @@ impl Ticket {
 
     /// Fails if the call should go no further.
     pub(super) fn check(&self) -> Result<()> {
-        let Shared { deadline, token, witness, .. } = &*self.shared;
-        let now = || witness.as_ref().map_or_else(Instant::now, |witness| witness.simulator.now());
+        let Shared { deadline, token, simulated, .. } = &*self.shared;
+        let now =
+            || simulated.as_ref().map_or_else(Instant::now, |simulated| simulated.simulator.now());
         ensure!(deadline.is_none_or(|deadline| now() < deadline), DeadlineExceeded, "{LATE}");
         let is_cancelled =
             self.is_cancelled() || token.as_ref().is_some_and(CancellationToken::is_cancelled);
@@ -190,8 +190,8 @@ impl Ticket {
         self.shared.note(news);
     }
 
-    pub(super) fn reading(&self) -> Option<&Arc<Reading>> {
-        self.shared.reading.as_ref()
+    pub(super) fn meter(&self) -> Option<&Arc<CallMeter>> {
+        self.shared.meter.as_ref()
     }
 
     pub(super) fn set_imminent(&self, imminent: bool) {
@@ -213,7 +213,7 @@ impl Ticket {
 
     /// Waits a moment for an answer that is about to come.
     pub fn linger(&self) {
-        spin::until(|| !self.shared.imminent.load(Ordering::Acquire));
+        spin_until(|| !self.shared.imminent.load(Ordering::Acquire));
     }
 }
 

@@ -1,28 +1,20 @@
 //! A handle to a runtime's supervisor and to what it publishes.
 
 use std::sync::Arc;
-use std::task::{Wake, Waker};
 
 use actix::Addr;
-
-use futures::FutureExt;
-use futures::future::{AbortHandle, abortable};
-use parking_lot::Mutex;
-
 use tokio::sync::{broadcast, oneshot};
-use uuid::Uuid;
 
-use super::arbiter::Spawner;
+use super::admission::{Capacity, Gate, Patience};
+use super::calls::Calls;
+use super::device::DeviceHandle;
 use super::done::{Callback, Ticket};
 use super::events::{DeviceEvent, DeviceEvents};
-use super::gate::{Capacity, Gate, Patience, Permit, Refusal};
-use super::handle::DeviceHandle;
-use super::host::{Host, shut_down};
-use super::membership::Bulletin;
-use super::meters::{Meters, Reading};
-use super::request::{Calls, Request, Router, Terms};
+use super::host::{Host, Spawner, shut_down};
+use super::meters::{CallMeter, Meters};
+use super::request::{Request, Router, Terms};
 use super::simulator::News;
-use super::supervisor::{Add, NewDevice, Remove, Supervisor};
+use super::supervisor::{Add, Bulletin, NewDevice, Remove, Supervisor};
 use crate::backend::Blueprint;
 use crate::device::{Argument, Device, DeviceManager, DeviceSelector, StaticDeviceManager};
 use crate::error::{Error, Result, error};
@@ -119,7 +111,7 @@ impl Fleet {
         router: Arc<dyn Router>,
         meters: Option<Arc<Meters>>,
     ) -> Ticket {
-        let (pass, may_start) = self.calls.begin();
+        let (counted, may_start) = self.calls.begin();
         let mut refusal = (!may_start).then(shut_down);
         if let Some(deadline) = terms.deadline.filter(|_| may_start) {
             match router.forecast().book(&self.host, deadline) {
@@ -127,9 +119,9 @@ impl Fleet {
                 Err(error) => refusal = Some(error),
             }
         }
-        let reading = meters.map(|meters| Reading::of_call(meters, &self.host));
+        let meter = meters.map(|meters| CallMeter::of_call(meters, &self.host));
         let request =
-            Request::new(function, arguments, terms, callback, router.clone(), pass, reading);
+            Request::new(function, arguments, terms, callback, router.clone(), counted, meter);
         let ticket = request.ticket();
         ticket.note(News::Called);
         match refusal {
@@ -146,10 +138,11 @@ impl Fleet {
         arguments: Vec<Argument>,
         callback: Callback,
         router: Arc<dyn Router>,
-        reading: Option<Arc<Reading>>,
+        meter: Option<Arc<CallMeter>>,
     ) -> Request {
-        let (terms, (pass, _)) = (Terms::default(), self.calls.begin());
-        let mut request = Request::new(function, arguments, terms, callback, router, pass, reading);
+        let (terms, (counted, _)) = (Terms::default(), self.calls.begin());
+        let mut request =
+            Request::new(function, arguments, terms, callback, router, counted, meter);
         (request.patience, request.is_batch) = (Patience::Assured, true);
         request.ticket().note(News::Called);
         request
@@ -158,43 +151,5 @@ impl Fleet {
     /// Fails once the runtime takes no new calls.
     pub fn check(&self) -> Result<()> {
         if self.calls.is_closed() { Err(shut_down()) } else { Ok(()) }
-    }
-
-    /// Holds a request that has no device while `deliver` finds it one, or until its caller gives
-    /// up.
-    pub fn defer<F: Future<Output = ()> + Send + 'static>(
-        &self,
-        mut request: Request,
-        deliver: impl FnOnce(Request) -> F,
-    ) {
-        let is_new = request.patience != Patience::Assured;
-        let permit = match self.lobby.enter(Arc::new(request.ticket()), 0, is_new.then(Uuid::nil)) {
-            Ok(permit) => permit,
-            Err(Refusal::Closed(reason)) => return request.fail(reason.unwrap_or_else(shut_down)),
-            Err(Refusal::Full) => {
-                return request.fail(error!(
-                    ResourceExhausted,
-                    "too many calls are waiting for a device; retry later, or raise max_queued"
-                ));
-            }
-        };
-        request.set_alarm(&self.host);
-        let (ticket, (delivery, abort)) = (request.ticket(), abortable(deliver(request)));
-        let seat = Arc::new(LobbySeat(Mutex::new(Some(permit)), abort));
-        ticket.on_cancel(&Waker::from(seat.clone()));
-        if ticket.is_cancelled() {
-            seat.wake_by_ref();
-        }
-        self.host.spawn(delivery.map(|_| seat.wake()));
-    }
-}
-
-/// Is given up the moment that its call is cancelled, so that the next call finds room.
-struct LobbySeat(Mutex<Option<Permit>>, AbortHandle);
-
-impl Wake for LobbySeat {
-    fn wake(self: Arc<Self>) {
-        let _permit = self.0.lock().take();
-        self.1.abort();
     }
 }

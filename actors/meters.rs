@@ -9,8 +9,8 @@ use metrics::{Counter, Gauge, Histogram, IntoF64, Label, Unit, counter, gauge, h
 use parking_lot::Mutex;
 
 use super::host::Host;
-use super::membership::Bulletin;
 use super::simulator::News;
+use super::supervisor::Bulletin;
 use crate::device::{Device, DeviceManager};
 use crate::error::Code;
 
@@ -111,7 +111,7 @@ impl DeviceMeters {
 }
 
 /// The measurements of one call, or of a batch on behalf of its calls.
-pub struct Reading {
+pub struct CallMeter {
     meters: Arc<Meters>,
     host: Host,
     /// `None` for a batch, whose calls are counted by themselves.
@@ -129,7 +129,7 @@ struct Progress {
     batch_rows: Option<usize>,
 }
 
-impl Reading {
+impl CallMeter {
     pub(super) fn of_call(meters: Arc<Meters>, host: &Host) -> Arc<Self> {
         meters.in_progress.increment(1);
         let (called, progress) = (Some(host.now()), Mutex::default());

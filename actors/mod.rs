@@ -4,49 +4,37 @@
 //! crosses between them. A device runs a segment briefly in its handler and hands what is left to
 //! the compute threads. Whichever thread ends the last part fires the done-callback. The supervisor
 //! owns the devices and is not on that path.
+//!
+//! The files here are what the runtime uses, and the folders are the machinery behind them.
 
-mod arbiter;
+mod admission;
 mod batch;
-mod bell;
+mod calls;
 mod device;
 mod done;
-mod errand;
 mod events;
 mod fleet;
 mod forecast;
-mod gate;
-mod handle;
 mod host;
-mod incarnation;
-mod lanes;
-mod membership;
-mod messages;
+mod lobby;
 mod meters;
-mod pace;
-mod part;
 mod plan;
-mod policy;
 mod request;
-mod rota;
 mod run;
 pub mod simulator;
-mod site;
-mod spin;
+mod supervision;
 mod supervisor;
 mod system;
-mod tracer;
-mod turn;
 
+pub use admission::{Bell, Capacity};
 pub use batch::{Batcher, Batching, Destination, Evidence, Prover, Subject};
-pub use bell::Bell;
 pub use done::{Answer, Ticket, call_back};
 pub use events::{DeviceChange, DeviceEvent, DeviceEvents};
 pub use fleet::Fleet;
 pub use forecast::Forecast;
-pub use gate::Capacity;
 pub use host::{Hosting, shut_down};
 pub use meters::Meters;
 pub use plan::Plan;
-pub use policy::Supervision;
 pub use request::{Request, Router, Terms};
+pub use supervision::Supervision;
 pub use system::System;

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use uuid::Uuid;
 
-use super::bell::Bell;
-use super::handle::Instance;
+use super::admission::Bell;
+use super::device::Instance;
 use super::request::Request;
 use super::run::Run;
 use crate::device::Stay;

@@ -1,22 +1,18 @@
 //! One call, through all its attempts to run.
 
-use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Instant;
-
-use tokio::sync::Notify;
 
 use tokio_util::sync::CancellationToken;
 use tracing::Span;
 use uuid::Uuid;
 
-use super::bell::Bell;
-use super::done::{Answer, Callback, Done, Ticket, Witness};
+use super::admission::{Bell, Patience};
+use super::calls::CallGuard;
+use super::done::{Answer, Callback, Done, SimulatedCall, Ticket};
 use super::forecast::Forecast;
-use super::gate::Patience;
-use super::host::{Host, Leash};
-use super::meters::Reading;
+use super::host::{Host, TaskGuard};
+use super::meters::CallMeter;
 use super::simulator::News;
 use crate::device::Argument;
 use crate::error::{Error, Result};
@@ -34,7 +30,7 @@ pub trait Router: Send + Sync {
 }
 
 /// Something that is to be dropped when a request has ended.
-pub type Escort = Arc<dyn Send + Sync>;
+pub type KeepAlive = Arc<dyn Send + Sync>;
 
 /// What a caller asks of a call, beyond its arguments.
 #[derive(Clone, Debug, Default)]
@@ -56,11 +52,11 @@ pub struct Request {
     /// A batch is not retried: its calls are, each by itself.
     pub(super) is_batch: bool,
     retries_left: u32,
-    alarm: Option<Leash>,
+    alarm: Option<TaskGuard>,
     done: Done,
-    pub(super) escort: Option<Escort>,
+    pub(super) keep_alive: Option<KeepAlive>,
     /// After the callback, so that a shutdown waits for that.
-    _pass: Pass,
+    _counted: CallGuard,
 }
 
 impl Request {
@@ -70,17 +66,17 @@ impl Request {
         terms: Terms,
         callback: Callback,
         router: Arc<dyn Router>,
-        pass: Pass,
-        reading: Option<Arc<Reading>>,
+        counted: CallGuard,
+        meter: Option<Arc<CallMeter>>,
     ) -> Self {
-        let witness = pass.0.host.simulator().map(|simulator| {
-            Box::new(Witness {
+        let simulated = counted.0.host.simulator().map(|simulator| {
+            Box::new(SimulatedCall {
                 simulator: simulator.clone(),
                 run: simulator.new_id(),
                 function: function.into(),
             })
         });
-        let id = || witness.as_ref().map_or_else(Uuid::new_v4, |witness| witness.run);
+        let id = || simulated.as_ref().map_or_else(Uuid::new_v4, |simulated| simulated.run);
         Self {
             arguments,
             keeps_results: terms.keeps_results,
@@ -89,17 +85,17 @@ impl Request {
             trace: terms.trace,
             router,
             is_batch: false,
-            retries_left: pass.0.retries,
+            retries_left: counted.0.retries,
             alarm: None,
             done: Done::new(
                 callback,
                 terms.deadline,
                 terms.token.map(|token| token.child_token()),
-                witness,
-                reading,
+                simulated,
+                meter,
             ),
-            escort: None,
-            _pass: pass,
+            keep_alive: None,
+            _counted: counted,
         }
     }
 
@@ -151,60 +147,7 @@ impl Request {
         if self.alarm.is_none()
             && let Some(ring) = self.ticket().alarm(timers)
         {
-            self.alarm = Some(timers.spawn_on_leash(ring));
-        }
-    }
-}
-
-/// Counts a runtime's calls, wherever they are, so that a shutdown can wait for them.
-pub struct Calls {
-    /// Their number, with [`Self::CLOSED`].
-    count: AtomicUsize,
-    ended: Notify,
-    retries: u32,
-    host: Host,
-}
-
-/// One call's part of the count.
-pub struct Pass(Arc<Calls>);
-
-impl Calls {
-    const CLOSED: usize = 1 << (usize::BITS - 1);
-
-    pub fn new(retries: u32, host: Host) -> Arc<Self> {
-        Arc::new(Self { count: AtomicUsize::new(0), ended: Notify::new(), retries, host })
-    }
-
-    /// The pass is counted even if the answer is that no new call may start.
-    pub fn begin(self: &Arc<Self>) -> (Pass, bool) {
-        (Pass(self.clone()), self.count.fetch_add(1, SeqCst) < Self::CLOSED)
-    }
-
-    pub fn is_closed(&self) -> bool {
-        self.count.load(SeqCst) >= Self::CLOSED
-    }
-
-    pub fn close(&self) {
-        self.count.fetch_or(Self::CLOSED, SeqCst);
-    }
-
-    /// Waits, once closed, for the last call to end.
-    pub async fn ended(&self) {
-        loop {
-            let mut ended = pin!(self.ended.notified());
-            ended.as_mut().enable();
-            if self.count.load(SeqCst) == Self::CLOSED {
-                return;
-            }
-            ended.await;
-        }
-    }
-}
-
-impl Drop for Pass {
-    fn drop(&mut self) {
-        if self.0.count.fetch_sub(1, SeqCst) == Calls::CLOSED + 1 {
-            self.0.ended.notify_waiters();
+            self.alarm = Some(timers.spawn_guarded(ring));
         }
     }
 }

@@ -8,16 +8,14 @@ use futures::future::select;
 use tokio::sync::{broadcast, oneshot};
 use tokio_util::sync::CancellationToken;
 
-use super::arbiter::{Arbiter, Spawner};
+use super::admission::{Capacity, Gate};
+use super::calls::Calls;
 use super::events::BACKLOG;
 use super::fleet::Fleet;
-use super::gate::{Capacity, Gate};
-use super::host::{Host, Hosting, shut_down};
-use super::membership::{Bulletin, Publisher};
+use super::host::{Arbiter, Host, Hosting, Spawner, shut_down};
 use super::meters::watch_devices;
-use super::policy::Supervision;
-use super::request::Calls;
-use super::supervisor::{Close, Drain, Settings, Supervisor};
+use super::supervision::Supervision;
+use super::supervisor::{Bulletin, Close, Drain, Publisher, Settings, Supervisor};
 use crate::error::{Result, error};
 use crate::pool::{ComputePool, is_runtime_thread};
 
@@ -121,7 +119,7 @@ impl System {
                 let _ = closed.await;
                 drop((threads, finished));
             };
-            self.closer = self.fleet.host.apart("tc-shutdown", close);
+            self.closer = self.fleet.host.spawn_thread("tc-shutdown", close);
         }
         on_finish
     }

@@ -3,29 +3,29 @@
 //! It stands in front of the function's router and is one itself, so each call is an ordinary
 //! request, with its own deadline and its one answer.
 
+mod actor;
 mod class;
-mod flight;
-mod gather;
+mod joined;
 mod options;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use actix::Addr;
-use class::Class;
-use gather::{Gatherer, Join};
-pub use options::Batching;
 use parking_lot::Mutex;
 
-use super::bell::{Bell, Bells};
+use super::admission::{Bell, Bells, Patience};
 use super::fleet::Fleet;
 use super::forecast::Forecast;
-use super::gate::Patience;
 use super::request::{Request, Router};
 use crate::device::Argument;
 use crate::error::{Result, error};
 use crate::rows::Layout;
 use crate::tensor::Tensor;
+use actor::{BatchActor, Join};
+use class::Class;
+
+pub use options::Batching;
 
 /// Shows that calls with such arguments can be joined. Each comes with whether it has rows. It may
 /// block.
@@ -72,12 +72,12 @@ struct Desk {
 }
 
 /// A call's part of those counts.
-struct Seat {
+struct Waiting {
     desk: Arc<Desk>,
     rows: usize,
 }
 
-impl Drop for Seat {
+impl Drop for Waiting {
     fn drop(&mut self) {
         let Desk { calls, rows, options, bells, .. } = &*self.desk;
         calls.fetch_sub(1, SeqCst);
@@ -92,7 +92,7 @@ impl Drop for Seat {
 pub struct Batcher {
     desk: Arc<Desk>,
     open_inputs: Vec<bool>,
-    actor: Addr<Gatherer>,
+    actor: Addr<BatchActor>,
 }
 
 impl Batcher {
@@ -116,7 +116,7 @@ impl Batcher {
             let arguments = Vec::from_iter(tensors.into_iter().map(Argument::Tensor));
             Some((Class::of(&arguments, &open_inputs)?.0, layout))
         });
-        let actor = fleet.spawner.start(Gatherer::new(desk.clone(), evidence, proved), |error| {
+        let actor = fleet.spawner.start(BatchActor::new(desk.clone(), evidence, proved), |error| {
             tracing::error!(%error, "a batcher failed");
         });
         Arc::new(Self { desk, open_inputs, actor })
@@ -156,7 +156,7 @@ impl Router for Batcher {
         desk.calls.fetch_add(1, SeqCst);
         desk.rows.fetch_add(rows, SeqCst);
         desk.in_mail.fetch_add(1, SeqCst);
-        self.actor.do_send(Join { request, class, seat: Seat { desk: desk.clone(), rows } });
+        self.actor.do_send(Join { request, class, waiting: Waiting { desk: desk.clone(), rows } });
     }
 
     fn forecast(&self) -> &Arc<Forecast> {

@@ -1,36 +1,38 @@
 //! The supervisor actor, which is the dynamic device manager. It alone changes which devices
 //! exist, and publishes each change as a snapshot with the next epoch.
 
-#[cfg(test)]
-mod cases;
+mod incarnation;
+mod membership;
 mod removal;
 mod restart;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
-
 use std::time::{Duration, Instant};
 
 use actix::{Actor, Addr, AsyncContext, Context, Handler, Message};
 use futures::FutureExt;
 use futures::future::{BoxFuture, Shared};
-pub use removal::{Close, Drain, Remove};
-use restart::Crashed;
 use tokio::sync::broadcast;
 
-use super::arbiter::{Arbiter, Spawner};
+use super::admission::{Capacity, Gate};
+use super::device::Site;
 use super::events::{DeviceChange, DeviceEvent};
-
-use super::gate::{Capacity, Gate};
-use super::host::{Host, Hosting, Leash, shut_down};
-use super::incarnation::Incarnation;
-use super::membership::{Membership, Publisher};
-use super::policy::Supervision;
-use super::site::Site;
+use super::host::{Arbiter, Host, Hosting, Spawner, TaskGuard, shut_down};
+use super::meters::count_restart;
+use super::supervision::Supervision;
 use crate::backend::{Backend, Blueprint};
 use crate::device::{Device, DeviceName, DeviceState, StaticDeviceManager};
 use crate::error::{Error, Result, catch_panic, error};
 use crate::pool::Pool;
+use incarnation::Incarnation;
+use membership::Membership;
+use restart::Crashed;
+
+pub use membership::{Bulletin, Publisher};
+pub use removal::{Close, Drain, Remove};
 
 /// How the supervisor runs its devices.
 pub struct Settings {
@@ -64,7 +66,7 @@ struct Slot {
     /// `None` from a crash until the restart.
     actor: Option<Incarnation>,
     /// For that time: the task that restarts it, and the end of the incarnation before.
-    restart: Option<(Leash, Option<Retirement>)>,
+    restart: Option<(TaskGuard, Option<Retirement>)>,
     recent_restarts: VecDeque<Instant>,
     /// The epoch at which the removal in progress began.
     removal: Option<u64>,
@@ -136,7 +138,7 @@ impl Supervisor {
             gate: Gate::new(*capacity, host.clone(), device.in_flight_counter()),
             device,
             pool: pool.clone(),
-            rota: Arc::default(),
+            long_turns: Arc::default(),
             outside_timers: may_freeze.then(|| host.clone()),
             spawner,
             report_crash: Box::new(move |device, reason| {
@@ -172,10 +174,7 @@ impl Supervisor {
 
     /// Drops a device that will not be started, away from the supervisor: that runs users' code.
     fn discard(&self, unused: impl Send + 'static) {
-        drop(self.settings.host.blocking(|| {
-            drop(unused);
-            Ok(())
-        }));
+        self.settings.host.spawn_blocking(|| drop(unused));
     }
 
     /// Makes a change known, first as a snapshot and then as events.
@@ -200,7 +199,7 @@ impl Supervisor {
                 _ => tracing::info!(?device, ?change),
             }
             if let DeviceChange::Restarted = change {
-                super::meters::count_restart(device);
+                count_restart(device);
             }
             self.settings
                 .host

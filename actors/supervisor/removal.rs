@@ -8,11 +8,10 @@ use futures::FutureExt;
 use futures::future::join_all;
 use tokio::sync::oneshot;
 
-use super::super::events::DeviceChange;
-use super::super::gate::Gate;
-use super::super::host::shut_down;
-use super::super::messages::one_way;
 use super::{Retirement, Slot, Supervisor};
+use crate::actors::admission::Gate;
+use crate::actors::events::DeviceChange;
+use crate::actors::host::{one_way, shut_down};
 use crate::device::{Device, DeviceManager, DeviceSelector, StaticDeviceManager};
 use crate::error::{Error, Result, ensure, error};
 

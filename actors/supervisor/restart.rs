@@ -3,11 +3,10 @@
 use actix::{Addr, AsyncContext, Context, Handler};
 use futures::future::OptionFuture;
 
-use super::super::events::DeviceChange;
-use super::super::host::Hosting;
-use super::super::messages::one_way;
-use super::super::simulator::Occasion;
 use super::{NewDevice, Supervisor};
+use crate::actors::events::DeviceChange;
+use crate::actors::host::{Hosting, one_way};
+use crate::actors::simulator::Occasion;
 use crate::device::Device;
 use crate::error::{Error, Result};
 
@@ -48,7 +47,7 @@ impl Supervisor {
         let (host, has_threads) =
             (self.settings.host.clone(), matches!(self.settings.hosting, Hosting::Threads));
         let (name, freed) = (device.name().clone(), OptionFuture::from(retirement.clone()));
-        let restart = self.settings.host.spawn_on_leash(async move {
+        let restart = self.settings.host.spawn_guarded(async move {
             // The old backend goes first, since hardware may allow only one at a time.
             freed.await;
             host.sleep(backoff).await;
@@ -56,12 +55,11 @@ impl Supervisor {
             let allowed = host
                 .simulator()
                 .map_or(Ok(()), |simulator| simulator.allow(&successor, Occasion::Restart));
-            drop(host.blocking(move || {
+            host.spawn_blocking(move || {
                 let successor =
                     allowed.and_then(|()| NewDevice::create(successor, blueprint, has_threads));
                 supervisor.do_send(Rebuilt { predecessor: device, successor });
-                Ok(())
-            }));
+            });
         });
         self.slots.entry(name).and_modify(|slot| slot.restart = Some((restart, retirement)));
     }

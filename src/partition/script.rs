@@ -52,6 +52,11 @@ pub enum Step {
 }
 
 impl Script {
+    /// One past those of the edges. It carries the news that a worker or a plugin has answered.
+    pub fn wake_channel(&self) -> usize {
+        self.channels
+    }
+
     pub(super) fn of_one_segment(parameters: usize, results: usize) -> Self {
         let taken = |count: usize| (0..count).map(Operand::LastUse).collect();
         let run = Step::Run {

@@ -13,11 +13,23 @@ use tokio::runtime::Builder;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::{LocalSet, spawn_local};
 
-use super::host::Host;
-use super::simulator::Task;
-use super::spin::Vigil;
+use super::Host;
+use super::spin::Spinner;
+use crate::actors::done::stopped;
+use crate::actors::simulator::Task;
 use crate::error::{Error, Result, catch_panic, error};
 use crate::pool::mark_runtime_thread;
+
+/// Declares messages that have no reply of actix's kind.
+macro_rules! one_way {
+    ($($message:ty),+) => {$(
+        impl actix::Message for $message {
+            type Result = ();
+        }
+    )+};
+}
+
+pub(crate) use one_way;
 
 /// A thread that hosts actors. Dropping it drops them and joins the thread.
 pub struct Arbiter {
@@ -31,7 +43,7 @@ pub struct Arbiter {
 pub struct Spawner {
     /// A simulation takes them itself.
     tasks: Option<mpsc::UnboundedSender<Task>>,
-    pub vigil: Arc<Vigil>,
+    pub spinner: Arc<Spinner>,
     /// For those actors' timers and blocking work.
     pub host: Host,
 }
@@ -52,15 +64,15 @@ impl Arbiter {
         let ((tasks, queue), (stop, stopped)) = (mpsc::unbounded_channel(), oneshot::channel());
         let spawner = Spawner {
             tasks: Some(tasks),
-            vigil: Arc::default(),
+            spinner: Arc::default(),
             host: Host::Real(runtime.handle().clone()),
         };
-        let vigil = spawner.vigil.clone();
+        let spinner = spawner.spinner.clone();
         let host = move || {
             mark_runtime_thread();
             let local = LocalSet::new();
             local.spawn_local(serve(queue));
-            runtime.block_on(vigil.keep(local.run_until(stopped.map(drop))));
+            runtime.block_on(spinner.drive(local.run_until(stopped.map(drop))));
             // Actors' timers must be dropped inside their runtime.
             let _inside = runtime.enter();
             drop(local);
@@ -84,7 +96,7 @@ impl Drop for Arbiter {
 }
 
 impl Spawner {
-    /// The `LocalSet` that is running the caller. Its vigil is never awake, so nobody spins.
+    /// The `LocalSet` that is running the caller. Its spinner is never awake, so nobody spins.
     pub fn on_current_local_set(host: Host) -> Result<Self> {
         let (tasks, queue) = mpsc::unbounded_channel();
         // tokio has no way to ask whether there is one.
@@ -92,11 +104,11 @@ impl Spawner {
         spawned.map_err(|_| {
             error!(FailedPrecondition, "start_local must be awaited inside a tokio LocalSet")
         })?;
-        Ok(Self { tasks: Some(tasks), vigil: Arc::default(), host })
+        Ok(Self { tasks: Some(tasks), spinner: Arc::default(), host })
     }
 
     pub fn simulated(host: Host) -> Self {
-        Self { tasks: None, vigil: Arc::default(), host }
+        Self { tasks: None, spinner: Arc::default(), host }
     }
 
     /// Starts an actor, to which messages can be sent at once.

@@ -19,7 +19,7 @@ const CLOSELY_SPACED: Duration = Duration::from_micros(250);
 const POLLS_PER_VISIT: usize = 64;
 
 /// Looks until `ready`, for a moment at most. Returns whether it became so.
-pub fn until(ready: impl Fn() -> bool) -> bool {
+pub fn spin_until(ready: impl Fn() -> bool) -> bool {
     let mut start = None;
     while !ready() {
         if start.get_or_insert_with(Instant::now).elapsed() > SPIN {
@@ -32,13 +32,13 @@ pub fn until(ready: impl Fn() -> bool) -> bool {
 
 /// Stands between an arbiter's tasks and tokio, and absorbs the wake-ups that come during a spin.
 #[derive(Default)]
-pub struct Vigil {
+pub struct Spinner {
     awake: AtomicBool,
     woken: AtomicBool,
     parked: AtomicWaker,
 }
 
-impl Wake for Vigil {
+impl Wake for Spinner {
     fn wake(self: Arc<Self>) {
         self.wake_by_ref();
     }
@@ -51,14 +51,14 @@ impl Wake for Vigil {
     }
 }
 
-impl Vigil {
+impl Spinner {
     /// Whether the arbiter would see a message without being woken.
     pub fn is_awake(&self) -> bool {
         self.awake.load(SeqCst)
     }
 
     /// Runs an arbiter's whole set of tasks.
-    pub async fn keep(self: Arc<Self>, tasks: impl Future<Output = ()>) {
+    pub async fn drive(self: Arc<Self>, tasks: impl Future<Output = ()>) {
         let (mut tasks, waker) = (pin!(tasks), Waker::from(self.clone()));
         let mut last_work = Instant::now();
         poll_fn(|outer| {
@@ -71,7 +71,7 @@ impl Vigil {
                     return Poll::Ready(());
                 }
                 last_work = Instant::now();
-                if !(busy && until(|| self.woken.load(SeqCst))) {
+                if !(busy && spin_until(|| self.woken.load(SeqCst))) {
                     break;
                 }
             }

@@ -1,15 +1,14 @@
 //! What the supervisor publishes.
 
 use std::collections::BTreeMap;
-use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 
 use arc_swap::ArcSwap;
 use tokio::sync::Notify;
 
-use super::handle::DeviceHandle;
-use super::host::shut_down;
+use crate::actors::device::DeviceHandle;
+use crate::actors::host::{shut_down, wait_until};
 use crate::device::StaticDeviceManager;
 use crate::error::Result;
 
@@ -61,16 +60,7 @@ impl Bulletin {
     }
 
     pub async fn change_after(&self, epoch: u64) -> Result<()> {
-        loop {
-            let mut changed = pin!(self.changed.notified());
-            changed.as_mut().enable();
-            if self.epoch() > epoch {
-                return Ok(());
-            }
-            if self.is_final.load(SeqCst) {
-                return Err(shut_down());
-            }
-            changed.await;
-        }
+        wait_until(&self.changed, || self.epoch() > epoch || self.is_final.load(SeqCst)).await;
+        if self.epoch() > epoch { Ok(()) } else { Err(shut_down()) }
     }
 }

@@ -7,21 +7,20 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use uuid::Uuid;
 
-use super::device::DeviceActor;
-use super::gate::Guest;
-use super::host::shut_down;
+use super::actor::DeviceActor;
 use super::messages::{Compile, Release};
 use super::site::Site;
+use crate::actors::admission::Guest;
+use crate::actors::host::shut_down;
 use crate::backend::Partition;
-
 use crate::error::{Error, Result};
 use crate::partition::Script;
 
 /// One incarnation's actor.
 #[derive(Clone)]
 pub struct DeviceHandle {
-    pub(super) site: Arc<Site>,
-    pub(super) address: Addr<DeviceActor>,
+    pub(in crate::actors) site: Arc<Site>,
+    pub(in crate::actors) address: Addr<DeviceActor>,
 }
 
 /// The answer to a [`Compile`], from the device or from its crash, whichever is first.
@@ -61,16 +60,16 @@ impl DeviceHandle {
 /// One device's part of a compiled function. Dropping it frees the programs.
 pub struct Instance {
     device: DeviceHandle,
-    pub(super) id: Uuid,
-    pub(super) script: Script,
+    pub(in crate::actors) id: Uuid,
+    pub(in crate::actors) script: Script,
 }
 
 impl Instance {
-    pub(super) fn site(&self) -> &Site {
+    pub(in crate::actors) fn site(&self) -> &Site {
         &self.device.site
     }
 
-    pub(super) fn address(&self) -> &Addr<DeviceActor> {
+    pub(in crate::actors) fn address(&self) -> &Addr<DeviceActor> {
         &self.device.address
     }
 }

@@ -8,13 +8,12 @@ use std::time::{Duration, Instant};
 
 use actix::{Actor, Addr, AsyncContext, Context, Handler};
 
-use super::super::bell::Bell;
-use super::super::host::Leash;
-use super::super::messages::one_way;
-use super::super::request::Request;
 use super::class::Class;
-use super::flight::{Flight, Member};
-use super::{Desk, Evidence, Seat};
+use super::joined::{Batch, Member};
+use super::{Desk, Evidence, Waiting};
+use crate::actors::admission::Bell;
+use crate::actors::host::{TaskGuard, one_way};
+use crate::actors::request::Request;
 use crate::error::Result;
 use crate::rows::Layout;
 
@@ -27,7 +26,7 @@ const FOREVER: Duration = Duration::from_hours(24 * 365);
 pub struct Join {
     pub request: Request,
     pub class: Class,
-    pub seat: Seat,
+    pub waiting: Waiting,
 }
 
 #[derive(Clone, Copy)]
@@ -44,18 +43,18 @@ struct Verdict(Class, Result<Layout>);
 
 one_way!(Join, Notice, Verdict);
 
-struct Messenger(Addr<Gatherer>, Notice);
+struct NoticeOnWake(Addr<BatchActor>, Notice);
 
-impl Wake for Messenger {
+impl Wake for NoticeOnWake {
     fn wake(self: Arc<Self>) {
         self.0.do_send(self.1);
     }
 }
 
 /// Lives as long as anything of a batch is running.
-struct Slot(Addr<Gatherer>);
+struct InFlight(Addr<BatchActor>);
 
-impl Drop for Slot {
+impl Drop for InFlight {
     fn drop(&mut self) {
         self.0.do_send(Notice::Landed);
     }
@@ -64,14 +63,14 @@ impl Drop for Slot {
 /// A batch that has not left.
 struct Group {
     class: Class,
-    members: Vec<(Request, Seat)>,
+    members: Vec<(Request, Waiting)>,
     rows: usize,
     /// `None` once it takes no more calls.
     due: Option<Instant>,
     on_cancel: Waker,
 }
 
-pub struct Gatherer {
+pub struct BatchActor {
     desk: Arc<Desk>,
     evidence: Evidence,
     /// `None` is for calls that cannot be joined.
@@ -84,15 +83,15 @@ pub struct Gatherer {
     open: HashMap<Class, u64>,
     groups_made: u64,
     in_flight: usize,
-    timer: Option<(Instant, Leash)>,
+    timer: Option<(Instant, TaskGuard)>,
     bell: Bell,
 }
 
-impl Actor for Gatherer {
+impl Actor for BatchActor {
     type Context = Context<Self>;
 }
 
-impl Gatherer {
+impl BatchActor {
     pub(super) fn new(
         desk: Arc<Desk>,
         evidence: Evidence,
@@ -133,21 +132,21 @@ impl Gatherer {
     }
 
     /// More batches than this would only queue, and are better off growing here.
-    fn has_slot(&self) -> bool {
+    fn may_launch(&self) -> bool {
         self.in_flight < self.desk.fleet.threads.max(2 * self.desk.destination.replicas().max(1))
     }
 
     /// Sends off the groups that should go, and arranges to hear when another should.
     fn dispatch(&mut self, context: &Context<Self>) {
         let (desk, mut next) = (self.desk.clone(), None);
-        while self.has_slot()
+        while self.may_launch()
             && let Some(&oldest) = self.groups.keys().next()
         {
             let now = desk.fleet.host.now();
             let is_ready = |(_, group): &(_, &Group)| group.due.is_none_or(|due| due <= now);
             let ready = self.groups.iter().find(is_ready).map(|(&id, _)| id);
             let is_idle = || {
-                self.bell.register(&Arc::new(Messenger(context.address(), Notice::Room)).into());
+                self.bell.register(&Arc::new(NoticeOnWake(context.address(), Notice::Room)).into());
                 desk.destination.is_idle(&self.bell)
             };
             // A call in the mailbox can be had with no wait, and handling it leads back here.
@@ -170,19 +169,20 @@ impl Gatherer {
                 host.sleep_until(due).await;
                 address.do_send(Notice::Timer);
             };
-            self.timer = Some((due, desk.fleet.spawner.host.spawn_on_leash(ring)));
+            self.timer = Some((due, desk.fleet.spawner.host.spawn_guarded(ring)));
         }
     }
 
     fn launch(&mut self, id: u64, context: &Context<Self>) {
         self.close(id);
         let Some(Group { class, members, .. }) = self.groups.remove(&id) else { return };
-        let members = members.into_iter().map(|(request, seat)| Member::new(request, seat.rows));
+        let members =
+            members.into_iter().map(|(request, waiting)| Member::new(request, waiting.rows));
         let members = Vec::from_iter(members);
         let layout = self.layout(&class, &members, context);
         self.in_flight += 1;
-        let escort = Arc::new(Slot(context.address()));
-        Flight { desk: self.desk.clone(), class, layout, members, escort }.depart();
+        let keep_alive = Arc::new(InFlight(context.address()));
+        Batch { desk: self.desk.clone(), class, layout, members, keep_alive }.depart();
     }
 
     /// Calls go one by one until there is a verdict. One that comes alone does not ask for it.
@@ -210,10 +210,10 @@ impl Gatherer {
     }
 }
 
-impl Handler<Join> for Gatherer {
+impl Handler<Join> for BatchActor {
     type Result = ();
 
-    fn handle(&mut self, Join { request, class, seat }: Join, context: &mut Context<Self>) {
+    fn handle(&mut self, Join { request, class, waiting }: Join, context: &mut Context<Self>) {
         self.desk.in_mail.fetch_sub(1, SeqCst);
         if let Some(None) = self.verdicts.get(&class) {
             request.reroute();
@@ -221,7 +221,7 @@ impl Handler<Join> for Gatherer {
         }
         let (max_rows, due) = (self.desk.options.max_rows, self.due(&request));
         let mut open = self.open.get(&class).copied();
-        if let Some(full) = open.take_if(|id| self.groups[id].rows + seat.rows > max_rows) {
+        if let Some(full) = open.take_if(|id| self.groups[id].rows + waiting.rows > max_rows) {
             self.close(full);
         }
         let id = open.unwrap_or_else(|| {
@@ -234,15 +234,15 @@ impl Handler<Join> for Gatherer {
             members: Vec::new(),
             rows: 0,
             due: Some(due),
-            on_cancel: Arc::new(Messenger(context.address(), Notice::Left(id))).into(),
+            on_cancel: Arc::new(NoticeOnWake(context.address(), Notice::Left(id))).into(),
         });
         let ticket = request.ticket();
         ticket.on_cancel(&group.on_cancel);
         if ticket.is_cancelled() {
             group.on_cancel.wake_by_ref();
         }
-        (group.rows, group.due) = (group.rows + seat.rows, group.due.min(Some(due)));
-        group.members.push((request, seat));
+        (group.rows, group.due) = (group.rows + waiting.rows, group.due.min(Some(due)));
+        group.members.push((request, waiting));
         if group.rows == max_rows {
             self.close(id);
         }
@@ -253,7 +253,7 @@ impl Handler<Join> for Gatherer {
     }
 }
 
-impl Handler<Notice> for Gatherer {
+impl Handler<Notice> for BatchActor {
     type Result = ();
 
     fn handle(&mut self, notice: Notice, context: &mut Context<Self>) {
@@ -264,7 +264,7 @@ impl Handler<Notice> for Gatherer {
             Notice::Left(id) => {
                 let Some(group) = self.groups.get_mut(&id) else { return };
                 group.members.retain(|(request, _)| !request.ticket().is_cancelled());
-                group.rows = group.members.iter().map(|(_, seat)| seat.rows).sum();
+                group.rows = group.members.iter().map(|(_, waiting)| waiting.rows).sum();
                 if group.members.is_empty() {
                     self.close(id);
                     self.groups.remove(&id);
@@ -275,7 +275,7 @@ impl Handler<Notice> for Gatherer {
     }
 }
 
-impl Handler<Verdict> for Gatherer {
+impl Handler<Verdict> for BatchActor {
     type Result = ();
 
     fn handle(&mut self, Verdict(class, verdict): Verdict, _: &mut Context<Self>) {

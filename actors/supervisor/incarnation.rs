@@ -1,20 +1,15 @@
 //! One life of a device: starting its actor, watching its health, and freeing it.
 
 use std::sync::Arc;
-
 use std::thread::JoinHandle;
 use std::time::Duration;
 
 use tokio::sync::oneshot;
 
-use super::arbiter::Arbiter;
-use super::device::DeviceActor;
-use super::handle::DeviceHandle;
-use super::host::{Host, Leash};
-use super::messages::{CheckHealth, Stop};
-use super::policy::Supervision;
-use super::simulator::Message;
-use super::site::Site;
+use crate::actors::device::{CheckHealth, DeviceActor, DeviceHandle, Site, Stop};
+use crate::actors::host::{Arbiter, Host, TaskGuard};
+use crate::actors::simulator::Message;
+use crate::actors::supervision::Supervision;
 use crate::backend::Backend;
 use crate::device::DeviceState;
 use crate::error::{Error, catch_panic, error};
@@ -24,7 +19,7 @@ pub struct Incarnation {
     pub handle: DeviceHandle,
     /// A backend that might block has a thread to itself.
     own_thread: Option<Arbiter>,
-    health_checks: Option<Leash>,
+    health_checks: Option<TaskGuard>,
     actor_dropped: oneshot::Receiver<()>,
 }
 
@@ -64,7 +59,7 @@ impl Incarnation {
             .start(DeviceActor::new(site.clone(), backend), move |panic| lifeline.cut(panic));
         let handle = DeviceHandle { site, address };
         let health_checks = health
-            .map(|policy| host.spawn_on_leash(watch_health(handle.clone(), policy, host.clone())));
+            .map(|policy| host.spawn_guarded(watch_health(handle.clone(), policy, host.clone())));
         Self { handle, own_thread, health_checks, actor_dropped }
     }
 
@@ -97,7 +92,7 @@ impl Incarnation {
             let _ = self.actor_dropped.await;
             drop((self.own_thread, freed));
         };
-        let thread = host.apart("tc-retire", free);
+        let thread = host.spawn_thread("tc-retire", free);
         async move {
             match host.timeout(patience, on_freed).await {
                 Some(_) => drop(thread.map(JoinHandle::join)),

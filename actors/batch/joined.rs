@@ -3,11 +3,11 @@
 use std::sync::Arc;
 use std::task::{Wake, Waker};
 
-use super::super::done::{Answer, Ticket};
-use super::super::gate::Patience;
-use super::super::request::{Escort, Request};
 use super::Desk;
 use super::class::{self, Class};
+use crate::actors::admission::Patience;
+use crate::actors::done::{Answer, Ticket};
+use crate::actors::request::{KeepAlive, Request};
 use crate::device::Argument;
 use crate::error::{Code, Error, Result};
 use crate::rows::Layout;
@@ -34,13 +34,13 @@ impl Member {
     }
 }
 
-pub struct Flight {
+pub struct Batch {
     pub desk: Arc<Desk>,
     pub class: Class,
     /// Without one, the calls run one by one.
     pub layout: Option<Arc<Layout>>,
     pub members: Vec<Member>,
-    pub escort: Escort,
+    pub keep_alive: KeepAlive,
 }
 
 /// Each call holds this until it is given up, and the batch is cancelled when none does.
@@ -53,15 +53,15 @@ impl Wake for Interest {
 }
 
 /// The second half of a batch, which leaves when the first has ended and freed its memory.
-struct Sequel(Option<Flight>);
+struct SecondHalf(Option<Batch>);
 
-impl Drop for Sequel {
+impl Drop for SecondHalf {
     fn drop(&mut self) {
-        self.0.take().into_iter().for_each(Flight::depart);
+        self.0.take().into_iter().for_each(Batch::depart);
     }
 }
 
-impl Flight {
+impl Batch {
     pub fn depart(mut self) {
         let has_ended = |member: &mut Member| member.request.ticket().check().is_err();
         self.members.extract_if(.., has_ended).for_each(|member| member.request.reroute());
@@ -75,17 +75,14 @@ impl Flight {
         if bytes <= MAX_INLINE_BYTES {
             return self.run();
         }
-        drop(host.blocking(move || {
-            self.run();
-            Ok(())
-        }));
+        host.spawn_blocking(move || self.run());
     }
 
     /// Runs each call by itself, just as if there were no batching.
     fn disperse(self, crash: Option<&Error>) {
         for Member { mut request, rows } in self.members {
-            request.escort = Some(self.escort.clone());
-            request.ticket().reading().inspect(|reading| reading.count_as_batch(rows));
+            request.keep_alive = Some(self.keep_alive.clone());
+            request.ticket().meter().inspect(|meter| meter.count_as_batch(rows));
             match crash {
                 Some(crash) => request.retry(crash.clone()),
                 None => request.reroute(),
@@ -106,18 +103,18 @@ impl Flight {
         };
         let tickets = Vec::from_iter(self.members.iter().map(|member| member.request.ticket()));
         let spans = Vec::from_iter(self.members.iter().map(|member| member.request.span.clone()));
-        let (desk, reading) = (self.desk.clone(), tickets[0].reading().map(|it| it.of_batch(rows)));
-        let shared = reading.clone();
+        let (desk, meter) = (self.desk.clone(), tickets[0].meter().map(|it| it.of_batch(rows)));
+        let shared = meter.clone();
         let land = Box::new(move |result| {
             for (member, batch) in self.members.iter().zip(shared.iter().cycle()) {
-                member.request.ticket().reading().inspect(|own| own.share_fate_of(batch));
+                member.request.ticket().meter().inspect(|own| own.share_fate_of(batch));
             }
             self.land(result);
         });
         // It has no deadline of its own: it stops when the last of its calls has given up.
         let router = desk.destination.clone();
         let batch =
-            spans[0].in_scope(|| desk.fleet.batch(&desk.name, arguments, land, router, reading));
+            spans[0].in_scope(|| desk.fleet.batch(&desk.name, arguments, land, router, meter));
         spans[1..].iter().for_each(|span| _ = batch.span.follows_from(span));
         let interest = Waker::from(Arc::new(Interest { _batch: batch.ticket().cancel_on_drop() }));
         for ticket in tickets {
@@ -144,8 +141,8 @@ impl Flight {
                 let members = self.members.split_off(self.members.len() / 2);
                 let (desk, class, layout) =
                     (self.desk.clone(), self.class.clone(), self.layout.clone());
-                let sequel = Self { desk, class, layout, members, escort: self.escort };
-                return Self { escort: Arc::new(Sequel(Some(sequel))), ..self }.depart();
+                let second = Self { desk, class, layout, members, keep_alive: self.keep_alive };
+                return Self { keep_alive: Arc::new(SecondHalf(Some(second))), ..self }.depart();
             }
         };
         let mut columns = match self.part(&results) {
@@ -155,7 +152,7 @@ impl Flight {
                 return self.disperse(None);
             }
         };
-        drop((results, self.escort));
+        drop((results, self.keep_alive));
         for Member { request, .. } in self.members {
             let results = columns.iter_mut().filter_map(Iterator::next).map(Argument::Tensor);
             request.finish(Ok(Answer { results: results.collect(), placement: placement.clone() }));

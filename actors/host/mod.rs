@@ -1,4 +1,8 @@
-//! Where the actors get their clock, tasks and identifiers: from the machine, or from a simulation.
+//! Where the actors get their threads, clock, tasks and identifiers: from the machine, or from a
+//! simulation.
+
+mod arbiter;
+mod spin;
 
 use std::future::pending;
 use std::pin::pin;
@@ -9,13 +13,17 @@ use std::time::{Duration, Instant};
 use futures::FutureExt;
 use futures::future::{AbortHandle, Either, abortable, select};
 use tokio::runtime::Handle;
-use tokio::sync::oneshot;
+use tokio::sync::{Notify, oneshot};
 use uuid::Uuid;
 
 use super::simulator::Simulator;
 use crate::device::Device;
 use crate::error::{Error, Result, catch_panic, error};
 use crate::pool::mark_runtime_thread;
+
+pub(super) use arbiter::one_way;
+pub use arbiter::{Arbiter, Spawner};
+pub use spin::spin_until;
 
 #[derive(Clone)]
 pub enum Host {
@@ -35,9 +43,9 @@ pub enum Hosting {
 }
 
 /// Stops a task when it is dropped.
-pub struct Leash(AbortHandle);
+pub struct TaskGuard(AbortHandle);
 
-impl Drop for Leash {
+impl Drop for TaskGuard {
     fn drop(&mut self) {
         self.0.abort();
     }
@@ -95,10 +103,10 @@ impl Host {
         }
     }
 
-    pub fn spawn_on_leash(&self, task: impl Future<Output = ()> + Send + 'static) -> Leash {
+    pub fn spawn_guarded(&self, task: impl Future<Output = ()> + Send + 'static) -> TaskGuard {
         let (task, handle) = abortable(task);
         self.spawn(task.map(drop));
-        Leash(handle)
+        TaskGuard(handle)
     }
 
     /// Starts work that blocks, such as reading a model. It goes on if the future is dropped.
@@ -118,9 +126,17 @@ impl Host {
         outcome.map(|outcome| outcome.map_err(|_| shut_down())?)
     }
 
+    /// Starts work that blocks, and whose end nobody waits for.
+    pub fn spawn_blocking(&self, work: impl FnOnce() + Send + 'static) {
+        drop(self.blocking(|| {
+            work();
+            Ok(())
+        }));
+    }
+
     /// Runs a task that may block for good, or that joins the runtime's threads, on a thread of
     /// its own that can be left behind.
-    pub fn apart(
+    pub fn spawn_thread(
         &self,
         name: &str,
         task: impl Future<Output = ()> + Send + 'static,
@@ -134,5 +150,17 @@ impl Host {
             futures::executor::block_on(task);
         });
         thread.inspect_err(|cause| tracing::warn!(%cause, name, "cannot start a thread")).ok()
+    }
+}
+
+/// Waits until a condition holds. Whoever may have made it hold calls `notify_waiters`.
+pub async fn wait_until(changed: &Notify, holds: impl Fn() -> bool) {
+    loop {
+        let mut change = pin!(changed.notified());
+        change.as_mut().enable();
+        if holds() {
+            return;
+        }
+        change.await;
     }
 }

@@ -4,11 +4,10 @@ use std::sync::Arc;
 
 use futures::FutureExt;
 
-use super::arbiter::Spawner;
-use super::gate::Gate;
-use super::host::Host;
-use super::rota::Rota;
-use super::simulator::{Occasion, Simulator};
+use super::fair_queue::FairQueue;
+use crate::actors::admission::Gate;
+use crate::actors::host::{Host, Spawner};
+use crate::actors::simulator::{Occasion, Simulator};
 use crate::device::{Device, DeviceState};
 use crate::error::{Error, Result, catch_panic, error};
 use crate::pool::Pool;
@@ -17,7 +16,7 @@ pub struct Site {
     pub device: Device,
     pub gate: Arc<Gate>,
     pub pool: Pool,
-    pub rota: Arc<Rota>,
+    pub long_turns: Arc<FairQueue>,
     pub spawner: Spawner,
     /// Another thread's timers, if the backend might block its own while runs wait in the mailbox.
     pub outside_timers: Option<Host>,

@@ -16,7 +16,7 @@ use crate::pool::Pool;
 type Job = Box<dyn FnOnce() + Send>;
 
 #[derive(Default)]
-pub struct Rota(Mutex<Vec<Lane>>);
+pub struct FairQueue(Mutex<Vec<Lane>>);
 
 struct Lane {
     model: Uuid,
@@ -26,9 +26,9 @@ struct Lane {
 }
 
 /// If it is dropped unused, as the threads stop, so is one job.
-struct Token(Option<Arc<Rota>>);
+struct Token(Option<Arc<FairQueue>>);
 
-impl Rota {
+impl FairQueue {
     pub fn spawn(self: &Arc<Self>, pool: &Pool, model: Uuid, job: Job) {
         let mut lanes = self.0.lock();
         match lanes.iter_mut().find(|lane| lane.model == model) {
@@ -64,13 +64,13 @@ impl Rota {
 
 impl Token {
     fn redeem(mut self) {
-        self.0.take().inspect(|rota| rota.with_next(|job| job()));
+        self.0.take().inspect(|queue| queue.with_next(|job| job()));
     }
 }
 
 impl Drop for Token {
     fn drop(&mut self) {
-        self.0.take().inspect(|rota| rota.with_next(drop));
+        self.0.take().inspect(|queue| queue.with_next(drop));
     }
 }
 
@@ -80,15 +80,15 @@ mod tests {
     use crate::pool::ComputePool;
 
     #[test]
-    fn a_newcomer_passes_another_models_backlog() {
-        let (threads, rota) = (ComputePool::new(1).unwrap(), Arc::new(Rota::default()));
+    fn a_newcomer_countedes_another_models_backlog() {
+        let (threads, queue) = (ComputePool::new(1).unwrap(), Arc::new(FairQueue::default()));
         let (release, held) = crossbeam_channel::bounded::<()>(0);
         threads.pool().spawn(move || held.recv().unwrap_or_default());
         let (sender, order) = crossbeam_channel::unbounded();
         for (model, job) in [(1, 1), (1, 2), (1, 3), (2, 4)] {
             let sender = sender.clone();
             let job = Box::new(move || sender.send(job).unwrap());
-            rota.spawn(threads.pool(), Uuid::from_u128(model), job);
+            queue.spawn(threads.pool(), Uuid::from_u128(model), job);
         }
         drop((release, sender));
         assert_eq!(Vec::from_iter(order), [4, 1, 2, 3]);

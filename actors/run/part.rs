@@ -8,13 +8,13 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 use tracing::Span;
 
-use super::done::stopped;
-use super::errand::{Errand, Purpose};
-use super::handle::Instance;
-use super::messages::{Deliver, Execute};
-use super::run::{Receipt, Run};
-use super::simulator::{Message, News, Occasion};
-use super::turn::{FirstTurn, LongTurn, Meter};
+use super::Run;
+use super::deferred::{DeferredWork, Purpose};
+use super::rendezvous::Receipt;
+use super::turn::{FirstTurn, LongTurn, TurnWatcher};
+use crate::actors::device::{Deliver, Execute, Instance, Site};
+use crate::actors::done::stopped;
+use crate::actors::simulator::{Message, News, Occasion};
 use crate::backend::{Execution, Program};
 use crate::error::{Result, ensure};
 use crate::kernels::Operand;
@@ -34,7 +34,7 @@ pub struct Part {
     slots: Vec<Tensor>,
     next: usize,
     has_begun: bool,
-    errand: Option<Errand>,
+    deferred: Option<DeferredWork>,
     pub span: Span,
 }
 
@@ -46,7 +46,8 @@ enum Halt {
     Long(Box<dyn Execution>, usize),
     /// A simulated device takes time for this work.
     Busy(usize),
-    Tired,
+    /// It has had its [`STEPS_PER_VISIT`].
+    OutOfSteps,
     Receiving(usize),
     Finished(Vec<Tensor>),
 }
@@ -66,7 +67,7 @@ impl Part {
             slots,
             next: 0,
             has_begun: false,
-            errand: None,
+            deferred: None,
             span,
         })
     }
@@ -113,12 +114,12 @@ impl Part {
 
     /// Goes on as far as it can, with the tensor that it was waiting for if it was.
     pub fn proceed(mut self: Box<Self>, mut arrived: Option<Tensor>, programs: Option<&Programs>) {
-        let (run, mut energy) = (self.run().clone(), STEPS_PER_VISIT);
+        let (run, mut steps_left) = (self.run().clone(), STEPS_PER_VISIT);
         let (instance, span) = (&run.plan.instances[self.seat], self.span.clone());
         loop {
             let halt = run.start().and_then(|()| {
-                let halt =
-                    span.in_scope(|| self.take_steps(&run, arrived.take(), programs, &mut energy));
+                let halt = span
+                    .in_scope(|| self.take_steps(&run, arrived.take(), programs, &mut steps_left));
                 halt.map_err(|error| error.within(instance.site().device.name()))
             });
             return match halt {
@@ -131,7 +132,7 @@ impl Part {
                     LongTurn { execution, part: self }.queue(work);
                 }
                 // A message to itself would not let the other actors on this thread run.
-                Ok(Halt::Tired) => {
+                Ok(Halt::OutOfSteps) => {
                     run.expect_delay(self.seat);
                     instance.site().compute(0, || self.hand_over());
                 }
@@ -151,7 +152,7 @@ impl Part {
         run: &Arc<Run>,
         mut arrived: Option<Tensor>,
         programs: Option<&Programs>,
-        energy: &mut usize,
+        steps_left: &mut usize,
     ) -> Result<Halt> {
         let instance = &run.plan.instances[self.seat];
         let site = instance.site();
@@ -160,81 +161,110 @@ impl Part {
             site.guard(|| site.allow(Occasion::Run))?;
         }
         loop {
-            if let Some(errand) = &mut self.errand {
-                // What arrived was only the news that the errand may be over.
+            if self.deferred.is_some() {
+                // What arrived was only the news that the wait may be over.
                 arrived = None;
-                let Some(values) = errand.poll(run, site)? else {
-                    return Ok(Halt::Receiving(instance.script.channels));
-                };
-                match self.errand.take().expect("it was just polled").purpose {
-                    Purpose::Segment => self.store(instance, values)?,
-                    Purpose::Fetch(slots) => slots
-                        .into_iter()
-                        .zip(values)
-                        .for_each(|(slot, value)| self.slots[slot] = value),
+                if !self.collect_deferred(run)? {
+                    return Ok(Halt::Receiving(instance.script.wake_channel()));
                 }
             }
-            let (step, mut jump) = (&instance.script.steps[self.next], 1);
-            if let Some(errand) = Errand::before(step, &self.slots, run, self.seat) {
-                self.errand = Some(errand);
-                continue;
+            let step = &instance.script.steps[self.next];
+            if let Some(fetch) = DeferredWork::before(step, &self.slots, run, self.seat) {
+                self.deferred = Some(fetch);
+            } else if let Some(halt) =
+                self.take_step(run, step, &mut arrived, programs, steps_left)?
+            {
+                return Ok(halt);
             }
-            match step {
-                Step::Run { .. } | Step::Jump(..0) if *energy == 0 => return Ok(Halt::Tired),
-                Step::Run { segment, inputs, stays, .. } => {
-                    let Some(programs) = programs else { return Ok(Halt::AtSegment) };
-                    *energy -= 1;
-                    let meter = Meter::new(site, run.tracer.as_ref());
-                    match meter.first_turn(
-                        &programs[*segment],
-                        self.take(inputs),
-                        *stays || run.keeps_results,
-                    )? {
-                        FirstTurn::Finished(results) => self.store(instance, results)?,
-                        FirstTurn::Paused(execution) => {
-                            return Ok(Halt::Long(execution, meter.work()));
-                        }
-                        FirstTurn::Deferred(results) => {
-                            self.errand =
-                                Some(Errand::new(Purpose::Segment, results, run, self.seat))
-                        }
-                    }
-                    if site.simulator().is_some() {
-                        return Ok(Halt::Busy(meter.work()));
-                    }
-                    continue;
-                }
-                Step::Send { value, to, channel } => {
-                    let (tensor, to, channel) = (value.take(&mut self.slots), *to, *channel);
-                    run.tracer.as_ref().inspect(|tracer| tracer.sent(site, to, channel));
-                    send(instance, Deliver { run: run.clone(), to, channel, tensor });
-                }
-                Step::Receive { channel, slot } => {
-                    let Some(mut tensor) = arrived.take() else {
-                        return Ok(Halt::Receiving(*channel));
-                    };
-                    run.tracer
-                        .as_ref()
-                        .inspect(|it| it.received(site, self.seat, *channel, &tensor));
-                    tensor.charge_to(site.device.memory())?;
-                    self.slots[*slot] = tensor;
-                }
-                Step::Assign { inputs, outputs } => {
-                    let values: SmallVec<[_; 4]> = self.take(inputs);
-                    outputs.iter().zip(values).for_each(|(&slot, value)| self.slots[slot] = value);
-                }
-                Step::Jump(distance) => {
-                    *energy -= usize::from(*distance < 0);
-                    jump = *distance;
-                }
-                Step::Branch { flow, selector, jumps, about } => {
-                    let way = flow.choose(&selector.take(&mut self.slots), jumps.len());
-                    jump = jumps[way.map_err(|error| error.within(about))?];
-                }
-                Step::Return(results) => return Ok(Halt::Finished(self.take(results))),
-            }
-            self.next = self.next.wrapping_add_signed(jump);
         }
+    }
+
+    /// Keeps what a worker or a plugin has answered. Returns whether it has.
+    fn collect_deferred(&mut self, run: &Run) -> Result<bool> {
+        let instance = &run.plan.instances[self.seat];
+        let Some(deferred) = &mut self.deferred else { return Ok(true) };
+        let Some(values) = deferred.poll(run, instance.site())? else { return Ok(false) };
+        match self.deferred.take().expect("it was just polled").purpose {
+            Purpose::Segment => self.store(instance, values)?,
+            Purpose::Fetch(slots) => self.fill(&slots, values),
+        }
+        Ok(true)
+    }
+
+    /// Takes the step that it is at, whose operands are in reach. `None` means that it can go on.
+    #[inline]
+    fn take_step(
+        &mut self,
+        run: &Arc<Run>,
+        step: &Step,
+        arrived: &mut Option<Tensor>,
+        programs: Option<&Programs>,
+        steps_left: &mut usize,
+    ) -> Result<Option<Halt>> {
+        let (site, mut jump) = (run.site(self.seat), 1);
+        match step {
+            Step::Run { .. } | Step::Jump(..0) if *steps_left == 0 => {
+                return Ok(Some(Halt::OutOfSteps));
+            }
+            Step::Run { segment, inputs, stays, .. } => {
+                let Some(programs) = programs else { return Ok(Some(Halt::AtSegment)) };
+                *steps_left -= 1;
+                return self.start_segment(run, &programs[*segment], inputs, *stays);
+            }
+            Step::Send { value, to, channel } => {
+                let (tensor, to, channel) = (value.take(&mut self.slots), *to, *channel);
+                run.tracer.as_ref().inspect(|tracer| tracer.sent(site, to, channel));
+                send(site, Deliver { run: run.clone(), to, channel, tensor });
+            }
+            Step::Receive { channel, slot } => {
+                let Some(mut tensor) = arrived.take() else {
+                    return Ok(Some(Halt::Receiving(*channel)));
+                };
+                run.tracer.as_ref().inspect(|it| it.received(site, self.seat, *channel, &tensor));
+                tensor.charge_to(site.device.memory())?;
+                self.slots[*slot] = tensor;
+            }
+            Step::Assign { inputs, outputs } => {
+                let values: SmallVec<[_; 4]> = self.take(inputs);
+                self.fill(outputs, values);
+            }
+            Step::Jump(distance) => {
+                *steps_left -= usize::from(*distance < 0);
+                jump = *distance;
+            }
+            Step::Branch { flow, selector, jumps, about } => {
+                let way = flow.choose(&selector.take(&mut self.slots), jumps.len());
+                jump = jumps[way.map_err(|error| error.within(about))?];
+            }
+            Step::Return(results) => return Ok(Some(Halt::Finished(self.take(results)))),
+        }
+        self.next = self.next.wrapping_add_signed(jump);
+        Ok(None)
+    }
+
+    /// Gives a segment its first turn, on the actor's thread.
+    #[inline]
+    fn start_segment(
+        &mut self,
+        run: &Arc<Run>,
+        program: &Arc<dyn Program>,
+        inputs: &[Operand],
+        stays: bool,
+    ) -> Result<Option<Halt>> {
+        let instance = &run.plan.instances[self.seat];
+        let watcher = TurnWatcher::new(instance.site(), run.tracer.as_ref());
+        match watcher.first_turn(program, self.take(inputs), stays || run.keeps_results)? {
+            FirstTurn::Finished(results) => self.store(instance, results)?,
+            FirstTurn::Paused(execution) => return Ok(Some(Halt::Long(execution, watcher.work()))),
+            FirstTurn::Deferred(results) => {
+                self.deferred = Some(DeferredWork::new(Purpose::Segment, results, run, self.seat));
+            }
+        }
+        Ok(instance.site().simulator().map(|_| Halt::Busy(watcher.work())))
+    }
+
+    fn fill(&mut self, slots: &[usize], values: impl IntoIterator<Item = Tensor>) {
+        slots.iter().zip(values).for_each(|(&slot, value)| self.slots[slot] = value);
     }
 
     fn take<C: FromIterator<Tensor>>(&mut self, operands: &[Operand]) -> C {
@@ -263,7 +293,7 @@ impl Drop for Part {
     fn drop(&mut self) {
         if let Some(run) = self.run.take() {
             self.slots.clear();
-            self.errand = None;
+            self.deferred = None;
             run.end_part(self.seat, Err(run.check().err().unwrap_or_else(stopped)));
         }
     }
@@ -273,14 +303,14 @@ fn bytes_of(tensors: &[Tensor]) -> usize {
     tensors.iter().map(Tensor::footprint).sum()
 }
 
-fn send(from: &Instance, message: Deliver) {
+fn send(from: &Site, message: Deliver) {
     let run = message.run.clone();
     let to = &run.plan.instances[message.to];
-    let Some(simulator) = from.site().simulator().cloned() else {
+    let Some(simulator) = from.simulator().cloned() else {
         return to.address().do_send(message);
     };
     let (from, to, bytes) =
-        (from.site().device.clone(), to.site().device.clone(), message.tensor.footprint());
+        (from.device.clone(), to.site().device.clone(), message.tensor.footprint());
     run.ticket.note(News::TensorSent { from: &from, to: &to, bytes });
     let arrive = move |outcome| match outcome {
         Ok(()) => run.plan.instances[message.to].address().do_send(message),

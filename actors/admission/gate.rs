@@ -1,8 +1,6 @@
-//! Admission. Mailboxes are unbounded, so this is what bounds the runs on a device, and queues the
-//! rest. It also knows each run, so that it can answer them all even if their actor never runs
-//! again.
+//! Mailboxes are unbounded, so a gate is what bounds the runs on a device, and queues the rest. It
+//! also knows each run, so that it can answer them all even if their actor never runs again.
 
-use std::pin::pin;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::task::{Wake, Waker};
@@ -13,11 +11,11 @@ use tokio::sync::Notify;
 use uuid::Uuid;
 
 use super::bell::{Bell, Bells};
-use super::done::Ticket;
-use super::host::Host;
 use super::lanes::Lanes;
 use super::pace::Pace;
-use crate::error::{Error, Result, bail, ensure};
+use crate::actors::done::Ticket;
+use crate::actors::host::{Host, wait_until};
+use crate::error::{Error, Result, ensure};
 
 /// How many calls a device takes.
 #[derive(Clone, Copy, Debug)]
@@ -95,9 +93,9 @@ pub struct Permit {
 }
 
 /// A waiter's place in a queue. It is given up when the call is cancelled.
-pub struct Place(Weak<Gate>, Uuid, u64);
+pub struct QueuePlace(Weak<Gate>, Uuid, u64);
 
-impl Place {
+impl QueuePlace {
     /// Has no effect once the waiter has been admitted or turned away.
     pub fn give_up(&self) {
         let Some(gate) = self.0.upgrade() else { return };
@@ -108,7 +106,7 @@ impl Place {
     }
 }
 
-impl Wake for Place {
+impl Wake for QueuePlace {
     fn wake(self: Arc<Self>) {
         self.give_up();
     }
@@ -172,9 +170,9 @@ impl Gate {
         (model, seat): (Uuid, usize),
         ticket: &Ticket,
         patience: Patience,
-    ) -> Result<Arc<Place>> {
+    ) -> Result<Arc<QueuePlace>> {
         let arrival = self.arrivals.fetch_add(1, Relaxed);
-        let place = Arc::new(Place(Arc::downgrade(self), model, arrival));
+        let place = Arc::new(QueuePlace(Arc::downgrade(self), model, arrival));
         ticket.on_cancel(&Waker::from(place.clone()));
         let mut ledger = self.ledger.lock();
         if !self.is_open() || ticket.is_cancelled() {
@@ -182,36 +180,44 @@ impl Gate {
             waiter.turn_away();
             return Ok(place);
         }
-        let Capacity { in_flight, queued } = self.capacity;
-        match (ledger.lanes.ahead(model), patience) {
-            (None, _) | (_, Patience::Assured) => {}
-            (Some(_), Patience::None) => {
-                bail!(
-                    ResourceExhausted,
-                    "its model has all that it can get of the {in_flight} places (max_in_flight), and this call may not wait"
-                )
-            }
-            (Some(ahead), Patience::Bounded) => {
-                ensure!(
-                    ledger.lanes.queued(model) < queued,
-                    ResourceExhausted,
-                    "{queued} calls are waiting already; retry later, or raise max_queued"
-                );
-                if let Some((deadline, wait)) =
-                    ticket.deadline().zip(ledger.pace.time_for(ahead + 1))
-                {
-                    let left = deadline.saturating_duration_since(self.host.now());
-                    ensure!(
-                        wait < left,
-                        ResourceExhausted,
-                        "the call would miss its deadline: it has {left:.1?} left, and would wait about {wait:.1?} behind {ahead} others"
-                    );
-                }
-            }
-        }
+        self.check_wait(&ledger, model, ticket, patience)?;
         ledger.lanes.push(model, arrival, (waiter, seat));
         self.call_next(ledger, model);
         Ok(place)
+    }
+
+    /// Fails if a call that would have to wait may not.
+    fn check_wait(
+        &self,
+        ledger: &Ledger,
+        model: Uuid,
+        ticket: &Ticket,
+        patience: Patience,
+    ) -> Result<()> {
+        let Some(ahead) = ledger.lanes.ahead(model).filter(|_| patience != Patience::Assured)
+        else {
+            return Ok(());
+        };
+        let Capacity { in_flight, queued } = self.capacity;
+        ensure!(
+            patience != Patience::None,
+            ResourceExhausted,
+            "its model has all that it can get of the {in_flight} places (max_in_flight), and this call may not wait"
+        );
+        ensure!(
+            ledger.lanes.queued(model) < queued,
+            ResourceExhausted,
+            "{queued} calls are waiting already; retry later, or raise max_queued"
+        );
+        if let Some((deadline, wait)) = ticket.deadline().zip(ledger.pace.time_for(ahead + 1)) {
+            let left = deadline.saturating_duration_since(self.host.now());
+            ensure!(
+                wait < left,
+                ResourceExhausted,
+                "the call would miss its deadline: it has {left:.1?} left, and would wait about {wait:.1?} behind {ahead} others"
+            );
+        }
+        Ok(())
     }
 
     /// Whether a call of the model would not have to queue. If it would, the bell rings when that
@@ -312,14 +318,7 @@ impl Gate {
 
     /// Waits until a closed gate has no run in flight.
     pub async fn drained(&self) {
-        loop {
-            let mut emptied = pin!(self.emptied.notified());
-            emptied.as_mut().enable();
-            if self.ledger.lock().runs.is_empty() {
-                return;
-            }
-            emptied.await;
-        }
+        wait_until(&self.emptied, || self.ledger.lock().runs.is_empty()).await;
     }
 
     /// Closes for good, and evicts every run in flight. They stop when they next look.

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::part::Part;
-use super::simulator::Occasion;
-use super::site::Site;
 use super::tracer::Tracer;
+use crate::actors::device::Site;
+use crate::actors::simulator::Occasion;
 use crate::backend::{Deferral, Execution, Program, Turn, Watcher};
 use crate::device::Pending;
 use crate::error::Result;
@@ -27,14 +27,14 @@ pub enum FirstTurn {
 }
 
 /// Counts a turn's work for a simulation, and lets that fail its ops. It times them for a trace.
-pub struct Meter<'a> {
+pub struct TurnWatcher<'a> {
     site: &'a Site,
     work: Cell<usize>,
     tracer: Option<&'a Tracer>,
     op_started: Cell<Option<Instant>>,
 }
 
-impl<'a> Meter<'a> {
+impl<'a> TurnWatcher<'a> {
     pub fn new(site: &'a Site, tracer: Option<&'a Tracer>) -> Self {
         Self { site, work: Cell::new(0), tracer, op_started: Cell::new(None) }
     }
@@ -73,7 +73,7 @@ impl<'a> Meter<'a> {
     }
 }
 
-impl Watcher for Meter<'_> {
+impl Watcher for TurnWatcher<'_> {
     fn allow_op(&self, op: &str) -> Result<()> {
         self.op_started.set(self.tracer.map(|_| self.site.spawner.host.now()));
         self.site.allow(Occasion::Op(op))
@@ -97,30 +97,40 @@ pub struct LongTurn {
 }
 
 impl LongTurn {
-    /// `work` is that of the turn before.
+    /// Queues it for the compute threads. `work` is that of the turn before.
     pub fn queue(self, work: usize) {
         let run = self.part.run().clone();
-        run.take_turn(self.part.seat, work, move || self.take());
+        let site = run.site(self.part.seat);
+        if site.simulator().is_some() {
+            return site.compute(work, || self.take());
+        }
+        let timed = run.ticket.meter().map(|meter| (meter.clone(), Instant::now()));
+        let job = move || {
+            timed.inspect(|(meter, since)| meter.add_wait(since.elapsed()));
+            self.take();
+        };
+        site.long_turns.spawn(&site.pool, run.plan.model, Box::new(job));
     }
 
     fn take(mut self) {
         let (started, run, questions) = (Instant::now(), self.part.run().clone(), Cell::new(0));
         let instance = &run.plan.instances[self.part.seat];
-        let (site, meter) = (instance.site(), Meter::new(instance.site(), run.tracer.as_ref()));
+        let (site, watcher) =
+            (instance.site(), TurnWatcher::new(instance.site(), run.tracer.as_ref()));
         let has_had_its_share = || match site.simulator() {
             Some(_) => questions.replace(questions.get() + 1) >= SIMULATED_SLICE,
             None => site.pool.has_backlog() && started.elapsed() > TIME_SLICE,
         };
         let should_pause = || run.check().is_err() || has_had_its_share();
         let outcome = run.check().and_then(|()| {
-            let turn = || meter.advance(&mut *self.execution, Turn::until(&should_pause));
+            let turn = || watcher.advance(&mut *self.execution, Turn::until(&should_pause));
             self.part
                 .span
                 .in_scope(|| site.guard(turn))
                 .map_err(|error| error.within(site.device.name()))
         });
         let Some(outcome) = outcome.transpose().or_else(|| run.check().err().map(Err)) else {
-            return self.queue(meter.work());
+            return self.queue(watcher.work());
         };
         let Self { execution, mut part } = self;
         let freed = site.guard(|| {
@@ -130,7 +140,7 @@ impl LongTurn {
         match freed.and(outcome).and_then(|results| part.store(instance, results)) {
             Err(error) => part.end(Err(error)),
             Ok(()) if site.simulator().is_some() => {
-                site.compute(meter.work(), || part.proceed(None, None))
+                site.compute(watcher.work(), || part.proceed(None, None))
             }
             Ok(()) => part.proceed(None, None),
         }

@@ -7,9 +7,8 @@ use actix::{Actor, ActorContext, AsyncContext, Context, Handler};
 use uuid::Uuid;
 
 use super::messages::{CheckHealth, Compile, Compiled, Deliver, Execute, Release, Stop};
-use super::part::{Part, Programs};
-use super::run::Receipt;
 use super::site::Site;
+use crate::actors::run::{Part, Programs, Receipt};
 use crate::backend::Backend;
 use crate::error::catch_panic;
 use crate::tensor::Tensor;
@@ -64,14 +63,13 @@ impl Handler<Compile> for DeviceActor {
         context: &mut Context<Self>,
     ) {
         let (site, backend, address) = (self.site.clone(), self.backend.clone(), context.address());
-        drop(self.site.spawner.host.blocking(move || {
+        self.site.spawner.host.spawn_blocking(move || {
             let compile = || segments.into_iter().map(|segment| backend.compile(segment)).collect();
             // A panic over one graph fails that load, and is no reason to end others' runs.
             let programs = site.guard(|| catch_panic(compile).flatten());
             drop(backend);
             address.do_send(Compiled { id, programs, reply, permit });
-            Ok(())
-        }));
+        });
     }
 }
 

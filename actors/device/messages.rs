@@ -5,10 +5,10 @@ use std::sync::Arc;
 use tokio::sync::oneshot;
 use uuid::Uuid;
 
-use super::gate::Permit;
 use super::handle::Reply;
-use super::part::{Part, Programs};
-use super::run::Run;
+use crate::actors::admission::Permit;
+use crate::actors::host::one_way;
+use crate::actors::run::{Part, Programs, Run};
 use crate::backend::Partition;
 use crate::error::Result;
 use crate::tensor::Tensor;
@@ -48,16 +48,5 @@ pub struct CheckHealth(pub oneshot::Sender<()>);
 
 /// End the actor, and drop its backend and programs.
 pub struct Stop;
-
-/// Declares messages that have no reply of actix's kind.
-macro_rules! one_way {
-    ($($message:ty),+) => {$(
-        impl actix::Message for $message {
-            type Result = ();
-        }
-    )+};
-}
-
-pub(super) use one_way;
 
 one_way!(Compile, Compiled, Release, Execute, Deliver, CheckHealth, Stop);

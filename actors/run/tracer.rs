@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use super::site::Site;
+use crate::actors::device::Site;
 use crate::tensor::Tensor;
 use crate::trace::{Activity, Trace};
 

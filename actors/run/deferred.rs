@@ -1,4 +1,5 @@
-//! What a part waits for from a worker or a plugin. It is parked meanwhile, and holds no thread.
+//! Work that a part waits for from a worker or a plugin. The part is parked meanwhile, and holds no
+//! thread.
 
 use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, Wake, Waker};
@@ -6,15 +7,16 @@ use std::time::Instant;
 
 use futures::FutureExt;
 
-use super::run::{Receipt, Run};
-use super::site::Site;
+use super::Run;
+use super::rendezvous::Receipt;
+use crate::actors::device::Site;
 use crate::device::{Distant, Pending};
 use crate::error::Result;
 use crate::partition::Step;
 use crate::tensor::Tensor;
 use crate::trace::Activity;
 
-pub struct Errand {
+pub struct DeferredWork {
     pub purpose: Purpose,
     values: Pending<Vec<Tensor>>,
     waker: Waker,
@@ -35,14 +37,14 @@ struct Resume(Weak<Run>, usize);
 impl Wake for Resume {
     fn wake(self: Arc<Self>) {
         let (Some(run), seat) = (self.0.upgrade(), self.1) else { return };
-        let channel = run.plan.instances[seat].script.channels;
+        let channel = run.plan.instances[seat].script.wake_channel();
         if let Receipt::Arrived(part, _) = run.deliver(seat, channel, Tensor::default()) {
             part.proceed(None, None);
         }
     }
 }
 
-impl Errand {
+impl DeferredWork {
     pub fn new(
         purpose: Purpose,
         values: Pending<Vec<Tensor>>,
@@ -51,14 +53,14 @@ impl Errand {
     ) -> Self {
         run.expect_delay(seat);
         run.watch_for_cancel();
-        let began = run.tracer.as_ref().map(|_| run.plan.instances[seat].site().spawner.host.now());
+        let began = run.tracer.as_ref().map(|_| run.site(seat).spawner.host.now());
         Self { purpose, values, began, waker: Arc::new(Resume(Arc::downgrade(run), seat)).into() }
     }
 
     /// Fetches the distant values that a step needs on the host, if there are any.
     #[inline]
     pub fn before(step: &Step, slots: &[Tensor], run: &Arc<Run>, seat: usize) -> Option<Self> {
-        let device = &run.plan.instances[seat].site().device;
+        let device = &run.site(seat).device;
         let (operands, may_stay) = match step {
             Step::Run { inputs, on_host, .. } => (&inputs[..], !on_host),
             Step::Branch { selector, .. } => (std::slice::from_ref(selector), false),

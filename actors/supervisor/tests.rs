@@ -6,7 +6,11 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use super::super::{Capacity, Fleet, Hosting, Supervision, System};
+use crate::actors::admission::Capacity;
+use crate::actors::fleet::Fleet;
+use crate::actors::host::Hosting;
+use crate::actors::supervision::Supervision;
+use crate::actors::system::System;
 use crate::backend::{Backend, Blueprint, Partition, Program};
 use crate::device::{Device, DeviceInfo, DeviceManager, StaticDeviceManager};
 use crate::error::{Result, bail};

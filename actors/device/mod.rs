@@ -1,0 +1,12 @@
+//! One incarnation of a device: its actor, the messages that it takes, and what its runs share.
+
+mod actor;
+mod fair_queue;
+mod handle;
+mod messages;
+mod site;
+
+pub use actor::DeviceActor;
+pub use handle::{DeviceHandle, Instance};
+pub use messages::{CheckHealth, Deliver, Execute, Stop};
+pub use site::Site;
