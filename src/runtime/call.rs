@@ -12,7 +12,7 @@ use super::function::Function;
 use super::outputs::{Outputs, Unwrap};
 use crate::actors::{Terms, Ticket, call_back};
 use crate::device::{Argument, TensorHandle};
-use crate::error::{Result, error};
+use crate::error::{Error, Result, error};
 use crate::tensor::Tensor;
 use crate::trace::Trace;
 
@@ -26,44 +26,50 @@ pub struct Call<T = Tensor> {
     function: Function,
     terms: Terms,
     unwrap: Unwrap<T>,
-    /// Taken when the call starts.
-    arguments: Option<Result<Vec<Argument>>>,
-    running: Option<Running<T>>,
+    stage: Stage<T>,
 }
 
-struct Running<T> {
-    answer: oneshot::Receiver<Result<Outputs<T>>>,
-    /// Cancels the run when it is dropped.
-    ticket: Ticket,
+enum Stage<T> {
+    Ready(Vec<Argument>),
+    /// Its inputs do not fit the function.
+    Refused(Error),
+    Running {
+        answer: oneshot::Receiver<Result<Outputs<T>>>,
+        /// Cancels the run when it is dropped.
+        ticket: Ticket,
+    },
 }
 
-fn started_already() -> Result<Vec<Argument>> {
-    Err(error!(FailedPrecondition, "the call has started already"))
+impl<T> Stage<T> {
+    fn new(arguments: Result<Vec<Argument>>) -> Self {
+        arguments.map_or_else(Self::Refused, Self::Ready)
+    }
+
+    fn take_arguments(&mut self) -> Result<Vec<Argument>> {
+        match self {
+            Self::Ready(arguments) => Ok(std::mem::take(arguments)),
+            Self::Refused(error) => Err(error.clone()),
+            Self::Running { .. } => Err(error!(FailedPrecondition, "the call has started already")),
+        }
+    }
 }
 
 impl Call {
     pub(super) fn new(function: Function, arguments: Result<Vec<Argument>>) -> Self {
         let unwrap =
             |result| if let Argument::Tensor(tensor) = result { Some(tensor) } else { None };
-        Self {
-            function,
-            terms: Terms::default(),
-            unwrap,
-            arguments: Some(arguments),
-            running: None,
-        }
+        Self { function, terms: Terms::default(), unwrap, stage: Stage::new(arguments) }
     }
 
     /// Leaves the results on the devices that make them, and returns handles to them.
-    pub fn keep_on_device(self) -> Call<TensorHandle> {
+    pub fn keep_on_device(mut self) -> Call<TensorHandle> {
         Call {
             function: self.function,
             terms: Terms { keeps_results: true, ..self.terms },
             unwrap: |result| {
                 if let Argument::Handle(handle) = result { Some(handle) } else { None }
             },
-            arguments: Some(self.arguments.unwrap_or_else(started_already)),
-            running: None,
+            stage: Stage::new(self.stage.take_arguments()),
         }
     }
 }
@@ -108,19 +114,19 @@ impl<T: Send + 'static> Call<T> {
     /// `done` runs on one of the runtime's threads, so it must not block. If the call is refused,
     /// as for a wrong input, `done` runs at once on this thread.
     pub fn on_done(mut self, done: impl FnOnce(Result<Outputs<T>>) + Send + 'static) {
-        match self.arguments.take().unwrap_or_else(started_already) {
+        match self.stage.take_arguments() {
             Ok(arguments) => drop(self.start(arguments, done)),
             Err(error) => call_back(|| done(Err(error))),
         }
     }
 
-    /// Starts it, if it has not started and has not been refused.
-    pub(super) fn begin(&mut self) {
-        if let Some(Ok(arguments)) = self.arguments.take_if(|arguments| arguments.is_ok()) {
-            let (sender, answer) = oneshot::channel();
-            let ticket = self.start(arguments, |result| drop(sender.send(result)));
-            self.running = Some(Running { answer, ticket: ticket.cancel_on_drop() });
-        }
+    /// Starts it as a future, unless it has started or been refused. Returns whether it did.
+    pub(super) fn begin(&mut self) -> bool {
+        let Stage::Ready(arguments) = &mut self.stage else { return false };
+        let (arguments, (sender, answer)) = (std::mem::take(arguments), oneshot::channel());
+        let ticket = self.start(arguments, |result| drop(sender.send(result)));
+        self.stage = Stage::Running { answer, ticket: ticket.cancel_on_drop() };
+        true
     }
 
     fn start(
@@ -139,14 +145,17 @@ impl<T: Send + 'static> Future for Call<T> {
     type Output = Result<Outputs<T>>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        if self.arguments.is_some() {
-            self.begin();
-            self.arguments.take().transpose()?;
-            self.running.as_ref().inspect(|running| running.ticket.linger());
+        let is_new = self.begin();
+        let (answer, ticket) = match &mut self.stage {
+            Stage::Running { answer, ticket } => (answer, ticket),
+            Stage::Refused(error) => return Poll::Ready(Err(error.clone())),
+            Stage::Ready(_) => unreachable!("it has just begun"),
+        };
+        if is_new {
+            ticket.linger();
         }
-        let running = self.running.as_mut().expect("a call was polled after it had finished");
         // This also takes from tokio's budget, so a loop of quick calls still lets other tasks run.
-        let answer = std::task::ready!(Pin::new(&mut running.answer).poll(context));
+        let answer = std::task::ready!(Pin::new(answer).poll(context));
         Poll::Ready(answer.unwrap_or_else(|_| Err(error!(Internal, "the call was never answered"))))
     }
 }

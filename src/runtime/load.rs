@@ -8,9 +8,9 @@ use futures::future::BoxFuture;
 use tracing::Instrument;
 
 use super::Runtime;
-use super::analysis::{Analysis, Draft, Request};
+use super::analysis::{Analysis, Draft, Selection};
 use super::function::Function;
-
+use super::info::ModelInfo;
 use super::model::{Model, unknown_signature};
 use super::origin::Origin;
 use super::prepare::Preparer;
@@ -30,7 +30,7 @@ use crate::tensor::Tensor;
 #[must_use = "nothing is loaded until this is awaited"]
 pub struct Load<'a> {
     runtime: &'a Runtime,
-    request: Request,
+    selection: Selection,
     name: String,
     signatures: Option<BTreeSet<String>>,
     device: Result<DeviceName>,
@@ -54,11 +54,12 @@ impl<'a> Load<'a> {
     pub(super) fn new(runtime: &'a Runtime, path: PathBuf) -> Self {
         let (device, optimizer) = (Ok(DeviceName::default()), Optimizer::all());
         let name = name_of(&path);
-        let request = Request { path, tags: None, checkpoint: None, has_constant_variables: true };
+        let selection =
+            Selection { path, tags: None, checkpoint: None, has_constant_variables: true };
         let examples = Examples::default();
         Self {
             runtime,
-            request,
+            selection,
             name,
             signatures: None,
             device,
@@ -76,21 +77,21 @@ impl<'a> Load<'a> {
 
     /// Chooses among a SavedModel's graphs. The default is the one tagged `serve`, or the only one.
     pub fn tags<S: Into<String>>(mut self, tags: impl IntoIterator<Item = S>) -> Self {
-        self.request.tags = Some(tags.into_iter().map(Into::into).collect());
+        self.selection.tags = Some(tags.into_iter().map(Into::into).collect());
         self
     }
 
     /// Takes the variables' values from this checkpoint instead of the model's own. It is named by
     /// the prefix of its files, as in [`Variables::save`](crate::Variables::save).
     pub fn checkpoint(mut self, prefix: impl Into<PathBuf>) -> Self {
-        self.request.checkpoint = Some(prefix.into());
+        self.selection.checkpoint = Some(prefix.into());
         self
     }
 
     /// Whether variables that no signature writes are compiled in as constants, which is the default.
     /// If not, all can be set and restored, but calls are slower and stay on the variables' device.
     pub fn constant_variables(mut self, on: bool) -> Self {
-        self.request.has_constant_variables = on;
+        self.selection.has_constant_variables = on;
         self
     }
 
@@ -140,7 +141,7 @@ impl<'a> Load<'a> {
     async fn run(self) -> Result<Model> {
         let Self {
             runtime,
-            request,
+            selection,
             name,
             signatures: wanted,
             device,
@@ -153,58 +154,58 @@ impl<'a> Load<'a> {
         Scene::ensure_listed(&devices, &policy.pattern)?;
         let analyse = move || {
             let preparer = Preparer::new(&devices, optimizer);
-            let Analysis { source, info, signatures, init } = Analysis::of(preparer, request)?;
+            let Analysis { source, info, signatures, init } = Analysis::of(preparer, selection)?;
             let source = Arc::new(source);
             let state = State::new(devices, Some(source.clone()));
             let graphs = signatures.iter().flat_map(|draft| &draft.graph);
             graphs.for_each(|graph| state.declare(graph, &policy, true));
-            Ok((
-                Origin { name: name.into(), source, state, policy, examples },
-                info,
-                signatures,
-                init,
-            ))
+            let origin = Origin { name: name.into(), source, state, policy, examples };
+            Ok((origin, info, signatures, init))
         };
         let (origin, info, signatures, init) = runtime.devices().fleet.blocking(analyse).await?;
-        for name in wanted.iter().flatten() {
-            let draft = signatures.iter().find(|draft| draft.interface.info.name == *name);
-            draft
-                .ok_or_else(|| unknown_signature(&info, name))?
-                .graph
-                .as_ref()
-                .map_err(Clone::clone)?;
-        }
+        wanted.iter().flatten().try_for_each(|name| ensure_runnable(name, &signatures, &info))?;
         if let Some(init) = init {
             origin.initialize(init).await.map_err(|error| error.within("the init op"))?;
         }
-
-        let mut compiled = Vec::<(Graph, Arc<Routine>)>::new();
-        let mut functions = BTreeMap::new();
-        for Draft { interface, graph } in signatures {
-            let (name, interface) = (interface.info.name.clone(), Arc::new(interface));
-            let function = match graph {
-                Err(error) => Err(error),
-                Ok(_) if wanted.as_ref().is_some_and(|wanted| !wanted.contains(&name)) => {
-                    Err(error!(
-                        FailedPrecondition,
-                        "signature {name:?} was left out when the model was loaded"
-                    ))
-                }
-                Ok(graph) => {
-                    // Keras exports one function under two names.
-                    let routine =
-                        match compiled.iter().find(|(known, _)| known.computes_same(&graph)) {
-                            Some((_, twin)) => twin.clone(),
-                            None => origin.compile(interface.clone(), graph.clone()).await?,
-                        };
-                    compiled.push((graph, routine.clone()));
-                    Ok(Function::of_model(&origin.name, interface, routine))
-                }
-            };
-            functions.insert(name, function);
-        }
+        let functions = compile(&origin, signatures, wanted.as_ref()).await?;
         Ok(Model::new(info, functions, origin))
     }
+}
+
+fn ensure_runnable(name: &str, signatures: &[Draft], info: &ModelInfo) -> Result<()> {
+    let draft = signatures.iter().find(|draft| draft.interface.info.name == name);
+    let draft = draft.ok_or_else(|| unknown_signature(info, name))?;
+    draft.graph.as_ref().map(drop).map_err(Clone::clone)
+}
+
+/// Each signature by name, or why it cannot be called. Without `wanted`, every one is compiled.
+async fn compile(
+    origin: &Origin,
+    signatures: Vec<Draft>,
+    wanted: Option<&BTreeSet<String>>,
+) -> Result<BTreeMap<String, Result<Function>>> {
+    let (mut compiled, mut functions) = (Vec::<(Graph, Arc<Routine>)>::new(), BTreeMap::new());
+    for Draft { interface, graph } in signatures {
+        let (name, interface) = (interface.info.name.clone(), Arc::new(interface));
+        let function = match graph {
+            Err(error) => Err(error),
+            Ok(_) if wanted.is_some_and(|wanted| !wanted.contains(&name)) => Err(error!(
+                FailedPrecondition,
+                "signature {name:?} was left out when the model was loaded"
+            )),
+            Ok(graph) => {
+                // Keras exports one function under two names.
+                let routine = match compiled.iter().find(|(known, _)| known.computes_same(&graph)) {
+                    Some((_, twin)) => twin.clone(),
+                    None => origin.compile(interface.clone(), graph.clone()).await?,
+                };
+                compiled.push((graph, routine.clone()));
+                Ok(Function::of_model(&origin.name, interface, routine))
+            }
+        };
+        functions.insert(name, function);
+    }
+    Ok(functions)
 }
 
 impl<'a> IntoFuture for Load<'a> {
@@ -212,7 +213,7 @@ impl<'a> IntoFuture for Load<'a> {
     type IntoFuture = BoxFuture<'a, Result<Model>>;
 
     fn into_future(self) -> Self::IntoFuture {
-        let span = tracing::info_span!("load", path = ?self.request.path);
+        let span = tracing::info_span!("load", path = ?self.selection.path);
         Box::pin(self.run().instrument(span))
     }
 }

@@ -21,7 +21,6 @@ mod live;
 mod load;
 mod made_up;
 mod model;
-mod needs;
 mod origin;
 mod outputs;
 mod planner;

@@ -16,7 +16,7 @@ use crate::graph::Graph;
 use crate::place::Placement;
 
 /// A review of the replicas, for any number of waiters.
-type Review = Shared<BoxFuture<'static, Result<()>>>;
+type SharedReview = Shared<BoxFuture<'static, Result<()>>>;
 
 pub struct Routine {
     compiler: Arc<Compiler>,
@@ -26,7 +26,7 @@ pub struct Routine {
     rival: AtomicUsize,
     /// All the calls that need a review share one, and it outlives their deadlines, or calls with
     /// short ones would never see it finish.
-    review: Mutex<Option<Review>>,
+    review: Mutex<Option<SharedReview>>,
     is_reviewing: AtomicBool,
     forecast: Arc<Forecast>,
 }
@@ -35,7 +35,7 @@ impl Routine {
     /// `graph` is the one that the compiler was made for.
     pub async fn new(compiler: Compiler, graph: Graph) -> Result<Arc<Self>> {
         let compiler = Arc::new(compiler);
-        let (replicas, outcome) = compiler.review(Arc::default(), false, Some(graph)).await;
+        let (replicas, outcome) = compiler.review(&Replicas::default(), false, Some(graph)).await;
         outcome?;
         let (favourite, rival, review, is_reviewing, forecast) = Default::default();
         let replicas = ArcSwap::from_pointee(replicas);
@@ -55,8 +55,8 @@ impl Routine {
         let epoch = self.fleet().epoch();
         loop {
             let replicas = self.replicas.load_full();
-            let usable = replicas.list.iter().find(|replica| replica.plan.load().is_some());
-            match usable.filter(|_| replicas.epoch >= epoch) {
+            let first = replicas.usable().next();
+            match first.filter(|_| replicas.epoch >= epoch) {
                 Some(replica) => return Ok(replica.plan.placement.clone()),
                 None => self.reviewed().await?,
             }
@@ -75,8 +75,7 @@ impl Routine {
     /// Also true if there is no replica, since only a call finds one or learns why it cannot.
     fn any_plan(&self, test: impl Fn(&Plan) -> bool) -> bool {
         let replicas = self.replicas.load();
-        let plans = replicas.list.iter().map(|replica| &*replica.plan);
-        let mut usable = plans.filter(|plan| plan.load().is_some()).peekable();
+        let mut usable = replicas.usable().map(|replica| &*replica.plan).peekable();
         usable.peek().is_none() || usable.any(test)
     }
 
@@ -142,7 +141,7 @@ impl Routine {
     }
 
     /// The review in progress, or else a new one.
-    fn review(self: &Arc<Self>, is_busy: bool) -> (Review, bool) {
+    fn review(self: &Arc<Self>, is_busy: bool) -> (SharedReview, bool) {
         let mut latest = self.review.lock();
         if let Some(review) = latest.clone().filter(|_| self.is_reviewing.load(Relaxed)) {
             return (review, false);
@@ -152,7 +151,7 @@ impl Routine {
         let (sender, outcome) = oneshot::channel();
         self.fleet().host.spawn(async move {
             let current = routine.replicas.load_full();
-            let (replicas, outcome) = routine.compiler.review(current, is_busy, None).await;
+            let (replicas, outcome) = routine.compiler.review(&current, is_busy, None).await;
             routine.replicas.store(Arc::new(replicas));
             routine.is_reviewing.store(false, Relaxed);
             drop(sender.send(outcome));

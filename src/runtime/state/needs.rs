@@ -5,12 +5,12 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use super::scene::{Homes, Scene};
 use crate::device::Device;
 use crate::error::{Result, ensure};
 use crate::graph::{Graph, Node, Port};
 use crate::kernels::Table;
 use crate::place::{Placer, Policy, variable_users};
+use crate::runtime::scene::{Homes, Scene};
 use crate::tensor::{PartialShape, Tensor};
 
 #[derive(Default)]

@@ -1,0 +1,163 @@
+//! Imports a model's signatures and its init op as graphs, before any weight is read.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::source::{Source, Uninitialized};
+use crate::error::{Error, Result, choices, ensure, error};
+use crate::graph::{Attr, Graph, Node};
+use crate::optimize::{Boundary, Optimizer, Saved, Usage, saved_variables};
+use crate::runtime::interface::Interface;
+use crate::runtime::prepare::ensure_supported;
+use crate::saved_model::MetaGraph;
+use crate::tensor::Tensor;
+
+/// A function before its weights are read. It has a graph unless it cannot run.
+pub struct Draft {
+    pub interface: Interface,
+    pub graph: Result<Graph>,
+}
+
+pub struct Init {
+    pub graph: Graph,
+    /// The paths that it takes.
+    pub assets: Vec<Tensor>,
+    /// The tables that it fills and no signature writes.
+    pub constants: BTreeSet<String>,
+}
+
+impl Source {
+    pub(super) fn interfaces(&self, model: &MetaGraph) -> Result<Vec<Interface>> {
+        match model.meta.meta_info_def {
+            None if model.meta.signature_def.is_empty() => {
+                Ok(vec![Interface::of_whole_graph(model, &self.preparer.machine.ops)])
+            }
+            _ => model
+                .signatures()
+                .map(|(name, signature)| Interface::of_signature(model, name, signature))
+                .collect(),
+        }
+    }
+
+    pub(super) fn draft(&self, model: &MetaGraph, mut interface: Interface) -> Draft {
+        let mut missing = BTreeSet::from_iter(interface.info.unsupported.clone());
+        let imported = if missing.is_empty() {
+            self.import(model, &interface.boundary())
+        } else {
+            Ok(Default::default())
+        };
+        let graph = imported.and_then(|(graph, unsupported)| {
+            missing.extend(unsupported);
+            if !Usage::of(&graph).used.is_disjoint(&self.uninitialized.variables) {
+                missing.extend(self.uninitialized.missing.clone());
+            }
+            ensure_supported(&missing)?;
+            ensure_fed(&graph)?;
+            Ok(graph)
+        });
+        interface.info.unsupported = match &graph {
+            Err(error) if missing.is_empty() => vec![error.message().to_owned()],
+            _ => missing.into_iter().collect(),
+        };
+        let graph = graph.map_err(|error: Error| {
+            error.within(format_args!("cannot run {:?}", interface.info.name))
+        });
+        Draft { interface, graph }
+    }
+
+    /// Drafts a signature again, from the graph file as it was loaded.
+    pub fn draft_signature(&self, name: &str) -> Result<(Interface, Graph)> {
+        let model = self.files.read_graph()?;
+        let found = self.interfaces(&model)?.into_iter().find(|it| it.info.name == name);
+        let found = found.ok_or_else(|| error!(NotFound, "there is no signature {name:?}"))?;
+        let Draft { interface, graph } = self.draft(&model, found);
+        Ok((interface, graph?))
+    }
+
+    /// Drafts a function between any tensors, from the graph file as it was loaded.
+    pub fn draft_subgraph(
+        &self,
+        feeds: Vec<String>,
+        fetches: Vec<String>,
+    ) -> Result<(Interface, Graph)> {
+        let model = self.files.read_graph()?;
+        let Draft { interface, graph } =
+            self.draft(&model, Interface::of_tensors(&model, &fetches.join(","), feeds, fetches));
+        Ok((interface, graph?))
+    }
+
+    /// The graph of a function that has been drafted before.
+    pub fn draft_again(&self, interface: &Interface) -> Result<Graph> {
+        Ok(self.import(&self.files.read_graph()?, &interface.boundary())?.0)
+    }
+
+    fn import(&self, model: &MetaGraph, boundary: &Boundary) -> Result<(Graph, BTreeSet<String>)> {
+        self.preparer.draft(&model.library, |inliner| {
+            let mut graph = inliner.subgraph(&model.graph, boundary)?;
+            graph.visit_mut(&mut |node| {
+                if node.op == "InitializeTableFromTextFileV2" {
+                    node.attrs.set(
+                        Node::ASSETS,
+                        Attr::Bytes(self.files.assets().into_os_string().into_encoded_bytes()),
+                    );
+                }
+            });
+            Ok(graph)
+        })
+    }
+
+    /// An init op that cannot run stops only the functions that use its variables.
+    pub(super) fn import_init(&mut self, model: &MetaGraph) -> Result<Option<Init>> {
+        let Some(target) = model.init_op() else { return Ok(None) };
+        let assets = model.assets()?;
+        let (mut boundary, mut paths) =
+            (Boundary { targets: vec![target], ..Boundary::default() }, Vec::new());
+        for asset in &assets {
+            if let Some(tensor) = asset
+                .tensor_info
+                .as_ref()
+                .filter(|tensor| !boundary.feeds.contains(&tensor.name.as_str()))
+            {
+                boundary.feeds.push(&tensor.name);
+                paths.push(Tensor::scalar(
+                    self.files.asset(&asset.filename)?.into_os_string().into_encoded_bytes(),
+                ));
+            }
+        }
+        let (graph, missing) = self.import(model, &boundary)?;
+        if !missing.is_empty() {
+            self.uninitialized = Uninitialized { variables: Usage::of(&graph).used, missing };
+            return Ok(None);
+        }
+        let mut constants = BTreeSet::new();
+        graph.visit(&mut |_, node| constants.extend(node.variable().filter(|_| node.is_table())));
+        Ok(graph.has_effects().then_some(Init { graph, assets: paths, constants }))
+    }
+
+    /// Where the checkpoint keeps each variable, by the model's restore op.
+    pub(super) fn find_saved(&self, model: &MetaGraph) -> Result<BTreeMap<String, Saved>> {
+        let Some(saver) = model.meta.saver_def.as_ref().filter(|_| self.bundle().is_some()) else {
+            return Ok(BTreeMap::new());
+        };
+        let boundary = Boundary {
+            feeds: vec![&saver.filename_tensor_name],
+            targets: vec![&saver.restore_op_name],
+            ..Boundary::default()
+        };
+        // It is read rather than run, which takes every optimization.
+        let reader = self.preparer.with_optimizer(Optimizer::all());
+        let (restore, _) =
+            reader.draft(&model.library, |inliner| inliner.subgraph(&model.graph, &boundary))?;
+        Ok(saved_variables(&restore))
+    }
+}
+
+fn ensure_fed(graph: &Graph) -> Result<()> {
+    let placeholders = graph.nodes.iter().filter(|node| node.op == "Placeholder");
+    let unfed = Vec::from_iter(placeholders.map(|node| format!("{}:0", node.name)));
+    ensure!(
+        unfed.is_empty(),
+        "it needs values for the placeholders {}; feed them too",
+        choices(unfed)
+    );
+    Ok(())
+}

@@ -1,0 +1,89 @@
+//! All that can be learnt of a model without reading its weights or involving a device.
+
+mod draft;
+mod source;
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
+use super::info::{ModelInfo, TensorSpec, VariableInfo};
+use super::prepare::Preparer;
+use crate::error::Result;
+use crate::optimize::{Saved, Usage};
+use crate::saved_model::{MetaGraph, ModelFiles};
+use crate::tensor::PartialShape;
+
+pub use draft::{Draft, Init};
+pub use source::Source;
+
+/// Which model to load, and with which values.
+#[derive(Debug)]
+pub struct Selection {
+    pub path: PathBuf,
+    pub tags: Option<BTreeSet<String>>,
+    pub checkpoint: Option<PathBuf>,
+    pub has_constant_variables: bool,
+}
+
+pub struct Analysis {
+    pub source: Source,
+    pub info: ModelInfo,
+    pub signatures: Vec<Draft>,
+    pub init: Option<Init>,
+}
+
+impl Analysis {
+    pub fn of(preparer: Preparer, selection: Selection) -> Result<Self> {
+        let Selection { path, tags, checkpoint, has_constant_variables } = selection;
+        let (files, model) = ModelFiles::open(&path, tags, checkpoint.as_deref())?;
+        let path = files.path().to_owned();
+        Self::of_model(Source::new(preparer, files), &model, has_constant_variables)
+            .map_err(|error| error.within(path.display()))
+    }
+
+    fn of_model(
+        mut source: Source,
+        model: &MetaGraph,
+        has_constant_variables: bool,
+    ) -> Result<Self> {
+        source.saved = source.find_saved(model).map_err(|error| error.within("the restore op"))?;
+        let mut init = source.import_init(model).map_err(|error| error.within("the init op"))?;
+
+        let interfaces = source.interfaces(model)?;
+        let signatures: Vec<_> =
+            interfaces.into_iter().map(|interface| source.draft(model, interface)).collect();
+        let runnable = signatures.iter().flat_map(|draft| &draft.graph);
+        source.written = runnable.flat_map(|graph| Usage::of(graph).written).collect();
+        if let Some(init) = &mut init {
+            init.constants.retain(|table| !source.written.contains(table));
+            source.written.extend(Usage::of(&init.graph).written);
+        }
+        if !has_constant_variables {
+            source.written.extend(source.saved.keys().cloned());
+        }
+
+        Ok(Self { info: describe(&source, model, &signatures), source, signatures, init })
+    }
+}
+
+fn describe(source: &Source, model: &MetaGraph, signatures: &[Draft]) -> ModelInfo {
+    let meta = model.meta.meta_info_def.clone().unwrap_or_default();
+    let variable = |(name, saved): (&String, &Saved)| {
+        let attrs = &saved.handle.attrs;
+        let shape = attrs.get::<&PartialShape>("shape").cloned().unwrap_or_default();
+        let spec = TensorSpec { name: name.clone(), dtype: attrs.get("dtype").ok(), shape };
+        VariableInfo { spec, written: source.written.contains(name) }
+    };
+    ModelInfo {
+        path: source.files.path().to_owned(),
+        tags: meta.tags,
+        tensorflow_version: Some(meta.tensorflow_version).filter(|version| !version.is_empty()),
+        signatures: signatures.iter().map(|draft| draft.interface.info.clone()).collect(),
+        variables: source
+            .saved
+            .iter()
+            .filter(|(_, saved)| !saved.handle.is_table())
+            .map(variable)
+            .collect(),
+    }
+}

@@ -1,0 +1,100 @@
+//! A loaded model's files, from which its weights and functions are read when they are needed.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::OnceLock;
+
+use bytes::Bytes;
+
+use crate::error::{Result, choices, ensure, error};
+use crate::graph::{Graph, Library, Node};
+use crate::optimize::{Saved, Usage};
+use crate::runtime::prepare::Preparer;
+use crate::saved_model::{Bundle, ModelFiles};
+use crate::tensor::Tensor;
+
+/// A model's files, and the role of each of its variables.
+pub struct Source {
+    pub preparer: Preparer,
+    pub(super) files: ModelFiles,
+    pub(super) saved: BTreeMap<String, Saved>,
+    /// These live on the device. The other saved variables are constants.
+    pub(super) written: BTreeSet<String>,
+    /// What only the init op writes, once it has. These are constants too.
+    initialized: OnceLock<BTreeMap<String, Tensor>>,
+    pub(super) uninitialized: Uninitialized,
+}
+
+/// The variables of an init op that cannot run, and what it lacks.
+#[derive(Default)]
+pub(super) struct Uninitialized {
+    pub variables: BTreeSet<String>,
+    pub missing: BTreeSet<String>,
+}
+
+impl Source {
+    pub(super) fn new(preparer: Preparer, files: ModelFiles) -> Self {
+        let (saved, written, initialized, uninitialized) = Default::default();
+        Self { preparer, files, saved, written, initialized, uninitialized }
+    }
+
+    /// Reads the weights that a drafted graph needs, and folds them in.
+    pub fn freeze(&self, preparer: &Preparer, graph: Graph) -> Result<Graph> {
+        let mut frozen = Usage::of(&graph).written;
+        frozen.retain(|name| self.is_frozen(name));
+        ensure!(
+            frozen.is_empty(),
+            FailedPrecondition,
+            "no signature writes {}, so they count as constants and cannot be written; load the model with `constant_variables(false)`",
+            choices(frozen)
+        );
+        preparer.fold(graph, &|name| self.is_frozen(name).then(|| self.read(name)).transpose())
+    }
+
+    /// The model's functions, in memory of their own rather than in that of the whole file.
+    pub fn functions(&self) -> Result<BTreeMap<String, Bytes>> {
+        let graph = self.files.read_graph()?.graph;
+        let entries = graph.library.iter().flat_map(Library::entries);
+        entries
+            .map(|entry| entry.map(|(name, bytes)| (name, Bytes::copy_from_slice(&bytes))))
+            .collect()
+    }
+
+    pub fn is_frozen(&self, variable: &str) -> bool {
+        (self.saved.contains_key(variable) && !self.written.contains(variable))
+            || self.initialized(variable).is_some()
+    }
+
+    fn initialized(&self, variable: &str) -> Option<&Tensor> {
+        self.initialized.get()?.get(variable)
+    }
+
+    pub fn keep_as_constants(&self, values: BTreeMap<String, Tensor>) {
+        self.initialized.get_or_init(|| values);
+    }
+
+    pub fn saved(&self, variable: &str) -> Option<&Saved> {
+        self.saved.get(variable)
+    }
+
+    pub fn bundle(&self) -> Option<&Bundle> {
+        self.files.bundle.as_ref()
+    }
+
+    pub fn saved_names(&self) -> impl Iterator<Item = &String> {
+        self.saved.keys()
+    }
+
+    /// The `VarHandleOp` of a variable that the checkpoint has.
+    pub fn handle(&self, variable: &str) -> Option<&Node> {
+        self.saved.get(variable).map(|saved| &saved.handle)
+    }
+
+    pub fn read(&self, variable: &str) -> Result<Tensor> {
+        if let Some(value) = self.initialized(variable) {
+            return Ok(value.clone());
+        }
+        let bundle =
+            self.bundle().ok_or_else(|| error!(NotFound, "the model has no checkpoint"))?;
+        self.saved[variable].read(bundle)
+    }
+}

@@ -1,0 +1,59 @@
+//! A variable on its device.
+
+use std::sync::Arc;
+
+use futures::executor::block_on;
+
+use crate::device::{Device, Stay, Tenancy};
+use crate::error::Result;
+use crate::graph::Node;
+use crate::kernels::Table;
+use crate::tensor::{Arena, Tensor, Variable};
+
+pub struct Home {
+    pub tenancy: Tenancy,
+    pub cell: Arc<Variable>,
+    pub stay: Arc<Stay>,
+}
+
+impl Home {
+    pub fn device(&self) -> &Device {
+        self.tenancy.device()
+    }
+
+    /// Whether its device has neither crashed nor been removed.
+    pub fn is_intact(&self) -> bool {
+        self.device().check().is_ok()
+    }
+
+    pub fn read(&self) -> Result<Option<Tensor>> {
+        let contents = self.cell.value.lock().clone();
+        match contents.as_ref().and_then(Tensor::distant) {
+            Some(variable) => block_on(variable.clone().fetch()),
+            None => Ok(contents),
+        }
+    }
+}
+
+impl Drop for Home {
+    fn drop(&mut self) {
+        self.stay.end();
+        // Programs that were compiled here hold the cell for a while yet.
+        self.cell.value.lock().take();
+    }
+}
+
+/// What the cell of a variable on that device holds, for the variable to have this value.
+pub fn contents_for(
+    device: &Device,
+    handle: &Node,
+    value: Option<Tensor>,
+) -> Result<Option<Tensor>> {
+    match device.depot() {
+        Some(depot) => block_on(depot.create(handle, value)).map(Some),
+        None => {
+            let arena = &mut Arena::new(device.memory().clone());
+            value.map(|value| Table::copy_value(&value, arena)).transpose()
+        }
+    }
+}
