@@ -72,7 +72,7 @@ impl<'a> Folder<'a> {
         for mut node in old.nodes {
             node.inputs.iter_mut().for_each(|input| *input = port(&moved, *input));
             node.after = waits(&moved, &node.after);
-            moved.push(self.place(&mut graph, &mut twins, node)?);
+            moved.push(self.rewrite(&mut graph, &mut twins, node)?);
         }
         graph.parameters =
             old.parameters.iter().map(|&node| port(&moved, Port::first(node)).node).collect();
@@ -83,9 +83,9 @@ impl<'a> Folder<'a> {
     }
 
     /// Adds a node whose edges already lead into `graph`, or something simpler in its place.
-    fn place(&mut self, graph: &mut Graph, twins: &mut Twins, mut node: Node) -> Result<Moved> {
+    fn rewrite(&mut self, graph: &mut Graph, twins: &mut Twins, mut node: Node) -> Result<Moved> {
         if let Some(flow) = Flow::of(&node.op) {
-            return self.place_flow(graph, node, flow);
+            return self.rewrite_flow(graph, node, flow);
         }
         self.work_left += PASSES * node.value().map_or(0, Tensor::len);
         self.freeze(graph, twins, &mut node)?;
@@ -187,7 +187,7 @@ impl<'a> Folder<'a> {
     }
 
     /// Moves constants and variable handles into the bodies, where they can be folded and packed.
-    fn place_flow(&mut self, graph: &mut Graph, mut node: Node, flow: Flow) -> Result<Moved> {
+    fn rewrite_flow(&mut self, graph: &mut Graph, mut node: Node, flow: Flow) -> Result<Moved> {
         let first = flow.first_argument();
         let sunk: Vec<Option<Port>> = (node.inputs.iter().skip(first).enumerate())
             .map(|(index, &input)| {

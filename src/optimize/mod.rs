@@ -6,10 +6,8 @@ mod legacy;
 mod merge;
 mod options;
 mod saved;
-mod scope;
 mod support;
 mod variables;
-mod wishes;
 
 pub use fold::{Folder, Frozen};
 pub use inline::{Boundary, Inliner};

@@ -16,7 +16,7 @@ use groups::Groups;
 pub use placement::{Assignment, PlacedNode, Placement, Spot};
 
 use crate::device::{Device, DeviceName};
-use crate::error::{Result, choices, error};
+use crate::error::{Result, choices, ensure, error};
 use crate::graph::{Flow, Graph, Node};
 
 /// That a type of device can run a node.
@@ -64,38 +64,47 @@ impl<'a> Placer<'a> {
     /// The devices that calls may spread over: those that match the pattern, and have the best
     /// type that can run any of the graph. There is at least one.
     pub fn targets(&self, graph: &Graph) -> Result<Vec<&'a Device>> {
-        let matching = |pattern: &DeviceName| -> Vec<&Device> {
-            self.devices.iter().filter(|device| pattern.matches(device.name())).collect()
-        };
-        let mut targets = matching(&self.policy.pattern);
-        if targets.is_empty() && self.policy.is_soft {
-            targets = matching(&self.policy.pattern.address_space());
-        }
-        let types = kinds_of(targets.iter().copied());
-        let runs = |device_type: &str, node: &Node| (self.kernels)(node, device_type).is_some();
-        let is_work = |node: &Node| !node.is_plumbing() && node.bodies.is_empty();
-        let is_useful = |device_type: &&&str| match self.policy.is_single_device {
-            true => !graph.any(&|node| is_work(node) && !runs(device_type, node)),
-            false => graph.any(&|node| is_work(node) && runs(device_type, node)),
-        };
-        let preferred = types.iter().find(is_useful).or(types.first()).ok_or_else(|| {
-            let pattern = &self.policy.pattern;
-            error!(
-                InvalidArgument,
-                "no device that matches {pattern:?} is serving; {}",
-                self.names()
-            )
-        })?;
-        let preferred = targets.iter().find(|device| device.info().kind() == *preferred).copied();
-        let preferred = preferred.expect("each kind is some target's").info();
+        let mut targets = self.matching_the_pattern();
+        let pattern = &self.policy.pattern;
+        ensure!(
+            !targets.is_empty(),
+            "no device that matches {pattern:?} is serving; {}",
+            self.names()
+        );
+        let mut useful = kinds_of(targets.iter().copied());
+        useful.retain(|kind| self.is_useful(kind, graph));
+        let is_useful = |device: &Device| useful.contains(&device.info().kind());
+        let best =
+            targets.iter().copied().find(|device| is_useful(device)).unwrap_or(targets[0]).info();
         // Workers' devices of that type share the calls, though their kind is another.
-        let shares = |kind: &&str| *kind == preferred.kind() || is_useful(&kind);
-        let kinds: Vec<_> = types.iter().copied().filter(shares).collect();
         targets.retain(|device| {
-            device.info().device_type() == preferred.device_type()
-                && kinds.contains(&device.info().kind())
+            device.info().device_type() == best.device_type()
+                && (device.info().kind() == best.kind() || is_useful(device))
         });
         Ok(targets)
+    }
+
+    /// If none matches, soft placement takes all that are in the pattern's task.
+    fn matching_the_pattern(&self) -> Vec<&'a Device> {
+        let matching = |pattern: &DeviceName| {
+            Vec::from_iter(self.devices.iter().filter(|device| pattern.matches(device.name())))
+        };
+        match matching(&self.policy.pattern) {
+            none if none.is_empty() && self.policy.is_soft => {
+                matching(&self.policy.pattern.address_space())
+            }
+            devices => devices,
+        }
+    }
+
+    /// Whether a kind of device can run some of a graph's work, or all of it if it has to.
+    fn is_useful(&self, kind: &str, graph: &Graph) -> bool {
+        let runs = |node: &Node| (self.kernels)(node, kind).is_some();
+        let is_work = |node: &Node| !node.is_plumbing() && node.bodies.is_empty();
+        match self.policy.is_single_device {
+            true => !graph.any(&|node| is_work(node) && !runs(node)),
+            false => graph.any(&|node| is_work(node) && runs(node)),
+        }
     }
 
     pub fn place(&self, graph: &Graph, target: &Device) -> Result<Assignment> {

@@ -91,7 +91,7 @@ impl FromStr for Cluster {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        super::file::parse(text)
+        super::cluster_file::parse(text)
     }
 }
 

@@ -2,6 +2,7 @@
 //! later stage and no backend meets them.
 
 mod branches;
+mod frames;
 mod loops;
 mod references;
 mod tables;

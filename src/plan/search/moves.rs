@@ -4,8 +4,8 @@ use std::rc::Rc;
 
 use fastrand::Rng;
 
-use super::workload::{Role, TaskId, Workload};
 use crate::place::Freedom;
+use crate::plan::workload::{Role, TaskId, Workload};
 
 /// Tasks that move together: those that must share a device, and those that fuse.
 pub struct Unit {

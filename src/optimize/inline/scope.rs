@@ -3,10 +3,10 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::legacy::has_dataflow_control;
 use super::wishes::{Around, Wishes};
 use crate::error::{Result, choices, ensure, error};
 use crate::graph::{Attrs, NodeId, Port, split_tensor_name};
+use crate::optimize::legacy::has_dataflow_control;
 use crate::proto::NodeDef;
 
 /// The nodes of the top-level graph or of one call.

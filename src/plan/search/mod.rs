@@ -2,12 +2,14 @@
 //!
 //! It is seeded and counts its steps, so the same question always gets the same answer.
 
+mod moves;
+
 use fastrand::Rng;
 
-use super::moves::Units;
 use super::schedule::Problem;
 use super::workload::Weight;
 use crate::place::Freedom;
+use moves::Units;
 
 /// The tasks that a search may schedule in all, and the bounds on how many placements that makes.
 const EFFORT: usize = 1_500_000;

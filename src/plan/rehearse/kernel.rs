@@ -3,11 +3,11 @@
 //! Sizes, indices and text are really computed, since shapes depend on them. Arithmetic on floats is
 //! not: its kernel checks its inputs and allocates its results, and its loops are only counted.
 
-use super::prepare::bytes_of;
-use super::workload::Work;
+use super::stage::bytes_of;
 use crate::cpu::Machine;
 use crate::error::{Code, Result, bail, catch_panic, error};
 use crate::kernels::{Args, Context, Kernel, Operand, Product, Rehearsal};
+use crate::plan::workload::Work;
 use crate::tensor::{Arena, DType, Memory, Tensor};
 
 /// The work that one kernel may really do, and that all of a function's may.

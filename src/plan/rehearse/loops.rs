@@ -1,10 +1,10 @@
 //! Rehearses a loop: turn by turn at first, and a long one by extrapolating its counters.
 
-use super::prepare::Stage;
-use super::rehearse::{Values, Walker};
-use super::trial::Value;
-use super::workload::TaskId;
+use super::kernel::Value;
+use super::stage::Stage;
+use super::{Values, Walker};
 use crate::graph::{Port, is_true};
+use crate::plan::workload::TaskId;
 use crate::tensor::Tensor;
 
 /// How many turns are followed before the rest are worked out.

@@ -8,7 +8,7 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 use super::cluster::{full_name, pattern};
-use super::units::Unit;
+use super::quantity::Unit;
 use super::{Cluster, DeviceProperties, Link};
 use crate::device::DeviceName;
 use crate::error::{Error, Result, choices, ensure, error};

@@ -1,18 +1,24 @@
 //! Walks a function as a run would, rehearsing each kernel, to find its [`Workload`].
 
+mod kernel;
+mod loops;
+mod stage;
+
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::prepare::{Action, Stage, Stager, Step, bytes_of};
-use super::trial::{Judge, Trial, Value};
 use super::workload::{Task, TaskId, Work, Workload};
 use crate::cpu::Machine;
 use crate::error::Result;
 use crate::graph::{Flow, Graph, Node, Port};
 use crate::kernels::{Kernel, Table};
 use crate::tensor::{Arena, DType, Tensor, Variable};
+use kernel::{Judge, Trial};
+use stage::{Action, Stage, Stager, Step, bytes_of};
+
+pub use kernel::Value;
 
 /// What a call starts from.
 #[derive(Default)]

@@ -2,11 +2,11 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::workload::{Frame, Role, Task, TaskId, Weight, Workload};
 use crate::cpu::{Fused, Machine, bypass_identities, fuse};
 use crate::error::{Result, bail};
 use crate::graph::{Flow, Graph, Node, NodeId, Port};
 use crate::kernels::{Context, Kernel, Rehearsal, Table, Variables, list_footprint};
+use crate::plan::workload::{Frame, Role, Task, TaskId, Weight, Workload};
 use crate::tensor::{Arena, Tensor};
 
 /// A graph after fusion. Each list has an entry for every node.

@@ -1,0 +1,113 @@
+//! Imports a function, or the part of a `GraphDef` that some tensors need, with the calls in it.
+
+mod calls;
+mod nodes;
+mod scope;
+mod wishes;
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use super::legacy::modernize;
+use crate::error::{Result, ensure};
+use crate::graph::{Attrs, FunctionRef, Graph, Library, Node, Port, Ports, split_tensor_name};
+use crate::kernels::Registry;
+use crate::proto::GraphDef;
+use scope::Scope;
+use wishes::Around;
+
+/// Nodes after inlining, which can multiply a small file without bound.
+const MAX_NODES: usize = 2_000_000;
+
+/// Where a computation starts and ends within a graph.
+#[derive(Default)]
+pub struct Boundary<'a> {
+    /// Tensors that become the parameters. What is above them is cut off.
+    pub feeds: Vec<&'a str>,
+    pub fetches: Vec<&'a str>,
+    /// Nodes to run for their effects.
+    pub targets: Vec<&'a str>,
+}
+
+/// Ops that the registry lacks are kept as they are, so that all of them can be reported at once.
+pub struct Inliner<'a> {
+    ops: &'a Registry,
+    library: &'a Library,
+    /// If not, each call stays a node with a body.
+    inlines: bool,
+    /// The calls being imported, the outermost first.
+    active: Vec<FunctionRef>,
+    /// Functions that were found to call themselves. These are never inlined.
+    recursive: HashSet<String>,
+    nodes: usize,
+    /// The nodes and arguments of every call so far, imported or not.
+    looked_at: usize,
+    groups: usize,
+    /// By function and node, so that all the calls of a function share its constants.
+    constants: HashMap<(Arc<str>, String), Attrs>,
+}
+
+impl<'a> Inliner<'a> {
+    pub fn new(ops: &'a Registry, library: &'a Library, inlines: bool) -> Self {
+        let (active, recursive, constants) = Default::default();
+        Self {
+            ops,
+            library,
+            inlines,
+            active,
+            recursive,
+            nodes: 0,
+            looked_at: 0,
+            groups: 0,
+            constants,
+        }
+    }
+
+    pub fn subgraph(self, def: &GraphDef, boundary: &Boundary) -> Result<Graph> {
+        self.build(|inliner, graph| {
+            let (no_attrs, around) = (Attrs::default(), Around::default());
+            let mut scope = Scope::new(&def.node, None, &no_attrs, around, &mut inliner.groups)?;
+            for &feed in &boundary.feeds {
+                let (node, index) = split_tensor_name(feed);
+                scope.definition(node)?;
+                let is_new = scope.given.insert((node, index), graph.add_parameter(feed)).is_none();
+                ensure!(is_new, "{feed:?} is fed twice");
+            }
+            for &fetch in &boundary.fetches {
+                let port = inliner.value(graph, &mut scope, fetch)?;
+                graph.results.push(port);
+            }
+            for &target in &boundary.targets {
+                let node = inliner.completion(graph, &mut scope, split_tensor_name(target).0)?;
+                graph.targets.extend(node);
+            }
+            Ok(())
+        })
+    }
+
+    /// `arguments` has a node without inputs for each of the function's: a parameter, or a
+    /// variable's handle.
+    pub fn function(self, function: &FunctionRef, arguments: &[Node]) -> Result<Graph> {
+        self.build(|inliner, graph| {
+            let add = |node: &Node| match node.op.as_str() {
+                Node::PARAMETER => graph.add_parameter(&node.name),
+                _ => Port::first(graph.add(node.clone())),
+            };
+            let arguments: Ports = arguments.iter().map(add).collect();
+            inliner.fill(graph, function, &arguments, Around::default())
+        })
+    }
+
+    /// Begins again whenever a function that was being inlined turns out to be recursive.
+    fn build(mut self, import: impl Fn(&mut Self, &mut Graph) -> Result<()>) -> Result<Graph> {
+        loop {
+            let (mut graph, known) = (Graph::default(), self.recursive.len());
+            match import(&mut self, &mut graph) {
+                Err(_) if self.recursive.len() > known => {
+                    (self.active, self.nodes) = (Vec::new(), 0)
+                }
+                outcome => return outcome.and_then(|()| modernize(self.ops, graph)),
+            }
+        }
+    }
+}
