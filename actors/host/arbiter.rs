@@ -3,6 +3,7 @@
 //! Ours is a plain thread with a `LocalSet`, not an actix `Arbiter`: that needs a `System`, cannot
 //! be started from inside tokio, and leaves no room for the spin.
 
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
@@ -14,8 +15,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::task::{LocalSet, spawn_local};
 
 use super::Host;
-use super::spin::Spinner;
-use crate::actors::done::stopped;
+use super::spin::{Spinner, giving_way};
 use crate::actors::simulator::Task;
 use crate::error::{Error, Result, catch_panic, error};
 use crate::pool::mark_runtime_thread;
@@ -125,7 +125,7 @@ impl Spawner {
         let (sender, mailbox) = actix::dev::channel::channel(0);
         let guarded = move || async move {
             let mut running = Box::pin(Context::with_receiver(mailbox).into_future(actor));
-            if let Err(payload) = std::panic::AssertUnwindSafe(&mut running).catch_unwind().await {
+            if let Err(payload) = AssertUnwindSafe(giving_way(&mut running)).catch_unwind().await {
                 on_panic(Error::from_panic(&*payload));
             }
             catch_panic(|| drop(running)).unwrap_or_else(on_panic);
@@ -137,5 +137,86 @@ impl Spawner {
             Host::Real(_) => drop(self.tasks.as_ref().map(|tasks| tasks.send(task))),
         }
         Addr::new(sender)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Instant;
+
+    use actix::{AsyncContext, Handler};
+
+    use super::*;
+
+    /// How many messages actix handles before it yields.
+    const MAILBOX_BATCH: usize = 256;
+
+    struct Servant;
+
+    type Job = Box<dyn FnOnce(&mut Context<Servant>) + Send>;
+
+    struct Do(Job);
+
+    one_way!(Do);
+
+    impl Actor for Servant {
+        type Context = Context<Self>;
+    }
+
+    impl Handler<Do> for Servant {
+        type Result = ();
+
+        fn handle(&mut self, Do(job): Do, context: &mut Context<Self>) {
+            job(context);
+        }
+    }
+
+    /// Keeps the mailbox from running empty, as a gate with a queue does, until the alarm has rung
+    /// or too many messages have gone by. Then it reports how many have.
+    fn flood(count: usize, mut alarm: oneshot::Receiver<()>, report: oneshot::Sender<usize>) -> Do {
+        Do(Box::new(move |context| {
+            let start = Instant::now();
+            while start.elapsed() < Duration::from_micros(20) {}
+            if alarm.try_recv().is_ok() || count == 100 * MAILBOX_BATCH {
+                return report.send(count).unwrap();
+            }
+            context.address().do_send(flood(count + 1, alarm, report));
+        }))
+    }
+
+    #[test]
+    fn a_mailbox_that_is_never_empty_does_not_hold_up_the_threads_timers() {
+        let arbiter = Arbiter::start("flooded").unwrap();
+        let (actor, host) =
+            (arbiter.spawner().start(Servant, drop), arbiter.spawner().host.clone());
+        let ((ring, alarm), (report, reported)) = (oneshot::channel(), oneshot::channel());
+        actor.do_send(Do(Box::new(move |context| {
+            host.clone().spawn(async move {
+                host.sleep(Duration::from_millis(1)).await;
+                let _ = ring.send(());
+            });
+            context.address().do_send(flood(0, alarm, report));
+        })));
+        // Each batch takes longer than the sleep, and a slow machine only makes that more so.
+        let handled = reported.blocking_recv().unwrap();
+        assert!(handled < 8 * MAILBOX_BATCH, "the timer waited for {handled} messages");
+    }
+
+    #[test]
+    fn an_actor_that_has_panicked_handles_no_more_messages() {
+        let arbiter = Arbiter::start("panicking").unwrap();
+        let (panics, reports) = crossbeam_channel::unbounded();
+        let actor = arbiter.spawner().start(Servant, move |error| panics.send(error).unwrap());
+        let (handled, outcome) = oneshot::channel();
+        actor.do_send(Do(Box::new(|context| {
+            context.address().do_send(Do(Box::new(|_| handled.send(()).unwrap())));
+            panic!("a drill");
+        })));
+        assert!(outcome.blocking_recv().is_err(), "the next message was handled");
+        let reports = Vec::from_iter(reports);
+        assert!(
+            matches!(&reports[..], [only] if only.message().contains("a drill")),
+            "{reports:?}"
+        );
     }
 }

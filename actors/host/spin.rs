@@ -2,6 +2,7 @@
 //! of a quick exchange stay awake for a moment. They yield between looks, which keeps the spin
 //! harmless when they share a core.
 
+use std::cell::Cell;
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
@@ -9,14 +10,21 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::{Duration, Instant};
 
+use futures::FutureExt;
 use futures::task::AtomicWaker;
 
 /// About two round trips between parked threads.
 const SPIN: Duration = Duration::from_micros(60);
 /// An arbiter spins only if its last wake-up came sooner than this after the work before it.
 const CLOSELY_SPACED: Duration = Duration::from_micros(250);
-/// After this many polls an arbiter returns to tokio, so that its timers fire.
+/// After this many polls or this long, an arbiter returns to tokio, so that its timers fire.
 const POLLS_PER_VISIT: usize = 64;
+const LONGEST_VISIT: Duration = Duration::from_millis(1);
+
+thread_local! {
+    /// When this thread is due back in tokio, if it is an arbiter's.
+    static VISIT_END: Cell<Option<Instant>> = const { Cell::new(None) };
+}
 
 /// Looks until `ready`, for a moment at most. Returns whether it became so.
 pub fn spin_until(ready: impl Fn() -> bool) -> bool {
@@ -28,6 +36,25 @@ pub fn spin_until(ready: impl Fn() -> bool) -> bool {
         std::thread::yield_now();
     }
     true
+}
+
+/// Runs an actor, which stands back for the rest of a visit once it has outlasted that.
+///
+/// A mailbox yields after 256 messages, but a `LocalSet` polls it up to 60 times more before it
+/// yields itself. One that is never empty would hold up the thread's timers for all that time.
+pub async fn giving_way(mut actor: impl Future<Output = ()> + Unpin) {
+    let mut outlasted = None;
+    poll_fn(|context| {
+        let end = VISIT_END.get();
+        if outlasted.is_some() && outlasted == end {
+            context.waker().wake_by_ref();
+            return Poll::Pending;
+        }
+        let poll = actor.poll_unpin(context);
+        outlasted = end.filter(|&end| Instant::now() > end);
+        poll
+    })
+    .await;
 }
 
 /// Stands between an arbiter's tasks and tokio, and absorbs the wake-ups that come during a spin.
@@ -62,7 +89,9 @@ impl Spinner {
         let (mut tasks, waker) = (pin!(tasks), Waker::from(self.clone()));
         let mut last_work = Instant::now();
         poll_fn(|outer| {
-            let busy = last_work.elapsed() < CLOSELY_SPACED;
+            let start = Instant::now();
+            let (busy, end) = (start - last_work < CLOSELY_SPACED, start + LONGEST_VISIT);
+            VISIT_END.set(Some(end));
             self.awake.store(true, SeqCst);
             for _ in 0..POLLS_PER_VISIT {
                 self.woken.store(false, SeqCst);
@@ -71,7 +100,8 @@ impl Spinner {
                     return Poll::Ready(());
                 }
                 last_work = Instant::now();
-                if !(busy && spin_until(|| self.woken.load(SeqCst))) {
+                // The spin comes first even at the end of a visit, or the thread would park.
+                if !(busy && spin_until(|| self.woken.load(SeqCst))) || last_work > end {
                     break;
                 }
             }
