@@ -73,7 +73,9 @@ impl Fleet {
                 .map(|(device, blueprint)| NewDevice::create(device, blueprint, has_device_threads))
                 .collect()
         };
-        self.supervisor.send(Add(self.blocking(create).await?)).await.map_err(|_| shut_down())?
+        let (batch, (reply, replied)) = (self.blocking(create).await?, oneshot::channel());
+        self.supervisor.do_send(Add { batch, reply });
+        replied.await.map_err(|_| shut_down())?
     }
 
     pub async fn remove(&self, selectors: Vec<DeviceSelector>) -> Result<()> {

@@ -12,15 +12,15 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use actix::{Actor, Addr, AsyncContext, Context, Handler, Message};
+use actix::{Actor, Addr, AsyncContext, Context, Handler};
 use futures::FutureExt;
 use futures::future::{BoxFuture, Shared};
-use tokio::sync::broadcast;
+use tokio::sync::{broadcast, oneshot};
 
 use super::admission::{Capacity, Gate};
 use super::device::Site;
 use super::events::{DeviceChange, DeviceEvent};
-use super::host::{Arbiter, Host, Hosting, Spawner, TaskGuard, shut_down};
+use super::host::{Arbiter, Host, Hosting, Spawner, TaskGuard, one_way, shut_down};
 use super::meters::count_restart;
 use super::supervision::Supervision;
 use crate::backend::{Backend, Blueprint};
@@ -216,17 +216,27 @@ impl Supervisor {
     }
 }
 
-/// Add all of these devices, or none.
-pub struct Add(pub Vec<NewDevice>);
-
-impl Message for Add {
-    type Result = Result<Vec<Device>>;
+/// Add all of these devices, or none. None is added if the asker has stopped waiting.
+pub struct Add {
+    pub batch: Vec<NewDevice>,
+    pub reply: oneshot::Sender<Result<Vec<Device>>>,
 }
 
-impl Handler<Add> for Supervisor {
-    type Result = Result<Vec<Device>>;
+one_way!(Add);
 
-    fn handle(&mut self, Add(batch): Add, context: &mut Context<Self>) -> Self::Result {
+impl Handler<Add> for Supervisor {
+    type Result = ();
+
+    fn handle(&mut self, Add { batch, reply }: Add, context: &mut Context<Self>) {
+        if reply.is_closed() {
+            return self.discard(batch);
+        }
+        drop(reply.send(self.add(batch, context)));
+    }
+}
+
+impl Supervisor {
+    fn add(&mut self, batch: Vec<NewDevice>, context: &Context<Self>) -> Result<Vec<Device>> {
         let added: Vec<_> = batch.iter().map(|new| new.device.clone()).collect();
         self.devices = match self.devices.with(&added) {
             Ok(devices) if !self.closing => devices,

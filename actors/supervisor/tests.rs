@@ -1,9 +1,11 @@
-//! Replays scripts that ran on TensorFlow's device manager. They start with no device and name any
-//! type, which a runtime does not allow, so they drive the supervisor directly.
+//! Tests that drive the supervisor directly. Most replay scripts that ran on TensorFlow's device
+//! manager, which start with no device and name any type, as a runtime does not allow.
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::task::{Context, Wake, Waker};
 
+use crossbeam_channel::{Sender, unbounded};
 use serde_json::{Value, json};
 
 use crate::actors::admission::Capacity;
@@ -137,19 +139,18 @@ impl Script {
     }
 }
 
+fn start() -> System {
+    let threads = ComputePool::new(1).unwrap();
+    System::start(threads, Hosting::Threads, Supervision::new(), Capacity::default()).unwrap()
+}
+
 #[tokio::test]
 async fn device_cases_of_the_manager() {
     let path = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/devices/device_manager.json");
     let file: Value = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
     assert!(items(&file["cases"]).count() > 0);
     for case in items(&file["cases"]) {
-        let system = System::start(
-            ComputePool::new(1).unwrap(),
-            Hosting::Threads,
-            Supervision::new(),
-            Capacity::default(),
-        )
-        .unwrap();
+        let system = start();
         let mut script = Script { fleet: system.fleet().clone(), devices: HashMap::new() };
         if case["initial"].is_array() {
             let devices = script.make(&case["initial"]).unwrap();
@@ -162,4 +163,58 @@ async fn device_cases_of_the_manager() {
             assert_eq!(script.step(step).await, step["expect"], "{}: {step}", case["case"]);
         }
     }
+}
+
+/// Tells on which thread it is dropped.
+struct Telltale(Sender<String>);
+
+impl Backend for Telltale {
+    fn compile(&self, partition: Partition) -> Result<Arc<dyn Program>> {
+        Idle.compile(partition)
+    }
+}
+
+impl Drop for Telltale {
+    fn drop(&mut self) {
+        self.0.send(std::thread::current().name().unwrap().to_owned()).unwrap();
+    }
+}
+
+struct Signal(Sender<()>);
+
+impl Wake for Signal {
+    fn wake(self: Arc<Self>) {
+        let _ = self.0.send(());
+    }
+}
+
+#[test]
+fn an_addition_that_is_given_up_adds_nothing_and_runs_no_users_code_on_the_supervisor() {
+    let system = start();
+    let (fleet, (dropped, dropped_on)) = (system.fleet(), unbounded());
+    let [(busy, is_busy), (release, released), (go, may_go), (wake, woken)] =
+        [(); 4].map(|()| unbounded::<()>());
+    fleet.host.spawn(async move {
+        busy.send(()).unwrap();
+        let _ = released.recv();
+    });
+    is_busy.recv().unwrap();
+
+    let create = Arc::new(move |_: &Device| Ok(Arc::new(Telltale(dropped.clone())) as _));
+    let mut addition = Box::pin(fleet.add(move || {
+        may_go.recv().unwrap();
+        let info = DeviceInfo::new("/job:localhost/replica:0/task:0/device:CPU:0".parse()?)?;
+        Ok(vec![(Device::new(info), Blueprint { create, is_builtin: true, physical_index: 0 })])
+    }));
+    let waker = Waker::from(Arc::new(Signal(wake)));
+    let mut poll =
+        || assert!(addition.as_mut().poll(&mut Context::from_waker(&waker)).is_pending());
+    // The first poll has the backend made, and the second leaves it in the supervisor's mailbox.
+    poll();
+    go.send(()).unwrap();
+    woken.recv().unwrap();
+    poll();
+    drop((addition, release));
+    assert_ne!(dropped_on.recv().unwrap(), "tc-supervisor");
+    assert_eq!(fleet.snapshot().count(), 0);
 }
