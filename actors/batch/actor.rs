@@ -10,7 +10,7 @@ use actix::{Actor, Addr, AsyncContext, Context, Handler};
 
 use super::class::Class;
 use super::joined::{Batch, Member};
-use super::{Desk, Evidence, Waiting};
+use super::{Batcher, Desk, Evidence, Waiting};
 use crate::actors::admission::Bell;
 use crate::actors::host::{TaskGuard, one_way};
 use crate::actors::request::Request;
@@ -27,6 +27,8 @@ pub struct Join {
     pub request: Request,
     pub class: Class,
     pub waiting: Waiting,
+    /// It has the address. Once none is left, actix stops the actor whatever is in its mailbox.
+    pub _batcher: Arc<Batcher>,
 }
 
 #[derive(Clone, Copy)]
@@ -213,7 +215,7 @@ impl BatchActor {
 impl Handler<Join> for BatchActor {
     type Result = ();
 
-    fn handle(&mut self, Join { request, class, waiting }: Join, context: &mut Context<Self>) {
+    fn handle(&mut self, Join { request, class, waiting, .. }: Join, context: &mut Context<Self>) {
         self.desk.in_mail.fetch_sub(1, SeqCst);
         if let Some(None) = self.verdicts.get(&class) {
             request.reroute();

@@ -156,7 +156,8 @@ impl Router for Batcher {
         desk.calls.fetch_add(1, SeqCst);
         desk.rows.fetch_add(rows, SeqCst);
         desk.in_mail.fetch_add(1, SeqCst);
-        self.actor.do_send(Join { request, class, waiting: Waiting { desk: desk.clone(), rows } });
+        let waiting = Waiting { desk: desk.clone(), rows };
+        self.actor.do_send(Join { request, class, waiting, _batcher: self.clone() });
     }
 
     fn forecast(&self) -> &Arc<Forecast> {

@@ -255,6 +255,33 @@ fn a_batcher_leaves_nothing_behind() {
     });
 }
 
+#[test]
+fn calls_in_a_batchers_mailbox_outlive_its_last_handle() {
+    simulate(async |sim, runtime| {
+        let running_sum = unary(&runtime, |f, x| {
+            let axis = f.scalar(0i32);
+            f.op("Cumsum", (x, axis)).output()
+        });
+        let function = running_sum.await.unwrap().batched(Batching::up_to(8)).await.unwrap();
+        // These show that its calls cannot be joined, so the batcher keeps none of the others.
+        let other = occupy(&sim, &runtime).await;
+        join_all([[1, 2], [3, 4]].map(|x| send(&function, &x))).await;
+        drop(other);
+        sim.sleep(1000 * MS).await;
+
+        // There are more than an actor handles at a time.
+        let answers = Vec::from_iter((0..1000).map(|x| {
+            let (sender, answer) = tokio::sync::oneshot::channel();
+            send(&function, &[x, 1]).on_done(|outputs| drop(sender.send(outputs)));
+            answer
+        }));
+        drop(function);
+        for (x, answer) in (0..).zip(answers) {
+            assert_eq!(values(answer.await.unwrap()), [x, x + 1]);
+        }
+    });
+}
+
 #[tokio::test]
 async fn dropping_the_runtime_answers_the_calls_that_are_gathering() {
     let runtime = runtime().await;
