@@ -1,0 +1,81 @@
+//! How the rest of the crate talks to a device actor.
+
+use std::sync::Arc;
+
+use actix::Addr;
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+use uuid::Uuid;
+
+use super::actor::DeviceActor;
+use super::messages::{Compile, Release};
+use super::site::Site;
+use crate::actors::admission::Guest;
+use crate::actors::host::shut_down;
+use crate::backend::Partition;
+use crate::error::{Error, Result};
+use crate::partition::Script;
+
+/// One incarnation's actor.
+#[derive(Clone)]
+pub struct DeviceHandle {
+    pub(in crate::actors) site: Arc<Site>,
+    pub(in crate::actors) address: Addr<DeviceActor>,
+}
+
+/// The answer to a [`Compile`], from the device or from its crash, whichever is first.
+pub struct Reply(Mutex<Option<oneshot::Sender<Result<()>>>>);
+
+impl Reply {
+    /// Returns whether anyone was still waiting.
+    pub fn send(&self, outcome: Result<()>) -> bool {
+        self.0.lock().take().is_some_and(|sender| sender.send(outcome).is_ok())
+    }
+}
+
+impl Guest for Reply {
+    fn evict(self: Arc<Self>, _: usize, reason: &Error) {
+        self.send(Err(reason.clone()));
+    }
+}
+
+impl DeviceHandle {
+    /// Compiles a script's segments. `None` means that the device takes no more work.
+    pub async fn compile(
+        &self,
+        script: Script,
+        segments: Vec<Partition>,
+    ) -> Result<Option<Instance>> {
+        let instance = Instance { device: self.clone(), id: Uuid::new_v4(), script };
+        let (sender, replied) = oneshot::channel();
+        let reply = Arc::new(Reply(Mutex::new(Some(sender))));
+        let Ok(permit) = self.site.gate.enter(reply.clone(), 0, None) else {
+            return Ok(None);
+        };
+        self.address.do_send(Compile { id: instance.id, segments, reply, permit });
+        replied.await.map_err(|_| shut_down())?.map(|()| Some(instance))
+    }
+}
+
+/// One device's part of a compiled function. Dropping it frees the programs.
+pub struct Instance {
+    device: DeviceHandle,
+    pub(in crate::actors) id: Uuid,
+    pub(in crate::actors) script: Script,
+}
+
+impl Instance {
+    pub(in crate::actors) fn site(&self) -> &Site {
+        &self.device.site
+    }
+
+    pub(in crate::actors) fn address(&self) -> &Addr<DeviceActor> {
+        &self.device.address
+    }
+}
+
+impl Drop for Instance {
+    fn drop(&mut self) {
+        self.device.address.do_send(Release(self.id));
+    }
+}

@@ -1,0 +1,78 @@
+//! What one incarnation of a device shares with its runs, wherever they are.
+
+use std::sync::Arc;
+
+use futures::FutureExt;
+
+use super::fair_queue::FairQueue;
+use crate::actors::admission::Gate;
+use crate::actors::host::{Host, Spawner};
+use crate::actors::simulator::{Occasion, Simulator};
+use crate::device::{Device, DeviceState};
+use crate::error::{Error, Result, catch_panic, error};
+use crate::pool::Pool;
+
+pub struct Site {
+    pub device: Device,
+    pub gate: Arc<Gate>,
+    pub pool: Pool,
+    pub long_turns: Arc<FairQueue>,
+    pub spawner: Spawner,
+    /// Another thread's timers, if the backend might block its own while runs wait in the mailbox.
+    pub outside_timers: Option<Host>,
+    /// Tells the supervisor.
+    pub report_crash: Box<dyn Fn(Device, Error) + Send + Sync>,
+}
+
+impl Site {
+    /// Timers that fire whatever the backend does.
+    pub fn timers(&self) -> &Host {
+        self.outside_timers.as_ref().unwrap_or(&self.spawner.host)
+    }
+
+    pub fn simulator(&self) -> Option<&Arc<dyn Simulator>> {
+        self.spawner.host.simulator()
+    }
+
+    /// Fails if a simulation has set a fault for this moment.
+    pub fn allow(&self, occasion: Occasion) -> Result<()> {
+        self.simulator().map_or(Ok(()), |simulator| simulator.allow(&self.device, occasion))
+    }
+
+    /// Queues a job for the compute threads. In a simulation it runs once the device has had the time
+    /// for the `work` that came before it.
+    pub fn compute(&self, work: usize, job: impl FnOnce() + Send + 'static) {
+        let Some(simulator) = self.simulator() else { return self.pool.spawn(job) };
+        let done = simulator.sleep_until(simulator.occupy(&self.device, work));
+        self.spawner.host.spawn(done.map(|()| job()));
+    }
+
+    /// Calls into the backend. A panic or a fatal error there ends the incarnation.
+    pub fn guard<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
+        match catch_panic(call) {
+            Ok(Err(error)) if !error.is_fatal() => Err(error),
+            outcome => outcome.flatten().inspect_err(|cause| self.crash(cause)),
+        }
+    }
+
+    /// Has no effect on an incarnation that has ended.
+    pub fn crash(&self, cause: &Error) {
+        let reason = error!(Unavailable, "{} crashed: {}", self.device.name(), cause.message());
+        // First, so that no retry of a run that has seen the crash can come back in.
+        if self.gate.bar(|| self.device.end(DeviceState::Crashed, &reason)) {
+            self.gate.end(&reason);
+            (self.report_crash)(self.device.clone(), reason);
+        }
+    }
+
+    /// A device that says it is serving has an open gate, or did a moment ago.
+    pub fn set_draining(&self, draining: bool) {
+        if draining {
+            self.device.set_draining(true);
+            self.gate.close();
+        } else {
+            self.gate.open();
+            self.device.set_draining(false);
+        }
+    }
+}

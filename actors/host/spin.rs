@@ -1,0 +1,118 @@
+//! The adaptive spin. Waking a parked thread costs many times what a message does, so both ends
+//! of a quick exchange stay awake for a moment. They yield between looks, which keeps the spin
+//! harmless when they share a core.
+
+use std::cell::Cell;
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::task::{Context, Poll, Wake, Waker};
+use std::time::{Duration, Instant};
+
+use futures::FutureExt;
+use futures::task::AtomicWaker;
+
+/// About two round trips between parked threads.
+const SPIN: Duration = Duration::from_micros(60);
+/// An arbiter spins only if its last wake-up came sooner than this after the work before it.
+const CLOSELY_SPACED: Duration = Duration::from_micros(250);
+/// After this many polls or this long, an arbiter returns to tokio, so that its timers fire.
+const POLLS_PER_VISIT: usize = 64;
+const LONGEST_VISIT: Duration = Duration::from_millis(1);
+
+thread_local! {
+    /// When this thread is due back in tokio, if it is an arbiter's.
+    static VISIT_END: Cell<Option<Instant>> = const { Cell::new(None) };
+}
+
+/// Looks until `ready`, for a moment at most. Returns whether it became so.
+pub fn spin_until(ready: impl Fn() -> bool) -> bool {
+    let mut start = None;
+    while !ready() {
+        if start.get_or_insert_with(Instant::now).elapsed() > SPIN {
+            return false;
+        }
+        std::thread::yield_now();
+    }
+    true
+}
+
+/// Runs an actor, which stands back for the rest of a visit once it has outlasted that.
+///
+/// A mailbox yields after 256 messages, but a `LocalSet` polls it up to 60 times more before it
+/// yields itself. One that is never empty would hold up the thread's timers for all that time.
+pub async fn giving_way(mut actor: impl Future<Output = ()> + Unpin) {
+    let mut outlasted = None;
+    poll_fn(|context| {
+        let end = VISIT_END.get();
+        if outlasted.is_some() && outlasted == end {
+            context.waker().wake_by_ref();
+            return Poll::Pending;
+        }
+        let poll = actor.poll_unpin(context);
+        outlasted = end.filter(|&end| Instant::now() > end);
+        poll
+    })
+    .await;
+}
+
+/// Stands between an arbiter's tasks and tokio, and absorbs the wake-ups that come during a spin.
+#[derive(Default)]
+pub struct Spinner {
+    awake: AtomicBool,
+    woken: AtomicBool,
+    parked: AtomicWaker,
+}
+
+impl Wake for Spinner {
+    fn wake(self: Arc<Self>) {
+        self.wake_by_ref();
+    }
+
+    fn wake_by_ref(self: &Arc<Self>) {
+        self.woken.store(true, SeqCst);
+        if !self.is_awake() {
+            self.parked.wake();
+        }
+    }
+}
+
+impl Spinner {
+    /// Whether the arbiter would see a message without being woken.
+    pub fn is_awake(&self) -> bool {
+        self.awake.load(SeqCst)
+    }
+
+    /// Runs an arbiter's whole set of tasks.
+    pub async fn drive(self: Arc<Self>, tasks: impl Future<Output = ()>) {
+        let (mut tasks, waker) = (pin!(tasks), Waker::from(self.clone()));
+        let mut last_work = Instant::now();
+        poll_fn(|outer| {
+            let start = Instant::now();
+            let (busy, end) = (start - last_work < CLOSELY_SPACED, start + LONGEST_VISIT);
+            VISIT_END.set(Some(end));
+            self.awake.store(true, SeqCst);
+            for _ in 0..POLLS_PER_VISIT {
+                self.woken.store(false, SeqCst);
+                if tasks.as_mut().poll(&mut Context::from_waker(&waker)).is_ready() {
+                    self.awake.store(false, SeqCst);
+                    return Poll::Ready(());
+                }
+                last_work = Instant::now();
+                // The spin comes first even at the end of a visit, or the thread would park.
+                if !(busy && spin_until(|| self.woken.load(SeqCst))) || last_work > end {
+                    break;
+                }
+            }
+            self.parked.register(outer.waker());
+            // Either a waker sees that the arbiter is no longer awake, or this sees its flag.
+            self.awake.store(false, SeqCst);
+            if self.woken.load(SeqCst) {
+                outer.waker().wake_by_ref();
+            }
+            Poll::Pending
+        })
+        .await;
+    }
+}

@@ -1,0 +1,148 @@
+//! The turns of one segment: the first on the actor's thread, and any others on compute threads.
+
+use std::cell::Cell;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::part::Part;
+use super::tracer::Tracer;
+use crate::actors::device::Site;
+use crate::actors::simulator::Occasion;
+use crate::backend::{Deferral, Execution, Program, Turn, Watcher};
+use crate::device::Pending;
+use crate::error::Result;
+use crate::tensor::Tensor;
+use crate::trace::Activity;
+
+/// How long a run keeps a compute thread while others wait for one. Most runs finish within it,
+/// and so are answered in order; an endless loop delays the others by no more.
+const TIME_SLICE: Duration = Duration::from_millis(50);
+/// A simulated turn ends at this question whether to pause, so that time can move on.
+const SIMULATED_SLICE: usize = 4;
+
+pub enum FirstTurn {
+    Finished(Vec<Tensor>),
+    Paused(Box<dyn Execution>),
+    Deferred(Pending<Vec<Tensor>>),
+}
+
+/// Counts a turn's work for a simulation, and lets that fail its ops. It times them for a trace.
+pub struct TurnWatcher<'a> {
+    site: &'a Site,
+    work: Cell<usize>,
+    tracer: Option<&'a Tracer>,
+    op_started: Cell<Option<Instant>>,
+}
+
+impl<'a> TurnWatcher<'a> {
+    pub fn new(site: &'a Site, tracer: Option<&'a Tracer>) -> Self {
+        Self { site, work: Cell::new(0), tracer, op_started: Cell::new(None) }
+    }
+
+    pub fn work(&self) -> usize {
+        self.work.get()
+    }
+
+    fn advance(&self, execution: &mut dyn Execution, turn: Turn) -> Result<Option<Vec<Tensor>>> {
+        let Some(tracer) = self.tracer else {
+            let is_watched = self.site.simulator().is_some();
+            return execution.advance(if is_watched { turn.watched_by(self) } else { turn });
+        };
+        let start = self.site.spawner.host.now();
+        let outcome = execution.advance(turn.watched_by(self));
+        tracer.record(self.site, start, || Activity::Turn);
+        outcome
+    }
+
+    pub fn first_turn(
+        &self,
+        program: &Arc<dyn Program>,
+        arguments: Vec<Tensor>,
+        keeps_results: bool,
+    ) -> Result<FirstTurn> {
+        self.site.guard(|| {
+            let mut execution = program.clone().start(arguments)?;
+            let deferral = Deferral { keeps_results, ..Deferral::default() };
+            let results = self.advance(&mut *execution, Turn::first(&deferral))?;
+            Ok(match (results, deferral.results.take()) {
+                (Some(results), _) => FirstTurn::Finished(results),
+                (None, Some(results)) => FirstTurn::Deferred(results),
+                (None, None) => FirstTurn::Paused(execution),
+            })
+        })
+    }
+}
+
+impl Watcher for TurnWatcher<'_> {
+    fn allow_op(&self, op: &str) -> Result<()> {
+        self.op_started.set(self.tracer.map(|_| self.site.spawner.host.now()));
+        self.site.allow(Occasion::Op(op))
+    }
+
+    fn end_op(&self, op: &str, node: &str) {
+        if let Some((tracer, start)) = self.tracer.zip(self.op_started.get()) {
+            tracer.record(self.site, start, || Activity::Op { op: op.into(), node: node.into() });
+        }
+    }
+
+    fn count_work(&self, work: usize) {
+        self.work.set(self.work() + work);
+    }
+}
+
+/// A segment that is too long for the actor's thread.
+pub struct LongTurn {
+    pub execution: Box<dyn Execution>,
+    pub part: Box<Part>,
+}
+
+impl LongTurn {
+    /// Queues it for the compute threads. `work` is that of the turn before.
+    pub fn queue(self, work: usize) {
+        let run = self.part.run().clone();
+        let site = run.site(self.part.seat);
+        if site.simulator().is_some() {
+            return site.compute(work, || self.take());
+        }
+        let timed = run.ticket.meter().map(|meter| (meter.clone(), Instant::now()));
+        let job = move || {
+            timed.inspect(|(meter, since)| meter.add_wait(since.elapsed()));
+            self.take();
+        };
+        site.long_turns.spawn(&site.pool, run.plan.model, Box::new(job));
+    }
+
+    fn take(mut self) {
+        let (started, run, questions) = (Instant::now(), self.part.run().clone(), Cell::new(0));
+        let instance = &run.plan.instances[self.part.seat];
+        let (site, watcher) =
+            (instance.site(), TurnWatcher::new(instance.site(), run.tracer.as_ref()));
+        let has_had_its_share = || match site.simulator() {
+            Some(_) => questions.replace(questions.get() + 1) >= SIMULATED_SLICE,
+            None => site.pool.has_backlog() && started.elapsed() > TIME_SLICE,
+        };
+        let should_pause = || run.check().is_err() || has_had_its_share();
+        let outcome = run.check().and_then(|()| {
+            let turn = || watcher.advance(&mut *self.execution, Turn::until(&should_pause));
+            self.part
+                .span
+                .in_scope(|| site.guard(turn))
+                .map_err(|error| error.within(site.device.name()))
+        });
+        let Some(outcome) = outcome.transpose().or_else(|| run.check().err().map(Err)) else {
+            return self.queue(watcher.work());
+        };
+        let Self { execution, mut part } = self;
+        let freed = site.guard(|| {
+            drop(execution);
+            Ok(())
+        });
+        match freed.and(outcome).and_then(|results| part.store(instance, results)) {
+            Err(error) => part.end(Err(error)),
+            Ok(()) if site.simulator().is_some() => {
+                site.compute(watcher.work(), || part.proceed(None, None))
+            }
+            Ok(()) => part.proceed(None, None),
+        }
+    }
+}
