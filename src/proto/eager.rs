@@ -21,6 +21,9 @@ pub mod method {
     pub const CLOSE_CONTEXT: &str = "/tensorflow.eager.EagerService/CloseContext";
     /// Ours: many `RunComponentFunction` calls on one stream, answered in any order.
     pub const EXCHANGE: &str = "/tensorcast.Worker/Exchange";
+    /// Ours, and no worker has it. A stock worker's gRPC says so even while all of TensorFlow's threads
+    /// are busy, and unlike HTTP/2 pings it may be asked at any rate.
+    pub const KNOCK: &str = "/tensorcast.Worker/Knock";
 }
 
 /// The id of an operation whose results come back in the reply, and get no handles.
@@ -124,11 +127,19 @@ pub struct UpdateContextRequest {
     pub context_view_id: u64,
 }
 
-/// The request of `KeepAlive` and of `WaitQueueDone`.
 #[derive(Clone, PartialEq, Message)]
-pub struct ContextId {
+pub struct WaitQueueDoneRequest {
     #[prost(fixed64, tag = "1")]
     pub context_id: u64,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct KeepAliveRequest {
+    #[prost(fixed64, tag = "1")]
+    pub context_id: u64,
+    /// Ours: the client cannot move its state away, so a worker that is leaving need not wait for it.
+    #[prost(bool, tag = "7001")]
+    pub is_stranded: bool,
 }
 
 #[derive(Clone, PartialEq, Message)]

@@ -1,7 +1,6 @@
 //! Small calls to one of our own workers share a stream, which costs far less than a request each.
 
 use std::collections::HashMap;
-use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,20 +9,19 @@ use parking_lot::Mutex;
 use prost::Message;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tokio::sync::oneshot;
-use tonic::Status;
 
 use super::Session;
 use super::thread::disconnected;
-use super::wire::from_status;
+use super::wire::{MAX_CALLS, MAX_SHARED_BYTES, from_status};
 use crate::device::Pending;
 use crate::error::{Code, Error, Result, error};
 use crate::proto::eager::{
     ExchangeRequest, ExchangeResponse, Results, RunComponentRequest, method,
 };
 
-/// A larger request would hold up those behind it.
-const MAX_REQUEST_BYTES: usize = 64 << 10;
-
+/// At both ends, a stream keeps a buffer as large as its largest message. After a reply of this size it
+/// is replaced as soon as it is idle.
+const MAX_KEPT_BYTES: usize = 32 << 20;
 /// Calls do without a broken stream for this long.
 const REOPENING: Duration = Duration::from_millis(100);
 
@@ -55,9 +53,10 @@ impl Session {
         self: &Arc<Self>,
         request: RunComponentRequest,
     ) -> Pending<Results> {
-        let is_small = request.encoded_len() <= MAX_REQUEST_BYTES;
+        let is_small = request.encoded_len() <= MAX_SHARED_BYTES;
         let mut exchange = self.exchange.0.lock();
-        let Some(Open { requests, waiting }) = exchange.as_mut().filter(|_| is_small) else {
+        let open = exchange.as_mut().filter(|open| is_small && open.waiting.len() + 1 < MAX_CALLS);
+        let Some(Open { requests, waiting }) = open else {
             drop(exchange);
             return self.request(method::RUN_COMPONENT, request);
         };
@@ -80,26 +79,27 @@ impl Exchange {
     /// Keeps a stream open, unless the worker has none.
     pub async fn serve(session: Arc<Session>) {
         loop {
-            let Err(error) = Self::carry(&session).await;
-            let is_broken = error.code() == Code::Unavailable;
+            let Err(error) = Self::carry(&session).await else { continue };
             let error = session.diagnose(error).await;
             session.exchange.interrupt(&error);
-            if !is_broken {
+            if error.code() == Code::Unimplemented {
                 return;
             }
             tokio::time::sleep(REOPENING).await;
         }
     }
 
-    async fn carry(session: &Arc<Session>) -> Result<Infallible> {
+    async fn carry(session: &Arc<Session>) -> Result<()> {
         let (requests, mut queue) = unbounded_channel();
         let queue = stream::poll_fn(move |context| queue.poll_recv(context));
         let mut replies = session.link.stream(method::EXCHANGE, queue).await?;
         *session.exchange.0.lock() = Some(Open { requests, waiting: HashMap::new() });
+        let mut is_bloated = false;
         loop {
             let reply = replies.message().await.map_err(|status| from_status(&status))?;
             let ExchangeResponse { tag, results, code, message } =
                 reply.ok_or_else(|| error!(Unavailable, "the worker has closed the stream"))?;
+            is_bloated |= results.as_ref().is_some_and(|all| all.encoded_len() > MAX_KEPT_BYTES);
             let answer =
                 session.exchange.0.lock().as_mut().and_then(|open| open.waiting.remove(&tag));
             match (answer, results) {
@@ -107,11 +107,15 @@ impl Exchange {
                 (Some(answer), Some(results)) => drop(answer.send(Ok(results))),
                 (Some(answer), None) => {
                     let (error, failed) =
-                        (from_status(&Status::new(code.into(), message)), session.clone());
+                        (Error::new(Code::from_number(code), message), session.clone());
                     session.attend(
                         async move { drop(answer.send(Err(failed.diagnose(error).await))) },
                     );
                 }
+            }
+            let is_idle = |open: &mut Open| open.waiting.is_empty();
+            if is_bloated && session.exchange.0.lock().take_if(is_idle).is_some() {
+                return Ok(());
             }
         }
     }

@@ -1,26 +1,23 @@
 //! A gRPC connection to one address, which is dialled again if it has closed.
 
-use std::fmt;
-use std::io::{self, IoSlice};
-use std::net::IpAddr;
-use std::pin::Pin;
-use std::str::FromStr;
+use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use futures::future::BoxFuture;
 use futures::{FutureExt, Stream};
-use http::uri::{Authority, PathAndQuery};
+use http::uri::PathAndQuery;
 use http::{HeaderValue, Uri};
 use hyper::body::Incoming;
 use hyper::client::conn::http2::{Builder, SendRequest};
 use hyper_util::rt::TokioIo;
 use prost::Message;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio::sync::Mutex;
+use tokio::time::{sleep, timeout};
 use tokio_rustls::rustls::pki_types::ServerName;
 use tokio_util::sync::CancellationToken;
 use tonic::body::Body;
@@ -28,49 +25,15 @@ use tonic::client::Grpc;
 use tonic::{Request, Streaming};
 use tonic_prost::ProstCodec;
 
-use super::Credentials;
-use super::wire::{FRAME_BYTES, MAX_MESSAGE_BYTES, WINDOW_BYTES, from_status};
+use super::listening::Listening;
+use super::wire::{FRAME_BYTES, MAX_MESSAGE_BYTES, WINDOW_BYTES, ensure_fits, from_status};
+use super::{Address, Credentials};
 use crate::error::{Error, Result, ensure, error};
+use crate::proto::eager::{Empty, method};
 
-/// A host and a port.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Address(Authority);
-
-impl FromStr for Address {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        let authority = text.strip_prefix("grpc://").unwrap_or(text).parse::<Authority>().ok();
-        let is_plain = |parsed: &Authority| {
-            parsed.port_u16().is_some() && !parsed.host().is_empty() && !text.contains('@')
-        };
-        authority.filter(is_plain).map(Self).ok_or_else(|| {
-            error!(InvalidArgument, "{text:?} is not an address of the form HOST:PORT")
-        })
-    }
-}
-
-impl Address {
-    pub fn host(&self) -> &str {
-        self.0.host().trim_matches(['[', ']'])
-    }
-
-    pub fn port(&self) -> u16 {
-        self.0.port_u16().unwrap_or_default()
-    }
-
-    /// By its spelling alone: no name is looked up.
-    pub fn is_loopback(&self) -> bool {
-        let host = self.host();
-        host.parse().map_or(host.eq_ignore_ascii_case("localhost"), |ip: IpAddr| ip.is_loopback())
-    }
-}
-
-impl fmt::Display for Address {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
-    }
-}
+/// The parts into which a patience is divided. Silence is counted in these rather than by the clock, so
+/// that a pause of our own process is not taken for the other's.
+pub const BEATS: u32 = 8;
 
 /// A stream with or without TLS.
 pub trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
@@ -84,13 +47,13 @@ pub struct Link {
     dial_timeout: Duration,
     connection: Mutex<Option<SendRequest<Body>>>,
     tasks: UntilClosed,
-    has_heard: Arc<AtomicBool>,
+    signs_of_life: Arc<AtomicU64>,
 }
 
 impl Link {
     pub fn new(address: Address, credentials: Credentials, dial_timeout: Duration) -> Self {
-        let (connection, tasks, has_heard) = Default::default();
-        Self { address, credentials, dial_timeout, connection, tasks, has_heard }
+        let (connection, tasks, signs_of_life) = Default::default();
+        Self { address, credentials, dial_timeout, connection, tasks, signs_of_life }
     }
 
     pub async fn call<Q, A>(&self, method: &'static str, request: Q) -> Result<A>
@@ -98,6 +61,7 @@ impl Link {
         Q: Message + 'static,
         A: Message + Default + 'static,
     {
+        ensure_fits("a request", request.encoded_len())?;
         let (mut client, path) = (self.client().await?, PathAndQuery::from_static(method));
         let reply = client.unary(Request::new(request), path, ProstCodec::default()).await;
         reply.map(tonic::Response::into_inner).map_err(|status| from_status(&status))
@@ -117,9 +81,20 @@ impl Link {
         replies.map(tonic::Response::into_inner).map_err(|status| from_status(&status))
     }
 
-    /// Whether the other end has shown life since this was last asked.
-    pub fn has_heard(&self) -> bool {
-        self.has_heard.swap(false, Relaxed)
+    /// Ends once the other end has shown no life for this long, although it was asked to.
+    pub async fn silence(&self, patience: Duration) -> Error {
+        let (beat, mut signs, mut silent_beats) =
+            (patience / BEATS, self.signs_of_life.load(Relaxed), 0);
+        while silent_beats < BEATS - 1 {
+            let pause = sleep(beat);
+            if silent_beats > 0 {
+                drop(timeout(beat, self.call::<_, Empty>(method::KNOCK, Empty {})).await);
+            }
+            pause.await;
+            let before = std::mem::replace(&mut signs, self.signs_of_life.load(Relaxed));
+            silent_beats = if signs == before { silent_beats + 1 } else { 0 };
+        }
+        error!(Unavailable, "it has not responded for {patience:?}")
     }
 
     /// Has the next call dial again. Those that are under way go on.
@@ -137,7 +112,7 @@ impl Link {
         let requests = match connection.clone().filter(|requests| !requests.is_closed()) {
             Some(requests) => requests,
             None => {
-                let dialled = tokio::time::timeout(self.dial_timeout, self.dial()).await;
+                let dialled = timeout(self.dial_timeout, self.dial()).await;
                 let late = |_| error!(Unavailable, "no answer came within {:?}", self.dial_timeout);
                 connection.insert(dialled.map_err(late)??).clone()
             }
@@ -162,7 +137,7 @@ impl Link {
         let failed = |cause: io::Error| error!(Unavailable, "{cause}");
         let stream = TcpStream::connect((address.host(), address.port())).await.map_err(failed)?;
         stream.set_nodelay(true).map_err(failed)?;
-        let stream = Listening { stream, has_heard: self.has_heard.clone(), was_full: false };
+        let stream = Listening::new(stream, self.signs_of_life.clone());
         let socket: Box<dyn Socket> = match connector {
             None => Box::new(stream),
             Some(connector) => {
@@ -220,68 +195,5 @@ impl tower_service::Service<http::Request<Body>> for Sender {
             .headers_mut()
             .extend(self.token.clone().map(|token| (http::header::AUTHORIZATION, token)));
         self.requests.send_request(request).boxed()
-    }
-}
-
-/// Notes each sign that the other end is at work, so that a long transfer is not taken for silence.
-struct Listening {
-    stream: TcpStream,
-    has_heard: Arc<AtomicBool>,
-    /// Any write succeeds while there is room, but only a reader can make room.
-    was_full: bool,
-}
-
-impl Listening {
-    fn note_write(&mut self, outcome: Poll<io::Result<usize>>) -> Poll<io::Result<usize>> {
-        if std::mem::replace(&mut self.was_full, outcome.is_pending()) && outcome.is_ready() {
-            self.has_heard.store(true, Relaxed);
-        }
-        outcome
-    }
-}
-
-impl AsyncRead for Listening {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-        buffer: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        let before = buffer.filled().len();
-        let outcome = Pin::new(&mut self.stream).poll_read(context, buffer);
-        if buffer.filled().len() > before {
-            self.has_heard.store(true, Relaxed);
-        }
-        outcome
-    }
-}
-
-impl AsyncWrite for Listening {
-    fn poll_write(
-        self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-        bytes: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        self.poll_write_vectored(context, &[IoSlice::new(bytes)])
-    }
-
-    fn poll_write_vectored(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-        parts: &[IoSlice<'_>],
-    ) -> Poll<io::Result<usize>> {
-        let outcome = Pin::new(&mut self.stream).poll_write_vectored(context, parts);
-        self.note_write(outcome)
-    }
-
-    fn is_write_vectored(&self) -> bool {
-        true
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_flush(context)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_shutdown(context)
     }
 }

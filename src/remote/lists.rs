@@ -4,7 +4,7 @@ use bytes::Bytes;
 use prost::Message;
 use prost::encoding::{decode_varint, encode_varint};
 
-use super::wire::known_shape;
+use super::wire::{ensure_fits, known_shape};
 use crate::error::{Error, Result, ensure, error};
 use crate::graph::{
     decode_dtype, decode_shape, decode_tensor, encode_dtype, encode_shape, encode_tensor,
@@ -42,6 +42,7 @@ pub fn encode(tensor: &Tensor) -> Result<TensorProto> {
     metadata.extend(encode_shape(&list.element_shape).encode_to_vec());
     let tensors = list.items.iter().flatten().map(encode_tensor).collect::<Result<_>>()?;
     let data = VariantData { type_name: TYPE_NAME.to_owned(), metadata: metadata.into(), tensors };
+    ensure_fits("a tensor list", data.encoded_len())?;
     Ok(TensorProto {
         dtype: encode_dtype(DType::Variant),
         tensor_content: data.encode_length_delimited_to_vec().into(),

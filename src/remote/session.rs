@@ -1,21 +1,23 @@
 //! One context on one worker. Once it is lost, so is everything that was made in it.
 
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use futures::FutureExt;
 use prost::Message;
+use tokio::sync::Semaphore;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 use super::exchange::Exchange;
 use super::thread::{Tasks, disconnected};
+use super::transfer::Routes;
 use super::upkeep::{self, Chores};
 use super::value::Value;
+use super::wire::MAX_CALLS;
 use super::{Dialing, Link, Roster};
-use crate::device::Uploads;
-use crate::device::{CPU, DeviceName, Pending};
+use crate::device::{CPU, DeviceName, Pending, Uploads};
 use crate::error::{Code, Error, Result, ensure, error};
 use crate::proto::eager::*;
 
@@ -38,8 +40,10 @@ pub struct Session {
     pub(super) chores: Chores,
     pub(super) uploads: Uploads<Value>,
     pub(super) live_values: AtomicUsize,
-    /// Its id, and the devices that the worker has been told of.
-    view: tokio::sync::Mutex<(u64, Vec<DeviceAttributes>)>,
+    pub(super) routes: Routes,
+    /// Half of the connection's streams, so that health checks never wait for one.
+    streams: Semaphore,
+    is_stranded: AtomicBool,
     on_loss: Arc<dyn Fn(&Error) + Send + Sync>,
     loss: OnceLock<Error>,
     pub ended: CancellationToken,
@@ -76,7 +80,8 @@ impl Session {
         };
         let _: Empty = within(SETUP_TIMEOUT, link.call(method::CREATE_CONTEXT, request)).await?;
         let (chores, backlog) = Chores::new();
-        let (exchange, uploads, live_values, loss, ended, leaving) = Default::default();
+        let (exchange, uploads, live_values, is_stranded, loss, ended, leaving) =
+            Default::default();
         let session = Arc::new(Self {
             task,
             devices,
@@ -89,7 +94,9 @@ impl Session {
             chores,
             uploads,
             live_values,
-            view: (view, cluster).into(),
+            routes: Routes::new(cluster),
+            streams: Semaphore::new(MAX_CALLS / 2),
+            is_stranded,
             on_loss,
             loss,
             ended,
@@ -131,12 +138,10 @@ impl Session {
     /// Frees all that we have on the worker, if it answers in time.
     pub(super) async fn close(&self, patience: Duration) {
         if self.loss.set(disconnected()).is_ok() {
-            let request = async {
-                let context_view_id = self.view.lock().await.0;
-                let request =
-                    CloseContextRequest { context_id: self.roster.context, context_view_id };
-                self.link.call::<_, Empty>(method::CLOSE_CONTEXT, request).await
-            };
+            // A view below the worker's would be ignored.
+            let (context_id, context_view_id) = (self.roster.context, self.roster.new_id() as u64);
+            let request = CloseContextRequest { context_id, context_view_id };
+            let request = self.link.call::<_, Empty>(method::CLOSE_CONTEXT, request);
             if let Err(error) = within(patience, request).await {
                 tracing::debug!(%error, task = %self.task, "the context is left to expire");
             }
@@ -144,13 +149,20 @@ impl Session {
         }
     }
 
-    pub(super) async fn keep_alive(&self) -> Result<()> {
-        let request = ContextId { context_id: self.roster.context };
-        let reply: Result<KeepAliveResponse> = self.link.call(method::KEEP_ALIVE, request).await;
-        if reply?.is_leaving {
+    /// Says that our state has nowhere to go, so that the worker does not wait for it to move.
+    pub fn strand(&self) {
+        self.is_stranded.store(true, Relaxed);
+    }
+
+    /// Gives the id of the worker's view of the cluster.
+    pub(super) async fn keep_alive(&self) -> Result<u64> {
+        let (context_id, is_stranded) = (self.roster.context, self.is_stranded.load(Relaxed));
+        let request = KeepAliveRequest { context_id, is_stranded };
+        let reply: KeepAliveResponse = self.link.call(method::KEEP_ALIVE, request).await?;
+        if reply.is_leaving {
             self.leaving.cancel();
         }
-        Ok(())
+        Ok(reply.context_view_id)
     }
 
     /// Finds out whether a failure means that the worker is gone. A connection that breaks while the
@@ -160,25 +172,30 @@ impl Session {
         if !matches!(error.code(), Unavailable | Aborted | Cancelled | Unknown | Internal) {
             return error;
         }
+        self.examine().await;
+        self.check().err().unwrap_or_else(|| match error.code() {
+            Unavailable => Error::interruption(error.message().to_owned()),
+            _ => error,
+        })
+    }
+
+    /// Gives the worker up, unless it still has our context.
+    pub(super) async fn examine(&self) {
         let probe = async {
             match self.keep_alive().await {
                 // That may have gone over the broken connection.
-                Err(cause) if cause.code() == Unavailable => self.link.distrust().await,
+                Err(cause) if cause.code() == Code::Unavailable => self.link.distrust().await,
                 answer => return answer,
             }
             self.keep_alive().await
         };
         match self.ended.run_until_cancelled(probe).await {
-            Some(Err(cause)) if cause.code() == Aborted => {
+            Some(Err(cause)) if cause.code() == Code::Aborted => {
                 self.lose("it has restarted, or has let our context expire")
             }
             Some(Err(cause)) => self.lose(cause.message()),
             _ => {}
         }
-        self.check().err().unwrap_or_else(|| match error.code() {
-            Unavailable => Error::interruption(error.message().to_owned()),
-            _ => error,
-        })
     }
 
     /// This must run on a network thread.
@@ -187,7 +204,11 @@ impl Session {
         Q: Message + 'static,
         A: Message + Default + 'static,
     {
-        match self.ended.run_until_cancelled(self.link.call(method, request)).await {
+        let call = async {
+            let _stream = self.streams.acquire().await;
+            self.link.call(method, request).await
+        };
+        match self.ended.run_until_cancelled(call).await {
             Some(Ok(reply)) => Ok(reply),
             Some(Err(error)) => Err(self.diagnose(error).await),
             None => Err(self.check().err().unwrap_or_else(disconnected)),
@@ -211,32 +232,6 @@ impl Session {
             .request(method::ENQUEUE, EnqueueRequest { context_id: self.roster.context, queue });
         let last = |mut reply: EnqueueResponse| reply.queue_response.pop().unwrap_or_default();
         reply.map(move |reply| reply.map(last)).boxed()
-    }
-
-    /// Tells the worker of another, unless it knows. Few ever need to, and a stock worker drops its
-    /// compiled kernels whenever it is told.
-    pub(super) fn introduce(self: &Arc<Self>, other: &Self) -> Pending<()> {
-        let (session, other) = (self.clone(), other.host_cpu.clone());
-        // It is never abandoned, or we would not know which view the worker has.
-        self.tasks.run_to_end(async move { session.update_view(&other).await })
-    }
-
-    async fn update_view(&self, wanted: &DeviceAttributes) -> Result<()> {
-        let mut view = self.view.lock().await;
-        if !view.1.contains(wanted) {
-            // Each view uses up an id, to keep the next session's above it.
-            self.roster.new_id();
-            let (server, cluster) = self.roster.describe(&self.task);
-            let request = UpdateContextRequest {
-                server_def: Some(server),
-                cluster_device_attributes: cluster.clone(),
-                context_id: self.roster.context,
-                context_view_id: view.0 + 1,
-            };
-            let _: Empty = self.call(method::UPDATE_CONTEXT, request).await?;
-            *view = (view.0 + 1, cluster);
-        }
-        Ok(())
     }
 }
 

@@ -1,75 +1,168 @@
-//! Tensors that go from one worker straight to another.
+//! Tensors that go from one worker straight to another, or else through us.
 
+use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use super::value::{Claim, Value, operation, typed};
+use futures::FutureExt;
+use parking_lot::Mutex;
+use tokio::sync::Semaphore;
+
+use super::thread::disconnected;
+use super::value::{Claim, Value, inline, operation, typed};
 use super::{Session, wire};
+use crate::device::Pending;
 use crate::error::Result;
+use crate::graph::encode_dtype;
 use crate::proto::AttrKind;
-use crate::proto::eager::{Empty, NO_HANDLES, RecvTensorRequest, method};
+use crate::proto::eager::*;
+use crate::tensor::{DType, Tensor};
 
-/// How long we ask for a tensor that may have been taken already.
-const COLLECTION: Duration = Duration::from_secs(10);
+/// How many copies can be leaving a worker at once.
+const MAX_COPIES: usize = 64;
+/// After a copy has failed, which can take seconds, those to the same worker go through us for this long.
+const DETOUR: Duration = Duration::from_secs(60);
 
-impl Value {
-    /// A copy on another worker, which fetches it from this one if it can.
-    pub async fn copy_to(&self, to: &Arc<Session>) -> Result<Self> {
-        wire::ensure_can_cross(self.dtype)?;
-        let (from, device) = (&self.session, Arc::from(to.host_cpu.name.as_str()));
-        from.introduce(to).await?;
-        to.introduce(from).await?;
-        let (claim, sender) = (Claim::new(to, 1), &from.host_cpu);
-        let name = format!("copy_{}", claim.op);
-        let text = |text: &str| AttrKind::Bytes(text.into());
-        let attrs = |dtype: &'static str| {
-            [
-                (dtype, typed(self.dtype)),
-                ("tensor_name", text(&name)),
-                ("send_device", text(&sender.name)),
-                ("send_device_incarnation", AttrKind::Int(sender.incarnation as i64)),
-                ("recv_device", text(&device)),
-            ]
-        };
-        let mut parcel =
-            Parcel(from, Some(wire::edge_name(&sender.name, sender.incarnation, &device, &name)));
-        from.enqueue(vec![operation(
-            NO_HANDLES,
-            "_Send",
-            &sender.name,
-            vec![self.input()],
-            attrs("T"),
-        )])
-        .await?;
-        match to
-            .enqueue(vec![operation(claim.op, "_Recv", &device, Vec::new(), attrs("tensor_type"))])
-            .await
-        {
-            Ok(_) => {
-                parcel.1 = None;
-                Ok(claim.confirm_one(&device, self.dtype, &self.shape))
-            }
-            Err(error) => {
-                to.check().and(from.check())?;
-                tracing::warn!(%error, from = %from.task, to = %to.task, "a tensor has to pass through the client");
-                Self::put(to.clone(), device, self.read_tensor().await?).await
-            }
-        }
+/// A worker's ways to the others.
+pub struct Routes {
+    /// The devices that it has been told of.
+    known: tokio::sync::Mutex<Vec<DeviceAttributes>>,
+    copies: Arc<Semaphore>,
+    /// When a copy last failed, by the receiver's incarnation.
+    failures: Mutex<HashMap<u64, Instant>>,
+}
+
+impl Routes {
+    pub fn new(known: Vec<DeviceAttributes>) -> Self {
+        let copies = Semaphore::new(MAX_COPIES).into();
+        Self { known: known.into(), copies, failures: Mutex::default() }
+    }
+
+    fn reaches(&self, other: &Session) -> bool {
+        let mut failures = self.failures.lock();
+        failures.retain(|_, failure| failure.elapsed() < DETOUR);
+        !failures.contains_key(&other.host_cpu.incarnation)
     }
 }
 
-/// A tensor that waits on a worker for its receiver. If that never comes, we take it ourselves.
-struct Parcel<'a>(&'a Arc<Session>, Option<String>);
+impl Value {
+    /// A copy on another worker, which fetches it from this one if it can.
+    pub async fn copy_to(self: Arc<Self>, to: &Arc<Session>) -> Result<Self> {
+        wire::ensure_can_cross(self.dtype)?;
+        let from = &self.session;
+        if from.routes.reaches(to) {
+            let error = match self.clone().start_copy(to.clone()).await {
+                Ok(copy) => return Ok(copy),
+                Err(error) => error,
+            };
+            to.check().and(from.check())?;
+            tracing::warn!(%error, from = %from.task, to = %to.task, "tensors have to pass through the client");
+        }
+        Self::put(to.clone(), to.host_cpu.name.as_str().into(), self.read_tensor().await?).await
+    }
 
-impl Drop for Parcel<'_> {
-    fn drop(&mut self) {
-        let (session, Some(edge)) = (self.0.clone(), &self.1) else { return };
-        let (step_id, request_id) = (session.roster.context as i64, 0);
-        let request =
-            RecvTensorRequest { step_id, rendezvous_key: format!("{edge};0:0"), request_id };
-        self.0.attend(async move {
-            let taken = session.link.call::<_, Empty>(method::RECV_TENSOR, request);
-            drop(tokio::time::timeout(COLLECTION, taken).await);
-        });
+    /// Once it has its turn it is never abandoned, or we would not know who has the tensor.
+    fn start_copy(self: Arc<Self>, to: Arc<Session>) -> Pending<Self> {
+        let (from, tasks) = (self.session.clone(), self.session.tasks.clone());
+        self.session.tasks.clone().run(async move {
+            let turn = from.routes.copies.clone().acquire_owned().await;
+            let copy = async move {
+                let _turn = turn;
+                let outcome = from.ended.run_until_cancelled(self.send_to(&to)).await;
+                outcome.unwrap_or_else(|| Err(disconnected())).inspect_err(|_| {
+                    from.routes.failures.lock().insert(to.host_cpu.incarnation, Instant::now());
+                })
+            };
+            tasks.run_to_end(copy).await
+        })
+    }
+
+    async fn send_to(&self, to: &Arc<Session>) -> Result<Self> {
+        let from = &self.session;
+        from.introduce(to).await?;
+        to.introduce(from).await?;
+        let (claim, device) = (Claim::new(to, 1), Arc::<str>::from(to.host_cpu.name.as_str()));
+        let parcel =
+            Parcel { from: from.clone(), to: device.clone(), name: format!("copy_{}", claim.op) };
+        let delivery = async {
+            parcel.send(self.input(), self.dtype).await?;
+            let attrs = parcel.attrs("tensor_type", self.dtype);
+            to.enqueue(vec![operation(claim.op, "_Recv", &device, Vec::new(), attrs)]).await
+        };
+        if let Err(error) = delivery.await {
+            from.attend(parcel.take_back(self.dtype).map(drop));
+            return Err(error);
+        }
+        Ok(claim.confirm_one(&device, self.dtype, &self.shape))
+    }
+}
+
+/// A tensor that waits on a worker for its receiver.
+struct Parcel {
+    from: Arc<Session>,
+    to: Arc<str>,
+    name: String,
+}
+
+impl Parcel {
+    fn attrs(&self, dtype_name: &'static str, dtype: DType) -> [(&'static str, AttrKind); 5] {
+        let (sender, text) = (&self.from.host_cpu, |text: &str| AttrKind::Bytes(text.into()));
+        [
+            (dtype_name, typed(dtype)),
+            ("tensor_name", text(&self.name)),
+            ("send_device", text(&sender.name)),
+            ("send_device_incarnation", AttrKind::Int(sender.incarnation as i64)),
+            ("recv_device", text(&self.to)),
+        ]
+    }
+
+    fn send(&self, input: Input, dtype: DType) -> Pending<Results> {
+        let (device, attrs) = (&self.from.host_cpu.name, self.attrs("T", dtype));
+        self.from.enqueue(vec![operation(NO_HANDLES, "_Send", device, vec![input], attrs)])
+    }
+
+    /// Asking for a tensor that has gone would wait for ever, and a stock worker never forgets the
+    /// question. So we queue a marker of another dtype behind it, and take all up to that.
+    async fn take_back(self, dtype: DType) -> Result<()> {
+        let marker = if dtype == DType::U8 { Tensor::scalar(0i8) } else { Tensor::scalar(0u8) };
+        self.send(inline(&marker)?, marker.dtype()).await?;
+        let sender = &self.from.host_cpu;
+        let edge = wire::edge_name(&sender.name, sender.incarnation, &self.to, &self.name);
+        let (step_id, rendezvous_key) = (self.from.roster.context as i64, format!("{edge};0:0"));
+        let request = RecvTensorRequest { step_id, rendezvous_key, request_id: 0 };
+        let take =
+            || self.from.request::<_, RecvTensorResponse>(method::RECV_TENSOR, request.clone());
+        if take().await?.tensor.is_some_and(|first| first.dtype != encode_dtype(marker.dtype())) {
+            take().await?;
+        }
+        Ok(())
+    }
+}
+
+impl Session {
+    /// Tells the worker of another, unless it knows. Few ever need to, and a stock worker drops its
+    /// compiled kernels whenever it is told.
+    fn introduce(self: &Arc<Self>, other: &Self) -> Pending<()> {
+        let (session, other) = (self.clone(), other.host_cpu.clone());
+        self.tasks.run(async move {
+            let mut known = session.routes.known.lock().await;
+            if !known.contains(&other) {
+                // It may have taken an update whose reply never came, so it is asked for its view.
+                let view = session.ended.run_until_cancelled(session.keep_alive()).await;
+                let view = view.ok_or_else(disconnected)??;
+                // Each view uses up an id, to keep later ids above it.
+                session.roster.new_id();
+                let (server, cluster) = session.roster.describe(&session.task);
+                let request = UpdateContextRequest {
+                    server_def: Some(server),
+                    cluster_device_attributes: cluster.clone(),
+                    context_id: session.roster.context,
+                    context_view_id: view.wrapping_add(1),
+                };
+                let _: Empty = session.request(method::UPDATE_CONTEXT, request).await?;
+                *known = cluster;
+            }
+            Ok(())
+        })
     }
 }

@@ -1,57 +1,41 @@
 //! A session's work in the background: checking on the worker, and freeing what we have dropped.
 
-use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::future::select;
+use tokio::select;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
 use super::Session;
-use crate::proto::eager::{Empty, Item};
+use super::link::BEATS;
+use crate::error::Result;
+use crate::proto::eager::Item;
 
-/// The parts into which the patience is divided. Silence is counted in these rather than by the
-/// clock, so that a pause of our own process is not taken for the worker's.
-const BEATS: u32 = 8;
-/// No worker has this method. A stock worker's gRPC says so even while all of TensorFlow's threads
-/// are busy, and unlike HTTP/2 pings it may be asked at any rate.
-const KNOCK: &str = "/tensorcast.Worker/Knock";
+/// However patient we are, we must keep our context alive, and hear in time that the worker is leaving.
+const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 
 /// Releases wait this long for others to share their request.
 const BATCHING: Duration = Duration::from_millis(2);
 const MAX_BATCH: usize = 4096;
+/// For a batch whose connection breaks.
+const ATTEMPTS: usize = 3;
 /// By then a request that was abandoned has had its effect, if it has any.
 const SETTLING: Duration = Duration::from_millis(500);
 
 pub async fn watch_health(session: Arc<Session>, patience: Duration) {
-    let beat = patience / BEATS;
     let ask = async {
         loop {
-            sleep(beat).await;
-            let mut answer = pin!(session.keep_alive());
-            let answer = loop {
-                match timeout(beat, &mut answer).await {
-                    Ok(answer) => break answer,
-                    Err(_) => {
-                        drop(timeout(beat, session.link.call::<_, Empty>(KNOCK, Empty {})).await)
-                    }
-                }
-            };
-            if let Err(error) = answer {
-                session.diagnose(error).await;
+            sleep(LONGEST_PAUSE.min(patience / BEATS)).await;
+            if session.keep_alive().await.is_err() {
+                session.examine().await;
             }
         }
     };
-    let listen = async {
-        let mut silent_beats = 0;
-        while silent_beats < BEATS - 1 {
-            sleep(beat).await;
-            silent_beats = if session.link.has_heard() { 0 } else { silent_beats + 1 };
-        }
-        session.lose(&format!("it has not responded for {patience:?}"));
-    };
-    select::<_, _>(pin!(ask), pin!(listen)).await;
+    select! {
+        () = ask => {}
+        silence = session.link.silence(patience) => session.lose(silence.message()),
+    }
 }
 
 /// Takes items that nobody waits for.
@@ -77,8 +61,19 @@ impl Session {
         let session = self.clone();
         self.attend(async move {
             sleep(SETTLING).await;
-            drop(session.enqueue(items).await);
+            drop(session.free(items).await);
         });
+    }
+
+    /// Sending these twice does no harm, since no name or id is ever used again.
+    async fn free(self: &Arc<Self>, items: Vec<Item>) -> Result<()> {
+        for _ in 1..ATTEMPTS {
+            match self.enqueue(items.clone()).await {
+                Err(error) if error.is_interruption() => {}
+                outcome => return outcome.map(drop),
+            }
+        }
+        self.enqueue(items).await.map(drop)
     }
 }
 
@@ -88,7 +83,7 @@ pub async fn do_chores(session: Arc<Session>, mut backlog: UnboundedReceiver<Ite
             sleep(BATCHING).await;
         }
         let others = std::iter::from_fn(|| backlog.try_recv().ok()).take(MAX_BATCH);
-        if let Err(error) = session.enqueue([first].into_iter().chain(others).collect()).await {
+        if let Err(error) = session.free([first].into_iter().chain(others).collect()).await {
             tracing::debug!(%error, task = %session.task, "some handles stay until the context ends");
         }
     }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use prost::Message;
 use tonic::Status;
 
 use super::lists;
@@ -16,6 +17,23 @@ pub const MAX_MESSAGE_BYTES: usize = i32::MAX as usize;
 /// Large enough that a big tensor is not slowed by HTTP/2's flow control.
 pub const WINDOW_BYTES: u32 = 8 << 20;
 pub const FRAME_BYTES: u32 = 1 << 20;
+/// The requests that our worker takes at once on a connection, and the calls on an exchange. Whatever
+/// is sent beyond them waits, even a health check or a cancellation, so our client stays below.
+pub const MAX_CALLS: usize = 4096;
+/// The largest call that goes on an exchange. A larger one would hold up those behind it.
+pub const MAX_SHARED_BYTES: usize = 64 << 10;
+/// A status travels in a header, where a byte can take three and stock gRPC refuses more than 8 KiB.
+const MAX_STATUS_BYTES: usize = 2400;
+
+/// Leaves room for the few bytes that may be put around it.
+pub fn ensure_fits(what: &str, bytes: usize) -> Result<()> {
+    ensure!(
+        bytes <= MAX_MESSAGE_BYTES - 64,
+        ResourceExhausted,
+        "{what} of {bytes} bytes cannot be sent: the protocol's limit is 2 GiB"
+    );
+    Ok(())
+}
 
 pub fn ensure_can_cross(dtype: DType) -> Result<()> {
     ensure!(
@@ -38,13 +56,8 @@ pub fn encode(tensor: &Tensor) -> Result<TensorProto> {
     if tensor.dtype() == DType::Variant {
         return lists::encode(tensor);
     }
-    let bytes = tensor.footprint();
-    ensure!(
-        bytes < MAX_MESSAGE_BYTES,
-        ResourceExhausted,
-        "a tensor of {bytes} bytes cannot be sent: the protocol's limit is 2 GiB"
-    );
-    encode_tensor(tensor)
+    let proto = encode_tensor(tensor)?;
+    ensure_fits("a tensor", proto.encoded_len()).map(|()| proto)
 }
 
 /// A scalar may come without one.
@@ -90,14 +103,20 @@ pub fn edge_name(from: &str, incarnation: u64, to: &str, tensor: &str) -> String
     format!("{from};{incarnation:016x};{to};{tensor}")
 }
 
-pub fn task_of(job: &str, index: i32) -> Result<DeviceName> {
-    let index =
-        u32::try_from(index).map_err(|_| error!(InvalidArgument, "task {index} is negative"))?;
-    Ok(DeviceName::new(job, 0, index, "CPU", 0)?.address_space())
+pub fn task_of(job: &str, index: i64) -> Result<DeviceName> {
+    ensure!((0..=i32::MAX.into()).contains(&index), "task {index} is not from 0 to {}", i32::MAX);
+    Ok(DeviceName::new(job, 0, index as u32, "CPU", 0)?.address_space())
 }
 
 pub fn to_status(error: &Error) -> Status {
-    Status::new((error.code() as i32).into(), error.message())
+    let (code, message) = ((error.code() as i32).into(), error.message());
+    if message.len() <= MAX_STATUS_BYTES {
+        return Status::new(code, message);
+    }
+    // The start says where it happened, and the end why.
+    let start = &message[..message.floor_char_boundary(MAX_STATUS_BYTES / 2)];
+    let end = &message[message.ceil_char_boundary(message.len() - MAX_STATUS_BYTES / 2)..];
+    Status::new(code, format!("{start} ... {end}"))
 }
 
 pub fn from_status(status: &Status) -> Error {
@@ -106,5 +125,29 @@ pub fn from_status(status: &Status) -> Error {
     match causes.last() {
         Some(cause) => error!(Unavailable, "the connection failed: {cause}"),
         None => Error::new(Code::from_number(status.code() as i32), status.message()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::kernels::List;
+
+    #[test]
+    fn a_long_status_keeps_both_ends_and_fits_stock_grpcs_headers() {
+        let status = to_status(&error!(NotFound, "where: {}: why", "€".repeat(10_000)));
+        assert!(status.message().starts_with("where: €") && status.message().ends_with("€: why"));
+        let response = status.into_http::<()>();
+        // HTTP/2 counts 32 bytes more for each.
+        let sizes =
+            response.headers().iter().map(|(name, value)| name.as_str().len() + value.len() + 32);
+        assert!(sizes.sum::<usize>() < 8000);
+    }
+
+    #[test]
+    fn a_list_is_refused_if_its_items_together_are_too_large() {
+        let mut list = List::new(DType::U8, &Tensor::scalar(-1i32)).unwrap();
+        list.items.extend(vec![Some(Tensor::from(vec![0u8; 1 << 20])); 1 << 11]);
+        assert_eq!(encode(&list.into_tensor()).err().unwrap().code(), Code::ResourceExhausted);
     }
 }

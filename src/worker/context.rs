@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -78,6 +78,8 @@ pub struct Context {
     /// What the client calls this worker.
     pub task: DeviceName,
     pub is_tensorcast: bool,
+    /// The client has heard that the worker is leaving, and is taking its state away.
+    pub is_moving: AtomicBool,
     pub facilities: Arc<Facilities>,
     pub functions: Mutex<Functions>,
     pub instances: Instances,
@@ -105,7 +107,7 @@ fn peers_of(server: &ServerDef) -> Result<HashMap<DeviceName, Arc<Peer>>> {
     let jobs = server.cluster.iter().flat_map(|cluster| &cluster.job);
     let tasks = jobs.flat_map(|job| job.tasks.iter().map(move |task| (&job.name, task)));
     tasks
-        .map(|(job, (&index, address))| Ok((wire::task_of(job, index)?, Peer::new(address))))
+        .map(|(job, (&index, address))| Ok((wire::task_of(job, index.into())?, Peer::new(address))))
         .collect()
 }
 
@@ -120,8 +122,9 @@ impl Context {
         let (functions, instances, backlog, closed, handles, named, spellings) = Default::default();
         Ok(Self {
             id: request.context_id,
-            task: wire::task_of(&server.job_name, server.task_index)?,
+            task: wire::task_of(&server.job_name, server.task_index.into())?,
             is_tensorcast: request.is_tensorcast,
+            is_moving: AtomicBool::new(false),
             view: Mutex::new((request.context_view_id, peers_of(&server)?)),
             last_used: Mutex::new(Instant::now()),
             facilities,
@@ -199,10 +202,11 @@ impl Context {
     /// Its memory is counted before it is made.
     pub fn decode(&self, proto: &TensorProto, device: &Device) -> Result<(Tensor, Reservation)> {
         let (dtype, bytes) = (decode_dtype(proto.dtype)?, wire::declared_bytes(proto));
-
         let room = charge(device, bytes)?;
-        let is_raw =
-            bytes == proto.tensor_content.len() && dtype != DType::Bool && dtype.size().is_some();
+        let is_raw = dtype != DType::Bool
+            && dtype.size().is_some()
+            && proto.string_val.is_empty()
+            && bytes == proto.tensor_content.len();
         let tensor = if is_raw && bytes >= LARGE_BYTES {
             let shape = wire::known_shape(proto.tensor_shape.as_ref())?;
             let mut tensor = self.facilities.spares.lock().allocate(dtype, &shape)?;

@@ -5,22 +5,20 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use futures::future::{AbortHandle, Abortable, BoxFuture, abortable};
-use futures::stream::{self, BoxStream, FuturesUnordered};
+use futures::stream::{self, FuturesUnordered};
 use futures::{FutureExt, StreamExt};
-use tonic::Streaming;
+use prost::Message;
 
+use super::framing::{Messages, too_large};
 use super::queue::run_component;
 use super::service::Service;
 use crate::error::{Result, error};
 use crate::proto::eager::{ExchangeRequest, ExchangeResponse};
-use crate::remote::wire::from_status;
-
-/// With this many running, the stream is not read until one has ended.
-const MAX_CALLS: usize = 4096;
+use crate::remote::wire::MAX_CALLS;
 
 struct Exchange {
     service: Arc<Service>,
-    requests: Streaming<ExchangeRequest>,
+    requests: Messages<ExchangeRequest>,
     running: FuturesUnordered<Abortable<BoxFuture<'static, ExchangeResponse>>>,
     by_tag: HashMap<u64, AbortHandle>,
 }
@@ -28,8 +26,8 @@ struct Exchange {
 /// The calls stop if the stream does.
 pub fn serve(
     service: Arc<Service>,
-    requests: Streaming<ExchangeRequest>,
-) -> BoxStream<'static, Result<ExchangeResponse>> {
+    requests: Messages<ExchangeRequest>,
+) -> Messages<ExchangeResponse> {
     let stopped = service.stopped.clone().cancelled_owned();
     let mut exchange =
         Exchange { service, requests, running: FuturesUnordered::new(), by_tag: HashMap::new() };
@@ -42,9 +40,7 @@ impl Exchange {
             while self.running.len() < MAX_CALLS
                 && let Poll::Ready(request) = self.requests.poll_next_unpin(context)
             {
-                match request
-                    .map(|request| self.take(request.map_err(|status| from_status(&status))?))
-                {
+                match request.map(|request| self.take(request?)) {
                     Some(Ok(())) => {}
                     ending => return Poll::Ready(ending.and_then(Result::err).map(Err)),
                 }
@@ -67,7 +63,12 @@ impl Exchange {
         };
         let service = self.service.clone();
         let call = async move {
-            match run_component(&service, request).await {
+            let limit = service.limits.message_bytes;
+            let outcome = match request.encoded_len() <= limit {
+                true => run_component(&service, request).await,
+                false => Err(too_large(limit)),
+            };
+            match outcome {
                 Ok(results) => {
                     ExchangeResponse { tag, results: Some(results), ..ExchangeResponse::default() }
                 }

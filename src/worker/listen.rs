@@ -1,40 +1,29 @@
-//! From sockets to methods: TLS, HTTP/2, the token, and gRPC's framing.
+//! From sockets to methods: TLS, HTTP/2 and the token.
 
 use std::convert::Infallible;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::task::{Context, Poll};
 use std::time::Duration;
 
-use futures::stream::BoxStream;
-use futures::{FutureExt, StreamExt, TryStreamExt};
-use http_body_util::StreamBody;
-use hyper::body::{Frame, Incoming};
+use futures::FutureExt;
+use hyper::body::Incoming;
 use hyper::server::conn::http2::Builder;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use prost::encoding::{WireType, encode_key, encode_varint, key_len};
-use prost::{Message, length_delimiter_len};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::select;
 use tokio::time::{sleep, timeout};
-use tonic::body::Body;
-use tonic::codec::Codec;
-use tonic::server::Grpc;
-use tonic::{Request, Response, Status, Streaming};
-use tonic_prost::ProstCodec;
 
+use super::framing::{Call, Response, replies, reply, tensor_reply};
 use super::service::Service;
 use super::{exchange, queue};
-use crate::error::{Result, error};
+use crate::error::{Result, bail, error};
 use crate::proto::eager::{Empty, method};
-use crate::remote::wire::{FRAME_BYTES, MAX_MESSAGE_BYTES, WINDOW_BYTES, to_status};
+use crate::remote::wire::{FRAME_BYTES, MAX_CALLS, MAX_SHARED_BYTES, WINDOW_BYTES, to_status};
 use crate::remote::{Credentials, Socket};
 
 /// A connection is closed unless it makes a request that is let in within this time.
 const GREETING: Duration = Duration::from_secs(10);
-/// A component can have a `RecvTensor` waiting for each edge that leaves it.
-const MAX_STREAMS: u32 = 4096;
 
 pub async fn accept(listener: TcpListener, credentials: Credentials, service: Arc<Service>) {
     let accept_all = async {
@@ -77,12 +66,11 @@ async fn serve(
         is_known.fetch_or(is_admitted, Relaxed);
         let service = service.clone();
         async move {
-            Ok::<_, Infallible>(match is_admitted {
+            let response = match is_admitted {
                 true => route(service, request).await,
-                false => {
-                    Status::unauthenticated("the worker's token is missing or wrong").into_http()
-                }
-            })
+                false => Err(error!(Unauthenticated, "the worker's token is missing or wrong")),
+            };
+            Ok::<_, Infallible>(response.unwrap_or_else(|error| to_status(&error).into_http()))
         }
     };
     let connection = Builder::new(TokioExecutor::new())
@@ -91,8 +79,8 @@ async fn serve(
         .initial_connection_window_size(4 * WINDOW_BYTES)
         .max_frame_size(FRAME_BYTES)
         .max_send_buf_size(WINDOW_BYTES as usize)
-        .max_concurrent_streams(MAX_STREAMS)
-        .max_pending_accept_reset_streams(MAX_STREAMS as usize)
+        .max_concurrent_streams(MAX_CALLS as u32)
+        .max_pending_accept_reset_streams(MAX_CALLS)
         .auto_date_header(false)
         // For a client whose machine has vanished.
         .keep_alive_interval(Duration::from_secs(300))
@@ -113,130 +101,35 @@ async fn serve(
     Ok(connection.await?)
 }
 
-async fn route(service: Arc<Service>, request: http::Request<Incoming>) -> http::Response<Body> {
-    let (uri, service) = (request.uri().clone(), &service);
-    let call = Call { request, limit: service.limits.message_bytes };
-    match uri.path() {
-        method::GET_STATUS => call.unary(async |Empty {}| service.list_devices()).await,
-        method::RECV_TENSOR => {
-            let reply = recv_tensor(service, call).await;
-            reply.unwrap_or_else(Status::into_http)
+async fn route(service: Arc<Service>, request: http::Request<Incoming>) -> Result<Response> {
+    let (uri, limit) = (request.uri().clone(), service.limits.message_bytes);
+    let call = Call { request, limit };
+    Ok(match uri.path() {
+        method::GET_STATUS => {
+            let Empty {} = call.message().await?;
+            reply(service.list_devices()?)
         }
-        method::CREATE_CONTEXT => call.unary(async |request| service.create_context(request)).await,
-        method::UPDATE_CONTEXT => call.unary(async |request| service.update_context(request)).await,
-        method::KEEP_ALIVE => call.unary(async |request| service.keep_alive(request)).await,
-        method::CLOSE_CONTEXT => call.unary(async |request| service.close_context(request)).await,
+        method::RECV_TENSOR => tensor_reply(service.recv_tensor(call.message().await?).await?),
+        method::CREATE_CONTEXT => reply(service.create_context(call.message().await?)?),
+        method::UPDATE_CONTEXT => reply(service.update_context(call.message().await?)?),
+        method::KEEP_ALIVE => reply(service.keep_alive(call.message().await?)?),
+        method::CLOSE_CONTEXT => reply(service.close_context(call.message().await?)),
         method::WAIT_QUEUE_DONE => {
-            call.unary(|request| queue::wait_until_done(service, request)).await
+            reply(queue::wait_until_done(&service, call.message().await?).await?)
         }
-        method::ENQUEUE => call.unary(|request| queue::enqueue(service, request)).await,
-        method::RUN_COMPONENT => call.unary(|request| queue::run_component(service, request)).await,
-        method::STREAMING_ENQUEUE => {
-            call.streaming(|requests| queue::stream(service.clone(), requests)).await
+        method::ENQUEUE => reply(queue::enqueue(&service, call.message().await?).await?),
+        method::RUN_COMPONENT => {
+            reply(queue::run_component(&service, call.message().await?).await?)
         }
+        method::STREAMING_ENQUEUE => replies(queue::stream(service, call.messages()?)),
         method::EXCHANGE => {
-            call.streaming(|requests| exchange::serve(service.clone(), requests)).await
+            // It holds each call to the limit itself, so that one does not end the stream for all.
+            let call = Call { limit: 2 * MAX_SHARED_BYTES, ..call };
+            replies(exchange::serve(service, call.messages()?))
         }
-        other => to_status(&error!(
+        other => bail!(
             Unimplemented,
             "{other} is not served: a tensorcast worker serves eager clients only"
-        ))
-        .into_http(),
-    }
-}
-
-/// tonic would copy the tensor into a buffer of its own. Here its elements follow the rest of the reply
-/// as they are, in a second value of the same field, which protobuf merges with the first.
-async fn recv_tensor(service: &Service, call: Call) -> Result<http::Response<Body>, Status> {
-    let decoder = ProstCodec::<Empty, _>::default().decoder();
-    let mut requests =
-        Streaming::new_request(decoder, call.request.into_body(), None, Some(call.limit));
-    let request =
-        requests.message().await?.ok_or_else(|| Status::internal("the request is missing"))?;
-    let mut reply = service.recv_tensor(request).await.map_err(|error| to_status(&error))?;
-
-    let elements = reply.tensor.as_mut().map(|tensor| std::mem::take(&mut tensor.tensor_content));
-    let (elements, mut rest) = (elements.unwrap_or_default(), reply.encode_to_vec());
-    if !elements.is_empty() {
-        let (tensor, content, length) = (1, 4, elements.len());
-        for (field, length) in
-            [(tensor, key_len(content) + length_delimiter_len(length) + length), (content, length)]
-        {
-            encode_key(field, WireType::LengthDelimited, &mut rest);
-            encode_varint(length as u64, &mut rest);
-        }
-    }
-    let head = [&[0][..], &((rest.len() + elements.len()) as u32).to_be_bytes(), &rest].concat();
-    let mut trailers = http::HeaderMap::new();
-    Status::ok("").add_header(&mut trailers)?;
-    let data =
-        [head.into(), elements].into_iter().filter(|bytes| !bytes.is_empty()).map(Frame::data);
-    let frames =
-        futures::stream::iter(data.chain([Frame::trailers(trailers)]).map(Ok::<_, Status>));
-    let response = http::Response::builder().header(http::header::CONTENT_TYPE, "application/grpc");
-    Ok(response.body(Body::new(StreamBody::new(frames))).expect("the header is valid"))
-}
-
-struct Call {
-    request: http::Request<Incoming>,
-    limit: usize,
-}
-
-fn codec<Q, A>(limit: usize) -> Grpc<ProstCodec<A, Q>>
-where
-    Q: Message + Default + 'static,
-    A: Message + 'static,
-{
-    Grpc::new(ProstCodec::default())
-        .apply_max_message_size_config(Some(limit), Some(MAX_MESSAGE_BYTES))
-}
-
-impl Call {
-    async fn unary<Q, A, F>(self, handle: impl FnOnce(Q) -> F) -> http::Response<Body>
-    where
-        Q: Message + Default + 'static,
-        A: Message + 'static,
-        F: Future<Output = Result<A>>,
-    {
-        let respond =
-            |outcome: Result<A>| outcome.map(Response::new).map_err(|error| to_status(&error));
-        let handle = |request: Request<Q>| handle(request.into_inner()).map(respond);
-        codec(self.limit).unary(Once(Some(handle)), self.request).await
-    }
-
-    async fn streaming<Q, A>(
-        self,
-        handle: impl FnOnce(Streaming<Q>) -> BoxStream<'static, Result<A>> + Send,
-    ) -> http::Response<Body>
-    where
-        Q: Message + Default + 'static,
-        A: Message + 'static,
-    {
-        let handle = |requests: Request<Streaming<Q>>| {
-            let replies = handle(requests.into_inner()).map_err(|error| to_status(&error));
-            std::future::ready(Ok::<_, Status>(Response::new(replies.boxed())))
-        };
-        codec(self.limit).streaming(Once(Some(handle)), self.request).await
-    }
-}
-
-/// The service of one request.
-struct Once<H>(Option<H>);
-
-impl<Q, A, F, H> tower_service::Service<Q> for Once<H>
-where
-    H: FnOnce(Q) -> F,
-    F: Future<Output = Result<A, Status>>,
-{
-    type Response = A;
-    type Error = Status;
-    type Future = F;
-
-    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Status>> {
-        Poll::Ready(Ok(()))
-    }
-
-    fn call(&mut self, request: Q) -> F {
-        self.0.take().expect("tonic calls it once")(request)
-    }
+        ),
+    })
 }

@@ -21,9 +21,11 @@
 //! # }).unwrap();
 //! ```
 
+mod compiler;
 mod context;
 mod dataflow;
 mod exchange;
+mod framing;
 mod functions;
 mod instances;
 mod listen;

@@ -57,10 +57,12 @@ impl Peers {
         (self.allows_loopback && address.is_loopback()) || self.allowed.iter().any(covers)
     }
 
+    /// It waits for the tensor for as long as the peer shows life within each `patience`.
     pub async fn recv_tensor(
         &self,
         peer: &Peer,
         request: RecvTensorRequest,
+        patience: Duration,
     ) -> Result<RecvTensorResponse> {
         let address: Address = peer.address.parse()?;
         ensure!(
@@ -70,7 +72,13 @@ impl Peers {
         );
         let link =
             peer.link.get_or_init(|| Link::new(address, self.credentials.clone(), DIAL_TIMEOUT));
-        let reply = link.call(method::RECV_TENSOR, request).await;
+        let reply = tokio::select! {
+            reply = link.call(method::RECV_TENSOR, request) => reply,
+            silence = link.silence(patience) => {
+                link.distrust().await;
+                Err(silence)
+            }
+        };
         reply.map_err(|error| {
             error.within(format_args!("cannot fetch a tensor from {}", link.address))
         })

@@ -2,18 +2,17 @@
 
 use std::sync::Arc;
 
-use futures::StreamExt;
-use futures::stream::{self, BoxStream};
+use futures::{StreamExt, TryStreamExt, stream};
 use prost::Message;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
-use tonic::Streaming;
 
 use super::context::Context;
+use super::framing::Messages;
 use super::operation;
 use super::service::Service;
-use crate::error::{Result, bail, ensure, error};
+use crate::error::{Result, bail, error};
 use crate::proto::eager::*;
-use crate::remote::wire::{MAX_MESSAGE_BYTES, from_status};
+use crate::remote::wire::ensure_fits;
 
 /// How far a stream is read ahead of the request that is running.
 const READ_AHEAD_BYTES: usize = 64 << 20;
@@ -87,12 +86,7 @@ pub async fn run_component(service: &Service, request: RunComponentRequest) -> R
     let results = service.work(&context, run).await;
     let results = results.inspect_err(|error| context.facilities.rendezvous.abort(step, error))?;
     // Found now, it fails this call alone, and not a stream that others share.
-    ensure!(
-        results.encoded_len() < MAX_MESSAGE_BYTES - 64,
-        ResourceExhausted,
-        "the results are over the protocol's limit of 2 GiB"
-    );
-    Ok(results)
+    ensure_fits("a reply", results.encoded_len()).map(|()| results)
 }
 
 /// Python makes a component's call after the ops that it has streamed, so it should see their writes.
@@ -112,7 +106,7 @@ async fn catch_up(context: &Context) {
 
 pub async fn wait_until_done(
     service: &Service,
-    ContextId { context_id }: ContextId,
+    WaitQueueDoneRequest { context_id }: WaitQueueDoneRequest,
 ) -> Result<Empty> {
     let mut backlog = service.context(context_id)?.backlog.subscribe();
     let received = backlog.borrow().received;
@@ -135,8 +129,8 @@ impl Drop for Queued {
 /// Runs the requests in order. An error ends the stream, and drops those behind it.
 pub fn stream(
     service: Arc<Service>,
-    requests: Streaming<EnqueueRequest>,
-) -> BoxStream<'static, Result<EnqueueResponse>> {
+    requests: Messages<EnqueueRequest>,
+) -> Messages<EnqueueResponse> {
     let (sender, queue) = mpsc::unbounded_channel();
     let reader = service.clone();
     tokio::spawn(async move {
@@ -157,11 +151,11 @@ type Entry = Result<(EnqueueRequest, Queued)>;
 
 async fn read_ahead(
     service: &Service,
-    mut requests: Streaming<EnqueueRequest>,
+    mut requests: Messages<EnqueueRequest>,
     queue: &mpsc::UnboundedSender<Entry>,
 ) -> Result<()> {
     let room = Arc::new(Semaphore::new(READ_AHEAD_BYTES));
-    while let Some(request) = requests.message().await.map_err(|status| from_status(&status))? {
+    while let Some(request) = requests.try_next().await? {
         let bytes = (request.encoded_len() + 1024).min(READ_AHEAD_BYTES) as u32;
         let permit = room.clone().acquire_many_owned(bytes).await.expect("it is never closed");
         let context = service.context(request.context_id)?;

@@ -1,6 +1,7 @@
 //! Tensors between tasks. The sender leaves one here, and the receiver comes for it.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
 
 use indexmap::IndexSet;
 use parking_lot::Mutex;
@@ -17,6 +18,10 @@ use crate::tensor::{Reservation, Tensor};
 
 /// How many requests' ids are remembered, at the least.
 const RECENT_REQUESTS: usize = 1 << 14;
+/// How long a peer may be silent when our client asks for its tensor, and can carry it itself instead.
+const PATIENCE: Duration = Duration::from_secs(4);
+/// The same for a stock client, which has no other way.
+const STOCK_PATIENCE: Duration = Duration::from_secs(60);
 
 /// `None` is a dead tensor: one from a branch that was not taken.
 pub type Value = Option<Tensor>;
@@ -171,7 +176,9 @@ impl Edge {
         }
         let request =
             RecvTensorRequest { step_id: step, rendezvous_key: self.key(moment), request_id: 0 };
-        let reply = facilities.peers.recv_tensor(&*context.peer(&self.from)?, request).await?;
+        let patience = if context.is_tensorcast { PATIENCE } else { STOCK_PATIENCE };
+        let reply =
+            facilities.peers.recv_tensor(&*context.peer(&self.from)?, request, patience).await?;
         if reply.is_dead {
             return Ok(None);
         }

@@ -20,7 +20,8 @@ use crate::remote::wire;
 use crate::runtime::Devices;
 
 const MAX_CONNECTIONS: u32 = 4096;
-/// A worker that is shutting down stops waiting for its clients when none has had work for this long.
+/// A worker that is shutting down stops waiting for its clients when none has had work, or has been
+/// moving away, for this long.
 const QUIET: Duration = Duration::from_secs(2);
 const TICK: Duration = Duration::from_millis(10);
 
@@ -153,17 +154,21 @@ impl Service {
         Ok(DeviceList { device_attributes: self.attributes(&context.task), is_tensorcast: true })
     }
 
-    pub fn keep_alive(&self, ContextId { context_id }: ContextId) -> Result<KeepAliveResponse> {
-        let context_view_id = self.context(context_id)?.view();
-        Ok(KeepAliveResponse { context_view_id, is_leaving: self.is_leaving.load(Relaxed) })
+    pub fn keep_alive(&self, request: KeepAliveRequest) -> Result<KeepAliveResponse> {
+        let (context, is_leaving) =
+            (self.context(request.context_id)?, self.is_leaving.load(Relaxed));
+        context
+            .is_moving
+            .store(is_leaving && context.is_tensorcast && !request.is_stranded, Relaxed);
+        Ok(KeepAliveResponse { context_view_id: context.view(), is_leaving })
     }
 
     /// A stock client that has reconnected closes its old view of the live context.
-    pub fn close_context(&self, request: CloseContextRequest) -> Result<Empty> {
+    pub fn close_context(&self, request: CloseContextRequest) -> Empty {
         self.close_where(|context| {
             context.id == request.context_id && request.context_view_id >= context.view()
         });
-        Ok(Empty {})
+        Empty {}
     }
 
     fn close_where(&self, is_over: impl Fn(&Context) -> bool) {
@@ -200,9 +205,11 @@ impl Service {
         let finished = async {
             let (mut quiet, mut begun) = (Duration::ZERO, self.begun.load(Relaxed));
             loop {
-                let is_awaited = self.contexts.lock().values().any(|context| context.is_tensorcast)
-                    || !self.facilities.rendezvous.is_empty();
+                let any = |is: fn(&Arc<Context>) -> bool| self.contexts.lock().values().any(is);
+                let is_awaited =
+                    any(|context| context.is_tensorcast) || !self.facilities.rendezvous.is_empty();
                 if self.in_flight.load(Relaxed) > 0
+                    || any(|context| context.is_moving.load(Relaxed))
                     || std::mem::replace(&mut begun, self.begun.load(Relaxed)) != begun
                 {
                     quiet = Duration::ZERO;

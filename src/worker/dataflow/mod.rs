@@ -12,7 +12,7 @@ use std::ops::Range;
 
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::instances::Compiler;
+use super::compiler::Compiler;
 use super::rendezvous::Edge;
 use super::rewrite;
 use crate::error::{Result, bail, ensure, error};

@@ -4,7 +4,7 @@ use tensorcast::builder::FunctionBuilder;
 use tensorcast::device::DeviceManager;
 use tensorcast::{Code, DType, Model, Optimizer, Outputs};
 
-use super::relay::Relay;
+use super::relay::{Newcomers, Relay};
 use super::*;
 use crate::functions::{apply, begin, call, counter, endless};
 use crate::support::*;
@@ -225,6 +225,54 @@ async fn handles_mix_and_pass_between_workers_without_coming_through_the_client(
     client.disconnect(&relays[1].address).await.unwrap();
     assert!(kept["sum"].device().info().is_local());
     assert_eq!(kept["sum"].fetch().await.unwrap(), large(112));
+}
+
+#[tokio::test]
+async fn a_tensor_comes_through_the_client_if_the_workers_cannot_reach_each_other() {
+    let Cluster { client, relays, ours } = &cluster().await;
+    let (handle, double) =
+        (client.devices().put(CPUS[0], large(1)).await.unwrap(), doubler(client, TASKS[1]).await);
+    relays[0].set_newcomers(Newcomers::Closed);
+    assert_eq!(double.call_positional([handle]).await.unwrap()[0], large(2));
+    // It went there, and came back both as itself and as the copy that waited in vain.
+    until("the copy should be taken back", || relays[0].bytes() >> 20 == 3).await;
+    until("both should be freed", || ours.iter().all(|served| served.bytes_held() < 1 << 19)).await;
+}
+
+#[tokio::test]
+async fn abandoned_copies_leave_nothing_behind() {
+    let Cluster { client, relays: _relays, ours } = &cluster().await;
+    let (handle, double) =
+        (client.devices().put(CPUS[0], large(1)).await.unwrap(), doubler(client, TASKS[1]).await);
+    for micros in (0..20).map(|turn| 200 * turn) {
+        drop(double.call_positional([&handle]).timeout(Duration::from_micros(micros)).await);
+    }
+    assert_eq!(double.call_positional([handle]).await.unwrap()[0], large(2));
+    until("all should be freed", || ours.iter().all(|served| served.bytes_held() < 1 << 19)).await;
+}
+
+#[tokio::test]
+async fn an_error_too_long_for_a_header_keeps_its_code_and_cause() {
+    let (cluster, name) = (cluster().await, "ratio".repeat(20_000));
+    let quotient = unary(&cluster.client, |f, x| f.op("FloorDiv", (x, x)).name(&name).output());
+    let call = quotient.device(TASKS[0]).await.unwrap().call_positional([large(0)]);
+    assert_fails(call.await, Code::InvalidArgument, &["ratio", "zero"]);
+}
+
+#[tokio::test]
+async fn arguments_too_large_together_are_refused_before_they_are_sent() {
+    let (cluster, mut f) = (cluster().await, FunctionBuilder::new("sum"));
+    let (a, b) = (f.input::<i64>("a"), f.input("b"));
+    let sum = f.add(a, b);
+    f.output("sum", sum);
+    let library = cluster.client.new_library();
+    library.add(f.finish().unwrap()).unwrap();
+    let sum = library.instantiate("sum").device(TASKS[0]).await.unwrap();
+    // Its pages are never touched.
+    let half = Tensor::from(vec![0i64; 1 << 27]);
+    let call = sum.call_positional([half.clone(), half]);
+    assert_fails(call.await, Code::ResourceExhausted, &[CPUS[0], "2 GiB"]);
+    assert_eq!(cluster.relays[0].bytes() >> 20, 0);
 }
 
 #[tokio::test]

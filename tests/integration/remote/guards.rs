@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use bytes::Bytes;
+use futures::FutureExt;
 use http_body_util::{BodyExt, Full};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use tensorcast::{Code, Credentials};
@@ -11,7 +12,7 @@ use tokio::net::TcpStream;
 
 use super::relay::Relay;
 use super::*;
-use crate::functions::apply;
+use crate::functions::{apply, begin, call, endless};
 use crate::support::*;
 
 fn loopback() -> WorkerBuilder {
@@ -120,12 +121,30 @@ async fn limits_on_messages_contexts_and_memory_hold() {
 
     let oversized =
         doubler(&greedy, WORKERS).await.call_positional([Tensor::from(vec![0i64; 1 << 20])]);
-    assert_fails(oversized.await, Code::OutOfRange, &[CPUS[0], "1572864"]);
+    assert_fails(
+        oversized.await,
+        Code::ResourceExhausted,
+        &[CPUS[0], "1572864", "--max-message-size"],
+    );
     let put = || greedy.devices().put(CPUS[0], large(1));
     let _held = [put().await.unwrap(), put().await.unwrap()];
     assert_fails(put().await, Code::ResourceExhausted, &["memory limit"]);
     assert_serves(&modest).await;
     assert_serves(&greedy).await;
+}
+
+#[tokio::test]
+async fn a_small_call_over_the_limit_fails_alone() {
+    let served = Served::with(loopback().max_message_size(8 << 10)).await;
+    let client = served.client().await;
+    let forever = unary(&client, |f, x| endless(f, x, &[CPUS[0]])).device(WORKERS).await.unwrap();
+    assert_serves(&client).await;
+    let running = begin(call(&forever, -1));
+    until("the call should arrive", || served.worker.status().in_flight == 1).await;
+    let oversized =
+        doubler(&client, WORKERS).await.call_positional([Tensor::from(vec![0i64; 2048])]);
+    assert_fails(oversized.await, Code::ResourceExhausted, &["8192"]);
+    assert_eq!((served.worker.status().in_flight, running.now_or_never().is_none()), (1, true));
 }
 
 /// Sends one gRPC message that claims a length, and returns the status.
@@ -145,8 +164,9 @@ async fn send(address: &str, method: &str, length: usize, message: &[u8]) -> u8 
 }
 
 fn field(number: u8, contents: &[u8]) -> Vec<u8> {
-    assert!(contents.len() < 128);
-    [&[number << 3 | 2, contents.len() as u8], contents].concat()
+    let mut field = vec![number << 3 | 2];
+    prost::encode_length_delimiter(contents.len(), &mut field).unwrap();
+    [&field, contents].concat()
 }
 
 #[tokio::test]
@@ -160,7 +180,10 @@ async fn malformed_messages_are_refused() {
     TcpStream::connect(&address).await.unwrap().write_all(b"GET / HTTP/1.1\r\n\r\n").await.unwrap();
     assert_eq!(whole("Enqueue", &[0xff; 9]).await, code(Code::Internal));
     assert_eq!(send(&address, "Enqueue", 100, &[0]).await, code(Code::Internal));
-    assert_eq!(send(&address, "StreamingEnqueue", 1 << 31, &[0]).await, code(Code::OutOfRange));
+    assert_eq!(
+        send(&address, "StreamingEnqueue", 1 << 31, &[0]).await,
+        code(Code::ResourceExhausted)
+    );
     assert_eq!(whole("Enqueue", &[]).await, code(Code::Aborted));
     assert_eq!(whole("CreateContext", &[]).await, code(Code::InvalidArgument));
     assert_eq!(whole("Shutdown", &[]).await, code(Code::Unimplemented));
@@ -185,6 +208,11 @@ async fn malformed_messages_are_refused() {
     );
     assert_eq!(whole("Enqueue", &enqueue("AddV2", &[2])).await, code(Code::Unimplemented));
     assert_eq!(whole("Enqueue", &enqueue("ReadFile", &[2])).await, code(Code::Unimplemented));
+    // 2^18 floats, whose bytes add up only together with a string that is repeated.
+    let shape = field(2, &field(2, &[1 << 3, 0x80, 0x80, 0x10]));
+    let mixed = [vec![1 << 3, 1], shape, field(4, &vec![0; (5 << 18) - 1]), field(8, b"x")];
+    let send_tensor = field(3, &field(3, &field(2, &mixed.concat())));
+    assert_eq!(whole("Enqueue", &send_tensor).await, code(Code::InvalidArgument));
     let mut random = fastrand::Rng::with_seed(7);
     for _ in 0..300 {
         let mut message = enqueue(

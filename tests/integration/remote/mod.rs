@@ -10,6 +10,7 @@ mod relay;
 use std::time::Duration;
 
 use futures::StreamExt;
+use tensorcast::device::DeviceManager;
 use tensorcast::worker::{Worker, WorkerBuilder};
 use tensorcast::{DeviceChange, DeviceEvents, Function, Runtime, Tensor};
 
@@ -41,6 +42,10 @@ impl Served {
 
     fn address(&self) -> String {
         self.worker.address().to_string()
+    }
+
+    fn bytes_held(&self) -> u64 {
+        self.runtime.devices().list()[0].memory().used()
     }
 
     /// A new runtime that is connected to it.

@@ -5,7 +5,7 @@ use tensorcast::Code;
 use tensorcast::device::DeviceManager;
 use tensorcast::worker::WorkerStatus;
 
-use super::relay::Relay;
+use super::relay::{Newcomers, Relay};
 use super::*;
 use crate::functions::{apply, begin, call, counter, endless};
 use crate::support::*;
@@ -14,7 +14,7 @@ impl Served {
     /// Contexts, handles, functions and bytes.
     fn holdings(&self) -> [usize; 4] {
         let WorkerStatus { contexts, handles, functions, .. } = self.worker.status();
-        [contexts, handles, functions, self.runtime.devices().list()[0].memory().used() as usize]
+        [contexts, handles, functions, self.bytes_held() as usize]
     }
 }
 
@@ -70,6 +70,15 @@ async fn churn() {
         growths.push(footprint().1.saturating_sub(before));
     }
     println!("{growths:?}");
+
+    let fill = unary(&client, |f, x| {
+        let shape = f.constant::<i32>(vec![5 << 20].into());
+        f.op("Fill", (shape, x)).output()
+    });
+    let (fill, before) = (fill.device(WORKERS).await.unwrap(), footprint().1);
+    assert_eq!(call(&fill, 1).await.unwrap()[0].shape(), [5 << 20]);
+    drop(fill);
+    until("a large reply's buffers should go", || footprint().1 < before + (20 << 20)).await;
 
     let other = Served::start().await;
     let visits = async |count: usize| {
@@ -142,6 +151,84 @@ async fn a_shutdown_fails_no_call_and_moves_the_state() {
 }
 
 #[tokio::test]
+async fn a_shutdown_waits_for_a_client_that_is_slow_to_move_but_not_for_one_that_cannot() {
+    let builder = Worker::builder().listen("127.0.0.1:0").drain_timeout(2 * FOREVER);
+    let (leaving, staying) = (Served::with(builder).await, Served::start().await);
+    let (slow, stranded) = (runtime().await, leaving.client().await);
+    // However patient it is, it must hear of the shutdown.
+    slow.connect(leaving.address()).patience(Duration::MAX).await.unwrap();
+    let pinned = unary(&stranded, counter).device(WORKERS).await.unwrap();
+    let count = unary(&slow, |f, x| {
+        let turned = f.on("/job:localhost", |f| endless(f, x, &["/job:localhost"]));
+        counter(f, turned)
+    });
+    let count = count.device(WORKERS).await.unwrap();
+    assert_eq!((apply(&count, 5).await.unwrap(), apply(&pinned, 1).await.unwrap()), (5, 1));
+    slow.connect(staying.address()).await.unwrap();
+
+    // This call keeps the client from moving, and gives the worker nothing to do.
+    let (running, mut shutdown) =
+        (begin(call(&count, -1)), std::pin::pin!(leaving.worker.shutdown()));
+    assert!(tokio::time::timeout(Duration::from_secs(3), &mut shutdown).await.is_err());
+    drop(running);
+    tokio::time::timeout(FOREVER, shutdown).await.unwrap();
+    assert_eq!(apply(&count, 1).await.unwrap(), 6);
+}
+
+#[tokio::test]
+async fn a_peer_that_never_answers_is_given_up_and_not_asked_again() {
+    let (source, other, client) = (Served::start().await, Served::start().await, runtime().await);
+    let relay = Relay::to(source.address()).await;
+    for address in [&relay.address, &other.address()] {
+        client.connect(address).await.unwrap();
+    }
+    relay.set_newcomers(Newcomers::Ignored);
+    let (handle, double) =
+        (client.devices().put(CPUS[0], large(1)).await.unwrap(), doubler(&client, TASKS[1]).await);
+    for _ in 0..2 {
+        assert_eq!(double.call_positional([&handle]).timeout(FOREVER).await.unwrap()[0], large(2));
+    }
+    assert_eq!(relay.ignored(), 1);
+}
+
+#[tokio::test]
+async fn a_release_that_is_lost_with_its_connection_is_sent_again() {
+    let (served, client) = (Served::start().await, runtime().await);
+    let relay = Relay::to(served.address()).await;
+    client.connect(&relay.address).patience(FOREVER).await.unwrap();
+    let (handle, double) =
+        (client.devices().put(CPUS[0], large(1)).await.unwrap(), doubler(&client, WORKERS).await);
+    relay.set_open(false);
+    drop(handle);
+    let late = call(&double, 1).timeout(Duration::from_millis(50));
+    assert_fails(late.await, Code::DeadlineExceeded, &[]);
+    relay.cut();
+    relay.set_open(true);
+    until("the handle should go", || served.holdings()[1] == 0).await;
+}
+
+#[tokio::test]
+async fn more_calls_than_a_connection_takes_hold_up_no_health_check_or_cancellation() {
+    let served =
+        Served::with(Worker::builder().listen("127.0.0.1:0").drain_timeout(2 * FOREVER)).await;
+    let client = Runtime::builder().threads(2).max_in_flight(10_000).start().await.unwrap();
+    client.connect(served.address()).patience(FOREVER).await.unwrap();
+    let forever = unary(&client, |f, x| endless(f, x, &[CPUS[0]])).device(WORKERS).await.unwrap();
+    apply(&forever, 1).await.unwrap();
+    let calls = Vec::from_iter((0..9000).map(|_| begin(call(&forever, -1))));
+    until("the calls should arrive", || served.worker.status().in_flight > 6000).await;
+    // Only a health check can tell the client of this.
+    let (mut events, mut shutdown) =
+        (client.devices().events(), std::pin::pin!(served.worker.shutdown()));
+    tokio::select! {
+        change = next_change(&mut events, |_| true) => assert!(matches!(change, DeviceChange::Draining)),
+        () = &mut shutdown => panic!("it should wait for the calls"),
+    }
+    drop(calls);
+    tokio::time::timeout(FOREVER, shutdown).await.expect("the calls should stop");
+}
+
+#[tokio::test]
 async fn a_shutdown_waits_no_longer_than_its_limit() {
     let builder = Worker::builder().listen("127.0.0.1:0").drain_timeout(Duration::from_millis(50));
     let served = Served::with(builder).await;
@@ -157,12 +244,16 @@ async fn a_shutdown_waits_no_longer_than_its_limit() {
 async fn a_context_that_falls_silent_expires() {
     let builder = Worker::builder().listen("127.0.0.1:0").idle_timeout(Duration::from_millis(200));
     let (served, client) = (Served::with(builder).await, runtime().await);
-    // Its next word comes in an eighth of this.
-    client.connect(served.address()).patience(FOREVER).await.unwrap();
-    until("the context should expire", || served.holdings() == [0; 4]).await;
+    let relay = Relay::to(served.address()).await;
     let mut events = client.devices().events();
-    assert_fails(client.devices().put(CPUS[0], large(1)).await, Code::Unavailable, &["expire"]);
-    next_change(&mut events, is_crash).await;
+    client.connect(&relay.address).patience(FOREVER).await.unwrap();
+    relay.set_open(false);
+    until("the context should expire", || served.holdings() == [0; 4]).await;
+    relay.set_open(true);
+    let DeviceChange::Crashed(cause) = next_change(&mut events, is_crash).await else {
+        unreachable!()
+    };
+    assert!(cause.message().contains("expire"), "{cause}");
 }
 
 #[tokio::test]
@@ -215,6 +306,8 @@ async fn mistakes_in_connecting_are_named() {
         Code::AlreadyExists,
         &["taken"],
     );
+    let beyond = client.connect(other.address()).task("ps", u32::MAX);
+    assert_fails(beyond.await, Code::InvalidArgument, &["4294967295"]);
     let named = client.connect(other.address()).task("ps", 3).await.unwrap();
     assert_eq!(named[0].name().to_string(), "/job:ps/replica:0/task:3/device:CPU:0");
     let address = other.address();

@@ -1,7 +1,7 @@
 //! A TCP relay in front of a worker, to count what passes and to break it.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
@@ -12,6 +12,16 @@ pub struct Relay {
     bytes: Arc<AtomicUsize>,
     cuts: watch::Sender<()>,
     is_open: watch::Sender<bool>,
+    newcomers: watch::Sender<Newcomers>,
+    ignored: Arc<Mutex<Vec<TcpStream>>>,
+}
+
+/// What becomes of new connections.
+#[derive(Clone, Copy)]
+pub enum Newcomers {
+    Passed,
+    Closed,
+    Ignored,
 }
 
 impl Relay {
@@ -24,10 +34,21 @@ impl Relay {
             bytes: bytes.clone(),
             cuts: watch::Sender::new(()),
             is_open: watch::Sender::new(true),
+            newcomers: watch::Sender::new(Newcomers::Passed),
+            ignored: Arc::default(),
         };
         let (cuts, is_open) = (relay.cuts.clone(), relay.is_open.clone());
+        let (newcomers, ignored) = (relay.newcomers.subscribe(), relay.ignored.clone());
         tokio::spawn(async move {
             while let Ok((mut near, _)) = listener.accept().await {
+                match *newcomers.borrow() {
+                    Newcomers::Passed => {}
+                    Newcomers::Closed => continue,
+                    Newcomers::Ignored => {
+                        ignored.lock().unwrap().push(near);
+                        continue;
+                    }
+                }
                 let Ok(mut far) = TcpStream::connect(&worker).await else { continue };
                 let (mut cuts, bytes, is_open) = (cuts.subscribe(), bytes.clone(), is_open.clone());
                 [&near, &far].iter().for_each(|stream| stream.set_nodelay(true).unwrap());
@@ -47,6 +68,15 @@ impl Relay {
     /// In both directions.
     pub fn bytes(&self) -> usize {
         self.bytes.load(SeqCst)
+    }
+
+    pub fn set_newcomers(&self, newcomers: Newcomers) {
+        self.newcomers.send_replace(newcomers);
+    }
+
+    /// How many connections it has ignored.
+    pub fn ignored(&self) -> usize {
+        self.ignored.lock().unwrap().len()
     }
 
     /// Closes the connections that it has now.

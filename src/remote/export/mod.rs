@@ -1,20 +1,16 @@
 //! Writes a segment as TensorFlow's functions: one for itself, and one for each body inside it.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+mod body;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use body::{Body, Output};
 
 use super::capture;
-use crate::error::{Error, Result, bail, ensure, error};
-use crate::graph::{
-    Attr, Attrs, Flow, FunctionRef, Graph, Node, Signature, encode_dtype, encode_shape,
-    encode_tensor,
-};
-use crate::proto::{
-    ArgDef, AttrKind, AttrList, AttrValue, FunctionDef, NameAttrList, NodeDef, OpDef,
-};
-use crate::tensor::{DType, PartialShape};
-
-/// How a function body reads a value, and its `DataType`.
-type Output = (String, i32);
+use crate::error::{Error, Result, ensure, error};
+use crate::graph::{Attr, Attrs, Flow, FunctionRef, Graph, Node, Signature, encode_dtype};
+use crate::proto::{ArgDef, FunctionDef, OpDef};
+use crate::tensor::DType;
 
 /// Returns the functions, with the segment's own last. That takes all the captures after its
 /// parameters.
@@ -47,56 +43,6 @@ enum Returns<'a> {
     ResultsAndCaptures,
     /// A branch's results must have the types of the first branch's.
     Like(&'a [i32]),
-}
-
-/// A function that is being written.
-#[derive(Default)]
-struct Body {
-    nodes: Vec<NodeDef>,
-    names: HashSet<String>,
-    captures: BTreeMap<usize, Output>,
-}
-
-impl Body {
-    /// As near to the model's name as TensorFlow allows, since the worker's errors will show it.
-    fn new_name(&mut self, wanted: &str) -> String {
-        let is_allowed = |c: char| c.is_ascii_alphanumeric() || "_./".contains(c);
-        let stem = wanted.replace(|c| !is_allowed(c), "_");
-        let mut name = match stem.starts_with(|c: char| c.is_ascii_alphanumeric()) {
-            true => stem,
-            false => format!("node{stem}"),
-        };
-        while !self.names.insert(name.clone()) {
-            name = format!("{name}_{}", self.names.len());
-        }
-        name
-    }
-
-    /// Returns the node's name.
-    fn add(&mut self, name: &str, op: &str, input: Vec<String>, attrs: &Attrs) -> Result<String> {
-        let encode = |(name, attr): (&str, _)| {
-            let value = encode_attr(attr)
-                .map_err(|error| error.within(format_args!("attribute {name:?}")))?;
-            Ok((name.to_owned(), AttrValue { value: Some(value) }))
-        };
-        let (name, attr) = (self.new_name(name), attrs.iter().map(encode).collect::<Result<_>>()?);
-        self.nodes.push(NodeDef {
-            name: name.clone(),
-            op: op.to_owned(),
-            input,
-            attr,
-            device: String::new(),
-        });
-        Ok(name)
-    }
-
-    /// A value that is never read, for a branch to return where the other has a real one.
-    fn stand_in(&mut self, dtype: i32) -> Result<Output> {
-        let mut attrs = Attrs::default();
-        attrs.set("dtype", Attr::Type(dtype));
-        attrs.set("shape", Attr::Shape(PartialShape::from(&[][..])));
-        Ok((format!("{}:output:0", self.add("unused", "FakeParam", Vec::new(), &attrs)?), dtype))
-    }
 }
 
 /// An op as it is to be written, with outputs that still lack the node's name.
@@ -301,39 +247,4 @@ fn plain(node: &Node, inputs: &[Output]) -> Result<Written> {
         node.outputs
     );
     Ok(Written { op: op.to_owned(), attrs, outputs })
-}
-
-fn encode_attr(attr: &Attr) -> Result<AttrKind> {
-    Ok(match attr {
-        Attr::Int(value) => AttrKind::Int(*value),
-        Attr::Float(value) => AttrKind::Float(*value),
-        Attr::Bool(value) => AttrKind::Bool(*value),
-        Attr::Bytes(value) => AttrKind::Bytes(value.clone()),
-        Attr::Type(value) => AttrKind::Type(*value),
-        Attr::Shape(shape) => AttrKind::Shape(encode_shape(shape)),
-        Attr::Tensor(tensor) => AttrKind::Tensor(Box::new(encode_tensor(tensor)?)),
-        Attr::Function(function) => {
-            AttrKind::Func(NameAttrList { name: function.name.clone(), attr: BTreeMap::new() })
-        }
-        Attr::Unreadable(code, message) => return Err(Error::new(*code, message)),
-        Attr::List(items) => {
-            let mut list = AttrList::default();
-            for item in items {
-                match encode_attr(item)? {
-                    AttrKind::Int(value) => list.i.push(value),
-                    AttrKind::Float(value) => list.f.push(value),
-                    AttrKind::Bool(value) => list.b.push(value),
-                    AttrKind::Bytes(value) => list.s.push(value),
-                    AttrKind::Type(value) => list.r#type.push(value),
-                    AttrKind::Shape(shape) => list.shape.push(shape),
-                    AttrKind::Tensor(tensor) => list.tensor.push(*tensor),
-                    AttrKind::Func(function) => list.func.push(function),
-                    AttrKind::List(_) | AttrKind::Placeholder(_) => {
-                        bail!(InvalidArgument, "lists cannot be nested")
-                    }
-                }
-            }
-            AttrKind::List(Box::new(list))
-        }
-    })
 }

@@ -1,0 +1,88 @@
+//! Which worker has which task's name.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio::sync::{mpsc, oneshot};
+
+use crate::actors::Fleet;
+use crate::device::{Device, DeviceManager, DeviceName};
+use crate::error::{Result, bail, choices, ensure, error};
+use crate::remote::{Address, Roster, wire};
+
+/// A request to disconnect.
+pub type Dismissal = oneshot::Sender<Result<()>>;
+
+/// A runtime's workers, by task.
+#[derive(Default)]
+pub struct Connections {
+    roster: Arc<Roster>,
+    tasks: Mutex<BTreeMap<DeviceName, (Address, mpsc::UnboundedSender<Dismissal>)>>,
+}
+
+impl Connections {
+    pub async fn disconnect(&self, address: &str) -> Result<()> {
+        let (address, (reply, outcome)): (Address, _) = (address.parse()?, oneshot::channel());
+        {
+            let tasks = self.tasks.lock();
+            let Some((_, dismiss)) = tasks.values().find(|(known, _)| *known == address) else {
+                let known = choices(tasks.values().map(|(known, _)| known.to_string()));
+                bail!(NotFound, "no worker is connected at {address}; the workers are {known}")
+            };
+            drop(dismiss.send(reply));
+        }
+        outcome
+            .await
+            .map_err(|_| error!(NotFound, "the worker at {address} is no longer connected"))?
+    }
+}
+
+/// Holds a task's name until it is dropped.
+pub struct Post {
+    connections: Arc<Connections>,
+    pub task: DeviceName,
+}
+
+impl Post {
+    pub fn take(
+        connections: Arc<Connections>,
+        fleet: &Fleet,
+        wanted: Option<(String, u32)>,
+        address: &Address,
+        dismiss: mpsc::UnboundedSender<Dismissal>,
+    ) -> Result<Self> {
+        let mut tasks = connections.tasks.lock();
+        if let Some((task, _)) = tasks.iter().find(|(_, (known, _))| known == address) {
+            bail!(AlreadyExists, "it is connected already, as {task}");
+        }
+        let is_free =
+            |task: &DeviceName| !tasks.contains_key(task) && listed(fleet, task).is_empty();
+        let task = match wanted {
+            Some((job, index)) => wire::task_of(&job, index.into())?,
+            None => (0..)
+                .flat_map(|index| wire::task_of("worker", index))
+                .find(is_free)
+                .expect("they never end"),
+        };
+        ensure!(is_free(&task), AlreadyExists, "the task {task} is taken");
+        tasks.insert(task.clone(), (address.clone(), dismiss));
+        drop(tasks);
+        Ok(Self { connections, task })
+    }
+
+    pub fn roster(&self) -> Arc<Roster> {
+        self.connections.roster.clone()
+    }
+}
+
+impl Drop for Post {
+    fn drop(&mut self) {
+        self.connections.roster.forget(&self.task);
+        self.connections.tasks.lock().remove(&self.task);
+    }
+}
+
+pub fn listed(fleet: &Fleet, task: &DeviceName) -> Vec<Device> {
+    Vec::from_iter(fleet.snapshot().list().into_iter().filter(|device| task.matches(device.name())))
+}

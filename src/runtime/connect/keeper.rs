@@ -1,0 +1,139 @@
+//! Keeping a worker's devices in the runtime as it goes and comes back.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::StreamExt;
+use tokio::select;
+use tokio::sync::{mpsc, oneshot};
+
+use super::connections::{Dismissal, Post, listed};
+use crate::actors::{DeviceChange, DeviceEvent, Fleet};
+use crate::device::{Device, DeviceName};
+use crate::error::{Code, Result};
+use crate::remote::{Endpoint, Session};
+
+const FIRST_BACKOFF: Duration = Duration::from_millis(20);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(1);
+
+/// Looks after one worker, on the supervisor's thread. The supervisor restarts its devices if it is
+/// soon back. If they have been given up by then, this adds them again.
+pub struct Keeper {
+    pub fleet: Fleet,
+    pub endpoint: Arc<Endpoint>,
+    pub post: Post,
+}
+
+impl Keeper {
+    pub async fn keep(
+        self,
+        session: Arc<Session>,
+        joined: oneshot::Sender<Result<Vec<Device>>>,
+        mut dismissals: mpsc::UnboundedReceiver<Dismissal>,
+    ) {
+        let devices = self.add_missing(&session, None).await;
+        if devices.is_err() {
+            drop(self);
+            return drop(joined.send(devices));
+        }
+        drop(joined.send(devices));
+        let mut session = Some(session);
+        loop {
+            let dismissal = match session.clone() {
+                Some(open) => self.attend(&open, &mut dismissals).await,
+                None => select! {
+                    open = self.redial() => { session = Some(open); continue }
+                    Some(dismissal) = dismissals.recv() => Some(dismissal),
+                },
+            };
+            let Some(dismissal) = dismissal else {
+                session = None;
+                continue;
+            };
+            match self.leave().await {
+                Err(error) => drop(dismissal.send(Err(error))),
+                Ok(()) => {
+                    drop(self);
+                    return drop(dismissal.send(Ok(())));
+                }
+            }
+        }
+    }
+
+    /// Returns when the session has ended, or with a request to disconnect.
+    async fn attend(
+        &self,
+        session: &Session,
+        dismissals: &mut mpsc::UnboundedReceiver<Dismissal>,
+    ) -> Option<Dismissal> {
+        let (mut events, mut has_tried_to_leave) = (pin!(self.fleet.events()), false);
+        let mut joining = self.add_missing(session, None).await;
+        loop {
+            if let Err(error) = std::mem::replace(&mut joining, Ok(Vec::new())) {
+                tracing::warn!(%error, task = %self.post.task, "a worker's devices cannot join");
+            }
+            select! {
+                biased;
+                () = session.ended.cancelled() => return None,
+                Some(dismissal) = dismissals.recv() => return Some(dismissal),
+                () = session.leaving.cancelled(), if !has_tried_to_leave => {
+                    has_tried_to_leave = true;
+                    if let Err(error) = self.leave().await {
+                        session.strand();
+                        tracing::warn!(%error, task = %self.post.task, "a worker is shutting down with our state");
+                    }
+                }
+                Some(DeviceEvent { device, change, missed, .. }) = events.next() => {
+                    if missed > 0 || matches!(change, DeviceChange::GivenUp) {
+                        joining = self.add_missing(session, (missed == 0).then(|| device.name())).await;
+                    }
+                }
+            }
+        }
+    }
+
+    async fn redial(&self) -> Arc<Session> {
+        let mut backoff = FIRST_BACKOFF;
+        loop {
+            self.fleet.host.sleep(backoff).await;
+            match self.endpoint.open().await {
+                Ok(session) => return session,
+                Err(error) => {
+                    tracing::debug!(%error, task = %self.post.task, "the worker is not back")
+                }
+            }
+            backoff = LONGEST_BACKOFF.min(2 * backoff);
+        }
+    }
+
+    async fn add_missing(
+        &self,
+        session: &Session,
+        only: Option<&DeviceName>,
+    ) -> Result<Vec<Device>> {
+        let (mut devices, snapshot) = (self.endpoint.devices(session)?, self.fleet.snapshot());
+        devices.retain(|(device, _)| {
+            snapshot.named(device.name()).is_none() && only.is_none_or(|only| only == device.name())
+        });
+        if devices.is_empty() { Ok(Vec::new()) } else { self.fleet.add(|| Ok(devices)).await }
+    }
+
+    /// Drains the devices, moves their state away and closes the session.
+    async fn leave(&self) -> Result<()> {
+        loop {
+            let (epoch, devices) = (self.fleet.epoch(), listed(&self.fleet, &self.post.task));
+            match self
+                .fleet
+                .remove(devices.iter().map(|device| device.name().into()).collect())
+                .await
+            {
+                // One of them was given up meanwhile.
+                Err(error)
+                    if error.code() == Code::InvalidArgument && self.fleet.epoch() > epoch => {}
+                outcome => break outcome?,
+            }
+        }
+        self.endpoint.close().await
+    }
+}

@@ -1,0 +1,119 @@
+//! Connecting to workers.
+
+mod connections;
+mod keeper;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use connections::Connections;
+use connections::{Post, listed};
+use futures::future::BoxFuture;
+use keeper::Keeper;
+use tokio::sync::{mpsc, oneshot};
+
+use super::Devices;
+use crate::actors::shut_down;
+use crate::device::Device;
+use crate::error::{Code, Error, Result, ensure, error};
+use crate::remote::{Address, Credentials, Dialing, Endpoint};
+
+/// A connection that is about to be made. Set any options, then await it for the worker's devices.
+#[derive(Debug)]
+#[must_use = "nothing is connected until this is awaited"]
+pub struct Connect {
+    devices: Devices,
+    address: String,
+    task: Option<(String, u32)>,
+    credentials: Credentials,
+    patience: Duration,
+}
+
+impl Connect {
+    pub(super) fn new(devices: Devices, address: String) -> Self {
+        Self {
+            devices,
+            address,
+            task: None,
+            credentials: Credentials::new(),
+            patience: Duration::from_secs(4),
+        }
+    }
+
+    /// Names the worker `/job:JOB/replica:0/task:INDEX`, instead of the first free task of the job
+    /// `worker`.
+    pub fn task(self, job: &str, index: u32) -> Self {
+        Self { task: Some((job.to_owned(), index)), ..self }
+    }
+
+    /// The token and trusted certificates, for a tensorcast worker that asks for them.
+    pub fn credentials(self, credentials: Credentials) -> Self {
+        Self { credentials, ..self }
+    }
+
+    /// The longest that the worker may be silent before it is given up, with all its state. A busy
+    /// worker is not silent. The default is 4 s.
+    pub fn patience(self, patience: Duration) -> Self {
+        Self { patience, ..self }
+    }
+
+    async fn run(self) -> Result<Vec<Device>> {
+        let Self {
+            devices: Devices { fleet, connections, .. },
+            address,
+            task,
+            credentials,
+            patience,
+        } = self;
+        ensure!(
+            fleet.host.simulator().is_none(),
+            Unimplemented,
+            "a simulation has no real network"
+        );
+        ensure!(patience >= Duration::from_millis(10), "the patience must be at least 10 ms");
+        let (address, (dismiss, dismissals)): (Address, _) =
+            (address.parse()?, mpsc::unbounded_channel());
+        let post = Post::take(connections, &fleet, task, &address, dismiss)?;
+        let (task, roster, crashing) = (post.task.clone(), post.roster(), fleet.clone());
+        let on_loss = {
+            let task = task.clone();
+            // An error means that the device has ended already.
+            Arc::new(move |loss: &Error| {
+                listed(&crashing, &task)
+                    .iter()
+                    .for_each(|device| drop(crashing.crash(device, loss)))
+            })
+        };
+        let endpoint =
+            Endpoint::new(Dialing { address, credentials, task, roster, patience, on_loss })?;
+        let session = endpoint.open().await?;
+        // The keeper adds the devices, so that they have it even if this future is dropped.
+        let (reply, joined) = oneshot::channel();
+        fleet.host.spawn(
+            Keeper { fleet: fleet.clone(), endpoint, post }.keep(session, reply, dismissals),
+        );
+        joined.await.map_err(|_| shut_down())?
+    }
+}
+
+impl IntoFuture for Connect {
+    type Output = Result<Vec<Device>>;
+    type IntoFuture = BoxFuture<'static, Self::Output>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        let place = format!("cannot connect to {}", self.address.escape_debug());
+        let has_tls = self.credentials.connector.is_some();
+        Box::pin(async move {
+            self.run().await.map_err(|error| match error.code() {
+                Code::Unavailable if !has_tls => {
+                    error!(
+                        Unavailable,
+                        "{place}: {}; is a worker listening there, and without TLS?",
+                        error.message()
+                    )
+                }
+                _ => error.within(place),
+            })
+        })
+    }
+}
