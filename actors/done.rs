@@ -157,12 +157,17 @@ impl Ticket {
         self.shared.deadline
     }
 
-    /// Fails if the call should go no further.
-    pub(super) fn check(&self) -> Result<()> {
-        let Shared { deadline, token, simulated, .. } = &*self.shared;
+    pub(super) fn is_late(&self) -> bool {
+        let Shared { deadline, simulated, .. } = &*self.shared;
         let now =
             || simulated.as_ref().map_or_else(Instant::now, |simulated| simulated.simulator.now());
-        ensure!(deadline.is_none_or(|deadline| now() < deadline), DeadlineExceeded, "{LATE}");
+        deadline.is_some_and(|deadline| now() >= deadline)
+    }
+
+    /// Fails if the call should go no further.
+    pub(super) fn check(&self) -> Result<()> {
+        ensure!(!self.is_late(), DeadlineExceeded, "{LATE}");
+        let token = &self.shared.token;
         let is_cancelled =
             self.is_cancelled() || token.as_ref().is_some_and(CancellationToken::is_cancelled);
         ensure!(!is_cancelled, Cancelled, "{CANCELLED}");

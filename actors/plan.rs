@@ -1,6 +1,7 @@
 //! A function as it is compiled for one placement.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use uuid::Uuid;
 
@@ -22,6 +23,8 @@ pub struct Plan {
     pub writes: Vec<Arc<Stay>>,
     /// A run that a crash cuts short can be repeated.
     pub is_pure: bool,
+    /// How many of its latest runs in a row have missed their deadlines.
+    pub misses: AtomicU64,
 }
 
 impl Plan {
@@ -30,6 +33,18 @@ impl Plan {
         let mut gates = self.instances.iter().map(|instance| &instance.site().gate);
         let busiest = gates.try_fold(0, |most, gate| gate.is_open().then(|| gate.load().max(most)));
         busiest.filter(|_| !self.is_outdated())
+    }
+
+    pub fn misses(&self) -> u64 {
+        self.misses.load(Relaxed)
+    }
+
+    pub(super) fn note_timing(&self, was_late: bool) {
+        if was_late {
+            self.misses.fetch_add(1, Relaxed);
+        } else if self.misses() > 0 {
+            self.misses.store(0, Relaxed);
+        }
     }
 
     /// Whether a call would not have to queue. If it would, the bell rings when that may have changed.

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use futures::future::select;
+use parking_lot::Mutex;
 use tokio::sync::{broadcast, oneshot};
 use tokio_util::sync::CancellationToken;
 
@@ -22,11 +23,22 @@ use crate::pool::{ComputePool, is_runtime_thread};
 pub struct System {
     fleet: Fleet,
     /// Taken when shutdown begins.
-    threads: Option<Threads>,
+    threads: Mutex<Option<Threads>>,
     /// The thread that is shutting the others down.
-    closer: Option<JoinHandle<()>>,
+    closer: Mutex<Option<JoinHandle<()>>>,
     /// Tells it not to wait for calls.
     dropped: CancellationToken,
+    /// It has done its work.
+    finished: CancellationToken,
+}
+
+/// Closes the system when a shutdown ends or is abandoned.
+struct CloseOnDrop<'a>(&'a System);
+
+impl Drop for CloseOnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.close();
+    }
 }
 
 /// In the order in which they are joined.
@@ -84,9 +96,11 @@ impl System {
                 capacity,
                 threads,
             },
-            threads: Some(Threads { _supervisor: control, _devices: devices, _workers: workers }),
-            closer: None,
+            threads: Some(Threads { _supervisor: control, _devices: devices, _workers: workers })
+                .into(),
+            closer: Mutex::default(),
             dropped: CancellationToken::new(),
+            finished: CancellationToken::new(),
         })
     }
 
@@ -95,16 +109,18 @@ impl System {
     }
 
     /// Lets the admitted runs finish, then joins every thread.
-    pub async fn shutdown(mut self) {
-        // The sender is dropped, never used, when the work is done.
-        let _ = self.begin_shutdown().await;
+    pub async fn shutdown(&self) {
+        let _close = CloseOnDrop(self);
+        self.begin_shutdown();
+        self.finished.cancelled().await;
     }
 
     /// Draining and joining block, and may be asked for by one of the threads to be joined, so
     /// they get a thread of their own.
-    fn begin_shutdown(&mut self) -> oneshot::Receiver<()> {
-        let (finished, on_finish) = oneshot::channel();
-        if let Some(threads) = self.threads.take() {
+    fn begin_shutdown(&self) {
+        let mut closer = self.closer.lock();
+        if let Some(threads) = self.threads.lock().take() {
+            let finished = self.finished.clone().drop_guard();
             let Fleet { supervisor, lobby, calls, .. } = self.fleet.clone();
             let dropped = self.dropped.clone();
             calls.close();
@@ -119,14 +135,12 @@ impl System {
                 let _ = closed.await;
                 drop((threads, finished));
             };
-            self.closer = self.fleet.host.spawn_thread("tc-shutdown", close);
+            *closer = self.fleet.host.spawn_thread("tc-shutdown", close);
         }
-        on_finish
     }
-}
 
-impl Drop for System {
-    fn drop(&mut self) {
+    /// Cancels the calls that are left, and joins every thread.
+    fn close(&self) {
         let reason =
             error!(Cancelled, "the runtime was dropped; use Runtime::shutdown to let calls finish");
         let membership = self.fleet.bulletin.latest();
@@ -134,9 +148,16 @@ impl Drop for System {
         membership.actors.values().for_each(|actor| actor.site.gate.end(&reason));
         self.dropped.cancel();
         self.begin_shutdown();
-        if let Some(closer) = self.closer.take().filter(|_| !is_runtime_thread()) {
+        let closer = self.closer.lock().take();
+        if let Some(closer) = closer.filter(|_| !is_runtime_thread()) {
             // It has nothing to report: the arbiters log their own failures.
             let _ = closer.join();
         }
+    }
+}
+
+impl Drop for System {
+    fn drop(&mut self) {
+        self.close();
     }
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use tensorcast::device::{DeviceManager, DeviceState};
+use tensorcast::device::DeviceState;
 use tensorcast::{DType, Devices, Function, Result, Runtime, Supervision, Tensor};
 use tokio::task::JoinSet;
 

@@ -85,7 +85,8 @@ pub async fn serve(
     let plain = model.default_signature()?;
     let batched = plain.batched(Batching::up_to(64)).await;
     let batched = batched.inspect_err(|why| eprintln!("serving without batches: {why}"));
-    let app = App { runtime: runtime.clone(), path, model, predict: batched.unwrap_or(plain), timeout };
+    let app =
+        App { runtime: runtime.clone(), path, model, predict: batched.unwrap_or(plain), timeout };
     let routes = Router::new()
         .route("/predict", post(predict))
         .route("/reload", post(reload))

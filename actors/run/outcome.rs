@@ -110,6 +110,12 @@ impl Run {
     }
 
     fn answer(&self, request: Request, seats: SmallVec<[Seat; 1]>, failure: Option<Failure>) {
+        // A run that was neither stopped nor failed was on time, and need not read the clock.
+        if failure.is_none() && !self.ticket.is_cancelled() {
+            self.plan.note_timing(false);
+        } else if self.has_started.load(SeqCst) && self.ticket.is_late() {
+            self.plan.note_timing(true);
+        }
         let Some(failure) = failure else {
             let (results, placement) = (self.gather(seats), self.plan.placement.clone());
             return request.finish(Ok(Answer { results, placement }));

@@ -117,7 +117,7 @@ impl Script {
                         "incarnation": self.number_of(info.incarnation()),
                     })
                 };
-                manager.list_attributes().iter().map(describe).collect()
+                manager.list_info().iter().map(describe).collect()
             }
             "contains" => {
                 manager.contains(device.map_or(0, |device| device.info().incarnation())).into()

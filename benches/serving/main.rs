@@ -19,7 +19,6 @@ use std::fmt;
 use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
 use tensorcast::Runtime;
 use tensorcast::bench::Report;
-use tensorcast::device::DeviceManager;
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 

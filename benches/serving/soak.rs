@@ -10,7 +10,6 @@ use std::time::{Duration, Instant};
 
 use metrics_exporter_prometheus::PrometheusBuilder;
 use tensorcast::builder::{FunctionBuilder, Value};
-use tensorcast::device::DeviceManager;
 use tensorcast::{
     Batching, Call, CancellationToken, Code, Function, LiveModel, Outputs, Runtime, Tensor,
 };

@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use futures::future::{Either, join_all, select};
 use futures::{FutureExt, StreamExt};
-use tensorcast::device::{Device, DeviceManager, DeviceState};
-use tensorcast::testkit::{Flow, Link, Sim, SimDevice, Simulation};
+use tensorcast::device::{Device, DeviceState};
+use tensorcast::plan::Link;
+use tensorcast::testkit::{Flow, Sim, SimDevice, Simulation};
 use tensorcast::{
     Argument, CancellationToken, Code, Devices, Error, Function, Outputs, Result, Runtime,
     Supervision, Tensor, TensorHandle, Variables,
@@ -76,7 +77,7 @@ struct Stage {
 }
 
 fn device(name: &str, speed: f64) -> SimDevice {
-    SimDevice::new(name).speed(speed).memory(MEMORY_LIMIT)
+    SimDevice::new(name).speed(speed).memory_limit(MEMORY_LIMIT)
 }
 
 pub fn play(scenario: &Scenario) -> History {
@@ -96,7 +97,7 @@ pub fn play(scenario: &Scenario) -> History {
         .runtime(builder.max_in_flight(scenario.max_in_flight).max_queued(scenario.max_queued))
         .device(if scenario.npus_are_limited { npu.only_ops(["Mul", "Less"]) } else { npu })
         .link("", "", near)
-        .link("/job:localhost", "/job:worker", far.bandwidth(100 << 20))
+        .link("/job:localhost", "/job:worker", far.with_bandwidth(100 << 20))
         .run(async |sim, runtime| perform(scenario, sim, runtime).await.expect("the set-up failed"))
 }
 

@@ -95,7 +95,8 @@ impl Bench {
                 batching = batching.assume_independent_rows();
             }
             request.function = request.function.batched(batching).await.map_err(|error| {
-                let (method, flag) = ("Batching::assume_independent_rows", "--assume-independent-rows");
+                let (method, flag) =
+                    ("Batching::assume_independent_rows", "--assume-independent-rows");
                 Error::new(error.code(), error.message().replace(method, flag))
             })?;
         }

@@ -23,7 +23,7 @@ impl Devices {
     pub async fn execute(self) -> Result<String> {
         let runtime = self.runtime.start().await?;
         let (physical, logical) =
-            (runtime.devices().physical().await?, runtime.devices().list_attributes());
+            (runtime.devices().physical().await?, runtime.devices().list_info());
         Ok(if self.json {
             format!("{:#}\n", as_json(&physical, &logical))
         } else {

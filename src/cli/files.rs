@@ -68,7 +68,8 @@ impl Inputs {
             let spec = specs
                 .iter()
                 .find(|spec| spec.name() == name || spec.name().strip_suffix(":0") == Some(&name));
-            let array = narrowed(array, spec).map_err(|it| invalid(format!("input {name:?}: {it}")));
+            let array =
+                narrowed(array, spec).map_err(|it| invalid(format!("input {name:?}: {it}")));
             Ok((name, array?))
         };
         match (self.contents, specs) {

@@ -7,9 +7,7 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use clap::Args;
 use tensorcast::device::DeviceName;
-use tensorcast::{
-    Call, Function, Load, Model, Result, Runtime, RuntimeBuilder, Tensor, Variables,
-};
+use tensorcast::{Call, Function, Load, Model, Result, Runtime, RuntimeBuilder, Tensor, Variables};
 
 use crate::files::Inputs;
 
@@ -94,12 +92,12 @@ fn device_pattern(text: &str) -> Result<String, String> {
 
 impl ModelOptions {
     /// Without the options of placement.
-    pub fn open<'a>(&self, runtime: &'a Runtime) -> Load<'a> {
+    pub fn open(&self, runtime: &Runtime) -> Load {
         let load = self.tags.iter().fold(runtime.load(&self.model), |load, tags| load.tags(tags));
         self.checkpoint.iter().fold(load, |load, prefix| load.checkpoint(prefix))
     }
 
-    pub fn load<'a>(&self, runtime: &'a Runtime) -> Load<'a> {
+    pub fn load(&self, runtime: &Runtime) -> Load {
         self.device
             .iter()
             .fold(self.open(runtime), |load, pattern| load.device(pattern))
@@ -148,7 +146,8 @@ impl FunctionOptions {
         };
         // An input without a name can only be for a frozen graph's placeholder.
         let placeholders = signatures.iter().take(1).flat_map(|whole| whole.inputs());
-        let feeds = inputs.names().unwrap_or_else(|| placeholders.map(|it| it.name().to_owned()).collect());
+        let feeds =
+            inputs.names().unwrap_or_else(|| placeholders.map(|it| it.name().to_owned()).collect());
         let function = model.subgraph(feeds, fetches).await?;
         let inputs = inputs.into_tensors(function.info().inputs())?;
         Ok((Chosen::Subgraph(function), inputs))

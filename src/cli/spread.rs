@@ -45,7 +45,11 @@ impl Spread {
 
     pub fn to_text(&self) -> String {
         let line = |(name, share): (DeviceName, f64)| {
-            format!("ran on        {} for {:.1}% of calls\n", table::short_name(&name), 100.0 * share)
+            format!(
+                "ran on        {} for {:.1}% of calls\n",
+                table::short_name(&name),
+                100.0 * share
+            )
         };
         self.shares().into_iter().map(line).collect()
     }

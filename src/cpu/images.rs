@@ -121,7 +121,8 @@ pub struct Parts {
 impl Parts {
     /// `None` if the batch is best left whole.
     pub fn of(batch: &Tensor) -> Option<Self> {
-        let (DType::F32, &[images @ (2..), height, width, _]) = (batch.dtype(), batch.shape()) else {
+        let (DType::F32, &[images @ (2..), height, width, _]) = (batch.dtype(), batch.shape())
+        else {
             return None;
         };
         let most = (PART_PIXELS / (height * width).max(1)).max(1);

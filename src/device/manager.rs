@@ -22,7 +22,7 @@ pub trait DeviceManager {
     }
 
     /// The devices' attributes, in the order of their names.
-    fn list_attributes(&self) -> Vec<DeviceInfo> {
+    fn list_info(&self) -> Vec<DeviceInfo> {
         self.list().iter().map(|device| device.info().clone()).collect()
     }
 
@@ -79,8 +79,7 @@ pub trait DeviceManager {
 
     /// `NAME -> DESCRIPTION` on a line, for each device that has a description.
     fn mapping_string(&self) -> String {
-        let described =
-            self.list_attributes().into_iter().filter(|info| !info.description().is_empty());
+        let described = self.list_info().into_iter().filter(|info| !info.description().is_empty());
         described.map(|info| format!("{} -> {}\n", info.name(), info.description())).collect()
     }
 

@@ -55,9 +55,8 @@ fn to_input(name: Option<String>, value: &Value, specs: &[TensorSpec]) -> Result
             choices(specs.iter().map(TensorSpec::name))
         ),
     };
-    let is_named = |spec: &&TensorSpec| {
-        spec.name() == name || spec.name().strip_suffix(":0") == Some(&name)
-    };
+    let is_named =
+        |spec: &&TensorSpec| spec.name() == name || spec.name().strip_suffix(":0") == Some(&name);
     let tensor = match specs.iter().find(is_named) {
         Some(spec) => read::to_tensor(value, spec)
             .map_err(|cause| error!(InvalidArgument, "input {name:?}: {cause}"))?,
@@ -69,9 +68,12 @@ fn to_input(name: Option<String>, value: &Value, specs: &[TensorSpec]) -> Result
 
 /// Writes named tensors, such as [`Outputs::iter`](crate::Outputs::iter) gives, as one object. It fails
 /// for a string that is not UTF-8.
-pub fn write_outputs<'a>(outputs: impl IntoIterator<Item = (&'a str, &'a Tensor)>) -> Result<String> {
+pub fn write_outputs<'a>(
+    outputs: impl IntoIterator<Item = (&'a str, &'a Tensor)>,
+) -> Result<String> {
     let entry = |(name, tensor): (&str, &Tensor)| {
-        let value = write::to_value(tensor).map_err(|it| it.within(format_args!("output {name:?}")));
+        let value =
+            write::to_value(tensor).map_err(|it| it.within(format_args!("output {name:?}")));
         Ok((name.to_owned(), value?))
     };
     Ok(Value::Object(outputs.into_iter().map(entry).collect::<Result<_>>()?).to_string())

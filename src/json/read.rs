@@ -38,9 +38,7 @@ pub fn parse(bytes: &[u8]) -> Result<Vec<(Option<String>, Value)>> {
     } else {
         serde_json::from_slice(text).map(|value| vec![(None, value)])
     };
-    parsed.map_err(|cause| {
-        Error::new(Code::InvalidArgument, format!("not valid JSON: {cause}"))
-    })
+    parsed.map_err(|cause| Error::new(Code::InvalidArgument, format!("not valid JSON: {cause}")))
 }
 
 /// Takes the dtype from `spec` if it has one, and otherwise TensorFlow's default for the values.
@@ -142,4 +140,3 @@ fn float(value: &Value) -> Option<f64> {
         _ => value.as_f64(),
     }
 }
-

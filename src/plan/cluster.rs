@@ -128,7 +128,7 @@ impl Link {
     }
 
     /// Messages in one direction share this many bytes a second.
-    pub fn bandwidth(self, bytes_per_second: u64) -> Self {
+    pub fn with_bandwidth(self, bytes_per_second: u64) -> Self {
         Self { bytes_per_second: Some(bytes_per_second.max(1)), ..self }
     }
 

@@ -8,7 +8,7 @@ use crate::cpu::Machine;
 use crate::error::{Error, Result, ensure, error};
 use crate::graph::{Flow, Graph, Node, Port, is_true};
 use crate::kernels::{Context, Rehearsal};
-use crate::tensor::{Arena, DType, PartialShape, Tensor};
+use crate::tensor::{Arena, DType, PartialShape};
 
 /// The op of a constant whose value has been left out.
 pub const WEIGHT: &str = "_Weight";

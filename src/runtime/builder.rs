@@ -214,7 +214,7 @@ impl RuntimeBuilder {
             NotFound,
             "a runtime needs a CPU device, and the options for CPU leave none"
         );
-        Ok(Runtime { system, devices })
+        Ok(Runtime { system: Arc::new(system), devices })
     }
 }
 

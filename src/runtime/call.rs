@@ -82,9 +82,10 @@ impl<T: Send + 'static> Call<T> {
         self
     }
 
-    /// Like [`timeout`](Self::timeout), with a moment that several calls can share.
-    pub fn deadline(mut self, deadline: Instant) -> Self {
-        self.terms.deadline = Some(deadline);
+    /// Like [`timeout`](Self::timeout), with a moment that several calls can share. tokio's
+    /// `Instant` will do too, and unlike the standard one it follows a simulation's clock.
+    pub fn deadline(mut self, deadline: impl Into<Instant>) -> Self {
+        self.terms.deadline = Some(deadline.into());
         self
     }
 

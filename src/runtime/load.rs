@@ -7,8 +7,8 @@ use std::sync::Arc;
 use futures::future::BoxFuture;
 use tracing::Instrument;
 
-use super::Runtime;
 use super::analysis::{Analysis, Draft, Selection};
+use super::devices::Devices;
 use super::function::Function;
 use super::info::ModelInfo;
 use super::model::{Model, unknown_signature};
@@ -28,13 +28,14 @@ use crate::tensor::Tensor;
 /// A model that is about to be loaded. Set any options, then await it.
 #[derive(Debug)]
 #[must_use = "nothing is loaded until this is awaited"]
-pub struct Load<'a> {
-    runtime: &'a Runtime,
+pub struct Load {
+    devices: Devices,
     selection: Selection,
     name: String,
     signatures: Option<BTreeSet<String>>,
     device: Result<DeviceName>,
     is_soft: bool,
+    replicas: usize,
     optimizer: Optimizer,
     examples: Examples,
 }
@@ -50,20 +51,21 @@ fn name_of(path: &Path) -> String {
     names.next().map_or_else(|| "model".to_owned(), String::from)
 }
 
-impl<'a> Load<'a> {
-    pub(super) fn new(runtime: &'a Runtime, path: PathBuf) -> Self {
+impl Load {
+    pub(super) fn new(devices: Devices, path: PathBuf) -> Self {
         let (device, optimizer) = (Ok(DeviceName::default()), Optimizer::all());
         let name = name_of(&path);
         let selection =
             Selection { path, tags: None, checkpoint: None, has_constant_variables: true };
         let examples = Examples::default();
         Self {
-            runtime,
+            devices,
             selection,
             name,
             signatures: None,
             device,
             is_soft: true,
+            replicas: 1,
             optimizer,
             examples,
         }
@@ -122,6 +124,13 @@ impl<'a> Load<'a> {
         Self { is_soft: on, ..self }
     }
 
+    /// Compiles each signature that is spread for this many devices at once, or for all that match if
+    /// they are fewer, and again when they change. Then a crash does not make calls wait for a
+    /// compilation. By default a further copy is made only once those that exist are busy or late.
+    pub fn replicas(self, count: usize) -> Self {
+        Self { replicas: count, ..self }
+    }
+
     /// Chooses the optimizations, instead of all of them.
     pub fn optimizer(self, optimizer: Optimizer) -> Self {
         Self { optimizer, ..self }
@@ -140,17 +149,18 @@ impl<'a> Load<'a> {
 
     async fn run(self) -> Result<Model> {
         let Self {
-            runtime,
+            devices,
             selection,
             name,
             signatures: wanted,
             device,
             is_soft,
+            replicas,
             optimizer,
             examples,
         } = self;
-        let (policy, devices) =
-            (Policy { pattern: device?, is_soft, ..Policy::default() }, runtime.devices().clone());
+        let policy = Policy { pattern: device?, is_soft, ..Policy::default() };
+        let fleet = devices.fleet.clone();
         Scene::ensure_listed(&devices, &policy.pattern)?;
         let analyse = move || {
             let preparer = Preparer::new(&devices, optimizer);
@@ -162,12 +172,15 @@ impl<'a> Load<'a> {
             let origin = Origin { name: name.into(), source, state, policy, examples };
             Ok((origin, info, signatures, init))
         };
-        let (origin, info, signatures, init) = runtime.devices().fleet.blocking(analyse).await?;
+        let (origin, info, signatures, init) = fleet.blocking(analyse).await?;
         wanted.iter().flatten().try_for_each(|name| ensure_runnable(name, &signatures, &info))?;
         if let Some(init) = init {
             origin.initialize(init).await.map_err(|error| error.within("the init op"))?;
         }
         let functions = compile(&origin, signatures, wanted.as_ref()).await?;
+        for function in functions.values().flatten() {
+            function.with_route(|route| route.routine.clone()).keep_replicas(replicas).await;
+        }
         Ok(Model::new(info, functions, origin))
     }
 }
@@ -208,9 +221,9 @@ async fn compile(
     Ok(functions)
 }
 
-impl<'a> IntoFuture for Load<'a> {
+impl IntoFuture for Load {
     type Output = Result<Model>;
-    type IntoFuture = BoxFuture<'a, Result<Model>>;
+    type IntoFuture = BoxFuture<'static, Result<Model>>;
 
     fn into_future(self) -> Self::IntoFuture {
         let span = tracing::info_span!("load", path = ?self.selection.path);

@@ -36,6 +36,7 @@ mod variables;
 
 use std::fmt;
 use std::path::Path;
+use std::sync::Arc;
 
 #[cfg(feature = "remote")]
 pub(crate) use bare::Bare;
@@ -61,11 +62,13 @@ use crate::actors::System;
 
 /// A supervisor, its device actors and the compute threads, all on threads of the runtime's own.
 ///
-/// It works from any executor, tokio or not, and several can live in one process. Keep it alive
-/// for as long as its functions are called. [`shutdown`](Self::shutdown) lets calls in flight
-/// finish; dropping it cancels them. Either way its threads are joined.
+/// It works from any executor, tokio or not, and several can live in one process. Clones refer to
+/// the same runtime. Keep one alive for as long as its functions are called.
+/// [`shutdown`](Self::shutdown) lets calls in flight finish; dropping the last clone cancels them.
+/// Either way its threads are joined.
+#[derive(Clone)]
 pub struct Runtime {
-    system: System,
+    system: Arc<System>,
     devices: Devices,
 }
 
@@ -79,8 +82,8 @@ impl Runtime {
     ///
     /// `path` is a SavedModel folder, its `saved_model.pb`, a folder of numbered versions, of which
     /// the highest is taken, or a frozen GraphDef.
-    pub fn load(&self, path: impl AsRef<Path>) -> Load<'_> {
-        Load::new(self, path.as_ref().to_owned())
+    pub fn load(&self, path: impl AsRef<Path>) -> Load {
+        Load::new(self.devices.clone(), path.as_ref().to_owned())
     }
 
     /// An empty library, for functions that are [written in Rust](crate::builder) or come as
@@ -111,7 +114,8 @@ impl Runtime {
         &self.devices
     }
 
-    /// Refuses new calls, waits for those in flight, and joins the runtime's threads.
+    /// Refuses new calls, waits for those in flight, and joins the runtime's threads. That holds for
+    /// every clone.
     ///
     /// To bound the wait, put a timeout around this: dropping the future cancels what is left.
     pub async fn shutdown(self) {

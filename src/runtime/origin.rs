@@ -11,7 +11,7 @@ use super::replicas::{Compiler, Recipe};
 use super::routine::Routine;
 use super::sample::Examples;
 use super::state::State;
-use crate::device::{DeviceManager, DeviceName};
+use crate::device::DeviceName;
 use crate::error::Result;
 use crate::graph::Graph;
 use crate::optimize::Usage;

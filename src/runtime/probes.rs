@@ -205,7 +205,7 @@ pub async fn measure(
     } else {
         let sending = (probes[1].median()? - call).max(1e-6);
         let latency = Link::with_latency(Duration::from_secs_f64(call / 2.0));
-        link = Some(latency.bandwidth((4.0 * PARCEL as f64 / sending) as u64));
+        link = Some(latency.with_bandwidth((4.0 * PARCEL as f64 / sending) as u64));
     }
     let mut timed = Vec::new();
     for mut probe in probes {

@@ -24,6 +24,8 @@ pub struct Routine {
     /// The replica that took the last call, and the next to be compared with it.
     favourite: AtomicUsize,
     rival: AtomicUsize,
+    /// It grows to this many replicas even if they are idle.
+    least: AtomicUsize,
     /// All the calls that need a review share one, and it outlives their deadlines, or calls with
     /// short ones would never see it finish.
     review: Mutex<Option<SharedReview>>,
@@ -37,9 +39,18 @@ impl Routine {
         let compiler = Arc::new(compiler);
         let (replicas, outcome) = compiler.review(&Replicas::default(), false, Some(graph)).await;
         outcome?;
-        let (favourite, rival, review, is_reviewing, forecast) = Default::default();
+        let (favourite, rival, least, review, is_reviewing, forecast) = Default::default();
         let replicas = ArcSwap::from_pointee(replicas);
-        Ok(Arc::new(Self { compiler, replicas, favourite, rival, review, is_reviewing, forecast }))
+        Ok(Arc::new(Self {
+            compiler,
+            replicas,
+            favourite,
+            rival,
+            least,
+            review,
+            is_reviewing,
+            forecast,
+        }))
     }
 
     pub fn compiler(&self) -> &Arc<Compiler> {
@@ -72,6 +83,12 @@ impl Routine {
         }
     }
 
+    /// Grows to this many replicas now, and back to it whenever a call finds fewer.
+    pub async fn keep_replicas(self: &Arc<Self>, count: usize) {
+        self.least.store(count, Relaxed);
+        self.grow_to(count).await;
+    }
+
     /// Also true if there is no replica, since only a call finds one or learns why it cannot.
     fn any_plan(&self, test: impl Fn(&Plan) -> bool) -> bool {
         let replicas = self.replicas.load();
@@ -79,7 +96,8 @@ impl Routine {
         usable.peek().is_none() || usable.any(test)
     }
 
-    /// The less busy of two replicas, with its load. That costs the same however many there are.
+    /// The less busy of two replicas, or else the one that has been late less, with its load. That
+    /// costs the same however many there are.
     fn choose<'a>(
         &self,
         replicas: &'a [Replica],
@@ -94,7 +112,8 @@ impl Routine {
             let first = nearest.unwrap_or_else(|| self.favourite.load(Relaxed));
             let step = 1 + self.rival.fetch_add(1, Relaxed) % (replicas.len() - 1);
             let pair = [first, (first + step) % replicas.len()];
-            let better = pair.into_iter().filter_map(loaded).min_by_key(|&(_, load)| load);
+            let burden = |&(index, load): &(usize, usize)| (load, replicas[index].plan.misses());
+            let better = pair.into_iter().filter_map(loaded).min_by_key(burden);
             let chosen = better.or_else(|| (0..replicas.len()).find_map(loaded))?;
             self.favourite.store(chosen.0, Relaxed);
             chosen
@@ -111,10 +130,11 @@ impl Routine {
             return Some(request);
         };
         // Calls go on as they were while a better placement, or one more, is compiled.
-        let wants_more = load > 0 && replicas.can_grow;
-        if (wants_more || replicas.epoch < self.fleet().epoch()) && !self.is_reviewing.load(Relaxed)
-        {
-            drop(self.review(load > 0));
+        let is_short =
+            load > 0 || replica.plan.misses() > 0 || replicas.list.len() < self.least.load(Relaxed);
+        let is_due = (is_short && replicas.can_grow) || replicas.epoch < self.fleet().epoch();
+        if is_due && !self.is_reviewing.load(Relaxed) {
+            drop(self.review(is_short));
         }
         replica.plan.submit(request);
         None

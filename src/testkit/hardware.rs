@@ -34,7 +34,7 @@ impl SimDevice {
     }
 
     /// Its memory limit in bytes.
-    pub fn memory(self, bytes: u64) -> Self {
+    pub fn memory_limit(self, bytes: u64) -> Self {
         Self { memory: Some(bytes), ..self }
     }
 

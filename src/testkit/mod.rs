@@ -16,6 +16,3 @@ pub use hardware::SimDevice;
 pub use network::{Hold, Point};
 pub use sim::Sim;
 pub use simulation::Simulation;
-
-#[doc(no_inline)]
-pub use crate::plan::Link;

@@ -34,6 +34,25 @@ async fn dropping_a_runtime_or_its_shutdown_cancels_what_is_running() {
 }
 
 #[tokio::test]
+async fn clones_share_one_runtime_until_any_of_them_shuts_it_down() {
+    let (runtime, model) = toolbox().await;
+    let (function, [second, third]) =
+        (model.signature("spin").unwrap(), [0; 2].map(|_| runtime.clone()));
+    drop(runtime);
+    assert_eq!(scalar(&spin(&function, 4).await.unwrap()["sum"]), 6);
+
+    let mut endless = spin(&function, -1);
+    assert!((&mut endless).now_or_never().is_none());
+    let mut patient = Box::pin(second.shutdown());
+    assert!((&mut patient).now_or_never().is_none());
+    assert_fails(spin(&function, 1).await, Code::Unavailable, &["shut down"]);
+    assert!(third.clone().shutdown().now_or_never().is_none());
+    assert_fails(endless.await, Code::Cancelled, &["dropped"]);
+    patient.await;
+    third.shutdown().await;
+}
+
+#[tokio::test]
 async fn a_runtime_can_be_dropped_from_its_own_threads() {
     for turns in [1, 5000] {
         let ((runtime, model), (sender, receiver)) = (toolbox().await, mpsc::channel());

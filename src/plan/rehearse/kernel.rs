@@ -5,8 +5,8 @@
 
 use super::stage::bytes_of;
 use crate::cpu::Machine;
-use crate::error::{Code, Result, bail, catch_panic, error};
-use crate::kernels::{Args, Context, Kernel, Operand, Product, Rehearsal};
+use crate::error::{Code, Result, bail, error};
+use crate::kernels::{Context, Kernel, Product, Rehearsal};
 use crate::plan::workload::Work;
 use crate::tensor::{Arena, DType, Memory, Tensor};
 
@@ -139,7 +139,7 @@ impl<'a> Judge<'a> {
         Ok(outcome)
     }
 
-    fn call(&mut self, trial: &Trial, mut slots: Vec<Tensor>, is_dry: bool) -> Result<Outcome> {
+    fn call(&mut self, trial: &Trial, slots: Vec<Tensor>, is_dry: bool) -> Result<Outcome> {
         let Machine { simd, pool, .. } = self.machine;
         let sizes: Vec<_> = slots.iter().map(Tensor::footprint).collect();
         // Under a limit an arena keeps nothing, so this counts just what the kernel holds.
@@ -148,9 +148,7 @@ impl<'a> Judge<'a> {
         let allowance = self.work_left.clamp(1 << 12, WORK_PER_KERNEL);
         let cx = Context::new(*simd, pool, &mut arena).with_allowance(allowance);
         let cx = cx.rehearsing(&rehearsal);
-        let operands: Vec<_> = (0..slots.len()).map(Operand::LastUse).collect();
-        let call = || (trial.kernel)(&mut Args::new(&operands, &mut slots, false), &cx);
-        let outputs = catch_panic(call).flatten();
+        let outputs = cx.call(trial.kernel, slots);
         self.work_left = self.work_left.saturating_sub(cx.spent().min(allowance));
         if cx.is_exhausted() {
             return Err(error!(Aborted, "its kernel would have to run for too long to tell"));

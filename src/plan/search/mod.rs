@@ -194,7 +194,7 @@ mod tests {
             cluster = cluster.device(name, device).link(
                 name,
                 other,
-                link.bandwidth(1 << rng.u32(28..34)),
+                link.with_bandwidth(1 << rng.u32(28..34)),
             );
         }
         let names = cluster.resolve().unwrap().into_keys();

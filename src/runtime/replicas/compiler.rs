@@ -142,6 +142,7 @@ impl Compiler {
             writes,
             uses: stays.into_values().collect(),
             is_pure,
+            misses: Default::default(),
         }))
     }
 }

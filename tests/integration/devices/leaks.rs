@@ -4,7 +4,6 @@ use std::alloc::System;
 use std::time::{Duration, Instant};
 
 use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
-use tensorcast::device::DeviceManager;
 use tensorcast::{Code, Function, Result, Runtime, Tensor};
 
 use super::fake::Fake;

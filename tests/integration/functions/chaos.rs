@@ -3,7 +3,7 @@
 use std::sync::atomic::AtomicBool;
 
 use tensorcast::Code;
-use tensorcast::device::{DeviceManager, DeviceState};
+use tensorcast::device::DeviceState;
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 

@@ -2,7 +2,6 @@
 
 use std::time::{Duration, Instant};
 
-use tensorcast::device::DeviceManager;
 use tensorcast::{CancellationToken, Code};
 
 use super::*;

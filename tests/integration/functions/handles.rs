@@ -1,6 +1,5 @@
 //! Tensors that stay on their devices.
 
-use tensorcast::device::DeviceManager;
 use tensorcast::{Code, DType, DeviceSpec};
 
 use super::*;

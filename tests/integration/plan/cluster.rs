@@ -81,7 +81,7 @@ fn a_file_says_what_rust_does() {
         .with_op_overhead(Duration::from_micros(5))
         .with_launch_overhead(Duration::from_micros(20))
         .with_processor("board");
-    let link = Link::with_latency(Duration::from_nanos(250)).bandwidth(1_250_000_000);
+    let link = Link::with_latency(Duration::from_nanos(250)).with_bandwidth(1_250_000_000);
     let cluster =
         Cluster::new().device("/job:worker/device:GPU:1", card).link("CPU:0", "/job:worker", link);
     for text in [text.to_owned(), format!("\u{feff}{}", text.replace('\n', "\r\n"))] {

@@ -71,7 +71,7 @@ async fn branches_overlap_and_transfers_take_their_links_time() {
     let function = function.await.unwrap();
     let plan = async |processor: Option<&str>| {
         let device = processor.into_iter().fold(mover("CPU"), DeviceProperties::with_processor);
-        let link = Link::with_latency(Duration::from_micros(100)).bandwidth(2_000_000_000);
+        let link = Link::with_latency(Duration::from_micros(100)).with_bandwidth(2_000_000_000);
         let cluster = one_cpu().device("CPU:1", device.clone()).device("CPU:2", device);
         let cluster = cluster.link("CPU:0", "/device:CPU:*", link);
         function.plan().inputs(ones(100, 250)).cluster(cluster).await.unwrap()

@@ -1,7 +1,6 @@
 //! Real devices: calibration, splitting a model for memory, and traces.
 
 use tensorcast::builder::FunctionBuilder;
-use tensorcast::device::DeviceManager;
 use tensorcast::plan::{Cluster, DeviceProperties};
 use tensorcast::{Activity, Code, Function, Trace};
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tensorcast::device::{DeviceManager, DeviceOptions};
+use tensorcast::device::DeviceOptions;
 use tensorcast::{Code, DeviceSpec};
 use tokio::sync::watch;
 use tokio::task::JoinSet;

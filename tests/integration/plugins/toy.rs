@@ -2,7 +2,7 @@
 
 use tensorcast::Code;
 use tensorcast::backend::DeviceFactory;
-use tensorcast::device::{DeviceManager, MemoryInfo};
+use tensorcast::device::MemoryInfo;
 
 use super::*;
 use crate::functions::{begin, device_of, unary};

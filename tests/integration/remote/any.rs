@@ -1,7 +1,6 @@
 //! What holds for any worker: ours, or the two at the addresses in `STOCK_WORKERS`.
 
 use tensorcast::builder::FunctionBuilder;
-use tensorcast::device::DeviceManager;
 use tensorcast::{Code, DType, Model, Optimizer, Outputs};
 
 use super::relay::{Newcomers, Relay};

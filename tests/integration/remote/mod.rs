@@ -10,7 +10,6 @@ mod relay;
 use std::time::Duration;
 
 use futures::StreamExt;
-use tensorcast::device::DeviceManager;
 use tensorcast::worker::{Worker, WorkerBuilder};
 use tensorcast::{DeviceChange, DeviceEvents, Function, Runtime, Tensor};
 

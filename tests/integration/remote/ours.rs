@@ -2,7 +2,6 @@
 
 use futures::future::try_join_all;
 use tensorcast::Code;
-use tensorcast::device::DeviceManager;
 use tensorcast::worker::WorkerStatus;
 
 use super::relay::{Newcomers, Relay};

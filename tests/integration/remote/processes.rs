@@ -7,7 +7,6 @@ use std::process::{Child, Command, Stdio};
 use std::sync::{Arc, Mutex};
 
 use tensorcast::Code;
-use tensorcast::device::DeviceManager;
 use tokio::task::JoinSet;
 
 use super::*;

@@ -61,9 +61,8 @@ async fn session() {
     if timeout.is_zero() {
         return assert_eq!(ask("POST /predict", &image(0)).await.0, 504);
     }
-    let classify_all = || {
-        join_all((0..20).map(async |n| check(n % 5, ask("POST /predict", &image(n % 5)).await)))
-    };
+    let classify_all =
+        || join_all((0..20).map(async |n| check(n % 5, ask("POST /predict", &image(n % 5)).await)));
     assert_eq!(ask("POST /predict", "[1, 2]").await.0, 400);
 
     publish("2");

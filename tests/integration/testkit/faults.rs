@@ -14,7 +14,8 @@ const SECOND: Duration = Duration::from_secs(1);
 
 /// Runs a test with a function that doubles on `NPU:0`, and doubles again on `NPU:1`.
 fn with_relay(test: impl AsyncFn(Sim, Runtime, Function) + Sync) {
-    let cluster = Simulation::new().device(SimDevice::new("NPU:0").memory(1 << 20)).device("NPU:1");
+    let cluster =
+        Simulation::new().device(SimDevice::new("NPU:0").memory_limit(1 << 20)).device("NPU:1");
     cluster.run_seeds(0..10, async |sim, runtime| {
         let relay = unary(&runtime, |f, x| {
             ["NPU:0", "NPU:1"].iter().fold(x, |x, device| f.on(device, |f| f.add(x, x)))

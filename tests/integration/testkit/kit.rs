@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use futures::future::{join_all, try_join_all};
 use tensorcast::Tensor;
-use tensorcast::testkit::{Kind, Link, Pattern, SimDevice, Simulation};
+use tensorcast::plan::Link;
+use tensorcast::testkit::{Kind, Pattern, SimDevice, Simulation};
 
 use super::MS;
 use crate::functions::*;
@@ -80,7 +81,7 @@ fn speed_latency_and_bandwidth_take_the_time_that_they_should() {
     assert_eq!(time(0.25, Link::default()), 4 * alone);
     // 8,000 bytes each way, at 4 MB a second.
     assert_eq!(
-        time(1.0, Link::with_latency(3 * MS).bandwidth(4_000_000)),
+        time(1.0, Link::with_latency(3 * MS).with_bandwidth(4_000_000)),
         alone + 2 * (3 * MS + 2 * MS)
     );
 }

@@ -4,6 +4,7 @@ mod conformance;
 mod faults;
 mod found;
 mod kit;
+mod spreading;
 
 /// The modules of `examples/simulate`.
 #[path = "../../../examples/simulate"]
