@@ -3,6 +3,23 @@
 use std::time::Duration;
 
 /// The options of [`Function::batched`](crate::Function::batched).
+///
+/// ```
+/// use std::time::Duration;
+/// use tensorcast::Batching;
+///
+/// # futures::executor::block_on(async {
+/// # let runtime = tensorcast::Runtime::builder().start().await?;
+/// let classify = runtime.load("examples/digits/model").await?.default_signature()?;
+/// let batched = classify.batched(Batching::up_to(64).max_delay(Duration::from_millis(1))).await?;
+/// let inputs = batched.made_up_inputs(1)?;
+/// let calls = (0..10).map(|_| batched.call(inputs.clone()));
+/// for outputs in futures::future::try_join_all(calls).await? {
+///     assert_eq!(outputs["digit"].shape(), [1]);
+/// }
+/// # Ok::<(), tensorcast::Error>(())
+/// # }).unwrap();
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct Batching {

@@ -16,6 +16,20 @@ use crate::tensor::{DType, Reservation, Shape, Tensor, element_count};
 /// [`Devices::put`](crate::Devices::put), and any call takes it as an [`Argument`]. If its device
 /// is removed it moves to another. If its device crashes, every use of it is
 /// [`Code::DataLoss`](crate::Code::DataLoss).
+///
+/// ```
+/// use tensorcast::Tensor;
+///
+/// # futures::executor::block_on(async {
+/// # let runtime = tensorcast::Runtime::builder().start().await?;
+/// let classify = runtime.load("examples/digits/model").await?.default_signature()?;
+/// let one = Tensor::from_vec([1, 8, 8], [0f32, 0., 0., 14., 16., 2., 0., 0.].repeat(8))?;
+/// let pixels = runtime.devices().put("CPU:0", one).await?;
+/// let kept = classify.call_positional([&pixels]).keep_on_device().await?;
+/// assert_eq!(kept["digit"].fetch().await?.as_slice::<i64>()?, [1]);
+/// # Ok::<(), tensorcast::Error>(())
+/// # }).unwrap();
+/// ```
 #[derive(Clone)]
 pub struct TensorHandle(Arc<Resident>);
 

@@ -5,7 +5,7 @@ use std::fmt;
 use std::num::NonZero;
 use std::sync::Arc;
 
-use super::calibrate::Knowledge;
+use super::planning::calibrate::Knowledge;
 use super::{Devices, Runtime};
 use crate::actors::{Capacity, Hosting, Supervision, System};
 use crate::backend::{Backend, CustomKernels, DeviceFactory, Factories, KernelCreator, OpDef};

@@ -21,6 +21,24 @@ use crate::trace::Trace;
 ///
 /// Dropping it cancels the run: a queued one never starts, and a running one stops at its next op
 /// or loop turn, on every device. Writes to variables that it has already made stay made.
+///
+/// ```
+/// use std::time::Duration;
+/// use tensorcast::Code;
+///
+/// # futures::executor::block_on(async {
+/// # let runtime = tensorcast::Runtime::builder().start().await?;
+/// let classify = runtime.load("examples/digits/model").await?.default_signature()?;
+/// let inputs = classify.made_up_inputs(1)?;
+/// let late = classify.call(inputs.clone()).timeout(Duration::ZERO).await;
+/// assert_eq!(late.unwrap_err().code(), Code::DeadlineExceeded);
+///
+/// let (sender, receiver) = std::sync::mpsc::channel();
+/// classify.call(inputs).on_done(move |result| sender.send(result.is_ok()).unwrap());
+/// assert!(receiver.recv().unwrap());
+/// # Ok::<(), tensorcast::Error>(())
+/// # }).unwrap();
+/// ```
 #[must_use = "a call does nothing until it is awaited or given a callback"]
 pub struct Call<T = Tensor> {
     function: Function,

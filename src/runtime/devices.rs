@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
-use super::calibrate::Knowledge;
+use super::planning::calibrate::Knowledge;
 use crate::actors::{DeviceEvents, Fleet};
 use crate::backend::{DeviceFactory, Factories};
 use crate::cpu::Machine;

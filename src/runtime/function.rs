@@ -19,6 +19,19 @@ use crate::tensor::Tensor;
 ///
 /// It follows the devices as they join, leave and crash. Its kernels are freed when the last clone
 /// has been dropped and its last call has ended. Clones are equal.
+///
+/// ```
+/// use tensorcast::Tensor;
+///
+/// # futures::executor::block_on(async {
+/// # let runtime = tensorcast::Runtime::builder().start().await?;
+/// let classify = runtime.load("examples/digits/model").await?.default_signature()?;
+/// let one = Tensor::from_vec([1, 8, 8], [0f32, 0., 0., 14., 16., 2., 0., 0.].repeat(8))?;
+/// let outputs = classify.call([("pixels", one)]).await?;
+/// assert_eq!(outputs["digit"].as_slice::<i64>()?, [1]);
+/// # Ok::<(), tensorcast::Error>(())
+/// # }).unwrap();
+/// ```
 #[derive(Clone)]
 pub struct Function(pub(super) Arc<Handle>);
 

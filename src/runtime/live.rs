@@ -21,6 +21,19 @@ const WARM_UP_LIMIT: Duration = Duration::from_secs(2);
 ///
 /// The functions that it hands out always call the current version. Each call runs on one version
 /// from start to end.
+///
+/// ```
+/// use tensorcast::LiveModel;
+///
+/// # futures::executor::block_on(async {
+/// # let runtime = tensorcast::Runtime::builder().start().await?;
+/// let live = LiveModel::new(runtime.load("examples/digits/model").await?);
+/// let classify = live.default_signature()?;
+/// live.swap(runtime.load("examples/digits/model").await?).await?;
+/// classify.call(classify.made_up_inputs(1)?).await?; // On the second version.
+/// # Ok::<(), tensorcast::Error>(())
+/// # }).unwrap();
+/// ```
 #[derive(Clone)]
 pub struct LiveModel(Arc<Versions>);
 

@@ -1,12 +1,10 @@
 //! The public face: a runtime, the models loaded into it, and calls of their functions.
 
 mod analysis;
-mod automatic;
 #[cfg(feature = "remote")]
 mod bare;
 mod batched;
 mod builder;
-mod calibrate;
 mod call;
 mod checkpoint;
 #[cfg(feature = "remote")]
@@ -19,17 +17,14 @@ mod interface;
 mod library;
 mod live;
 mod load;
-mod made_up;
+mod made_up_inputs;
 mod model;
 mod origin;
 mod outputs;
-mod planner;
+mod planning;
 mod prepare;
-mod probes;
 mod replicas;
 mod routine;
-mod sample;
-mod scene;
 mod service;
 mod state;
 mod variables;
@@ -53,7 +48,7 @@ pub use live::LiveModel;
 pub use load::Load;
 pub use model::Model;
 pub use outputs::Outputs;
-pub use planner::Planner;
+pub use planning::planner::Planner;
 pub use service::FunctionService;
 use state::State;
 pub use variables::Variables;
@@ -66,6 +61,18 @@ use crate::actors::System;
 /// the same runtime. Keep one alive for as long as its functions are called.
 /// [`shutdown`](Self::shutdown) lets calls in flight finish; dropping the last clone cancels them.
 /// Either way its threads are joined.
+///
+/// ```
+/// use tensorcast::Runtime;
+///
+/// # futures::executor::block_on(async {
+/// let runtime = Runtime::builder().cpus(2).memory_limit(64 << 20).start().await?;
+/// let model = runtime.load("examples/digits/model").await?;
+/// assert_eq!(runtime.devices().count(), 2);
+/// runtime.shutdown().await;
+/// # Ok::<(), tensorcast::Error>(())
+/// # }).unwrap();
+/// ```
 #[derive(Clone)]
 pub struct Runtime {
     system: Arc<System>,

@@ -14,6 +14,19 @@ use crate::error::{Error, Result, choices, error};
 /// A model whose signatures are compiled and ready to call. Clones share it.
 ///
 /// Its functions outlive it, and its memory is freed when the last of them is dropped.
+///
+/// ```
+/// use tensorcast::Code;
+///
+/// # futures::executor::block_on(async {
+/// # let runtime = tensorcast::Runtime::builder().start().await?;
+/// let model = runtime.load("examples/digits/model").await?;
+/// let classify = model.signature("serving_default")?;
+/// assert_eq!(classify.info().inputs()[0].name(), "pixels");
+/// assert_eq!(model.signature("train").unwrap_err().code(), Code::NotFound);
+/// # Ok::<(), tensorcast::Error>(())
+/// # }).unwrap();
+/// ```
 #[derive(Clone)]
 pub struct Model(Arc<Loaded>);
 

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use super::analysis::{Init, Source};
-use super::automatic::Automatic;
 use super::function::Function;
 use super::info::TensorSpec;
 use super::interface::Interface;
+use super::planning::sample::Examples;
+use super::replicas::automatic::Automatic;
 use super::replicas::{Compiler, Recipe};
 use super::routine::Routine;
-use super::sample::Examples;
 use super::state::State;
 use crate::device::DeviceName;
 use crate::error::Result;

@@ -108,7 +108,7 @@ impl IntoFuture for Connect {
                 Code::Unavailable if !has_tls => {
                     error!(
                         Unavailable,
-                        "{place}: {}; is a worker listening there, and without TLS?",
+                        "{place}: {}; check that a worker listens there, and trust its certificate if it has one",
                         error.message()
                     )
                 }

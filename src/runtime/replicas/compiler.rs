@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::automatic::Automatic;
 use crate::actors::{Fleet, Plan};
 use crate::backend::Partition;
 use crate::error::{Result, choices, ensure};
@@ -9,7 +10,6 @@ use crate::graph::{Attr, Graph, Node, Signature};
 use crate::optimize::Usage;
 use crate::partition::{Part, Segment, partition};
 use crate::place::{Assignment, Placement, Policy};
-use crate::runtime::automatic::Automatic;
 use crate::runtime::state::{State, Whereabouts};
 use crate::tensor::Tensor;
 

@@ -3,8 +3,10 @@
 //! A `review` brings them up to date: a `survey` finds which to keep and which to add, and the
 //! `compiler` makes that one.
 
+pub mod automatic;
 mod compiler;
 mod review;
+pub mod scene;
 mod survey;
 
 use std::collections::BTreeMap;

@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
+use super::automatic::Outlook;
+use super::scene::Scene;
 use super::{Compiler, Replica, Replicas, Survey};
 use crate::device::{Device, DeviceState};
 use crate::error::{Code, Error, Result};
 use crate::graph::Graph;
-use crate::runtime::automatic::Outlook;
-use crate::runtime::scene::Scene;
 use crate::runtime::state::Whereabouts;
 
 /// After this many crashes in a row while it was compiled for one target, a graph is taken for the

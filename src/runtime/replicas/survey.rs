@@ -2,12 +2,12 @@
 
 use std::collections::HashSet;
 
+use super::automatic::Outlook;
+use super::scene::Scene;
 use super::{Compiler, Replica};
 use crate::device::Device;
 use crate::error::Result;
 use crate::place::{Assignment, Placer};
-use crate::runtime::automatic::Outlook;
-use crate::runtime::scene::Scene;
 use crate::runtime::state::Whereabouts;
 
 /// The replicas that are still placed as they should be, and one to add.

@@ -10,7 +10,7 @@ use crate::error::{Result, ensure};
 use crate::graph::{Graph, Node, Port};
 use crate::kernels::Table;
 use crate::place::{Placer, Policy, variable_users};
-use crate::runtime::scene::{Homes, Scene};
+use crate::runtime::replicas::scene::{Homes, Scene};
 use crate::tensor::{PartialShape, Tensor};
 
 #[derive(Default)]

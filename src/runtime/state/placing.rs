@@ -8,7 +8,7 @@ use super::{Ledger, Place, State};
 use crate::device::{Device, StaticDeviceManager, Stay, Tenant};
 use crate::error::{Error, Result, error};
 use crate::graph::Node;
-use crate::runtime::scene::{Homes, Scene};
+use crate::runtime::replicas::scene::{Homes, Scene};
 use crate::tensor::Tensor;
 
 /// Where a function's variables are.

@@ -7,18 +7,18 @@ use std::sync::Arc;
 
 use futures::future::BoxFuture;
 
-use super::function::Function;
-use super::interface::Interface;
-use super::origin::Origin;
-use super::replicas::Compiler;
 use super::sample::{Examples, examples};
-use super::scene::Scene;
-use super::state::State;
 use crate::device::{Device, DeviceInfo, DeviceName};
 use crate::error::{Result, choices, ensure};
 use crate::graph::{Graph, Node};
 use crate::place::{Placer, Policy};
 use crate::plan::{Cluster, Forecaster, Plan, Value, Workload};
+use crate::runtime::function::Function;
+use crate::runtime::interface::Interface;
+use crate::runtime::origin::Origin;
+use crate::runtime::replicas::Compiler;
+use crate::runtime::replicas::scene::Scene;
+use crate::runtime::state::State;
 use crate::tensor::Tensor;
 
 /// A function with its weights, and whether it is fused.
@@ -53,7 +53,7 @@ impl Planner {
     }
 
     /// `check` says whether the model has such a signature.
-    pub(super) fn of_signature(origin: &Origin, name: &str, check: Result<()>) -> Self {
+    pub(in crate::runtime) fn of_signature(origin: &Origin, name: &str, check: Result<()>) -> Self {
         let (source, name) = (origin.source.clone(), name.to_owned());
         Self::new(&origin.state, &origin.policy, move || {
             let (interface, draft) = check.and_then(|()| source.draft_signature(&name))?;
@@ -157,7 +157,7 @@ impl Function {
     }
 
     /// Of a function with one input. This may block.
-    pub(super) fn workload(&self, input: Tensor) -> Result<Workload> {
+    pub(in crate::runtime) fn workload(&self, input: Tensor) -> Result<Workload> {
         let compiler = self.compiler();
         Ok(compiler.state.workload(&compiler.graph()?, compiler.fuses, vec![Value::Hollow(input)]))
     }

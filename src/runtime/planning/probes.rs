@@ -3,14 +3,14 @@
 
 use std::time::Duration;
 
-use super::function::Function;
-use super::state::State;
-use super::{Devices, Library};
 use crate::builder::{FunctionBuilder, Value};
 use crate::device::{CPU, Device};
 use crate::error::Result;
 use crate::kernels::Loop;
 use crate::plan::{DeviceProperties, Link, Rates};
+use crate::runtime::function::Function;
+use crate::runtime::state::State;
+use crate::runtime::{Devices, Library};
 use crate::tensor::{DType, Tensor};
 
 /// The probes take turns, so that a passing disturbance spoils few of the calls of each.

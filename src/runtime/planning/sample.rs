@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use super::info::TensorSpec;
-use super::interface::{Interface, position};
-use super::state::State;
 use crate::error::Result;
 use crate::graph::Graph;
 use crate::optimize::Usage;
 use crate::plan::{Sample, Value, Workload};
+use crate::runtime::info::TensorSpec;
+use crate::runtime::interface::{Interface, position};
+use crate::runtime::state::State;
 use crate::tensor::{DType, Tensor};
 
 /// Inputs by name.

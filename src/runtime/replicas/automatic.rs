@@ -1,13 +1,13 @@
 //! Automatic placement, for a function that is being compiled.
 
-use super::interface::Interface;
-use super::replicas::{Replica, Survey};
-use super::state::State;
 use crate::device::Device;
 use crate::error::Result;
 use crate::graph::Graph;
 use crate::place::{Placement, Placer, Policy};
 use crate::plan::{Cluster, Forecaster, Residence, Workload};
+use crate::runtime::interface::Interface;
+use crate::runtime::replicas::{Replica, Survey};
+use crate::runtime::state::State;
 use crate::tensor::Tensor;
 
 pub struct Automatic(Workload);

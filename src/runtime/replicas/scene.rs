@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::Devices;
 use crate::backend::{self, DeviceFactory};
 use crate::cpu::Machine;
 use crate::device::{Device, DeviceManager, DeviceName, DeviceState};
 use crate::error::{Result, ensure};
 use crate::graph::Node;
 use crate::place::{Placer, Policy, Support};
+use crate::runtime::Devices;
 
 /// Where some variables are, by name.
 pub type Homes = BTreeMap<String, Device>;

@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::Devices;
 use super::probes::{Measured, measure};
-use super::scene::Scene;
 use crate::cpu::largest_cache;
 use crate::device::{CPU, Device, DeviceName};
 use crate::error::Result;
 use crate::plan::{Cluster, DeviceProperties, Link};
+use crate::runtime::Devices;
+use crate::runtime::replicas::scene::Scene;
 
 /// Devices of one task and type, and with one description, are taken to be alike.
 type Kind = (DeviceName, String, String);
@@ -56,7 +56,11 @@ impl Devices {
 
     /// Without `needs_times`, devices that are all one processor are not timed, since no speed
     /// would change a choice between them.
-    pub(super) async fn describe(&self, devices: &[Device], needs_times: bool) -> Cluster {
+    pub(in crate::runtime) async fn describe(
+        &self,
+        devices: &[Device],
+        needs_times: bool,
+    ) -> Cluster {
         let (described, links) = self.knowledge.described.lock().clone();
         let is_simulated = self.fleet.host.simulator().is_some();
         let is_one =
