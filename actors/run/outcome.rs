@@ -110,10 +110,12 @@ impl Run {
     }
 
     fn answer(&self, request: Request, seats: SmallVec<[Seat; 1]>, failure: Option<Failure>) {
+        // A batch has no deadline, but is cancelled when the last of its callers has given up.
+        let is_late = || self.ticket.is_late() || (request.is_batch && self.ticket.is_cancelled());
         // A run that was neither stopped nor failed was on time, and need not read the clock.
         if failure.is_none() && !self.ticket.is_cancelled() {
             self.plan.note_timing(false);
-        } else if self.has_started.load(SeqCst) && self.ticket.is_late() {
+        } else if self.has_started.load(SeqCst) && is_late() {
             self.plan.note_timing(true);
         }
         let Some(failure) = failure else {

@@ -51,15 +51,21 @@ impl Inputs {
         Ok(Self { path: path.to_owned(), contents })
     }
 
-    /// `None` if the file holds a bare array, or cannot be read.
-    pub fn names(&self) -> Option<Vec<String>> {
+    /// `None` if the file holds a bare array.
+    pub fn names(&self) -> Result<Option<Vec<String>>> {
         let names = |named: &[(String, Tensor)]| named.iter().map(|it| it.0.clone()).collect();
-        match &self.contents {
+        Ok(match &self.contents {
             Contents::Nothing => Some(Vec::new()),
             Contents::Npz(arrays) => Some(names(arrays)),
-            Contents::Npy(_) => None,
-            Contents::Json(text) => json::read_inputs(text, &[]).ok().as_deref().map(names),
-        }
+            Contents::Json(text) if text.contains(&b'{') => {
+                match serde_json::from_slice::<serde_json::Map<_, _>>(text) {
+                    Ok(object) => Some(object.into_iter().map(|(name, _)| name).collect()),
+                    // It may be in a spelling that only our own reader takes.
+                    Err(_) => Some(names(&self.clone().into_tensors(&[])?)),
+                }
+            }
+            Contents::Npy(_) | Contents::Json(_) => None,
+        })
     }
 
     pub fn into_tensors(self, specs: &[TensorSpec]) -> Result<Vec<(String, Tensor)>> {

@@ -146,8 +146,9 @@ impl FunctionOptions {
         };
         // An input without a name can only be for a frozen graph's placeholder.
         let placeholders = signatures.iter().take(1).flat_map(|whole| whole.inputs());
-        let feeds =
-            inputs.names().unwrap_or_else(|| placeholders.map(|it| it.name().to_owned()).collect());
+        let feeds = inputs
+            .names()?
+            .unwrap_or_else(|| placeholders.map(|it| it.name().to_owned()).collect());
         let function = model.subgraph(feeds, fetches).await?;
         let inputs = inputs.into_tensors(function.info().inputs())?;
         Ok((Chosen::Subgraph(function), inputs))

@@ -200,7 +200,9 @@ impl State {
                     moving.extend(step.inputs.iter().map(|input| input.take(&mut self.slots)))
                 }
                 &Action::Divide(slot) => {
-                    self.parts = Parts::of(&self.slots[slot]).map(Box::new);
+                    // The whole input and the whole result then exist together.
+                    let parts = Parts::of(&self.slots[slot]).filter(|_| cx.has_room_to_spare());
+                    self.parts = parts.map(Box::new);
                     if let Some(parts) = &self.parts {
                         self.slots[slot] = parts.current()?;
                     }

@@ -25,7 +25,7 @@ mod write;
 use serde_json::Value;
 
 use crate::error::{Result, bail, choices, error};
-use crate::runtime::TensorSpec;
+use crate::runtime::{TensorSpec, position};
 use crate::tensor::Tensor;
 
 /// Reads the inputs of a function that takes `specs`, with the dtypes that those give.
@@ -55,9 +55,7 @@ fn to_input(name: Option<String>, value: &Value, specs: &[TensorSpec]) -> Result
             choices(specs.iter().map(TensorSpec::name))
         ),
     };
-    let is_named =
-        |spec: &&TensorSpec| spec.name() == name || spec.name().strip_suffix(":0") == Some(&name);
-    let tensor = match specs.iter().find(is_named) {
+    let tensor = match position(specs, &name).map(|at| &specs[at]) {
         Some(spec) => read::to_tensor(value, spec)
             .map_err(|cause| error!(InvalidArgument, "input {name:?}: {cause}"))?,
         // The call reports an unknown name, with the names that are known.

@@ -6,7 +6,7 @@ use num_complex::Complex;
 use serde::de::{Deserializer, MapAccess, Visitor};
 use serde_json::Value;
 
-use crate::error::{Code, Error, Result};
+use crate::error::{Code, Error, Result, bail};
 use crate::runtime::TensorSpec;
 use crate::tensor::{DType, Element, Tensor};
 
@@ -80,10 +80,25 @@ pub fn to_tensor(value: &Value, spec: &TensorSpec) -> Result<Tensor, String> {
         }
         _ => collect(&leaves, dtype, float),
     };
-    flat?
-        .cast(dtype)
-        .and_then(|flat| flat.reshape(shape))
-        .map_err(|error| error.message().to_owned())
+    let wide = flat?;
+    let narrowed = wide.cast(dtype).and_then(|flat| {
+        if let Some(index) = first_overflow(&wide, &flat)? {
+            bail!(InvalidArgument, "element {index} is too large for {dtype}");
+        }
+        flat.reshape(shape)
+    });
+    narrowed.map_err(|error| error.message().to_owned())
+}
+
+/// Finds a finite number that has become infinite.
+fn first_overflow(wide: &Tensor, narrowed: &Tensor) -> Result<Option<usize>> {
+    if wide.dtype() == narrowed.dtype() {
+        return Ok(None);
+    }
+    let [before, after] = [wide, narrowed].map(|it| it.cast(DType::Complex128));
+    let (before, after) = (before?, after?);
+    let mut pairs = before.words::<Complex<f64>>().iter().zip(after.words::<Complex<f64>>());
+    Ok(pairs.position(|(before, after)| before.is_finite() && !after.is_finite()))
 }
 
 fn flatten<'a>(

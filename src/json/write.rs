@@ -36,8 +36,8 @@ fn leaves(tensor: &Tensor) -> Result<Vec<Value>> {
                 .map(|bytes| str::from_utf8(bytes).map(Value::from));
             text.collect::<Result<_, _>>().map_err(|_| {
                 Error::new(
-                    Code::InvalidArgument,
-                    "JSON cannot hold bytes that are not UTF-8; use .npz",
+                    Code::Unimplemented,
+                    "JSON cannot hold bytes that are not UTF-8, as .npz can",
                 )
             })
         }

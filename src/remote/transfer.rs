@@ -12,7 +12,7 @@ use super::thread::disconnected;
 use super::value::{Claim, Value, inline, operation, typed};
 use super::{Session, wire};
 use crate::device::Pending;
-use crate::error::Result;
+use crate::error::{Code, Result};
 use crate::graph::encode_dtype;
 use crate::proto::AttrKind;
 use crate::proto::eager::*;
@@ -69,8 +69,11 @@ impl Value {
             let copy = async move {
                 let _turn = turn;
                 let outcome = from.ended.run_until_cancelled(self.send_to(&to)).await;
-                outcome.unwrap_or_else(|| Err(disconnected())).inspect_err(|_| {
-                    from.routes.failures.lock().insert(to.host_cpu.incarnation, Instant::now());
+                outcome.unwrap_or_else(|| Err(disconnected())).inspect_err(|error| {
+                    // A receiver that is short of memory is no fault of the route's.
+                    if error.code() != Code::ResourceExhausted {
+                        from.routes.failures.lock().insert(to.host_cpu.incarnation, Instant::now());
+                    }
                 })
             };
             tasks.run_to_end(copy).await

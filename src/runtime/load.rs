@@ -125,8 +125,9 @@ impl Load {
     }
 
     /// Compiles each signature that is spread for this many devices at once, or for all that match if
-    /// they are fewer, and again when they change. Then a crash does not make calls wait for a
-    /// compilation. By default a further copy is made only once those that exist are busy or late.
+    /// they are fewer. Each call that finds a copy missing has one made again. So a crash does
+    /// not make calls wait for a compilation. By default a further copy is made only once those that
+    /// exist are busy or late.
     pub fn replicas(self, count: usize) -> Self {
         Self { replicas: count, ..self }
     }

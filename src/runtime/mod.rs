@@ -43,6 +43,8 @@ pub use devices::{DeviceSpec, Devices};
 pub use function::Function;
 pub use info::{ModelInfo, SignatureInfo, TensorSpec, VariableInfo};
 pub use instantiate::Instantiate;
+#[cfg(feature = "json")]
+pub(crate) use interface::position;
 pub use library::Library;
 pub use live::LiveModel;
 pub use load::Load;

@@ -112,7 +112,10 @@ impl Routine {
             let first = nearest.unwrap_or_else(|| self.favourite.load(Relaxed));
             let step = 1 + self.rival.fetch_add(1, Relaxed) % (replicas.len() - 1);
             let pair = [first, (first + step) % replicas.len()];
-            let burden = |&(index, load): &(usize, usize)| (load, replicas[index].plan.misses());
+            // To leave a handle's device would cost a copy, for as long as that device stayed idle.
+            let misses =
+                |index: usize| nearest.map_or_else(|| replicas[index].plan.misses(), |_| 0);
+            let burden = |&(index, load): &(usize, usize)| (load, misses(index));
             let better = pair.into_iter().filter_map(loaded).min_by_key(burden);
             let chosen = better.or_else(|| (0..replicas.len()).find_map(loaded))?;
             self.favourite.store(chosen.0, Relaxed);

@@ -144,7 +144,11 @@ impl Context {
     }
 
     pub fn has_expired(&self) -> bool {
-        self.last_used.lock().elapsed() > self.lifetime
+        self.silence() > self.lifetime
+    }
+
+    pub fn silence(&self) -> Duration {
+        self.last_used.lock().elapsed()
     }
 
     /// Its memory is freed when its last request has seen this.

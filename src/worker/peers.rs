@@ -1,7 +1,9 @@
 //! The other tasks of a client's cluster, and which of them this worker may dial.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
+
+use parking_lot::Mutex;
 
 use crate::error::{Result, ensure, error};
 use crate::proto::eager::{RecvTensorRequest, RecvTensorResponse, method};
@@ -19,12 +21,12 @@ pub struct Peers {
 /// One task's address as a client gave it.
 pub struct Peer {
     address: String,
-    link: OnceLock<Link>,
+    link: Mutex<Option<Arc<Link>>>,
 }
 
 impl Peer {
     pub fn new(address: &str) -> Arc<Self> {
-        Arc::new(Self { address: address.to_owned(), link: OnceLock::new() })
+        Arc::new(Self { address: address.to_owned(), link: Mutex::default() })
     }
 }
 
@@ -70,12 +72,14 @@ impl Peers {
             PermissionDenied,
             "this worker may not dial {address}; start it with --allow-peer {address}"
         );
-        let link =
-            peer.link.get_or_init(|| Link::new(address, self.credentials.clone(), DIAL_TIMEOUT));
+        let dial = || Arc::new(Link::new(address, self.credentials.clone(), DIAL_TIMEOUT));
+        let link = peer.link.lock().get_or_insert_with(dial).clone();
         let reply = tokio::select! {
             reply = link.call(method::RECV_TENSOR, request) => reply,
             silence = link.silence(patience) => {
-                link.distrust().await;
+                // The other fetches on it would wait until TCP gave up.
+                peer.link.lock().take_if(|current| Arc::ptr_eq(current, &link));
+                link.close();
                 Err(silence)
             }
         };

@@ -14,6 +14,9 @@ use crate::error::{Result, bail, error};
 use crate::proto::eager::*;
 use crate::remote::wire::ensure_fits;
 
+/// More than a shared stream adds to a reply.
+const ENVELOPE_BYTES: usize = 32;
+
 /// How far a stream is read ahead of the request that is running.
 const READ_AHEAD_BYTES: usize = 64 << 20;
 
@@ -86,7 +89,7 @@ pub async fn run_component(service: &Service, request: RunComponentRequest) -> R
     let results = service.work(&context, run).await;
     let results = results.inspect_err(|error| context.facilities.rendezvous.abort(step, error))?;
     // Found now, it fails this call alone, and not a stream that others share.
-    ensure_fits("a reply", results.encoded_len()).map(|()| results)
+    ensure_fits("a reply", results.encoded_len() + ENVELOPE_BYTES).map(|()| results)
 }
 
 /// Python makes a component's call after the ops that it has streamed, so it should see their writes.

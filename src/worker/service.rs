@@ -23,6 +23,8 @@ const MAX_CONNECTIONS: u32 = 4096;
 /// A worker that is shutting down stops waiting for its clients when none has had work, or has been
 /// moving away, for this long.
 const QUIET: Duration = Duration::from_secs(2);
+/// A client that is moving its state speaks twice a second. After this long it is taken for dead.
+const GONE: Duration = Duration::from_secs(8);
 const TICK: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Copy, Debug)]
@@ -209,7 +211,7 @@ impl Service {
                 let is_awaited =
                     any(|context| context.is_tensorcast) || !self.facilities.rendezvous.is_empty();
                 if self.in_flight.load(Relaxed) > 0
-                    || any(|context| context.is_moving.load(Relaxed))
+                    || any(|context| context.is_moving.load(Relaxed) && context.silence() < GONE)
                     || std::mem::replace(&mut begun, self.begun.load(Relaxed)) != begun
                 {
                     quiet = Duration::ZERO;

@@ -185,12 +185,16 @@ fn bad_json_is_explained() {
         ("pick", "{\"index\": 1,\n}", "line 2"),
         ("serving_default", "[[1, 2, 3]]", "\"shift\", \"x\""),
         ("serving_default", "{\"x\": [[1, 2, 3], [4, 5]]}", "rows differ"),
+        ("serving_default", "{\"x:0\": [[1, 2, 3], [4, 5]]}", "rows differ"),
+        ("serving_default", "{\"x\": [[1, 1e39, 3]]}", "element 1 is too large for float32"),
     ] {
         let message = shell
             .write("in.json", inputs)
             .run(&format!("run toolbox --signature {signature} --inputs in.json"), 1);
         assert!(message.contains(mention) && message.lines().count() == 1, "{message}");
     }
+    let torn = shell.write("in.json", "{\"x\": [").run("run toolbox --fetch y --inputs in.json", 1);
+    assert!(torn.contains("not valid JSON"), "{torn}");
 }
 
 #[test]

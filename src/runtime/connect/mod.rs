@@ -108,7 +108,7 @@ impl IntoFuture for Connect {
                 Code::Unavailable if !has_tls => {
                     error!(
                         Unavailable,
-                        "{place}: {}; check that a worker listens there, and trust its certificate if it has one",
+                        "{place}: {}; check that a worker listens there, and trust its certificate if it uses TLS",
                         error.message()
                     )
                 }

@@ -39,6 +39,11 @@ fn images(count: usize, value: impl Fn(usize) -> usize) -> Tensor {
     Tensor::from_vec([count, SIDE, SIDE, 1], values).unwrap()
 }
 
+fn runs_of_the_last_layer(trace: &Trace) -> usize {
+    let is_last = |it: &Activity| matches!(it, Activity::Op { op, .. } if op == "Conv2D");
+    trace.take().iter().filter(|event| is_last(&event.activity)).count()
+}
+
 fn square(f: &mut FunctionBuilder, x: Value<f32>) -> Value<f32> {
     f.op("Square", x).attr("T", DType::F32).output()
 }
@@ -57,9 +62,7 @@ async fn each_part_lands_in_its_own_place() {
             let outputs = function.call([("x", images(count, x))]).trace(&trace).await.unwrap();
             assert_eq!(outputs["y"], images(count, |at| 5 * (4 * x(at) * x(at) + 2 * x(at))));
             assert!(!exposed || outputs["doubled"] == images(count, |at| 2 * x(at)));
-            let is_last = |it: &Activity| matches!(it, Activity::Op { op, .. } if op == "Conv2D");
-            let runs = trace.take().iter().filter(|event| is_last(&event.activity)).count();
-            assert_eq!(runs, if exposed { 1 } else { parts });
+            assert_eq!(runs_of_the_last_layer(&trace), if exposed { 1 } else { parts });
         }
     }
 }
@@ -90,6 +93,15 @@ async fn ops_that_tell_images_apart_see_the_whole_batch() {
         f.op("Pad", (x, sizes)).output()
     });
     assert_eq!(call(padded.await).await["y"], images(7, |at| 10 * at.saturating_sub(PIXELS)));
+}
+
+#[tokio::test]
+async fn near_a_memory_limit_the_batch_stays_whole() {
+    let runtime = cpus(1).memory_limit(1 << 20).start().await.unwrap();
+    let (function, trace) = (layers(&runtime, false, square).await, Trace::new());
+    let outputs = function.call([("x", images(8, |_| 1))]).trace(&trace).await.unwrap();
+    assert_eq!(outputs["y"], images(8, |_| 20));
+    assert_eq!(runs_of_the_last_layer(&trace), 1);
 }
 
 #[tokio::test]

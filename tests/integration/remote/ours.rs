@@ -241,7 +241,7 @@ async fn a_shutdown_waits_no_longer_than_its_limit() {
 
 #[tokio::test]
 async fn a_context_that_falls_silent_expires() {
-    let builder = Worker::builder().listen("127.0.0.1:0").idle_timeout(Duration::from_millis(200));
+    let builder = Worker::builder().listen("127.0.0.1:0").idle_timeout(Duration::from_secs(4));
     let (served, client) = (Served::with(builder).await, runtime().await);
     let relay = Relay::to(served.address()).await;
     let mut events = client.devices().events();

@@ -1,7 +1,8 @@
 //! Calls find the device that can answer them in time.
 
+use futures::future::join_all;
 use tensorcast::testkit::{Kind, Simulation};
-use tensorcast::{Code, Function};
+use tensorcast::{Batching, Code, Function};
 
 use super::MS;
 use crate::support::*;
@@ -32,6 +33,23 @@ fn calls_that_come_one_at_a_time_leave_a_device_that_makes_them_late() {
             assert_eq!(outcomes[0], Err(Code::DeadlineExceeded));
             assert_eq!(outcomes[3..], [Ok(()); 3], "{slow}: {outcomes:?}");
         }
+    });
+}
+
+#[test]
+fn batches_whose_callers_all_give_up_leave_it_too() {
+    two_devices().run_seeds(0..5, async |sim, runtime| {
+        let model = runtime.load(in_project("examples/digits/model")).replicas(2).await.unwrap();
+        let function =
+            model.default_signature().unwrap().batched(Batching::up_to(8)).await.unwrap();
+        sim.slow_down("GPU:0", 1e5);
+        let mut bursts = Vec::new();
+        for _ in 0..2 {
+            bursts.push(join_all([0; 4].map(|_| outcome(&function))).await);
+            sim.sleep(60_000 * MS).await;
+        }
+        assert!(bursts[0].contains(&Err(Code::DeadlineExceeded)), "{bursts:?}");
+        assert_eq!(bursts[1], [Ok(()); 4]);
     });
 }
 
