@@ -1,4 +1,4 @@
-//! The way in to private parsers, for the targets in `fuzz/`.
+//! The way in to private parsers, for the targets in `.fuzz/`.
 
 use std::path::Path;
 
