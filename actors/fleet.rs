@@ -38,6 +38,10 @@ pub struct Fleet {
 }
 
 impl Fleet {
+    pub fn retries(&self) -> u32 {
+        self.calls.retries
+    }
+
     pub fn snapshot(&self) -> StaticDeviceManager {
         self.bulletin.latest().devices.snapshot()
     }

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::Duration;
 
 use tensorcast::{Call, Code, Complex, DType, Function, Model, Result, Runtime, Tensor, npy};
 
@@ -103,4 +104,14 @@ pub fn run_alone(test: &str, variable: (&str, &str)) {
 #[cfg(target_os = "linux")]
 pub fn threads_and_descriptors() -> [usize; 2] {
     ["/proc/self/task", "/proc/self/fd"].map(|folder| fs::read_dir(folder).unwrap().count())
+}
+
+/// For what is freed in the background, of which no event tells.
+pub async fn until(what: &str, is_done: impl Fn() -> bool) {
+    let wait = async {
+        while !is_done() {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+    };
+    tokio::time::timeout(Duration::from_secs(120), wait).await.expect(what);
 }

@@ -12,6 +12,7 @@ use crate::runtime::state::Whereabouts;
 
 /// After this many crashes in a row while it was compiled for one target, a graph is taken for the
 /// cause. Only a call with nowhere else to go then has it compiled there, and fails if that does.
+/// A user who allows a call more retries than this allows its compilation as many.
 const MAX_CRASHES: u32 = 3;
 
 struct Review<'a> {
@@ -92,7 +93,7 @@ impl Review<'_> {
         let scene = Scene::of(&compiler.state.devices);
         self.new.epoch = scene.epoch;
         let is_suspect = |device: &&Device| {
-            !current.is_empty() && self.new.crashes.get(device.name()) >= Some(&MAX_CRASHES)
+            !current.is_empty() && self.new.crashes.get(device.name()) >= Some(&self.max_crashes())
         };
         let suspects = scene.serving.iter().filter(is_suspect);
         let passed_over = self.new.passed_over.iter().chain(suspects).cloned().collect();
@@ -127,11 +128,16 @@ impl Review<'_> {
         Some(Outlook { cluster, held })
     }
 
+    fn max_crashes(&self) -> u32 {
+        MAX_CRASHES.max(self.compiler.fleet().retries())
+    }
+
     /// Fails if the graph is not to be tried again.
     fn count_crash(&mut self, target: &Device, crash: Error) -> Result<()> {
+        let most = self.max_crashes();
         let crashes = self.new.crashes.entry(target.name().clone()).or_default();
         *crashes += 1;
         // A graph that has never compiled gets no second chance to take a device down.
-        if self.is_first || *crashes >= MAX_CRASHES { Err(crash) } else { Ok(()) }
+        if self.is_first || *crashes >= most { Err(crash) } else { Ok(()) }
     }
 }

@@ -41,7 +41,7 @@ async fn short_calls_stay_on_the_callers_thread_and_are_supervised() {
             assert_eq!(scalar(&spin(&function, 4).await.unwrap()["sum"]), 6);
         }
         runtime.devices().remove("NPU:0").await.unwrap();
-        assert_eq!(npu.live_backends(), 0);
+        until("the crashed incarnation should be freed too", || npu.live_backends() == 0).await;
         runtime.shutdown().await;
     };
     LocalSet::new().run_until(work).await;

@@ -62,7 +62,7 @@ async fn a_panic_amid_a_hundred_runs_resolves_each_once_and_the_device_comes_bac
         (DeviceState::Crashed, DeviceState::Serving, 1)
     );
     assert!(!runtime.devices().contains(before.info().incarnation()));
-    assert_eq!(npu.live_backends(), 1);
+    until("the crashed incarnation should be freed", || npu.live_backends() == 1).await;
     // This would wait for ever for an endless loop that the crash had not stopped.
     runtime.shutdown().await;
     assert_eq!((before.memory().used(), npu.live_backends()), (0, 0));

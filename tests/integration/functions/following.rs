@@ -105,10 +105,9 @@ async fn variables_move_off_a_device_that_is_removed() {
 }
 
 #[tokio::test]
-async fn a_removal_fails_if_the_state_has_nowhere_to_go() {
-    let runtime = cpus(1).memory_limit(1000).start().await.unwrap();
-    let (devices, roomy) = (runtime.devices(), |name| DeviceSpec::new(name).memory_limit(100_000));
-    devices.add(roomy("CPU:1")).await.unwrap();
+async fn a_removal_fails_if_the_state_may_not_leave() {
+    let runtime = cpus(2).start().await.unwrap();
+    let devices = runtime.devices();
     let pinned = unary(&runtime, |f, x| f.on("CPU:1", |f| counter(f, x)))
         .soft_placement(false)
         .await
@@ -120,8 +119,13 @@ async fn a_removal_fails_if_the_state_has_nowhere_to_go() {
         &["nowhere to go", "asks for"],
     );
     assert_eq!(apply(&pinned, 2).await.unwrap(), 4);
-    drop(pinned);
+}
 
+#[tokio::test]
+async fn a_removal_fails_if_the_state_fits_nowhere_else() {
+    let runtime = cpus(1).memory_limit(1000).start().await.unwrap();
+    let (devices, roomy) = (runtime.devices(), |name| DeviceSpec::new(name).memory_limit(100_000));
+    devices.add(roomy("CPU:1")).await.unwrap();
     let large = unary(&runtime, |f, x| {
         let large = f.variable("large", vec![0i64; 1000].into());
         let before = f.read(large);

@@ -63,16 +63,6 @@ fn large(value: i64) -> Tensor {
     vec![value; 1 << 17].into()
 }
 
-/// A worker frees things when it is told to, and tells nobody.
-async fn until(what: &str, is_done: impl Fn() -> bool) {
-    let wait = async {
-        while !is_done() {
-            tokio::time::sleep(Duration::from_millis(1)).await;
-        }
-    };
-    tokio::time::timeout(FOREVER, wait).await.expect(what);
-}
-
 async fn next_change(
     events: &mut DeviceEvents,
     is_wanted: impl Fn(&DeviceChange) -> bool,
