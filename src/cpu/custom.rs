@@ -7,7 +7,7 @@ use crate::backend::{self, CustomKernels};
 use crate::device::Device;
 use crate::error::{Result, ensure};
 use crate::graph::{Graph, NodeId};
-use crate::kernels::Kernel;
+use crate::kernels::{Denormals, Kernel};
 
 /// Builds the kernels that users have for nodes of this graph. Those nodes' ops become
 /// descriptions, which nothing fuses.
@@ -32,6 +32,7 @@ fn adapt(kernel: Box<dyn backend::Kernel>, count: usize, device: Device) -> Kern
     Box::new(move |args, cx| {
         // Its cost is unknown, so it never runs on an actor's thread.
         cx.spend(BRIEF_WORK)?;
+        let _mode = Denormals::KEPT.enter();
         let mut outputs = kernel.compute(&args.iter().cloned().collect::<Vec<_>>())?;
         let made = outputs.len();
         ensure!(made == count, Internal, "the kernel returned {made} outputs, not {count}");

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use crate::error::Result;
 use crate::graph::{Graph, Node, NodeId, Port};
-use crate::kernels::{Activation, Affine, Context, Fusion, Kernel, Product, Setup};
+use crate::kernels::{Activation, Context, Fusion, Kernel, Product, Setup};
 use crate::tensor::Tensor;
 
 const GET_ITEM: &str = "TensorListGetItem";
@@ -188,13 +188,16 @@ impl Fuser<'_> {
             }
             let constants: Vec<_> =
                 node.inputs.iter().map(|&port| self.graph.constant(port)).collect();
-            let affine = Affine::of(&Setup::new(node), operand, &constants, product.channels, rank);
+            let affine = chain.fusion.affine.then(
+                &Setup::new(node),
+                operand,
+                &constants,
+                product.channels,
+                rank,
+            );
             // Batch norm's other outputs are not computed, so nothing may read them.
             let reads_first_only = !self.readers[id].beyond_first;
-            if let Some(affine) = affine
-                .and_then(|next| chain.fusion.affine.then(&next))
-                .filter(|_| chain.sum.is_none() && reads_first_only)
-            {
+            if let Some(affine) = affine.filter(|_| chain.sum.is_none() && reads_first_only) {
                 chain.fusion.affine = affine;
             } else if matches!(node.op.as_str(), "Add" | "AddV2")
                 && chain.sum.is_none()

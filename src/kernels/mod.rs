@@ -21,11 +21,12 @@ pub use array::List;
 pub use array::list_footprint;
 pub use base::{
     Args, Context, Kernel, Loop, Operand, Registry, Rehearsal, Setup, Tally, Variables,
+    resolve_axis,
 };
 pub use formula::{Formula, Layout, TinyValues};
 pub use math::{Activation, ScalarOp};
-pub use nn::{Affine, Fusion, Product};
-pub use simd::Simd;
+pub use nn::{Fusion, Product};
+pub use simd::{Denormals, Simd};
 pub use state::Table;
 #[cfg(feature = "remote")]
 pub use text::{combine_hashes, murmur};
@@ -33,7 +34,7 @@ pub use text::{combine_hashes, murmur};
 #[cfg(feature = "pjrt")]
 pub use {
     array::{partial_shape, python_slice},
-    base::{resolve_axis, size, sizes},
+    base::{size, sizes},
     image::Grid,
     math::{DEFAULT_LEAK, SELU_ALPHA, SELU_SCALE},
     nn::DEFAULT_EPSILON,

@@ -203,8 +203,10 @@ fn a_kernel_counts_its_results_against_the_limit_and_gives_back_all_it_took() {
         // Below the size at which a device keeps spare buffers.
         let (roomy, left, peak) = under(1 << 29);
         let tight = peak.checked_sub(1).map(under).map(|(outcome, left, _)| (outcome, left));
+        // A convolution that is short of memory may still fit by the direct method.
+        let gave_way = node.op == "Conv2D" && tight == Some((Ok(false), 0));
         if (roomy, left) != (Ok(false), 0)
-            || tight.is_some_and(|tight| tight != (Err(Code::ResourceExhausted), 0))
+            || tight.is_some_and(|tight| !gave_way && tight != (Err(Code::ResourceExhausted), 0))
         {
             faults.borrow_mut().push(format!("{}: {roomy:?}, {left}, {tight:?}", node.describe()));
         }

@@ -5,7 +5,7 @@ use std::cell::{Cell, RefCell};
 
 use super::{Args, Kernel, Loop, Operand, Order, Outputs, Rehearsal};
 use crate::error::{Result, catch_panic, ensure};
-use crate::kernels::simd::Simd;
+use crate::kernels::simd::{Denormals, DenormalsGuard, Simd};
 use crate::pool::Pool;
 use crate::tensor::{Arena, DType, Element, Reservation, Tensor, convert};
 
@@ -13,6 +13,9 @@ use crate::tensor::{Arena, DType, Element, Reservation, Tensor, convert};
 ///
 /// A kernel [spends](Self::spend) before it works, and before it has any effect. So when the
 /// allowance runs out, the kernel has done nothing and can run again on a thread with more time.
+///
+/// While it lives, its thread flushes denormals as TensorFlow's do. Users' code must not run in that
+/// mode.
 pub struct Context<'a> {
     pub simd: Simd,
     pub(super) pool: &'a Pool,
@@ -21,13 +24,14 @@ pub struct Context<'a> {
     allowance: usize,
     pub(super) order: Cell<Order>,
     pub(super) rehearsal: Option<&'a Rehearsal>,
+    _denormals: DenormalsGuard,
 }
 
 impl<'a> Context<'a> {
     pub fn new(simd: Simd, pool: &'a Pool, arena: &'a mut Arena) -> Self {
         let (arena, spent) = (RefCell::new(arena), Cell::new(0));
-        let order = Cell::new(Order::Forwards);
-        Self { simd, pool, arena, spent, allowance: usize::MAX, order, rehearsal: None }
+        let (order, _denormals) = (Cell::new(Order::Forwards), Denormals::FLUSHED.enter());
+        Self { simd, pool, arena, spent, allowance: usize::MAX, order, rehearsal: None, _denormals }
     }
 
     pub fn with_allowance(self, allowance: usize) -> Self {

@@ -13,8 +13,8 @@ pub use args::{Args, Operand};
 pub use context::Context;
 #[cfg(test)]
 pub use context::for_each_context;
-pub use number::Number;
 pub(crate) use number::with_wide;
+pub use number::{Number, flushed};
 pub use parallel::Shared;
 pub use registry::{ANY, Kernel, Outputs, Registry, Setup, Variables, kernel, kernel_with_outputs};
 pub use rehearsal::{Loop, Rehearsal, Tally};

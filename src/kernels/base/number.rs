@@ -2,6 +2,8 @@
 
 use std::ops::{Add, Div, Mul};
 
+use num_traits::Float;
+
 use crate::tensor::Element;
 
 /// One of the five wide types. Kernels widen the narrower dtypes to these and cast the result
@@ -67,6 +69,12 @@ macro_rules! number {
 number!(f32, f64: Self::NEG_INFINITY, Self::INFINITY, Add::add, Mul::mul, Div::div);
 number!(i32, i64, u64: Self::MIN, Self::MAX, Self::wrapping_add, Self::wrapping_mul,
     |sum: Self, count| sum.checked_div(count).unwrap_or(0));
+
+/// Zero for a denormal. Library functions that read a float's bits do not see the thread's mode.
+#[inline(always)]
+pub fn flushed<T: Float>(x: T) -> T {
+    if x.abs() < T::min_positive_value() { T::zero().copysign(x) } else { x }
+}
 
 /// Evaluates `$body` with `$T` as the [`Number`] of a widened dtype, or refuses the dtype.
 macro_rules! with_wide {

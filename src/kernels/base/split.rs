@@ -12,6 +12,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
+use crate::kernels::simd::Denormals;
 use crate::pool::{Patience, Pool, Shareable, thread_index};
 
 /// Beyond this many, threads have shares in common.
@@ -36,6 +37,7 @@ pub fn share(pool: &Pool, order: Order, count: u32, task: &Task) {
     let split = Arc::new(Split {
         task,
         order,
+        denormals: Denormals::current(),
         shares: (0..shares).map(unclaimed).collect(),
         unfinished: AtomicU32::new(count),
         panic: Mutex::new(None),
@@ -73,6 +75,8 @@ impl Unclaimed {
 struct Split {
     task: *const Task<'static>,
     order: Order,
+    /// The owner's mode, which its helpers take on.
+    denormals: Denormals,
     shares: SmallVec<[Unclaimed; 4]>,
     unfinished: AtomicU32,
     panic: Mutex<Option<Box<dyn Any + Send>>>,
@@ -85,6 +89,7 @@ unsafe impl Sync for Split {}
 
 impl Shareable for Split {
     fn help(&self) {
+        let _mode = self.denormals.enter();
         let (before, after) = self.shares.split_at(thread_index() % self.shares.len());
         for (place, share) in after.iter().chain(before).enumerate() {
             let mut finished = 0;

@@ -1,15 +1,16 @@
 //! What is done to a product's results before they leave the cache.
 
+use super::ChannelTerms;
 use crate::error::{Result, ensure};
 use crate::kernels::base::Context;
 use crate::kernels::math::{ADD, Activation};
 use crate::kernels::simd::Simd;
 use crate::tensor::{DType, Tensor};
 
-/// `activation(product + bias + residual)`, in `f32`. The bias runs along the last axis.
+/// `activation(terms(product) + residual)`, in `f32`. The channels are the last axis.
 #[derive(Clone, Copy, Default)]
 pub struct Epilogue<'a> {
-    pub bias: Option<&'a [f32]>,
+    pub terms: ChannelTerms<'a>,
     pub residual: Option<&'a Tensor>,
     pub activation: Option<Activation>,
 }
@@ -23,7 +24,7 @@ impl<'a> Epilogue<'a> {
         shape: &[usize],
         compute: impl FnOnce(&mut Tensor, Epilogue<'a>) -> Result<()>,
     ) -> Result<Tensor> {
-        let fits = self.bias.is_none_or(|bias| shape.last() == Some(&bias.len()));
+        let fits = self.terms.fits(shape.last().copied().unwrap_or(1));
         ensure!(fits, "the bias does not match a result of shape {shape:?}");
         let mut out = cx.allocate(dtype, shape)?;
         // Shapes are known only now, and a residual that broadcasts has to be added separately.
@@ -32,7 +33,7 @@ impl<'a> Epilogue<'a> {
         if !out.is_empty() {
             compute(
                 &mut out,
-                if apart.is_some() { Self { bias: self.bias, ..Self::default() } } else { self },
+                if apart.is_some() { Self { terms: self.terms, ..Self::default() } } else { self },
             )?;
         }
         let Some(residual) = apart else {
@@ -46,6 +47,11 @@ impl<'a> Epilogue<'a> {
         }
     }
 
+    /// What is left for a kernel that has applied the terms itself.
+    pub fn after_terms(self) -> Self {
+        Self { terms: ChannelTerms::default(), ..self }
+    }
+
     /// The bounds of an activation that kernels apply in registers.
     pub fn clamp(&self) -> Option<(f32, f32)> {
         match self.activation {
@@ -56,18 +62,14 @@ impl<'a> Epilogue<'a> {
 
     /// Finishes the results from flat index `start` on.
     pub fn apply(&self, simd: Simd, start: usize, values: &mut [f32]) {
-        let add = |to: &mut [f32], from: &[f32]| {
-            to.iter_mut().zip(from).for_each(|(to, from)| *to += from)
-        };
-        if let Some(bias) = self.bias {
-            let column = start % bias.len();
-            let (first, rest) = values.split_at_mut(values.len().min(bias.len() - column));
-            add(first, &bias[column..]);
-            rest.chunks_mut(bias.len()).for_each(|row| add(row, bias));
-        }
-        if let Some(residual) = self.residual {
-            add(values, &residual.words()[start..]);
-        }
+        simd.vectorize::<f32>(
+            #[inline(always)]
+            || {
+                self.terms.apply(start, values);
+                let residual = self.residual.map_or(&[][..], |it| &it.words::<f32>()[start..]);
+                values.iter_mut().zip(residual).for_each(|(value, term)| *value += term);
+            },
+        );
         if let Some(activation) = self.activation {
             activation.apply(simd, values);
         }

@@ -237,7 +237,8 @@ impl Product<'_> {
                 left[start..].iter().take(depth.min(512)).step_by(16).for_each(|at| prefetch(at));
             }
             let (lanes, mut done) = (self.simd.lanes(), 0);
-            let span = width * Strip::span(rows.len(), width, lanes);
+            // By all the rows and not the block's, so that no sum depends on how threads divide them.
+            let span = width * Strip::span(self.left.count(), width, lanes);
             for runs in passes {
                 let len: usize = runs.iter().map(|run| run.len).sum();
                 let finish = if done + len == depth { self.epilogue } else { Epilogue::default() };
@@ -265,7 +266,7 @@ impl Product<'_> {
                         stride: self.stride,
                         columns: used,
                         resume: done > 0,
-                        bias: finish.bias.map(|bias| bias[at % self.stride..][..used].as_ptr()),
+                        terms: finish.terms.range(at % self.stride, used),
                         residual: finish.residual.and(residual).map(|residual| {
                             residual[at..][..(rows.len() - 1) * self.stride + used].as_ptr()
                         }),
@@ -367,7 +368,7 @@ fn passes(runs: &[Run], depth: usize) -> SmallVec<[Runs; 2]> {
 
 #[cfg(test)]
 mod tests {
-    use super::super::Matrices;
+    use super::super::{ChannelTerms, Matrices};
     use super::*;
     use crate::kernels::base::for_each_context;
     use crate::kernels::math::Activation;
@@ -394,10 +395,10 @@ mod tests {
                     rng.usize(..2 * limit(1)),
                     rng.usize(1..2 * limit(2)),
                 );
-                let (a, b, bias, residual) = (
+                let (a, b, terms, residual) = (
                     random(&mut rng, m * k),
                     random(&mut rng, k * n),
-                    random(&mut rng, n),
+                    random(&mut rng, 3 * n),
                     random(&mut rng, m * n),
                 );
                 let (transposed, fused, leaky) = (rng.bool(), rng.bool(), rng.bool());
@@ -409,7 +410,8 @@ mod tests {
                                 * b[if transposed { column * k + i } else { i * n + column }]
                         })
                         .sum();
-                    let shifted = sum + bias[column] + residual[at];
+                    let scaled = (sum + terms[column]) * terms[n + column];
+                    let shifted = scaled + terms[2 * n + column] + residual[at];
                     match (fused, leaky) {
                         (false, _) => sum,
                         (true, false) => shifted.clamp(0.0, 6.0),
@@ -429,8 +431,12 @@ mod tests {
                 let left = Rows { data: &a.into(), grid: [(1, 0), (1, 0), (m, k)], runs: &runs };
                 let activation =
                     Some(if leaky { Activation::Leaky(0.5) } else { Activation::Clamp(0.0, 6.0) });
-                let epilogue =
-                    Epilogue { bias: Some(&bias), residual: Some(&residual.into()), activation };
+                let terms = Tensor::from_vec([3, n], terms).unwrap();
+                let epilogue = Epilogue {
+                    terms: ChannelTerms::new(&terms),
+                    residual: Some(&residual.into()),
+                    activation,
+                };
                 let mut out = Tensor::from(vec![f32::NAN; m * n]);
                 multiply(
                     cx,

@@ -2,6 +2,7 @@
 //! [`multiply`].
 
 mod batched;
+mod channel_terms;
 mod contraction;
 mod einsum;
 mod epilogue;
@@ -14,6 +15,7 @@ mod solve;
 mod tile;
 mod tridiagonal;
 
+pub use channel_terms::ChannelTerms;
 pub use contraction::Contraction;
 pub use epilogue::Epilogue;
 pub use gemm::{Batch, Rows, multiply};

@@ -109,6 +109,16 @@ impl Packed {
         if let Layout::Panels { width } = self.layout { Some(width) } else { None }
     }
 
+    /// The columns that lie side by side in each of [`Self::panels`].
+    pub fn width(&self) -> usize {
+        self.panel_width().unwrap_or(1)
+    }
+
+    /// Its `f32` elements as matrices of the whole depth, by rows.
+    pub fn panels(&self) -> impl Iterator<Item = &[f32]> {
+        self.data.words().chunks(self.depth * self.width())
+    }
+
     /// Its columns, if it is one matrix.
     pub fn columns_of_one(&self) -> Option<usize> {
         (self.count == 1).then_some(self.columns)
@@ -118,7 +128,7 @@ impl Packed {
     /// `mix` gets one's index, and the same stretch of each part and of it.
     pub fn mix_rows(&self, cx: &Context, parts: usize, count: usize, mix: &Mixer) -> Result<Self> {
         let (depth, from) = (self.depth / parts, self.data.words::<f32>());
-        let (len, per_matrix) = (depth * self.panel_width().unwrap_or(1), from.len() / parts);
+        let (len, per_matrix) = (depth * self.width(), from.len() / parts);
         let mut data = cx.allocate(DType::F32, &[count, per_matrix])?;
         cx.fill(data.words_mut(), len, 2, &|start, out| {
             for (out, at) in out.chunks_mut(len).zip((start..).step_by(len)) {

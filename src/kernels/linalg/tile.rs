@@ -6,6 +6,7 @@
 use rten_simd::ops::{BitOps, NumOps};
 use rten_simd::{Isa, SimdOp};
 
+use super::ChannelTerms;
 use crate::kernels::simd::{Simd, clamp, load_first, store_first};
 
 /// Rows in a full tile.
@@ -40,7 +41,8 @@ pub struct Strip<'a> {
     pub columns: usize,
     /// Whether `out` holds the sums of an earlier part of the depth.
     pub resume: bool,
-    pub bias: Option<*const f32>,
+    /// The range of its columns.
+    pub terms: ChannelTerms<'a>,
     pub residual: Option<*const f32>,
     pub clamp: Option<(f32, f32)>,
     /// Floats that will be wanted next, to fetch from memory meanwhile.
@@ -252,15 +254,15 @@ unsafe fn store<I: Isa, const R: usize, const V: usize>(
     columns: usize,
 ) {
     let (ops, out) = (isa.f32(), strip.out.wrapping_add(offset));
-    let place = |row: usize, stride: usize, vector: usize| {
-        (row * stride + vector * ops.len(), columns.saturating_sub(vector * ops.len()))
+    let place = |row: usize, vector: usize| {
+        (row * strip.stride + vector * ops.len(), columns.saturating_sub(vector * ops.len()))
     };
     macro_rules! add {
-        ($term:expr, $stride:expr) => {
+        ($term:expr) => {
             if let Some(term) = $term {
                 for row in 0..R {
                     for vector in 0..V {
-                        let (at, count) = place(row, $stride, vector);
+                        let (at, count) = place(row, vector);
                         // SAFETY: only the lanes that lie within the strip's columns are read.
                         let value = unsafe { load_first(isa, term.wrapping_add(at), count) };
                         sums[row][vector] = ops.add(sums[row][vector], value);
@@ -269,9 +271,10 @@ unsafe fn store<I: Isa, const R: usize, const V: usize>(
             }
         };
     }
-    add!(strip.resume.then_some(out.cast_const()), strip.stride);
-    add!(strip.bias, 0);
-    add!(strip.residual.map(|residual| residual.wrapping_add(offset)), strip.stride);
+    add!(strip.resume.then_some(out.cast_const()));
+    // SAFETY: the terms are those of the strip's columns.
+    unsafe { strip.terms.apply_to_tile(isa, &mut sums, columns) };
+    add!(strip.residual.map(|residual| residual.wrapping_add(offset)));
     if let Some(bounds) = strip.clamp {
         for sum in sums.as_flattened_mut() {
             *sum = clamp(isa, *sum, bounds);
@@ -279,7 +282,7 @@ unsafe fn store<I: Isa, const R: usize, const V: usize>(
     }
     for row in 0..R {
         for vector in 0..V {
-            let (at, count) = place(row, strip.stride, vector);
+            let (at, count) = place(row, vector);
             // SAFETY: only the lanes that lie within the strip's columns are written.
             unsafe { store_first(isa, sums[row][vector], out.wrapping_add(at), count) };
         }

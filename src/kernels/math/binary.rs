@@ -7,7 +7,7 @@ use super::complex::{self, Double};
 use crate::error::{Result, bail, ensure};
 use crate::kernels::array::add_lists;
 use crate::kernels::base::{
-    ANY, Args, Context, Number, Registry, broadcast_shape, kernel, same_dtype, with_wide,
+    ANY, Args, Context, Number, Registry, broadcast_shape, flushed, kernel, same_dtype, with_wide,
 };
 use crate::tensor::{DType, Tensor, element_count};
 
@@ -138,7 +138,7 @@ fn table() -> impl Iterator<Item = (&'static str, Binary)> {
             })),
         ),
         ("Xdivy", floats!(|a, b| if a == 0.0 { 0.0 } else { a / b })),
-        ("Xlogy", floats!(|a, b| if a == 0.0 { 0.0 } else { a * b.ln() }).costing(16)),
+        ("Xlogy", floats!(|a, b| if a == 0.0 { 0.0 } else { a * flushed(b).ln() }).costing(16)),
         ("Xlog1py", floats!(|a, b| if a == 0.0 { 0.0 } else { a * b.ln_1p() }).costing(16)),
         ("Atan2", floats!(|a, b| a.atan2(b)).costing(20)),
         ("BitwiseAnd", integers!(|a, b| a & b)),
@@ -316,7 +316,7 @@ fn power(exponent: Option<&Tensor>) -> Binary {
         _ => Binary {
             check: no_negatives,
             work: 20,
-            ..both(floats!(|a, b| a.powf(b)), integers!(|a, b| integer_power(a, b)))
+            ..both(floats!(|a, b| flushed(a).powf(b)), integers!(|a, b| integer_power(a, b)))
         },
     }
 }

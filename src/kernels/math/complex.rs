@@ -71,12 +71,38 @@ fn measure(cx: &Context, z: &Tensor, work: usize, f: fn(Double) -> f64) -> Resul
     }, _ => bail!(InvalidArgument, "expected complex numbers, got {}", z.summary()))
 }
 
-/// Scales the divisor first, since its square may be out of range.
+/// Zeros and infinities give what they do in C.
 pub fn divide(a: Double, b: Double) -> Double {
-    match b.re.abs().max(b.im.abs()) {
-        0.0 => a.unscale(b.re),
-        scale => (a / b.unscale(scale)).unscale(scale),
+    // The divisor is scaled first, since its square may be out of range.
+    let scale = b.re.abs().max(b.im.abs());
+    let quotient = (a / b.unscale(scale)).unscale(scale);
+    if !(quotient.re.is_nan() && quotient.im.is_nan()) {
+        return quotient;
     }
+    let direction = |z: Double| {
+        let [re, im] = [z.re, z.im].map(|part| f64::from(part.is_infinite()).copysign(part));
+        Double::new(re, im)
+    };
+    let is_infinite = |z: Double| z.re.is_infinite() || z.im.is_infinite();
+    match () {
+        () if b == Double::ZERO => a.unscale(b.re),
+        () if is_infinite(a) && b.is_finite() => direction(a) * b.conj() * f64::INFINITY,
+        () if is_infinite(b) && a.is_finite() => a * direction(b).conj() * 0.0,
+        () => quotient,
+    }
+}
+
+pub fn ln_1p(z: Double) -> Double {
+    if z.norm() < 0.5 {
+        Double::new((2.0 * z.re + z.norm_sqr()).ln_1p() / 2.0, z.im.atan2(1.0 + z.re))
+    } else {
+        (z + 1.0).ln()
+    }
+}
+
+pub fn exp_m1(z: Double) -> Double {
+    let versine = 2.0 * (z.im / 2.0).sin().powi(2);
+    Double::new(z.re.exp_m1() * z.im.cos() - versine, z.re.exp() * z.im.sin())
 }
 
 pub fn divide_or_zero(a: Double, b: Double) -> Double {

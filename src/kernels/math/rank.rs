@@ -40,8 +40,16 @@ fn top_k(setup: &Setup, fixed_k: Option<usize>) -> Result<Kernel> {
     ) -> Result<Tensor> {
         let x = x.words::<T>();
         cx.fill(indices.words_mut::<i64>(), k, 8 * len / k.max(1), &|start, out| {
-            let mut order = Vec::with_capacity(len);
+            let mut order = Vec::new();
             for (out, row) in out.chunks_mut(k).zip(x[start / k * len..].chunks(len)) {
+                // Only when it looks for the one largest does TensorFlow pass over NaN.
+                if let [largest] = out {
+                    let numbers = row.iter().zip(0..).filter(|(value, _)| !value.is_nan());
+                    let best =
+                        numbers.reduce(|best, next| if next.0 > best.0 { next } else { best });
+                    *largest = best.map_or(0, |(_, index)| index);
+                    continue;
+                }
                 // Ties go to the lower index.
                 let rank = |a: &i64, b: &i64| {
                     ascending(&row[*b as usize], &row[*a as usize]).then(a.cmp(b))

@@ -120,8 +120,10 @@ impl Reduction {
     pub fn apply(self, cx: &Context, x: &Tensor, reduced: &[bool]) -> Result<Tensor> {
         let dtype = x.dtype();
         if dtype.is_complex() && matches!(self, Self::Sum | Self::Mean) {
+            // TensorFlow's complex mean of nothing is 0, though its real one is NaN.
+            let reduction = if x.is_empty() { Self::Sum } else { self };
             let [real, imaginary] =
-                complex::split(cx, x)?.map(|part| self.apply(cx, &part, reduced));
+                complex::split(cx, x)?.map(|part| reduction.apply(cx, &part, reduced));
             return complex::join(cx, &real?, &imaginary?);
         }
         let shape: Shape = x

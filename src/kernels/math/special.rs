@@ -1,25 +1,13 @@
 //! The transcendental functions that networks spend their time in, on several vectors at once.
 #![allow(unsafe_code)]
 
-use rten_simd::ops::{BitOps, NumOps};
-use rten_simd::{Isa, SimdOp, SimdUnaryOp};
+use rten_simd::ops::BitOps;
+use rten_simd::{Isa, SimdOp};
 
 use crate::kernels::simd::{Simd, Wide};
 
 /// How many vectors go through a function together.
 const TOGETHER: usize = 4;
-
-/// Flushes the function's denormal results to zero as TensorFlow does. They would also slow the
-/// next matrix product many times over on some processors. For results that are not negative.
-pub struct Flushed<F>(pub F);
-
-impl<F: SimdUnaryOp<f32>> SimdUnaryOp<f32> for Flushed<F> {
-    #[inline(always)]
-    fn eval<I: Isa>(&self, isa: I, x: I::F32) -> I::F32 {
-        let (ops, y) = (isa.f32(), self.0.eval(isa, x));
-        ops.select(ops.zero(), y, ops.lt(y, ops.splat(f32::MIN_POSITIVE)))
-    }
-}
 
 pub trait Curve: Sized + Default {
     fn at<I: Isa, const N: usize>(x: Wide<I, N>) -> Wide<I, N>;
@@ -138,7 +126,6 @@ impl Curve for Erfc {
         ];
         let t = x.all(2.0) / (x.abs() + 2.0);
         let tail = t * t.polynomial(P) * decay(-(x * x));
-        let tail = tail.if_below(f32::MIN_POSITIVE, x.all(0.0), tail);
         x.if_below(0.0, x.all(2.0) - tail, tail)
     }
 }
@@ -198,6 +185,7 @@ impl<const N: usize> SimdOp for Softmax<'_, N> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::kernels::simd::Denormals;
 
     #[test]
     fn every_instruction_set_matches_the_definitions() {
@@ -212,6 +200,7 @@ mod tests {
         let extremes = [0.0, 1e-30, 1e-6, 50.0, 87.0, 88.0, 1e9, 1e30, f32::INFINITY, f32::NAN];
         let sizes = (1..1200).map(|step| step as f32 / 97.0).chain(extremes);
         let inputs = Vec::from_iter(sizes.flat_map(|x| [x, -x]));
+        let _mode = Denormals::FLUSHED.enter();
         for simd in Simd::available() {
             for (case, (function, exact, tolerance)) in cases.into_iter().enumerate() {
                 let mut outputs = inputs.clone();

@@ -66,7 +66,8 @@ fn inverse_erf(y: f64, tail: f64) -> f64 {
     // On the logarithm of the tail, which is nearly a parabola.
     let step = |x: f64, _| {
         let reached = erfc(x);
-        x + (reached / tail).ln() * reached / slope(x)
+        // Dividing first keeps the step clear of denormals, which would be flushed.
+        x + (reached / tail).ln() * (reached / slope(x))
     };
     (0..NEWTON_STEPS).fold((-tail.ln()).sqrt(), step).copysign(y)
 }

@@ -3,9 +3,9 @@
 use rten_vecmath as vector;
 
 use super::complex::{self, Double};
-use super::special::{Curve, Erf, Erfc, Flushed, Sigmoid, Tanh};
+use super::special::{Curve, Erf, Erfc, Sigmoid, Tanh};
 use crate::error::{Result, bail};
-use crate::kernels::base::{Context, Registry, kernel};
+use crate::kernels::base::{Context, Registry, flushed, kernel};
 use crate::kernels::simd::Simd;
 use crate::tensor::{DType, Element, Tensor};
 
@@ -84,16 +84,16 @@ const FUNCTIONS: &[(&str, Unary)] = &[
     ("Rsqrt", plain!(|x| x.sqrt().recip())),
     ("Reciprocal", RECIPROCAL),
     ("Inv", RECIPROCAL),
-    ("Floor", plain!(|x| x.floor())),
-    ("Ceil", plain!(|x| x.ceil())),
+    ("Floor", plain!(|x| flushed(x).floor())),
+    ("Ceil", plain!(|x| flushed(x).ceil())),
     ("Rint", plain!(|x| x.round_ties_even())),
     ("Round", plain!(|x| x.round_ties_even()).on_integers(|x| x)),
     ("Relu", plain!(|x| if x < 0.0 { 0.0 } else { x }).on_integers(|x| x.max(0))),
     ("Relu6", plain!(|x| x.clamp(0.0, 6.0)).on_integers(|x| x.clamp(0, 6))),
     ("Softsign", plain!(|x| x / (1.0 + x.abs()))),
-    ("Exp", vector!(Flushed(vector::Exp {}), f64::exp).on_complex(Double::exp)),
+    ("Exp", vector!(vector::Exp {}, f64::exp).on_complex(Double::exp)),
     ("Log", vector!(vector::Ln::default(), f64::ln).on_complex(Double::ln)),
-    ("Log1p", vector!(vector::Ln1p::default(), f64::ln_1p)),
+    ("Log1p", vector!(vector::Ln1p::default(), f64::ln_1p).on_complex(complex::ln_1p)),
     ("Tanh", curve(Tanh::apply, f64::tanh)),
     ("Sigmoid", curve(Sigmoid::apply, |x| 1.0 / (1.0 + (-x).exp()))),
     ("Softplus", vector!(vector::Softplus {}, |x| if x > 36.0 { x } else { x.exp().ln_1p() })),
@@ -113,7 +113,7 @@ const FUNCTIONS: &[(&str, Unary)] = &[
             work: 4,
         },
     ),
-    ("Expm1", scalar!(exp_m1)),
+    ("Expm1", scalar!(exp_m1).on_complex(complex::exp_m1)),
     ("Sin", scalar!(sin).on_complex(Double::sin)),
     ("Cos", scalar!(cos).on_complex(Double::cos)),
     ("Tan", scalar!(tan)),
@@ -178,7 +178,7 @@ impl Unary {
         }
         let y = match (x.dtype(), self.integer) {
             (DType::F32, _) => map(cx, x, self.work, &|values| (self.single)(simd, values)),
-            (DType::F64, _) => each!(f64, self.double),
+            (DType::F64, _) => each!(f64, |x| (self.double)(flushed(x))),
             (DType::I32, Some(f)) => each!(i32, f),
             (DType::I64, Some(f)) => each!(i64, f),
             (DType::U64, Some(f)) => each!(u64, f),

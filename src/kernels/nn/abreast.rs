@@ -3,11 +3,10 @@
 //! Those pixels' channels are the columns of one wider filter, which holds the real one at each
 //! pixel's offset, and zeros elsewhere.
 
-use super::conv::dense;
 use super::window::Axis;
 use crate::error::Result;
 use crate::kernels::base::Context;
-use crate::kernels::linalg::{Epilogue, Matrices, Packed};
+use crate::kernels::linalg::{ChannelTerms, Epilogue, Matrices, Packed};
 use crate::kernels::simd::Simd;
 use crate::tensor::{DType, Tensor};
 
@@ -54,14 +53,21 @@ impl<'a> Abreast<'a> {
             && self.x.shape()[0] * down.output * self.wide.output >= MIN_WINDOWS
     }
 
-    /// Fills `out` and returns true, unless an input is not finite: the zeros would spread it.
-    pub fn apply(&self, cx: &Context, out: &mut Tensor, epilogue: Epilogue) -> Result<bool> {
+    /// Fills `out` by having `convolve` apply the wider filter, and returns what that returns. It
+    /// gives `None` if an input is not finite, which the zeros would spread.
+    pub fn apply<T>(
+        &self,
+        cx: &Context,
+        out: &mut Tensor,
+        epilogue: Epilogue,
+        convolve: impl FnOnce([Axis; 2], &Packed, &mut Tensor, Epilogue) -> Result<T>,
+    ) -> Result<Option<T>> {
         let Self { x, axes: [down, across], outputs, pixels, wide, .. } = *self;
         let (simd, inputs, columns) = (cx.simd, x.shape()[3], pixels * outputs);
         cx.spend(x.len() / 4)?;
         if !cx.is_rehearsing() && x.words::<f32>().iter().fold(false, |any, x| any | !x.is_finite())
         {
-            return Ok(false);
+            return Ok(None);
         }
         let (narrow, per_row) = (self.filter.unpack(cx)?, across.taps * inputs * outputs);
         let depth = down.taps * wide.taps * inputs;
@@ -80,23 +86,23 @@ impl<'a> Abreast<'a> {
             }
         }
         let filter = Packed::new(cx, &weights, Matrices::stacked(1, depth, columns, false), depth)?;
-        let bias = epilogue.bias.map(|bias| bias.repeat(pixels));
+        let terms = epilogue.terms.repeat(cx, pixels)?;
         let (line, padded) = (across.output * outputs, wide.output * columns);
         let apply = |out: &mut Tensor, epilogue: Epilogue| {
-            let epilogue = Epilogue { bias: bias.as_deref(), ..epilogue };
-            dense(cx, x, [down, wide], inputs, &filter, out, epilogue)
+            let epilogue = Epilogue { terms: ChannelTerms::new(&terms), ..epilogue };
+            convolve([down, wide], &filter, out, epilogue)
         };
         if line == padded {
-            return apply(out, epilogue).map(|()| true);
+            return apply(out, epilogue).map(Some);
         }
         let mut lines = cx.allocate(DType::F32, &[out.len() / line, padded])?;
-        apply(&mut lines, Epilogue::default())?;
+        let outcome = apply(&mut lines, Epilogue::default())?;
         cx.fill(out.words_mut(), line, 1, &|start, out: &mut [f32]| {
             let from = lines.words::<f32>()[start / line * padded..].chunks(padded);
             out.chunks_mut(line).zip(from).for_each(|(to, from)| to.copy_from_slice(&from[..line]));
-            Epilogue { bias: None, ..epilogue }.apply(simd, start, out);
+            epilogue.after_terms().apply(simd, start, out);
         })?;
         cx.release(lines);
-        Ok(true)
+        Ok(Some(outcome))
     }
 }

@@ -1,27 +1,28 @@
-//! Per-channel arithmetic with constants, in the form in which it folds into a product.
+//! Per-channel arithmetic with constants, in the form that a product's epilogue applies.
 
 use super::normalize::{DEFAULT_EPSILON, channel_axis};
+use crate::error::Result;
 use crate::kernels::base::Setup;
 use crate::tensor::Tensor;
 
-/// `x * scale + shift`, with values for each channel or one for all. A chain of constant
-/// arithmetic, batch normalisation included, comes to one of these.
-#[derive(Clone)]
-pub struct Affine {
-    scale: Vec<f64>,
-    shift: Vec<f64>,
-}
+/// Enough for a bias, a batch normalisation and one more scaling.
+const MAX_ROWS: usize = 7;
 
-impl Default for Affine {
-    fn default() -> Self {
-        Self { scale: vec![1.0], shift: vec![0.0] }
-    }
+/// A chain of additions and multiplications by constants.
+///
+/// The steps stay apart, and out of the weights. Combining any would round differently, which
+/// `floor` or a comparison turns into another answer, and could overflow.
+#[derive(Clone, Default)]
+pub struct Affine {
+    /// Terms and factors in turn, each with a value for every channel or one for all.
+    rows: Vec<Vec<f32>>,
 }
 
 impl Affine {
-    /// What the node does to its input number `operand`, a tensor of at least `rank` dimensions
-    /// with `channels` in the last. `constants` has the values of its constant inputs.
-    pub fn of(
+    /// This chain, followed by what the node does to its input number `operand`: a tensor of at
+    /// least `rank` dimensions with `channels` in the last. `constants` has its constant inputs.
+    pub fn then(
+        &self,
         setup: &Setup,
         operand: usize,
         constants: &[Option<&Tensor>],
@@ -36,73 +37,55 @@ impl Affine {
             } else {
                 along_last && tensor.rank() == 1
             };
-            Some(
-                tensor
-                    .as_slice::<f32>()
-                    .ok()
-                    .filter(|_| fits)?
-                    .iter()
-                    .map(|&value| f64::from(value))
-                    .collect::<Vec<_>>(),
-            )
+            tensor.as_slice::<f32>().ok().filter(|_| fits).map(<[f32]>::to_vec)
         };
         let other = || values(1usize.checked_sub(operand)?, true);
-        let each = |values: Vec<f64>, f: fn(f64) -> f64| values.into_iter().map(f).collect();
-        let none = Self::default();
-        Some(match (setup.node.op.as_str(), operand) {
-            ("Add" | "AddV2", _) => Self { shift: other()?, ..none },
-            ("Mul", _) => Self { scale: other()?, ..none },
-            ("Sub", 0) => Self { shift: each(other()?, |value| -value), ..none },
-            ("Sub", _) => Self { scale: vec![-1.0], shift: other()? },
-            ("RealDiv", 0) => Self { scale: each(other()?, f64::recip), ..none },
-            ("BiasAdd", 0) if channel_axis(setup).ok()? == -1 => {
-                Self { shift: values(1, false)?, ..none }
-            }
+        let negated = |values: Vec<f32>| values.into_iter().map(|value| -value).collect();
+        let chain = self.clone();
+        let chain = match (setup.node.op.as_str(), operand) {
+            ("Add" | "AddV2", _) => chain.plus(other()?),
+            ("Mul", _) => chain.times(other()?),
+            ("Sub", 0) => chain.plus(negated(other()?)),
+            ("Sub", _) => chain.times(vec![-1.0]).plus(other()?),
+            ("BiasAdd", 0) if channel_axis(setup).ok()? == -1 => chain.plus(values(1, false)?),
             ("FusedBatchNorm" | "FusedBatchNormV2" | "FusedBatchNormV3", 0)
                 if channel_axis(setup).ok()? == -1
                     && !setup.get_or("is_training", true).ok()? =>
             {
-                let epsilon = f64::from(setup.get_or("epsilon", DEFAULT_EPSILON).ok()?);
-                let scale = values(1, false)?
-                    .iter()
-                    .zip(values(4, false)?)
-                    .map(|(scale, variance)| scale / (variance + epsilon).sqrt())
-                    .collect();
-                Self { shift: each(values(3, false)?, |mean| -mean), ..none }
-                    .then(&Self { scale, shift: values(2, false)? })?
+                let epsilon = setup.get_or("epsilon", DEFAULT_EPSILON).ok()?;
+                let factors = std::iter::zip(values(1, false)?, values(4, false)?)
+                    .map(|(scale, variance)| scale / (variance + epsilon).sqrt());
+                let centred = chain.plus(negated(values(3, false)?));
+                centred.times(factors.collect()).plus(values(2, false)?)
             }
             _ => return None,
-        })
+        };
+        (chain.rows.len() <= MAX_ROWS).then_some(chain)
     }
 
-    /// This, followed by `next`. Infinities do not distribute over a sum, so they are not folded.
-    pub fn then(&self, next: &Self) -> Option<Self> {
-        let len = [self, next].iter().map(|step| step.scale.len().max(step.shift.len())).max()?;
-        let at = |values: &[f64], index: usize| values[index % values.len()];
-        let scale: Vec<_> =
-            (0..len).map(|index| at(&self.scale, index) * at(&next.scale, index)).collect();
-        let shift: Vec<_> = (0..len)
-            .map(|index| at(&self.shift, index) * at(&next.scale, index) + at(&next.shift, index))
-            .collect();
-        scale
-            .iter()
-            .chain(&shift)
-            .all(|&value| (value as f32).is_finite())
-            .then_some(Self { scale, shift })
+    fn plus(mut self, terms: Vec<f32>) -> Self {
+        if self.rows.len() % 2 == 1 {
+            self.rows.push(vec![1.0]);
+        }
+        self.rows.push(terms);
+        self
     }
 
-    /// The scale of each channel, unless all are 1.
-    pub(super) fn scale(&self, channels: usize) -> Option<Vec<f32>> {
-        per_channel(&self.scale, channels, 1.0)
+    fn times(mut self, factors: Vec<f32>) -> Self {
+        if self.rows.len().is_multiple_of(2) {
+            // Adding a negative zero changes nothing, not even a zero's sign.
+            self.rows.push(vec![-0.0]);
+        }
+        self.rows.push(factors);
+        self
     }
 
-    /// The shift of each channel, unless all are 0.
-    pub(super) fn shift(&self, channels: usize) -> Option<Vec<f32>> {
-        per_channel(&self.shift, channels, 0.0)
+    /// The matrix of its [`ChannelTerms`](crate::kernels::linalg::ChannelTerms).
+    pub(super) fn into_matrix(mut self, channels: usize) -> Result<Tensor> {
+        if !self.rows.is_empty() && self.rows.len().is_multiple_of(2) {
+            self = self.plus(vec![-0.0]);
+        }
+        let values = self.rows.iter().flat_map(|row| row.iter().cycle().take(channels).copied());
+        Tensor::from_vec([self.rows.len(), channels], values.collect())
     }
-}
-
-fn per_channel(values: &[f64], channels: usize, neutral: f64) -> Option<Vec<f32>> {
-    let matters = values.iter().any(|&value| value != neutral);
-    matters.then(|| values.iter().cycle().take(channels).map(|&value| value as f32).collect())
 }

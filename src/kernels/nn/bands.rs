@@ -5,17 +5,18 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use super::guard::COST_PER_PIXEL;
 use super::points::{Mix, Recipe, SIDE};
 use super::window::Axis;
 use super::winograd::MIN_PRODUCTS;
 use crate::error::Result;
 use crate::kernels::base::Context;
-use crate::kernels::linalg::{Batch, Epilogue, Packed, Rows, multiply};
+use crate::kernels::linalg::{Batch, ChannelTerms, Epilogue, Packed, Rows, multiply};
 use crate::kernels::simd::Simd;
 use crate::tensor::{DType, Tensor};
 
-/// The floats at the points for each thread at a time.
-const GROUP: usize = 1 << 18;
+/// The floats at the points at a time. The sums' order depends on it, so it must not depend on the threads.
+const GROUP: usize = 1 << 19;
 /// What it costs to make a float at the points or to read it back, in multiply-adds of vectors.
 const MIX_COST: usize = 2;
 
@@ -51,14 +52,20 @@ impl<'a> Bands<'a> {
         let per_row = made.saturating_mul(depth).saturating_add(mix * (read + made));
         let filter = 2 * mix * self.filter.data.len() / down.taps;
         let cost = per_row.saturating_mul(self.count).saturating_add(filter).saturating_mul(SIDE);
+        let checked = COST_PER_PIXEL * self.simd.lanes() * (self.image.len() / self.inputs.max(1));
         let direct = len.saturating_mul(down.taps * depth);
-        direct >= MIN_PRODUCTS && cost < direct / 5 * 4
+        direct >= MIN_PRODUCTS && cost.saturating_add(checked) < direct / 5 * 4
     }
 
     /// Those of the padded input and of the output.
     fn row_lengths(&self) -> [usize; 2] {
         let (across, [before, after]) = (self.axes[1], self.axes[1].margins());
         [(before + across.input + after) * self.inputs, across.output * self.outputs]
+    }
+
+    /// As [`Winograd::TILE`](super::winograd::Winograd::TILE).
+    pub fn tile(&self) -> [usize; 2] {
+        [self.height, 1]
     }
 
     /// As [`Winograd::apply`](super::winograd::Winograd::apply).
@@ -69,13 +76,14 @@ impl<'a> Bands<'a> {
         let (zeros, recipe) = (zeros.words::<f32>(), Recipe::new(down.taps));
         let filter = self.filter.mix_rows(cx, down.taps, SIDE, &|point, rows, out| {
             let rows = std::array::from_fn(|tap| rows.get(tap).copied().unwrap_or(zeros));
-            simd.run(Mix { base: zeros, rows, factors: recipe.filter[point], out });
+            simd.run(Mix { rows, factors: recipe.filter[point], out });
         })?;
-        let bias = cx.collect(&[made], epilogue.bias.unwrap_or(&[0.0]).iter().copied().cycle())?;
+        let terms = epilogue.terms.repeat(cx, across.output)?;
+        let epilogue = Epilogue { terms: ChannelTerms::new(&terms), ..epilogue };
         let (runs, is_spoilt) = (across.runs(0, self.inputs, self.inputs), AtomicBool::new(false));
         let (runs, mut out) = (Vec::from_iter(runs), out.words_mut::<f32>());
 
-        let most = (cx.threads() * GROUP / (SIDE * (read + made))).max(1);
+        let most = (GROUP / (SIDE * (read + made))).max(1);
         let group = self.count.div_ceil(self.count.div_ceil(most));
         for first in (0..self.count).step_by(group) {
             let count = group.min(self.count - first);
@@ -86,7 +94,7 @@ impl<'a> Bands<'a> {
                     let (margin, out) = out.split_at_mut(across.before * self.inputs);
                     let (out, rest) = out.split_at_mut(across.input * self.inputs);
                     [margin, rest].into_iter().for_each(|padding| padding.fill(0.0));
-                    simd.run(Mix { base: zeros, rows, factors: recipe.pixels[row % SIDE], out });
+                    simd.run(Mix { rows, factors: recipe.pixels[row % SIDE], out });
                 }
             })?;
 
@@ -108,10 +116,10 @@ impl<'a> Bands<'a> {
                     let rows =
                         std::array::from_fn(|at| &sums.words()[(at * count + band) * made..]);
                     let factors = recipe.outputs[y % self.height];
-                    if !simd.run(Mix { base: bias.words(), rows, factors, out }) {
+                    if !simd.run(Mix { rows, factors, out }) {
                         is_spoilt.store(true, Relaxed);
                     }
-                    Epilogue { bias: None, ..epilogue }.apply(simd, row * made, out);
+                    epilogue.apply(simd, row * made, out);
                 }
             })?;
             [points, sums].into_iter().for_each(|tensor| cx.release(tensor));

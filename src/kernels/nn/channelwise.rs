@@ -7,7 +7,7 @@ use rten_simd::{Isa, SimdOp};
 use super::window::Axis;
 use crate::error::Result;
 use crate::kernels::base::{Context, Loop, Number, with_wide};
-use crate::kernels::linalg::Epilogue;
+use crate::kernels::linalg::{ChannelTerms, Epilogue};
 use crate::kernels::simd::{Simd, clamp, load_first, store_first};
 use crate::tensor::{DType, Tensor};
 
@@ -130,26 +130,28 @@ fn vectorized(
     out: &mut [f32],
     epilogue: Epilogue,
 ) {
-    // A residual comes between the bias and the activation, and is added afterwards.
-    let (bias, bounds) = (epilogue.bias, epilogue.clamp().filter(|_| epilogue.residual.is_none()));
+    // A residual comes between the terms and the activation, and is added afterwards.
+    let (terms, bounds) =
+        (epilogue.terms, epilogue.clamp().filter(|_| epilogue.residual.is_none()));
     match combine {
         Combine::Weighted(weights) => simd.run(Pixels::<WEIGHTED> {
             image,
             weights: weights.words(),
             stretch,
-            bias,
+            terms,
             bounds,
             out,
         }),
-        Combine::Max => simd.run(Pixels::<MAX> { image, weights: &[], stretch, bias, bounds, out }),
+        Combine::Max => {
+            simd.run(Pixels::<MAX> { image, weights: &[], stretch, terms, bounds, out })
+        }
         Combine::Mean => {
-            simd.run(Pixels::<MEAN> { image, weights: &[], stretch, bias, bounds, out })
+            simd.run(Pixels::<MEAN> { image, weights: &[], stretch, terms, bounds, out })
         }
     }
     Epilogue {
-        bias: None,
         activation: epilogue.activation.filter(|_| bounds.is_none()),
-        ..epilogue
+        ..epilogue.after_terms()
     }
     .apply(simd, start, out);
 }
@@ -158,7 +160,7 @@ struct Pixels<'a, const COMBINE: u8> {
     image: &'a [f32],
     weights: &'a [f32],
     stretch: &'a Stretch<'a>,
-    bias: Option<&'a [f32]>,
+    terms: ChannelTerms<'a>,
     bounds: Option<(f32, f32)>,
     out: &'a mut [f32],
 }
@@ -174,7 +176,6 @@ impl<const COMBINE: u8> SimdOp for Pixels<'_, COMBINE> {
             assert!(tap.image + (pixels - 1) * step + channels <= self.image.len());
             assert!(COMBINE != WEIGHTED || tap.weight + channels <= self.weights.len());
         }
-        assert!(self.bias.is_none_or(|bias| bias.len() == channels));
 
         // Several pixels share each load of the weights, and give the sums time to complete.
         let mut pixel = 0;
@@ -257,13 +258,14 @@ impl<const COMBINE: u8> Pixels<'_, COMBINE> {
         }
         for (vector, sums) in sums.into_iter().enumerate() {
             let lane = channel + vector * ops.len();
-            for (index, mut sum) in sums.into_iter().enumerate() {
+            let (mut sums, count) = (sums.map(|sum| [sum]), count.min(ops.len()));
+            if COMBINE == WEIGHTED {
+                // SAFETY: the terms are those of these lanes.
+                unsafe { self.terms.range(lane, count).apply_to_tile(isa, &mut sums, count) };
+            }
+            for (index, [mut sum]) in sums.into_iter().enumerate() {
                 if COMBINE == MEAN {
                     sum = ops.div(sum, ops.splat(taps.len() as f32));
-                }
-                if let Some(bias) = self.bias {
-                    // SAFETY: the bias has a value for each channel.
-                    sum = ops.add(sum, unsafe { load_first(isa, bias.as_ptr().add(lane), count) });
                 }
                 if let Some(bounds) = self.bounds {
                     sum = clamp(isa, sum, bounds);

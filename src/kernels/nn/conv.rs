@@ -1,18 +1,14 @@
 //! Two-dimensional convolutions: dense, grouped, depthwise and transposed.
 
-use smallvec::SmallVec;
-
-use super::abreast::Abreast;
-use super::bands::Bands;
 use super::channelwise::{Combine, slide};
+use super::dense::{Dense, DenseFilter};
 use super::depthwise::Depthwise;
 use super::transposed;
-use super::window::{Axis, Window};
-use super::winograd::Winograd;
+use super::window::Window;
 use crate::error::{Result, ensure};
-use crate::kernels::array::{pad_with_zeros, strided};
+use crate::kernels::array::strided;
 use crate::kernels::base::{Args, Context, Registry, Setup, dims, kernel, same_dtype};
-use crate::kernels::linalg::{Batch, Epilogue, Matrices, Packed, Rows, Run, multiply};
+use crate::kernels::linalg::{Epilogue, Matrices, Packed};
 use crate::tensor::Tensor;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -51,10 +47,25 @@ pub struct Conv {
 
 /// A filter in the form that its kernel reads.
 pub enum Filter {
-    /// One matrix for each group.
-    Packed(Packed),
+    Dense(DenseFilter),
     /// As it was given: each output channel reads one input channel.
     Channelwise(Tensor),
+}
+
+impl Filter {
+    fn data(&self) -> &Tensor {
+        match self {
+            Self::Dense(filter) => &filter.packed.data,
+            Self::Channelwise(data) => data,
+        }
+    }
+
+    pub fn data_mut(&mut self) -> &mut Tensor {
+        match self {
+            Self::Dense(filter) => &mut filter.packed.data,
+            Self::Channelwise(data) => data,
+        }
+    }
 }
 
 impl Conv {
@@ -102,7 +113,7 @@ impl Conv {
             }
             Kind::Transposed => (Matrices::stacked(1, outputs, depth, true), outputs),
         };
-        Packed::new(cx, filter, matrices, run).map(Filter::Packed)
+        Packed::new(cx, filter, matrices, run).map(|packed| Filter::Dense(packed.into()))
     }
 
     /// Gives a result in the widened dtype. `shape` is that of the original filter.
@@ -115,9 +126,10 @@ impl Conv {
         epilogue: Epilogue,
     ) -> Result<Tensor> {
         self.window.layout.run(cx, &*cx.widen(self.images(args))?, |x| {
-            let (Filter::Packed(Packed { data, .. }) | Filter::Channelwise(data)) = filter;
-            same_dtype(x, data)?;
-            if let (Kind::Transposed, Filter::Packed(packed)) = (self.kind, filter) {
+            same_dtype(x, filter.data())?;
+            if let (Kind::Transposed, Filter::Dense(DenseFilter { packed, .. })) =
+                (self.kind, filter)
+            {
                 return transposed::apply(cx, &self.window, &args[0], x, shape, packed, epilogue);
             }
             let ([batch, height, width, _], [rows, columns, inputs, outputs]) = (dims(x)?, shape);
@@ -128,7 +140,9 @@ impl Conv {
                 x.dtype(),
                 &[batch, axes[0].output, axes[1].output, channels],
                 |out, epilogue| match filter {
-                    Filter::Packed(packed) => dense(cx, x, axes, inputs, packed, out, epilogue),
+                    Filter::Dense(filter) => {
+                        Dense { x, axes, inputs, filter }.apply(cx, out, epilogue)
+                    }
                     Filter::Channelwise(weights) => {
                         // Repeating each channel by the multiplier pairs inputs and outputs one to
                         // one.
@@ -144,61 +158,4 @@ impl Conv {
             )
         })
     }
-}
-
-/// Takes the quickest method. The direct one also takes over if another has no room or no answer.
-pub fn dense(
-    cx: &Context,
-    x: &Tensor,
-    axes: [Axis; 2],
-    per_group: usize,
-    filter: &Packed,
-    out: &mut Tensor,
-    epilogue: Epilogue,
-) -> Result<()> {
-    let tiles = Winograd::new(cx.simd, x, axes, filter).filter(|it| it.is_worthwhile(out.len()));
-    let bands = Bands::new(cx.simd, x, axes, filter).filter(|it| it.is_worthwhile(out.len()));
-    let abreast = Abreast::new(cx.simd, x, axes, filter).filter(|it| it.is_worthwhile(cx.simd));
-    let is_done = match (tiles, abreast, bands) {
-        (Some(tiles), ..) => tiles.apply(cx, out, epilogue),
-        (_, Some(abreast), _) => abreast.apply(cx, out, epilogue),
-        (.., Some(bands)) => bands.apply(cx, out, epilogue),
-        _ => Ok(false),
-    };
-    if is_done.unwrap_or(false) {
-        return Ok(());
-    }
-    direct(cx, x, axes, per_group, filter, out, epilogue)
-}
-
-/// The matrix product itself, with each window read in place from the padded input.
-fn direct(
-    cx: &Context,
-    x: &Tensor,
-    [down, across]: [Axis; 2],
-    per_group: usize,
-    filter: &Packed,
-    out: &mut Tensor,
-    epilogue: Epilogue,
-) -> Result<()> {
-    let padded = pad_with_zeros(cx, x, &[[0, 0], down.margins(), across.margins(), [0, 0]])?;
-    let [batch, height, width, channels] = dims(&padded)?;
-    let line = width * channels;
-    let in_row = |row: usize| across.runs(row * down.dilation * line, channels, per_group);
-    let runs: SmallVec<[Run; 9]> = (0..down.taps).flat_map(in_row).collect();
-    let grid = [
-        (batch, height * line),
-        (down.output, down.stride * line),
-        (across.output, across.stride * channels),
-    ];
-    multiply(
-        cx,
-        &Rows { data: &padded, grid, runs: &runs },
-        filter,
-        Batch::Groups { step: per_group },
-        out,
-        epilogue,
-    )?;
-    cx.release(padded);
-    Ok(())
 }

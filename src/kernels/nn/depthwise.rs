@@ -9,7 +9,7 @@ use rten_simd::{Isa, SimdOp};
 use super::window::Axis;
 use crate::error::Result;
 use crate::kernels::base::{Context, Loop};
-use crate::kernels::linalg::Epilogue;
+use crate::kernels::linalg::{ChannelTerms, Epilogue};
 use crate::kernels::simd::{Simd, Wide};
 use crate::tensor::Tensor;
 
@@ -47,7 +47,7 @@ impl<'a> Depthwise<'a> {
     pub fn apply(&self, cx: &Context, out: &mut Tensor, epilogue: Epilogue) -> Result<()> {
         let ([down, across], simd) = (self.axes, cx.simd);
         let (taps, len) = (down.taps * across.taps, across.output * self.channels);
-        // A residual comes between the bias and the activation, and is added afterwards.
+        // A residual comes between the terms and the activation, and is added afterwards.
         let bounds = epilogue.clamp().filter(|_| epilogue.residual.is_none());
         let activation = epilogue.activation.filter(|_| bounds.is_none());
         let zeros = &vec![0.0; self.channels][..];
@@ -56,9 +56,11 @@ impl<'a> Depthwise<'a> {
         });
         cx.fill(out.words_mut(), len, 1 + taps / 8, &|start, out| {
             for (out, row) in out.chunks_mut(len).zip(start / len..) {
-                let bias = epilogue.bias.unwrap_or(zeros);
-                (self.line)(simd, Line { of: self, row, zeros, bias, bounds, out });
-                Epilogue { bias: None, activation, ..epilogue }.apply(simd, row * len, out);
+                (self.line)(
+                    simd,
+                    Line { of: self, row, zeros, terms: epilogue.terms, bounds, out },
+                );
+                Epilogue { activation, ..epilogue.after_terms() }.apply(simd, row * len, out);
             }
         })
     }
@@ -70,7 +72,7 @@ struct Line<'a> {
     row: usize,
     /// What a pixel of padding reads.
     zeros: &'a [f32],
-    bias: &'a [f32],
+    terms: ChannelTerms<'a>,
     bounds: Option<(f32, f32)>,
     out: &'a mut [f32],
 }
@@ -82,12 +84,12 @@ impl<const TAPS: usize, const STRIDE: usize> SimdOp for Tiles<'_, TAPS, STRIDE> 
 
     #[inline(always)]
     fn eval<I: Isa>(self, isa: I) {
-        let Line { of, row, zeros, bias, bounds, out } = self.0;
+        let Line { of, row, zeros, terms, bounds, out } = self.0;
         let ([down, across], channels, lanes) = (of.axes, of.channels, isa.f32().len());
         let (image, y, span) = (row / down.output, row % down.output, (PIXELS - 1) * STRIDE + TAPS);
         let (rows, per_row) = (down.taps_inside(y), across.input * channels);
         let weights = &of.weights[rows.start * TAPS * channels..rows.end * TAPS * channels];
-        let (zeros, bias) = (zeros[..channels].as_ptr(), bias[..channels].as_ptr());
+        let zeros = zeros[..channels].as_ptr();
         let bounds = bounds.unwrap_or((f32::NEG_INFINITY, f32::INFINITY));
         let mut table = [[zeros; MAX_SPAN]; MAX_TAPS];
         let table = &mut table[..rows.len()];
@@ -108,7 +110,7 @@ impl<const TAPS: usize, const STRIDE: usize> SimdOp for Tiles<'_, TAPS, STRIDE> 
                 let channel = channel.min(channels - lanes);
                 // SAFETY: every pointer is to a whole pixel's channels, which this vector is among.
                 unsafe {
-                    let mut sums = [Wide::<I>::load(isa, bias.add(channel), 0, lanes); PIXELS];
+                    let mut sums = [Wide::<I>::splat(isa, 0.0); PIXELS];
                     let mut weights = weights.as_ptr().wrapping_add(channel);
                     for pixels in &*table {
                         let taps = Wide::<I, TAPS>::load(isa, weights, channels, lanes);
@@ -122,6 +124,7 @@ impl<const TAPS: usize, const STRIDE: usize> SimdOp for Tiles<'_, TAPS, STRIDE> 
                             }
                         }
                     }
+                    terms.range(channel, lanes).apply_to_pixels(isa, &mut sums, lanes);
                     for at in 0..PIXELS {
                         if at * channels < out.len() {
                             let to = out.as_mut_ptr().add(at * channels + channel);

@@ -4,12 +4,12 @@ use fastrand::Rng;
 
 use super::abreast::Abreast;
 use super::bands::Bands;
-use super::conv::dense;
+use super::dense::{Dense, DenseFilter};
 use super::depthwise::Depthwise;
 use super::window::{Axis, Layout, Padding, Window};
 use super::winograd::Winograd;
-use crate::kernels::base::{Context, for_each_context};
-use crate::kernels::linalg::{Epilogue, Matrices, Packed};
+use crate::kernels::base::{Context, dims, for_each_context};
+use crate::kernels::linalg::{ChannelTerms, Epilogue, Matrices, Packed};
 use crate::kernels::math::Activation;
 use crate::tensor::Tensor;
 
@@ -18,7 +18,8 @@ struct Case {
     /// With one input channel if it is depthwise.
     filter: Tensor,
     axes: [Axis; 2],
-    bias: Tensor,
+    /// A bias, a factor and another bias.
+    terms: Tensor,
     residual: Option<Tensor>,
     activation: Activation,
 }
@@ -39,7 +40,7 @@ impl Case {
             x: random(rng, &image),
             filter: random(rng, &filter),
             axes,
-            bias: random(rng, &filter[3..]),
+            terms: random(rng, &[3, filter[3]]),
             residual: rng.bool().then(|| random(rng, &shape)),
             activation: if rng.bool() {
                 Activation::Clamp(0.0, 1.0)
@@ -49,13 +50,27 @@ impl Case {
         }
     }
 
-    fn expected(&self, at: usize) -> f32 {
+    fn outputs(&self) -> usize {
+        self.filter.shape()[3]
+    }
+
+    fn blank(&self) -> Tensor {
+        let [down, across] = self.axes;
+        vec![1e9f32; self.x.shape()[0] * down.output * across.output * self.outputs()].into()
+    }
+
+    fn dense<'a>(&'a self, filter: &'a DenseFilter) -> Dense<'a> {
+        Dense { x: &self.x, axes: self.axes, inputs: self.x.shape()[3], filter }
+    }
+
+    /// The sum of one output's terms, and that of their magnitudes.
+    fn sums(&self, at: usize) -> (f64, f64) {
         let ([down, across], channels) = (self.axes, self.x.shape()[3]);
         let (inputs, outputs) = (self.filter.shape()[2], self.filter.shape()[3]);
         let (pixel, output) = (at / outputs, at % outputs);
         let (line, x) = (pixel / across.output, pixel % across.output);
         let (image, y) = (line / down.output, line % down.output);
-        let mut sum = f64::from(self.bias.words::<f32>()[output]);
+        let (mut sum, mut magnitudes) = (0.0, 0.0);
         for (row, column) in
             down.taps_inside(y).flat_map(|it| across.taps_inside(x).map(move |x| (it, x)))
         {
@@ -66,10 +81,18 @@ impl Case {
             let taps =
                 &self.filter.words::<f32>()[(row * across.taps + column) * inputs * outputs..];
             for input in 0..inputs {
-                sum += f64::from(pixels[input]) * f64::from(taps[input * outputs + output]);
+                let term = f64::from(pixels[input]) * f64::from(taps[input * outputs + output]);
+                (sum, magnitudes) = (sum + term, magnitudes + term.abs());
             }
         }
-        let sum = sum as f32 + self.residual.as_ref().map_or(0.0, |it| it.words::<f32>()[at]);
+        (sum, magnitudes)
+    }
+
+    fn expected(&self, at: usize) -> f32 {
+        let term =
+            |row: usize| self.terms.words::<f32>()[row * self.outputs() + at % self.outputs()];
+        let sum = (self.sums(at).0 as f32 + term(0)) * term(1) + term(2);
+        let sum = sum + self.residual.as_ref().map_or(0.0, |it| it.words::<f32>()[at]);
         match self.activation {
             Activation::Clamp(low, high) => sum.clamp(low, high),
             _ => sum.max(sum / 2.0),
@@ -78,11 +101,9 @@ impl Case {
 
     /// Checks one result in every `step`.
     fn check(&self, cx: &Context, step: usize, method: impl FnOnce(&mut Tensor, Epilogue)) {
-        let [down, across] = self.axes;
-        let len = self.x.shape()[0] * down.output * across.output * self.bias.len();
-        let (mut out, bias) = (Tensor::from(vec![1e9f32; len]), Some(self.bias.words()));
+        let (mut out, terms) = (self.blank(), ChannelTerms::new(&self.terms));
         let (residual, activation) = (self.residual.as_ref(), Some(self.activation));
-        method(&mut out, Epilogue { bias, residual, activation });
+        method(&mut out, Epilogue { terms, residual, activation });
         for (at, &got) in out.words::<f32>().iter().enumerate().step_by(step) {
             let (want, shapes) = (self.expected(at), [self.x.shape(), self.filter.shape()]);
             let is_right =
@@ -94,7 +115,7 @@ impl Case {
     /// In panels of that many vectors, so that every instruction set's are tried on this machine.
     fn pack(&self, cx: &Context, vectors: usize) -> Packed {
         let matrix =
-            Matrices::stacked(1, self.filter.len() / self.bias.len(), self.bias.len(), false);
+            Matrices::stacked(1, self.filter.len() / self.outputs(), self.outputs(), false);
         Packed::with_vectors(cx, &self.filter, matrix, vectors)
     }
 }
@@ -147,7 +168,11 @@ fn pixels_abreast_match_the_definition() {
             let filter = case.pack(cx, number / 4 % 2);
             let apply = |case: &Case, out: &mut Tensor, epilogue: Epilogue| {
                 let method = Abreast::new(cx.simd, &case.x, case.axes, &filter).unwrap();
-                method.apply(cx, out, epilogue).unwrap()
+                let filter = DenseFilter::from(case.pack(cx, 1));
+                let direct = |axes, wide: &Packed, out: &mut Tensor, epilogue: Epilogue| {
+                    case.dense(&filter).direct(cx, axes, wide, out, epilogue)
+                };
+                method.apply(cx, out, epilogue, direct).unwrap().is_some()
             };
             case.check(cx, 1, |out, epilogue| assert!(apply(&case, out, epilogue)));
             case.x.words_mut()[number] = [f32::NAN, f32::INFINITY][number % 2];
@@ -170,8 +195,81 @@ fn a_value_that_is_not_finite_reaches_only_its_own_windows() {
                 assert!(
                     tiles.map_or(bands.is_worthwhile(out.len()), |it| it.is_worthwhile(out.len()))
                 );
-                dense(cx, &case.x, case.axes, 32, &filter, out, epilogue).unwrap()
+                case.dense(&case.pack(cx, 2).into()).apply(cx, out, epilogue).unwrap()
             });
+        }
+    });
+}
+
+/// One for Winograd's tiles, one for its bands, and one for bands of pixels abreast.
+fn large_cases(rng: &mut Rng) -> [Case; 3] {
+    [
+        ([1, 44, 44, 32], [3, 3, 32, 64]),
+        ([1, 40, 40, 24], [3, 7, 24, 48]),
+        ([1, 72, 128, 8], [3, 59, 8, 8]),
+    ]
+    .map(|(image, filter)| Case::new(rng, image, filter, [1, 1]))
+}
+
+#[test]
+fn an_outputs_error_is_bounded_by_the_terms_of_its_own_window() {
+    /// Changes an input, given its row, column and channel.
+    type Change = fn([usize; 3], f32) -> f32;
+    let changes: [(Change, bool); 7] = [
+        (|_, x| x, true),
+        (|[y, x, _], value| if (y, x) == (9, 14) { -1e9 } else { value }, true),
+        (|at, value| if at == [10, 3, 5] { 3e4 } else { value }, true),
+        (|[y, _, _], value| if (5..11).contains(&y) { 0.0 } else { value }, true),
+        (|[y, _, _], value| if y < 6 { value * 1e-7 } else { value }, true),
+        (|[y, _, _], value| value * 0.1f32.powi(y as i32 % 12), false),
+        (|_, value| value * 1e-25, false),
+    ];
+    for_each_context(|cx| {
+        for mut case in large_cases(&mut Rng::with_seed(6)) {
+            let (usual, [_, _, width, channels]) = (case.x.clone(), dims(&case.x).unwrap());
+            let filter = case.pack(cx, 2).into();
+            for (index, (change, stays_fast)) in changes.into_iter().enumerate() {
+                let place =
+                    |at: usize| [at / channels / width, at / channels % width, at % channels];
+                let values = usual.words::<f32>().iter().enumerate();
+                let values = values.map(|(at, &value)| change(place(at), value)).collect();
+                case.x = Tensor::from_vec(usual.shape(), values).unwrap();
+                let (mut out, dense) = (case.blank(), case.dense(&filter));
+                let is_fast = dense.apply_faster(cx, &mut out, Epilogue::default()).unwrap();
+                assert!(is_fast || !stays_fast, "change {index} of {:?}", case.filter.shape());
+                let outputs = out.words::<f32>().iter().enumerate().step_by(13);
+                for (at, &got) in outputs.take(if is_fast { 3000 } else { 0 }) {
+                    let (want, magnitudes) = case.sums(at);
+                    let error = (f64::from(got) - want).abs();
+                    assert!(
+                        error <= 2e-6 * magnitudes,
+                        "change {index} at {at}: {got}, not {want}"
+                    );
+                }
+            }
+        }
+    });
+}
+
+#[test]
+fn one_filter_of_small_integers_or_of_a_single_tap_stays_exact_among_others() {
+    for_each_context(|cx| {
+        let rng = &mut Rng::with_seed(7);
+        for (mut case, is_one_tap) in [false, true]
+            .into_iter()
+            .flat_map(|it| large_cases(&mut Rng::with_seed(8)).map(|case| (case, it)))
+        {
+            let outputs = case.outputs();
+            case.x.words_mut::<f32>().fill_with(|| rng.u8(..10).into());
+            for (tap, row) in case.filter.words_mut::<f32>().chunks_mut(outputs).enumerate() {
+                row[0] =
+                    if is_one_tap { f32::from(tap == 100) * 0.3 } else { rng.i8(-5..6).into() };
+            }
+            let (mut out, filter) = (case.blank(), case.pack(cx, 2).into());
+            case.dense(&filter).apply(cx, &mut out, Epilogue::default()).unwrap();
+            for (at, &got) in out.words::<f32>().iter().enumerate().step_by(7 * outputs) {
+                assert_eq!(got, case.sums(at).0 as f32, "{:?} at {at}", case.filter.shape());
+            }
         }
     });
 }

@@ -9,8 +9,10 @@ mod conv;
 mod conv_3d;
 mod conv_grad;
 mod ctc;
+mod dense;
 mod depthwise;
 mod floats;
+mod guard;
 mod local;
 mod loss;
 #[cfg(test)]
@@ -28,7 +30,6 @@ mod volume;
 mod window;
 mod winograd;
 
-pub use affine::Affine;
 pub use floats::{doubles, float_scalar};
 pub use normalize::{DEFAULT_EPSILON, channel_axis};
 pub use product::{Fusion, Product};

@@ -9,6 +9,7 @@
 use rten_simd::ops::{BitOps, NumOps};
 use rten_simd::{Isa, SimdOp};
 
+use crate::kernels::linalg::ChannelTerms;
 use crate::kernels::simd::Wide;
 
 /// The outputs and the inputs along a tile's side.
@@ -158,7 +159,9 @@ pub struct FromPoints<'a> {
     /// From one row and one column to the next, in `out` and `residual`.
     pub strides: [usize; 2],
     pub out: *mut f32,
-    pub bias: Option<&'a [f32]>,
+    pub terms: ChannelTerms<'a>,
+    /// The first of the channels, among the terms'.
+    pub first: usize,
     pub residual: Option<*const f32>,
     pub clamp: Option<(f32, f32)>,
 }
@@ -180,17 +183,15 @@ impl SimdOp for FromPoints<'_> {
                         Wide::load(isa, self.sums.at(SIDE * y + x).add(at), 0, lanes)
                     }))
                 });
-                let bias = match self.bias {
-                    Some(bias) => Wide::load(isa, bias[at..].as_ptr(), 0, count),
-                    None => zero,
-                };
+                let terms = self.terms.range(self.first + at, count);
                 for y in 0..self.size[0].min(OUTPUTS) {
-                    let row = to_outputs(array!(SIDE, zero, |x| columns[x][y]));
+                    let mut row = to_outputs(array!(SIDE, zero, |x| columns[x][y]));
                     nothing = nothing.plus((row[0] + row[1]) + (row[2] + row[3]), 0.0);
+                    terms.apply_to_pixels(isa, &mut row, count);
                     for x in 0..OUTPUTS {
                         if x < self.size[1] {
                             let place = y * self.strides[0] + x * self.strides[1] + at;
-                            let mut value = row[x] + bias;
+                            let mut value = row[x];
                             if let Some(residual) = self.residual {
                                 value = value + Wide::load(isa, residual.add(place), 0, count);
                             }
@@ -235,9 +236,8 @@ impl Recipe {
     }
 }
 
-/// Fills `out` with `base` plus the rows, each times its factor. Gives whether all that was finite.
+/// Fills `out` with the sum of the rows, each times its factor. Gives whether all that was finite.
 pub struct Mix<'a> {
-    pub base: &'a [f32],
     pub rows: [&'a [f32]; SIDE],
     pub factors: [f32; SIDE],
     pub out: &'a mut [f32],
@@ -248,14 +248,14 @@ impl SimdOp for Mix<'_> {
 
     #[inline(always)]
     fn eval<I: Isa>(self, isa: I) -> bool {
-        let (Self { base, rows, factors, out }, lanes) = (self, isa.f32().len());
-        assert!(rows.iter().chain([&base]).all(|row| row.len() >= out.len()));
+        let (Self { rows, factors, out }, lanes) = (self, isa.f32().len());
+        assert!(rows.iter().all(|row| row.len() >= out.len()));
         let mut nothing = Wide::<I>::splat(isa, 0.0);
         for at in (0..out.len()).step_by(lanes) {
             let count = out.len() - at;
             // SAFETY: all the slices have these lanes.
             unsafe {
-                let mut sum = Wide::load(isa, base.as_ptr().add(at), 0, count);
+                let mut sum = Wide::<I>::splat(isa, 0.0);
                 for row in 0..SIDE {
                     sum = sum
                         .plus(Wide::load(isa, rows[row].as_ptr().add(at), 0, count), factors[row]);

@@ -1,10 +1,10 @@
-//! Pooling over volumes, and with a window that is known only at run time.
+//! Pooling over volumes.
 
 use super::channelwise::{Combine, slide};
 use super::volume::Volume;
 use super::window::Axis;
 use crate::error::Result;
-use crate::kernels::base::{Context, Registry, dims, kernel, sizes};
+use crate::kernels::base::{Context, Registry, dims, kernel};
 use crate::kernels::linalg::Epilogue;
 use crate::tensor::Tensor;
 
@@ -16,24 +16,6 @@ pub fn register(ops: &mut Registry) {
             kernel(move |args, cx| pool(cx, &volume, taps, combine, &args[0]))
         });
     }
-    ops.add("MaxPoolV2", 3, |setup| {
-        let volume = Volume::parse(setup, 4)?;
-        kernel(move |args, cx| {
-            let (volume, taps) = with_window(volume, &args[1], &args[2])?;
-            pool(cx, &volume, taps, Combine::Max, &args[0])
-        })
-    });
-}
-
-/// Reads the window's size and strides from inputs.
-pub fn with_window(
-    volume: Volume,
-    ksize: &Tensor,
-    strides: &Tensor,
-) -> Result<(Volume, [usize; 3])> {
-    let mut volume = volume;
-    volume.strides = volume.spatial("strides", &sizes(strides)?)?;
-    Ok((volume, volume.spatial("ksize", &sizes(ksize)?)?))
 }
 
 /// Pools each plane, and then across the planes.

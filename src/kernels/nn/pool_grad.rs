@@ -1,7 +1,6 @@
 //! The gradients of pooling, and where each maximum lies.
 
 use super::floats::doubles;
-use super::pool_3d::with_window;
 use super::resample::Resampling;
 use super::volume::{Cover, Volume};
 use crate::error::{Result, ensure};
@@ -38,8 +37,9 @@ pub fn register(ops: &mut Registry) {
         ops.add(name, 5, move |setup| {
             let volume = Volume::parse(setup, 4)?;
             kernel(move |args, cx| {
-                let (volume, taps) = with_window(volume, &args[3], &args[4])?;
-                gradient(cx, &volume, taps, args)
+                let mut volume = volume;
+                volume.strides = volume.spatial("strides", &sizes(&args[4])?)?;
+                gradient(cx, &volume, volume.spatial("ksize", &sizes(&args[3])?)?, args)
             })
         });
     }

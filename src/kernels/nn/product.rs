@@ -1,16 +1,17 @@
 //! Matrix products and convolutions whose weights are constant: packed once, with the
-//! arithmetic around them folded in.
+//! arithmetic after them in their epilogue.
 
 use std::sync::OnceLock;
 
 use super::affine::Affine;
 use super::conv::{Conv, Filter, Kind};
+use super::dense::DenseFilter;
 use super::window::{Layout, Padding};
 use crate::error::Result;
 use crate::kernels::array::read_ahead;
 use crate::kernels::base::{Args, Context, Kernel, Setup, dims, kernel};
-use crate::kernels::linalg::{Contraction, Epilogue, MatMul, Packed};
-use crate::kernels::math::{Activation, MUL};
+use crate::kernels::linalg::{ChannelTerms, Contraction, Epilogue, MatMul};
+use crate::kernels::math::Activation;
 use crate::tensor::{DType, Tensor};
 
 /// A product node with constant `f32` weights.
@@ -122,21 +123,12 @@ impl Product {
     pub fn fuse(
         self,
         cx: &Context,
-        mut weights: Tensor,
+        weights: Tensor,
         fusion: Fusion,
         adopt: &mut dyn FnMut(Tensor) -> Result<Tensor>,
     ) -> Result<Kernel> {
-        if let Some(scale) = fusion.affine.scale(self.channels) {
-            let shape = match &self.op {
-                Operation::MatMul(MatMul { transpose_right: true, .. })
-                | Operation::Conv(Conv { kind: Kind::Transposed, .. }) => &[self.channels, 1],
-                Operation::Conv(Conv { kind: Kind::Depthwise, .. }) => &weights.shape()[2..],
-                _ => &[self.channels],
-            };
-            weights = MUL.apply(cx, &weights, &Tensor::from_vec(shape, scale)?)?;
-        }
-        let bias = fusion.affine.shift(self.channels).map(|bias| adopt(bias.into())).transpose()?;
-        let tail = Tail { bias, residual: fusion.residual, activation: fusion.activation };
+        let terms = adopt(fusion.affine.into_matrix(self.channels)?)?;
+        let tail = Tail { terms, residual: fusion.residual, activation: fusion.activation };
         match self.op {
             Operation::MatMul(product) => {
                 let (shape, mut packed) = (dims::<2>(&weights)?, product.pack(cx, &weights)?);
@@ -160,7 +152,7 @@ impl Product {
             }
             Operation::Conv(conv) => {
                 let (shape, mut filter) = (dims(&weights)?, conv.prepare(cx, &weights, 1)?);
-                let (Filter::Packed(Packed { data, .. }) | Filter::Channelwise(data)) = &mut filter;
+                let data = filter.data_mut();
                 *data = adopt(std::mem::take(data))?;
                 // Only an input shows that a convolution is grouped, so its first run packs again.
                 let grouped = OnceLock::new();
@@ -169,7 +161,7 @@ impl Product {
                         |filter: &Filter| conv.apply(cx, args, shape, filter, tail.epilogue(args));
                     match (conv.groups(args, shape)?, &filter, grouped.get()) {
                         (groups, _, Some((known, filter))) if *known == groups => apply(filter),
-                        (groups @ 2.., Filter::Packed(packed), _) => {
+                        (groups @ 2.., Filter::Dense(DenseFilter { packed, .. }), _) => {
                             let filter =
                                 conv.prepare(cx, &packed.unpack(cx)?.reshape(shape)?, groups)?;
                             apply(&filter).inspect(|_| drop(grouped.set((groups, filter))))
@@ -184,7 +176,7 @@ impl Product {
 
 /// What a fused kernel keeps to make its [`Epilogue`] from.
 struct Tail {
-    bias: Option<Tensor>,
+    terms: Tensor,
     residual: bool,
     activation: Option<Activation>,
 }
@@ -192,10 +184,6 @@ struct Tail {
 impl Tail {
     fn epilogue<'a>(&'a self, args: &'a Args) -> Epilogue<'a> {
         let residual = self.residual.then(|| &args[args.len() - 1]);
-        Epilogue {
-            bias: self.bias.as_ref().map(Tensor::words),
-            residual,
-            activation: self.activation,
-        }
+        Epilogue { terms: ChannelTerms::new(&self.terms), residual, activation: self.activation }
     }
 }

@@ -44,10 +44,9 @@ impl Layout {
         if self == Self::Nhwc { Ok(y) } else { transpose(cx, &y, &[0, 3, 1, 2]) }
     }
 
-    /// The height and width of an attribute that has a value for each axis.
-    pub fn spatial(self, setup: &Setup, name: &'static str) -> Result<[usize; 2]> {
-        let values: Vec<usize> = setup.get_or(name, vec![1; 4])?;
-        match values[..].try_into().map(|values| self.channels_last(values)) {
+    /// The height and width of a setting that has a value for each axis.
+    pub fn spatial(self, name: &str, values: &[usize]) -> Result<[usize; 2]> {
+        match values.try_into().map(|values| self.channels_last(values)) {
             Ok([1, height @ 1..MAX_ATTRIBUTE, width @ 1..MAX_ATTRIBUTE, 1]) => Ok([height, width]),
             _ => bail!(
                 Unimplemented,
@@ -74,6 +73,28 @@ pub struct Window {
 }
 
 impl Padding {
+    pub fn parse(setup: &Setup, layout: Layout) -> Result<Self> {
+        let explicit: Vec<usize> = setup.get_or("explicit_paddings", Vec::new())?;
+        Ok(
+            match (
+                setup.get("padding")?,
+                explicit.as_chunks::<2>().0.try_into().map(|pairs| layout.channels_last(pairs)),
+            ) {
+                ("SAME", _) => Self::Same,
+                ("VALID", _) => Self::Explicit([[0; 2]; 2]),
+                ("EXPLICIT", Ok([[0, 0], height, width, [0, 0]]))
+                    if explicit.iter().all(|&size| size < MAX_ATTRIBUTE) =>
+                {
+                    Self::Explicit([height, width])
+                }
+                (padding, _) => bail!(
+                    InvalidArgument,
+                    "padding {padding:?} with explicit_paddings {explicit:?} is not valid"
+                ),
+            },
+        )
+    }
+
     /// Checks that every window of a pool has some of the image in it.
     pub fn check_pool(self, taps: [usize; 2]) -> Result<()> {
         if let Self::Explicit(margins) = self {
@@ -88,28 +109,12 @@ impl Padding {
 impl Window {
     pub fn parse(setup: &Setup) -> Result<Self> {
         let layout = Layout::parse(setup)?;
-        let explicit: Vec<usize> = setup.get_or("explicit_paddings", Vec::new())?;
-        let padding = match (
-            setup.get("padding")?,
-            explicit.as_chunks::<2>().0.try_into().map(|pairs| layout.channels_last(pairs)),
-        ) {
-            ("SAME", _) => Padding::Same,
-            ("VALID", _) => Padding::Explicit([[0; 2]; 2]),
-            ("EXPLICIT", Ok([[0, 0], height, width, [0, 0]]))
-                if explicit.iter().all(|&size| size < MAX_ATTRIBUTE) =>
-            {
-                Padding::Explicit([height, width])
-            }
-            (padding, _) => bail!(
-                InvalidArgument,
-                "padding {padding:?} with explicit_paddings {explicit:?} is not valid"
-            ),
-        };
+        let spatial = |name| layout.spatial(name, &setup.get_or(name, vec![1; 4])?);
         Ok(Self {
             layout,
-            padding,
-            strides: layout.spatial(setup, "strides")?,
-            dilations: layout.spatial(setup, "dilations")?,
+            padding: Padding::parse(setup, layout)?,
+            strides: spatial("strides")?,
+            dilations: spatial("dilations")?,
         })
     }
 

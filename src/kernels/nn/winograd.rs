@@ -14,7 +14,7 @@ use super::points::{FromPoints, OUTPUTS, POINTS, SIDE, Spaced, TransformFilter, 
 use super::window::Axis;
 use crate::error::Result;
 use crate::kernels::base::{Context, Loop, Shared};
-use crate::kernels::linalg::{Epilogue, Packed, Run, Strip, TILE_ROWS, within};
+use crate::kernels::linalg::{ChannelTerms, Epilogue, Packed, Run, Strip, TILE_ROWS, within};
 use crate::kernels::simd::Simd;
 use crate::tensor::{DType, Tensor};
 
@@ -76,12 +76,16 @@ impl<'a> Winograd<'a> {
         per_weight.saturating_mul(self.inputs * self.outputs).saturating_add(transforms)
     }
 
-    /// Fills `out`, and returns whether it is right. A value that is not finite spoils its whole
-    /// tile, so the direct method must then take over.
+    /// The outputs down and across that are computed together, and so share their rounding.
+    pub const TILE: [usize; 2] = [OUTPUTS; 2];
+
+    /// Fills `out`, and returns whether every sum was finite. If not, a whole tile may be spoilt.
     pub fn apply(&self, cx: &Context, out: &mut Tensor, epilogue: Epilogue) -> Result<bool> {
         let (panels, parts) = (self.outputs.div_ceil(self.width), self.inputs.div_ceil(self.depth));
         let most = (cx.threads() * BAND / (POINTS * self.inputs)).max(BLOCK_TILES);
-        let band = self.tiles.div_ceil(self.tiles.div_ceil(most));
+        // A register tile's sums depend on its height. With whole ones in every band and block,
+        // the results are the same for any number of threads.
+        let band = self.tiles.div_ceil(self.tiles.div_ceil(most)).next_multiple_of(TILE_ROWS);
         let per_point = band * self.depth + GAP;
         let mut points = cx.allocate(DType::F32, &[parts, POINTS, per_point])?;
         // The thread that splits a kernel need not be one of the pool's.
@@ -95,9 +99,11 @@ impl<'a> Winograd<'a> {
 
         for first in (0..self.tiles).step_by(band) {
             let count = band.min(self.tiles - first);
-            let share = |index: usize, of: usize| index * count / of..(index + 1) * count / of;
+            let units = count.div_ceil(TILE_ROWS);
+            let bound = |index: usize, of: usize| count.min(index * units / of * TILE_ROWS);
+            let share = |index: usize, of: usize| bound(index, of)..bound(index + 1, of);
             let work = count * self.inputs * POINTS / 2;
-            let chunks = cx.chunks_for(work).min(count);
+            let chunks = cx.chunks_for(work).min(units);
             cx.announce(|| (Loop::Product, 0.0, 0.0));
             cx.for_each(chunks, work, &|chunk| {
                 for tile in share(chunk, chunks) {
@@ -108,7 +114,7 @@ impl<'a> Winograd<'a> {
                 }
             })?;
 
-            let blocks = count.div_ceil(BLOCK_TILES).max(cx.threads().div_ceil(panels).min(count));
+            let blocks = count.div_ceil(BLOCK_TILES).max(cx.threads().div_ceil(panels).min(units));
             let operations = 18.0 * (len * self.inputs) as f64 * count as f64 / self.tiles as f64;
             cx.announce(|| (Loop::Product, 2.0 * self.cost(count) as f64, operations));
             cx.for_each(blocks * panels, self.cost(count) / 16, &|task| {
@@ -198,7 +204,7 @@ impl<'a> Winograd<'a> {
                     stride: width,
                     columns: used.next_multiple_of(lanes),
                     resume: part > 0,
-                    bias: None,
+                    terms: ChannelTerms::default(),
                     residual: None,
                     clamp: None,
                     ahead: within(
@@ -237,7 +243,8 @@ impl<'a> Winograd<'a> {
                 size: [OUTPUTS.min(down.output - top), OUTPUTS.min(across.output - left)],
                 strides: [across.output * self.outputs, self.outputs],
                 out: out.at(at),
-                bias: epilogue.bias.map(|bias| &bias[first..][..channels]),
+                terms: epilogue.terms,
+                first,
                 residual: epilogue.residual.map(|residual| residual.words()[at..].as_ptr()),
                 clamp: epilogue.clamp(),
             });

@@ -1,9 +1,11 @@
 //! Instruction sets, chosen at run time.
 #![allow(unsafe_code)]
 
+mod denormals;
 mod transpose;
 mod wide;
 
+pub use denormals::{Denormals, DenormalsGuard};
 #[cfg(target_arch = "aarch64")]
 use rten_simd::isa::ArmNeonIsa;
 use rten_simd::isa::GenericIsa;

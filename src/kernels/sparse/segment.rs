@@ -100,6 +100,10 @@ impl Divisor {
         let mut column = Shape::from_elem(1, sums.rank());
         column[0] = sums.shape()[0];
         let counts = tally(cx, ids, column[0])?;
+        if sums.dtype().is_integer() {
+            let divisors = counts.words::<i64>().iter().map(|&count| count.max(1));
+            return DIV.apply(cx, &sums, &cx.cast(cx.collect(&column, divisors)?, sums.dtype())?);
+        }
         let divisors = counts.words::<i64>().iter().map(|&count| match count.max(1) as f64 {
             count if self == Self::RootOfCount => count.sqrt(),
             count => count,
@@ -124,7 +128,11 @@ fn sorted(
     cx.spend(ids.len())?;
     ensure!(ids.is_sorted(), "the segment ids must be sorted");
     check_indices(cx, ids, len)?;
-    let merged = reduce(cx, merge, &*cx.widen(rows)?, ids, len)?;
+    let mut merged = reduce(cx, merge, &*cx.widen(rows)?, ids, len)?;
+    if rows.dtype().is_integer() {
+        // TensorFlow's sum, and its count too, wrap around in the narrow type before it divides.
+        merged = cx.cast(merged, rows.dtype())?;
+    }
     cx.cast(divisor.divide(cx, merged, ids)?, rows.dtype())
 }
 

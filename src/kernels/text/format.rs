@@ -214,7 +214,7 @@ impl Page<'_, '_> {
     ) -> Result<()> {
         cx.spend(500)?;
         let Some((&len, inner)) = elements.wide.shape()[axis..].split_first() else {
-            return self.write(elements.text(slice));
+            return if edge == 0 { self.write("...") } else { self.write(elements.text(slice)) };
         };
         let gap = match inner.len() {
             0 => " ".into(),

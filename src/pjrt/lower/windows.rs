@@ -4,7 +4,7 @@ use super::array::Array;
 use super::module::{integers, list};
 use super::products::{FULL_PRECISION, accumulator};
 use super::rules::{Op, Rules};
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::pjrt::ffi::Type;
 use crate::tensor::{DType, Tensor};
 
@@ -142,6 +142,8 @@ fn pool<'m>(op: &Op<'_, 'm>) -> Result<Vec<Array<'m>>> {
     let (x, spatial, to) = (op.wide(0)?, axes(op)?.1, op.shape());
     let (from, window) = (x.shape(), op.attr("ksize", vec![1usize; to.len()])?);
     let taps = Vec::from_iter(spatial.iter().map(|&axis| window[axis]));
+    let is_spatial = taps.iter().product::<usize>() == window.iter().product::<usize>();
+    ensure!(is_spatial, Unimplemented, "it pools across channels");
     let mut all = vec![Sweep::NONE; x.rank()];
     spatial.iter().zip(sweeps(op, &taps, &from, to)?).for_each(|(&axis, sweep)| all[axis] = sweep);
     if op.kind().starts_with("Max") {
