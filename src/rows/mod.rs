@@ -1,17 +1,23 @@
 //! Proves that a function treats each row of its inputs by itself, so that calls may be joined.
 //!
-//! The function is walked for one row and for two at once. Kernels give the shapes, without doing
-//! their arithmetic, and the axis that doubles is the one with the rows. A short rule for each op
-//! then says whether it works across that axis. An op without a rule is taken to mix the rows.
+//! The proof is by induction over the nodes. Each value has a [`Form`] that says how it follows, for
+//! any number of rows, from what it is for one. Kernels give the shapes for one row, without doing
+//! their arithmetic, and a rule for each op gives its results' forms from those of its inputs. An op
+//! without a rule is taken to mix the rows.
 
+mod axes;
 mod fact;
+mod labels;
 mod lists;
+#[cfg(test)]
+mod properties;
 mod rules;
+mod sizes;
 mod walk;
 
 use std::rc::Rc;
 
-use fact::Fact;
+use fact::{Fact, Form};
 use walk::Walker;
 
 use crate::cpu::Machine;
@@ -45,20 +51,19 @@ impl Skeleton {
     pub fn prove(&self, machine: &Machine, arguments: &[(Tensor, bool)]) -> Result<Layout> {
         let argument = |(tensor, has_rows): &(Tensor, bool)| match has_rows {
             true => {
-                let shapes = [1, 2].map(|rows| [&[rows], &tensor.shape()[1..]].concat());
-                Fact::shaped(tensor.dtype(), shapes)
+                Fact::new(tensor.dtype(), &[&[1], &tensor.shape()[1..]].concat(), Form::Rows(0))
             }
-            false => Fact::of([tensor.clone(), tensor.clone()], true),
+            false => Fact::known(tensor.clone()),
         };
         let results = Walker::new(machine).walk(&self.0, arguments.iter().map(argument).collect());
         let share = |(index, result): (usize, Rc<Fact>)| {
-            let is_split = result.is_tensor() && result.axis() == Some(0);
+            let is_split = result.axis() == Some(0);
             ensure!(
                 is_split || result.is_shared(),
                 FailedPrecondition,
                 "output {index} depends on the rows, but does not have them along its first axis"
             );
-            Ok(is_split.then(|| result.shapes[0][0]))
+            Ok(is_split.then(|| result.shape[0]))
         };
         results?.into_iter().enumerate().map(share).collect()
     }

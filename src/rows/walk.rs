@@ -2,13 +2,15 @@
 
 use std::rc::Rc;
 
-use super::fact::Fact;
-use super::{lists, rules};
+use super::axes::Application;
+use super::fact::{Fact, Form};
+use super::rules::{self, Rule};
+use super::{lists, sizes};
 use crate::cpu::Machine;
 use crate::error::{Error, Result, ensure, error};
 use crate::graph::{Flow, Graph, Node, Port, is_true};
 use crate::kernels::{Context, Rehearsal};
-use crate::tensor::{Arena, DType, PartialShape};
+use crate::tensor::{Arena, DType, PartialShape, Tensor};
 
 /// The op of a constant whose value has been left out.
 pub const WEIGHT: &str = "_Weight";
@@ -70,59 +72,68 @@ impl<'a> Walker<'a> {
         let is_constant = inputs.iter().all(|input| input.constant().is_some())
             && self.machine.ops.get(op).is_some_and(|op| !op.stateful);
         let facts = match (op, &inputs[..]) {
-            ("Const", _) => Vec::from_iter(
-                node.value().map(|value| Fact::of([value.clone(), value.clone()], true)),
-            ),
+            ("Const", _) => Vec::from_iter(node.value().cloned().map(Fact::known)),
             // A variable stands for its value.
             (WEIGHT | "VarHandleOp", _) => {
                 let shape = node.attrs.get("shape").ok().and_then(PartialShape::known);
                 let (dtype, shape) = node.attrs.get("dtype").ok().zip(shape).ok_or_else(unknown)?;
-                vec![Fact::shaped(dtype, [shape.to_vec(), shape.to_vec()])]
+                vec![Fact::new(dtype, &shape, Form::Shared)]
             }
             ("ResourceGather", [table, indices])
                 if node.attrs.get("batch_dims").unwrap_or(0i64) == 0
                     && table.rank() > 0
-                    && indices.is_tensor()
-                    && !indices.counts_rows() =>
+                    && table.is_shared()
+                    && indices.is_data() =>
             {
-                let shapes = indices.shapes.clone().map(|it| [&it, &table.shapes[0][1..]].concat());
-                vec![Fact::shaped(table.dtype, shapes)]
+                let shape = [&indices.shape, &table.shape[1..]].concat();
+                vec![Fact::new(table.dtype, &shape, indices.form.clone())]
             }
             ("Assert", [condition, ..]) if condition.is_shared() => Vec::new(),
             _ if rules::is_among(op, PASS_ON) => inputs,
-            _ if is_constant => self.run(node, &inputs, true)?,
-            ("Rank" | "Shape" | "ShapeN" | "Size", _) if inputs.iter().all(|it| it.is_tensor()) => {
-                self.run(node, &inputs, true)?
+            _ if is_constant => {
+                self.run(node, &inputs, true)?.into_iter().map(Fact::known).collect()
+            }
+            ("Rank" | "Shape" | "ShapeN" | "Size", _)
+                if inputs
+                    .iter()
+                    .all(|it| matches!(it.form, Form::Shared | Form::Rows(_) | Form::Sizes(_))) =>
+            {
+                let results = inputs.iter().zip(self.run(node, &inputs, true)?);
+                return Ok(results
+                    .map(|(input, value)| sizes::measure(op, input, value))
+                    .collect());
             }
             _ if op.starts_with("TensorList") => {
                 let inputs = Vec::from_iter(inputs.into_iter().map(|it| self.opened(it)));
                 vec![lists::follow(node, &inputs).ok_or_else(unknown)?]
             }
             _ if inputs.is_empty() => return Err(unknown()),
-            _ => return self.by_rule(node, &inputs),
+            _ if let Some(sizes) = self.on_sizes(node, &inputs) => sizes,
+            _ => return self.by_rule(Rule::of(op).ok_or_else(unknown)?, node, &inputs),
         };
         Ok(all(facts))
     }
 
-    fn by_rule(&self, node: &Node, inputs: &[Rc<Fact>]) -> Result<Vec<Option<Rc<Fact>>>> {
-        if let Some(why) = rules::objection(node, inputs) {
+    fn on_sizes(&self, node: &Node, inputs: &[Rc<Fact>]) -> Option<Facts> {
+        inputs.iter().find(|input| matches!(input.form, Form::Sizes(_)))?;
+        sizes::follow(node, inputs, &|node, inputs| self.call(node, inputs, true).ok())
+    }
+
+    fn by_rule(
+        &self,
+        rule: Rule,
+        node: &Node,
+        inputs: &[Rc<Fact>],
+    ) -> Result<Vec<Option<Rc<Fact>>>> {
+        if let Some(why) = rule.objection(inputs) {
             return Err(refusal(node, why));
         }
-        let is_real = inputs.iter().all(|input| input.values.is_some());
-        let takes_rows = inputs.iter().any(|input| input.axis().is_some());
-        let takes_count = inputs.iter().any(|input| input.counts_rows());
-        let judge = |result: Rc<Fact>| match result.axis() {
-            Some(axis) => {
-                let form = rules::form_of(node, inputs, &result, axis)?;
-                Some(result.in_form(form))
-            }
-            None => {
-                let is_followed = !takes_count || result.values.is_some();
-                (!takes_rows && is_followed && result.shapes[0] == result.shapes[1])
-                    .then_some(result)
-            }
+        let application = Application { rule, node, inputs };
+        let fact = |(output, result): (usize, Tensor)| {
+            let form = application.form(output, result.shape())?;
+            Some(Fact::new(result.dtype(), result.shape(), form))
         };
-        Ok(self.run(node, inputs, is_real)?.into_iter().map(judge).collect())
+        Ok(self.run(node, inputs, false)?.into_iter().enumerate().map(fact).collect())
     }
 
     /// A constant list as one whose items can be set.
@@ -131,25 +142,30 @@ impl<'a> Walker<'a> {
             fact.constant().filter(|value| value.dtype() == DType::Variant)?;
             let node = Node::new("length", "TensorListLength", &[Port::first(0)]);
             let lengths = self.run(&node, std::slice::from_ref(&fact), true).ok()?;
-            lengths.first()?.constant()?.integer().ok()
+            lengths.first()?.integer().ok()
         };
         length().and_then(|length| lists::blank(length as usize)).unwrap_or(fact)
     }
 
-    /// Calls the node's kernel for one row and for two. Unless `is_real`, it does no arithmetic.
-    fn run(&self, node: &Node, inputs: &[Rc<Fact>], is_real: bool) -> Result<Facts> {
+    /// Calls the node's kernel for one row. Unless `is_real`, it does no arithmetic.
+    fn run(&self, node: &Node, inputs: &[Rc<Fact>], is_real: bool) -> Result<Vec<Tensor>> {
+        self.call(
+            node,
+            inputs.iter().map(|input| input.stand_in()).collect::<Result<_>>()?,
+            is_real,
+        )
+    }
+
+    fn call(&self, node: &Node, inputs: Vec<Tensor>, is_real: bool) -> Result<Vec<Tensor>> {
         let Machine { ops, simd, pool, .. } = self.machine;
         let kernel = ops.get(&node.op).and_then(|op| op.build(node, None).ok());
         let kernel = kernel.ok_or_else(|| refusal(node, "has no kernel here"))?;
-        let call = |walk: usize| {
-            let stand_ins = inputs.iter().map(|input| input.stand_in(walk));
-            let (mut arena, rehearsal) = (Arena::default(), Rehearsal::new(!is_real));
-            let cx = Context::new(*simd, pool, &mut arena).with_allowance(WORK_PER_KERNEL);
-            cx.rehearsing(&rehearsal).call(&kernel, stand_ins.collect::<Result<_>>()?)
-        };
-        let one = call(0).map_err(|it| error!(Aborted, "{}: {}", node.describe(), it.message()))?;
-        let two = call(1).map_err(|_| refusal(node, "works only for some numbers of rows"))?;
-        Ok(one.into_iter().zip(two).map(|(one, two)| Fact::of([one, two], is_real)).collect())
+        let (mut arena, rehearsal) = (Arena::default(), Rehearsal::new(!is_real));
+        let cx = Context::new(*simd, pool, &mut arena).with_allowance(WORK_PER_KERNEL);
+        match cx.rehearsing(&rehearsal).call(&kernel, inputs) {
+            Ok(outputs) => Ok(outputs.into_vec()),
+            Err(error) => Err(error!(Aborted, "{}: {}", node.describe(), error.message())),
+        }
     }
 
     fn follow(&mut self, flow: Flow, node: &Node, mut inputs: Facts) -> Result<Facts> {
