@@ -1,5 +1,6 @@
 //! From a model's protobufs to a small, flat graph of TensorFlow ops that any backend can take.
 
+mod arithmetic;
 mod fold;
 mod inline;
 mod legacy;
@@ -9,6 +10,7 @@ mod saved;
 mod support;
 mod variables;
 
+pub use arithmetic::{Stage, rewrite_arithmetic};
 pub use fold::{Folder, Frozen};
 pub use inline::{Boundary, Inliner};
 pub use options::Optimizer;

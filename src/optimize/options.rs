@@ -2,7 +2,7 @@
 
 /// Which optimizations a function gets. All are on by default.
 ///
-/// Results are the same either way, except that fusion may round floats differently.
+/// Only [`arithmetic`](Self::arithmetic) changes a result by more than rounding.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[must_use]
 pub struct Optimizer {
@@ -10,6 +10,7 @@ pub struct Optimizer {
     pub(crate) merges: bool,
     pub(crate) inlines: bool,
     pub(crate) fuses: bool,
+    pub(crate) rewrites_arithmetic: bool,
 }
 
 impl Default for Optimizer {
@@ -21,12 +22,18 @@ impl Default for Optimizer {
 impl Optimizer {
     /// Every optimization.
     pub fn all() -> Self {
-        Self { folds: true, merges: true, inlines: true, fuses: true }
+        Self { folds: true, merges: true, inlines: true, fuses: true, rewrites_arithmetic: true }
     }
 
     /// No optimization. Nodes that nothing needs are still left out, as TensorFlow requires.
     pub fn none() -> Self {
-        Self { folds: false, merges: false, inlines: false, fuses: false }
+        Self {
+            folds: false,
+            merges: false,
+            inlines: false,
+            fuses: false,
+            rewrites_arithmetic: false,
+        }
     }
 
     /// Computes once, in advance, the nodes whose inputs are all constants.
@@ -42,6 +49,12 @@ impl Optimizer {
     /// Replaces calls by their bodies, so that the other optimizations reach across them.
     pub fn inlining(self, on: bool) -> Self {
         Self { inlines: on, ..self }
+    }
+
+    /// Rewrites arithmetic as TensorFlow's default optimizer does, such as `log(1 + x)` to
+    /// `log1p(x)`. Without it, the results are those of TensorFlow running one op at a time.
+    pub fn arithmetic(self, on: bool) -> Self {
+        Self { rewrites_arithmetic: on, ..self }
     }
 
     /// Lets the CPU backend pack constant weights, and run several nodes as one kernel.

@@ -21,6 +21,9 @@ use crate::proto::eager::*;
 use crate::proto::{AttrKind, AttrValue, FunctionDefLibrary};
 use crate::tensor::{DType, Tensor};
 
+/// Begins the name of every function that we send.
+pub const FUNCTION_PREFIX: &str = "tensorcast_";
+
 /// One of a session's devices.
 #[derive(Clone)]
 pub struct RemoteDevice {
@@ -230,7 +233,7 @@ impl RemoteProgram {
         let parameters = Vec::from_iter(parameters.iter().copied().map(encode_dtype));
         let captures =
             Vec::from_iter(self.captures.iter().map(|capture| encode_dtype(capture.dtype())));
-        let prefix = format!("tensorcast_{}", session.roster.new_id());
+        let prefix = format!("{FUNCTION_PREFIX}{}", session.roster.new_id());
         let mut functions =
             export(&prefix, &self.graph, &parameters, &captures, !session.is_tensorcast)?;
         let mut own = functions.pop().expect("the segment's own function is last");

@@ -25,6 +25,7 @@ mod value;
 pub mod wire;
 
 pub use address::Address;
+pub use backend::FUNCTION_PREFIX;
 pub use credentials::Credentials;
 pub use endpoint::{Dialing, Endpoint};
 pub use link::{Link, Socket};

@@ -26,6 +26,7 @@ type Declare = dyn Fn(&Node) -> Result<Tensor> + Send + Sync;
 pub struct Bare {
     pub functions: Vec<(String, Bytes)>,
     pub function: FunctionRef,
+    pub optimizer: Optimizer,
     /// A parameter or a constant for each of its arguments.
     pub arguments: Vec<Node>,
     /// Gives the handle that a node inside it declares.
@@ -52,7 +53,7 @@ impl Devices {
         device: &DeviceName,
     ) -> Result<Function> {
         let (preparer, state) =
-            (Preparer::new(self, Optimizer::all()), State::new(self.clone(), None));
+            (Preparer::new(self, bare.optimizer), State::new(self.clone(), None));
         let recipe = move || {
             let library = Library::from_iter(bare.functions.iter().cloned());
             let (mut graph, missing) = preparer

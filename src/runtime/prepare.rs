@@ -9,7 +9,7 @@ use crate::cpu::Machine;
 use crate::device::{Device, DeviceManager};
 use crate::error::{Result, ensure};
 use crate::graph::{Graph, Library, Node};
-use crate::optimize::{Folder, Frozen, Inliner, Optimizer, unsupported};
+use crate::optimize::{Folder, Frozen, Inliner, Optimizer, Stage, rewrite_arithmetic, unsupported};
 
 #[derive(Clone)]
 pub struct Preparer {
@@ -37,6 +37,13 @@ impl Preparer {
         let Machine { ops, custom, .. } = &*self.machine;
         let graph = import(Inliner::new(ops, library, self.optimizer.inlines))?;
         let mut graph = self.fold(graph, &|_| Ok(None))?;
+        if self.optimizer.rewrites_arithmetic {
+            for stage in [Stage::Constants, Stage::Functions] {
+                if rewrite_arithmetic(&mut graph, stage, &|node| custom.has_any(node)) {
+                    graph = self.fold(graph, &|_| Ok(None))?;
+                }
+            }
+        }
         let devices = self.fleet.snapshot().list();
         let has_other_kernel = |node: &Node| {
             custom.has_any(node)

@@ -11,7 +11,9 @@ use super::rewrite;
 use crate::device::{Device, DeviceName};
 use crate::error::{Result, bail, ensure, error};
 use crate::graph::{Attr, Attrs, Flow, FunctionRef, Node, Signature};
+use crate::optimize::Optimizer;
 use crate::proto::{ArgDef, FunctionDef, NodeDef, OpDef};
+use crate::remote::FUNCTION_PREFIX;
 use crate::runtime::{Bare, Function};
 use crate::tensor::Tensor;
 
@@ -56,6 +58,8 @@ impl Compiler<'_> {
         let bare = Bare {
             functions: self.library_of(wrapper)?,
             function: FunctionRef { name: WRAPPER.to_owned(), attrs: Attrs::default() },
+            // Our own client has done that, and knew which of these constants were variables.
+            optimizer: Optimizer::all().arithmetic(!node.op.starts_with(FUNCTION_PREFIX)),
             arguments: parameters
                 .chain(constants.iter().map(|value| Node::constant("weights", value.clone())))
                 .collect(),

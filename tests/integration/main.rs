@@ -13,6 +13,7 @@ mod layers;
 mod lifecycle;
 mod models;
 mod npy;
+mod numerics;
 mod ops;
 mod plan;
 #[cfg(feature = "pjrt")]

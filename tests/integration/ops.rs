@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use tensorcast::plan::{Cluster, DeviceProperties};
-use tensorcast::{Code, Model, Outputs, Result, Runtime, Tensor};
+use tensorcast::{Code, Model, Optimizer, Outputs, Result, Runtime, Tensor};
 
 use crate::support::{compare, fixture, run_alone, runtime};
 
@@ -102,7 +102,9 @@ pub async fn replay_on(runtime: &Runtime, devices: &str) -> Vec<String> {
     let mut all = Vec::new();
     for (family, cases) in cases() {
         let load = runtime.load(fixture(&format!("ops/{family}.pb"))).device(devices);
-        let model = load.no_signatures().await.unwrap();
+        // The answers are those of each op's own kernel.
+        let model =
+            load.optimizer(Optimizer::all().arithmetic(false)).no_signatures().await.unwrap();
         all.extend(
             failures(&model, &cases).await.into_iter().map(|failure| format!("{family} {failure}")),
         );

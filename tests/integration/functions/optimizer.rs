@@ -1,4 +1,4 @@
-//! Each optimization can be switched, and changes no result.
+//! Each optimization can be switched, and those that are not of arithmetic change no result.
 
 use tensorcast::{Code, Optimizer};
 

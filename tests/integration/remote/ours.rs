@@ -18,6 +18,13 @@ impl Served {
 }
 
 #[tokio::test]
+async fn arithmetic_is_not_rewritten_a_second_time() {
+    let served = Served::start().await;
+    let wrong = crate::numerics::wrong_rewrites(&served.client().await, WORKERS, "").await;
+    assert_eq!(wrong, [""; 0]);
+}
+
+#[tokio::test]
 async fn all_that_a_client_drops_is_freed() {
     let served = Served::start().await;
     let client = served.client().await;
