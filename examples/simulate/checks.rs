@@ -225,6 +225,9 @@ impl Case<'_> {
             Code::ResourceExhausted if error.message().contains("memory limit") => {
                 had_fault(|fault| matches!(fault, Fault::FillMemory(..)))
             }
+            Code::ResourceExhausted if error.message().contains("would take about") => {
+                self.seemed_too_late(done)
+            }
             Code::ResourceExhausted => self.was_crowded(done),
             Code::DataLoss => {
                 self.record.lost_a_handle || (is_writer && crashes(Duration::ZERO) > 0)
@@ -245,6 +248,30 @@ impl Case<'_> {
             }
             _ => false,
         }
+    }
+
+    /// Whether the function's other calls with deadlines gave grounds to refuse this one at once:
+    /// one was ahead of it, and enough had ended to show that its time might not do.
+    fn seemed_too_late(&self, done: &Event) -> bool {
+        // The runtime expects no more than four times the usual wait, and allows half as much again.
+        const CAUTION: u32 = 6;
+        const MIN_SAMPLES: usize = 8;
+        let History { log, flow, .. } = self.history;
+        let earlier = || flow.iter().take_while(|event| !std::ptr::eq(*event, done));
+        let starts = earlier().filter(|event| event.kind == Kind::Called);
+        let peers = starts.zip(&log.records).filter(|(start, record)| {
+            let call = &self.scenario.calls[record.call];
+            start.run != done.run && call.function == self.call.function && call.timeout.is_some()
+        });
+        let times = Vec::from_iter(peers.map(|(start, _)| {
+            let end = earlier().find(|event| event.kind == Kind::Done && event.run == start.run);
+            end.map(|end| end.at - start.at)
+        }));
+        let longest = times.iter().flatten().max().copied().unwrap_or_default();
+        done.at == self.events[0].at
+            && times.contains(&None)
+            && times.iter().flatten().count() >= MIN_SAMPLES
+            && self.call.timeout.is_some_and(|timeout| timeout <= CAUTION * longest)
     }
 
     /// Whether enough other calls were under way to fill a device.
