@@ -3,6 +3,7 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 
+use super::interface::position;
 use crate::tensor::{DType, PartialShape};
 
 /// What a model offers, and what it would need that tensorcast lacks.
@@ -61,6 +62,11 @@ impl SignatureInfo {
     /// What a call takes.
     pub fn inputs(&self) -> &[TensorSpec] {
         &self.inputs
+    }
+
+    /// The input that a call knows by this name. As in TensorFlow, `x` and `x:0` are the same.
+    pub fn input(&self, name: &str) -> Option<&TensorSpec> {
+        position(&self.inputs, name).map(|index| &self.inputs[index])
     }
 
     /// What a call gives.

@@ -4,6 +4,7 @@ mod arena;
 #[cfg(any(test, feature = "ndarray"))]
 mod arrays;
 mod cast;
+mod checked;
 mod display;
 mod dtype;
 mod memory;
@@ -30,6 +31,8 @@ pub(crate) use shape::{Shape, element_count};
 pub use storage::Element;
 use storage::{Block, Buffer, Inline, Storage, wrong_view};
 pub(crate) use variable::Variable;
+#[cfg(feature = "json")]
+pub(crate) use {checked::Misfit, checked::Narrow, shape::MAX_RANK};
 
 use crate::error::{Result, ensure, error};
 

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use crate::error::{Error, Result, ensure, error};
 
 /// TensorFlow's own limit.
-const MAX_RANK: usize = 254;
+pub(crate) const MAX_RANK: usize = 254;
 
 pub(crate) type Shape = SmallVec<[usize; 4]>;
 

@@ -63,3 +63,32 @@ fn tensors_print_readably() {
     assert_eq!(long.to_string(), "[0, 1, 2, ..., 1997, 1998, 1999]");
     assert_eq!(format!("{long:#}").matches(',').count(), 1999);
 }
+
+#[test]
+fn a_checked_cast_rounds_once_and_refuses_any_other_change() {
+    // Just above halfway from 1 to the next value, by less than a `float32` can show.
+    let above = |bits: i32| Tensor::scalar(1.0 + 0.5f64.powi(bits) + 0.5f64.powi(50));
+    assert_eq!(
+        above(11).checked_cast(DType::F16).unwrap(),
+        Tensor::scalar(f16::ONE + f16::EPSILON)
+    );
+    assert_eq!(
+        above(8).checked_cast(DType::BF16).unwrap(),
+        Tensor::scalar(bf16::ONE + bf16::EPSILON)
+    );
+    let infinite = Tensor::scalar(f64::INFINITY);
+    assert_eq!(infinite.checked_cast(DType::F16).unwrap(), Tensor::scalar(f16::INFINITY));
+    for (tensor, dtype) in [
+        (infinite, DType::I64),
+        (Tensor::scalar(f32::NAN), DType::I32),
+        (Tensor::scalar(0.5f32), DType::I32),
+        (Tensor::scalar(65520f32), DType::F16),
+        (Tensor::scalar(u64::MAX), DType::I64),
+        (Tensor::scalar(i64::MAX), DType::F64),
+        (Tensor::scalar((1 << 24) + 1), DType::F32),
+        (Tensor::scalar(tensorcast::Complex::new(0.0, 1e39)), DType::Complex64),
+        (Tensor::scalar(true), DType::U8),
+    ] {
+        assert_fails(tensor.checked_cast(dtype), Code::InvalidArgument, &[&dtype.to_string()]);
+    }
+}
