@@ -12,7 +12,8 @@ use serde_json::json;
 use tensorcast::bench::{Benchmark, Progress};
 use tensorcast::{Batching, Code, Error, Result};
 
-use crate::options::{CallOptions, Request, RuntimeOptions};
+use crate::choice::{CallOptions, Request};
+use crate::options::RuntimeOptions;
 use crate::spread::{Spread, report_changes};
 use crate::trace::Profile;
 use crate::{files, report};

@@ -1,127 +1,25 @@
-//! Input and output files.
+//! Output files, and errors that name a file.
 
-use std::fmt::Display;
 use std::fs;
-use std::io::{self, BufWriter, Cursor, Write};
+use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
-use tensorcast::{Code, DType, Error, Outputs, Result, Tensor, TensorSpec, json, npy};
+use tensorcast::{Code, Error, Outputs, Result, json, npy};
 
-fn in_file(path: &Path, code: Code, cause: impl Display) -> Error {
-    Error::new(code, format!("{}: {cause}", path.display()))
+pub fn in_file(path: &Path, error: Error) -> Error {
+    Error::new(error.code(), format!("{}: {}", path.display(), error.message()))
 }
 
-fn io_error(path: &Path, cause: io::Error) -> Error {
+pub fn io_error(path: &Path, cause: io::Error) -> Error {
     let code = match cause.kind() {
         io::ErrorKind::NotFound => Code::NotFound,
         io::ErrorKind::PermissionDenied => Code::PermissionDenied,
         _ => Code::Unknown,
     };
-    in_file(path, code, cause)
+    in_file(path, Error::new(code, cause.to_string()))
 }
 
-/// The contents of an input file. Their dtypes are settled once the function is known.
-#[derive(Clone, Default)]
-pub struct Inputs {
-    path: PathBuf,
-    contents: Contents,
-}
-
-#[derive(Clone, Default)]
-enum Contents {
-    #[default]
-    Nothing,
-    Npz(Vec<(String, Tensor)>),
-    Npy(Tensor),
-    Json(Vec<u8>),
-}
-
-impl Inputs {
-    /// Goes by the contents rather than the name, so that a pipe works too.
-    pub fn read(path: &Path) -> Result<Self> {
-        let bytes = fs::read(path).map_err(|cause| io_error(path, cause))?;
-        let contents = if bytes.starts_with(b"PK") || has_extension(path, "npz") {
-            npy::read_npz(Cursor::new(bytes)).map(Contents::Npz)
-        } else if bytes.starts_with(b"\x93NUMPY") || has_extension(path, "npy") {
-            npy::read_npy(&bytes[..]).map(Contents::Npy)
-        } else {
-            Ok(Contents::Json(bytes))
-        };
-        let contents = contents.map_err(|error| in_file(path, error.code(), error.message()))?;
-        Ok(Self { path: path.to_owned(), contents })
-    }
-
-    /// `None` if the file holds a bare array.
-    pub fn names(&self) -> Result<Option<Vec<String>>> {
-        let names = |named: &[(String, Tensor)]| named.iter().map(|it| it.0.clone()).collect();
-        Ok(match &self.contents {
-            Contents::Nothing => Some(Vec::new()),
-            Contents::Npz(arrays) => Some(names(arrays)),
-            Contents::Json(text) if text.contains(&b'{') => {
-                match serde_json::from_slice::<serde_json::Map<_, _>>(text) {
-                    Ok(object) => Some(object.into_iter().map(|(name, _)| name).collect()),
-                    // It may be in a spelling that only our own reader takes.
-                    Err(_) => Some(names(&self.clone().into_tensors(&[])?)),
-                }
-            }
-            Contents::Npy(_) | Contents::Json(_) => None,
-        })
-    }
-
-    pub fn into_tensors(self, specs: &[TensorSpec]) -> Result<Vec<(String, Tensor)>> {
-        let invalid = |cause: String| in_file(&self.path, Code::InvalidArgument, cause);
-        let convert = |(name, array): (String, Tensor)| {
-            let spec = specs
-                .iter()
-                .find(|spec| spec.name() == name || spec.name().strip_suffix(":0") == Some(&name));
-            let array =
-                narrowed(array, spec).map_err(|it| invalid(format!("input {name:?}: {it}")));
-            Ok((name, array?))
-        };
-        match (self.contents, specs) {
-            (Contents::Nothing, _) => Ok(Vec::new()),
-            (Contents::Npz(arrays), _) => arrays.into_iter().map(convert).collect(),
-            (Contents::Npy(array), [only]) => Ok(vec![convert((only.name().to_owned(), array))?]),
-            (Contents::Npy(_), _) => {
-                let names: Vec<_> = specs.iter().map(TensorSpec::name).collect();
-                Err(invalid(format!(
-                    "it holds one array without a name, but the inputs are {names:?}; use .npz or JSON"
-                )))
-            }
-            (Contents::Json(text), _) => {
-                json::read_inputs(&text, specs).map_err(|error| invalid(error.message().to_owned()))
-            }
-        }
-    }
-}
-
-/// numpy makes 64-bit arrays unless it is told otherwise. Values that do not fit are refused.
-fn narrowed(array: Tensor, spec: Option<&TensorSpec>) -> Result<Tensor, String> {
-    let (dtype, too_large) = match (
-        array.as_slice::<f64>(),
-        array.as_slice::<i64>(),
-        spec.and_then(TensorSpec::dtype),
-    ) {
-        (Ok(values), _, Some(dtype @ DType::F32)) => {
-            (dtype, values.iter().position(|&x| x.is_finite() && (x as f32).is_infinite()))
-        }
-        (_, Ok(values), Some(dtype @ DType::I32)) => {
-            (dtype, values.iter().position(|&x| i32::try_from(x).is_err()))
-        }
-        (_, Ok(values), Some(dtype @ DType::F32)) => {
-            (dtype, values.iter().position(|&x| x as f32 as i128 != i128::from(x)))
-        }
-        // numpy has no such type.
-        (.., Some(dtype @ DType::BF16)) if array.dtype().is_float() => (dtype, None),
-        _ => return Ok(array),
-    };
-    match too_large {
-        Some(index) => Err(format!("element {index} is too large for {dtype}")),
-        None => array.cast(dtype).map_err(|error| error.message().to_owned()),
-    }
-}
-
-fn has_extension(path: &Path, extension: &str) -> bool {
+pub fn has_extension(path: &Path, extension: &str) -> bool {
     path.extension().is_some_and(|own| own.eq_ignore_ascii_case(extension))
 }
 
@@ -163,7 +61,7 @@ impl OutputFile {
                     format!(".npy holds one array, but there are {} outputs; use .npz", all.len()),
                 )),
                 (Format::Json, _) => {
-                    json::write_outputs(outputs.iter()).and_then(|text| write_json(writer, &text))
+                    write_reply(writer, &json::Reply::new(outputs.iter())?).map_err(write_error)
                 }
             }
         })
@@ -185,7 +83,7 @@ pub fn write_whole(
             || named.metadata().is_ok_and(|metadata| !metadata.is_file() && !metadata.is_dir());
     let fill = |file: &fs::File| {
         let mut writer = BufWriter::new(file);
-        write(&mut writer).map_err(|error| in_file(named, error.code(), error.message()))?;
+        write(&mut writer).map_err(|error| in_file(named, error))?;
         writer.flush().map_err(failed)
     };
     if is_stream {
@@ -204,10 +102,26 @@ pub fn write_whole(
 }
 
 pub fn write_text(path: &Path, text: &str) -> Result<()> {
-    let failed = |cause: io::Error| Error::new(Code::Unknown, cause.to_string());
-    write_whole(path, |writer| writer.write_all(text.as_bytes()).map_err(failed))
+    write_whole(path, |writer| writer.write_all(text.as_bytes()).map_err(write_error))
 }
 
-pub fn write_json(writer: &mut impl Write, value: &impl Display) -> Result<()> {
-    writeln!(writer, "{value}").map_err(|cause| Error::new(Code::Unknown, cause.to_string()))
+pub fn write_reply(writer: &mut impl Write, reply: &json::Reply<'_>) -> io::Result<()> {
+    reply.write_to(&mut *writer)?;
+    writeln!(writer)
+}
+
+fn write_error(cause: io::Error) -> Error {
+    Error::new(Code::Unknown, cause.to_string())
+}
+
+/// Writes to stdout.
+pub fn print(write: impl FnOnce(&mut BufWriter<io::Stdout>) -> io::Result<()>) -> Result<()> {
+    let mut stdout = BufWriter::with_capacity(64 << 10, io::stdout());
+    match write(&mut stdout).and_then(|()| stdout.flush()) {
+        // A reader such as `head` may stop early.
+        Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => {
+            Err(Error::new(Code::Unknown, format!("cannot write the results: {cause}")))
+        }
+        _ => Ok(()),
+    }
 }

@@ -1,8 +1,10 @@
 //! The `tensorcast` command. It uses the library's public API and nothing else.
 
 mod bench;
+mod choice;
 mod devices;
 mod files;
+mod inputs;
 mod inspect;
 mod options;
 mod page;
@@ -25,7 +27,7 @@ use std::time::Instant;
 
 use clap::{ArgAction, CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
-use tensorcast::{Code, Error, Result};
+use tensorcast::{Code, Error};
 use tracing::Level;
 use tracing_subscriber::fmt::format::FmtSpan;
 
@@ -89,7 +91,8 @@ fn main() -> ExitCode {
     let tokio = tokio.map_err(|cause| {
         Error::new(Code::ResourceExhausted, format!("cannot start threads: {cause}"))
     });
-    match tokio.and_then(|tokio| tokio.block_on(work)).and_then(|report| print(&report)) {
+    let print = |report: String| files::print(|stdout| stdout.write_all(report.as_bytes()));
+    match tokio.and_then(|tokio| tokio.block_on(work)).and_then(print) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {error}");
@@ -102,14 +105,4 @@ fn completions(shell: Shell) -> String {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Cli::command(), "tensorcast", &mut script);
     String::from_utf8_lossy(&script).into_owned()
-}
-
-fn print(report: &str) -> Result<()> {
-    match io::stdout().write_all(report.as_bytes()) {
-        // A reader such as `head` may stop early.
-        Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => {
-            Err(Error::new(Code::Unknown, format!("cannot write the results: {cause}")))
-        }
-        _ => Ok(()),
-    }
 }

@@ -10,8 +10,9 @@ use serde_json::{Value, json};
 use tensorcast::Result;
 use tensorcast::plan::{Cluster, DeviceLoad, Gap, Plan, PlannedOp, Transfer};
 
+use crate::choice::{Chosen, FunctionOptions};
 use crate::files::write_text;
-use crate::options::{Chosen, FunctionOptions, RuntimeOptions};
+use crate::options::RuntimeOptions;
 use crate::page;
 use crate::table::{self, Table, microseconds, printable, short_name, shortened};
 
@@ -39,16 +40,20 @@ pub struct PlanCommand {
 impl PlanCommand {
     pub async fn execute(self) -> Result<String> {
         let cluster = self.cluster.as_ref().map(Cluster::read).transpose()?;
-        let (inputs, runtime) = (self.function.read_inputs()?, self.runtime.start().await?);
+        let file = self.function.read_inputs()?;
+        let (inputs, runtime) = (file.parse()?, self.runtime.start().await?);
         let options = &self.function.model;
         let model = options.open(&runtime).no_signatures().await?;
-        let planner = match self.function.choose(&model, inputs).await? {
-            (Chosen::Signature(name), inputs) => model.plan(&name).inputs(inputs),
-            (Chosen::Subgraph(function), inputs) => function.plan().inputs(inputs),
+        let chosen = self.function.choose(&model, &inputs).await?;
+        let planner = match &chosen {
+            Chosen::Signature(name) => model.plan(name),
+            Chosen::Subgraph(function) => function.plan(),
         };
+        let planner = planner.inputs(chosen.tensors(&model, &inputs)?);
         let planner = cluster.into_iter().fold(planner, |planner, it| planner.cluster(it));
         let planner = options.device.iter().fold(planner, |planner, it| planner.device(it));
-        let plan = planner.soft_placement(!options.strict_placement).await?;
+        let plan = planner.soft_placement(!options.strict_placement).await;
+        let plan = plan.map_err(|error| inputs.blame(error))?;
         if let Some(path) = &self.html {
             write_text(path, &page::render(&model.info().path().display().to_string(), &plan))?;
         }

@@ -5,8 +5,9 @@ use std::path::PathBuf;
 use clap::Args;
 use tensorcast::{Placement, Result, Tensor, json};
 
-use crate::files::{OutputFile, write_json, write_whole};
-use crate::options::{CallOptions, RuntimeOptions};
+use crate::choice::CallOptions;
+use crate::files::{OutputFile, print, write_reply, write_text};
+use crate::options::RuntimeOptions;
 use crate::trace;
 
 #[derive(Args)]
@@ -45,7 +46,7 @@ impl Run {
         let request = self.call.prepare(&runtime, self.runtime.auto_place).await?;
         if let Some(path) = &self.log_placement {
             let counts = op_counts(&request.function.placement().await?);
-            write_whole(path, |writer| write_json(writer, &counts))?;
+            write_text(path, &format!("{counts}\n"))?;
         }
         let outputs = match &self.trace {
             Some(path) => trace::call_and_write(&request, path).await?,
@@ -59,7 +60,10 @@ impl Run {
         };
         match self.outputs {
             Some(file) => file.write(&outputs).map(|()| String::new()),
-            None if self.json => Ok(format!("{}\n", json::write_outputs(outputs.iter())?)),
+            None if self.json => {
+                let reply = json::Reply::new(outputs.iter())?;
+                print(|stdout| write_reply(stdout, &reply)).map(|()| String::new())
+            }
             None => Ok(outputs.iter().map(show).collect()),
         }
     }

@@ -10,8 +10,8 @@ use serde_json::{Value, json};
 use tensorcast::device::DeviceName;
 use tensorcast::{Activity, Outputs, Result, Trace, TraceEvent};
 
+use crate::choice::Request;
 use crate::files::write_text;
-use crate::options::Request;
 use crate::table::{self, Table, microseconds};
 
 /// The trace is written even if the call fails.

@@ -1,54 +1,85 @@
-//! JSON as other tools write it: Python's bare `NaN`, and TensorFlow Serving's requests.
+//! JSON as other tools write it: with a byte order mark, or with Python's bare `NaN`.
 
-use std::collections::BTreeMap;
+use std::borrow::Cow;
 
-use serde_json::Value;
+use crate::error::{Result, ensure, error};
 
-/// Puts `NaN`, `Infinity` and `-Infinity` in quotes, which JSON needs and Python leaves out.
-pub fn quote_bare_numbers(mut text: &[u8]) -> Vec<u8> {
-    let (mut quoted, mut in_string) = (Vec::with_capacity(text.len()), false);
-    while let Some(&first) = text.first() {
-        let words = [&b"NaN"[..], b"Infinity", b"-Infinity"];
-        let bare = words.into_iter().find(|word| !in_string && text.starts_with(word));
-        let len = bare.map_or(1 + usize::from(first == b'\\'), <[u8]>::len).min(text.len());
-        let quote = bare.map(|_| b'"');
-        quoted.extend(quote.iter().chain(&text[..len]).chain(&quote));
-        (in_string, text) = (in_string ^ (first == b'"'), &text[len..]);
+/// A word that JSON lacks, and the number that stands in for it.
+pub struct Word {
+    pub name: &'static str,
+    /// It is as long as the name, so that errors have the right column. It is not a string, so that
+    /// `NaN` and `"NaN"` stay apart.
+    stand_in: &'static str,
+    pub value: f64,
+}
+
+static WORDS: [Word; 6] = [
+    Word { name: "NaN", stand_in: "0E0", value: f64::NAN },
+    Word { name: "-NaN", stand_in: "-0E0", value: f64::NAN },
+    Word { name: "Inf", stand_in: "1E0", value: f64::INFINITY },
+    Word { name: "-Inf", stand_in: "-1E0", value: f64::NEG_INFINITY },
+    Word { name: "Infinity", stand_in: "1E000000", value: f64::INFINITY },
+    Word { name: "-Infinity", stand_in: "-1E000000", value: f64::NEG_INFINITY },
+];
+
+impl Word {
+    pub fn named(name: &str) -> Option<&'static Self> {
+        WORDS.iter().find(|word| word.name == name)
     }
-    quoted
+
+    /// The word that was written where [`standardize`] has left this token.
+    #[inline]
+    pub fn behind(token: &str) -> Option<&'static Self> {
+        // Nearly every number is ruled out at a glance.
+        let ([_, b'E', ..] | [_, _, b'E', ..]) = token.as_bytes() else { return None };
+        WORDS.iter().find(|word| word.stand_in == token)
+    }
 }
 
-/// Whether an object with these keys is a predict request, rather than the inputs themselves.
-pub fn is_request(keys: &[&str], is_input: impl Fn(&str) -> bool) -> bool {
-    let fields = Vec::from_iter(keys.iter().copied().filter(|&key| key != "signature_name"));
-    matches!(fields[..], [field @ ("instances" | "inputs")] if !is_input(field))
-}
-
-/// The inputs of a predict request. One without a name is for a function's only input.
-pub fn request_inputs(
-    fields: impl Iterator<Item = (String, Value)>,
-) -> Result<Vec<(Option<String>, Value)>, String> {
-    let mut fields = BTreeMap::from_iter(fields);
-    let named = |(name, value)| (Some(name), value);
-    match (fields.remove("inputs"), fields.remove("instances").unwrap_or_default()) {
-        (Some(Value::Object(columns)), _) => Ok(columns.into_iter().map(named).collect()),
-        (None, Value::Array(rows)) if rows.first().is_some_and(Value::is_object) => {
-            let (count, mut columns) = (rows.len(), BTreeMap::<_, Vec<_>>::new());
-            for row in rows {
-                let Value::Object(row) = row else {
-                    return Err("every instance must be an object, as the first is".to_owned());
-                };
-                row.into_iter()
-                    .for_each(|(name, value)| columns.entry(name).or_default().push(value));
-            }
-            match columns.iter().find(|(_, column)| column.len() < count) {
-                Some((name, _)) => Err(format!("only some of the instances have {name:?}")),
-                None => Ok(columns
-                    .into_iter()
-                    .map(|(name, column)| named((name, column.into())))
-                    .collect()),
+/// The text as standard JSON. It is copied only if it has a bare [`Word`].
+pub fn standardize(bytes: &[u8]) -> Result<Cow<'_, str>> {
+    let is_wide = matches!(bytes, [0xff, 0xfe, ..] | [0xfe, 0xff, ..] | [0, ..] | [_, 0, ..]);
+    ensure!(!is_wide, "the text is UTF-16 or UTF-32; save it as UTF-8");
+    let text = str::from_utf8(bytes).map_err(|cause| {
+        let at = cause.valid_up_to();
+        error!(
+            InvalidArgument,
+            r#"byte {at} is not UTF-8; save the text as UTF-8, with binary data as {{"b64": ...}}"#
+        )
+    })?;
+    let text = text.strip_prefix('\u{feff}').unwrap_or(text);
+    let mut standard = Cow::Borrowed(text);
+    // A search is many times as fast as a walk through the tokens.
+    if ["NaN", "Inf", "E0"].iter().any(|part| text.contains(part)) {
+        for (start, token) in bare_tokens(text) {
+            let place = start..start + token.len();
+            if let Some(word) = Word::named(token) {
+                standard.to_mut().replace_range(place, word.stand_in);
+            } else if Word::behind(token).is_some() {
+                // The same number has another spelling, which stands in for nothing.
+                standard.to_mut().replace_range(place, &token.to_lowercase());
             }
         }
-        (Some(only), _) | (None, only) => Ok(vec![(None, only)]),
     }
+    Ok(standard)
+}
+
+/// The numbers and words outside strings, each with its offset.
+fn bare_tokens(text: &str) -> impl Iterator<Item = (usize, &str)> {
+    let is_part = |byte: &&u8| byte.is_ascii_alphanumeric() || matches!(byte, b'+' | b'-' | b'.');
+    let (bytes, mut at, mut in_string) = (text.as_bytes(), 0, false);
+    std::iter::from_fn(move || {
+        loop {
+            match bytes.get(at)? {
+                b'"' => in_string = !in_string,
+                b'\\' => at += 1,
+                byte if !in_string && is_part(&byte) => break,
+                _ => {}
+            }
+            at += 1;
+        }
+        let start = at;
+        at += bytes[start..].iter().take_while(is_part).count();
+        Some((start, &text[start..at]))
+    })
 }

@@ -20,12 +20,13 @@ pub struct FeatureMap {
     pub entries: Vec<FeatureEntry>,
 }
 
+/// Its fields are written even if they are empty, since TensorFlow's parser insists on both.
 #[derive(Clone, PartialEq, Message)]
 pub struct FeatureEntry {
-    #[prost(bytes = "bytes", tag = "1")]
+    #[prost(bytes = "bytes", required, tag = "1")]
     pub key: Bytes,
     /// An encoded [`Feature`] or [`FeatureList`].
-    #[prost(bytes = "bytes", tag = "2")]
+    #[prost(bytes = "bytes", required, tag = "2")]
     pub value: Bytes,
 }
 

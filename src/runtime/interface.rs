@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::info::{SignatureInfo, TensorSpec};
 use crate::device::Argument;
-use crate::error::{Error, Result, bail, choices, ensure};
+use crate::error::{Error, Result, bail, choices, ensure, error};
 use crate::graph::{
     Attrs, decode_dtype, decode_shape, decode_tensor, dtype_name, split_tensor_name,
 };
@@ -162,7 +162,7 @@ impl Interface {
             given.len() <= count,
             "{} inputs were given; the inputs are {}",
             given.len(),
-            self.input_list()
+            list(&self.info.inputs)
         );
         self.info
             .inputs
@@ -180,13 +180,7 @@ impl Interface {
         name: &str,
         argument: Argument,
     ) -> Result<()> {
-        let Some(index) = position(&self.info.inputs, name) else {
-            bail!(
-                InvalidArgument,
-                "there is no input {name:?}; the inputs are {}",
-                self.input_list()
-            )
-        };
+        let index = input_position(&self.info.inputs, name)?;
         check(&self.info.inputs[index], &argument)?;
         ensure!(bound[index].replace(argument).is_none(), "input {name:?} is given twice");
         Ok(())
@@ -208,16 +202,16 @@ impl Interface {
                 InvalidArgument,
                 "no value was given for {}; the inputs are {}",
                 choices(missing),
-                self.input_list()
+                list(&self.info.inputs)
             );
         }
         Ok(bound.into_iter().map(|value| value.expect("none is missing")).collect())
     }
+}
 
-    fn input_list(&self) -> String {
-        let inputs: Vec<_> = self.info.inputs.iter().map(TensorSpec::to_string).collect();
-        if inputs.is_empty() { "none".to_owned() } else { inputs.join(", ") }
-    }
+fn list(inputs: &[TensorSpec]) -> String {
+    let inputs: Vec<_> = inputs.iter().map(TensorSpec::to_string).collect();
+    if inputs.is_empty() { "none".to_owned() } else { inputs.join(", ") }
 }
 
 fn check(TensorSpec { name, dtype, shape }: &TensorSpec, argument: &Argument) -> Result<()> {
@@ -237,6 +231,13 @@ pub fn position(specs: &[TensorSpec], name: &str) -> Option<usize> {
     let exact = specs.iter().position(|spec| spec.name == name);
     exact.or_else(|| {
         specs.iter().position(|spec| split_tensor_name(&spec.name) == split_tensor_name(name))
+    })
+}
+
+/// Like [`position`], with an error that lists the inputs.
+pub fn input_position(inputs: &[TensorSpec], name: &str) -> Result<usize> {
+    position(inputs, name).ok_or_else(|| {
+        error!(InvalidArgument, "there is no input {name:?}; the inputs are {}", list(inputs))
     })
 }
 

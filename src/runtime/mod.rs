@@ -44,7 +44,7 @@ pub use function::Function;
 pub use info::{ModelInfo, SignatureInfo, TensorSpec, VariableInfo};
 pub use instantiate::Instantiate;
 #[cfg(feature = "json")]
-pub(crate) use interface::position;
+pub(crate) use interface::{DEFAULT_SIGNATURE, input_position, position};
 pub use library::Library;
 pub use live::LiveModel;
 pub use load::Load;

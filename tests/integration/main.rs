@@ -8,6 +8,8 @@ mod errors;
 mod functions;
 #[cfg(all(feature = "cli", feature = "pjrt", feature = "remote"))]
 mod help;
+#[cfg(feature = "json")]
+mod json;
 mod kernels;
 mod layers;
 mod lifecycle;

@@ -1,0 +1,133 @@
+//! Which function of a model is called, by the flags and by the input file.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::Args;
+use tensorcast::{Call, Code, Error, Function, Model, Result, Runtime, Variables};
+
+use crate::inputs::{InputFile, Inputs, Named};
+use crate::options::ModelOptions;
+
+#[derive(Args)]
+pub struct FunctionOptions {
+    #[command(flatten)]
+    pub model: ModelOptions,
+    /// The signature to call [default: the request's signature_name, serving_default, or the only one]
+    #[arg(long, value_name = "NAME")]
+    signature: Option<String>,
+    /// Compute these tensors of the graph instead; the inputs then name the tensors that they feed
+    #[arg(long, value_name = "A,B", value_delimiter = ',', conflicts_with = "signature")]
+    fetch: Option<Vec<String>>,
+    /// The inputs, as .npz, .npy or JSON
+    #[arg(long, value_name = "FILE")]
+    inputs: Option<PathBuf>,
+}
+
+/// A function that may not have been compiled.
+pub enum Chosen {
+    Signature(String),
+    Subgraph(Function),
+}
+
+impl Chosen {
+    /// The inputs as it takes them. A signature that is missing has none.
+    pub fn tensors(&self, model: &Model, inputs: &Inputs<'_>) -> Result<Named> {
+        let info = match self {
+            Self::Signature(name) => model.info().signatures().iter().find(|it| it.name() == name),
+            Self::Subgraph(function) => Some(function.info()),
+        };
+        info.map_or(Ok(Vec::new()), |info| inputs.tensors(info))
+    }
+}
+
+impl FunctionOptions {
+    pub fn read_inputs(&self) -> Result<InputFile> {
+        Ok(self.inputs.as_deref().map(InputFile::read).transpose()?.unwrap_or_default())
+    }
+
+    /// The signature that the flag or the file names.
+    fn signature<'a>(&'a self, inputs: &'a Inputs<'_>) -> Result<Option<&'a str>> {
+        let Some(name) = inputs.signature_name() else { return Ok(self.signature.as_deref()) };
+        let flag = match (&self.signature, &self.fetch) {
+            (Some(other), _) if other != name => format!("--signature is {other:?}"),
+            (_, Some(_)) => "--fetch calls no signature".to_owned(),
+            _ => return Ok(Some(name)),
+        };
+        let cause = format!(r#"its "signature_name" is {name:?}, but {flag}; leave one out"#);
+        Err(inputs.locate(Error::new(Code::InvalidArgument, cause)))
+    }
+
+    pub async fn choose(&self, model: &Model, inputs: &Inputs<'_>) -> Result<Chosen> {
+        let (named, signatures) = (self.signature(inputs)?, model.info().signatures());
+        let Some(fetches) = &self.fetch else {
+            let only = if let [only] = signatures { only.name() } else { "serving_default" };
+            return Ok(Chosen::Signature(named.unwrap_or(only).to_owned()));
+        };
+        if let Some(feeds) = inputs.names()? {
+            // Such a key is a request's own, unless the graph has a tensor of that name.
+            let may_be_request = feeds == ["inputs"] || feeds == ["instances"];
+            match model.subgraph(feeds, fetches).await {
+                Err(error) if may_be_request && error.code() == Code::NotFound => {}
+                outcome => return outcome.map(Chosen::Subgraph),
+            }
+        }
+        // An input without a name can only be for a frozen graph's placeholder.
+        let placeholders = signatures.iter().take(1).flat_map(|whole| whole.inputs());
+        let feeds = Vec::from_iter(placeholders.map(|spec| spec.name()));
+        model.subgraph(feeds, fetches).await.map(Chosen::Subgraph)
+    }
+}
+
+#[derive(Args)]
+pub struct CallOptions {
+    #[command(flatten)]
+    function: FunctionOptions,
+    /// Fail a call that takes longer than this, such as 100ms
+    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    timeout: Option<Duration>,
+}
+
+/// A function with its inputs, to call any number of times.
+pub struct Request {
+    pub function: Function,
+    pub variables: Variables,
+    pub inputs: Named,
+    timeout: Option<Duration>,
+}
+
+impl Request {
+    pub fn call(&self) -> Call {
+        let call =
+            self.function.call(self.inputs.iter().map(|(name, tensor)| (name, tensor.clone())));
+        self.timeout.into_iter().fold(call, Call::timeout)
+    }
+}
+
+impl CallOptions {
+    /// With `is_sized`, the inputs are also the samples for automatic placement.
+    pub async fn prepare(&self, runtime: &Runtime, is_sized: bool) -> Result<Request> {
+        let (options, file) = (&self.function, self.function.read_inputs()?);
+        let (inputs, mut load) = (file.parse()?, options.model.load(runtime));
+        load = match (options.signature(&inputs)?, &options.fetch) {
+            (Some(name), _) => load.signatures([name]),
+            (None, None) => load,
+            (None, Some(_)) => load.no_signatures(),
+        };
+        let mut samples = None;
+        if is_sized {
+            // JSON has no dtypes, so only the model can tell what the inputs are.
+            let outline = options.model.load(runtime).no_signatures().await?;
+            let tensors = options.choose(&outline, &inputs).await?.tensors(&outline, &inputs)?;
+            load = load.sample_inputs(samples.insert(tensors).clone());
+        }
+        let model = load.await.map_err(|error| inputs.blame(error))?;
+        let chosen = options.choose(&model, &inputs).await?;
+        let inputs = samples.map_or_else(|| chosen.tensors(&model, &inputs), Ok)?;
+        let function = match chosen {
+            Chosen::Signature(name) => model.signature(&name)?,
+            Chosen::Subgraph(function) => function,
+        };
+        Ok(Request { function, inputs, variables: model.variables(), timeout: self.timeout })
+    }
+}

@@ -1,0 +1,125 @@
+//! The file of `--inputs`.
+
+use std::fs;
+use std::io::Cursor;
+use std::path::{Path, PathBuf};
+
+use tensorcast::{Code, DType, Error, Result, SignatureInfo, Tensor, TensorSpec, json, npy};
+
+use crate::files::{has_extension, in_file, io_error};
+
+pub type Named = Vec<(String, Tensor)>;
+
+/// An input file's bytes. The default stands for no file.
+#[derive(Default)]
+pub struct InputFile {
+    path: PathBuf,
+    contents: Contents<Vec<u8>>,
+}
+
+/// The contents of an input file. Their dtypes are settled once the function is known.
+pub struct Inputs<'a> {
+    path: &'a Path,
+    contents: Contents<json::Request<'a>>,
+}
+
+enum Contents<Json> {
+    Npz(Named),
+    Npy(Tensor),
+    Json(Json),
+}
+
+impl<Json> Default for Contents<Json> {
+    fn default() -> Self {
+        Self::Npz(Vec::new())
+    }
+}
+
+impl InputFile {
+    /// Goes by the contents rather than the name, so that a pipe works too.
+    pub fn read(path: &Path) -> Result<Self> {
+        let bytes = fs::read(path).map_err(|cause| io_error(path, cause))?;
+        let contents = if bytes.starts_with(b"PK") || has_extension(path, "npz") {
+            npy::read_npz(Cursor::new(bytes)).map(Contents::Npz)
+        } else if bytes.starts_with(b"\x93NUMPY") || has_extension(path, "npy") {
+            npy::read_npy(&bytes[..]).map(Contents::Npy)
+        } else {
+            Ok(Contents::Json(bytes))
+        };
+        Ok(Self { path: path.to_owned(), contents: contents.map_err(|it| in_file(path, it))? })
+    }
+
+    pub fn parse(&self) -> Result<Inputs<'_>> {
+        let contents = match &self.contents {
+            Contents::Npz(arrays) => Contents::Npz(arrays.clone()),
+            Contents::Npy(array) => Contents::Npy(array.clone()),
+            Contents::Json(text) => {
+                Contents::Json(json::Request::parse(text).map_err(|it| in_file(&self.path, it))?)
+            }
+        };
+        Ok(Inputs { path: &self.path, contents })
+    }
+}
+
+impl Inputs<'_> {
+    pub fn signature_name(&self) -> Option<&str> {
+        let Contents::Json(request) = &self.contents else { return None };
+        request.signature_name()
+    }
+
+    /// `None` if the file holds a bare array.
+    pub fn names(&self) -> Result<Option<Vec<String>>> {
+        match &self.contents {
+            Contents::Npz(arrays) => Ok(Some(arrays.iter().map(|it| it.0.clone()).collect())),
+            Contents::Npy(_) => Ok(None),
+            Contents::Json(request) => request.input_names().map_err(|error| self.locate(error)),
+        }
+    }
+
+    pub fn tensors(&self, signature: &SignatureInfo) -> Result<Named> {
+        let convert = |name: &str, array| match narrowed(array, signature.input(name)) {
+            Ok(tensor) => Ok((name.to_owned(), tensor)),
+            Err(it) => Err(Error::new(it.code(), format!("input {name:?}: {}", it.message()))),
+        };
+        let tensors = match (&self.contents, signature.inputs()) {
+            (Contents::Json(request), specs) => request.inputs(specs),
+            (Contents::Npz(arrays), _) => arrays.iter().map(|it| convert(&it.0, &it.1)).collect(),
+            (Contents::Npy(array), [only]) => convert(only.name(), array).map(|it| vec![it]),
+            (Contents::Npy(_), specs) => {
+                let names = Vec::from_iter(specs.iter().map(TensorSpec::name));
+                let cause = format!(
+                    "it holds one array without a name, but the inputs are {names:?}; use .npz or JSON"
+                );
+                Err(Error::new(Code::InvalidArgument, cause))
+            }
+        };
+        tensors.map_err(|error| self.locate(error))
+    }
+
+    /// Says where the name came from, if the error is that the file's signature is missing.
+    pub fn blame(&self, error: Error) -> Error {
+        let is_named = |name| error.message().contains(&format!("{name:?}"));
+        if error.code() != Code::NotFound || !self.signature_name().is_some_and(is_named) {
+            return error;
+        }
+        self.locate(Error::new(error.code(), format!(r#""signature_name": {}"#, error.message())))
+    }
+
+    /// Names the file in an error.
+    pub fn locate(&self, error: Error) -> Error {
+        in_file(self.path, error)
+    }
+}
+
+/// numpy makes its widest arrays unless it is told otherwise, and it has no `bfloat16`. Any other dtype
+/// was chosen, so the call refuses it if it is wrong.
+fn narrowed(array: &Tensor, spec: Option<&TensorSpec>) -> Result<Tensor> {
+    let from = array.dtype();
+    let is_converted = |to: &DType| match from {
+        DType::F64 => to.is_float(),
+        DType::I64 => to.is_integer() || to.is_float(),
+        DType::Complex128 => to.is_complex(),
+        _ => from.is_float() && *to == DType::BF16,
+    };
+    array.checked_cast(spec.and_then(TensorSpec::dtype).filter(is_converted).unwrap_or(from))
+}

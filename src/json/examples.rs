@@ -1,0 +1,111 @@
+//! From a classify or regress request's features to serialized `tf.Example`s.
+
+use std::borrow::Cow;
+use std::collections::HashSet;
+
+use prost::Message;
+
+use super::number;
+use super::raw::Raw;
+use crate::error::{Result, bail, ensure};
+use crate::proto::{
+    BytesList, Example, Feature, FeatureEntry, FeatureKind, FeatureMap, FloatList, Int64List,
+};
+use crate::tensor::Tensor;
+
+/// Every example holds a copy of the context, so a short request could otherwise fill any memory.
+const MAX_CONTEXT_BYTES: usize = 256 << 20;
+
+type Names<'a> = HashSet<Cow<'a, str>>;
+
+/// A vector with a string for each example.
+pub fn read(examples: Raw<'_>, context: Option<Raw<'_>>) -> Result<Tensor> {
+    let context = context.map(|context| serialize(context, &Names::new())).transpose();
+    let (context, shared) = context.map_err(|it| it.within(r#""context""#))?.unwrap_or_default();
+
+    ensure!(examples.is_array(), r#""examples" must be an array of objects, not {examples}"#);
+    let mut serialized = Vec::new();
+    examples.elements(|example| {
+        let locate = format_args!("example {}", serialized.len());
+        let (bytes, _) = serialize(example, &shared).map_err(|error| error.within(locate))?;
+        serialized.push(bytes);
+        Ok(())
+    })?;
+
+    let (count, size) = (serialized.len(), context.len());
+    ensure!(count > 0, r#""examples" is empty"#);
+    ensure!(
+        count.saturating_mul(size) <= MAX_CONTEXT_BYTES.max(size),
+        ResourceExhausted,
+        r#"a "context" of {size} bytes in each of {count} examples is over the limit of {} MiB; send fewer at once"#,
+        MAX_CONTEXT_BYTES >> 20
+    );
+    if size > 0 {
+        // Messages that follow one another are read as one.
+        serialized.iter_mut().for_each(|own| *own = [&context[..], own].concat());
+    }
+    Ok(serialized.into())
+}
+
+/// An `Example`, and the names of its features.
+fn serialize<'a>(features: Raw<'a>, shared: &Names<'_>) -> Result<(Vec<u8>, Names<'a>)> {
+    let (mut entries, mut names) = (Vec::new(), Names::new());
+    features.members(|name, values| {
+        ensure!(!shared.contains(&*name), r#"feature {name:?} is in the "context" too"#);
+        ensure!(!names.contains(&name), "feature {name:?} is given twice");
+        let feature = feature(values).map_err(|it| it.within(format_args!("feature {name:?}")))?;
+        let (key, value) = (name.as_bytes().to_vec().into(), feature.encode_to_vec().into());
+        entries.push(FeatureEntry { key, value });
+        names.insert(name);
+        Ok(())
+    })?;
+    let features = (!entries.is_empty()).then_some(FeatureMap { entries });
+    Ok((Example { features, ..Example::default() }.encode_to_vec(), names))
+}
+
+/// Its kind goes by how its first value is spelled. An empty list has none.
+fn feature(values: Raw<'_>) -> Result<Feature> {
+    let (mut kind, mut index) = (None, 0);
+    let mut add = |value| {
+        let own = kind_of(value)?;
+        let list = kind.get_or_insert_with(|| own.clone());
+        ensure!(
+            std::mem::discriminant(list) == std::mem::discriminant(&own),
+            "element {index} is {value}, but those before it are {}",
+            describe(list)
+        );
+        match list {
+            FeatureKind::Strings(list) => list.value.extend(value.bytes()?),
+            FeatureKind::Floats(list) => list.value.push(number::read(index, value)?),
+            FeatureKind::Integers(list) => list.value.push(match value.boolean() {
+                Some(flag) => flag.into(),
+                None => number::read(index, value)?,
+            }),
+        }
+        index += 1;
+        Ok(())
+    };
+    if values.is_array() { values.elements(add) } else { add(values) }?;
+    Ok(Feature { kind })
+}
+
+/// An empty list of the kind that a value belongs in.
+fn kind_of(value: Raw<'_>) -> Result<FeatureKind> {
+    Ok(if number::is_integer(value) || value.boolean().is_some() {
+        FeatureKind::Integers(Int64List::default())
+    } else if value.is_number() {
+        FeatureKind::Floats(FloatList::default())
+    } else if value.is_string() || (value.is_object() && !value.is_record()) {
+        FeatureKind::Strings(BytesList::default())
+    } else {
+        bail!(InvalidArgument, r#"{value} is not a number, a boolean, a string or {{"b64": ...}}"#)
+    })
+}
+
+fn describe(kind: &FeatureKind) -> &'static str {
+    match kind {
+        FeatureKind::Strings(_) => "strings",
+        FeatureKind::Floats(_) => "floats, which are written like 1.0",
+        FeatureKind::Integers(_) => "integers; write every float with a point, like 1.0",
+    }
+}

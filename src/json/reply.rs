@@ -1,0 +1,153 @@
+//! From tensors straight to JSON text.
+
+use std::collections::BTreeMap;
+use std::io;
+
+use base64::display::Base64Display;
+use base64::engine::general_purpose::STANDARD;
+use half::{bf16, f16};
+use num_complex::Complex;
+use serde::ser::{Serialize, Serializer};
+
+use crate::error::{Result, ensure};
+use crate::graph::split_tensor_name;
+use crate::tensor::{DType, Element, Tensor, with_types};
+
+/// A tensor without elements takes no memory, however many empty arrays it would be written as.
+const MAX_EMPTY_ARRAYS: usize = 1 << 24;
+
+/// Named tensors that JSON can hold, ready to be written as one object.
+///
+/// ```
+/// use tensorcast::{Tensor, json};
+///
+/// let (ids, mut text) = (Tensor::from(vec![3i64, 1]), Vec::new());
+/// json::Reply::new([("ids", &ids)])?.write_to(&mut text)?;
+/// assert_eq!(text, br#"{"ids":[3,1]}"#);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Debug)]
+pub struct Reply<'a>(BTreeMap<&'a str, &'a Tensor>);
+
+impl<'a> Reply<'a> {
+    /// Takes named tensors, such as [`Outputs::iter`](crate::Outputs::iter) gives.
+    ///
+    /// It fails for a resource or a variant, and for a tensor without elements that would be more
+    /// than 2²⁴ arrays.
+    pub fn new(outputs: impl IntoIterator<Item = (&'a str, &'a Tensor)>) -> Result<Self> {
+        let checked = outputs.into_iter().map(|(name, tensor)| {
+            check(tensor).map_err(|error| error.within(format_args!("output {name:?}")))?;
+            Ok((name, tensor))
+        });
+        checked.collect::<Result<_>>().map(Self)
+    }
+
+    /// Writes it in many small pieces, so a file or a socket needs a buffer.
+    pub fn write_to(&self, writer: impl io::Write) -> io::Result<()> {
+        let outputs = self.0.iter().map(|(name, tensor)| (name, Output { name, tensor }));
+        Ok(serde_json::Serializer::new(writer).collect_map(outputs)?)
+    }
+}
+
+fn check(tensor: &Tensor) -> Result<()> {
+    let (dtype, shape) = (tensor.dtype(), tensor.shape());
+    let is_opaque = matches!(dtype, DType::Resource | DType::Variant);
+    ensure!(!is_opaque, Unimplemented, "JSON cannot hold a {dtype}");
+    let arrays =
+        shape.iter().rfold(1, |inner: usize, &len| len.saturating_mul(inner).saturating_add(1));
+    ensure!(
+        !tensor.is_empty() || arrays <= MAX_EMPTY_ARRAYS,
+        ResourceExhausted,
+        "shape {shape:?} has no elements, but would be over {MAX_EMPTY_ARRAYS} arrays in JSON"
+    );
+    Ok(())
+}
+
+struct Output<'a> {
+    name: &'a str,
+    tensor: &'a Tensor,
+}
+
+impl Output<'_> {
+    fn nest<'t, T: Element, L: Serialize, S: Serializer>(
+        &'t self,
+        out: S,
+        spell: impl Fn(&'t T) -> L + Copy,
+    ) -> Result<S::Ok, S::Error> {
+        Nested { shape: self.tensor.shape(), elements: self.tensor.words(), spell }.serialize(out)
+    }
+}
+
+impl Serialize for Output<'_> {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        match self.tensor.dtype() {
+            DType::F16 => self.nest(out, |x: &f16| Float(x.to_f32())),
+            DType::BF16 => self.nest(out, |x: &bf16| Float(x.to_f32())),
+            DType::F32 => self.nest(out, |x: &f32| Float(*x)),
+            DType::F64 => self.nest(out, |x: &f64| Float(*x)),
+            DType::Complex64 => self.nest(out, |z: &Complex<f32>| [z.re, z.im].map(Float)),
+            DType::Complex128 => self.nest(out, |z: &Complex<f64>| [z.re, z.im].map(Float)),
+            DType::String => {
+                let is_binary = split_tensor_name(self.name).0.ends_with("_bytes");
+                self.nest(out, |bytes: &Vec<u8>| Bytes { bytes, is_binary })
+            }
+            dtype => with_types!(dtype, T => self.nest(out, |x: &T| *x), _ => {
+                unreachable!("a reply has no {dtype}")
+            }, [Bool: bool, I8: i8, I16: i16, I32: i32, I64: i64, U8: u8, U16: u16, U32: u32, U64: u64]),
+        }
+    }
+}
+
+struct Nested<'t, T, F> {
+    shape: &'t [usize],
+    elements: &'t [T],
+    spell: F,
+}
+
+impl<'t, T, L: Serialize, F: Fn(&'t T) -> L + Copy> Serialize for Nested<'t, T, F> {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        let Self { shape, elements, spell } = *self;
+        match shape {
+            [] => spell(&elements[0]).serialize(out),
+            [_] => out.collect_seq(elements.iter().map(spell)),
+            [len, shape @ ..] => {
+                let step = elements.len().checked_div(*len).unwrap_or(0);
+                let row =
+                    |at: usize| Self { shape, elements: &elements[at * step..][..step], spell };
+                out.collect_seq((0..*len).map(row))
+            }
+        }
+    }
+}
+
+/// It keeps its width, so that 0.1 is not written as 0.10000000149011612.
+struct Float<T>(T);
+
+impl<T: Copy + Into<f64> + Serialize> Serialize for Float<T> {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        match self.0.into() {
+            value if value.is_finite() => self.0.serialize(out),
+            f64::INFINITY => out.serialize_str("Infinity"),
+            f64::NEG_INFINITY => out.serialize_str("-Infinity"),
+            _ => out.serialize_str("NaN"),
+        }
+    }
+}
+
+struct Bytes<'t> {
+    bytes: &'t [u8],
+    /// Whether it is written as base64 even if it happens to be text.
+    is_binary: bool,
+}
+
+impl Serialize for Bytes<'_> {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        match str::from_utf8(self.bytes) {
+            Ok(text) if !self.is_binary => out.serialize_str(text),
+            _ => out.collect_map([(
+                "b64",
+                format_args!("{}", Base64Display::new(self.bytes, &STANDARD)),
+            )]),
+        }
+    }
+}
