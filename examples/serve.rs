@@ -6,8 +6,13 @@
 //! curl -X POST 127.0.0.1:8080/reload
 //! curl 127.0.0.1:8080/metrics
 //! ```
+//!
+//! A request's `signature_name` may choose any of the model's signatures, even one that writes its
+//! variables.
 
+use std::collections::HashMap;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
@@ -31,7 +36,8 @@ struct App {
     /// A model, or a folder of numbered versions.
     path: PathBuf,
     model: LiveModel,
-    predict: Function,
+    /// The signatures that can be batched, by name.
+    batched: Arc<HashMap<String, Function>>,
     timeout: Duration,
 }
 
@@ -52,8 +58,14 @@ impl IntoResponse for Failure {
 
 /// If the client goes away, this future is dropped, and that cancels the call.
 async fn predict(State(app): State<App>, body: Bytes) -> Result<impl IntoResponse, Failure> {
-    let inputs = json::read_inputs(&body, app.predict.info().inputs())?;
-    let outputs = app.predict.call(inputs).timeout(app.timeout).await?;
+    let request = json::Request::parse(&body)?;
+    let plain = match request.signature_name() {
+        Some(name) => app.model.signature(name)?,
+        None => app.model.default_signature()?,
+    };
+    let function = app.batched.get(plain.info().name()).unwrap_or(&plain);
+    let inputs = request.inputs(function.info().inputs())?;
+    let outputs = function.call(inputs).timeout(app.timeout).await?;
     Ok(([(header::CONTENT_TYPE, "application/json")], json::write_outputs(outputs.iter())?))
 }
 
@@ -61,6 +73,19 @@ async fn predict(State(app): State<App>, body: Bytes) -> Result<impl IntoRespons
 async fn reload(State(app): State<App>) -> Result<String, Failure> {
     app.model.swap(app.runtime.load(&app.path).name(NAME).await?).await?;
     Ok(format!("serving {}\n", app.model.current().info().path().display()))
+}
+
+async fn batch_each(model: &LiveModel) -> HashMap<String, Function> {
+    let mut functions = HashMap::new();
+    for signature in model.current().info().signatures() {
+        let name = signature.name();
+        let batched = async { model.signature(name)?.batched(Batching::up_to(64)).await };
+        match batched.await {
+            Ok(function) => _ = functions.insert(name.to_owned(), function),
+            Err(why) => eprintln!("{name} is not batched: {why}"),
+        }
+    }
+    functions
 }
 
 /// Serves until `stop`, and gives each call `timeout`.
@@ -82,11 +107,8 @@ pub async fn serve(
 
     let runtime = Runtime::builder().start().await?;
     let model = LiveModel::new(runtime.load(&path).name(NAME).await?);
-    let plain = model.default_signature()?;
-    let batched = plain.batched(Batching::up_to(64)).await;
-    let batched = batched.inspect_err(|why| eprintln!("serving without batches: {why}"));
-    let app =
-        App { runtime: runtime.clone(), path, model, predict: batched.unwrap_or(plain), timeout };
+    let batched = Arc::new(batch_each(&model).await);
+    let app = App { runtime: runtime.clone(), path, model, batched, timeout };
     let routes = Router::new()
         .route("/predict", post(predict))
         .route("/reload", post(reload))

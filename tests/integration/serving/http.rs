@@ -92,3 +92,27 @@ fn the_example_classifies_swaps_reports_and_stops_gracefully() {
     run_alone("serving::http::session", ("TIMEOUT", "600"));
     run_alone("serving::http::session", ("TIMEOUT", "0"));
 }
+
+#[tokio::test]
+#[ignore = "installs the process's recorder, so the next test runs it alone"]
+async fn signatures() {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let (address, timeout) = (listener.local_addr().unwrap(), Duration::from_secs(600));
+    let model = fixture(&std::env::var("MODEL").unwrap());
+    tokio::spawn(example::serve(listener, model, timeout, std::future::pending()));
+    let ask =
+        async |body: &str| finish(open(address, "POST /predict", body.len(), "").await, body).await;
+    for (request, reply) in [
+        (r#"{"x": [[1, 1, 1]], "shift": 0}"#, r#"{"y":[[1.0,2.0,3.0]]}"#),
+        (r#"{"signature_name": "greet", "instances": ["you"]}"#, r#"{"greeting":["hello you"]}"#),
+        (r#"{"signature_name": "count"}"#, r#"{"count":10}"#),
+    ] {
+        assert_eq!(ask(request).await, (200, reply.to_owned()));
+    }
+    assert_eq!(ask(r#"{"signature_name": "absent"}"#).await.0, 404);
+}
+
+#[test]
+fn the_example_obeys_signature_name() {
+    run_alone("serving::http::signatures", ("MODEL", "models/toolbox"));
+}
