@@ -54,6 +54,15 @@ def device_name() -> Iterator[bytes]:
     return map(b"\n".join, pairwise(text for text in texts if b":" in text))
 
 
+def image() -> Iterator[bytes]:
+    """The files among the constants of the cases, each after a few choices of how to decode it."""
+    for family in ("codecs", "jpeg_decoding", "jpeg_damage", "webp"):
+        for _, node, _ in fields((FIXTURES / f"ops/{family}.pb").read_bytes()):
+            # A scalar of strings has its dtype, an empty shape, and then its value.
+            for _, file, _ in fields(node.partition(b"\x08\x07\x12\x00")[2]):
+                yield from (choices + file for choices in (bytes(5), b"\x01\0\0\0\0", b"\x02\1\2\3\4"))
+
+
 def npy() -> Iterator[bytes]:
     yield from (file.read_bytes() for file in FIXTURES.glob("npy/*"))
     with zipfile.ZipFile(FIXTURES / "npy/stored.npz") as archive:
@@ -67,7 +76,7 @@ def text_proto() -> Iterator[bytes]:
 
 
 if __name__ == "__main__":
-    for target in (bundle, device_name, graph, npy, text_proto):
+    for target in (bundle, device_name, graph, image, npy, text_proto):
         folder = HERE / "corpus" / target.__name__
         folder.mkdir(parents=True, exist_ok=True)
         for number, seed in enumerate(target()):

@@ -1,9 +1,9 @@
 //! The ops that decode images. The file, not the op's name, says what the format is.
 
-use super::{bmp, gif, jpeg, png};
+use super::jpeg::{self, Method};
+use super::{bmp, gif, png, webp};
 use crate::error::{Result, bail, ensure};
-use crate::kernels::array::strided;
-use crate::kernels::base::{Context, Kernel, Registry, Setup, dims, kernel, sizes, strides_of};
+use crate::kernels::base::{Context, Kernel, Registry, Setup, kernel, sizes};
 use crate::kernels::math::MUL;
 use crate::tensor::{DType, Tensor};
 
@@ -13,20 +13,21 @@ enum Format {
     Gif,
     Jpeg,
     Png,
+    WebP,
 }
 
 pub fn register(ops: &mut Registry) {
     use Format::*;
     for (name, inputs, formats) in [
-        ("DecodeAndCropJpeg", 2, &[Jpeg][..]),
-        ("DecodeBmp", 1, &[Bmp]),
-        ("DecodeGif", 1, &[Gif, Jpeg, Png]),
-        ("DecodeImage", 1, &[Bmp, Gif, Jpeg, Png]),
-        ("DecodeJpeg", 1, &[Gif, Jpeg, Png]),
-        ("DecodePng", 1, &[Gif, Jpeg, Png]),
+        ("DecodeAndCropJpeg", 2, &[Jpeg, WebP][..]),
+        ("DecodeBmp", 1, &[Bmp, WebP]),
+        ("DecodeGif", 1, &[Gif, Jpeg, Png, WebP]),
+        ("DecodeImage", 1, &[Bmp, Gif, Jpeg, Png, WebP]),
+        ("DecodeJpeg", 1, &[Gif, Jpeg, Png, WebP]),
+        ("DecodePng", 1, &[Gif, Jpeg, Png, WebP]),
+        ("DecodeWebP", 1, &[Jpeg, Png, WebP]),
     ] {
-        // The fraction matters only to truncated files, which are refused.
-        ops.add(name, inputs, move |setup| decoder(setup, formats)).hints(&["acceptable_fraction"]);
+        ops.add(name, inputs, move |setup| decoder(setup, formats));
     }
     ops.add("ExtractJpegShape", 1, |setup| {
         let dtype = setup.get_or("output_type", DType::I32)?;
@@ -50,8 +51,29 @@ fn recognise(file: &[u8]) -> Result<Format> {
         [0x89, b'P', b'N', b'G', ..] => Format::Png,
         [b'B', b'M', ..] => Format::Bmp,
         [b'G', b'I', b'F', b'8', ..] => Format::Gif,
-        [b'R', b'I', b'F', b'F', ..] => bail!(Unimplemented, "WebP images are not supported"),
-        _ => bail!(InvalidArgument, "the contents are not a JPEG, PNG, GIF or BMP image"),
+        [b'R', b'I', b'F', b'F', _, _, _, _, b'W', b'E', b'B', b'P', ..] => Format::WebP,
+        [0xff, 0x0a, ..] | [0, 0, 0, 12, b'J', b'X', b'L', b' ', ..] => {
+            bail!(Unimplemented, "JPEG XL images are not supported")
+        }
+        _ => bail!(InvalidArgument, "the contents are not a JPEG, PNG, GIF, BMP or WebP image"),
+    })
+}
+
+fn jpeg_options(setup: &Setup) -> Result<jpeg::Options> {
+    let methods = [
+        ("", Method::Fast),
+        ("INTEGER_FAST", Method::Fast),
+        ("INTEGER_ACCURATE", Method::Accurate),
+    ];
+    let ratio = setup.get_or("ratio", 1)?;
+    ensure!(matches!(ratio, 1 | 2 | 4 | 8), "ratio must be 1, 2, 4 or 8");
+    Ok(jpeg::Options {
+        method: setup.choice("dct_method", &methods)?,
+        ratio,
+        fancy_upscaling: setup.get_or("fancy_upscaling", true)?,
+        recovers: setup.get_or("try_recover_truncated", false)?,
+        acceptable_fraction: setup.get_or("acceptable_fraction", 1.0)?,
+        window: None,
     })
 }
 
@@ -62,17 +84,11 @@ fn decoder(setup: &Setup, formats: &'static [Format]) -> Result<Kernel> {
         matches!(dtype, DType::U8 | DType::U16 | DType::F32),
         "images cannot be decoded to {dtype}"
     );
-    setup.choice("dct_method", &[("", ()), ("INTEGER_FAST", ()), ("INTEGER_ACCURATE", ())])?;
-    for (refused, what) in [
-        (setup.get_or("ratio", 1i64)? != 1, "a ratio other than 1"),
-        (!setup.get_or("fancy_upscaling", true)?, "fancy_upscaling=false"),
-        (setup.get_or("try_recover_truncated", false)?, "try_recover_truncated"),
-    ] {
-        ensure!(!refused, Unimplemented, "{what} is not supported");
-    }
+    let options = jpeg_options(setup)?;
     let (always_frames, is_general) =
         (setup.node.op == "DecodeGif", setup.node.op == "DecodeImage");
     let animate = setup.get_or("expand_animations", true)?;
+    let most_frames = if animate { usize::MAX } else { 1 };
     let channels = if always_frames { 3 } else { channels };
     kernel(move |args, cx| {
         let file = contents(cx, &args[0])?;
@@ -80,22 +96,29 @@ fn decoder(setup: &Setup, formats: &'static [Format]) -> Result<Kernel> {
         ensure!(formats.contains(&format), "this op does not decode the format {format:?}");
         let image = match format {
             Format::Bmp => bmp::decode(cx, file, channels),
-            Format::Gif => gif::decode(cx, file, channels, if animate { usize::MAX } else { 1 }),
-            Format::Jpeg => jpeg::decode(cx, file, channels),
+            Format::Gif => gif::decode(cx, file, channels, most_frames),
+            Format::Jpeg => {
+                let window = (args.len() == 2).then(|| crop_window(&args[1])).transpose()?;
+                jpeg::decode(cx, file, channels, jpeg::Options { window, ..options })
+            }
             Format::Png if dtype == DType::U8 => png::decode(cx, file, channels, dtype),
             Format::Png => png::decode(cx, file, channels, DType::U16),
+            Format::WebP if dtype == DType::U8 => webp::decode(cx, file, channels, most_frames),
+            Format::WebP => bail!(InvalidArgument, "a WebP image cannot be decoded to {dtype}"),
         }?;
+        // In TensorFlow every op gives a WebP image as frames, and none crops it.
+        let keeps_frames = always_frames || animate && (is_general || format == Format::WebP);
         let image = match *image.shape() {
             [height, width, channels] if always_frames => {
                 image.reshape([1, height, width, channels])?
             }
-            [frames, height, width, channels] if !(always_frames || is_general && animate) => {
+            [frames, height, width, channels] if !keeps_frames => {
                 ensure!(frames == 1, "this op gives one image, but the file has {frames} frames");
                 image.reshape([height, width, channels])?
             }
             _ => image,
         };
-        if args.len() == 2 { crop(cx, &image, &args[1]) } else { rescale(cx, image, dtype) }
+        rescale(cx, image, dtype)
     })
 }
 
@@ -109,17 +132,8 @@ fn rescale(cx: &Context, image: Tensor, dtype: DType) -> Result<Tensor> {
     MUL.apply(cx, &cx.cast(image, dtype)?, &factor)
 }
 
-fn crop(cx: &Context, image: &Tensor, window: &Tensor) -> Result<Tensor> {
-    let [height, width, channels] = dims(image)?;
-    match sizes(window)?[..] {
-        [top, left, rows @ (1..), columns @ (1..)]
-            if top + rows <= height && left + columns <= width =>
-        {
-            let (start, shape) = ((top * width + left) * channels, [rows, columns, channels]);
-            strided(cx, image, start, &shape, &strides_of(image.shape()))
-        }
-        ref window => {
-            bail!(InvalidArgument, "the window {window:?} is not inside a {height}x{width} image")
-        }
-    }
+fn crop_window(window: &Tensor) -> Result<[usize; 4]> {
+    ensure!(window.shape() == [4], "expected a window of four numbers, got {}", window.summary());
+    let window = sizes(window)?;
+    Ok(std::array::from_fn(|at| window[at]))
 }

@@ -1,16 +1,56 @@
-//! `EncodePng`. Its files have TensorFlow's pixels, in other bytes.
+//! The ops that encode images. A JPEG file has TensorFlow's bytes, and a PNG file only its pixels.
 
 use png::{BitDepth, ColorType, Compression, Encoder};
 
+use super::jpeg::{self, Settings};
 use crate::error::{Result, bail, ensure, error};
-use crate::kernels::base::{Kernel, Registry, Setup, kernel};
-use crate::tensor::DType;
+use crate::kernels::base::{Context, Kernel, Registry, Setup, dims, kernel};
+use crate::tensor::{DType, Tensor};
 
 pub fn register(ops: &mut Registry) {
-    ops.add("EncodePng", 1, encoder);
+    ops.add("EncodePng", 1, png_encoder);
+    ops.add("EncodeJpeg", 1, jpeg_encoder);
+    ops.add_plain("EncodeJpegVariableQuality", 2, |args, cx| {
+        ensure!(args[1].rank() == 0, "expected one quality, got {}", args[1].summary());
+        let quality = quality(args[1].integer()?)?;
+        to_jpeg(cx, &args[0], &Settings { quality, ..Settings::default() })
+    });
 }
 
-fn encoder(setup: &Setup) -> Result<Kernel> {
+fn quality(percent: i64) -> Result<u8> {
+    ensure!((0..=100).contains(&percent), "the quality {percent} is not from 0 to 100");
+    Ok(percent as u8)
+}
+
+fn jpeg_encoder(setup: &Setup) -> Result<Kernel> {
+    let format = setup.choice("format", &[("", None), ("grayscale", Some(1)), ("rgb", Some(3))])?;
+    let default = Settings::default();
+    // As in TensorFlow, only the low 16 bits of a density count.
+    let density = |name| setup.get_or(name, i64::from(default.density[0])).map(|dots| dots as u16);
+    let settings = Settings {
+        quality: quality(setup.get_or("quality", default.quality.into())?)?,
+        is_progressive: setup.get_or("progressive", default.is_progressive)?,
+        optimizes: setup.get_or("optimize_size", default.optimizes)?,
+        halves_chroma: setup.get_or("chroma_downsampling", default.halves_chroma)?,
+        density_unit: setup.choice("density_unit", &[("in", 1), ("cm", 2)])?,
+        density: [density("x_density")?, density("y_density")?],
+        xmp: setup.get_or("xmp_metadata", "")?.to_owned(),
+    };
+    kernel(move |args, cx| {
+        let [_, _, channels] = dims(&args[0])?;
+        let wanted = format.unwrap_or(channels);
+        ensure!(channels == wanted, "the format is for {wanted} channels, not {channels}");
+        to_jpeg(cx, &args[0], &settings)
+    })
+}
+
+fn to_jpeg(cx: &Context, image: &Tensor, settings: &Settings) -> Result<Tensor> {
+    let mut file = cx.allocate(DType::String, &[])?;
+    file.words_mut()[0] = jpeg::encode(cx, image.as_slice()?, dims(image)?, settings)?;
+    Ok(file)
+}
+
+fn png_encoder(setup: &Setup) -> Result<Kernel> {
     let compression = match setup.get_or("compression", -1i64)? {
         0 => Compression::NoCompression,
         1..=3 => Compression::Fast,

@@ -66,11 +66,12 @@ fn bicubic(cx: &Context, grid: Grid, (from, to): (usize, usize)) -> Result<Resam
             let (pixel, distance) =
                 (position.floor() as i64 + offset, (offset as f32 - fraction).abs());
             let inside = pixel.clamp(0, from as i64 - 1);
-            // The old convention repeats the border, and the new one leaves out what lies beyond.
+            // The old convention repeats the border, and the new one gives it no weight there.
             if !grid.half_pixel_centers {
                 terms.push((inside as usize, cubic(-0.75, distance).into()));
-            } else if inside == pixel {
-                terms.push((inside as usize, cubic(-0.5, distance).into()));
+            } else {
+                let weight = if inside == pixel { cubic(-0.5, distance) } else { 0.0 };
+                terms.push((inside as usize, weight.into()));
             }
         }
         normalise(terms);

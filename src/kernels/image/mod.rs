@@ -1,5 +1,6 @@
 //! Resizing, cropping, colour, boxes and codecs.
 
+mod bilinear;
 mod bmp;
 mod colour;
 mod crop;
@@ -18,6 +19,7 @@ mod resize_grad;
 mod suppress;
 mod suppress_classes;
 mod warp;
+mod webp;
 
 #[cfg(feature = "pjrt")]
 pub use resize::Grid;

@@ -1,9 +1,9 @@
 //! Image resizing, bilinear and by nearest neighbour.
 
+use super::bilinear::bilinear;
 use crate::error::{Result, bail, ensure};
 use crate::kernels::array::gather;
 use crate::kernels::base::{Args, Registry, Setup, dims, kernel, sizes};
-use crate::tensor::DType;
 
 pub fn register(ops: &mut Registry) {
     ops.add("ResizeNearestNeighbor", 2, |setup| {
@@ -17,38 +17,11 @@ pub fn register(ops: &mut Registry) {
     });
     ops.add("ResizeBilinear", 2, |setup| {
         let grid = Grid::parse(setup)?;
-        kernel(move |args, cx| {
-            let ([(height, rows), (width, columns)], [batch, _, _, channels]) =
-                (axes(args)?, dims(&args[0])?);
-            let x = cx.cast(args[0].clone(), DType::F32)?;
-            let mut out = cx.allocate(DType::F32, &[batch, rows, columns, channels])?;
-            let len = columns * channels;
-            cx.fill(out.words_mut::<f32>(), len, 3, &|start, out| {
-                let across: Vec<_> =
-                    (0..columns).map(|column| grid.neighbours(width, columns, column)).collect();
-                for (out, line) in out.chunks_mut(len).zip(start / len..) {
-                    let (lines, down) = grid.neighbours(height, rows, line % rows);
-                    let lines = lines.map(|y| {
-                        &x.words::<f32>()[(line / rows * height + y) * width * channels..]
-                    });
-                    for (out, &(pixels, right)) in out.chunks_mut(channels).zip(&across) {
-                        let [[a, b], [c, d]] =
-                            lines.map(|line| pixels.map(|x| &line[x * channels..][..channels]));
-                        for (channel, out) in out.iter_mut().enumerate() {
-                            *out = blend(
-                                blend(a[channel], b[channel], right),
-                                blend(c[channel], d[channel], right),
-                                down,
-                            );
-                        }
-                    }
-                }
-            })?;
-            Ok(out)
-        })
+        kernel(move |args, cx| bilinear(cx, &args[0], grid, axes(args)?))
     });
 }
 
+#[inline(always)]
 pub fn blend(from: f32, to: f32, fraction: f32) -> f32 {
     from + (to - from) * fraction
 }

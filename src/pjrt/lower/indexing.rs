@@ -136,6 +136,10 @@ fn one_hot<'m>(op: &Op<'_, 'm>) -> Result<Vec<Array<'m>>> {
 fn resize<'m>(op: &Op<'_, 'm>) -> Result<Vec<Array<'m>>> {
     let (mut x, grid) =
         (op.input(0)?.convert(op.outputs[0].dtype), Grid::parse(&Setup::new(op.node))?);
+    // Blending a pixel with itself would turn infinity into NaN.
+    if *x.shape() == *op.shape() {
+        return Ok(vec![x]);
+    }
     for axis in [2, 1] {
         let (from, to, module) = (x.shape()[axis], op.shape()[axis], x.module);
         let pick = |position: &dyn Fn(usize) -> usize| {
