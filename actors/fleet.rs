@@ -5,7 +5,7 @@ use std::sync::Arc;
 use actix::Addr;
 use tokio::sync::{broadcast, oneshot};
 
-use super::admission::{Capacity, Gate, Patience};
+use super::admission::{Access, Barrier, Capacity, Gate, Patience};
 use super::calls::Calls;
 use super::device::DeviceHandle;
 use super::done::{Callback, Ticket};
@@ -60,6 +60,27 @@ impl Fleet {
         work: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<T> {
         self.host.blocking(work).await
+    }
+
+    /// Like [`blocking`](Self::blocking), at a moment between the runs that pass the barrier.
+    /// Dropping the future before that moment gives up the wait.
+    pub async fn between_runs<T: Send + 'static>(
+        &self,
+        barrier: Arc<Barrier>,
+        access: Access,
+        work: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (host, (reply, replied)) = (self.host.clone(), oneshot::channel());
+        // A task, so that no call is held back for a future that is not being polled.
+        let _task = self.host.spawn_guarded(async move {
+            let pause = barrier.pause(access, &host).await;
+            let work = move || {
+                let _pause = pause;
+                work()
+            };
+            drop(reply.send(host.blocking(work).await));
+        });
+        replied.await.map_err(|_| shut_down())?
     }
 
     /// Makes the backends of the devices that `describe` returns, then adds all of them or none.

@@ -26,7 +26,7 @@ mod supervision;
 mod supervisor;
 mod system;
 
-pub use admission::{Bell, Capacity};
+pub use admission::{Access, Barrier, Bell, Capacity};
 pub use batch::{Batcher, Batching, Destination, Evidence, Prover, Subject};
 pub use done::{Answer, Ticket, call_back};
 pub use events::{DeviceChange, DeviceEvent, DeviceEvents};

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use uuid::Uuid;
 
-use super::admission::Bell;
+use super::admission::{Access, Barrier, Bell};
 use super::device::Instance;
 use super::request::Request;
 use super::run::Run;
@@ -21,6 +21,8 @@ pub struct Plan {
     /// The variables that it uses, where it expects them.
     pub uses: Vec<Arc<Stay>>,
     pub writes: Vec<Arc<Stay>>,
+    /// Keeps its runs apart from a save or a restore of those variables.
+    pub barrier: Arc<Barrier>,
     /// A run that a crash cuts short can be repeated.
     pub is_pure: bool,
     /// How many of its latest runs in a row have missed their deadlines.
@@ -55,6 +57,12 @@ impl Plan {
     /// Likewise, whether its devices have nothing to do.
     pub fn is_idle(&self, bell: &Bell) -> bool {
         self.instances.iter().all(|instance| instance.site().gate.is_idle(bell))
+    }
+
+    /// `None` if it uses no variable.
+    pub(super) fn access(&self) -> Option<Access> {
+        let access = if self.writes.is_empty() { Access::Read } else { Access::Write };
+        (!self.uses.is_empty()).then_some(access)
     }
 
     pub(super) fn is_outdated(&self) -> bool {

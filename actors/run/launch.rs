@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::part::Part;
 use super::{Progress, Run};
-use crate::actors::admission::{Guest, Patience, Permit, Refusal, Waiter};
+use crate::actors::admission::{Guest, Pass, Patience, Permit, Refusal, Waiter};
 use crate::actors::request::Request;
 use crate::actors::simulator::News;
 use crate::device::Argument;
@@ -70,8 +70,21 @@ impl Run {
         request
     }
 
+    /// The run keeps its permits while it is held, so the gates still bound and order the calls.
+    fn pass_barrier(self: &Arc<Self>, mut progress: MutexGuard<Progress>) {
+        let Some(access) = self.plan.access() else { return self.launch(progress, None) };
+        let resume = || {
+            let run = self.clone();
+            Box::new(move |pass| run.launch(run.progress.lock(), Some(pass))) as _
+        };
+        match (self.plan.barrier.enter(access, resume), &mut progress.request) {
+            (None, Some(request)) => request.set_alarm(self.site(0).timers()),
+            (pass, _) => self.launch(progress, pass),
+        }
+    }
+
     /// Sends each device its part.
-    fn launch(self: &Arc<Self>, mut progress: MutexGuard<Progress>) {
+    fn launch(self: &Arc<Self>, mut progress: MutexGuard<Progress>, pass: Option<Pass>) {
         let Some(request) = &mut progress.request else { return };
         let instances = &self.plan.instances;
         let arguments =
@@ -79,7 +92,7 @@ impl Run {
         let arguments = match arguments {
             Ok(arguments) if !self.plan.is_outdated() => arguments,
             unusable => {
-                drop(progress);
+                drop((progress, pass));
                 return match (self.withdraw(), unusable) {
                     (Some(request), Err(error)) => request.fail(error),
                     (request, _) => request.into_iter().for_each(Request::reroute),
@@ -93,7 +106,7 @@ impl Run {
             request.set_alarm(timers);
         }
         let span = request.span.clone();
-        progress.is_launched = true;
+        (progress.is_launched, progress.pass) = (true, pass);
         drop(progress);
         self.ticket.note(News::Admitted);
         if instances.len() > 1 {
@@ -112,7 +125,7 @@ impl Waiter for Run {
         let Some(own) = progress.seats.get_mut(seat) else { return drop(progress) };
         own.permit = Some(permit);
         if seat + 1 == progress.seats.len() {
-            return self.launch(progress);
+            return self.pass_barrier(progress);
         }
         drop(progress);
         self.seek_admission(seat + 1);

@@ -19,7 +19,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
-use super::admission::{Permit, QueuePlace};
+use super::admission::{Pass, Permit, QueuePlace};
 use super::device::Site;
 use super::done::Ticket;
 use super::plan::Plan;
@@ -49,6 +49,8 @@ struct Progress {
     /// Taken by whoever ends the attempt.
     request: Option<Request>,
     is_launched: bool,
+    /// From the launch on, if it uses variables.
+    pass: Option<Pass>,
     /// One for each of the plan's instances.
     seats: SmallVec<[Seat; 1]>,
     /// The first, and the cause of any others.
@@ -82,6 +84,7 @@ impl Run {
             progress: Mutex::new(Progress {
                 request: Some(request),
                 is_launched: false,
+                pass: None,
                 seats,
                 failure: None,
             }),

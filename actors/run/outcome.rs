@@ -101,9 +101,10 @@ impl Run {
         let ending =
             is_last.then(|| (progress.request.take(), std::mem::take(&mut progress.seats)));
         let failure = progress.failure.clone().filter(|_| is_last);
+        let pass = progress.pass.take_if(|_| is_last);
         drop(progress);
         // Given back before the callback, so that it can make the next call.
-        drop(permit);
+        drop((pass, permit));
         if let Some((Some(request), seats)) = ending {
             self.answer(request, seats, failure);
         }

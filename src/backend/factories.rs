@@ -11,6 +11,7 @@ use super::{Backend, DeviceContext, DeviceFactory, Partition, Program};
 use crate::device::{CPU, Device, DeviceName, DeviceOptions, MemoryInfo, PhysicalDevice};
 use crate::error::{Code, Error, Result, bail, choices, ensure, error};
 use crate::pool::Pool;
+use crate::tensor::Memory;
 
 /// Makes the CPU backend for a device.
 pub(crate) type HostBackend = Arc<dyn Fn(&Device) -> Arc<dyn Backend> + Send + Sync>;
@@ -35,6 +36,8 @@ pub(crate) struct Factories {
     builtin: Arc<dyn DeviceFactory>,
     /// For CPU devices that have no limit of their own.
     cpu_limit: Option<u64>,
+    /// For those that still have none.
+    budget: Memory,
     by_type: Mutex<BTreeMap<String, Arc<dyn DeviceFactory>>>,
     /// A name that options have put on some hardware is never put on other hardware by them.
     carved: Mutex<BTreeMap<DeviceName, usize>>,
@@ -46,10 +49,12 @@ impl Factories {
         host: HostBackend,
         pool: Pool,
         cpu_limit: Option<u64>,
+        budget: Memory,
         new_id: NewId,
     ) -> Self {
         let by_type = Mutex::new(BTreeMap::from([(CPU.to_owned(), cpu.clone())]));
-        Self { host, pool, new_id, builtin: cpu, cpu_limit, by_type, carved: Mutex::default() }
+        let carved = Mutex::default();
+        Self { host, pool, new_id, builtin: cpu, cpu_limit, budget, by_type, carved }
     }
 
     /// Returns whether the factory is now the one for its type.
@@ -204,10 +209,12 @@ impl Factories {
                 .map_err(|error| error.within(format_args!("cannot create {}", device.name())))?;
             Ok(Arc::new(WithHost { own, host: context.host }) as Arc<dyn Backend>)
         };
-        Ok((
-            Device::new(info.reincarnated((self.new_id)())),
-            Blueprint { create: Arc::new(create), is_builtin, physical_index },
-        ))
+        let info = info.reincarnated((self.new_id)());
+        let device = match info.memory_limit() {
+            Some(_) => Device::new(info),
+            None => Device::sharing(info, &self.budget),
+        };
+        Ok((device, Blueprint { create: Arc::new(create), is_builtin, physical_index }))
     }
 }
 

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use super::images::Parts;
@@ -12,7 +11,7 @@ use crate::backend::{Execution, Program, Turn};
 use crate::error::{Result, catch_panic, ensure};
 use crate::graph::{Flow, is_true};
 use crate::kernels::{Args, Context, Formula, Kernel, Layout, Operand, ScalarOp, TinyValues};
-use crate::tensor::{Arena, DType, Memory, Reservation, Tensor};
+use crate::tensor::{DType, IdleArenas, Reservation, Tensor};
 
 /// The work that a brief turn may do, in the units of [`Context`]: roughly 100 µs.
 pub const BRIEF_WORK: usize = 100_000;
@@ -79,17 +78,15 @@ pub struct Plan {
 
 pub struct CpuProgram {
     machine: Arc<Machine>,
-    memory: Memory,
     plan: Plan,
-    /// One for each thread that has run the program at the same moment.
-    arenas: Mutex<Vec<Arena>>,
+    arenas: Arc<IdleArenas>,
     _weights: Lease,
 }
 
 impl CpuProgram {
     pub fn new(backend: &CpuBackend, plan: Plan, weights: Lease) -> Self {
-        let (machine, memory) = (backend.machine.clone(), backend.device.memory().clone());
-        Self { machine, memory, plan, arenas: Mutex::default(), _weights: weights }
+        let arenas = IdleArenas::new(backend.device.memory());
+        Self { machine: backend.machine.clone(), plan, arenas, _weights: weights }
     }
 }
 
@@ -125,13 +122,15 @@ struct State {
 
 impl Execution for CpuExecution {
     fn advance(&mut self, turn: Turn<'_>) -> Result<Option<Vec<Tensor>>> {
-        let (CpuProgram { machine, memory, plan, arenas, .. }, state) =
-            (&*self.program, &mut self.state);
-        let mut arena = arenas.lock().pop().unwrap_or_else(|| Arena::new(memory.clone()));
+        let (CpuProgram { machine, plan, arenas, .. }, state) = (&*self.program, &mut self.state);
+        let mut arena = arenas.take();
         let cx = Context::new(machine.simd, &machine.pool, &mut arena);
         let cx = if turn.is_brief() { cx.with_allowance(BRIEF_WORK) } else { cx };
         // A kernel's panic fails its run. It says nothing about the device.
         let outcome = catch_panic(|| state.run(&plan.steps, &cx, turn)).flatten();
+        if let Ok(true) = outcome {
+            state.compact(&plan.results, &cx);
+        }
         // A step that ran out of allowance has done nothing, and is the first of the next turn.
         let outcome = if cx.is_exhausted() { Ok(false) } else { outcome };
         turn.watcher.inspect(|watcher| {
@@ -140,7 +139,7 @@ impl Execution for CpuExecution {
         if let Ok(true) = outcome {
             arena.trim();
         }
-        arenas.lock().push(arena);
+        arenas.put_back(arena);
         if !outcome.map_err(|error| error.within(state.describe(&plan.steps[state.next])))? {
             return Ok(None);
         }
@@ -153,6 +152,17 @@ impl Execution for CpuExecution {
 }
 
 impl State {
+    /// Copies the results that are small views, since whoever keeps one would keep all of its buffer.
+    fn compact(&mut self, results: &[Operand], cx: &Context) {
+        for slot in results.iter().filter_map(Operand::slot) {
+            if self.slots[slot].pins_larger_buffer()
+                && let Ok(copy) = cx.copy(&self.slots[slot])
+            {
+                cx.release(std::mem::replace(&mut self.slots[slot], copy));
+            }
+        }
+    }
+
     /// Returns whether the program has finished.
     fn run(&mut self, steps: &[Step], cx: &Context, turn: Turn) -> Result<bool> {
         let mut checked_at = 0;

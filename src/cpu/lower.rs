@@ -132,13 +132,14 @@ struct Lowering<'a> {
 impl Lowering<'_> {
     /// Emits a graph and returns the reads of its results.
     fn graph(&mut self, mut graph: Graph, arguments: Vec<Operand>) -> Result<Reads> {
-        let Machine { ops, simd, pool, custom, .. } = self.machine;
+        let Machine { ops, simd, pool, custom, budget, .. } = self.machine;
         let mut kernels = take_custom_kernels(custom, self.device, &mut graph)?;
         bypass_identities(&mut graph);
         let (mut ahead, mut open) = (HashMap::new(), None);
         let (mut layers, mut divided) = (HashMap::new(), None);
         if self.fuses {
-            let (arena, adopt) = (&mut Arena::default(), &mut |packed| self.lease.adopt(packed));
+            let arena = &mut Arena::for_weights(budget.clone());
+            let adopt = &mut |packed| self.lease.adopt(packed);
             let fused = fuse(&Context::new(*simd, pool, arena), &mut graph, adopt)?;
             layers = find_layers(&graph, &fused);
             kernels.extend(fused.into_iter().map(|(id, fused)| (id, fused.kernel)));

@@ -22,6 +22,7 @@ use crate::device::Device;
 use crate::error::Result;
 use crate::kernels::{Registry, Simd};
 use crate::pool::Pool;
+use crate::tensor::Memory;
 
 /// What all the CPU backends of a runtime have in common.
 pub struct Machine {
@@ -29,14 +30,17 @@ pub struct Machine {
     pub custom: CustomKernels,
     pub simd: Simd,
     pub pool: Pool,
+    /// For loading, and for the CPU devices that have no limit of their own.
+    pub budget: Memory,
     weights: Arc<SharedWeights>,
 }
 
 impl Machine {
-    pub fn new(pool: Pool, custom: CustomKernels) -> Result<Self> {
+    pub fn new(pool: Pool, custom: CustomKernels, budget: Memory) -> Result<Self> {
         let mut ops = Registry::builtin();
         custom.declare_in(&mut ops)?;
-        Ok(Self { ops, custom, simd: Simd::from_environment()?, pool, weights: Arc::default() })
+        let simd = Simd::from_environment()?;
+        Ok(Self { ops, custom, simd, pool, budget, weights: Arc::default() })
     }
 }
 

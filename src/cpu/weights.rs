@@ -66,7 +66,7 @@ pub struct Lease {
 
 impl Lease {
     pub fn new(device: Arc<DeviceWeights>) -> Result<Self> {
-        Ok(Self { small: device.memory.reserve(0)?, large: Vec::new(), device })
+        Ok(Self { small: device.memory.reserve_for_weights(0)?, large: Vec::new(), device })
     }
 
     /// Charges for a constant, and returns the copy of it to use.
@@ -80,7 +80,7 @@ impl Lease {
         let entry = charged.entry(Arc::as_ptr(&shared).addr()).or_default();
         let claim = match entry.upgrade() {
             Some(claim) => claim,
-            None => Arc::new((shared.clone(), self.device.memory.reserve(size)?)),
+            None => Arc::new((shared.clone(), self.device.memory.reserve_for_weights(size)?)),
         };
         *entry = Arc::downgrade(&claim);
         self.large.push(claim);

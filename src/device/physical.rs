@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use sysinfo::{MemoryRefreshKind, RefreshKind, System};
+
 use super::{CPU, DeviceInfo, DeviceName, Locality};
 use crate::error::Result;
-use crate::files::system_field;
 
 /// A piece of hardware, from which one or more logical devices are made.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -123,14 +124,19 @@ impl MemoryInfo {
         Self { free, total }
     }
 
-    /// Where Linux reports it.
+    /// What this process may use of the host's, which in a container is its cgroup's share. `None`
+    /// if the system does not say.
     pub(crate) fn of_host() -> Option<Self> {
-        let bytes = |name| {
-            Some(
-                system_field("/proc/meminfo", name)?.strip_suffix(" kB")?.parse::<u64>().ok()?
-                    << 10,
-            )
-        };
-        Some(Self::new(bytes("MemAvailable")?, bytes("MemTotal")?))
+        let ram = RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram());
+        let host = System::new_with_specifics(ram).ok()?;
+        let (free, total) = (host.available_memory(), host.total_memory());
+        (total > 0).then(|| match host.cgroup_limits() {
+            // Its own count of free memory leaves out the page cache, which gives way.
+            Some(group) => Self::new(
+                free.min(group.total_memory.saturating_sub(group.rss)),
+                group.total_memory,
+            ),
+            None => Self::new(free, total),
+        })
     }
 }

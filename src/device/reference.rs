@@ -65,12 +65,19 @@ impl Device {
     /// A device that belongs to no runtime, for a [`DeviceSet`](super::DeviceSet) or a
     /// [`StaticDeviceManager`](super::StaticDeviceManager). It has resources but runs nothing.
     pub fn new(info: DeviceInfo) -> Self {
-        Self::after_restarts(info, 0)
+        let memory = Memory::new(info.full_name().to_owned(), info.memory_limit());
+        Self::after_restarts(info, memory, 0)
     }
 
-    fn after_restarts(info: DeviceInfo, restarts: u32) -> Self {
+    /// A device whose limit is a budget that it shares with others.
+    pub(crate) fn sharing(info: DeviceInfo, budget: &Memory) -> Self {
+        let memory = Memory::sharing(info.full_name().to_owned(), budget.clone());
+        Self::after_restarts(info.with_memory_limit(budget.limit()), memory, 0)
+    }
+
+    fn after_restarts(info: DeviceInfo, memory: Memory, restarts: u32) -> Self {
         Self(Arc::new(Shared {
-            memory: Memory::new(info.full_name().to_owned(), info.memory_limit()),
+            memory,
             resources: Resources::new(info.name().job().unwrap_or_default()),
             info,
             restarts,
@@ -83,7 +90,11 @@ impl Device {
 
     /// The next incarnation.
     pub(crate) fn successor(&self, id: Uuid) -> Self {
-        Self::after_restarts(self.info().reincarnated(id), self.0.restarts + 1)
+        Self::after_restarts(
+            self.info().reincarnated(id),
+            self.memory().renewed(),
+            self.0.restarts + 1,
+        )
     }
 
     /// Its attributes.

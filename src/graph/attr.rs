@@ -35,12 +35,28 @@ pub struct FunctionRef {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Attrs(Vec<(String, Attr)>);
 
+type DecodeTensor<'a> = dyn Fn(&TensorProto) -> Result<Tensor> + 'a;
+
 impl Attrs {
     /// Decodes all but the hints, whose names start with `_`. Placeholders are filled from
     /// `caller`.
     pub fn decode(attrs: &BTreeMap<String, AttrValue>, caller: &Attrs) -> Self {
+        Self::decode_with(attrs, caller, &decode_tensor)
+    }
+
+    pub fn decode_with(
+        attrs: &BTreeMap<String, AttrValue>,
+        caller: &Attrs,
+        tensors: &DecodeTensor,
+    ) -> Self {
         let attrs = attrs.iter().filter(|(name, _)| !name.starts_with('_'));
-        Self(attrs.map(|(name, value)| (name.clone(), Attr::decode(value, caller))).collect())
+        let decode = |value| Attr::decode(value, caller, tensors);
+        Self(attrs.map(|(name, value)| (name.clone(), decode(value))).collect())
+    }
+
+    /// The bytes that a clone takes, which shares tensors and functions.
+    pub fn footprint(&self) -> usize {
+        self.iter().map(|(name, attr)| size_of::<String>() + name.len() + attr.footprint()).sum()
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&str, &Attr)> {
@@ -73,7 +89,16 @@ impl Attrs {
 }
 
 impl Attr {
-    fn decode(value: &AttrValue, caller: &Attrs) -> Self {
+    fn footprint(&self) -> usize {
+        size_of::<Self>()
+            + match self {
+                Self::Bytes(bytes) => bytes.len(),
+                Self::List(items) => items.iter().map(Self::footprint).sum(),
+                _ => 0,
+            }
+    }
+
+    fn decode(value: &AttrValue, caller: &Attrs, decode_tensor: &DecodeTensor) -> Self {
         let tensor = |proto: &TensorProto| {
             decode_tensor(proto).map_or_else(
                 |error| Self::Unreadable(error.code(), error.message().to_owned()),
@@ -83,7 +108,7 @@ impl Attr {
         let function = |proto: &NameAttrList| {
             Self::Function(Arc::new(FunctionRef {
                 name: proto.name.clone(),
-                attrs: Attrs::decode(&proto.attr, caller),
+                attrs: Attrs::decode_with(&proto.attr, caller, decode_tensor),
             }))
         };
         match &value.value {

@@ -5,7 +5,7 @@ use prost::encoding::decode_varint;
 
 use crate::error::{Result, bail, ensure, error};
 use crate::proto::{TensorProto, TensorShapeProto};
-use crate::tensor::{DType, Element, PartialShape, Tensor, element_count};
+use crate::tensor::{DType, Element, Memory, PartialShape, Tensor, Zeros, element_count};
 
 /// A reference to a TF1 variable has its dtype's number plus this.
 const REFERENCE: i32 = 100;
@@ -69,6 +69,16 @@ pub fn decode_shape(proto: Option<&TensorShapeProto>) -> PartialShape {
 }
 
 pub fn decode_tensor(proto: &TensorProto) -> Result<Tensor> {
+    decode_tensor_with(proto, &|dtype, shape| Tensor::zeros(dtype, shape))
+}
+
+/// A model's constant, which counts against the budget for as long as it lives.
+pub fn decode_weights(proto: &TensorProto, budget: &Memory) -> Result<Tensor> {
+    let zeros = |dtype, shape: &[usize]| Tensor::zeroed_weights(dtype, shape, budget);
+    decode_tensor_with(proto, &zeros)?.counted_as_weights(budget)
+}
+
+fn decode_tensor_with(proto: &TensorProto, zeros: &Zeros) -> Result<Tensor> {
     let dtype = decode_dtype(proto.dtype)?;
     let declared =
         decode_shape(Some(proto.tensor_shape.as_ref().unwrap_or(&TensorShapeProto::default())));
@@ -85,7 +95,7 @@ pub fn decode_tensor(proto: &TensorProto) -> Result<Tensor> {
         };
         let whole = element_count(&shape)? * size == content.len();
         ensure!(whole, "a {dtype} constant of shape {shape:?} has {} bytes", content.len());
-        return Tensor::read_raw(dtype, &shape, &mut &content[..]);
+        return Tensor::read_raw_with(dtype, &shape, &mut &content[..], zeros);
     }
 
     let (count, last) = (element_count(&shape)?, proto.string_val.last());
@@ -103,7 +113,7 @@ pub fn decode_tensor(proto: &TensorProto) -> Result<Tensor> {
         "a {dtype} constant of shape {shape:?} is larger than the limit of {} MiB",
         limit >> 20
     );
-    let mut tensor = Tensor::zeros(dtype, &shape)?;
+    let mut tensor = zeros(dtype, &shape)?;
     match dtype {
         DType::F32 => fill(&mut tensor, &proto.float_val, f32::clone),
         DType::F64 => fill(&mut tensor, &proto.double_val, f64::clone),

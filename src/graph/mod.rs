@@ -15,7 +15,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 pub use attr::{Attr, Attrs, FromAttr, FunctionRef};
-pub use decode::{decode_dtype, decode_shape, decode_tensor, dtype_name};
+pub use decode::{decode_dtype, decode_shape, decode_tensor, decode_weights, dtype_name};
 pub use encode::{encode_dtype, encode_shape, encode_tensor};
 pub use flow::{Flow, is_true};
 pub use jax::JaxModule;
@@ -78,6 +78,13 @@ impl Node {
     pub const ASSETS: &str = "_assets";
     /// The attributes that a dense table's two inputs become.
     pub const RESERVED_KEYS: [&'static str; 2] = ["_empty_key", "_deleted_key"];
+
+    /// About how many bytes it takes while it is compiled, in all the forms that it then has.
+    pub fn loading_footprint(&self) -> u64 {
+        const COPIES: usize = 5;
+        let edges = size_of::<Port>() * (self.inputs.len() + self.after.len());
+        (COPIES * (size_of::<Self>() + self.name.len() + edges + self.attrs.footprint())) as u64
+    }
 
     /// A node with one output and no attributes.
     pub fn new(name: impl Into<String>, op: &str, inputs: &[Port]) -> Self {

@@ -5,11 +5,11 @@ use std::collections::{HashMap, HashSet};
 use super::Optimizer;
 use super::merge::Twins;
 use super::variables::on_value;
-use crate::error::Result;
+use crate::error::{Result, catch_panic};
 use crate::graph::{Attr, Flow, Graph, Node, NodeId, Port, Ports};
-use crate::kernels::{Args, Context, Operand, Registry, Simd};
+use crate::kernels::{Context, Registry, Simd};
 use crate::pool::Pool;
-use crate::tensor::{Arena, DType, Tensor};
+use crate::tensor::{Arena, DType, Memory, Tensor};
 
 /// The work that one fold, and all the folds of a graph, may take beyond a few passes over their
 /// inputs. What would take more is left to the run, so a small file cannot demand huge constants.
@@ -24,6 +24,7 @@ pub struct Folder<'a> {
     ops: &'a Registry,
     simd: Simd,
     pool: &'a Pool,
+    budget: &'a Memory,
     frozen: &'a Frozen<'a>,
     options: Optimizer,
     /// The built-in kernel must not stand in for a user's.
@@ -49,12 +50,13 @@ impl<'a> Folder<'a> {
         ops: &'a Registry,
         simd: Simd,
         pool: &'a Pool,
+        budget: &'a Memory,
         frozen: &'a Frozen<'a>,
         options: Optimizer,
         has_custom_kernel: &'a dyn Fn(&Node) -> bool,
     ) -> Self {
         let (values, work_left) = (HashMap::new(), WORK_PER_GRAPH);
-        Self { ops, simd, pool, frozen, options, has_custom_kernel, values, work_left }
+        Self { ops, simd, pool, budget, frozen, options, has_custom_kernel, values, work_left }
     }
 
     /// Returns an equivalent graph, pruned. It fails only if a variable cannot be read.
@@ -174,11 +176,14 @@ impl<'a> Folder<'a> {
             node.inputs.iter().copied().zip(inputs.iter().map(|input| input.len())).collect();
         let given: usize = distinct.into_iter().map(|(_, len)| len).sum();
         let allowance = WORK_PER_NODE + PASSES * given;
-        let operands: Vec<_> = inputs.into_iter().cloned().map(Operand::Constant).collect();
-        let (kernel, mut arena) = (op.build(node, None).ok()?, Arena::default());
+        let kernel = catch_panic(|| op.build(node, None)).flatten().ok()?;
+        let mut arena = Arena::for_weights(self.budget.clone());
         let cx = Context::new(self.simd, self.pool, &mut arena)
             .with_allowance(allowance.min(self.work_left));
-        let outputs = kernel(&mut Args::new(&operands, &mut [], true), &cx).ok()?;
+        let mut outputs = cx.call(&kernel, inputs.into_iter().cloned().collect()).ok()?;
+        for output in outputs.iter_mut().filter(|output| output.pins_larger_buffer()) {
+            *output = cx.copy(output).ok()?;
+        }
         self.work_left -= cx.spent();
         let made: usize = outputs.iter().map(Tensor::len).sum();
         // A tensor list is no constant that another backend could take.

@@ -6,7 +6,7 @@ use crate::error::{Result, bail, ensure};
 use crate::graph::{Graph, Node, Port};
 use crate::kernels::Table;
 use crate::saved_model::{Bundle, Part};
-use crate::tensor::{Arena, PartialShape, Tensor};
+use crate::tensor::{Memory, PartialShape, Tensor};
 
 /// Where the restore function gets a variable's value.
 pub struct Saved {
@@ -33,13 +33,13 @@ impl Saved {
         self.handle.variable().unwrap_or_default()
     }
 
-    pub fn read(&self, bundle: &Bundle) -> Result<Tensor> {
-        let values = self.parts()?.iter().map(|part| bundle.read(&part.key, &part.slice));
+    pub fn read(&self, bundle: &Bundle, budget: &Memory) -> Result<Tensor> {
+        let values = self.parts()?.iter().map(|part| bundle.read(&part.key, &part.slice, budget));
         let mut values = values.collect::<Result<Vec<_>>>()?;
         if let [keys, values] = &values[..] {
-            let (mut table, host) = (Table::of(&self.handle)?, Arena::default());
+            let mut table = Table::of(&self.handle)?;
             table
-                .import(keys, values, &|bytes| host.reserve(bytes))
+                .import(keys, values, &|bytes| budget.reserve(bytes as u64))
                 .map_err(|error| error.within(self.name()))?;
             table.is_filled = true;
             return Ok(table.into_tensor());

@@ -10,7 +10,7 @@ use crate::graph::{Node, encode_dtype, encode_shape};
 use crate::kernels::Table;
 use crate::proto::eager::*;
 use crate::proto::{AttrKind, AttrValue};
-use crate::tensor::{Arena, DType, PartialShape, Shape, Tensor};
+use crate::tensor::{DType, Memory, PartialShape, Shape, Tensor};
 
 /// Dropping it releases it.
 pub struct Value {
@@ -238,8 +238,8 @@ impl Value {
                     }
                     entries => entries?,
                 };
-                let (mut table, host) = (empty.emptied(), Arena::default());
-                table.import(&entries[0], &entries[1], &|bytes| host.reserve(bytes))?;
+                let (mut table, host) = (empty.emptied(), Memory::new("the host".to_owned(), None));
+                table.import(&entries[0], &entries[1], &|bytes| host.reserve(bytes as u64))?;
                 table.is_filled = true;
                 Ok(Some(table.into_tensor()))
             }

@@ -10,11 +10,11 @@ use super::{Devices, Runtime};
 use crate::actors::{Capacity, Hosting, Supervision, System};
 use crate::backend::{Backend, CustomKernels, DeviceFactory, Factories, KernelCreator, OpDef};
 use crate::cpu::{CpuBackend, CpuFactory, Machine};
-use crate::device::{CPU, Device, DeviceManager, DeviceName, DeviceOptions};
+use crate::device::{CPU, Device, DeviceManager, DeviceName, DeviceOptions, MemoryInfo};
 use crate::error::{Result, ensure};
 use crate::plan::Cluster;
 use crate::pool::ComputePool;
-use crate::tensor::Tensor;
+use crate::tensor::{Memory, Tensor};
 
 /// The options of a [`Runtime`].
 #[derive(Clone)]
@@ -23,6 +23,7 @@ pub struct RuntimeBuilder {
     cpus: usize,
     threads: usize,
     memory_limit: Option<u64>,
+    memory_budget: Option<u64>,
     auto_place: bool,
     cluster: Cluster,
     pool: Option<ComputePool>,
@@ -43,6 +44,7 @@ impl Default for RuntimeBuilder {
                 .map_or(1, NonZero::get)
                 .min(ComputePool::MAX_THREADS),
             memory_limit: None,
+            memory_budget: None,
             auto_place: false,
             cluster: Cluster::new(),
             pool: None,
@@ -69,9 +71,17 @@ impl RuntimeBuilder {
     }
 
     /// The memory limit, in bytes, of each CPU device that is not given one of its own. By default
-    /// there is none.
+    /// they share the [budget](Self::memory_budget) instead.
     pub fn memory_limit(self, bytes: u64) -> Self {
         Self { memory_limit: Some(bytes), ..self }
+    }
+
+    /// The bytes that loading, and all the CPU devices without a limit, may use together.
+    ///
+    /// The default is three quarters of the memory of the host, or in a container of its cgroup. If
+    /// the devices' [limits](Self::memory_limit) add up to more, it is their sum.
+    pub fn memory_budget(self, bytes: u64) -> Self {
+        Self { memory_budget: Some(bytes), ..self }
     }
 
     /// Places each function by the [cost model](crate::plan#automatic-placement): within every
@@ -172,15 +182,22 @@ impl RuntimeBuilder {
         self.start_with(Hosting::CurrentLocalSet).await
     }
 
+    /// The last quarter is for inputs, results, code and whatever else the process does.
+    fn default_budget(&self) -> u64 {
+        let limits = self.memory_limit.unwrap_or(0).saturating_mul(self.cpus as u64);
+        MemoryInfo::of_host().map_or(u64::MAX, |host| limits.max(host.total / 4 * 3))
+    }
+
     pub(crate) async fn start_with(mut self, hosting: Hosting) -> Result<Runtime> {
         ensure!(self.cpus > 0, "cpus must be at least 1");
         ensure!(self.max_in_flight != Some(0), "max_in_flight must be at least 1");
+        let budget = Memory::budget(self.memory_budget.unwrap_or_else(|| self.default_budget()));
         let knowledge = Knowledge::new(self.auto_place, self.cluster)?;
         let workers = self.pool.map_or_else(|| ComputePool::new(self.threads), Ok)?;
         let in_flight =
             self.max_in_flight.unwrap_or(Capacity::default().in_flight.max(4 * workers.threads()));
         let capacity = Capacity { in_flight, queued: self.max_queued };
-        let machine = Arc::new(Machine::new(workers.pool().clone(), self.custom)?);
+        let machine = Arc::new(Machine::new(workers.pool().clone(), self.custom, budget)?);
         let system = System::start(workers, hosting, self.supervision, capacity)?;
         let (host, ids) = (machine.clone(), system.fleet().host.clone());
         let host = Arc::new(move |device: &Device| -> Arc<dyn Backend> {
@@ -191,6 +208,7 @@ impl RuntimeBuilder {
             host,
             machine.pool.clone(),
             self.memory_limit,
+            machine.budget.clone(),
             Box::new(move || ids.new_id()),
         );
         self.factories.into_iter().try_for_each(|factory| factories.register(factory).map(drop))?;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use super::state::State;
+use super::state::{Snapshot, State};
 use crate::error::{Result, ensure};
 use crate::kernels::Table;
 use crate::saved_model::{Bundle, write_bundle};
@@ -11,12 +11,12 @@ use crate::tensor::Tensor;
 
 /// Whatever else the model's own checkpoint holds is carried over, such as the object graph that
 /// `tf.train.Checkpoint` needs. A variable that it lacks is saved under its name.
-pub fn save(state: &State, prefix: &Path) -> Result<()> {
+pub fn save(state: &State, snapshot: Snapshot, prefix: &Path) -> Result<()> {
     let source = state.source.as_deref();
     let original = source.and_then(|source| source.bundle());
     let mut changes: BTreeMap<Vec<u8>, Vec<(&str, Tensor)>> =
         original.into_iter().flat_map(Bundle::keys).map(|key| (key.to_vec(), Vec::new())).collect();
-    for (name, value) in state.snapshot()? {
+    for (name, value) in state.with_initial_values(snapshot)? {
         match source.and_then(|source| source.saved(&name)) {
             Some(saved) => {
                 for (part, tensor) in saved.stored(value)? {
@@ -38,26 +38,28 @@ pub fn save(state: &State, prefix: &Path) -> Result<()> {
     let whole = |(key, parts): (Vec<u8>, Vec<(&str, Tensor)>)| {
         let tensor = match (&parts[..], original) {
             ([("", whole)], _) | ([(_, whole)], None) => whole.clone(),
-            (_, original) => {
-                original.expect("a key has a value or an original").read_with(&key, &parts)?
-            }
+            (_, original) => original.expect("a key has a value or an original").read_with(
+                &key,
+                &parts,
+                state.budget(),
+            )?,
         };
         Ok((key, tensor))
     };
     write_bundle(prefix, original, changes.into_iter().map(whole))
 }
 
-/// Everything is read and checked before anything is set.
-pub fn restore(state: &State, prefix: &Path) -> Result<()> {
+/// Reads and checks the values that a restore sets.
+pub fn read(state: &State, prefix: &Path) -> Result<Vec<(String, Tensor)>> {
     let (bundle, source) = (Bundle::find(prefix)?, state.source.as_deref());
     let mut values = Vec::new();
     for name in state.names() {
         let value = match source.and_then(|source| source.saved(&name)) {
-            Some(saved) => saved.read(&bundle)?,
+            Some(saved) => saved.read(&bundle, state.budget())?,
             None if source.is_some() && !bundle.keys().any(|key| key == name.as_bytes()) => {
                 continue;
             }
-            None => bundle.read(name.as_bytes(), "")?,
+            None => bundle.read(name.as_bytes(), "", state.budget())?,
         };
         match source.filter(|source| source.is_frozen(&name)) {
             None => values.push((name, value)),
@@ -70,7 +72,7 @@ pub fn restore(state: &State, prefix: &Path) -> Result<()> {
             ),
         }
     }
-    state.set(values)
+    Ok(values)
 }
 
 fn is_same(left: &Tensor, right: &Tensor) -> bool {

@@ -19,7 +19,7 @@ use super::replicas::scene::Scene;
 use super::routine::Routine;
 use super::state::State;
 use crate::device::DeviceName;
-use crate::error::{Result, error};
+use crate::error::{Code, Result, error};
 use crate::graph::Graph;
 use crate::optimize::Optimizer;
 use crate::place::Policy;
@@ -201,9 +201,14 @@ async fn compile(
     let (mut compiled, mut functions) = (Vec::<(Graph, Arc<Routine>)>::new(), BTreeMap::new());
     for Draft { interface, graph } in signatures {
         let (name, interface) = (interface.info.name.clone(), Arc::new(interface));
+        let is_wanted = wanted.is_none_or(|wanted| wanted.contains(&name));
         let function = match graph {
+            // A model that is short of memory is not one with a signature that cannot run.
+            Err(error) if is_wanted && error.code() == Code::ResourceExhausted => {
+                return Err(error);
+            }
             Err(error) => Err(error),
-            Ok(_) if wanted.is_some_and(|wanted| !wanted.contains(&name)) => Err(error!(
+            Ok(_) if !is_wanted => Err(error!(
                 FailedPrecondition,
                 "signature {name:?} was left out when the model was loaded"
             )),

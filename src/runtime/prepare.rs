@@ -34,8 +34,8 @@ impl Preparer {
         library: &Library,
         import: impl FnOnce(Inliner) -> Result<Graph>,
     ) -> Result<(Graph, BTreeSet<String>)> {
-        let Machine { ops, custom, .. } = &*self.machine;
-        let graph = import(Inliner::new(ops, library, self.optimizer.inlines))?;
+        let Machine { ops, custom, budget, .. } = &*self.machine;
+        let graph = import(Inliner::new(ops, library, self.optimizer.inlines, budget)?)?;
         let mut graph = self.fold(graph, &|_| Ok(None))?;
         if self.optimizer.rewrites_arithmetic {
             for stage in [Stage::Constants, Stage::Functions] {
@@ -54,9 +54,10 @@ impl Preparer {
     }
 
     pub fn fold(&self, graph: Graph, frozen: &Frozen) -> Result<Graph> {
-        let Machine { ops, simd, pool, custom, .. } = &*self.machine;
+        let Machine { ops, simd, pool, custom, budget, .. } = &*self.machine;
         let has_custom_kernel = |node: &Node| custom.has_any(node);
-        Folder::new(ops, *simd, pool, frozen, self.optimizer, &has_custom_kernel).fold(graph)
+        Folder::new(ops, *simd, pool, budget, frozen, self.optimizer, &has_custom_kernel)
+            .fold(graph)
     }
 }
 

@@ -6,12 +6,16 @@ use std::sync::Arc;
 
 use super::checkpoint;
 use super::state::State;
+use crate::actors::Access;
 use crate::device::Device;
 use crate::error::Result;
 use crate::tensor::Tensor;
 
 /// The variables of a [`Model`](crate::Model) or a [`Library`](crate::Library). They can be read
 /// and set while calls are running.
+///
+/// A save, a restore and a reset each happen between calls. They wait for the calls in flight, and
+/// new calls wait while values are taken or set, but not for the disk.
 #[derive(Clone)]
 pub struct Variables(pub(super) Arc<State>);
 
@@ -31,24 +35,26 @@ impl Variables {
 
     /// Gives every variable its initial value again, those that a crash took included.
     pub async fn reset(&self) -> Result<()> {
-        self.with(State::reset).await
+        let initial = self.with(State::initial_values).await?;
+        self.between_calls(Access::Write, |state| state.reset(initial)).await
     }
 
     /// Writes a checkpoint in TensorFlow's format: `PREFIX.index` and `PREFIX.data-*`. It has the keys of
     /// the model's own checkpoint, or for a library the variables' names.
     ///
-    /// An earlier checkpoint there stays whole until this one is, even if the process is killed. A call
-    /// that runs meanwhile may be saved with only some of its writes.
+    /// An earlier checkpoint there stays whole until this one is, even if the process is killed.
     pub async fn save(&self, prefix: impl Into<PathBuf>) -> Result<()> {
         let prefix = prefix.into();
-        self.with(move |state| checkpoint::save(state, &prefix)).await
+        let snapshot = self.between_calls(Access::Read, State::snapshot).await?;
+        self.with(move |state| checkpoint::save(state, snapshot, &prefix)).await
     }
 
     /// Sets every variable and table from a checkpoint, or on an error none. It is refused if the
     /// checkpoint has another value for a constant.
     pub async fn restore(&self, prefix: impl Into<PathBuf>) -> Result<()> {
         let prefix = prefix.into();
-        self.with(move |state| checkpoint::restore(state, &prefix)).await
+        let values = self.with(move |state| checkpoint::read(state, &prefix)).await?;
+        self.between_calls(Access::Write, |state| state.set(values)).await
     }
 
     /// Where a variable lives. It has no device if it is a constant or is lost, or until a function
@@ -64,6 +70,15 @@ impl Variables {
     ) -> Result<T> {
         let state = self.0.clone();
         self.0.devices.fleet.blocking(move || access(&state)).await
+    }
+
+    async fn between_calls<T: Send + 'static>(
+        &self,
+        access: Access,
+        work: impl FnOnce(&State) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (state, barrier) = (self.0.clone(), self.0.barrier.clone());
+        self.0.devices.fleet.between_runs(barrier, access, move || work(&state)).await
     }
 }
 

@@ -9,10 +9,10 @@ use prost::encoding::decode_varint;
 use super::locate::{OpenFile, read_bytes};
 use super::slices::{self, Region};
 use super::table::{self, matches_stored};
-use crate::error::{Result, bail, ensure, error};
+use crate::error::{Error, Result, bail, ensure, error};
 use crate::graph::{decode_dtype, decode_shape};
 use crate::proto::{BundleEntryProto, BundleHeaderProto, TensorSliceProto};
-use crate::tensor::{DType, Shape, Tensor, element_count};
+use crate::tensor::{DType, Memory, Shape, Tensor, element_count};
 
 /// Of the format, which TensorFlow has not changed since it began.
 pub const VERSION: i32 = 1;
@@ -110,8 +110,13 @@ impl Bundle {
     }
 
     /// A whole tensor, with new values for some slices of it.
-    pub fn read_with(&self, key: &[u8], changes: &[(&str, Tensor)]) -> Result<Tensor> {
-        let mut whole = self.read(key, "")?;
+    pub fn read_with(
+        &self,
+        key: &[u8],
+        changes: &[(&str, Tensor)],
+        budget: &Memory,
+    ) -> Result<Tensor> {
+        let mut whole = self.read(key, "", budget)?;
         let all = Region::whole(whole.shape());
         for (slice, value) in changes {
             slices::copy_overlap(value, &Region::parse(slice, &all.shape)?, &mut whole, &all)?;
@@ -119,12 +124,12 @@ impl Bundle {
         Ok(whole)
     }
 
-    /// Reads a [`Part`] and verifies its checksum.
-    pub fn read(&self, key: &[u8], part: &str) -> Result<Tensor> {
+    /// Reads a [`Part`] and verifies its checksum. It counts against the budget while it lives.
+    pub fn read(&self, key: &[u8], part: &str, budget: &Memory) -> Result<Tensor> {
         let read = || {
             let entry = self.entry(key)?;
             if entry.slices.is_empty() && part.is_empty() {
-                return self.read_entry(entry);
+                return self.read_entry(entry, budget);
             }
             let shape = shape_of(entry)?;
             let (count, stored) =
@@ -136,11 +141,12 @@ impl Bundle {
                 self.index_path.display()
             );
             let wanted = Region::parse(part, &shape)?;
-            let mut tensor = Tensor::zeros(decode_dtype(entry.dtype)?, &wanted.shape)?;
+            let mut tensor =
+                Tensor::zeroed_weights(decode_dtype(entry.dtype)?, &wanted.shape, budget)?;
             let mut filled = 0;
             if entry.slices.is_empty() {
                 filled = slices::copy_overlap(
-                    &self.read_entry(entry)?,
+                    &self.read_entry(entry, budget)?,
                     &Region::whole(&shape),
                     &mut tensor,
                     &wanted,
@@ -149,7 +155,7 @@ impl Bundle {
             for slice in &entry.slices {
                 let region = Region::of_slice(slice, &shape)?;
                 if region.meets(&wanted) && filled <= tensor.len() {
-                    let stored = self.read_entry(self.entry(&slices::key(key, slice))?)?;
+                    let stored = self.read_entry(self.entry(&slices::key(key, slice))?, budget)?;
                     filled += slices::copy_overlap(&stored, &region, &mut tensor, &wanted)?;
                 }
             }
@@ -161,7 +167,7 @@ impl Bundle {
             );
             Ok(tensor)
         };
-        read().map_err(|error| {
+        read().and_then(|tensor| tensor.counted_as_weights(budget)).map_err(|error| {
             error.within(format_args!("tensor {:?}", String::from_utf8_lossy(key)))
         })
     }
@@ -183,7 +189,7 @@ impl Bundle {
         })
     }
 
-    fn read_entry(&self, entry: &BundleEntryProto) -> Result<Tensor> {
+    fn read_entry(&self, entry: &BundleEntryProto, budget: &Memory) -> Result<Tensor> {
         let (dtype, shape) = (decode_dtype(entry.dtype)?, shape_of(entry)?);
         let count = element_count(&shape)? as u64;
         self.shard(entry)?.read_at(entry.offset, entry.size, |reader| {
@@ -191,10 +197,13 @@ impl Bundle {
                 Some(size) if count * size as u64 == entry.size => {
                     // The checksum is of the bytes as stored, and `true` may be any but zero.
                     let stored = if dtype == DType::Bool { DType::U8 } else { dtype };
-                    let stored = Tensor::read_raw(stored, &shape, reader)?;
+                    let mut stored = Tensor::zeroed_weights(stored, &shape, budget)?;
+                    reader.read_exact(stored.raw_mut()?).map_err(Error::from_io)?;
                     (stored.cast(dtype)?, crc32c::crc32c(stored.raw()?))
                 }
                 None if dtype == DType::String && count <= entry.size => {
+                    let _room =
+                        budget.reserve(2 * entry.size + count * dtype.footprint() as u64)?;
                     decode_strings(&read_bytes(reader, entry.size)?, &shape)?
                 }
                 None if dtype != DType::String => {
@@ -268,7 +277,8 @@ mod tests {
         let model = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/models/sharded");
         let (original, folder) =
             (Bundle::find(model.as_ref()).unwrap(), tempfile::tempdir().unwrap());
-        let tensors = original.keys().map(|key| Ok((key.to_vec(), original.read(key, "")?)));
+        let read = |bundle: &Bundle, key| bundle.read(key, "", &Memory::budget(u64::MAX));
+        let tensors = original.keys().map(|key| Ok((key.to_vec(), read(&original, key)?)));
         let prefix = folder.path().join("copy");
         write_bundle(&prefix, Some(&original), tensors).unwrap();
         let copy = Bundle::open(&prefix).unwrap();
@@ -281,7 +291,7 @@ mod tests {
             assert_eq!(unplaced(&copy.entries[key]), unplaced(entry));
         }
         for key in original.keys() {
-            assert_eq!(copy.read(key, "").unwrap(), original.read(key, "").unwrap());
+            assert_eq!(read(&copy, key).unwrap(), read(&original, key).unwrap());
             assert!(original.slices_of(key, &[13, 10]).is_empty());
         }
     }
@@ -310,7 +320,10 @@ mod tests {
         };
         let (entries, shard) = (HashMap::from([(b"x".to_vec(), entry)]), OpenFile::open(path));
         let bundle = Bundle { index_path: "c.index".into(), entries, shards: vec![shard.unwrap()] };
-        assert_eq!(bundle.read(b"x", "").unwrap(), Tensor::from(vec![false, true, true, true]));
+        assert_eq!(
+            bundle.read(b"x", "", &Memory::budget(u64::MAX)).unwrap(),
+            Tensor::from(vec![false, true, true, true])
+        );
     }
 
     #[test]
@@ -323,7 +336,7 @@ mod tests {
         };
         let entries = HashMap::from([(b"x".to_vec(), entry)]);
         let bundle = Bundle { index_path: "c.index".into(), entries, shards: Vec::new() };
-        let error = bundle.read(b"x", "").unwrap_err();
+        let error = bundle.read(b"x", "", &Memory::budget(u64::MAX)).unwrap_err();
         assert!(error.message().contains("more than the data could hold"), "{error}");
     }
 }

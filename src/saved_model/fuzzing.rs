@@ -10,7 +10,9 @@ use crate::proto::text;
 /// Reads every tensor of a checkpoint.
 pub fn read_checkpoint(prefix: &Path) {
     if let Ok(bundle) = Bundle::open(prefix) {
-        bundle.keys().for_each(|key| drop(bundle.read(key, "")));
+        bundle
+            .keys()
+            .for_each(|key| drop(bundle.read(key, "", &crate::tensor::Memory::budget(1 << 30))));
     }
 }
 

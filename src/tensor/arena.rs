@@ -3,6 +3,9 @@
 
 use std::sync::Arc;
 
+use parking_lot::Mutex;
+
+use super::memory::Cache;
 use super::storage::{Block, Buffer, Storage};
 use super::{DType, Memory, Reservation, Tensor, with_word};
 use crate::error::Result;
@@ -11,10 +14,13 @@ use crate::error::Result;
 const MAX_SPARES: usize = 64;
 /// A result keeps its whole buffer alive, so a buffer serves only requests near its own size.
 const MAX_SLACK: usize = 4;
+/// Less than this is not worth a copy to free.
+const MIN_WASTE_BYTES: usize = 4 << 10;
 
-/// The default arena is the host's, for work before a graph reaches a device. It has no limit.
+/// The default arena has no limit. It is for work that is bounded in some other way.
 pub(crate) struct Arena {
     memory: Memory,
+    new_buffer: fn(DType, usize) -> Result<Buffer>,
     /// Most recently released last: that one is the likeliest to be in cache.
     spares: Vec<Arc<Block>>,
     /// How many spares, from the front, have lain unused since the last [`Arena::trim`].
@@ -29,11 +35,23 @@ impl Default for Arena {
 
 impl Arena {
     pub fn new(memory: Memory) -> Self {
-        Self { memory, spares: Vec::new(), stale: 0 }
+        Self { memory, new_buffer: Buffer::zeroed, spares: Vec::new(), stale: 0 }
     }
 
-    pub fn reserve(&self, bytes: usize) -> Result<Reservation> {
-        self.memory.reserve(bytes as u64)
+    /// For tensors that last as long as a model does, and whose memory then goes back to the system.
+    pub fn for_weights(memory: Memory) -> Self {
+        Self { new_buffer: Buffer::mapped, ..Self::new(memory) }
+    }
+
+    /// Gives up its spare buffers before it fails.
+    pub fn reserve(&mut self, bytes: usize) -> Result<Reservation> {
+        self.memory.reserve(bytes as u64).or_else(|refusal| {
+            if self.spares.is_empty() {
+                return Err(refusal);
+            }
+            (self.spares, self.stale) = (Vec::new(), 0);
+            self.memory.reserve(bytes as u64)
+        })
     }
 
     pub fn is_roomy(&self) -> bool {
@@ -50,7 +68,7 @@ impl Arena {
             let Some(index) = self.spares.iter().rposition(fits) else {
                 self.drop_outgrown(dtype, len);
                 let charge = Some(self.reserve(len * dtype.footprint())?);
-                return Ok(Arc::new(Block { buffer: Buffer::zeroed(dtype, len)?, charge }));
+                return Ok(Arc::new(Block { buffer: (self.new_buffer)(dtype, len)?, charge }));
             };
             self.stale -= usize::from(index < self.stale);
             Ok(self.spares.remove(index))
@@ -107,7 +125,57 @@ impl Arena {
     }
 }
 
+/// The arenas of a program between its runs: one for each thread that has run it at the same moment.
+pub(crate) struct IdleArenas {
+    memory: Memory,
+    arenas: Mutex<Vec<Arena>>,
+}
+
+impl IdleArenas {
+    pub fn new(memory: &Memory) -> Arc<Self> {
+        let idle = Arc::new(Self { memory: memory.clone(), arenas: Mutex::default() });
+        memory.register(Arc::downgrade(&idle) as _);
+        idle
+    }
+
+    #[inline]
+    pub fn take(&self) -> Arena {
+        self.arenas.lock().pop().unwrap_or_else(|| Arena::new(self.memory.clone()))
+    }
+
+    #[inline]
+    pub fn put_back(&self, arena: Arena) {
+        self.arenas.lock().push(arena);
+    }
+}
+
+impl Cache for IdleArenas {
+    fn clear(&self) {
+        let _freed_unlocked = std::mem::take(&mut *self.arenas.lock());
+    }
+}
+
 impl Tensor {
+    /// Zeros that are counted before they are made, as [`Arena::for_weights`] makes them.
+    pub(crate) fn zeroed_weights(dtype: DType, shape: &[usize], memory: &Memory) -> Result<Self> {
+        Arena::for_weights(memory.clone()).allocate(dtype, shape)
+    }
+
+    /// Counts what could not be counted ahead: the contents of strings, and a converted copy.
+    pub(crate) fn counted_as_weights(mut self, memory: &Memory) -> Result<Self> {
+        self.charge_to(memory)?;
+        self.charge_strings().map(|()| self)
+    }
+
+    /// Whether it is a small view that keeps a much larger buffer alive.
+    #[inline]
+    pub(crate) fn pins_larger_buffer(&self) -> bool {
+        self.block().is_some_and(|block| {
+            let waste = block.buffer.len(self.dtype).saturating_sub(self.len * MAX_SLACK);
+            waste * self.dtype.footprint() > MIN_WASTE_BYTES
+        })
+    }
+
     /// The bytes that the elements take, the contents of strings included.
     pub(crate) fn footprint(&self) -> usize {
         let strings: &[Vec<u8>] = if self.dtype == DType::String { self.words() } else { &[] };
@@ -176,6 +244,24 @@ mod tests {
         assert_ne!(arena.allocate(DType::F32, &[100]).unwrap().words::<u32>().as_ptr(), address);
         arena.release(first);
         assert_eq!(arena.allocate(DType::I32, &[9, 10]).unwrap().words::<u32>().as_ptr(), address);
+    }
+
+    #[test]
+    fn a_budget_takes_spare_buffers_back_when_it_needs_the_room() {
+        let budget = Memory::budget(1000);
+        let [first, second] = ["a", "b"].map(|name| Memory::sharing(name.into(), budget.clone()));
+        let with_spare = |mut arena: Arena| {
+            let tensor = arena.allocate(DType::U8, &[400]).unwrap();
+            arena.release(tensor);
+            arena
+        };
+        let idle = IdleArenas::new(&first);
+        idle.put_back(with_spare(idle.take()));
+        let mut busy = with_spare(Arena::new(second.clone()));
+        assert_eq!([&first, &second, &budget].map(Memory::used), [400, 400, 800]);
+        let _large = busy.allocate(DType::F32, &[250]).unwrap();
+        assert_eq!([&first, &second, &budget].map(Memory::used), [0, 1000, 1000]);
+        assert!(first.reserve(1).is_err());
     }
 
     #[test]

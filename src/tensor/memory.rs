@@ -1,8 +1,10 @@
-//! Accounting for one device's memory.
+//! Accounting for the memory of a device, and for the budget that a runtime's CPU devices share.
 
 use std::fmt;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
 
 use crate::error::{Result, error};
 
@@ -18,28 +20,127 @@ struct Ledger {
     limit: Option<u64>,
     used: AtomicU64,
     peak: AtomicU64,
+    /// The budget that it shares with other devices, and that its reservations count against too.
+    shared: Option<Memory>,
+    /// Only a budget has these.
+    caches: Option<Mutex<Vec<Weak<dyn Cache>>>>,
+}
+
+/// Memory that is held for the sake of speed alone.
+pub(crate) trait Cache: Send + Sync {
+    /// Frees what it can without waiting.
+    fn clear(&self);
+}
+
+impl Ledger {
+    fn new(device: String, limit: Option<u64>) -> Self {
+        let (used, peak, shared, caches) = Default::default();
+        Self { device, limit, used, peak, shared, caches }
+    }
+
+    /// On failure it gives the bytes that are in use.
+    fn try_add(&self, bytes: u64) -> Result<(), u64> {
+        let limit = self.limit.unwrap_or(u64::MAX);
+        let before = self.used.fetch_update(Relaxed, Relaxed, |used| {
+            used.checked_add(bytes).filter(|&total| total <= limit)
+        })?;
+        self.peak.fetch_max(before + bytes, Relaxed);
+        Ok(())
+    }
+
+    fn add(&self, bytes: u64) -> Result<()> {
+        let Self { device, limit, caches, .. } = self;
+        let limit = limit.unwrap_or(u64::MAX);
+        self.try_add(bytes).or_else(|used| match caches {
+            None => Err(error!(
+                ResourceExhausted,
+                "{device} cannot allocate {bytes} bytes: its memory \
+                 limit is {limit} bytes, and {used} are in use"
+            )),
+            Some(caches) => {
+                // Others should not lose their buffers to a request that can never fit.
+                let caches = if bytes <= limit { caches.lock().clone() } else { Vec::new() };
+                caches.iter().filter_map(Weak::upgrade).for_each(|cache| cache.clear());
+                self.try_add(bytes).map_err(|used| {
+                    error!(
+                        ResourceExhausted,
+                        "cannot allocate {bytes} bytes: the runtime's memory budget is {limit} \
+                         bytes, and {used} are in use; give the process more memory, or set a \
+                         higher memory limit"
+                    )
+                })
+            }
+        })
+    }
 }
 
 impl Memory {
     pub(crate) fn new(device: String, limit: Option<u64>) -> Self {
-        Self(Arc::new(Ledger { device, limit, used: AtomicU64::new(0), peak: AtomicU64::new(0) }))
+        Self(Arc::new(Ledger::new(device, limit)))
+    }
+
+    /// The host's memory, for devices to [share](Self::sharing) and for work that has no device.
+    pub(crate) fn budget(limit: u64) -> Self {
+        let ledger = Ledger::new(String::new(), Some(limit));
+        Self(Arc::new(Ledger { caches: Some(Mutex::default()), ..ledger }))
+    }
+
+    /// That of a device whose only limit is a budget.
+    pub(crate) fn sharing(device: String, budget: Self) -> Self {
+        Self(Arc::new(Ledger { shared: Some(budget), ..Ledger::new(device, None) }))
+    }
+
+    /// A new count, with the same limits.
+    pub(crate) fn renewed(&self) -> Self {
+        let Ledger { device, limit, shared, .. } = &*self.0;
+        Self(Arc::new(Ledger { shared: shared.clone(), ..Ledger::new(device.clone(), *limit) }))
+    }
+
+    /// The budget that it shares, or else itself.
+    fn root(&self) -> &Ledger {
+        self.0.shared.as_ref().map_or(&self.0, |budget| &budget.0)
+    }
+
+    /// Has the cache cleared whenever the budget would otherwise refuse a reservation.
+    pub(crate) fn register(&self, cache: Weak<dyn Cache>) {
+        let Some(mut caches) = self.root().caches.as_ref().map(Mutex::lock) else { return };
+        if caches.len() == caches.capacity() {
+            caches.retain(|cache| cache.strong_count() > 0);
+        }
+        caches.push(cache);
     }
 
     /// Counts `bytes` as used until the reservation is dropped, or fails with
     /// [`Code::ResourceExhausted`](crate::Code::ResourceExhausted) if that would pass the limit.
     pub fn reserve(&self, bytes: u64) -> Result<Reservation> {
-        let reservation = Reservation { memory: self.clone(), bytes: AtomicU64::new(0) };
+        let reservation = self.no_reservation(true);
         reservation.grow(bytes).map(|()| reservation)
     }
 
-    /// The limit in bytes, if there is one.
-    pub fn limit(&self) -> Option<u64> {
-        self.0.limit
+    /// Likewise for weights, which a shared budget has counted once already, for all its devices.
+    pub(crate) fn reserve_for_weights(&self, bytes: u64) -> Result<Reservation> {
+        let reservation = self.no_reservation(false);
+        reservation.grow(bytes).map(|()| reservation)
     }
 
-    /// Whether spare buffers may be kept: with no limit, or within a sixteenth of a large one.
+    fn no_reservation(&self, counts_as_shared: bool) -> Reservation {
+        Reservation { memory: self.clone(), bytes: AtomicU64::new(0), counts_as_shared }
+    }
+
+    /// The limit in bytes, if there is one. A CPU device without one of its own has the
+    /// [budget](crate::RuntimeBuilder::memory_budget) that it shares with the others.
+    pub fn limit(&self) -> Option<u64> {
+        self.root().limit
+    }
+
+    /// Whether spare buffers may be kept. A budget takes them back when it needs the room, but not
+    /// those of runs in flight. A device's own limit is exact, so it must be far away.
     pub(crate) fn is_roomy(&self) -> bool {
-        self.0.limit.is_none_or(|limit| limit >= 1 << 30 && self.used() <= limit / 16)
+        let Ledger { limit, used, caches, .. } = self.root();
+        limit.is_none_or(|limit| match caches {
+            Some(_) => used.load(Relaxed) <= limit - limit / 8,
+            None => limit >= 1 << 30 && used.load(Relaxed) <= limit / 16,
+        })
     }
 
     /// The bytes in use now.
@@ -69,23 +170,18 @@ impl fmt::Debug for Memory {
 pub struct Reservation {
     memory: Memory,
     bytes: AtomicU64,
+    counts_as_shared: bool,
 }
 
 impl Reservation {
+    fn budget(&self) -> Option<&Ledger> {
+        self.memory.0.shared.as_ref().filter(|_| self.counts_as_shared).map(|budget| &*budget.0)
+    }
+
     pub(crate) fn grow(&self, bytes: u64) -> Result<()> {
-        let Ledger { device, limit, used, peak } = &*self.memory.0;
-        let limit = limit.unwrap_or(u64::MAX);
-        let before = used.fetch_update(Relaxed, Relaxed, |used| {
-            used.checked_add(bytes).filter(|&total| total <= limit)
-        });
-        let before = before.map_err(|used| {
-            error!(
-                ResourceExhausted,
-                "{device} cannot allocate {bytes} bytes: its memory \
-                 limit is {limit} bytes, and {used} are in use"
-            )
-        })?;
-        peak.fetch_max(before + bytes, Relaxed);
+        // A device that shares a budget has no limit of its own, so only one of these can fail.
+        self.budget().map_or(Ok(()), |budget| budget.add(bytes))?;
+        self.memory.0.add(bytes)?;
         self.bytes.fetch_add(bytes, Relaxed);
         Ok(())
     }
@@ -104,7 +200,11 @@ impl Reservation {
     }
 
     pub(crate) fn give_back(&self) {
-        self.memory.0.used.fetch_sub(self.bytes.swap(0, Relaxed), Relaxed);
+        let bytes = self.bytes.swap(0, Relaxed);
+        self.memory.0.used.fetch_sub(bytes, Relaxed);
+        if let Some(budget) = self.budget() {
+            budget.used.fetch_sub(bytes, Relaxed);
+        }
     }
 }
 

@@ -21,11 +21,12 @@ use std::sync::Arc;
 
 use num_complex::Complex;
 
-pub(crate) use arena::Arena;
+pub(crate) use arena::{Arena, IdleArenas};
 pub(crate) use cast::convert;
 pub use dtype::DType;
 pub(crate) use dtype::{with_complex, with_number, with_types, with_word};
 pub use memory::{Memory, Reservation};
+pub(crate) use raw::Zeros;
 pub use shape::PartialShape;
 pub(crate) use shape::{Shape, element_count};
 pub use storage::Element;

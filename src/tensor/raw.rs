@@ -10,10 +10,22 @@ use crate::error::{Error, Result, bail};
 #[cfg(target_endian = "big")]
 compile_error!("tensorcast reads tensors in place and so needs a little-endian target");
 
+/// Makes the tensor that a file's elements are read into.
+pub type Zeros<'a> = dyn Fn(DType, &[usize]) -> Result<Tensor> + 'a;
+
 impl Tensor {
     /// Reads the elements of a numeric or boolean tensor straight into their final place.
     pub(crate) fn read_raw(dtype: DType, shape: &[usize], reader: &mut dyn Read) -> Result<Self> {
-        let mut tensor = Self::zeros(if dtype == DType::Bool { DType::U8 } else { dtype }, shape)?;
+        Self::read_raw_with(dtype, shape, reader, &|dtype, shape| Self::zeros(dtype, shape))
+    }
+
+    pub(crate) fn read_raw_with(
+        dtype: DType,
+        shape: &[usize],
+        reader: &mut dyn Read,
+        zeros: &Zeros,
+    ) -> Result<Self> {
+        let mut tensor = zeros(if dtype == DType::Bool { DType::U8 } else { dtype }, shape)?;
         reader.read_exact(tensor.raw_mut()?).map_err(Error::from_io)?;
         tensor.cast(dtype)
     }

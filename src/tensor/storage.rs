@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use bytemuck::allocation::{cast_vec, pod_collect_to_vec, try_zeroed_vec};
 use half::{bf16, f16};
+use memmap2::{MmapMut, MmapOptions};
 use num_complex::Complex;
 
 use super::{DType, Reservation};
@@ -14,6 +15,8 @@ use crate::error::{Result, bail, error};
 pub(super) type Inline = [u64; 3];
 
 const CACHE_LINE: usize = 64;
+/// A smaller buffer would waste too much of its last page.
+const MIN_MAPPED_BYTES: usize = 64 << 10;
 
 #[derive(Clone)]
 pub(super) enum Storage {
@@ -47,6 +50,8 @@ pub enum Buffer {
     Bits128(Vec<Complex<f64>>),
     Bools(Vec<bool>),
     Strings(Vec<Vec<u8>>),
+    /// Numbers of up to 64 bits, in whole words.
+    Mapped(MmapMut),
 }
 
 impl Buffer {
@@ -66,6 +71,15 @@ impl Buffer {
         buffer.map_err(|()| error!(ResourceExhausted, "cannot allocate {len} {dtype} elements"))
     }
 
+    /// The same for a buffer that lasts. A large one gets pages of its own, which go back to the
+    /// system when it is dropped, where an allocator would keep them.
+    pub(super) fn mapped(dtype: DType, len: usize) -> Result<Self> {
+        let bytes = mappable_size(dtype).map_or(0, |size| (len * size).next_multiple_of(8));
+        let map = || MmapOptions::new().len(bytes).populate().map_anon().ok();
+        let pages = (bytes >= MIN_MAPPED_BYTES).then(map).flatten();
+        pages.map_or_else(|| Self::zeroed(dtype, len), |pages| Ok(Self::Mapped(pages)))
+    }
+
     /// The first element on a cache line, where vector loads never straddle two lines.
     pub(super) fn aligned_start(&self) -> usize {
         match self {
@@ -83,9 +97,19 @@ impl Buffer {
             (Self::Bits32(words), Some(4)) => words.len() - self.aligned_start(),
             (Self::Bits64(words), Some(8)) => words.len(),
             (Self::Bits128(words), Some(16)) => words.len(),
+            (Self::Mapped(pages), _) => mappable_size(dtype).map_or(0, |size| pages.len() / size),
             _ => 0,
         }
     }
+
+    /// Like [`Self::room_for`], for the dtype that it holds, which may be strings.
+    pub(super) fn len(&self, dtype: DType) -> usize {
+        if let Self::Strings(strings) = self { strings.len() } else { self.room_for(dtype) }
+    }
+}
+
+fn mappable_size(dtype: DType) -> Option<usize> {
+    dtype.size().filter(|&size| size <= 8 && dtype != DType::Bool)
 }
 
 fn empty_strings(len: usize) -> Option<Vec<Vec<u8>>> {
@@ -130,14 +154,20 @@ macro_rules! element {
 
             #[inline]
             fn view(buffer: &Buffer) -> &[Self] {
-                let Buffer::$variant(words) = buffer else { wrong_view(Self::DTYPE) };
-                $view(words)
+                match buffer {
+                    Buffer::$variant(words) => $view(words),
+                    Buffer::Mapped(pages) => Self::view_inline(bytemuck::cast_slice(pages)),
+                    _ => wrong_view(Self::DTYPE),
+                }
             }
 
             #[inline]
             fn view_mut(buffer: &mut Buffer) -> &mut [Self] {
-                let Buffer::$variant(words) = buffer else { wrong_view(Self::DTYPE) };
-                $view_mut(words)
+                match buffer {
+                    Buffer::$variant(words) => $view_mut(words),
+                    Buffer::Mapped(pages) => Self::view_inline_mut(bytemuck::cast_slice_mut(pages)),
+                    _ => wrong_view(Self::DTYPE),
+                }
             }
 
             #[inline]

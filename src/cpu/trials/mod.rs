@@ -45,7 +45,11 @@ impl Bench {
                 def.node.iter().map(|node| node.name.as_str()).filter(is_result).collect();
             let (library, boundary) =
                 (Library::of(&def).unwrap(), Boundary { fetches, ..Boundary::default() });
-            Inliner::new(&self.ops, &library, true).subgraph(&def, &boundary).unwrap()
+            let budget = Memory::budget(u64::MAX);
+            Inliner::new(&self.ops, &library, true, &budget)
+                .unwrap()
+                .subgraph(&def, &boundary)
+                .unwrap()
         })
     }
 

@@ -97,7 +97,7 @@ impl<'a> Context<'a> {
 
     /// Counts memory that is not a tensor's against the device.
     pub fn reserve(&self, bytes: usize) -> Result<Reservation> {
-        self.arena.borrow().reserve(bytes)
+        self.arena.borrow_mut().reserve(bytes)
     }
 
     /// Checks in advance that there is time and room to repeat these strings up to `len` elements.
@@ -114,9 +114,9 @@ impl<'a> Context<'a> {
         self.reserve(bytes).map(drop)
     }
 
-    /// The tensor in the device's own memory, as one that outlives the run must be.
+    /// The tensor in the device's own memory and no more of it, as one that outlives the run must be.
     pub fn own(&self, tensor: &Tensor) -> Result<Tensor> {
-        if self.arena.borrow().accounts_for(tensor) {
+        if self.arena.borrow().accounts_for(tensor) && !tensor.pins_larger_buffer() {
             return Ok(tensor.clone());
         }
         self.copy(tensor)

@@ -13,6 +13,7 @@ use crate::error::{Result, ensure};
 use crate::graph::{Attrs, FunctionRef, Graph, Library, Node, Port, Ports, split_tensor_name};
 use crate::kernels::Registry;
 use crate::proto::GraphDef;
+use crate::tensor::{Memory, Reservation};
 use scope::Scope;
 use wishes::Around;
 
@@ -40,6 +41,10 @@ pub struct Inliner<'a> {
     /// Functions that were found to call themselves. These are never inlined.
     recursive: HashSet<String>,
     nodes: usize,
+    /// For the constants, which keep their own reservations.
+    budget: &'a Memory,
+    /// For the nodes so far.
+    room: Reservation,
     /// The nodes and arguments of every call so far, imported or not.
     looked_at: usize,
     groups: usize,
@@ -48,19 +53,26 @@ pub struct Inliner<'a> {
 }
 
 impl<'a> Inliner<'a> {
-    pub fn new(ops: &'a Registry, library: &'a Library, inlines: bool) -> Self {
+    pub fn new(
+        ops: &'a Registry,
+        library: &'a Library,
+        inlines: bool,
+        budget: &'a Memory,
+    ) -> Result<Self> {
         let (active, recursive, constants) = Default::default();
-        Self {
+        Ok(Self {
             ops,
             library,
             inlines,
             active,
             recursive,
             nodes: 0,
+            budget,
+            room: budget.reserve(0)?,
             looked_at: 0,
             groups: 0,
             constants,
-        }
+        })
     }
 
     pub fn subgraph(self, def: &GraphDef, boundary: &Boundary) -> Result<Graph> {
@@ -104,7 +116,8 @@ impl<'a> Inliner<'a> {
             let (mut graph, known) = (Graph::default(), self.recursive.len());
             match import(&mut self, &mut graph) {
                 Err(_) if self.recursive.len() > known => {
-                    (self.active, self.nodes) = (Vec::new(), 0)
+                    (self.active, self.nodes) = (Vec::new(), 0);
+                    self.room.give_back();
                 }
                 outcome => return outcome.and_then(|()| modernize(self.ops, graph)),
             }

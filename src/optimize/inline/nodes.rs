@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use super::scope::{Imported, Input, Scope};
 use super::{Inliner, MAX_NODES};
-use crate::error::{Result, bail, ensure};
-use crate::graph::{Attr, Attrs, Flow, Graph, Node, NodeId, Port, Signature};
+use crate::error::{Code, Error, Result, bail, ensure};
+use crate::graph::{Attr, Attrs, Flow, Graph, Node, NodeId, Port, Signature, decode_weights};
 use crate::optimize::legacy::BACK_EDGE;
 use crate::proto::NodeDef;
 
@@ -167,6 +167,10 @@ impl Inliner<'_> {
         ensure!(!is_internal, "its op {:?} is internal to the runtime", def.op);
         let mut node = Node::new(&def.name, self.ops.current_name(&def.op), &[]);
         (node.function, node.attrs) = (scope.function.clone(), self.attrs(scope, def));
+        if let Some(Attr::Unreadable(code @ Code::ResourceExhausted, why)) = node.attrs.raw("value")
+        {
+            return Err(Error::new(*code, why));
+        }
         node.wish = scope.wishes.of(def);
         for input in &def.input {
             let source =
@@ -179,6 +183,7 @@ impl Inliner<'_> {
                 None => self.connect(graph, scope, input, &mut node)?,
             }
         }
+        self.room.grow(node.loading_footprint())?;
         let op = self.ops.get(&def.op);
         if op.is_none_or(|op| op.stateful || op.has_effects) {
             node.after.extend(scope.entry);
@@ -199,7 +204,9 @@ impl Inliner<'_> {
     }
 
     fn attrs(&mut self, scope: &Scope, def: &NodeDef) -> Attrs {
-        let decode = || Attrs::decode(&def.attr, scope.attrs);
+        let budget = self.budget;
+        let decode =
+            || Attrs::decode_with(&def.attr, scope.attrs, &|it| decode_weights(it, budget));
         match &scope.function {
             Some(function) if def.op == "Const" && scope.attrs.iter().next().is_none() => self
                 .constants

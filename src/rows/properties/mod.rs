@@ -16,7 +16,7 @@ use crate::error::Result;
 use crate::graph::{Attr, Graph, Node, Port};
 use crate::kernels::Context;
 use crate::pool::ComputePool;
-use crate::tensor::{Arena, DType, Tensor};
+use crate::tensor::{Arena, DType, Memory, Tensor};
 use draw::Drawing;
 
 const GRAPHS_PER_OP: usize = 120;
@@ -99,7 +99,9 @@ fn check(machine: &Machine, rng: &mut Rng, graph: &Graph, row_shapes: &[Vec<usiz
 #[test]
 fn whatever_is_proved_equals_its_calls_run_alone() {
     let threads = ComputePool::new(1).unwrap();
-    let machine = &Machine::new(threads.pool().clone(), Default::default()).unwrap();
+    let machine =
+        &Machine::new(threads.pool().clone(), Default::default(), Memory::budget(u64::MAX))
+            .unwrap();
     let rng = &mut Rng::with_seed(1);
     let ops = OPS.iter().flat_map(|(_, ops)| ops.split_whitespace());
     let mut unproved = BTreeSet::from_iter(ops.chain(draw::OTHER_OPS));

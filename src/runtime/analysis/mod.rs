@@ -50,8 +50,15 @@ impl Analysis {
         let mut init = source.import_init(model).map_err(|error| error.within("the init op"))?;
 
         let interfaces = source.interfaces(model)?;
-        let signatures: Vec<_> =
-            interfaces.into_iter().map(|interface| source.draft(model, interface)).collect();
+        let mut signatures = Vec::new();
+        for interface in interfaces {
+            let (draft, mut bytes) = (source.draft(model, interface), 0);
+            if let Ok(graph) = &draft.graph {
+                graph.visit(&mut |_, node| bytes += node.loading_footprint());
+            }
+            source.room.push(source.preparer.machine.budget.reserve(bytes)?);
+            signatures.push(draft);
+        }
         let runnable = signatures.iter().flat_map(|draft| &draft.graph);
         source.written = runnable.flat_map(|graph| Usage::of(graph).written).collect();
         if let Some(init) = &mut init {

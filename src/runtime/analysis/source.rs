@@ -10,7 +10,7 @@ use crate::graph::{Graph, Library, Node};
 use crate::optimize::{Saved, Usage};
 use crate::runtime::prepare::Preparer;
 use crate::saved_model::{Bundle, ModelFiles};
-use crate::tensor::Tensor;
+use crate::tensor::{Reservation, Tensor};
 
 /// A model's files, and the role of each of its variables.
 pub struct Source {
@@ -22,6 +22,8 @@ pub struct Source {
     /// What only the init op writes, once it has. These are constants too.
     initialized: OnceLock<BTreeMap<String, Tensor>>,
     pub(super) uninitialized: Uninitialized,
+    /// For the nodes of its signatures.
+    pub(super) room: Vec<Reservation>,
 }
 
 /// The variables of an init op that cannot run, and what it lacks.
@@ -33,8 +35,8 @@ pub(super) struct Uninitialized {
 
 impl Source {
     pub(super) fn new(preparer: Preparer, files: ModelFiles) -> Self {
-        let (saved, written, initialized, uninitialized) = Default::default();
-        Self { preparer, files, saved, written, initialized, uninitialized }
+        let (saved, written, initialized, uninitialized, room) = Default::default();
+        Self { preparer, files, saved, written, initialized, uninitialized, room }
     }
 
     /// Reads the weights that a drafted graph needs, and folds them in.
@@ -95,6 +97,6 @@ impl Source {
         }
         let bundle =
             self.bundle().ok_or_else(|| error!(NotFound, "the model has no checkpoint"))?;
-        self.saved[variable].read(bundle)
+        self.saved[variable].read(bundle, &self.preparer.machine.budget)
     }
 }

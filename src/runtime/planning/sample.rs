@@ -70,8 +70,8 @@ impl State {
     pub fn workload(&self, graph: &Graph, fuses: bool, arguments: Vec<Value>) -> Workload {
         let used = Usage::of(graph).used;
         // A variable that has been lost has no shape, and the nodes that read it are then gaps.
-        let mut variables =
-            if used.is_empty() { Vec::new() } else { self.snapshot().unwrap_or_default() };
+        let values = || self.with_initial_values(self.snapshot()?);
+        let mut variables = if used.is_empty() { Vec::new() } else { values().unwrap_or_default() };
         variables.retain(|(name, _)| used.contains(name));
         Workload::of(&self.devices.machine, graph, fuses, Sample { arguments, variables })
     }

@@ -141,6 +141,7 @@ impl Compiler {
             instances,
             writes,
             uses: stays.into_values().collect(),
+            barrier: self.state.barrier.clone(),
             is_pure,
             misses: Default::default(),
         }))

@@ -52,7 +52,7 @@ pub fn contents_for(
     match device.depot() {
         Some(depot) => block_on(depot.create(handle, value)).map(Some),
         None => {
-            let arena = &mut Arena::new(device.memory().clone());
+            let arena = &mut Arena::for_weights(device.memory().clone());
             value.map(|value| Table::copy_value(&value, arena)).transpose()
         }
     }

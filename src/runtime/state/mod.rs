@@ -13,15 +13,17 @@ use uuid::Uuid;
 
 use super::Devices;
 use super::analysis::Source;
+use crate::actors::Barrier;
 use crate::device::{Device, DeviceState};
 use crate::error::{Error, Result, choices, ensure, error};
 use crate::graph::{Graph, Node};
 use crate::place::Policy;
-use crate::tensor::Tensor;
+use crate::tensor::{Memory, Tensor};
 use home::Home;
 use needs::Needs;
 
 pub use placing::Whereabouts;
+pub use values::Snapshot;
 
 /// Its methods may block.
 pub struct State {
@@ -30,6 +32,7 @@ pub struct State {
     pub devices: Devices,
     /// The model whose checkpoint has the initial values.
     pub source: Option<Arc<Source>>,
+    pub barrier: Arc<Barrier>,
     ledger: Mutex<Ledger>,
 }
 
@@ -75,7 +78,13 @@ impl Ledger {
 
 impl State {
     pub fn new(devices: Devices, source: Option<Arc<Source>>) -> Arc<Self> {
-        Arc::new(Self { id: Uuid::new_v4(), devices, source, ledger: Mutex::default() })
+        let (barrier, ledger) = Default::default();
+        Arc::new(Self { id: Uuid::new_v4(), devices, source, barrier, ledger })
+    }
+
+    /// What values count against while they are on no device.
+    pub fn budget(&self) -> &Memory {
+        &self.devices.machine.budget
     }
 
     pub fn is_frozen(&self, name: &str) -> bool {
@@ -109,14 +118,12 @@ impl State {
     }
 
     fn initial(&self, ledger: &Ledger, name: &str) -> Result<Option<Tensor>> {
-        let saved = self.source.as_ref().filter(|source| source.handle(name).is_some());
-        ledger
-            .initial
-            .get(name)
-            .cloned()
-            .map(Ok)
-            .or_else(|| saved.map(|source| source.read(name)))
-            .transpose()
+        ledger.initial.get(name).map_or_else(|| self.saved_value(name), |it| Ok(Some(it.clone())))
+    }
+
+    fn saved_value(&self, name: &str) -> Result<Option<Tensor>> {
+        let source = self.source.as_ref().filter(|source| source.handle(name).is_some());
+        source.map(|source| source.read(name)).transpose()
     }
 
     /// Replaces initial values, before any of the variables has a device.
