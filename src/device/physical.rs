@@ -2,7 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use sysinfo::{MemoryRefreshKind, RefreshKind, System};
+use sysinfo::{
+    CGroupLimits, MemoryRefreshKind, Process, ProcessRefreshKind, ProcessesToUpdate, RefreshKind,
+    System, get_current_pid,
+};
 
 use super::{CPU, DeviceInfo, DeviceName, Locality};
 use crate::error::Result;
@@ -124,19 +127,23 @@ impl MemoryInfo {
         Self { free, total }
     }
 
-    /// What this process may use of the host's, which in a container is its cgroup's share. `None`
-    /// if the system does not say.
+    /// What this process may use of the host's, within the limits of its cgroups. `None` if the
+    /// system does not say.
     pub(crate) fn of_host() -> Option<Self> {
         let ram = RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram());
-        let host = System::new_with_specifics(ram).ok()?;
-        let (free, total) = (host.available_memory(), host.total_memory());
-        (total > 0).then(|| match host.cgroup_limits() {
-            // Its own count of free memory leaves out the page cache, which gives way.
-            Some(group) => Self::new(
-                free.min(group.total_memory.saturating_sub(group.rss)),
-                group.total_memory,
-            ),
-            None => Self::new(free, total),
-        })
+        let (mut host, id) = (System::new_with_specifics(ram).ok()?, get_current_pid().ok()?);
+        let no_details = ProcessRefreshKind::nothing().without_tasks();
+        host.refresh_processes_specifics(ProcessesToUpdate::Some(&[id]), false, no_details);
+        // A container limits the root of the hierarchy, and a service manager a group within it.
+        let groups = [host.cgroup_limits(), host.process(id).and_then(Process::cgroup_limits)];
+        let whole = Self::new(host.available_memory(), host.total_memory());
+        // A group's own count of free memory leaves out the page cache, which gives way.
+        let within = |memory: Self, CGroupLimits { total_memory, rss, .. }| {
+            Self::new(
+                memory.free.min(total_memory.saturating_sub(rss)),
+                memory.total.min(total_memory),
+            )
+        };
+        Some(groups.into_iter().flatten().fold(whole, within)).filter(|memory| memory.total > 0)
     }
 }

@@ -113,9 +113,9 @@ impl<'a> Groups<'a> {
 
     /// A node also takes on the request of a group whose own node has been optimized away.
     fn request(&self, node: &Node, headed: &BTreeSet<usize>) -> Result<DeviceName> {
-        let mut request = DeviceName::parse_full(node.wish.device.as_deref().unwrap_or_default())?;
+        let mut request = self.placer.policy.request(node.wish.device.as_deref())?;
         for group in node.wish.groups.iter().filter(|group| !headed.contains(&group.id)) {
-            let wanted = DeviceName::parse_full(group.device.as_deref().unwrap_or_default())?;
+            let wanted = self.placer.policy.request(group.device.as_deref())?;
             match self.merge(&request, &wanted) {
                 Ok(merged) => request = merged,
                 Err(_) if self.placer.policy.is_soft => {}

@@ -38,6 +38,8 @@ pub struct Policy {
     pub is_soft: bool,
     /// Every node runs on the target, whatever it asks for.
     pub is_single_device: bool,
+    /// The graph is a model's, and may name the task that it was exported on.
+    pub is_exported: bool,
     /// Each is empty, or has an entry for every parameter or result.
     pub inputs: Vec<Option<DeviceName>>,
     pub outputs: Vec<Option<DeviceName>>,
@@ -46,7 +48,26 @@ pub struct Policy {
 impl Default for Policy {
     fn default() -> Self {
         let (pattern, inputs, outputs) = Default::default();
-        Self { pattern, is_soft: true, is_single_device: false, inputs, outputs }
+        Self {
+            pattern,
+            is_soft: true,
+            is_single_device: false,
+            is_exported: false,
+            inputs,
+            outputs,
+        }
+    }
+}
+
+impl Policy {
+    /// Reads a node's request. Python writes its own task onto tables, variables and optimizers,
+    /// unasked, and that must not keep them from the job that the user has named.
+    fn request(&self, device: Option<&str>) -> Result<DeviceName> {
+        let request = DeviceName::parse_full(device.unwrap_or_default())?;
+        let is_incidental = self.is_exported
+            && self.pattern.job().is_some_and(|job| job != "localhost")
+            && request.address_space() == DeviceName::localhost();
+        Ok(if is_incidental { request.local_name().unwrap_or_default() } else { request })
     }
 }
 

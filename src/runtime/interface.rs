@@ -6,13 +6,13 @@ use super::info::{SignatureInfo, TensorSpec};
 use crate::device::Argument;
 use crate::error::{Error, Result, bail, choices, ensure, error};
 use crate::graph::{
-    Attrs, decode_dtype, decode_shape, decode_tensor, dtype_name, split_tensor_name,
+    Attrs, decode_dtype, decode_shape, decode_weights, dtype_name, split_tensor_name,
 };
 use crate::kernels::Registry;
 use crate::optimize::Boundary;
 use crate::proto::{NodeDef, SignatureDef, TensorInfo};
 use crate::saved_model::MetaGraph;
-use crate::tensor::{PartialShape, Tensor};
+use crate::tensor::{Memory, PartialShape, Tensor};
 
 pub const DEFAULT_SIGNATURE: &str = "serving_default";
 
@@ -26,7 +26,12 @@ pub struct Interface {
 }
 
 impl Interface {
-    pub fn of_signature(model: &MetaGraph, name: &str, signature: &SignatureDef) -> Result<Self> {
+    pub fn of_signature(
+        model: &MetaGraph,
+        name: &str,
+        signature: &SignatureDef,
+        budget: &Memory,
+    ) -> Result<Self> {
         let mut unsupported = Vec::new();
         let mut side = |tensors: &BTreeMap<String, TensorInfo>| -> (Vec<_>, Vec<_>) {
             let describe = |(key, info): (&String, &TensorInfo)| {
@@ -43,10 +48,9 @@ impl Interface {
         };
         let ((inputs, feeds), (outputs, fetches)) =
             (side(&signature.inputs), side(&signature.outputs));
-        let defaults = signature
-            .inputs
-            .keys()
-            .map(|key| signature.defaults.get(key).map(decode_tensor).transpose());
+        let defaults = signature.inputs.keys().map(|key| {
+            signature.defaults.get(key).map(|it| decode_weights(it, budget)).transpose()
+        });
         let info = SignatureInfo { name: name.to_owned(), inputs, outputs, unsupported };
         Ok(Self { info, feeds, fetches, defaults: defaults.collect::<Result<_>>()? })
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, Notify};
 use tracing::Instrument;
 
 use super::function::{Function, Route, Target};
@@ -39,6 +39,7 @@ pub struct LiveModel(Arc<Versions>);
 
 pub(super) struct Versions {
     pub current: ArcSwap<Version>,
+    pub swapped: Notify,
     /// The signatures that every version has. Their routes come first, in this order.
     signatures: Vec<Arc<Interface>>,
     /// What the other routes are. It is locked while a version is being made.
@@ -59,6 +60,7 @@ impl LiveModel {
         let routes = functions.iter().map(|function| function.with_route(Route::clone)).collect();
         Self(Arc::new(Versions {
             current: ArcSwap::from_pointee(Version { model, routes }),
+            swapped: Notify::new(),
             signatures: functions.iter().map(|function| function.0.interface.clone()).collect(),
             batched: Mutex::default(),
         }))
@@ -140,6 +142,7 @@ impl Versions {
         }
         let fleet = model.origin().state.devices.fleet.clone();
         self.current.store(Arc::new(Version { model, routes }));
+        self.swapped.notify_waiters();
         // Freeing takes time. If the runtime has shut down, it happens here instead.
         let free = move || {
             drop(old);

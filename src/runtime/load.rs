@@ -160,7 +160,7 @@ impl Load {
             optimizer,
             examples,
         } = self;
-        let policy = Policy { pattern: device?, is_soft, ..Policy::default() };
+        let policy = Policy { pattern: device?, is_soft, is_exported: true, ..Policy::default() };
         let fleet = devices.fleet.clone();
         Scene::ensure_listed(&devices, &policy.pattern)?;
         let analyse = move || {

@@ -89,6 +89,10 @@ impl Routine {
         self.grow_to(count).await;
     }
 
+    pub fn has_usable_replica(&self) -> bool {
+        self.replicas.load().usable().next().is_some()
+    }
+
     /// Also true if there is no replica, since only a call finds one or learns why it cannot.
     fn any_plan(&self, test: impl Fn(&Plan) -> bool) -> bool {
         let replicas = self.replicas.load();

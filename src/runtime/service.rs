@@ -1,31 +1,59 @@
 //! A function as a tower service.
 
-use std::task::{Context, Poll};
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
 
+use futures::future::{BoxFuture, Either, Shared, pending, select};
+use futures::{FutureExt, StreamExt};
 use tower_service::Service;
 
 use super::call::Call;
-use super::function::Function;
+use super::function::{Function, Target};
 use super::outputs::Outputs;
 use crate::actors::Bell;
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::tensor::Tensor;
 
 /// A [`Function`] as a `tower::Service`, from inputs by name to [`Outputs`].
 ///
-/// It is ready when a call would get a place on a device, or in the next batch, without queueing.
+/// It is ready when a call would get a place on a device, or in the next batch, without queueing,
+/// and so not while no device can run the function.
 /// Readiness reserves nothing: if another caller takes the place first, the call queues. A call
 /// starts at once, and dropping its future cancels it.
 #[derive(Debug)]
 pub struct FunctionService {
     function: Function,
     bell: Bell,
+    /// The wait for a device. `Shared` makes it `Sync`.
+    placing: Option<Shared<BoxFuture<'static, ()>>>,
 }
 
 impl Function {
     /// This function as a `tower::Service`.
     pub fn service(&self) -> FunctionService {
-        FunctionService { function: self.clone(), bell: Bell::default() }
+        FunctionService { function: self.clone(), bell: Bell::default(), placing: None }
+    }
+
+    /// Ends once it has a device, or a call would fail for another reason than the lack of one.
+    async fn until_placed(self) {
+        loop {
+            let routine = self.with_route(|route| route.routine.clone());
+            let mut changes = routine.fleet().events();
+            let swapped = match &self.0.target {
+                Target::Live(versions, _) => versions.swapped.notified().left_future(),
+                Target::Fixed(_) => pending().right_future(),
+            };
+            if !routine.placement().await.is_err_and(|error| error.code() == Code::Unavailable) {
+                return;
+            }
+            let is_current = self.with_route(|route| Arc::ptr_eq(&route.routine, &routine));
+            if is_current
+                && let Either::Left((None, _)) = select(changes.next(), pin!(swapped)).await
+            {
+                return;
+            }
+        }
     }
 }
 
@@ -42,6 +70,11 @@ impl Service<Vec<(String, Tensor)>> for FunctionService {
 
     /// Fails only once the runtime has shut down.
     fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<()>> {
+        if !self.function.with_route(|route| route.routine.has_usable_replica()) {
+            let start = || self.function.clone().until_placed().boxed().shared();
+            ready!(self.placing.get_or_insert_with(start).poll_unpin(context));
+        }
+        self.placing = None;
         self.bell.register(context.waker());
         self.function.with_route(|route| {
             route.routine.fleet().check()?;

@@ -96,6 +96,12 @@ impl Memory {
         Self(Arc::new(Ledger { shared: shared.clone(), ..Ledger::new(device.clone(), *limit) }))
     }
 
+    /// Its limit, unless that is a budget which it shares.
+    #[cfg(feature = "testkit")]
+    pub(crate) fn own_limit(&self) -> Option<u64> {
+        self.0.limit
+    }
+
     /// The budget that it shares, or else itself.
     fn root(&self) -> &Ledger {
         self.0.shared.as_ref().map_or(&self.0, |budget| &budget.0)

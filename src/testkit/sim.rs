@@ -181,14 +181,14 @@ impl Sim {
         });
     }
 
-    /// Takes all of their free memory but `leave` bytes. They must have a limit.
+    /// Takes all of their free memory but `leave` bytes. They must have a limit of their own.
     #[track_caller]
     pub fn fill_memory(&self, devices: &str, leave: u64) {
         self.afflict(
             devices,
             format_args!("fill memory, leaving {leave} bytes"),
             |faults, device| {
-                let Some(limit) = device.memory().limit() else {
+                let Some(limit) = device.memory().own_limit() else {
                     panic!("{} has no memory limit to fill", device.name())
                 };
                 faults.filling.extend(

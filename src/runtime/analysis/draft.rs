@@ -33,7 +33,9 @@ impl Source {
             }
             _ => model
                 .signatures()
-                .map(|(name, signature)| Interface::of_signature(model, name, signature))
+                .map(|(name, signature)| {
+                    Interface::of_signature(model, name, signature, &self.preparer.machine.budget)
+                })
                 .collect(),
         }
     }

@@ -3,6 +3,7 @@
 use tensorcast::device::{Device, DeviceManager};
 use tensorcast::{Code, DeviceSpec, Model, Runtime, Tensor};
 
+use crate::functions::{call, define};
 use crate::support::*;
 
 const LIMIT: u64 = 1 << 20;
@@ -98,4 +99,82 @@ async fn a_result_that_is_returned_twice_is_the_callers_too() {
     let x = Tensor::from_vec([50_000, 2], vec![0.0f32; 100_000]).unwrap();
     let outputs = function.call([("x", x)]).await.unwrap();
     assert!(outputs["y"].len() == 100_000 && device.memory().used() < 10_000);
+}
+
+#[tokio::test]
+async fn by_default_the_cpus_share_a_budget_below_the_machines_memory() {
+    let runtime = Runtime::builder().cpus(2).start().await.unwrap();
+    let limits = Vec::from_iter(runtime.devices().list().iter().map(|it| it.memory().limit()));
+    assert!(limits[0].is_some_and(|limit| limit < 1 << 46) && limits[0] == limits[1]);
+    let model = runtime.load(fixture("models/toolbox")).await.unwrap();
+    let size = vec![limits[0].unwrap() as i64 / 4 + 1];
+    let total = model.signature("total").unwrap().call([("size", size.into())]);
+    assert_fails(total.await, Code::ResourceExhausted, &["memory budget"]);
+}
+
+#[tokio::test]
+async fn one_cpu_may_use_the_part_of_the_budget_that_another_keeps_as_spare_buffers() {
+    let runtime = Runtime::builder().cpus(2).memory_budget(16 << 20).start().await.unwrap();
+    let mut functions = Vec::new();
+    for device in ["CPU:0", "CPU:1"] {
+        let model = runtime.load(fixture("models/toolbox")).device(device).await.unwrap();
+        functions.push(model.signature("total").unwrap());
+    }
+    for function in functions.iter().cycle().take(4) {
+        let total = |elements: i64| function.call([("size", vec![elements].into())]);
+        assert_eq!(total(5 << 19).await.unwrap()["sum"], Tensor::scalar((5 << 19) as f32));
+        assert_fails(total(5 << 20).await, Code::ResourceExhausted, &["budget is 16777216"]);
+    }
+}
+
+fn constant(name: &str, dtype: &str, dimensions: &[usize], values: &str) -> String {
+    let shape = String::from_iter(dimensions.iter().map(|it| format!("dim {{ size: {it} }} ")));
+    format!(
+        r#"node {{ name: "{name}" op: "Const" attr {{ key: "value" value {{ tensor {{
+            dtype: {dtype} tensor_shape {{ {shape} }} {values} }} }} }} }}"#
+    )
+}
+
+#[tokio::test]
+async fn loading_counts_against_the_budget_until_the_model_is_dropped() {
+    let runtime = Runtime::builder().memory_budget(10 << 20).start().await.unwrap();
+    let folder = tempfile::tempdir().unwrap();
+    let with_constants = |count: usize| {
+        let of_4_mib =
+            |n| constant(&format!("c{n}"), "DT_FLOAT", &[1 << 20], &format!("float_val: {n}"));
+        let path = folder.path().join(format!("{count}.pbtxt"));
+        std::fs::write(&path, String::from_iter((1..=count).map(of_4_mib))).unwrap();
+        runtime.load(path)
+    };
+    assert_fails(with_constants(3).await, Code::ResourceExhausted, &["3.pbtxt", "memory budget"]);
+    let model = with_constants(2).await.unwrap();
+    assert_fails(with_constants(1).await, Code::ResourceExhausted, &["memory budget"]);
+    drop(model);
+    let device = runtime.devices().host_cpu().unwrap();
+    until("the weights are freed", || device.memory().reserve(9 << 20).is_ok()).await;
+    with_constants(2).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_small_slice_of_a_variable_does_not_keep_its_old_value_alive() {
+    let (runtime, rows) = (runtime().await, 1 << 14);
+    let library = runtime.new_library();
+    let first_row = define(&library, "first_row", |f, x| {
+        let table =
+            f.variable("table", Tensor::from_vec([rows, 64], vec![1i64; rows * 64]).unwrap());
+        let old = f.read(table);
+        let new = f.add(old, x);
+        f.assign(table, new);
+        let [begin, size] = [[0, 0], [1, 64]].map(|it| f.constant::<i32>(it.to_vec().into()));
+        f.op("Slice", (new, begin, size)).output()
+    });
+    let (first_row, mut kept) = (first_row.await.unwrap(), Vec::new());
+    for count in 2..12 {
+        kept.push(call(&first_row, 1).await.unwrap());
+        assert_eq!(kept.last().unwrap()["y"].as_slice::<i64>().unwrap(), [count; 64]);
+    }
+    let (table, bytes) = (library.variables().get("table").await.unwrap(), 8 * rows as u64 * 64);
+    let rows = table.as_slice::<i64>().unwrap().as_ptr_range();
+    assert!(!rows.contains(&kept[9]["y"].as_slice::<i64>().unwrap().as_ptr()));
+    assert!(runtime.devices().host_cpu().unwrap().memory().peak() < 4 * bytes);
 }

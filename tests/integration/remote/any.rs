@@ -344,3 +344,16 @@ async fn ops_that_only_a_stock_worker_has_run_there_but_never_those_that_read_fi
     let reader = unary(&cluster.client, |f, x| f.op("ReadFile", x).output());
     assert_fails(reader.await, Code::Unimplemented, &["ReadFile"]);
 }
+
+#[tokio::test]
+async fn a_table_that_python_tied_to_its_own_task_goes_to_the_job_that_is_named() {
+    let cluster = cluster().await;
+    let load = cluster.client.load(fixture("models/learner"));
+    let model = load.device(WORKERS).soft_placement(false).await.unwrap();
+    let step = model.signature("train").unwrap();
+    crate::state::train(&step, 2).await;
+    assert_eq!(crate::state::seen(&model).await, [7, 2]);
+    let placement = step.placement().await.unwrap();
+    assert!(placement.nodes().any(|node| node.op == "LookupTableInsertV2"));
+    assert!(placement.devices().iter().all(|device| device.name().job() == Some("worker")));
+}

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures::future::{join_all, poll_fn};
 use tensorcast::testkit::{Point, Sim, Simulation};
-use tensorcast::{Batching, Code, Function, Runtime, Tensor};
+use tensorcast::{Batching, Code, Function, LiveModel, Runtime, Tensor};
 use tower_service::Service;
 
 use super::batching::{batched, look_up};
@@ -107,4 +107,49 @@ fn a_service_is_ready_while_a_call_would_not_queue() {
             assert_fails(poll_fn(|it| service.poll_ready(it)).await, Code::Unavailable, &[]);
         });
     }
+}
+
+#[test]
+fn a_service_is_not_ready_while_no_device_can_run_its_function() {
+    Simulation::new().device("GPU:0").run(async |sim, runtime| {
+        let function = unary(&runtime, look_up).device("/device:GPU").soft_placement(false);
+        let mut service = function.await.unwrap().service();
+        let mut is_ready = async || {
+            let ready = poll_fn(|context| service.poll_ready(context));
+            tokio::time::timeout(1000 * MS, ready).await.is_ok_and(|ready| ready.is_ok())
+        };
+        assert!(is_ready().await);
+        sim.remove("GPU:0").await.unwrap();
+        assert!(!is_ready().await);
+
+        let mut waiting = service.clone();
+        let ready = sim.spawn(poll_fn(move |context| waiting.poll_ready(context)));
+        sim.sleep(MS).await;
+        sim.add("GPU:1").await.unwrap();
+        ready.await.unwrap();
+        let call = service.call(vec![("x".into(), Tensor::from(vec![1i64]))]);
+        assert_eq!(values(call.await), [10]);
+
+        sim.remove("GPU:1").await.unwrap();
+        let ready = sim.spawn(poll_fn(move |context| service.poll_ready(context)));
+        sim.sleep(MS).await;
+        runtime.shutdown().await;
+        assert_fails(ready.await, Code::Unavailable, &[]);
+    });
+}
+
+#[test]
+fn a_service_without_a_device_is_ready_after_a_swap_to_a_version_with_one() {
+    Simulation::new().device("GPU:0").run(async |sim, runtime| {
+        let load = |device| {
+            runtime.load(in_project("examples/digits/model")).device(device).soft_placement(false)
+        };
+        let live = LiveModel::new(load("GPU:0").await.unwrap());
+        let mut service = live.default_signature().unwrap().service();
+        sim.remove("GPU:0").await.unwrap();
+        let ready = sim.spawn(poll_fn(move |context| service.poll_ready(context)));
+        sim.sleep(MS).await;
+        live.swap(load("CPU:0").await.unwrap()).await.unwrap();
+        ready.await.unwrap();
+    });
 }

@@ -1,5 +1,6 @@
 //! The test kit itself, and the runtime under it.
 
+mod checkpoints;
 mod conformance;
 mod faults;
 mod found;
