@@ -117,7 +117,7 @@ impl CallOptions {
         let mut samples = None;
         if is_sized {
             // JSON has no dtypes, so only the model can tell what the inputs are.
-            let outline = options.model.load(runtime).no_signatures().await?;
+            let outline = options.model.load(runtime).no_signatures().copy_files(false).await?;
             let tensors = options.choose(&outline, &inputs).await?.tensors(&outline, &inputs)?;
             load = load.sample_inputs(samples.insert(tensors).clone());
         }

@@ -20,7 +20,7 @@ pub struct Inspect {
 impl Inspect {
     pub async fn execute(self) -> Result<String> {
         let runtime = self.runtime.start().await?;
-        let model = self.model.load(&runtime).no_signatures().await?;
+        let model = self.model.load(&runtime).no_signatures().copy_files(false).await?;
         Ok(if self.json { format!("{:#}\n", as_json(model.info())) } else { as_text(model.info()) })
     }
 }

@@ -75,6 +75,9 @@ pub struct ModelOptions {
     /// Take the variables from the checkpoint with this prefix instead of the model's own
     #[arg(long, value_name = "PREFIX")]
     checkpoint: Option<PathBuf>,
+    /// Let the model's symbolic links lead to anything in this folder; may be repeated
+    #[arg(long, value_name = "FOLDER")]
+    allow_links_into: Vec<PathBuf>,
     /// Where nodes that name no device run, such as CPU:1; calls spread over all that match
     #[arg(long, value_name = "NAME", value_parser = device_pattern)]
     pub device: Option<String>,
@@ -91,6 +94,7 @@ impl ModelOptions {
     /// Without the options of placement.
     pub fn open(&self, runtime: &Runtime) -> Load {
         let load = self.tags.iter().fold(runtime.load(&self.model), |load, tags| load.tags(tags));
+        let load = self.allow_links_into.iter().fold(load, Load::allow_links_into);
         self.checkpoint.iter().fold(load, |load, prefix| load.checkpoint(prefix))
     }
 

@@ -43,7 +43,7 @@ impl PlanCommand {
         let file = self.function.read_inputs()?;
         let (inputs, runtime) = (file.parse()?, self.runtime.start().await?);
         let options = &self.function.model;
-        let model = options.open(&runtime).no_signatures().await?;
+        let model = options.open(&runtime).no_signatures().copy_files(false).await?;
         let chosen = self.function.choose(&model, &inputs).await?;
         let planner = match &chosen {
             Chosen::Signature(name) => model.plan(name),

@@ -74,7 +74,7 @@ impl Node {
     pub const RECURSE: &str = "_Recurse";
     /// The name that TensorFlow gives to every anonymous resource.
     pub const ANONYMOUS: &str = "cd2c89b7-88b7-44c8-ad83-06c2a9158347";
-    /// The attribute that names the only folder that a node may read. No file can set it.
+    /// The attribute that holds the only files that a node may read. No file can set it.
     pub const ASSETS: &str = "_assets";
     /// The attributes that a dense table's two inputs become.
     pub const RESERVED_KEYS: [&'static str; 2] = ["_empty_key", "_deleted_key"];

@@ -13,6 +13,7 @@ use crate::device::{
     StaticDeviceManager, TensorHandle,
 };
 use crate::error::{Error, Result};
+use crate::files::Spool;
 use crate::tensor::Tensor;
 
 /// The priority of a type that only workers have, which is TensorFlow's for a GPU.
@@ -42,6 +43,7 @@ pub struct Devices {
     #[cfg(feature = "remote")]
     pub(super) connections: Arc<super::connect::Connections>,
     pub(super) knowledge: Arc<Knowledge>,
+    pub(super) spool: Arc<Spool>,
 }
 
 impl DeviceManager for Devices {
@@ -57,6 +59,7 @@ impl Devices {
             factories: Arc::new(factories),
             machine,
             knowledge: Arc::default(),
+            spool: Arc::default(),
             #[cfg(feature = "remote")]
             connections: Arc::default(),
         }

@@ -20,9 +20,11 @@ use super::routine::Routine;
 use super::state::State;
 use crate::device::DeviceName;
 use crate::error::{Code, Result, error};
+use crate::files::Snapshot;
 use crate::graph::Graph;
 use crate::optimize::Optimizer;
 use crate::place::Policy;
+use crate::saved_model::Location;
 use crate::tensor::Tensor;
 
 /// A model that is about to be loaded. Set any options, then await it.
@@ -31,6 +33,7 @@ use crate::tensor::Tensor;
 pub struct Load {
     devices: Devices,
     selection: Selection,
+    copies_files: bool,
     name: String,
     signatures: Option<BTreeSet<String>>,
     device: Result<DeviceName>,
@@ -55,12 +58,13 @@ impl Load {
     pub(super) fn new(devices: Devices, path: PathBuf) -> Self {
         let (device, optimizer) = (Ok(DeviceName::default()), Optimizer::all());
         let name = name_of(&path);
-        let selection =
-            Selection { path, tags: None, checkpoint: None, has_constant_variables: true };
+        let location = Location { path, ..Location::default() };
+        let selection = Selection { location, has_constant_variables: true };
         let examples = Examples::default();
         Self {
             devices,
             selection,
+            copies_files: true,
             name,
             signatures: None,
             device,
@@ -79,15 +83,31 @@ impl Load {
 
     /// Chooses among a SavedModel's graphs. The default is the one tagged `serve`, or the only one.
     pub fn tags<S: Into<String>>(mut self, tags: impl IntoIterator<Item = S>) -> Self {
-        self.selection.tags = Some(tags.into_iter().map(Into::into).collect());
+        self.selection.location.tags = Some(tags.into_iter().map(Into::into).collect());
         self
     }
 
     /// Takes the variables' values from this checkpoint instead of the model's own. It is named by
     /// the prefix of its files, as in [`Variables::save`](crate::Variables::save).
     pub fn checkpoint(mut self, prefix: impl Into<PathBuf>) -> Self {
-        self.selection.checkpoint = Some(prefix.into());
+        self.selection.location.checkpoint = Some(prefix.into());
         self
+    }
+
+    /// Lets the model's symbolic links lead to anything in this folder, and so lets the model read
+    /// it. It may be given several times.
+    ///
+    /// By default they must stay inside the model, unless all its files are links into one store,
+    /// as in the Hugging Face cache.
+    pub fn allow_links_into(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.selection.location.allowed.push(folder.into());
+        self
+    }
+
+    /// Whether the model keeps a private copy of its files, which is the default. If not, those of
+    /// over 1 MiB are kept open instead, and must not be written while the model is in use.
+    pub fn copy_files(self, on: bool) -> Self {
+        Self { copies_files: on, ..self }
     }
 
     /// Whether variables that no signature writes are compiled in as constants, which is the default.
@@ -152,6 +172,7 @@ impl Load {
         let Self {
             devices,
             selection,
+            copies_files,
             name,
             signatures: wanted,
             device,
@@ -163,9 +184,12 @@ impl Load {
         let policy = Policy { pattern: device?, is_soft, is_exported: true, ..Policy::default() };
         let fleet = devices.fleet.clone();
         Scene::ensure_listed(&devices, &policy.pattern)?;
-        let analyse = move || {
+        let budget = devices.machine.budget.clone();
+        let mut snapshot = Snapshot::new(devices.spool.clone(), budget, copies_files);
+        let analyse = move |snapshot: &mut Snapshot| {
             let preparer = Preparer::new(&devices, optimizer);
-            let Analysis { source, info, signatures, init } = Analysis::of(preparer, selection)?;
+            let Analysis { source, info, signatures, init } =
+                Analysis::of(preparer, selection, snapshot)?;
             let source = Arc::new(source);
             let state = State::new(devices, Some(source.clone()));
             let graphs = signatures.iter().flat_map(|draft| &draft.graph);
@@ -173,16 +197,25 @@ impl Load {
             let origin = Origin { name: name.into(), source, state, policy, examples };
             Ok((origin, info, signatures, init))
         };
-        let (origin, info, signatures, init) = fleet.blocking(analyse).await?;
-        wanted.iter().flatten().try_for_each(|name| ensure_runnable(name, &signatures, &info))?;
-        if let Some(init) = init {
-            origin.initialize(init).await.map_err(|error| error.within("the init op"))?;
-        }
-        let functions = compile(&origin, signatures, wanted.as_ref()).await?;
-        for function in functions.values().flatten() {
-            function.with_route(|route| route.routine.clone()).keep_replicas(replicas).await;
-        }
-        Ok(Model::new(info, functions, origin))
+        let (analysis, snapshot) =
+            fleet.blocking(move || Ok((analyse(&mut snapshot), snapshot))).await?;
+        let model = async {
+            let (origin, info, signatures, init) = analysis?;
+            wanted
+                .iter()
+                .flatten()
+                .try_for_each(|name| ensure_runnable(name, &signatures, &info))?;
+            if let Some(init) = init {
+                origin.initialize(init).await.map_err(|error| error.within("the init op"))?;
+            }
+            let functions = compile(&origin, signatures, wanted.as_ref()).await?;
+            for function in functions.values().flatten() {
+                function.with_route(|route| route.routine.clone()).keep_replicas(replicas).await;
+            }
+            Ok(Model::new(info, functions, origin))
+        };
+        let model = model.await;
+        fleet.blocking(|| snapshot.finish(model)).await
     }
 }
 
@@ -232,7 +265,7 @@ impl IntoFuture for Load {
     type IntoFuture = BoxFuture<'static, Result<Model>>;
 
     fn into_future(self) -> Self::IntoFuture {
-        let span = tracing::info_span!("load", path = ?self.selection.path);
+        let span = tracing::info_span!("load", path = ?self.selection.location.path);
         Box::pin(self.run().instrument(span))
     }
 }

@@ -2,14 +2,15 @@
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use prost::Message;
 use prost::encoding::decode_varint;
 
-use super::locate::{OpenFile, read_bytes};
 use super::slices::{self, Region};
 use super::table::{self, matches_stored};
 use crate::error::{Error, Result, bail, ensure, error};
+use crate::files::{OpenFile, read_bytes};
 use crate::graph::{decode_dtype, decode_shape};
 use crate::proto::{BundleEntryProto, BundleHeaderProto, TensorSliceProto};
 use crate::tensor::{DType, Memory, Shape, Tensor, element_count};
@@ -38,19 +39,29 @@ pub fn shard_path(prefix: &Path, id: i32, count: i32) -> PathBuf {
 pub struct Bundle {
     index_path: PathBuf,
     entries: HashMap<Vec<u8>, BundleEntryProto>,
-    shards: Vec<OpenFile>,
+    shards: Vec<Arc<OpenFile>>,
 }
 
 impl Bundle {
-    /// Reads `PREFIX.index`, and checks that every shard is there and long enough.
     pub fn open(prefix: &Path) -> Result<Self> {
-        let index = OpenFile::open(with_suffix(prefix, ".index"))?;
+        Self::open_by(prefix, OpenFile::open)
+    }
+
+    /// Reads `PREFIX.index`, and checks that every shard is there and long enough.
+    pub(super) fn open_by(
+        prefix: &Path,
+        mut open: impl FnMut(PathBuf) -> Result<Arc<OpenFile>>,
+    ) -> Result<Self> {
+        let index = open(with_suffix(prefix, ".index"))?;
         let (header, entries) =
             read_index(&index.read_all()?).map_err(|error| error.within(index.path.display()))?;
         let count = header.num_shards;
-        let shards = (0..count).map(|id| OpenFile::open(shard_path(prefix, id, count)));
-        let bundle =
-            Self { index_path: index.path, entries, shards: shards.collect::<Result<_>>()? };
+        let shards = (0..count).map(|id| open(shard_path(prefix, id, count)));
+        let bundle = Self {
+            index_path: index.path.clone(),
+            entries,
+            shards: shards.collect::<Result<_>>()?,
+        };
         for entry in bundle.entries.values().filter(|entry| entry.slices.is_empty()) {
             let (shard, end) = (bundle.shard(entry)?, entry.offset.saturating_add(entry.size));
             ensure!(
@@ -67,8 +78,12 @@ impl Bundle {
 
     /// Opens a checkpoint by its prefix, its index file, or the SavedModel that holds it.
     pub fn find(path: &Path) -> Result<Self> {
-        match path {
-            _ if with_suffix(path, ".index").exists() => Self::open(path),
+        Self::open(&Self::prefix_of(path)?)
+    }
+
+    pub(super) fn prefix_of(path: &Path) -> Result<PathBuf> {
+        Ok(match path {
+            _ if with_suffix(path, ".index").exists() => path.to_owned(),
             _ if path.is_dir() => {
                 let prefix = path.join("variables").join("variables");
                 ensure!(
@@ -77,13 +92,13 @@ impl Bundle {
                     "{} is a folder; give the prefix of a checkpoint's files in it",
                     path.display()
                 );
-                Self::open(&prefix)
+                prefix
             }
             _ if path.extension().is_some_and(|extension| extension == "index") => {
-                Self::open(&path.with_extension(""))
+                path.with_extension("")
             }
-            _ => Self::open(path),
-        }
+            _ => path.to_owned(),
+        })
     }
 
     pub fn shard_count(&self) -> i32 {
@@ -182,7 +197,7 @@ impl Bundle {
         })
     }
 
-    fn shard(&self, entry: &BundleEntryProto) -> Result<&OpenFile> {
+    fn shard(&self, entry: &BundleEntryProto) -> Result<&Arc<OpenFile>> {
         let shard = self.shards.get(entry.shard_id as usize);
         shard.ok_or_else(|| {
             error!(DataLoss, "{} names a shard that it does not have", self.index_path.display())

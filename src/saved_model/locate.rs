@@ -1,16 +1,8 @@
-//! Finding and opening a model's files.
+//! Finding a model's graph file.
 
-use std::fs::File;
-use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
-use parking_lot::Mutex;
-
-use crate::error::{Error, Result, bail, ensure, error};
-use crate::files;
-
-/// Protobuf's own limit on a message.
-const MAX_WHOLE_FILE: u64 = 2 << 30;
+use crate::error::{Error, Result, bail, error};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Format {
@@ -65,46 +57,4 @@ fn in_folder(folder: &Path) -> Result<PathBuf> {
             folder.display()
         )
     })
-}
-
-/// A file that stays readable after its path is unlinked or replaced.
-pub struct OpenFile {
-    pub path: PathBuf,
-    pub len: u64,
-    file: Mutex<File>,
-}
-
-impl OpenFile {
-    pub fn open(path: PathBuf) -> Result<Self> {
-        let (file, len) = files::open(&path)?;
-        Ok(Self { path, len, file: Mutex::new(file) })
-    }
-
-    /// Lends `read` the `len` bytes at `offset`. Its errors get the file's path.
-    pub fn read_at<T>(
-        &self,
-        offset: u64,
-        len: u64,
-        read: impl FnOnce(&mut dyn Read) -> Result<T>,
-    ) -> Result<T> {
-        let mut file = self.file.lock();
-        let sought = file.seek(SeekFrom::Start(offset)).map_err(Error::from_io);
-        sought
-            .and_then(|_| read(&mut (&mut *file).take(len)))
-            .map_err(|error| error.within(self.path.display()))
-    }
-
-    pub fn read_all(&self) -> Result<Vec<u8>> {
-        self.read_at(0, self.len, |reader| {
-            ensure!(self.len <= MAX_WHOLE_FILE, "the file is larger than the limit of 2 GiB");
-            read_bytes(reader, self.len)
-        })
-    }
-}
-
-pub fn read_bytes(reader: &mut dyn Read, len: u64) -> Result<Vec<u8>> {
-    let mut bytes = bytemuck::allocation::try_zeroed_vec(len as usize)
-        .map_err(|()| error!(ResourceExhausted, "cannot allocate {len} bytes"))?;
-    reader.read_exact(&mut bytes).map_err(Error::from_io)?;
-    Ok(bytes)
 }

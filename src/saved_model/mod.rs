@@ -11,28 +11,44 @@ mod writer;
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 pub use bundle::{Bundle, Part};
 use bytes::Bytes;
-use locate::{Format, OpenFile};
+use locate::Format;
 use prost::Message;
 pub use writer::write_bundle;
 
-use crate::error::{Error, Result, bail, choices, ensure, error};
-use crate::files::ensure_asset;
+use crate::error::{Code, Error, Result, bail, choices, ensure, error};
+use crate::files::{Assets, Links, OpenFile, Snapshot, ensure_asset};
 use crate::graph::{Library, split_tensor_name};
 use crate::proto::{AssetFileDef, GraphDef, MetaGraphDef, SavedModel, SignatureDef, text};
 
 const INIT_SIGNATURE: &str = "__saved_model_init_op";
+/// How the name of each op that reads an asset begins.
+const READING_OPS: [&str; 1] = ["InitializeTableFromTextFile"];
 
-/// A model's files, held open so that they can be read again even if the folder is replaced.
+/// Which files make up a model.
+#[derive(Debug, Default)]
+pub struct Location {
+    pub path: PathBuf,
+    /// Without them, it is the `serve` graph or the only one.
+    pub tags: Option<BTreeSet<String>>,
+    pub checkpoint: Option<PathBuf>,
+    /// The folders into which its links may lead.
+    pub allowed: Vec<PathBuf>,
+}
+
+/// A model's files as they were at the load, to be read again whatever becomes of the folder.
 pub struct ModelFiles {
-    graph: OpenFile,
+    graph: Arc<OpenFile>,
     format: Format,
-    /// Of the graph file when it was opened, to notice one that is overwritten in place.
+    /// Of the graph file when it was opened, to notice if one without a copy is overwritten.
     checksum: u32,
     tags: Option<BTreeSet<String>>,
     pub bundle: Option<Bundle>,
+    /// Only a graph with an op that reads has them.
+    pub assets: Option<Arc<Assets>>,
 }
 
 /// The decoded graph file. It is large, and is dropped once functions are compiled.
@@ -43,19 +59,27 @@ pub struct MetaGraph {
     pub meta: MetaGraphDef,
 }
 
+/// Whether an op is to be given the model's [`Assets`].
+pub fn reads_assets(op: &str) -> bool {
+    READING_OPS.iter().any(|name| op.starts_with(name))
+}
+
 impl ModelFiles {
-    /// Opens a SavedModel or GraphDef. Without `tags`, takes the `serve` graph or the only one.
-    pub fn open(
-        path: &Path,
-        tags: Option<BTreeSet<String>>,
-        checkpoint: Option<&Path>,
-    ) -> Result<(Self, MetaGraph)> {
-        let (path, format) = locate::graph_file(path)?;
-        let graph = OpenFile::open(path)?;
+    /// Opens a SavedModel or GraphDef. The files are not safe from change until the snapshot is
+    /// finished.
+    pub fn open(location: Location, snapshot: &mut Snapshot) -> Result<(Self, MetaGraph)> {
+        let Location { path: named, tags, checkpoint, allowed } = location;
+        let (path, format) = locate::graph_file(&named)?;
+        let folder = if named == path { named.parent().unwrap_or(&named) } else { &named };
+        let links = match format {
+            Format::SavedModel => Links::of_saved_model(&path, folder, &allowed)?,
+            Format::GraphDef => Links::of_graph_def(&path, &allowed)?,
+        };
+        let graph = snapshot.open(path, &links)?;
         let bytes = graph.read_all()?;
-        let mut files =
-            Self { graph, format, checksum: crc32c::crc32c(&bytes), tags, bundle: None };
-        let meta_graph = files.decode(bytes)?;
+        let checksum = crc32c::crc32c(&bytes);
+        let mut files = Self { graph, format, checksum, tags, bundle: None, assets: None };
+        let meta_graph = files.decode(bytes).map_err(|error| links.conceal(error))?;
         let prefix = files.folder().join("variables").join("variables");
         // A TF1 model without variables may have a saver and yet no checkpoint.
         let has_variables = meta_graph
@@ -69,12 +93,23 @@ impl ModelFiles {
                 "{} has no variables to read from a checkpoint",
                 files.path().display()
             );
-            files.bundle = Some(Bundle::find(checkpoint)?);
+            let prefix = Bundle::prefix_of(&checkpoint)?;
+            files.bundle = Some(Bundle::open_by(&prefix, |path| snapshot.open_given(path))?);
         } else if meta_graph.meta.saver_def.is_some()
             && (has_variables || prefix.with_extension("index").exists())
         {
-            files.bundle = Some(Bundle::open(&prefix)?);
+            files.bundle = Some(Bundle::open_by(&prefix, |path| snapshot.open(path, &links))?);
         }
+        // The graph is handed these paths, and a user's kernel may open them.
+        for asset in meta_graph.assets().unwrap_or_default() {
+            let path = files.asset(&asset.filename).ok();
+            let refusal = path.and_then(|path| links.resolve(&path).err());
+            refusal.filter(|error| error.code() == Code::PermissionDenied).map_or(Ok(()), Err)?;
+        }
+        if meta_graph.may_read_assets() {
+            files.assets = Some(Arc::new(Assets::open(&files.assets_folder(), &links, snapshot)?));
+        }
+        snapshot.start_copying()?;
         Ok((files, meta_graph))
     }
 
@@ -100,11 +135,12 @@ impl ModelFiles {
 
     /// The path of an asset, which must lie inside the model's `assets` folder.
     pub fn asset(&self, name: &str) -> Result<PathBuf> {
-        let path = self.assets().join(name);
-        ensure_asset(&path, &self.assets()).map(|()| path)
+        let path = self.assets_folder().join(name);
+        ensure_asset(&path, &self.assets_folder())?;
+        Ok(path)
     }
 
-    pub fn assets(&self) -> PathBuf {
+    fn assets_folder(&self) -> PathBuf {
         self.folder().join("assets")
     }
 
@@ -198,6 +234,15 @@ impl MetaGraph {
     fn tables_initializer(&self) -> Option<&String> {
         let mut names = self.graph.node.iter().map(|node| &node.name);
         names.find(|name| *name == "init_all_tables").filter(|_| self.meta.meta_info_def.is_none())
+    }
+
+    /// Functions are searched rather than decoded, since most of them are never called.
+    fn may_read_assets(&self) -> bool {
+        let functions = self.graph.library.iter().flat_map(|library| &library.function);
+        let ops = self.graph.node.iter().map(|node| node.op.as_bytes());
+        let readers = READING_OPS.map(memchr::memmem::Finder::new);
+        ops.chain(functions.map(|bytes| &bytes[..]))
+            .any(|text| readers.iter().any(|reader| reader.find(text).is_some()))
     }
 
     /// TF1 lists them in a collection.

@@ -8,7 +8,8 @@ use crate::support::in_project;
 /// A module may name only those in earlier rows.
 const LAYERS: &[&[&str]] = &[
     &["error"],
-    &["tensor", "proto", "pool", "files"],
+    &["tensor", "proto", "pool"],
+    &["files"],
     &["graph"],
     &["saved_model", "kernels", "device"],
     &["builder", "optimize", "place", "trace"],

@@ -5,6 +5,7 @@ mod calls;
 mod cli;
 mod devices;
 mod errors;
+mod files;
 mod functions;
 #[cfg(all(feature = "cli", feature = "pjrt", feature = "remote"))]
 mod help;
@@ -13,6 +14,8 @@ mod json;
 mod kernels;
 mod layers;
 mod lifecycle;
+#[cfg(unix)]
+mod links;
 mod models;
 mod npy;
 mod numerics;

@@ -11,7 +11,7 @@ fn strings(words: &[&str]) -> Tensor {
     Tensor::from_strings([words.len()], words).unwrap()
 }
 
-async fn look_up(model: &Model, words: &[&str]) -> tensorcast::Outputs {
+pub async fn look_up(model: &Model, words: &[&str]) -> tensorcast::Outputs {
     model.default_signature().unwrap().call([("words", strings(words))]).await.unwrap()
 }
 

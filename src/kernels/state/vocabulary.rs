@@ -1,12 +1,11 @@
 //! Tables from text files, which must be among the model's assets.
 
 use std::io::{BufRead, BufReader, Read};
-use std::path::{Path, PathBuf};
 
 use super::cells::Cell;
 use super::table::Table;
 use crate::error::{Error, Result, bail, ensure, error};
-use crate::files;
+use crate::files::Assets;
 use crate::graph::Node;
 use crate::kernels::base::{Context, Setup};
 use crate::tensor::{DType, Tensor};
@@ -16,7 +15,8 @@ const WHOLE_LINE: i64 = -2;
 const MAX_LINE: usize = 16 << 20;
 
 pub struct Vocabulary {
-    assets: PathBuf,
+    /// It stands for the [`Assets`].
+    assets: Tensor,
     /// Where the key and the value are in a line.
     columns: [i64; 2],
     lines: Option<usize>,
@@ -26,8 +26,9 @@ pub struct Vocabulary {
 
 impl Vocabulary {
     pub fn new(setup: &Setup) -> Result<Self> {
-        let assets = setup.get_or(Node::ASSETS, "")?;
-        ensure!(!assets.is_empty(), Unimplemented, "only a loaded model can read files");
+        let Ok(assets) = setup.get::<&Tensor>(Node::ASSETS) else {
+            bail!(Unimplemented, "only a loaded model can read files")
+        };
         let columns: [i64; 2] = [setup.get("key_index")?, setup.get("value_index")?];
         ensure!(
             columns.iter().all(|&column| column >= WHOLE_LINE),
@@ -38,7 +39,7 @@ impl Vocabulary {
         };
         let lines = usize::try_from(setup.get_or("vocab_size", -1i64)?).ok();
         Ok(Self {
-            assets: assets.into(),
+            assets: assets.clone(),
             columns,
             lines,
             delimiter,
@@ -51,15 +52,11 @@ impl Vocabulary {
             bail!(InvalidArgument, "expected one file name")
         };
         ensure!(!table.is_mutable, "only a HashTable can be filled from a file");
-        let name = String::from_utf8_lossy(name);
-        let path = Path::new(&*name);
-        files::ensure_asset(path, &self.assets)?;
+        let assets = self.assets.opaque::<Assets>();
+        let file = assets.ok_or_else(|| error!(Internal, "the node has no assets"))?.get(name)?;
         // More than a brief turn has, since even a small file may be slow to come.
-        cx.spend(1 << 20)?;
-        let (file, len) = files::open(path)?;
-        cx.spend(len as usize)?;
-        self.read_lines(BufReader::new(file.take(len)), table, cx)
-            .map_err(|error| error.within(&name))
+        cx.spend((1 << 20) + file.len as usize)?;
+        file.read_at(0, file.len, |reader| self.read_lines(BufReader::new(reader), table, cx))
     }
 
     fn read_lines(&self, mut reader: impl BufRead, table: &mut Table, cx: &Context) -> Result<()> {

@@ -8,8 +8,8 @@ use crate::graph::{Attr, Graph, Node};
 use crate::optimize::{Boundary, Optimizer, Saved, Usage, saved_variables};
 use crate::runtime::interface::Interface;
 use crate::runtime::prepare::ensure_supported;
-use crate::saved_model::MetaGraph;
-use crate::tensor::Tensor;
+use crate::saved_model::{MetaGraph, reads_assets};
+use crate::tensor::{DType, Tensor};
 
 /// A function before its weights are read. It has a graph unless it cannot run.
 pub struct Draft {
@@ -96,11 +96,10 @@ impl Source {
         self.preparer.draft(&model.library, |inliner| {
             let mut graph = inliner.subgraph(&model.graph, boundary)?;
             graph.visit_mut(&mut |node| {
-                if node.op == "InitializeTableFromTextFileV2" {
-                    node.attrs.set(
-                        Node::ASSETS,
-                        Attr::Bytes(self.files.assets().into_os_string().into_encoded_bytes()),
-                    );
+                if let Some(assets) = self.files.assets.as_ref().filter(|_| reads_assets(&node.op))
+                {
+                    let assets = Tensor::from_opaque(DType::Resource, assets.clone());
+                    node.attrs.set(Node::ASSETS, Attr::Tensor(assets));
                 }
             });
             Ok(graph)

@@ -3,14 +3,12 @@
 mod draft;
 mod source;
 
-use std::collections::BTreeSet;
-use std::path::PathBuf;
-
 use super::info::{ModelInfo, TensorSpec, VariableInfo};
 use super::prepare::Preparer;
 use crate::error::Result;
+use crate::files::Snapshot;
 use crate::optimize::{Saved, Usage};
-use crate::saved_model::{MetaGraph, ModelFiles};
+use crate::saved_model::{Location, MetaGraph, ModelFiles};
 use crate::tensor::PartialShape;
 
 pub use draft::{Draft, Init};
@@ -19,9 +17,7 @@ pub use source::Source;
 /// Which model to load, and with which values.
 #[derive(Debug)]
 pub struct Selection {
-    pub path: PathBuf,
-    pub tags: Option<BTreeSet<String>>,
-    pub checkpoint: Option<PathBuf>,
+    pub location: Location,
     pub has_constant_variables: bool,
 }
 
@@ -33,9 +29,9 @@ pub struct Analysis {
 }
 
 impl Analysis {
-    pub fn of(preparer: Preparer, selection: Selection) -> Result<Self> {
-        let Selection { path, tags, checkpoint, has_constant_variables } = selection;
-        let (files, model) = ModelFiles::open(&path, tags, checkpoint.as_deref())?;
+    pub fn of(preparer: Preparer, selection: Selection, snapshot: &mut Snapshot) -> Result<Self> {
+        let Selection { location, has_constant_variables } = selection;
+        let (files, model) = ModelFiles::open(location, snapshot)?;
         let path = files.path().to_owned();
         Self::of_model(Source::new(preparer, files), &model, has_constant_variables)
             .map_err(|error| error.within(path.display()))
