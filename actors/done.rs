@@ -141,8 +141,7 @@ impl Drop for Done {
 }
 
 impl Ticket {
-    /// Once cancelled, a queued run never starts, and a running one stops at its next op or loop
-    /// turn.
+    /// Once cancelled, a queued run never starts, and a running one stops, even within an op.
     pub fn cancel_on_drop(mut self) -> Self {
         self.cancels_on_drop = true;
         self

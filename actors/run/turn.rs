@@ -10,7 +10,7 @@ use crate::actors::device::Site;
 use crate::actors::simulator::Occasion;
 use crate::backend::{Deferral, Execution, Program, Turn, Watcher};
 use crate::device::Pending;
-use crate::error::Result;
+use crate::error::{Code, Result};
 use crate::tensor::Tensor;
 use crate::trace::Activity;
 
@@ -121,13 +121,16 @@ impl LongTurn {
             Some(_) => questions.replace(questions.get() + 1) >= SIMULATED_SLICE,
             None => site.pool.has_backlog() && started.elapsed() > TIME_SLICE,
         };
-        let should_pause = || run.check().is_err() || has_had_its_share();
+        let is_cancelled = || run.check().is_err();
+        let should_pause = || is_cancelled() || has_had_its_share();
         let outcome = run.check().and_then(|()| {
-            let turn = || watcher.advance(&mut *self.execution, Turn::until(&should_pause));
-            self.part
-                .span
-                .in_scope(|| site.guard(turn))
-                .map_err(|error| error.within(site.device.name()))
+            let turn = Turn::until(&should_pause, &is_cancelled);
+            let turn = || watcher.advance(&mut *self.execution, turn);
+            self.part.span.in_scope(|| site.guard(turn)).map_err(|error| match run.check() {
+                // A kernel that was stopped does not know why.
+                Err(reason) if error.code() == Code::Cancelled => reason,
+                _ => error.within(site.device.name()),
+            })
         });
         let Some(outcome) = outcome.transpose().or_else(|| run.check().err().map(Err)) else {
             return self.queue(watcher.work());

@@ -29,6 +29,7 @@ pub use partition::{Node, Partition};
 use crate::device::Pending;
 use crate::error::Result;
 pub use crate::graph::Port;
+use crate::kernels::IsCancelled;
 use crate::tensor::Tensor;
 
 /// What runs graphs for one incarnation of one device. It is dropped when that ends.
@@ -61,6 +62,8 @@ pub trait Execution: Send {
 #[derive(Clone, Copy)]
 pub struct Turn<'a> {
     should_pause: Option<&'a dyn Fn() -> bool>,
+    /// Lets the host's kernels stop in the middle, after which the run cannot go on.
+    pub(crate) is_cancelled: Option<&'a IsCancelled<'a>>,
     pub(crate) watcher: Option<&'a dyn Watcher>,
     /// On the first turn only.
     #[cfg_attr(not(any(feature = "remote", feature = "pjrt")), expect(dead_code))]
@@ -90,11 +93,19 @@ pub(crate) trait Watcher {
 
 impl<'a> Turn<'a> {
     pub(crate) fn first(deferral: &'a Deferral) -> Self {
-        Self { should_pause: None, watcher: None, deferral: Some(deferral) }
+        Self { should_pause: None, is_cancelled: None, watcher: None, deferral: Some(deferral) }
     }
 
-    pub(crate) fn until(should_pause: &'a dyn Fn() -> bool) -> Self {
-        Self { should_pause: Some(should_pause), watcher: None, deferral: None }
+    pub(crate) fn until(
+        should_pause: &'a dyn Fn() -> bool,
+        is_cancelled: &'a IsCancelled<'a>,
+    ) -> Self {
+        Self {
+            should_pause: Some(should_pause),
+            is_cancelled: Some(is_cancelled),
+            watcher: None,
+            deferral: None,
+        }
     }
 
     pub(crate) fn watched_by(self, watcher: &'a dyn Watcher) -> Self {

@@ -125,7 +125,11 @@ impl Execution for CpuExecution {
         let (CpuProgram { machine, plan, arenas, .. }, state) = (&*self.program, &mut self.state);
         let mut arena = arenas.take();
         let cx = Context::new(machine.simd, &machine.pool, &mut arena);
-        let cx = if turn.is_brief() { cx.with_allowance(BRIEF_WORK) } else { cx };
+        let cx = if turn.is_brief() {
+            cx.with_allowance(BRIEF_WORK)
+        } else {
+            cx.cancelled_by(turn.is_cancelled)
+        };
         // A kernel's panic fails its run. It says nothing about the device.
         let outcome = catch_panic(|| state.run(&plan.steps, &cx, turn)).flatten();
         if let Ok(true) = outcome {

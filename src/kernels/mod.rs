@@ -20,8 +20,8 @@ mod text;
 pub use array::List;
 pub use array::list_footprint;
 pub use base::{
-    Args, Context, Kernel, Loop, Operand, Registry, Rehearsal, Setup, Tally, Variables,
-    resolve_axis,
+    Args, Context, IsCancelled, Kernel, Loop, Operand, Registry, Rehearsal, Setup, Tally,
+    Variables, resolve_axis,
 };
 pub use formula::{Formula, Layout, TinyValues};
 pub use math::{Activation, ScalarOp};

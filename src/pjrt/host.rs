@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tokio::sync::oneshot;
 
-use super::lane::received;
+use super::lane::{Caller, received};
 use crate::device::Pending;
 use crate::error::{Result, error};
 use crate::graph::Node;
@@ -24,13 +24,20 @@ pub struct Host {
 }
 
 impl Host {
-    /// Runs a node on a compute thread.
-    pub fn run(self: &Arc<Self>, node: Node, inputs: Vec<Tensor>) -> Pending<Vec<Tensor>> {
+    /// Runs a node on a compute thread, for as long as the caller wants it.
+    pub fn run(
+        self: &Arc<Self>,
+        node: Node,
+        inputs: Vec<Tensor>,
+        caller: Caller,
+    ) -> Pending<Vec<Tensor>> {
         let (host, (sender, outcome)) = (self.clone(), oneshot::channel());
         self.pool.spawn(move || {
             let outputs = {
                 let arena = &mut Arena::new(host.memory.clone());
-                host.call(&node, inputs, &Context::new(host.simd, &host.pool, arena))
+                let is_cancelled = || caller.check().is_err();
+                let cx = Context::new(host.simd, &host.pool, arena);
+                host.call(&node, inputs, &cx.cancelled_by(Some(&is_cancelled)))
             };
             drop(sender.send(outputs));
         });

@@ -101,7 +101,7 @@ impl Run {
                         None => None,
                     };
                     let (node, inputs) = recipe.instructions(items);
-                    Datum::Host(engine.host.run(node, inputs).await?.remove(0))
+                    Datum::Host(engine.host.run(node, inputs, self.caller.clone()).await?.remove(0))
                 }
             };
             frame.insert(*port, value);
@@ -127,7 +127,8 @@ impl Run {
         self.engine.counters.host_ops.fetch_add(1, Relaxed);
         let types = Vec::from_iter(inputs.iter().map(Datum::array_type));
         let inputs = try_join_all(inputs.into_iter().map(Datum::bring)).await?;
-        let outputs = self.engine.host.run(node.clone(), inputs).await.map_err(|error| {
+        let outputs = self.engine.host.run(node.clone(), inputs, self.caller.clone());
+        let outputs = outputs.await.map_err(|error| {
             let types = Vec::from_iter(types.iter().map(|input| format!("{input:?}")));
             error.within(format_args!("{}, with inputs {}", node.describe(), types.join(", ")))
         })?;

@@ -3,7 +3,10 @@
 use std::borrow::Cow;
 use std::cell::{Cell, RefCell};
 
-use super::{Args, Kernel, Loop, Operand, Order, Outputs, Rehearsal};
+use super::cancellation::WORK_BETWEEN_POLLS;
+use super::{
+    Args, Cancellation, IsCancelled, Kernel, Loop, Operand, Order, Outputs, Progress, Rehearsal,
+};
 use crate::error::{Result, catch_panic, ensure};
 use crate::kernels::simd::{Denormals, DenormalsGuard, Simd};
 use crate::pool::Pool;
@@ -14,14 +17,20 @@ use crate::tensor::{Arena, DType, Element, Reservation, Tensor, convert};
 /// A kernel [spends](Self::spend) before it works, and before it has any effect. So when the
 /// allowance runs out, the kernel has done nothing and can run again on a thread with more time.
 ///
+/// Spending also fails once the run is cancelled. A kernel that spends once for a loop that is not
+/// linear in its tensors reports its [progress](Self::progress) through that loop.
+///
 /// While it lives, its thread flushes denormals as TensorFlow's do. Users' code must not run in that
 /// mode.
 pub struct Context<'a> {
     pub simd: Simd,
+    pub cancellation: Cancellation<'a>,
     pub(super) pool: &'a Pool,
     arena: RefCell<&'a mut Arena>,
     spent: Cell<usize>,
     allowance: usize,
+    /// Spending beyond this exceeds the allowance, or is due for a poll.
+    next_stop: Cell<usize>,
     pub(super) order: Cell<Order>,
     pub(super) rehearsal: Option<&'a Rehearsal>,
     _denormals: DenormalsGuard,
@@ -31,11 +40,26 @@ impl<'a> Context<'a> {
     pub fn new(simd: Simd, pool: &'a Pool, arena: &'a mut Arena) -> Self {
         let (arena, spent) = (RefCell::new(arena), Cell::new(0));
         let (order, _denormals) = (Cell::new(Order::Forwards), Denormals::FLUSHED.enter());
-        Self { simd, pool, arena, spent, allowance: usize::MAX, order, rehearsal: None, _denormals }
+        Self {
+            simd,
+            cancellation: Cancellation::default(),
+            pool,
+            arena,
+            spent,
+            allowance: usize::MAX,
+            next_stop: Cell::new(WORK_BETWEEN_POLLS),
+            order,
+            rehearsal: None,
+            _denormals,
+        }
     }
 
     pub fn with_allowance(self, allowance: usize) -> Self {
-        Self { allowance, ..self }
+        Self { allowance, next_stop: Cell::new(allowance.min(WORK_BETWEEN_POLLS)), ..self }
+    }
+
+    pub fn cancelled_by(self, source: Option<&'a IsCancelled<'a>>) -> Self {
+        Self { cancellation: Cancellation::new(source), ..self }
     }
 
     pub fn rehearsing(self, rehearsal: &'a Rehearsal) -> Self {
@@ -69,8 +93,23 @@ impl<'a> Context<'a> {
     #[inline]
     pub fn spend(&self, work: usize) -> Result<()> {
         self.spent.set(self.spent.get().saturating_add(work));
-        ensure!(!self.is_exhausted(), Aborted, "the allowance of work is used up");
+        if self.spent.get() > self.next_stop.get() || self.cancellation.is_known() {
+            return self.stop_or_go_on();
+        }
         Ok(())
+    }
+
+    #[cold]
+    fn stop_or_go_on(&self) -> Result<()> {
+        ensure!(!self.is_exhausted(), Aborted, "the allowance of work is used up");
+        self.next_stop.set(self.allowance.min(self.spent().saturating_add(WORK_BETWEEN_POLLS)));
+        self.cancellation.poll()
+    }
+
+    /// For a long loop on the kernel's own thread.
+    #[inline]
+    pub fn progress(&self) -> Progress<'_> {
+        self.cancellation.progress()
     }
 
     #[inline]

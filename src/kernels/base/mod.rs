@@ -1,15 +1,18 @@
 //! What every kernel stands on: its arguments, its context, and the table of ops.
 
 mod args;
+mod cancellation;
 mod context;
 mod number;
 mod parallel;
 mod registry;
 mod rehearsal;
+mod sort;
 mod split;
 mod walk;
 
 pub use args::{Args, Operand};
+pub use cancellation::{Cancellation, IsCancelled, Progress};
 pub use context::Context;
 #[cfg(test)]
 pub use context::for_each_context;
@@ -18,6 +21,7 @@ pub use number::{Number, flushed};
 pub use parallel::Shared;
 pub use registry::{ANY, Kernel, Outputs, Registry, Setup, Variables, kernel, kernel_with_outputs};
 pub use rehearsal::{Loop, Rehearsal, Tally};
+pub use sort::sort_by;
 pub use split::Order;
 pub use walk::{Walk, broadcast_shape, strides_of};
 

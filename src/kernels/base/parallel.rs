@@ -4,6 +4,7 @@
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
+use super::cancellation::WORK_BETWEEN_POLLS;
 use super::split::{Order, Task, share};
 use super::{Context, Rehearsal};
 use crate::error::Result;
@@ -34,6 +35,7 @@ impl Context<'_> {
     }
 
     /// Calls `task` with every index below `count`. `work` is that of all the calls together.
+    /// A cancellation leaves out the calls that have not begun, and fails the loop.
     pub fn for_each(&self, count: usize, work: usize, task: &Task) -> Result<()> {
         self.for_each_in(Order::Forwards, count, work, task)
     }
@@ -44,16 +46,31 @@ impl Context<'_> {
             return self.rehearse(rehearsal, work, usize::MAX, &mut || (0..count).for_each(task));
         }
         self.spend(work)?;
+        if work <= WORK_BETWEEN_POLLS {
+            self.run_tasks(order, count, work, task);
+        } else {
+            let (cancellation, interval) =
+                (&self.cancellation, (count / (work / WORK_BETWEEN_POLLS)).max(1));
+            self.run_tasks(order, count, work, &|index| {
+                let is_due = index.is_multiple_of(interval);
+                if !(cancellation.is_known() || is_due && cancellation.poll().is_err()) {
+                    task(index);
+                }
+            });
+        }
+        self.cancellation.check()
+    }
+
+    fn run_tasks(&self, order: Order, count: usize, work: usize, task: &Task) {
         match u32::try_from(count) {
             Ok(count @ 2..) if self.chunks_for(work) > 1 => share(self.pool, order, count, task),
             _ if order == Order::Backwards => (0..count).rev().for_each(task),
             _ => (0..count).for_each(task),
         }
-        Ok(())
     }
 
     /// Calls `fill` on parts of `out` that are whole multiples of `unit` elements, with the index
-    /// at which each starts. `work` is that of one element.
+    /// at which each starts. `work` is that of one element. A cancellation is heard between units.
     #[inline]
     pub fn fill<T: Send>(
         &self,
@@ -68,7 +85,14 @@ impl Context<'_> {
             _ if let Some(rehearsal) = self.rehearsal => {
                 self.rehearse(rehearsal, work, out.len() / unit.max(1), &mut || fill(0, out))
             }
-            1 => self.spend(work).map(|()| fill(0, out)),
+            chunks if work > WORK_BETWEEN_POLLS => {
+                self.fill_in_pieces(out, unit, work, chunks, fill)
+            }
+            1 => {
+                self.spend(work)?;
+                fill(0, out);
+                self.cancellation.check()
+            }
             chunks => {
                 let len = out.len().div_ceil(chunks).next_multiple_of(unit);
                 let parts: SmallVec<[_; 16]> = out.chunks_mut(len).map(Mutex::new).collect();
@@ -77,6 +101,30 @@ impl Context<'_> {
                 })
             }
         }
+    }
+
+    /// Like [`Self::fill`], with the work of all of `out`. Each chunk polls between its pieces.
+    #[inline(never)]
+    fn fill_in_pieces<T: Send>(
+        &self,
+        out: &mut [T],
+        unit: usize,
+        work: usize,
+        chunks: usize,
+        fill: &(dyn Fn(usize, &mut [T]) + Sync),
+    ) -> Result<()> {
+        let counts = [chunks, work / WORK_BETWEEN_POLLS];
+        let [len, piece] = counts.map(|count| out.len().div_ceil(count).next_multiple_of(unit));
+        let parts: SmallVec<[_; 16]> = out.chunks_mut(len).map(Mutex::new).collect();
+        let cancellation = &self.cancellation;
+        self.for_each(parts.len(), work, &|index| {
+            for (number, out) in parts[index].lock().chunks_mut(piece).enumerate() {
+                if number > 0 && cancellation.poll().is_err() {
+                    return;
+                }
+                fill(index * len + number * piece, out);
+            }
+        })
     }
 
     #[cold]

@@ -37,7 +37,9 @@ fn draw(args: &mut Args, cx: &Context) -> Result<Tensor> {
     let (boxes, x) = (args[1].as_slice::<f32>()?.as_chunks::<4>().0, cx.widen(&args[0])?);
     cx.spend(boxes.len().saturating_mul(8 * (height + width)))?;
     let mut out = cx.collect(x.shape(), x.as_slice::<f32>()?.iter().copied())?;
+    let progress = cx.progress();
     for (at, &[top, left, bottom, right]) in boxes.iter().enumerate().filter(|_| !x.is_empty()) {
+        progress.advance(8 * (height + width))?;
         let colour = &colours[at % count * stride % colours.len()..][..depth];
         let span = |ends: [f32; 2], size: usize| {
             let ends = ends.map(|end| (end * (size - 1) as f32) as i64);

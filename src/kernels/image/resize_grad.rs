@@ -56,7 +56,7 @@ fn carry_back(
     let mut dx = cx.cast(dy.clone(), if dtype == DType::F32 { dtype } else { DType::F64 })?;
     for axis in if original[0] <= rows { [0, 1] } else { [1, 0] } {
         let forward = plan(axis, (original[axis], [rows, columns][axis]))?;
-        dx = forward.transposed().apply(cx, dx, axis + 1)?;
+        dx = forward.transposed(cx)?.apply(cx, dx, axis + 1)?;
     }
     // Integer sums wrap.
     cx.cast(if dtype.is_integer() { cx.cast(dx, DType::I64)? } else { dx }, dtype)

@@ -2,11 +2,13 @@
 
 use super::matrix::Matrix;
 use crate::error::{Result, bail, ensure};
-use crate::kernels::base::{Context, Outputs, Walk, broadcast_shape, same_dtype};
+use crate::kernels::base::{Context, Outputs, Progress, Walk, broadcast_shape, same_dtype};
 use crate::tensor::{DType, Shape, Tensor};
 
 /// How many copies of its inputs and results a function may hold at once.
 const COPIES: usize = 6;
+
+type Function<'a, const N: usize> = dyn Fn([Matrix; N], &Progress) -> Result<Vec<Matrix>> + 'a;
 
 /// The batch shape, and the rows and columns.
 pub fn matrices(x: &Tensor) -> Result<(&[usize], [usize; 2])> {
@@ -24,13 +26,13 @@ pub fn side(x: &Tensor) -> Result<usize> {
 }
 
 /// Computes in `f64`, and broadcasts the batches. `f` gives the elements of each of `shapes`, and
-/// passes over its inputs and results about `passes` times.
+/// passes over its inputs and results about `passes` times, reporting its progress if that is many.
 pub fn for_each_matrix<const N: usize>(
     cx: &Context,
     inputs: [&Tensor; N],
     shapes: &[&[usize]],
     passes: usize,
-    f: &dyn Fn([Matrix; N]) -> Result<Vec<Matrix>>,
+    f: &Function<N>,
 ) -> Result<Outputs> {
     let dtype = inputs[0].dtype();
     ensure!(dtype.is_float(), Unimplemented, "dtype {dtype} is not supported by this op");
@@ -53,10 +55,12 @@ pub fn for_each_matrix<const N: usize>(
         let doubles = inputs.map(|input| cx.cast(input.clone(), DType::F64));
         let doubles = doubles.into_iter().collect::<Result<Vec<_>>>()?;
         let walk = Walk::broadcast(&batch, layouts.map(|(batch, _)| batch));
+        let progress = cx.progress();
         for index in 0..count {
+            progress.advance(elements * COPIES + 200)?;
             let mut members = [0; N];
             walk.for_each_run(index, 1, |offsets, _| members = offsets);
-            let results = f(std::array::from_fn(|input| {
+            let operands = std::array::from_fn(|input| {
                 let [rows, columns] = layouts[input].1;
                 let start = members[input] as usize * rows * columns;
                 Matrix {
@@ -64,7 +68,8 @@ pub fn for_each_matrix<const N: usize>(
                     columns,
                     values: doubles[input].words()[start..][..rows * columns].into(),
                 }
-            }))?;
+            });
+            let results = f(operands, &progress)?;
             for (output, Matrix { values, .. }) in outputs.iter_mut().zip(results) {
                 let len = output.len() / count;
                 output.words_mut()[index * len..][..len].copy_from_slice(&values);

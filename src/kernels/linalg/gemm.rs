@@ -9,7 +9,7 @@ use super::epilogue::Epilogue;
 use super::pack::{Layout, Packed};
 use super::tile::{Dots, ROWS, Run, Strip, within};
 use crate::error::Result;
-use crate::kernels::base::{Context, Loop, Number, Order, Shared, with_wide};
+use crate::kernels::base::{Cancellation, Context, Loop, Number, Order, Shared, with_wide};
 use crate::kernels::simd::{Simd, prefetch};
 use crate::tensor::{DType, Tensor};
 
@@ -66,6 +66,7 @@ pub enum Batch<'a> {
 
 struct Product<'a> {
     simd: Simd,
+    cancellation: &'a Cancellation<'a>,
     left: &'a Rows<'a>,
     right: &'a Packed,
     batch: Batch<'a>,
@@ -89,7 +90,15 @@ pub fn multiply(
     };
     assert_eq!(out.len(), count * left.count() * right.columns);
     assert_eq!(right.depth, left.runs.iter().map(|run| run.len).sum::<usize>());
-    let product = Product { simd: cx.simd, left, right, batch, epilogue, stride };
+    let product = Product {
+        simd: cx.simd,
+        cancellation: &cx.cancellation,
+        left,
+        right,
+        batch,
+        epilogue,
+        stride,
+    };
     match out.dtype() {
         DType::F32 if right.depth > 0 => product.in_blocks(cx, count, out.words_mut()),
         DType::F32 => cx.fill(out.words_mut(), stride, 1, &|start, out| {
@@ -239,8 +248,12 @@ impl Product<'_> {
             let (lanes, mut done) = (self.simd.lanes(), 0);
             // By all the rows and not the block's, so that no sum depends on how threads divide them.
             let span = width * Strip::span(self.left.count(), width, lanes);
+            let progress = self.cancellation.progress();
             for runs in passes {
                 let len: usize = runs.iter().map(|run| run.len).sum();
+                if progress.advance(rows.len() * columns.len() * len / PER_WORK).is_err() {
+                    return;
+                }
                 let finish = if done + len == depth { self.epilogue } else { Epilogue::default() };
                 let mut column = columns.start;
                 while column < columns.end {
@@ -318,7 +331,12 @@ impl Product<'_> {
     ) {
         let (runs, column_at) =
             (self.left.runs, |column: usize| &right[column * self.right.depth..]);
+        let progress = self.cancellation.progress();
         for (starts, first) in starts.chunks(4).zip((0..).step_by(4)) {
+            if progress.advance(columns.len() * (self.right.depth + PER_WORK * runs.len())).is_err()
+            {
+                return;
+            }
             // A short last group repeats its final row, and drops those results.
             let rows = std::array::from_fn(|row| &left[starts[row.min(starts.len() - 1)]..]);
             let keep = |column: usize, sums: &[f32], width: usize| {

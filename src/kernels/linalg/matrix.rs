@@ -2,6 +2,9 @@
 
 use std::ops::{Index, IndexMut};
 
+use crate::error::Result;
+use crate::kernels::base::Progress;
+
 #[derive(Clone)]
 pub struct Matrix {
     pub rows: usize,
@@ -51,9 +54,14 @@ impl Matrix {
         if transpose { self.transposed() } else { self.clone() }
     }
 
-    pub fn times(&self, other: &Self) -> Self {
+    pub fn times(&self, other: &Self, progress: &Progress) -> Result<Self> {
         let other = other.transposed();
-        Self::from_fn(self.rows, other.rows, |row, column| dot(self.row(row), other.row(column)))
+        let mut values = Vec::with_capacity(self.rows * other.rows);
+        for row in 0..self.rows {
+            progress.advance(other.values.len())?;
+            values.extend((0..other.rows).map(|column| dot(self.row(row), other.row(column))));
+        }
+        Ok(Self { rows: self.rows, columns: other.rows, values })
     }
 
     pub fn is_finite(&self) -> bool {

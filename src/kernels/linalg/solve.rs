@@ -4,7 +4,9 @@ use super::batched::{for_each_matrix, matrices, side};
 use super::matrix::{Matrix, dot, subtract};
 use super::orthogonal::{JACOBI_PASSES, shortest_solution};
 use crate::error::{Result, bail, ensure, error};
-use crate::kernels::base::{Args, Context, Kernel, Outputs, Registry, Setup, kernel_with_outputs};
+use crate::kernels::base::{
+    Args, Context, Kernel, Outputs, Progress, Registry, Setup, kernel_with_outputs,
+};
 use crate::tensor::DType;
 
 pub fn register(ops: &mut Registry) {
@@ -13,24 +15,27 @@ pub fn register(ops: &mut Registry) {
             let n = side(&args[0])?;
             let failed =
                 || Matrix::from_fn(n, n, |row, column| if column > row { 0.0 } else { f64::NAN });
-            for_each_matrix(cx, [&args[0]], &[&[n, n]], n / 8, &|[a]| {
-                Ok(vec![cholesky(a).unwrap_or_else(failed)])
+            for_each_matrix(cx, [&args[0]], &[&[n, n]], n / 8, &|[a], progress| {
+                Ok(vec![cholesky(a, progress)?.unwrap_or_else(failed)])
             })
         })
     });
     ops.add("Lu", 1, lu).outputs(&["lu", "p"]);
     ops.add("MatrixDeterminant", 1, |_| {
         kernel_with_outputs(|args, cx| {
-            for_each_matrix(cx, [&args[0]], &[&[]], side(&args[0])? / 2, &|[a]| {
-                let [sign, log] = Lu::of(a).log_determinant();
+            for_each_matrix(cx, [&args[0]], &[&[]], side(&args[0])? / 2, &|[a], progress| {
+                let [sign, log] = Lu::of(a, progress)?.log_determinant();
                 Ok(vec![Matrix::vector([sign * log.exp()])])
             })
         })
     });
     ops.add("LogMatrixDeterminant", 1, |_| {
         kernel_with_outputs(|args, cx| {
-            for_each_matrix(cx, [&args[0]], &[&[], &[]], side(&args[0])? / 2, &|[a]| {
-                Ok(Lu::of(a).log_determinant().map(|value| Matrix::vector([value])).into())
+            for_each_matrix(cx, [&args[0]], &[&[], &[]], side(&args[0])? / 2, &|[a], progress| {
+                Ok(Lu::of(a, progress)?
+                    .log_determinant()
+                    .map(|value| Matrix::vector([value]))
+                    .into())
             })
         })
     })
@@ -39,8 +44,9 @@ pub fn register(ops: &mut Registry) {
         let adjoint = setup.get_or("adjoint", false)?;
         kernel_with_outputs(move |args, cx| {
             let n = side(&args[0])?;
-            for_each_matrix(cx, [&args[0]], &[&[n, n]], n, &|[a]| {
-                Ok(vec![Lu::invertible(a.transposed_if(adjoint))?.solve(&Matrix::identity(n, n))])
+            for_each_matrix(cx, [&args[0]], &[&[n, n]], n, &|[a], progress| {
+                let lu = Lu::invertible(a.transposed_if(adjoint), progress)?;
+                Ok(vec![lu.solve(&Matrix::identity(n, n), progress)?])
             })
         })
     });
@@ -48,8 +54,8 @@ pub fn register(ops: &mut Registry) {
         let adjoint = setup.get_or("adjoint", false)?;
         kernel_with_outputs(move |args, cx| {
             same_batches(args)?;
-            solve_each(cx, args, side(&args[0])?, &|a, b| {
-                Ok(Lu::invertible(a.transposed_if(adjoint))?.solve(&b))
+            solve_each(cx, args, side(&args[0])?, &|a, b, progress| {
+                Lu::invertible(a.transposed_if(adjoint), progress)?.solve(&b, progress)
             })
         })
     });
@@ -57,8 +63,8 @@ pub fn register(ops: &mut Registry) {
         let (lower, adjoint) = (setup.get_or("lower", true)?, setup.get_or("adjoint", false)?);
         let triangle = if lower == adjoint { Triangle::Upper } else { Triangle::Lower };
         kernel_with_outputs(move |args, cx| {
-            solve_each(cx, args, side(&args[0])?, &|a, b| {
-                Ok(triangle.solve(&a.transposed_if(adjoint), b))
+            solve_each(cx, args, side(&args[0])?, &|a, b, progress| {
+                triangle.solve(&a.transposed_if(adjoint), b, progress)
             })
         })
     });
@@ -75,13 +81,17 @@ fn solve_each(
     cx: &Context,
     args: &Args,
     passes: usize,
-    solve: &dyn Fn(Matrix, Matrix) -> Result<Matrix>,
+    solve: &dyn Fn(Matrix, Matrix, &Progress) -> Result<Matrix>,
 ) -> Result<Outputs> {
     let ([equations, unknowns], [rows, columns]) = (matrices(&args[0])?.1, matrices(&args[1])?.1);
     ensure!(equations == rows, "the matrix has {equations} rows, but the right side has {rows}");
-    for_each_matrix(cx, [&args[0], &args[1]], &[&[unknowns, columns]], passes, &|[a, b]| {
-        Ok(vec![solve(a, b)?])
-    })
+    for_each_matrix(
+        cx,
+        [&args[0], &args[1]],
+        &[&[unknowns, columns]],
+        passes,
+        &|[a, b], progress| Ok(vec![solve(a, b, progress)?]),
+    )
 }
 
 fn lu(setup: &Setup) -> Result<Kernel> {
@@ -89,8 +99,8 @@ fn lu(setup: &Setup) -> Result<Kernel> {
     kernel_with_outputs(move |args, cx| {
         // As doubles, so that the indices are not rounded on their way out.
         let (x, n) = (cx.cast(args[0].clone(), DType::F64)?, side(&args[0])?);
-        let outputs = for_each_matrix(cx, [&x], &[&[n, n], &[n]], n / 4, &|[a]| {
-            let Lu { factors, order, .. } = Lu::invertible(a)?;
+        let outputs = for_each_matrix(cx, [&x], &[&[n, n], &[n]], n / 4, &|[a], progress| {
+            let Lu { factors, order, .. } = Lu::invertible(a, progress)?;
             Ok(vec![factors, Matrix::vector(order.into_iter().map(|row| row as f64))])
         })?;
         outputs
@@ -111,42 +121,52 @@ fn least_squares(setup: &Setup) -> Result<Kernel> {
         let (_, [rows, columns]) = matrices(&args[0])?;
         let rank = rows.min(columns);
         if fast {
-            return solve_each(cx, args, rank, &|a, b| normal_equations(&a, b, penalty));
+            return solve_each(cx, args, rank, &|a, b, progress| {
+                normal_equations(&a, b, penalty, progress)
+            });
         }
         // As in TensorFlow, this way has no penalty.
         let epsilon =
             if args[0].dtype() == DType::F64 { f64::EPSILON } else { f32::EPSILON.into() };
-        solve_each(cx, args, rank * JACOBI_PASSES, &|a, b| {
-            Ok(shortest_solution(&a, &b, epsilon * rank as f64))
+        solve_each(cx, args, rank * JACOBI_PASSES, &|a, b, progress| {
+            shortest_solution(&a, &b, epsilon * rank as f64, progress)
         })
     })
 }
 
-fn normal_equations(a: &Matrix, b: Matrix, penalty: f64) -> Result<Matrix> {
+fn normal_equations(a: &Matrix, b: Matrix, penalty: f64, progress: &Progress) -> Result<Matrix> {
     let (transposed, is_tall) = (a.transposed(), a.rows >= a.columns);
-    let mut gram = if is_tall { transposed.times(a) } else { a.times(&transposed) };
+    let mut gram =
+        if is_tall { transposed.times(a, progress)? } else { a.times(&transposed, progress)? };
     (0..gram.rows).for_each(|at| gram[(at, at)] += penalty);
-    let factor = cholesky(gram).ok_or_else(|| {
+    let factor = cholesky(gram, progress)?.ok_or_else(|| {
         error!(InvalidArgument, "the matrix lacks full rank; set l2_regularizer, or fast=False")
     })?;
-    let solve = |b| Triangle::Upper.solve(&factor.transposed(), Triangle::Lower.solve(&factor, b));
-    Ok(if is_tall { solve(transposed.times(&b)) } else { transposed.times(&solve(b)) })
+    let solve = |b| {
+        let halfway = Triangle::Lower.solve(&factor, b, progress)?;
+        Triangle::Upper.solve(&factor.transposed(), halfway, progress)
+    };
+    match is_tall {
+        true => solve(transposed.times(&b, progress)?),
+        false => transposed.times(&solve(b)?, progress),
+    }
 }
 
 /// Reads the lower triangle, and gives nothing unless the matrix is positive definite.
-fn cholesky(mut a: Matrix) -> Option<Matrix> {
+fn cholesky(mut a: Matrix, progress: &Progress) -> Result<Option<Matrix>> {
     for row in 0..a.rows {
+        progress.advance(row * row / 2)?;
         for column in 0..=row {
             let rest = a[(row, column)] - dot(&a.row(row)[..column], a.row(column));
             a[(row, column)] = match column == row {
-                true if rest <= 0.0 => return None,
+                true if rest <= 0.0 => return Ok(None),
                 true => rest.sqrt(),
                 false => rest / a[(column, column)],
             };
         }
         a.row_mut(row)[row + 1..].fill(0.0);
     }
-    Some(a)
+    Ok(Some(a))
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -159,11 +179,12 @@ enum Triangle {
 
 impl Triangle {
     /// Reads only this triangle of `a`.
-    fn solve(self, a: &Matrix, mut b: Matrix) -> Matrix {
+    fn solve(self, a: &Matrix, mut b: Matrix, progress: &Progress) -> Result<Matrix> {
         let n = a.rows;
         for step in 0..n {
             let (row, solved) =
                 if self == Self::Upper { (n - 1 - step, n - step..n) } else { (step, 0..step) };
+            progress.advance(step * (b.columns + 4))?;
             for other in solved {
                 let [target, source] = b.rows_mut([row, other]);
                 subtract(target, a[(row, other)], source);
@@ -172,7 +193,7 @@ impl Triangle {
                 b.row_mut(row).iter_mut().for_each(|value| *value /= a[(row, row)]);
             }
         }
-        b
+        Ok(b)
     }
 }
 
@@ -186,9 +207,10 @@ struct Lu {
 }
 
 impl Lu {
-    fn of(mut a: Matrix) -> Self {
+    fn of(mut a: Matrix, progress: &Progress) -> Result<Self> {
         let (n, mut order, mut swaps) = (a.rows, Vec::from_iter(0..a.rows), 0);
         for step in 0..n {
+            progress.advance((n - step).pow(2))?;
             let larger =
                 |best, row| if a[(row, step)].abs() > a[(best, step)].abs() { row } else { best };
             let pivot = (step..n).fold(step, larger);
@@ -208,11 +230,11 @@ impl Lu {
                 subtract(&mut target[step + 1..], factor, &source[step + 1..]);
             }
         }
-        Self { factors: a, order, swaps }
+        Ok(Self { factors: a, order, swaps })
     }
 
-    fn invertible(a: Matrix) -> Result<Self> {
-        let lu = Self::of(a);
+    fn invertible(a: Matrix, progress: &Progress) -> Result<Self> {
+        let lu = Self::of(a, progress)?;
         ensure!(lu.pivots().all(|pivot| pivot.abs() > 0.0), "the matrix is not invertible");
         Ok(lu)
     }
@@ -221,11 +243,10 @@ impl Lu {
         (0..self.factors.rows).map(|at| self.factors[(at, at)])
     }
 
-    fn solve(&self, b: &Matrix) -> Matrix {
-        Triangle::Upper.solve(
-            &self.factors,
-            Triangle::UnitLower.solve(&self.factors, b.with_rows(&self.order)),
-        )
+    fn solve(&self, b: &Matrix, progress: &Progress) -> Result<Matrix> {
+        let halfway =
+            Triangle::UnitLower.solve(&self.factors, b.with_rows(&self.order), progress)?;
+        Triangle::Upper.solve(&self.factors, halfway, progress)
     }
 
     /// The sign, and the logarithm of the magnitude.

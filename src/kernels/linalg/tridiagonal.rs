@@ -11,7 +11,7 @@ pub fn register(ops: &mut Registry) {
         let perturbs = setup.get_or("perturb_singular", false)?;
         ensure!(!perturbs, Unimplemented, "perturb_singular is not supported");
         kernel_with_outputs(move |args, cx| {
-            for_each_matrix(cx, [&args[0], &args[1]], &[&size(args, 3)?], 4, &|[bands, b]| {
+            for_each_matrix(cx, [&args[0], &args[1]], &[&size(args, 3)?], 4, &|[bands, b], _| {
                 let failed = Matrix::from_fn(b.rows, b.columns, |_, _| f64::NAN);
                 Ok(vec![solve(&bands, b, pivots).unwrap_or(failed)])
             })
@@ -20,7 +20,7 @@ pub fn register(ops: &mut Registry) {
     ops.add("TridiagonalMatMul", 4, |_| {
         kernel_with_outputs(|args, cx| {
             let inputs = [0, 1, 2, 3].map(|input| &args[input]);
-            for_each_matrix(cx, inputs, &[&size(args, 1)?], 4, &|[above, main, below, b]| {
+            for_each_matrix(cx, inputs, &[&size(args, 1)?], 4, &|[above, main, below, b], _| {
                 Ok(vec![Matrix::from_fn(b.rows, b.columns, |row, column| {
                     let terms = [(&below, row.wrapping_sub(1)), (&main, row), (&above, row + 1)];
                     let terms = terms.into_iter().filter(|(_, from)| *from < b.rows);

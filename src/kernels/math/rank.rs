@@ -5,7 +5,7 @@ use std::cmp::Ordering;
 use crate::error::{Result, ensure};
 use crate::kernels::base::{
     Context, Kernel, Number, Registry, Setup, dims, kernel, kernel_with_outputs, resolve_axis,
-    size, with_wide,
+    size, sort_by, with_wide,
 };
 use crate::tensor::{DType, Shape, Tensor};
 
@@ -40,7 +40,7 @@ fn top_k(setup: &Setup, fixed_k: Option<usize>) -> Result<Kernel> {
     ) -> Result<Tensor> {
         let x = x.words::<T>();
         cx.fill(indices.words_mut::<i64>(), k, 8 * len / k.max(1), &|start, out| {
-            let mut order = Vec::new();
+            let (mut order, progress) = (Vec::new(), cx.cancellation.progress());
             for (out, row) in out.chunks_mut(k).zip(x[start / k * len..].chunks(len)) {
                 // Only when it looks for the one largest does TensorFlow pass over NaN.
                 if let [largest] = out {
@@ -57,7 +57,9 @@ fn top_k(setup: &Setup, fixed_k: Option<usize>) -> Result<Kernel> {
                 order.clear();
                 order.extend(0..len as i64);
                 order.select_nth_unstable_by(k - 1, rank);
-                order[..k].sort_unstable_by(rank);
+                if sort_by(&progress, &mut order[..k], &rank).is_err() {
+                    return;
+                }
                 out.copy_from_slice(&order[..k]);
             }
         })?;

@@ -134,7 +134,9 @@ impl Search {
             self.prefixes[id].now = Chance::new(before.total + logits[blank] - norm, ending);
             kept.push((rank(self.prefixes[id].now.total), id));
         }
+        let progress = cx.progress();
         for id in std::mem::take(&mut self.beam) {
+            progress.advance(40 * logits.len())?;
             if self.has_room(&kept, self.prefixes[id].before.total) {
                 for (label, logit) in logits[..blank].iter().enumerate() {
                     self.extend(&mut kept, id, label, logit - norm)?;

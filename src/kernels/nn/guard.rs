@@ -14,7 +14,7 @@
 
 use super::window::Axis;
 use crate::error::Result;
-use crate::kernels::base::Context;
+use crate::kernels::base::{Context, Progress};
 use crate::kernels::linalg::Packed;
 use crate::tensor::{DType, Tensor};
 
@@ -114,6 +114,7 @@ impl Guard {
         let mut rows = cx.allocate(DType::F32, &[x.shape()[0] * x.shape()[1], 2, across.output])?;
         let work = 1 + (across.stride * channels + across.taps) / 8;
         cx.fill(rows.words_mut::<f32>(), 2 * across.output, work, &|start, out| {
+            let progress = cx.cancellation.progress();
             let mut pixels = [(); 2].map(|()| vec![0.0; before + across.input + after]);
             for (out, line) in out.chunks_mut(2 * across.output).zip(start / (2 * across.output)..)
             {
@@ -126,7 +127,9 @@ impl Guard {
                         }
                         out.fill(0.0);
                         for (out, pixels) in out.chunks_mut(across.output).zip(&pixels) {
-                            add_windows(out, pixels, across);
+                            if add_windows(out, pixels, across, &progress).is_err() {
+                                return;
+                            }
                         }
                     },
                 );
@@ -143,8 +146,9 @@ fn add(sums: &mut [f32], terms: &[f32]) {
 
 /// A running sum would be quicker, but an outlier would spoil all that came after it.
 #[inline(always)]
-fn add_windows(sums: &mut [f32], padded: &[f32], across: Axis) {
+fn add_windows(sums: &mut [f32], padded: &[f32], across: Axis, progress: &Progress) -> Result<()> {
     for tap in 0..across.taps {
+        progress.advance(sums.len() / 4 + 1)?;
         let terms = &padded[tap * across.dilation..];
         if across.stride == 1 {
             add(sums, terms);
@@ -153,6 +157,7 @@ fn add_windows(sums: &mut [f32], padded: &[f32], across: Axis) {
             sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += term);
         }
     }
+    Ok(())
 }
 
 #[inline(always)]

@@ -86,15 +86,13 @@ fn response_norm(setup: &Setup) -> Result<Kernel> {
     kernel(move |args, cx| {
         let (x, [_, _, _, channels]) = (doubles(cx, &args[0])?, dims(&args[0])?);
         let (mut out, radius) = (cx.allocate(DType::F64, x.shape())?, radius.min(channels));
-        cx.fill(out.words_mut::<f64>(), channels, 32 + 2 * radius, &|start, out| {
-            for (out, pixel) in
-                out.chunks_mut(channels).zip(x.words::<f64>()[start..].chunks(channels))
-            {
-                for (at, out) in out.iter_mut().enumerate() {
-                    let near = &pixel[at.saturating_sub(radius)..channels.min(at + radius + 1)];
-                    let energy: f64 = near.iter().map(|value| value * value).sum();
-                    *out = pixel[at] * (bias + alpha * energy).powf(-beta);
-                }
+        cx.fill(out.words_mut::<f64>(), 1, 32 + 2 * radius, &|start, out| {
+            let pixels = x.words::<f64>()[start - start % channels..].chunks(channels);
+            let places = pixels.flat_map(|pixel| (0..channels).map(move |at| (pixel, at)));
+            for (out, (pixel, at)) in out.iter_mut().zip(places.skip(start % channels)) {
+                let near = &pixel[at.saturating_sub(radius)..channels.min(at + radius + 1)];
+                let energy: f64 = near.iter().map(|value| value * value).sum();
+                *out = pixel[at] * (bias + alpha * energy).powf(-beta);
             }
         })?;
         cx.cast(out, args[0].dtype())

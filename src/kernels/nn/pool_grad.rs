@@ -66,7 +66,7 @@ fn mean_gradient(setup: &Setup, rank: usize) -> Result<Kernel> {
                 let share = 1.0 / taps.len() as f64;
                 terms.extend(taps.map(|tap| (axis.position(output, tap), share)));
             })?;
-            dy = mean.transposed().apply(cx, dy, index + 1)?;
+            dy = mean.transposed(cx)?.apply(cx, dy, index + 1)?;
         }
         volume.leave(cx, dy, args[1].dtype())
     })
@@ -154,8 +154,9 @@ fn share_among_ties(
 ) -> Result<()> {
     cx.spend(y.len().saturating_mul(2 * cover.span()))?;
     dx.fill(0.0);
-    let channels = cover.channels.max(1);
+    let (channels, progress) = (cover.channels.max(1), cx.progress());
     for (pixel, (maxima, dy)) in y.chunks(channels).zip(dy.chunks(channels)).enumerate() {
+        progress.advance(2 * cover.span() * channels)?;
         cover.visit(pixel, |_, first| {
             for ((maximum, gradient), at) in maxima.iter().zip(dy).zip(first..) {
                 if (x[at] - maximum).abs() < TIE {

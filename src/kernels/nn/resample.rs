@@ -3,7 +3,7 @@
 use num_traits::AsPrimitive;
 
 use crate::error::{Result, bail};
-use crate::kernels::base::{Context, Number, around_axis};
+use crate::kernels::base::{Context, Number, around_axis, sort_by};
 use crate::tensor::{DType, Reservation, Shape, Tensor};
 
 type Terms<'a> = dyn Fn(usize, &mut Vec<(usize, f64)>) + 'a;
@@ -38,7 +38,9 @@ impl Resampling {
         if links.try_reserve_exact(most).is_err() {
             bail!(ResourceExhausted, "there is no memory for {most} weights");
         }
+        let progress = cx.progress();
         for output in 0..outputs {
+            progress.advance(32 * span.max(1))?;
             terms(output, &mut listed);
             links.extend(listed.drain(..).map(|(input, weight)| Link { input, output, weight }));
         }
@@ -46,10 +48,11 @@ impl Resampling {
     }
 
     /// The map that carries gradients back through this one.
-    pub fn transposed(mut self) -> Self {
+    pub fn transposed(mut self, cx: &Context) -> Result<Self> {
         self.links.iter_mut().for_each(|link| std::mem::swap(&mut link.input, &mut link.output));
-        self.links.sort_unstable_by_key(|link| (link.output, link.input));
-        Self { inputs: self.outputs, outputs: self.inputs, ..self }
+        let key = |link: &Link| (link.output, link.input);
+        sort_by(&cx.progress(), &mut self.links, &|a, b| key(a).cmp(&key(b)))?;
+        Ok(Self { inputs: self.outputs, outputs: self.inputs, ..self })
     }
 
     /// `x` has an element along `axis` for each input.

@@ -32,13 +32,14 @@ fn shuffle(cx: &Context, stream: Stream, input: &Tensor) -> Result<Tensor> {
     cx.spend(rows * 16 + input.footprint() / 2)?;
     let words = stream.claim((rows - 1).div_ceil(4)).blocks().flatten();
     with_word!(input.dtype(), T => {
-        let out = out.words_mut::<T>();
-        out.clone_from_slice(input.words());
-        for (row, word) in (0..rows - 1).zip(words) {
-            let other = row + word as usize % (rows - row);
-            (0..width).for_each(|column| out.swap(row * width + column, other * width + column));
-        }
-    });
+            let out = out.words_mut::<T>();
+            out.clone_from_slice(input.words());
+            let progress = cx.progress();
+    for (row, word) in (0..rows - 1).zip(words) { progress.advance(16 + width)?;
+                let other = row + word as usize % (rows - row);
+                (0..width).for_each(|column| out.swap(row * width + column, other * width + column));
+            }
+        });
     Ok(out)
 }
 
@@ -65,7 +66,9 @@ fn multinomial(
     let results = rows * draws.next_multiple_of(4) * 2;
     let start = stream.claim(results.saturating_mul(BLOCKS_PER_RESULT));
     let mut fractions = start.blocks().flat_map(double_fractions);
+    let progress = cx.progress();
     for (row, logits) in wide.words::<f64>().chunks(classes).enumerate() {
+        progress.advance(32 * classes)?;
         let top = logits.iter().copied().filter(|logit| logit.is_finite()).fold(f64::MIN, f64::max);
         let mut sum = 0.0;
         for (total, logit) in totals.iter_mut().zip(logits) {
@@ -73,6 +76,7 @@ fn multinomial(
             *total = sum;
         }
         for (at, fraction) in (row * draws..(row + 1) * draws).zip(&mut fractions) {
+            progress.advance(32)?;
             let class = totals.partition_point(|&total| total <= fraction * sum);
             match dtype {
                 DType::I32 => out.words_mut()[at] = class as i32,

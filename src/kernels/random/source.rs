@@ -107,7 +107,8 @@ pub enum Stream<'a> {
 }
 
 impl Stream<'_> {
-    /// The start of this run's blocks. A sequence moves on, so nothing may fail afterwards.
+    /// The start of this run's blocks. A sequence moves on, so nothing but a
+    /// cancellation may fail the op afterwards.
     pub fn claim(self, blocks: usize) -> Philox {
         match self {
             Self::Fixed(start) => start,

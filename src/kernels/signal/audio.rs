@@ -4,7 +4,7 @@ use std::f64::consts::{PI, TAU};
 
 use rustfft::FftDirection::Forward;
 
-use super::fourier::transform_rows;
+use super::rows::transform_rows;
 use crate::error::{Result, bail, ensure};
 use crate::kernels::base::{Kernel, Registry, Setup, dims, kernel, kernel_with_outputs};
 use crate::kernels::math::complex::Double;
@@ -109,7 +109,9 @@ fn cepstrum(setup: &Setup) -> Result<Kernel> {
         cx.spend(out.len().saturating_mul(bands).saturating_add(x.len()).saturating_mul(20))?;
         let (sums, spacing) =
             (sums.words_mut::<f64>(), (mel(high) - mel(low)) / (bands + 1) as f64);
+        let progress = cx.progress();
         for (out, powers) in out.words_mut::<f32>().chunks_mut(count).zip(x.chunks(bins)) {
+            progress.advance(20 * bins)?;
             sums.fill(0.0);
             // Each bin is shared between the bands whose centres lie on either side of it.
             for bin in used.clone() {
@@ -123,6 +125,7 @@ fn cepstrum(setup: &Setup) -> Result<Kernel> {
             }
             sums.iter_mut().for_each(|sum| *sum = if *sum < 1e-12 { 1e-12 } else { *sum }.ln());
             for (order, out) in out.iter_mut().enumerate() {
+                progress.advance(20 * bands)?;
                 let wave = |band| (order as f64 * PI / bands as f64 * (band as f64 + 0.5)).cos();
                 let total: f64 = sums.iter().enumerate().map(|(band, sum)| sum * wave(band)).sum();
                 *out = (total * (2.0 / bands as f64).sqrt()) as f32;

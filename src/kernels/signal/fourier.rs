@@ -1,17 +1,13 @@
 //! Discrete Fourier transforms over the last one, two or three axes, all done in `complex128`.
 
 use rustfft::FftDirection::{self, Forward, Inverse};
-use rustfft::FftPlannerScalar;
 
+use super::rows::transform_rows;
 use crate::error::{Result, ensure};
 use crate::kernels::array::{filled, strided, transpose};
 use crate::kernels::base::{Args, Context, Registry, kernel, sizes, strides_of};
 use crate::kernels::math::complex::{self, Double};
-use crate::kernels::math::map_rows;
 use crate::tensor::{DType, Shape, Tensor};
-
-/// A plan's tables and one thread's scratch, in rows, for the worst lengths: large primes.
-const ROWS_OF_SCRATCH: usize = 16;
 
 pub fn register(ops: &mut Registry) {
     let names = [
@@ -110,23 +106,4 @@ fn rotate(cx: &Context, z: &Tensor, axes: usize) -> Result<Tensor> {
     let mut order: Shape = (0..z.rank()).collect();
     order[z.rank() - axes..].rotate_right(1);
     transpose(cx, z, &order)
-}
-
-pub fn transform_rows(cx: &Context, z: Tensor, direction: FftDirection) -> Result<Tensor> {
-    if z.is_empty() {
-        return Ok(z);
-    }
-    let len = z.shape()[z.rank() - 1];
-    let work = 2 * (len.ilog2() as usize + 1);
-    let threads = cx.chunks_for(z.len().saturating_mul(work)).min(z.len() / len);
-    let _scratch =
-        cx.reserve(len.saturating_mul(threads * ROWS_OF_SCRATCH * size_of::<Double>()))?;
-    cx.spend(32 * len)?;
-    let plan = FftPlannerScalar::new().plan_fft(len, direction);
-    map_rows(cx, z, len, work, &|rows: &mut [Double]| {
-        plan.process(rows);
-        if direction == Inverse {
-            rows.iter_mut().for_each(|z| *z /= len as f64);
-        }
-    })
 }

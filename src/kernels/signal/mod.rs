@@ -2,6 +2,7 @@
 
 mod audio;
 mod fourier;
+mod rows;
 
 use super::base::Registry;
 

@@ -61,19 +61,23 @@ pub fn register(ops: &mut Registry) {
 
 fn product(setup: &Setup) -> Result<Kernel> {
     fn typed<T: Number>(
+        cx: &Context,
         a: &Sparse,
         scales: &[T],
         b: &[T],
         out: &mut [T],
         width: usize,
         flip: usize,
-    ) {
+    ) -> Result<()> {
+        let progress = cx.progress();
         for (index, &scale) in a.each_index().zip(scales) {
+            progress.advance(width)?;
             let (row, inner) = (index[flip] as usize, index[1 - flip] as usize);
             for (to, &x) in out[row * width..][..width].iter_mut().zip(&b[inner * width..]) {
                 *to = to.plus(scale.times(x));
             }
         }
+        Ok(())
     }
     let (flip, flip_b) =
         (usize::from(setup.get_or("adjoint_a", false)?), setup.get_or("adjoint_b", false)?);
@@ -93,7 +97,7 @@ fn product(setup: &Setup) -> Result<Kernel> {
         let (scales, mut out) =
             (cx.widen(&a.values)?, zeros(cx, b.dtype(), &[a.shape[flip], width])?);
         with_wide!(b.dtype(), T => {
-            typed::<T>(&a, scales.words(), b.words(), out.words_mut(), width, flip)
+            typed::<T>(cx, &a, scales.words(), b.words(), out.words_mut(), width, flip)?
         });
         cx.cast(out, a.values.dtype())
     })

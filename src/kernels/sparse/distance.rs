@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::entries::{SORT_WORK, Sparse};
 use crate::error::{Result, ensure, error};
 use crate::kernels::array::{flat_index, zeros};
-use crate::kernels::base::{Context, Registry, kernel, same_dtype};
+use crate::kernels::base::{Context, Progress, Registry, kernel, same_dtype};
 use crate::tensor::{DType, Element, Shape, Tensor, with_word};
 
 pub fn register(ops: &mut Registry) {
@@ -51,15 +51,17 @@ fn distances<T: Element>(cx: &Context, sides: &[Sparse; 2], normalizes: bool) ->
     for (place, [guess, truth]) in pairs {
         cx.spend(guess.len().saturating_mul(3 * truth.len()))?;
         let scale = if normalizes { truth.len() } else { 1 };
-        out.words_mut::<f32>()[place as usize] = distance(guess, truth) as f32 / scale as f32;
+        out.words_mut::<f32>()[place as usize] =
+            distance(guess, truth, &cx.progress())? as f32 / scale as f32;
     }
     Ok(out)
 }
 
-fn distance<T: PartialEq>(from: &[T], to: &[T]) -> usize {
+fn distance<T: PartialEq>(from: &[T], to: &[T], progress: &Progress) -> Result<usize> {
     // From what has been read of `from`, to each prefix of `to`.
     let mut costs = Vec::from_iter(0..=to.len());
     for letter in from {
+        progress.advance(3 * to.len())?;
         let mut diagonal = costs[0];
         costs[0] += 1;
         for (at, other) in to.iter().enumerate() {
@@ -68,5 +70,5 @@ fn distance<T: PartialEq>(from: &[T], to: &[T]) -> usize {
             costs[at + 1] = replaced.min(diagonal.min(costs[at]) + 1);
         }
     }
-    costs[to.len()]
+    Ok(costs[to.len()])
 }

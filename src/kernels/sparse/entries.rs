@@ -2,7 +2,7 @@
 
 use crate::error::{Result, bail, ensure};
 use crate::kernels::array::{flat_index, gather, wide_indices};
-use crate::kernels::base::{Args, Context, Outputs, dims, sizes};
+use crate::kernels::base::{Args, Context, Outputs, dims, sizes, sort_by};
 use crate::tensor::{DType, Shape, Tensor, element_count};
 
 /// The work of sorting, for each element.
@@ -86,7 +86,8 @@ impl Sparse {
         }
         cx.spend(self.indices.len().saturating_mul(SORT_WORK))?;
         let mut order = cx.collect(&[self.len()], 0i64..)?;
-        order.words_mut::<i64>().sort_unstable_by_key(|&at| (self.index(at as usize), at));
+        let key = |&at: &i64| (self.index(at as usize), at);
+        sort_by(&cx.progress(), order.words_mut(), &|a, b| key(a).cmp(&key(b)))?;
         self.select(cx, &order)
     }
 

@@ -6,7 +6,7 @@ use crate::kernels::array::{
     Merge, check_indices, filled, gather, indices_where, row_shape, tally, wide_indices, zeros,
 };
 use crate::kernels::base::{
-    Args, Context, Outputs, Registry, dims, kernel, kernel_with_outputs, size,
+    Args, Context, Outputs, Registry, dims, kernel, kernel_with_outputs, size, sort_by,
 };
 use crate::kernels::math::DIV;
 use crate::tensor::{DType, Shape, Tensor};
@@ -186,7 +186,7 @@ fn gradient_of_used_rows(args: &mut Args, cx: &Context, divisor: Divisor) -> Res
     let (places, len) = (places.words::<i64>(), places.len());
     cx.spend(len * SORT_WORK)?;
     let mut ordered = cx.collect(&[len], places.iter().copied())?;
-    ordered.words_mut::<i64>().sort_unstable();
+    sort_by(&cx.progress(), ordered.words_mut(), &i64::cmp)?;
     let values = ordered.words::<i64>();
     let firsts = indices_where(cx, len, &|at| at == 0 || values[at - 1] != values[at])?;
     let used = gather(cx, &ordered, &firsts, 0, 0)?;

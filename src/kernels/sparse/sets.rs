@@ -107,8 +107,10 @@ fn typed<T: Element + Ord>(
     cx.spend(total.saturating_mul(SORT_WORK))?;
     let _scratch = cx.reserve(total.saturating_mul(96))?;
     let mut members = BTreeMap::<(usize, &T), [bool; 2]>::new();
+    let progress = cx.progress();
     for side in 0..2 {
         for (&row, value) in sets[side].rows.words::<i64>().iter().zip(values[side]) {
+            progress.advance(SORT_WORK)?;
             members.entry((row as usize, value)).or_default()[side] = true;
         }
     }

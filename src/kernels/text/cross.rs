@@ -171,7 +171,9 @@ impl<'a> Table<'a> {
     pub fn lengths(&self, cx: &Context) -> Result<Vec<usize>> {
         cx.spend(self.work(self.rows))?;
         let mut lengths = zeroed_lengths(self.rows)?;
+        let progress = cx.progress();
         for (row, len) in lengths.iter_mut().enumerate() {
+            progress.advance(self.work(1))?;
             *len = self.ranges(row).fold(1, |len: usize, range| len.saturating_mul(range.len()));
         }
         Ok(lengths)
@@ -189,7 +191,9 @@ impl<'a> Table<'a> {
         cx.spend(self.work(total(lengths)))?;
         let places = indices.words::<i64>().as_chunks::<2>().0;
         let (mut current, mut taken) = (Vec::new(), vec![0; self.columns.len()]);
+        let progress = cx.progress();
         let values = generate(cx, &[places.len()], |at| {
+            progress.advance(self.work(1))?;
             let [row, mut rest] = places[at].map(|index| index as usize);
             if rest == 0 {
                 current.clear();

@@ -46,8 +46,9 @@ fn join_inputs(args: &Args, cx: &Context, separator: &[u8]) -> Result<Tensor> {
     ensure!(fit, "the inputs must be scalars or have shape {shape:?}");
     let inputs = args.iter().map(|input| read(cx, input, 0)).collect::<Result<Vec<_>>>()?;
     cx.spend(inputs.len().saturating_mul(shape.iter().product()))?;
-    let mut meter = Meter::new(cx);
+    let (mut meter, progress) = (Meter::new(cx), cx.progress());
     generate(cx, shape, |at| {
+        progress.advance(4 * inputs.len())?;
         meter.join(inputs.iter().map(|input| &input[at.min(input.len() - 1)][..]), separator)
     })
 }
@@ -128,10 +129,14 @@ impl NGrams {
             [] => 0,
             _ => self.kinds(len).map(|(_, _, count)| count).sum(),
         };
-        let lengths: Vec<usize> = rows.iter().map(|row| count(row.len())).collect();
+        let progress = cx.progress();
+        let lengths =
+            rows.iter().map(|row| progress.advance(self.widths.len()).map(|()| count(row.len())));
+        let lengths = lengths.collect::<Result<Vec<usize>>>()?;
         let mut out = cx.allocate(DType::String, &[total(&lengths)])?;
         let (mut grams, mut meter) = (out.words_mut::<Vec<u8>>().iter_mut(), Meter::new(cx));
         for row in rows.into_iter().map(|row| &words[row]) {
+            progress.advance(self.widths.len())?;
             for (width, padding, count) in self.kinds(row.len()) {
                 let word = |at: usize| match at.checked_sub(padding) {
                     Some(at) => &row.get(at).unwrap_or(&self.right)[..],

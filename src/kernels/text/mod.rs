@@ -15,6 +15,7 @@ mod pattern;
 mod ragged_cross;
 mod re2;
 mod script;
+mod search;
 mod serial;
 mod split;
 mod strings;

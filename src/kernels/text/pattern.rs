@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use regex::bytes::Regex;
 
 use super::re2::compile;
+use super::search::Pattern;
 use super::strings::{Meter, Text, map, scalar};
 use crate::error::Result;
 use crate::kernels::base::{Context, Registry, kernel};
@@ -35,10 +35,10 @@ pub fn register(ops: &mut Registry) {
 
 /// The last pattern that an input held, which the next run is likely to bring again.
 #[derive(Default)]
-struct Latest(Mutex<Option<(Vec<u8>, Arc<Regex>)>>);
+struct Latest(Mutex<Option<(Vec<u8>, Arc<Pattern>)>>);
 
 impl Latest {
-    fn compile(&self, cx: &Context, pattern: &Tensor, whole: bool) -> Result<Arc<Regex>> {
+    fn compile(&self, cx: &Context, pattern: &Tensor, whole: bool) -> Result<Arc<Pattern>> {
         let pattern = scalar(pattern)?;
         if let Some((_, regex)) = self.0.lock().as_ref().filter(|(known, _)| known == pattern) {
             return Ok(regex.clone());
@@ -50,12 +50,13 @@ impl Latest {
     }
 }
 
-fn work_per_byte(regex: &Regex) -> usize {
-    16 + regex.as_str().len() / 8
+fn work_per_byte(pattern: &Pattern) -> usize {
+    16 + pattern.regex.as_str().len() / 8
 }
 
-fn matches(cx: &Context, input: &Tensor, regex: &Regex) -> Result<Tensor> {
-    map(cx, input, work_per_byte(regex), |text| Ok(regex.is_match(text)))
+fn matches(cx: &Context, input: &Tensor, pattern: &Pattern) -> Result<Tensor> {
+    let mut searcher = pattern.searcher(cx.progress());
+    map(cx, input, work_per_byte(pattern), |text| searcher.is_match(text))
 }
 
 enum Piece<'a> {
@@ -85,7 +86,7 @@ fn pieces(mut rewrite: &[u8]) -> (Vec<Piece<'_>>, bool) {
 fn replace(
     cx: &Context,
     input: &Tensor,
-    regex: &Regex,
+    pattern: &Pattern,
     rewrite: &[u8],
     all: bool,
 ) -> Result<Tensor> {
@@ -96,33 +97,29 @@ fn replace(
         Piece::Literal(_) => last,
     });
     // RE2 reports these by replacing nothing, which TensorFlow does not take for an error.
-    if last_group >= regex.captures_len() || !(complete || all) {
+    if last_group >= pattern.regex.captures_len() || !(complete || all) {
         return map(cx, input, 1, |text| Ok(text.to_vec()));
     }
-    let (mut meter, mut groups) = (Meter::new(cx), regex.capture_locations());
-    map(cx, input, work_per_byte(regex), |text| {
+    let (mut meter, mut searcher) = (Meter::new(cx), pattern.searcher(cx.progress()));
+    map(cx, input, work_per_byte(pattern), |text| {
         let (mut out, mut copied, mut from, mut last_end) = (Vec::new(), 0, 0, None);
         while from <= text.len() {
-            let found = match last_group {
-                0 => regex.find_at(text, from),
-                _ => regex.captures_read_at(&mut groups, text, from),
-            };
-            let Some(found) = found else { break };
+            let Some(found) = searcher.find(text, from, last_group)? else { break };
             cx.spend(32 + pieces.len())?;
-            if found.is_empty() && last_end == Some(found.start()) {
+            if found.is_empty() && last_end == Some(found.start) {
                 from += first_symbol_len(&text[from..]);
                 continue;
             }
-            meter.append(&mut out, &text[copied..found.start()])?;
+            meter.append(&mut out, &text[copied..found.start])?;
             for piece in &pieces {
                 let bytes = match *piece {
                     Piece::Literal(bytes) => bytes,
-                    Piece::Group(0) => found.as_bytes(),
-                    Piece::Group(group) => &text[groups.get(group).map_or(0..0, |(a, b)| a..b)],
+                    Piece::Group(0) => &text[found.clone()],
+                    Piece::Group(group) => &text[searcher.group(group)],
                 };
                 meter.append(&mut out, bytes)?;
             }
-            (copied, from, last_end) = (found.end(), found.end(), Some(found.end()));
+            (copied, from, last_end) = (found.end, found.end, Some(found.end));
             if !all {
                 break;
             }

@@ -2,8 +2,9 @@
 //!
 //! Every literal is written by its number, so that nothing has a meaning that RE2 does not give it.
 
-use regex::bytes::{Regex, RegexBuilder};
+use regex::bytes::RegexBuilder;
 
+use super::search::Pattern;
 use super::strings::excerpt;
 use crate::error::{Result, ensure, error};
 
@@ -12,16 +13,17 @@ const MAX_COMPILED_BYTES: usize = 16 << 20;
 const MAX_REPEATS: usize = 1000;
 
 /// With `whole`, the expression matches only an entire string.
-pub fn compile(pattern: &[u8], whole: bool) -> Result<Regex> {
+pub fn compile(pattern: &[u8], whole: bool) -> Result<Pattern> {
     ensure!(pattern.len() <= MAX_PATTERN_BYTES, "the pattern is over {MAX_PATTERN_BYTES} bytes");
     let invalid = |why| error!(InvalidArgument, "the pattern {} {why}", excerpt(pattern));
     let body = str::from_utf8(pattern).ok().and_then(|rest| Reader { rest }.expression());
     let body = body.ok_or_else(|| invalid("is not valid"))?;
     let source = if whole { format!(r"\A(?:{body})\z") } else { body };
-    RegexBuilder::new(&source).size_limit(MAX_COMPILED_BYTES).build().map_err(|error| match error {
+    let regex = RegexBuilder::new(&source).size_limit(MAX_COMPILED_BYTES).build();
+    Pattern::new(regex.map_err(|error| match error {
         regex::Error::CompiledTooBig(_) => invalid("is too large"),
         _ => invalid("is not valid"),
-    })
+    })?)
 }
 
 fn literal(symbol: char) -> String {

@@ -1,5 +1,6 @@
 //! Ops that split each string of a vector into a row of a sparse matrix.
 
+use memchr::memmem::Finder;
 use smallvec::smallvec;
 
 use super::strings::{Meter, is_space, read, scalar, sparse_layout, trim_start};
@@ -15,12 +16,13 @@ pub fn register(ops: &mut Registry) {
     ops.add("StringSplit", 2, |setup| {
         let skip_empty = setup.get_or("skip_empty", true)?;
         kernel_with_outputs(move |args, cx| {
-            let delimiters = scalar(&args[1])?;
+            let (delimiters, mut is_delimiter) = (scalar(&args[1])?, [false; 256]);
+            delimiters.iter().for_each(|&byte| is_delimiter[usize::from(byte)] = true);
             split(cx, &args[0], delimiters, &|text, emit| {
                 if text.is_empty() || delimiters.is_empty() {
                     return text.chunks(1).try_for_each(emit);
                 }
-                let parts = text.split(|byte| delimiters.contains(byte));
+                let parts = text.split(|&byte| is_delimiter[usize::from(byte)]);
                 parts.filter(|part| !(skip_empty && part.is_empty())).try_for_each(emit)
             })
         })
@@ -30,10 +32,11 @@ pub fn register(ops: &mut Registry) {
         let limit = usize::try_from(setup.get_or("maxsplit", -1i64)?).unwrap_or(usize::MAX);
         kernel_with_outputs(move |args, cx| {
             let separator = scalar(&args[1])?;
+            let finder = Finder::new(separator);
             split(cx, &args[0], separator, &|text, emit| match (limit, separator) {
                 (0, _) => emit(text),
                 (_, []) => at_spaces(text, limit, emit),
-                _ => at_separator(text, separator, limit, emit),
+                _ => at_separator(text, &finder, limit, emit),
             })
         })
     })
@@ -75,15 +78,14 @@ fn at_spaces<'t>(text: &'t [u8], limit: usize, emit: &mut Emit<'_, 't>) -> Resul
 
 fn at_separator<'t>(
     mut rest: &'t [u8],
-    separator: &[u8],
+    separator: &Finder,
     limit: usize,
     emit: &mut Emit<'_, 't>,
 ) -> Result<()> {
-    let matches = |window: &[u8]| window[0] == separator[0] && window == separator;
     for _ in 0..limit {
-        let Some(at) = rest.windows(separator.len()).position(matches) else { break };
+        let Some(at) = separator.find(rest) else { break };
         emit(&rest[..at])?;
-        rest = &rest[at + separator.len()..];
+        rest = &rest[at + separator.needle().len()..];
     }
     emit(rest)
 }

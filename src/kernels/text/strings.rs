@@ -46,7 +46,9 @@ pub fn generate<T: Element>(
     mut f: impl FnMut(usize) -> Result<T>,
 ) -> Result<Tensor> {
     let mut out = cx.allocate(T::DTYPE, shape)?;
+    let progress = cx.progress();
     for (at, out) in out.words_mut().iter_mut().enumerate() {
+        progress.advance(64)?;
         *out = f(at)?;
     }
     Ok(out)
@@ -60,7 +62,11 @@ pub fn map<T: Element>(
     mut f: impl FnMut(&[u8]) -> Result<T>,
 ) -> Result<Tensor> {
     let strings = read(cx, input, work)?;
-    generate(cx, input.shape(), |at| f(&strings[at]))
+    let progress = cx.progress();
+    generate(cx, input.shape(), |at| {
+        progress.advance(strings[at].len().saturating_mul(work))?;
+        f(&strings[at])
+    })
 }
 
 /// Pays in work and memory for results whose size shows only as they are made.
