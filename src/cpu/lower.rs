@@ -9,6 +9,7 @@ use super::custom::take_custom_kernels;
 use super::execute::{Action, CpuProgram, Plan, Step, Subroutine};
 use super::fuse::{bypass_identities, fuse};
 use super::images::{Layers, find_layers};
+use super::in_place::{copying, read_before_writing, slices_to_copy};
 use super::shortcut::{Shortcut, shortcuts};
 use super::weights::Lease;
 use super::{CpuBackend, Machine};
@@ -133,6 +134,7 @@ impl Lowering<'_> {
     /// Emits a graph and returns the reads of its results.
     fn graph(&mut self, mut graph: Graph, arguments: Vec<Operand>) -> Result<Reads> {
         let Machine { ops, simd, pool, custom, budget, .. } = self.machine;
+        read_before_writing(ops, &mut graph);
         let mut kernels = take_custom_kernels(custom, self.device, &mut graph)?;
         bypass_identities(&mut graph);
         let (mut ahead, mut open) = (HashMap::new(), None);
@@ -145,7 +147,7 @@ impl Lowering<'_> {
             kernels.extend(fused.into_iter().map(|(id, fused)| (id, fused.kernel)));
             ahead = shortcuts(&graph, &|id| kernels.contains_key(&id));
         }
-        let mut values = Values::of(&graph);
+        let (mut values, copied) = (Values::of(&graph), slices_to_copy(&graph));
         let unread = graph
             .parameters
             .iter()
@@ -193,6 +195,7 @@ impl Lowering<'_> {
                     let scalar = ScalarOp::named(&node.op).filter(|_| special.is_none());
                     let kernel = special.map_or_else(|| ops.build(&node, self.variables), Ok);
                     let kernel = kernel.map_err(|error| error.within(node.describe()))?;
+                    let kernel = if copied.contains(&id) { copying(kernel) } else { kernel };
                     self.push(
                         Action::Call(kernel, node.op.as_str().into(), scalar),
                         reads,

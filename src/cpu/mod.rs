@@ -5,6 +5,7 @@ mod execute;
 mod factory;
 mod fuse;
 mod images;
+mod in_place;
 mod lower;
 mod shortcut;
 #[cfg(test)]

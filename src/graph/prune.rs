@@ -1,6 +1,6 @@
-//! Removal of the nodes that nothing needs.
+//! Removing the nodes that nothing needs, and moving others.
 
-use super::{Graph, Node};
+use super::{Graph, Node, NodeId};
 
 impl Graph {
     /// Keeps the parameters, results, targets and effects, and all that those depend on.
@@ -26,6 +26,20 @@ impl Graph {
             kept += usize::from(keep);
             keep
         });
+        self.renumber(&new_ids);
+    }
+
+    /// Puts the nodes in another order, in which each must still come after its sources.
+    pub fn reorder(&mut self, order: &[NodeId]) {
+        let mut new_ids = vec![0; order.len()];
+        order.iter().enumerate().for_each(|(new, &old)| new_ids[old] = new);
+        let mut nodes = Vec::from_iter(new_ids.iter().zip(self.nodes.drain(..)));
+        nodes.sort_unstable_by_key(|(id, _)| **id);
+        self.nodes = nodes.into_iter().map(|(_, node)| node).collect();
+        self.renumber(&new_ids);
+    }
+
+    fn renumber(&mut self, new_ids: &[NodeId]) {
         let edges = self.nodes.iter_mut().flat_map(Node::sources_mut);
         let results = self.results.iter_mut().map(|port| &mut port.node);
         for id in edges.chain(results).chain(&mut self.parameters).chain(&mut self.targets) {

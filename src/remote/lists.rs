@@ -76,10 +76,10 @@ pub fn decode(proto: &TensorProto) -> Result<Tensor> {
     let (mut unset, mut tensors) = (unset.into_iter().peekable(), tensors.iter());
     loop {
         if unset.next_if_eq(&list.items.len()).is_some() {
-            list.items.push(None);
+            list.items.push(None)?;
         } else if let Some(item) = tensors.next().map(decode_tensor).transpose()? {
             list.check(&item)?;
-            list.items.push(Some(item));
+            list.items.push(Some(item))?;
         } else {
             ensure!(unset.next().is_none(), "a tensor list has gaps beyond its end");
             return Ok(list.into_tensor());

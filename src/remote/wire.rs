@@ -147,7 +147,8 @@ mod tests {
     #[test]
     fn a_list_is_refused_if_its_items_together_are_too_large() {
         let mut list = List::new(DType::U8, &Tensor::scalar(-1i32)).unwrap();
-        list.items.extend(vec![Some(Tensor::from(vec![0u8; 1 << 20])); 1 << 11]);
+        let item = Tensor::from(vec![0u8; 1 << 20]);
+        (0..1 << 11).for_each(|_| list.items.push(Some(item.clone())).unwrap());
         assert_eq!(encode(&list.into_tensor()).err().unwrap().code(), Code::ResourceExhausted);
     }
 }

@@ -198,6 +198,16 @@ impl Tensor {
         })
     }
 
+    /// Changes the charge of an unshared string tensor, before some of its contents are replaced.
+    pub(crate) fn exchange_strings(&self, removed: usize, added: usize) -> Result<()> {
+        let charge = self.block().and_then(|block| block.charge.as_ref());
+        let Some(charge) = charge.filter(|charge| charge.bytes() > 0) else { return Ok(()) };
+        let contents = charge.bytes().saturating_sub((self.len * self.dtype.footprint()) as u64);
+        charge.grow(added.saturating_sub(removed) as u64)?;
+        charge.shrink(contents.min(removed.saturating_sub(added) as u64));
+        Ok(())
+    }
+
     /// Counts the elements against a device instead of any other, unless they are shared: then
     /// they stay the concern of whoever made them.
     pub(crate) fn charge_to(&mut self, memory: &Memory) -> Result<()> {

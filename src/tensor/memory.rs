@@ -206,7 +206,16 @@ impl Reservation {
     }
 
     pub(crate) fn give_back(&self) {
-        let bytes = self.bytes.swap(0, Relaxed);
+        self.uncount(self.bytes.swap(0, Relaxed));
+    }
+
+    /// Gives back some of its bytes. Nothing else may change it meanwhile.
+    pub(crate) fn shrink(&self, bytes: u64) {
+        self.bytes.fetch_sub(bytes, Relaxed);
+        self.uncount(bytes);
+    }
+
+    fn uncount(&self, bytes: u64) {
         self.memory.0.used.fetch_sub(bytes, Relaxed);
         if let Some(budget) = self.budget() {
             budget.used.fetch_sub(bytes, Relaxed);

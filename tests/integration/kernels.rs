@@ -1,8 +1,8 @@
-//! Small graphs that could take far more memory or stack than they appear to.
+//! Small graphs that could take far more memory, stack or time than they appear to.
 
 use tensorcast::{Code, Function, Result, Runtime, Tensor};
 
-use crate::support::assert_fails;
+use crate::support::{assert_fails, until};
 
 fn node(name: &str, op: &str, inputs: &[&str], attrs: &[(&str, &str)]) -> String {
     let attr = |(key, value): &(_, _)| format!("attr {{ key: {key:?} value {{ {value} }} }}");
@@ -90,4 +90,24 @@ async fn lists_may_be_nested_to_any_depth() {
     }));
     let nest = function(&runtime, &nodes).await.unwrap();
     assert_eq!(nest.call([("x", Tensor::scalar(-1))]).await.unwrap()["y"], Tensor::scalar(1));
+}
+
+#[tokio::test]
+async fn a_call_that_is_dropped_within_a_long_op_frees_its_thread() {
+    let runtime = Runtime::builder().threads(1).start().await.unwrap();
+    let memory = runtime.devices().lookup("CPU:0").unwrap().memory().clone();
+    let nodes = [
+        node("matrix", "RandomUniform", &["x"], &[("dtype", "type: DT_DOUBLE")]),
+        node("y", "Svd", &["matrix"], &[]),
+    ];
+    let values = function(&runtime, &nodes).await.unwrap();
+    let of_side = |side: i32| values.call([("x", Tensor::from(vec![side; 2]))]);
+    // Only the decomposition, which would take many minutes, holds five times the matrix.
+    let has_begun = until("the op has begun", || memory.used() > 5 * 8 * 2000 * 2000);
+    tokio::select! {
+        _ = of_side(2000).into_future() => panic!("the op has ended"),
+        () = has_begun => {}
+    }
+    until("the op has stopped", || memory.used() < 5 * 8 * 2000 * 2000).await;
+    assert_eq!(of_side(30).await.unwrap()["y"].shape(), [30]);
 }

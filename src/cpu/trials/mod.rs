@@ -1,6 +1,7 @@
 //! The ops' differential cases again, under conditions that a call cannot set. The answers under
 //! ordinary conditions, which these compare with, are checked against TensorFlow's elsewhere.
 
+mod cancellation;
 mod definitions;
 mod odd;
 

@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use super::list::ITEM_WORK;
+use super::items::ITEM_WORK;
 use crate::error::{Result, ensure};
 use crate::kernels::base::{ANY, Context, Registry, kernel, resolve_axis, same_dtype};
 use crate::tensor::{DType, Element, Shape, Tensor, element_count, with_word};

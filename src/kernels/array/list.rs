@@ -3,25 +3,21 @@
 use std::sync::Arc;
 
 use super::ahead::Source;
+use super::items::{ITEM_WORK, Items};
 use crate::error::{Result, bail, ensure, error};
 use crate::kernels::array::{stack, zeros};
 use crate::kernels::base::{
     Args, Context, Kernel, Registry, Setup, kernel, kernel_with_outputs, size,
 };
-use crate::tensor::{DType, PartialShape, Reservation, Tensor};
-
-/// The work of making or copying one item's handle.
-pub const ITEM_WORK: usize = 20;
+use crate::tensor::{DType, PartialShape, Tensor};
 
 pub struct List {
     pub dtype: DType,
     pub element_shape: PartialShape,
     /// An item that was never set reads as zeros.
-    pub items: Vec<Option<Tensor>>,
+    pub items: Items,
     pub max_len: usize,
     pub(super) source: Option<Box<Source>>,
-    /// For the room in `items`. The items are charged for themselves.
-    charge: Option<Reservation>,
 }
 
 pub fn register(ops: &mut Registry) {
@@ -29,7 +25,7 @@ pub fn register(ops: &mut Registry) {
         let dtype = setup.get("element_dtype")?;
         kernel(move |args, cx| {
             let mut list = List::new(dtype, &args[0])?;
-            list.resize(cx, size(&args[1])?)?;
+            list.items.resize(cx, size(&args[1])?)?;
             Ok(list.into_tensor())
         })
     });
@@ -54,13 +50,12 @@ pub fn register(ops: &mut Registry) {
     ops.add("TensorListSetItem", 3, set_item);
     ops.add_plain("TensorListPushBack", 2, |args, cx| {
         let item = args[1].clone();
-        update(cx, args.take(0), |list| {
+        update(args.take(0), |list| {
             list.check(&item)?;
             ensure!(list.items.len() < list.max_len, "the list is full at {} items", list.max_len);
             let last = list.items.len();
-            list.resize(cx, last + 1)?;
-            list.items[last] = Some(item);
-            Ok(())
+            list.items.resize(cx, last + 1)?;
+            list.items.set(cx, last, Some(item))
         })
     });
     ops.add("TensorListPopBack", 2, |_| {
@@ -69,7 +64,7 @@ pub fn register(ops: &mut Registry) {
             ensure!(!source.items.is_empty(), "the list is empty");
             let last = source.items.len() - 1;
             let item = source.item_or_zeros(cx, last, &args[1])?;
-            Ok([update(cx, args.take(0), |list| list.resize(cx, last))?, item]
+            Ok([update(args.take(0), |list| list.items.resize(cx, last))?, item]
                 .into_iter()
                 .collect())
         })
@@ -78,7 +73,7 @@ pub fn register(ops: &mut Registry) {
     .outputs(&["output_handle", "tensor"]);
     ops.add_plain("TensorListResize", 2, |args, cx| {
         let len = size(&args[1])?;
-        update(cx, args.take(0), |list| list.resize(cx, len))
+        update(args.take(0), |list| list.items.resize(cx, len))
     });
     ops.add("TensorListStack", 2, |setup| {
         let expected = usize::try_from(setup.get_or("num_elements", -1i64)?).ok();
@@ -116,12 +111,8 @@ pub fn list_footprint(handle: &Tensor) -> Option<usize> {
     Some(handle.opaque::<List>()?.items.iter().flatten().map(Tensor::footprint).sum())
 }
 
-/// Changes a list in place if nothing else holds it, which keeps a loop linear in its length.
-pub fn update(
-    cx: &Context,
-    mut handle: Tensor,
-    change: impl FnOnce(&mut List) -> Result<()>,
-) -> Result<Tensor> {
+/// Changes a list in place if nothing else holds it, and otherwise makes a new version of it.
+pub fn update(mut handle: Tensor, change: impl FnOnce(&mut List) -> Result<()>) -> Result<Tensor> {
     if let Some(list) = handle.opaque_mut::<List>() {
         list.source = None;
         return change(list).map(|()| handle);
@@ -129,13 +120,10 @@ pub fn update(
     let shared = list(&handle)?;
     let mut copy = List {
         element_shape: shared.element_shape.clone(),
-        items: Vec::new(),
+        items: shared.items.clone(),
         source: None,
-        charge: None,
         ..*shared
     };
-    copy.resize(cx, shared.items.len())?;
-    copy.items.clone_from_slice(&shared.items);
     change(&mut copy).map(|()| copy.into_tensor())
 }
 
@@ -153,29 +141,14 @@ impl List {
         Ok(Self {
             dtype,
             element_shape: partial_shape(element_shape)?,
-            items: Vec::new(),
+            items: Items::default(),
             max_len: usize::MAX,
             source: None,
-            charge: None,
         })
     }
 
     pub fn into_tensor(self) -> Tensor {
         Tensor::from_opaque(DType::Variant, Arc::new(self))
-    }
-
-    pub fn resize(&mut self, cx: &Context, len: usize) -> Result<()> {
-        let more = len.saturating_sub(self.items.len());
-        cx.spend(more.saturating_mul(ITEM_WORK))?;
-        if len > self.items.capacity() {
-            let room = len.max(2 * self.items.capacity());
-            self.charge = Some(cx.reserve(room.saturating_mul(size_of::<Tensor>()))?);
-            let grown = self.items.try_reserve_exact(room - self.items.len());
-            grown
-                .map_err(|_| error!(ResourceExhausted, "cannot allocate a list of {len} items"))?;
-        }
-        self.items.resize(len, None);
-        Ok(())
     }
 
     fn index(&self, index: &Tensor) -> Result<usize> {
@@ -247,13 +220,15 @@ impl List {
 /// Without recursion, since a loop can nest lists to any depth.
 impl Drop for List {
     fn drop(&mut self) {
-        while self.dtype == DType::Variant
-            && let Some(item) = self.items.pop()
-        {
-            let mut item = item.unwrap_or_default();
-            self.items.extend(item.take_variants().into_iter().map(Some));
+        if self.dtype != DType::Variant {
+            return;
+        }
+        let mut pending = Vec::new();
+        self.items.drain_into(&mut pending);
+        while let Some(mut item) = pending.pop() {
+            pending.extend(item.take_variants());
             if let Some(inner) = item.opaque_mut::<Self>() {
-                self.items.append(&mut inner.items);
+                inner.items.drain_into(&mut pending);
             }
         }
     }
@@ -270,10 +245,8 @@ fn from_tensor(args: &mut Args, cx: &Context) -> Result<Tensor> {
             list.element_shape
         )
     };
-    list.resize(cx, len)?;
-    for (index, item) in list.items.iter_mut().enumerate() {
-        *item = Some(x.view(index * (x.len() / len), shape)?);
-    }
+    list.items.resize(cx, len)?;
+    list.items.fill(cx, &mut |index| x.view(index * (x.len() / len), shape).map(Some))?;
     list.source = Some(Box::new(Source::new(x.clone())));
     Ok(list.into_tensor())
 }
@@ -282,14 +255,13 @@ fn set_item(setup: &Setup) -> Result<Kernel> {
     let grow = setup.get_or("resize_if_index_out_of_bounds", false)?;
     kernel(move |args, cx| {
         let (index, item) = (args[1].clone(), args[2].clone());
-        update(cx, args.take(0), |list| {
+        update(args.take(0), |list| {
             list.check(&item)?;
             if grow {
-                list.resize(cx, list.items.len().max(size(&index)? + 1))?;
+                list.items.resize(cx, list.items.len().max(size(&index)? + 1))?;
             }
             let index = list.index(&index)?;
-            list.items[index] = Some(item);
-            Ok(())
+            list.items.set(cx, index, Some(item))
         })
     })
 }

@@ -1,7 +1,8 @@
 //! Ops on many items of a tensor list at once: scattering, splitting, joining and adding.
 
+use super::items::ITEM_WORK;
 use super::join::concat;
-use super::list::{ITEM_WORK, List, list, partial_shape, update};
+use super::list::{List, list, partial_shape, update};
 use super::rows::{check_indices, zeros};
 use super::slice::split;
 use crate::error::{Result, bail, ensure};
@@ -19,7 +20,7 @@ pub fn register(ops: &mut Registry) {
     ops.add_plain("TensorListScatterV2", 4, scatter_into_new);
     ops.add_plain("TensorListScatterIntoExistingList", 3, |args, cx| {
         let (rows, indices) = (args[1].clone(), args[2].clone());
-        update(cx, args.take(0), |list| scatter(cx, list, &rows, &indices))
+        update(args.take(0), |list| scatter(cx, list, &rows, &indices))
     });
     ops.add_plain("TensorListSplit", 3, split_into_new);
     ops.add("TensorListConcat", 1, |setup| {
@@ -60,37 +61,35 @@ fn deeper(depth: usize) -> Result<usize> {
 
 /// A list like this one, with zeros for its items. `depth` counts the lists around it.
 pub fn zeroed_list(cx: &Context, handle: &Tensor, depth: usize) -> Result<Tensor> {
-    update(cx, handle.clone(), |list| {
-        for item in list.items.iter_mut().flatten() {
-            *item = match item.dtype() {
-                DType::Variant => zeroed_list(cx, item, deeper(depth)?),
-                dtype => zeros(cx, dtype, item.shape()),
-            }?;
-        }
-        Ok(())
+    let items = &list(handle)?.items;
+    cx.spend(items.len() * ITEM_WORK)?;
+    let zeroed = |item: &Tensor| match item.dtype() {
+        DType::Variant => zeroed_list(cx, item, deeper(depth)?),
+        dtype => zeros(cx, dtype, item.shape()),
+    };
+    update(handle.clone(), |list| {
+        list.items.fill(cx, &mut |index| items[index].as_ref().map(zeroed).transpose())
     })
 }
 
 /// The sum of two lists, item by item. An item that was never set adds nothing.
 pub fn add_lists(cx: &Context, left: &Tensor, right: &Tensor, depth: usize) -> Result<Tensor> {
-    let terms = list(right)?;
-    update(cx, left.clone(), |sums| {
+    let (first, terms) = (list(left)?, list(right)?);
+    update(left.clone(), |sums| {
         let alike = sums.dtype == terms.dtype && sums.items.len() == terms.items.len();
         ensure!(alike, "the lists must have one dtype and one length");
         sums.element_shape = sums.element_shape.merge(&terms.element_shape)?;
-        for (sum, term) in sums.items.iter_mut().zip(&terms.items) {
-            *sum = match (sum.take(), term) {
-                (Some(a), Some(b)) if a.dtype() == DType::Variant => {
-                    Some(add_lists(cx, &a, b, deeper(depth)?)?)
-                }
-                (Some(a), Some(b)) => {
-                    ensure!(a.shape() == b.shape(), "items that are added must have one shape");
-                    Some(ADD.apply(cx, &a, b)?)
-                }
-                (a, b) => a.or_else(|| b.clone()),
-            };
-        }
-        Ok(())
+        cx.spend(terms.items.len() * ITEM_WORK)?;
+        sums.items.fill(cx, &mut |index| match (&first.items[index], &terms.items[index]) {
+            (Some(a), Some(b)) if a.dtype() == DType::Variant => {
+                add_lists(cx, a, b, deeper(depth)?).map(Some)
+            }
+            (Some(a), Some(b)) => {
+                ensure!(a.shape() == b.shape(), "items that are added must have one shape");
+                ADD.apply(cx, a, b).map(Some)
+            }
+            (a, b) => Ok(a.as_ref().or(b.as_ref()).cloned()),
+        })
     })
 }
 
@@ -100,7 +99,7 @@ fn scatter_into_new(args: &mut Args, cx: &Context) -> Result<Tensor> {
     ensure!(len >= -1, "a list cannot have {len} items");
     if let Ok(len) = usize::try_from(len) {
         check_indices(cx, &args[1].integers()?, len)?;
-        list.resize(cx, len)?;
+        list.items.resize(cx, len)?;
     }
     scatter(cx, &mut list, &args[0], &args[1])?;
     Ok(list.into_tensor())
@@ -114,9 +113,9 @@ fn scatter(cx: &Context, list: &mut List, rows: &Tensor, indices: &Tensor) -> Re
     let Some(highest) = indices.iter().max() else { return Ok(()) };
     let row = |at: usize| rows.view(at * (rows.len() / count), shape);
     list.check(&row(0)?)?;
-    list.resize(cx, list.items.len().max(highest + 1))?;
+    list.items.resize(cx, list.items.len().max(highest + 1))?;
     for (at, &index) in indices.iter().enumerate() {
-        list.items[index] = Some(row(at)?);
+        list.items.set(cx, index, Some(row(at)?))?;
     }
     Ok(())
 }
@@ -136,10 +135,9 @@ fn split_into_new(args: &mut Args, cx: &Context) -> Result<Tensor> {
     after_first(&list.element_shape)?.merge(&after_first(&x.shape().into())?)?;
     let total = lengths.iter().try_fold(0usize, |total, &len| total.checked_add(len));
     ensure!(total == Some(x.shape()[0]), "the lengths must add up to {}", x.shape()[0]);
-    list.resize(cx, lengths.len())?;
-    for (item, part) in list.items.iter_mut().zip(split(cx, x, 0, lengths.into_iter())?) {
-        *item = Some(part);
-    }
+    list.items.resize(cx, lengths.len())?;
+    let mut parts = split(cx, x, 0, lengths.into_iter())?.into_iter();
+    list.items.fill(cx, &mut |_| Ok(parts.next()))?;
     Ok(list.into_tensor())
 }
 

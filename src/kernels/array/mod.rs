@@ -7,6 +7,7 @@ mod coordinates;
 mod create;
 mod diagonal;
 mod gather;
+mod items;
 mod join;
 mod list;
 mod list_parts;
@@ -31,7 +32,7 @@ pub use list_parts::add_lists;
 pub use pad::pad_with_zeros;
 pub use rows::{Merge, check_indices, flat_index, indices_where, offsets, row_shape, tally, zeros};
 pub use scatter::{ignores_bad_indices, nd_places};
-pub use slice::split;
+pub use slice::{slice_updater, split};
 pub use strided::{broadcast_to, strided, transpose};
 #[cfg(feature = "pjrt")]
 pub use {list::partial_shape, slice::python_slice};

@@ -30,7 +30,7 @@ pub fn register(ops: &mut Registry) {
 
 fn of_components(args: &mut Args, cx: &Context) -> Result<Tensor> {
     let mut optional = List::new(DType::Variant, &Tensor::scalar(-1))?;
-    optional.resize(cx, args.len())?;
-    optional.items.iter_mut().zip(args.iter()).for_each(|(item, x)| *item = Some(x.clone()));
+    optional.items.resize(cx, args.len())?;
+    optional.items.fill(cx, &mut |index| Ok(Some(args[index].clone())))?;
     Ok(optional.into_tensor())
 }

@@ -9,7 +9,7 @@ use crate::kernels::base::{
     Args, Context, Kernel, Outputs, Registry, Setup, Walk, kernel, kernel_with_outputs,
     resolve_axis, same_dtype, sizes, strides_of,
 };
-use crate::tensor::{Element, Shape, Tensor, with_word};
+use crate::tensor::{DType, Element, Shape, Tensor, with_word};
 
 pub fn register(ops: &mut Registry) {
     ops.add_plain("Slice", 3, slice);
@@ -21,29 +21,23 @@ pub fn register(ops: &mut Registry) {
         })
     });
     ops.add("TensorStridedSliceUpdate", 5, |setup| {
-        let select = selector(setup)?;
+        let prepare = slice_updater(setup)?;
         kernel(move |args, cx| {
-            let (part, value) = (select(cx, args[0].shape(), args)?, &args[4]);
-            if part.shape.contains(&0) {
-                return Ok(args.take(0));
-            }
-            // As in numpy, the value may have extra leading axes of size 1.
-            let extra = value.rank().saturating_sub(part.shape.len());
-            let value = broadcast_to(cx, value, &[&vec![1; extra], &part.shape[..]].concat())?;
-            part.write(cx, args.take(0), &value)
+            let (update, mut base) = (prepare(cx, args[0].shape(), args)?, args.take(0));
+            update.apply(cx, &mut base).map(|()| base)
         })
     });
     ops.add("StridedSliceGrad", 5, |setup| {
         let select = selector(setup)?;
         kernel(move |args, cx| {
-            let base = zeros(cx, args[4].dtype(), &sizes(&args[0])?)?;
+            let mut base = zeros(cx, args[4].dtype(), &sizes(&args[0])?)?;
             let part = select(cx, base.shape(), args)?;
             ensure!(
                 args[4].shape() == &part.shape[..],
                 "the gradient must have shape {:?}",
                 part.shape
             );
-            part.write(cx, base, &args[4])
+            SliceUpdate { part, values: args[4].clone() }.apply(cx, &mut base).map(|()| base)
         })
     });
     ops.add("Split", 2, |setup| {
@@ -151,31 +145,68 @@ struct Selection {
     strides: SmallVec<[isize; 6]>,
 }
 
-impl Selection {
-    /// Overwrites them in `base` with as many values.
-    fn write(&self, cx: &Context, base: Tensor, values: &Tensor) -> Result<Tensor> {
-        fn typed<T: Element>(out: &mut [T], start: usize, walk: &Walk<1>, values: &[T]) {
-            walk.for_each_run(0, values.len(), |[offset], place| {
-                for (value, step) in values[place].iter().zip(0..) {
-                    out[start.wrapping_add_signed(offset + step * walk.inner.1[0])]
-                        .clone_from(value);
-                }
-            });
-        }
-        same_dtype(&base, values)?;
+/// New values for the elements that a strided slice names.
+pub struct SliceUpdate {
+    part: Selection,
+    values: Tensor,
+}
+
+impl SliceUpdate {
+    /// Overwrites them, in a copy if `base` is shared. If it fails, `base` has its old elements.
+    pub fn apply(&self, cx: &Context, base: &mut Tensor) -> Result<()> {
+        let values = &self.values;
         if values.is_empty() {
-            return Ok(base);
+            return Ok(());
         }
+        same_dtype(base, values)?;
         cx.spend(values.footprint())?;
-        let walk = Walk::new(
-            self.shape.iter().zip(&self.strides).map(|(&size, &stride)| (size, [stride])),
-        );
-        let mut out = cx.writable(base)?;
-        with_word!(out.dtype(), T => {
-            typed::<T>(out.words_mut(), self.start, &walk, values.words())
-        });
-        Ok(out)
+        if !base.is_unique() {
+            *base = cx.copy(base)?;
+        }
+        if base.dtype() == DType::String {
+            let (old, new) = (base.words::<Vec<u8>>(), values.words::<Vec<u8>>());
+            let (mut removed, mut added) = (0, 0);
+            self.for_each(|to, from| {
+                (removed, added) = (removed + old[to].len(), added + new[from].len())
+            });
+            base.exchange_strings(removed, added)?;
+        }
+        with_word!(base.dtype(), T => self.write::<T>(base.words_mut(), values.words()));
+        Ok(())
     }
+
+    fn write<T: Element>(&self, out: &mut [T], values: &[T]) {
+        self.for_each(|to, from| out[to] = values[from].clone());
+    }
+
+    /// Visits each element's place in the whole, and that of its new value.
+    #[inline]
+    fn for_each(&self, mut visit: impl FnMut(usize, usize)) {
+        let Selection { start, shape, strides } = &self.part;
+        let walk = Walk::new(shape.iter().zip(strides).map(|(&size, &stride)| (size, [stride])));
+        walk.for_each_run(0, self.values.len(), |[offset], place| {
+            for (from, step) in place.zip(0..) {
+                visit(start.wrapping_add_signed(offset + step * walk.inner.1[0]), from);
+            }
+        });
+    }
+}
+
+/// Like [`selector`], with input 4 broadcast to the slice.
+pub fn slice_updater(
+    setup: &Setup,
+) -> Result<impl Fn(&Context, &[usize], &Args) -> Result<SliceUpdate> + use<>> {
+    let select = selector(setup)?;
+    Ok(move |cx: &Context, shape: &[usize], args: &Args| {
+        let (part, value) = (select(cx, shape, args)?, &args[4]);
+        if part.shape.contains(&0) {
+            return Ok(SliceUpdate { part, values: Tensor::default() });
+        }
+        // As in numpy, the value may have extra leading axes of size 1.
+        let extra = value.rank().saturating_sub(part.shape.len());
+        let values = broadcast_to(cx, value, &[&vec![1; extra], &part.shape[..]].concat())?;
+        Ok(SliceUpdate { part, values })
+    })
 }
 
 /// Reads the masks. The result applies inputs 1 to 3, the begin, end and strides, to a shape.

@@ -38,9 +38,9 @@ fn top_k(setup: &Setup, fixed_k: Option<usize>) -> Result<Kernel> {
         len: usize,
         k: usize,
     ) -> Result<Tensor> {
-        let x = x.words::<T>();
+        let (x, cancellation) = (x.words::<T>(), &cx.cancellation);
         cx.fill(indices.words_mut::<i64>(), k, 8 * len / k.max(1), &|start, out| {
-            let (mut order, progress) = (Vec::new(), cx.cancellation.progress());
+            let (mut order, progress) = (Vec::new(), cancellation.progress());
             for (out, row) in out.chunks_mut(k).zip(x[start / k * len..].chunks(len)) {
                 // Only when it looks for the one largest does TensorFlow pass over NaN.
                 if let [largest] = out {

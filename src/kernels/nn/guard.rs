@@ -113,8 +113,9 @@ impl Guard {
         let (image, len) = (x.words::<f32>(), across.input * channels);
         let mut rows = cx.allocate(DType::F32, &[x.shape()[0] * x.shape()[1], 2, across.output])?;
         let work = 1 + (across.stride * channels + across.taps) / 8;
+        let cancellation = &cx.cancellation;
         cx.fill(rows.words_mut::<f32>(), 2 * across.output, work, &|start, out| {
-            let progress = cx.cancellation.progress();
+            let progress = cancellation.progress();
             let mut pixels = [(); 2].map(|()| vec![0.0; before + across.input + after]);
             for (out, line) in out.chunks_mut(2 * across.output).zip(start / (2 * across.output)..)
             {

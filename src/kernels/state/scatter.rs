@@ -7,7 +7,7 @@ use crate::error::Result;
 use crate::kernels::array::{Merge, filled, ignores_bad_indices, nd_places};
 use crate::kernels::base::{Context, Outputs, Registry, kernel_with_outputs, same_dtype};
 use crate::kernels::math::DIV;
-use crate::tensor::{Tensor, with_word};
+use crate::tensor::{DType, Tensor, with_word};
 
 pub fn register(ops: &mut Registry) {
     for (name, merge) in [
@@ -75,6 +75,7 @@ fn scatter(
             to.clone_from_slice(&value.words()[row * width..][..width]);
         }
     });
+    let bytes_before = copy.footprint();
     let copy = match merge {
         Some(merge) => merge.rows(cx, copy, &places, updates)?,
         None => places.iter().enumerate().try_fold(copy, |copy, (part, &place)| {
@@ -87,10 +88,21 @@ fn scatter(
             Merge::Replace.rows(cx, copy, &[place], &quotient)
         })?,
     };
+    if value.dtype() == DType::String {
+        value.exchange_strings(bytes_before, copy.footprint())?;
+    }
     with_word!(value.dtype(), T => {
         for (from, row) in copy.words::<T>().chunks(width).zip(&touched) {
             value.words_mut()[row * width..][..width].clone_from_slice(from);
         }
     });
+    if value.dtype() == DType::String {
+        // A short string has kept the room of the one before, which is no longer charged for.
+        for row in &touched {
+            value.words_mut::<Vec<u8>>()[row * width..][..width]
+                .iter_mut()
+                .for_each(Vec::shrink_to_fit);
+        }
+    }
     Ok(())
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::error::{Error, Result, bail, ensure, error};
-use crate::kernels::array::{check_indices, gather};
+use crate::kernels::array::{check_indices, gather, slice_updater};
 use crate::kernels::base::{
     Args, Context, Kernel, Operand, Outputs, Registry, Setup, kernel, kernel_with_outputs,
 };
@@ -41,14 +41,12 @@ pub fn register(ops: &mut Registry) {
         kernel(move |args, cx| with_value(&gather, read(&args[0], dtype)?, args, cx))
     })
     .reads_state();
-    let build = ops.builder("TensorStridedSliceUpdate");
-    ops.add("ResourceStridedSliceAssign", 5, move |setup| {
-        let update = build(setup)?;
+    ops.add("ResourceStridedSliceAssign", 5, |setup| {
+        let prepare = slice_updater(setup)?;
         kernel_with_outputs(move |args, cx| {
-            let Variable { name, value } = variable(&args[0])?;
-            let mut value = value.lock();
-            let old = value.clone().ok_or_else(|| unset(name))?;
-            *value = Some(cx.own(&with_value(&update, old, args, cx)?)?);
+            update_in_place(cx, &[&args[0]], |values| {
+                prepare(cx, values[0].shape(), args)?.apply(cx, values[0])
+            })?;
             Ok(Outputs::new())
         })
     })
@@ -124,7 +122,7 @@ fn read(handle: &Tensor, dtype: DType) -> Result<Tensor> {
 }
 
 /// Lends `update` the values of some variables, each copied first if a reader still holds it.
-/// `update` must not run out of allowance once it has changed anything.
+/// `update` must not fail once it has changed anything, so it must neither spend nor poll then.
 pub fn update_in_place<T>(
     cx: &Context,
     handles: &[&Tensor],

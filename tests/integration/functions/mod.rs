@@ -13,6 +13,7 @@ mod library;
 mod optimizer;
 mod placement;
 mod random;
+mod updates;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
