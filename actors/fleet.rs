@@ -1,6 +1,7 @@
 //! A handle to a runtime's supervisor and to what it publishes.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use actix::Addr;
 use tokio::sync::{broadcast, oneshot};
@@ -104,8 +105,17 @@ impl Fleet {
     }
 
     pub async fn remove(&self, selectors: Vec<DeviceSelector>) -> Result<()> {
+        self.remove_with_notice(selectors, None).await
+    }
+
+    /// With a notice, the devices go within that time even if their state has nowhere to go but the host.
+    pub async fn remove_with_notice(
+        &self,
+        selectors: Vec<DeviceSelector>,
+        notice: Option<Duration>,
+    ) -> Result<()> {
         let (reply, replied) = oneshot::channel();
-        self.supervisor.do_send(Remove { selectors, reply });
+        self.supervisor.do_send(Remove { selectors, notice, reply });
         replied.await.map_err(|_| shut_down())?
     }
 
@@ -142,7 +152,7 @@ impl Fleet {
         let mut refusal = (!may_start).then(shut_down);
         if let Some(deadline) = terms.deadline.filter(|_| may_start) {
             match router.forecast().book(&self.host, deadline) {
-                Ok(booking) => callback = booking.around(callback),
+                Ok(booking) => callback = booking.around(callback, router.clone()),
                 Err(error) => refusal = Some(error),
             }
         }

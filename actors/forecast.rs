@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 
 use super::done::Callback;
 use super::host::Host;
+use super::request::Router;
 use crate::error::{Code, Result, ensure};
 
 /// The means are over about this many of the latest calls.
@@ -89,12 +90,17 @@ impl Forecast {
 
 impl Booking {
     /// Ends the booking just before the callback.
-    pub fn around(self, callback: Callback) -> Callback {
+    pub fn around(self, callback: Callback, router: Arc<dyn Router>) -> Callback {
         Box::new(move |result| {
+            // A late call took at least this long. Other failures say nothing of the wait, and nor
+            // does a device that later calls will not go to.
+            let is_telling = result.as_ref().err().is_none_or(|error| {
+                error.code() == Code::DeadlineExceeded && !router.avoids_a_plan()
+            });
+            drop(router);
             let (taken, mut record) = (self.host.now() - self.since, self.forecast.0.lock());
             record.present -= 1;
-            // A late call took at least this long. Other failures say nothing of the wait.
-            if result.as_ref().err().is_none_or(|error| error.code() == Code::DeadlineExceeded) {
+            if is_telling {
                 record.learn(self.ahead, taken.as_secs_f64(), result.is_ok());
             }
             drop(record);

@@ -37,6 +37,11 @@ impl Plan {
         busiest.filter(|_| !self.is_outdated())
     }
 
+    /// Whether one of its devices has stopped answering.
+    pub fn is_stalled(&self) -> bool {
+        self.instances.iter().any(|instance| instance.site().device.is_stalled())
+    }
+
     pub fn misses(&self) -> u64 {
         self.misses.load(Relaxed)
     }

@@ -27,6 +27,9 @@ pub trait Router: Send + Sync {
     /// Whether a call would not have to queue. If it would, the bell rings when that may have
     /// changed.
     fn has_room(&self, bell: &Bell) -> bool;
+
+    /// Whether it has a plan that it avoids, because a device has stopped answering.
+    fn avoids_a_plan(&self) -> bool;
 }
 
 /// Something that is to be dropped when a request has ended.

@@ -170,4 +170,8 @@ impl Router for Batcher {
         }
         !self.is_full()
     }
+
+    fn avoids_a_plan(&self) -> bool {
+        self.desk.destination.avoids_a_plan()
+    }
 }

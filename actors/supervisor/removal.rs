@@ -8,16 +8,18 @@ use futures::FutureExt;
 use futures::future::join_all;
 use tokio::sync::oneshot;
 
-use super::{Retirement, Slot, Supervisor};
+use super::{Bulletin, Retirement, Slot, Supervisor};
 use crate::actors::admission::Gate;
 use crate::actors::events::DeviceChange;
-use crate::actors::host::{one_way, shut_down};
+use crate::actors::host::{Host, one_way, shut_down};
 use crate::device::{Device, DeviceManager, DeviceSelector, StaticDeviceManager};
 use crate::error::{Error, Result, ensure, error};
 
 /// Remove all of these devices, or none. It goes on even if the asker stops waiting.
 pub struct Remove {
     pub selectors: Vec<DeviceSelector>,
+    /// For devices that go whatever we do: how long they have left. Their removal cannot fail.
+    pub notice: Option<Duration>,
     pub reply: oneshot::Sender<Result<()>>,
 }
 
@@ -29,6 +31,9 @@ struct Drained {
 }
 
 one_way!(Remove, Drained, Drain, Close);
+
+/// The attempts to take state off a device that is going, since a connection may break meanwhile.
+const WITHDRAWALS: usize = 3;
 
 /// Moves the variables and tensors off drained devices. What has moved stays moved.
 fn evacuate(devices: &[Device], others: &StaticDeviceManager) -> Result<()> {
@@ -45,6 +50,43 @@ fn evacuate(devices: &[Device], others: &StaticDeviceManager) -> Result<()> {
         })?;
     }
     Ok(())
+}
+
+/// Like [`evacuate`], but the host keeps what no device can take.
+fn salvage(devices: &[Device], others: &StaticDeviceManager) {
+    for device in devices {
+        for tenant in device.tenants() {
+            let mut outcome = tenant.clone().move_out(device, others);
+            for _ in 0..WITHDRAWALS {
+                outcome = outcome.or_else(|_| tenant.withdraw(device));
+            }
+            if let Err(error) = outcome {
+                tracing::error!(%error, device = %device.name(), "state goes with its device");
+            }
+        }
+    }
+}
+
+/// Empties devices that have only this long left. The state matters more than the runs, so a quarter of
+/// the time is kept for it.
+async fn vacate(
+    devices: Vec<Device>,
+    gates: Vec<Arc<Gate>>,
+    notice: Duration,
+    (host, bulletin): (&Host, Arc<Bulletin>),
+) -> Result<()> {
+    let has_state = devices.iter().any(|device| !device.tenants().is_empty());
+    let limit = if has_state { notice / 4 * 3 } else { notice };
+    if host.timeout(limit, drained(gates.clone())).await.is_none() {
+        let task = devices[0].name().address_space();
+        let reason = Error::interruption(format!("{task} shut down before the call had ended"));
+        gates.iter().for_each(|gate| gate.end(&reason));
+    }
+    let salvaged = move || {
+        salvage(&devices, &bulletin.latest().devices);
+        Ok(())
+    };
+    host.blocking(salvaged).await
 }
 
 fn outlasted(devices: &[Device], limit: Duration) -> Error {
@@ -97,7 +139,8 @@ impl Supervisor {
 impl Handler<Remove> for Supervisor {
     type Result = ();
 
-    fn handle(&mut self, Remove { selectors, reply }: Remove, context: &mut Context<Self>) {
+    fn handle(&mut self, request: Remove, context: &mut Context<Self>) {
+        let Remove { selectors, notice, reply } = request;
         let devices = match self.check_removal(&selectors) {
             Ok(devices) if !devices.is_empty() => devices,
             nothing_to_do => return drop(reply.send(nothing_to_do.map(drop))),
@@ -111,6 +154,10 @@ impl Handler<Remove> for Supervisor {
         let (limit, supervisor) = (self.settings.policy.drain_timeout, context.address());
         let (bulletin, host) = (self.membership.0.clone(), self.settings.host.clone());
         self.settings.host.spawn(async move {
+            if let Some(notice) = notice {
+                let verdict = vacate(devices, gates, notice, (&host, bulletin)).await;
+                return supervisor.do_send(Drained { removal, verdict, reply });
+            }
             let verdict = match host.timeout(limit, drained(gates)).await {
                 None => Err(outlasted(&devices, limit)),
                 Some(()) if devices.iter().all(|device| device.tenants().is_empty()) => Ok(()),

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use bytesize::ByteSize;
 use clap::Args;
 use tensorcast::device::DeviceName;
-use tensorcast::{Load, Result, Runtime, RuntimeBuilder};
+use tensorcast::{Load, Result, Runtime};
 
 #[derive(Args)]
 #[command(next_help_heading = "Runtime")]
@@ -17,7 +17,7 @@ pub struct RuntimeOptions {
     /// Compute threads in all [default: the cores available]
     #[arg(long, value_name = "N")]
     threads: Option<NonZero<usize>>,
-    /// The memory limit of each CPU device, such as 64MiB [default: none, or for a worker 3/4 of the machine's in all]
+    /// The memory limit of each CPU device, such as 64MiB [default: they share 3/4 of the machine's or container's]
     #[arg(long, value_name = "SIZE")]
     memory_limit: Option<ByteSize>,
     /// Place nodes by the cost model, within every constraint and memory limit
@@ -33,23 +33,7 @@ pub struct RuntimeOptions {
 
 impl RuntimeOptions {
     pub async fn start(&self) -> Result<Runtime> {
-        self.start_from(Runtime::builder()).await
-    }
-
-    /// Unless they are given a limit, the CPU devices share this part of the machine's memory.
-    #[cfg(feature = "remote")]
-    pub async fn start_within(&self, share: f64) -> Result<Runtime> {
-        // Only Linux says how much there is.
-        if self.memory_limit.is_some() || !cfg!(target_os = "linux") {
-            return self.start().await;
-        }
-        let (cpus, options) = (self.cpus.get(), tensorcast::device::DeviceOptions::new());
-        let options = options.count(cpus).memory_fraction(share / cpus as f64);
-        self.start_from(Runtime::builder().device_options("CPU", options)).await
-    }
-
-    async fn start_from(&self, builder: RuntimeBuilder) -> Result<Runtime> {
-        let mut builder = builder.cpus(self.cpus.get()).auto_place(self.auto_place);
+        let mut builder = Runtime::builder().cpus(self.cpus.get()).auto_place(self.auto_place);
         if let Some(threads) = self.threads {
             builder = builder.threads(threads.get());
         }

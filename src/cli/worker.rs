@@ -10,9 +10,6 @@ use tensorcast::{Code, Error, Result};
 
 use crate::options::RuntimeOptions;
 
-/// The share of the machine's memory that clients get, unless a limit is given.
-const MEMORY_SHARE: f64 = 0.75;
-
 #[derive(Args)]
 pub struct Worker {
     /// The address to listen on; port 0 takes any free one
@@ -68,7 +65,7 @@ impl Worker {
         let mut stop = Stop::listen().map_err(|cause| {
             Error::new(Code::Unknown, format!("cannot listen for signals: {cause}"))
         })?;
-        let runtime = self.runtime.start_within(MEMORY_SHARE).await?;
+        let runtime = self.runtime.start().await?;
         let worker = builder.start(&runtime).await?;
         // Nobody need be reading either stream.
         let _ = writeln!(io::stdout(), "{}", worker.address());

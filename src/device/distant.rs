@@ -32,6 +32,11 @@ pub(crate) trait Distant: Any + Send + Sync {
 pub(crate) trait Depot: Send + Sync {
     fn supports(&self, node: &Node) -> bool;
 
+    /// Whether it has stopped answering, although it is not yet given up.
+    fn is_stalled(&self) -> bool {
+        false
+    }
+
     /// Copies a tensor there.
     fn put(&self, tensor: Tensor) -> Pending<Tensor>;
 
@@ -60,6 +65,12 @@ impl Tensor {
 }
 
 impl Device {
+    /// Whether work should go to another device for now, if it can.
+    #[inline]
+    pub(crate) fn is_stalled(&self) -> bool {
+        self.depot().is_some_and(|depot| depot.is_stalled())
+    }
+
     /// A tensor in the form in which this device holds it.
     pub(crate) async fn keep(&self, tensor: Tensor) -> Result<Tensor> {
         match self.depot() {

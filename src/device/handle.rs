@@ -43,11 +43,13 @@ struct Place {
     device: Device,
     /// `None` once the device has ended.
     held: Option<(Tensor, Reservation, Tenancy)>,
+    /// The tensor, if its device had to go and no other had room.
+    withdrawn: Option<Tensor>,
 }
 
 impl TensorHandle {
     pub(crate) fn new(device: &Device, tensor: Tensor, from_run: bool) -> Result<Self> {
-        let place = Mutex::new(Place { device: device.clone(), held: None });
+        let place = Mutex::new(Place { device: device.clone(), held: None, withdrawn: None });
         let (dtype, shape) = tensor
             .distant()
             .map_or((tensor.dtype(), tensor.shape()), |value| value.dtype_and_shape());
@@ -66,7 +68,7 @@ impl TensorHandle {
         &self.0.shape
     }
 
-    /// Where it is now, or was lost.
+    /// Where it is now, or was last.
     pub fn device(&self) -> Device {
         self.0.place.lock().device.clone()
     }
@@ -78,7 +80,10 @@ impl TensorHandle {
     }
 
     fn value(&self) -> Result<Tensor> {
-        let Place { device, held } = &*self.0.place.lock();
+        let Place { device, held, withdrawn } = &*self.0.place.lock();
+        if let Some(tensor) = withdrawn {
+            return Ok(tensor.clone());
+        }
         device.check().map_err(|cause| match device.state() {
             DeviceState::Crashed => {
                 error!(DataLoss, "a handle's tensor is gone, because {}", cause.message())
@@ -106,20 +111,30 @@ impl Resident {
         let tenancy = device.lodge(Arc::downgrade(self) as _, from_run);
         let tenancy =
             tenancy.ok_or_else(|| error!(Unavailable, "{} is not serving", device.name()))?;
-        *place = Place { device: device.clone(), held: Some((tensor, charge, tenancy)) };
+        (place.device, place.held) = (device.clone(), Some((tensor, charge, tenancy)));
         Ok(())
+    }
+
+    /// `None` if it is no longer on that device.
+    fn bring_from(&self, from: &Device) -> Result<Option<Tensor>> {
+        let held = match &*self.place.lock() {
+            place @ Place { held: Some((tensor, ..)), .. } if place.is_on(from) => tensor.clone(),
+            _ => return Ok(None),
+        };
+        // Calls take the lock, so it is not held while the network is waited for.
+        block_on(held.bring()).map(Some)
+    }
+}
+
+impl Place {
+    fn is_on(&self, device: &Device) -> bool {
+        self.device == *device && device.check().is_ok()
     }
 }
 
 impl Tenant for Resident {
     fn move_out(self: Arc<Self>, from: &Device, devices: &StaticDeviceManager) -> Result<()> {
-        let is_here = |place: &Place| place.device == *from && from.check().is_ok();
-        let held = match &*self.place.lock() {
-            place @ Place { held: Some((tensor, ..)), .. } if is_here(place) => tensor.clone(),
-            _ => return Ok(()),
-        };
-        // Calls take the lock, so it is not held while the network is waited for.
-        let tensor = block_on(held.bring())?;
+        let Some(tensor) = self.bring_from(from)? else { return Ok(()) };
         let mut others = devices.list();
         others.retain(Device::is_serving);
         others.sort_by_key(|other| {
@@ -130,7 +145,7 @@ impl Tenant for Resident {
         for other in &others {
             let moved = block_on(other.keep(tensor.clone())).and_then(|kept| {
                 let mut place = self.place.lock();
-                if is_here(&place) { self.settle(&mut place, other, kept, false) } else { Ok(()) }
+                if place.is_on(from) { self.settle(&mut place, other, kept, false) } else { Ok(()) }
             });
             match moved {
                 Ok(()) => return Ok(()),
@@ -138,6 +153,14 @@ impl Tenant for Resident {
             }
         }
         Err(refusal.within(format_args!("a handle's tensor, {}", tensor.summary())))
+    }
+
+    fn withdraw(&self, from: &Device) -> Result<()> {
+        if let Some(tensor) = self.bring_from(from)? {
+            let mut place = self.place.lock();
+            (place.held, place.withdrawn) = (None, Some(tensor));
+        }
+        Ok(())
     }
 
     fn evict(&self, from: &Device) {

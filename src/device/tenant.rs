@@ -13,6 +13,10 @@ pub(crate) trait Tenant: Send + Sync {
     /// Moves all that it has on a drained device to others. This may block.
     fn move_out(self: Arc<Self>, from: &Device, devices: &StaticDeviceManager) -> Result<()>;
 
+    /// Takes all that it has on a drained device into the host's keeping, since the device goes anyway.
+    /// This may block.
+    fn withdraw(&self, from: &Device) -> Result<()>;
+
     /// Frees what it has on a device that has ended.
     fn evict(&self, _from: &Device) {}
 }

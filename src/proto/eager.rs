@@ -137,18 +137,15 @@ pub struct WaitQueueDoneRequest {
 pub struct KeepAliveRequest {
     #[prost(fixed64, tag = "1")]
     pub context_id: u64,
-    /// Ours: the client cannot move its state away, so a worker that is leaving need not wait for it.
-    #[prost(bool, tag = "7001")]
-    pub is_stranded: bool,
 }
 
 #[derive(Clone, PartialEq, Message)]
 pub struct KeepAliveResponse {
     #[prost(fixed64, tag = "1")]
     pub context_view_id: u64,
-    /// Ours.
-    #[prost(bool, tag = "7001")]
-    pub is_leaving: bool,
+    /// Ours: the worker is shutting down, and waits no longer than this.
+    #[prost(uint32, optional, tag = "7001")]
+    pub millis_left: Option<u32>,
 }
 
 #[derive(Clone, PartialEq, Message)]

@@ -47,6 +47,10 @@ impl Depot for RemoteDevice {
             && !(self.session.is_tensorcast && node.lacks_kernel)
     }
 
+    fn is_stalled(&self) -> bool {
+        self.session.is_stalled()
+    }
+
     fn put(&self, tensor: Tensor) -> Pending<Tensor> {
         Value::put(self.session.clone(), self.name.clone(), tensor)
             .map(|value| value.map(standing_for))
@@ -157,7 +161,9 @@ impl RemoteProgram {
                 None => inline(argument)?,
                 Some(value) if Arc::ptr_eq(&value.session, session) => value.input(),
                 Some(value) => {
-                    held.push_mut(Arc::new(Box::pin(value.copy_to(session)).await?)).input()
+                    let source = value.session.clone();
+                    let copy = Box::pin(source.watched(session.watched(value.copy_to(session))));
+                    held.push_mut(Arc::new(copy.await?)).input()
                 }
             });
         }
@@ -169,8 +175,7 @@ impl RemoteProgram {
         let must_stay = |dtype: &DType| matches!(dtype, DType::Resource | DType::Variant);
         let claim = (keeps_results || !is_cpu || dtypes.iter().any(must_stay))
             .then(|| Claim::new(session, dtypes.len()));
-        let step =
-            Step(session, (session.roster.context as i64).wrapping_add(session.roster.new_id()));
+        let step = Step(session, session.roster.new_step());
         let operation = Operation {
             id: claim.as_ref().map_or(NO_HANDLES, |claim| claim.op),
             name: name.clone(),
@@ -183,7 +188,7 @@ impl RemoteProgram {
         };
         let (context_id, output_num) = (session.roster.context, (0..dtypes.len() as i32).collect());
         let request = RunComponentRequest { context_id, operation: Some(operation), output_num };
-        let results = session.run_component(request).await?;
+        let results = session.watched(session.run_component(request)).await?;
         let Some(claim) = claim else { return tensors_of(&results, dtypes.len()) };
         ensure!(
             results.shape.len() == dtypes.len(),
@@ -225,7 +230,8 @@ impl RemoteProgram {
             Ok(function)
         };
         // It outlives the call, or calls with short deadlines would never see it finish.
-        self.remote.session.tasks.run_to_end(register).await
+        let session = &self.remote.session;
+        session.watched(session.tasks.run_to_end(register)).await
     }
 
     async fn register(&self, parameters: &[DType]) -> Result<Registered> {
@@ -264,7 +270,7 @@ impl RemoteProgram {
 }
 
 /// A stock worker keeps a little for each call until it is told that the call is over.
-struct Step<'a>(&'a Session, i64);
+pub struct Step<'a>(pub &'a Session, pub i64);
 
 impl Drop for Step<'_> {
     fn drop(&mut self) {

@@ -6,11 +6,13 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures::future::BoxFuture;
-use futures::{FutureExt, Stream};
+use futures::{FutureExt, Stream, StreamExt, TryFutureExt};
 use http::uri::PathAndQuery;
 use http::{HeaderValue, Uri};
-use hyper::body::Incoming;
+use http_body_util::{BodyStream, StreamBody};
+use hyper::body::{Frame, Incoming};
 use hyper::client::conn::http2::{Builder, SendRequest};
 use hyper_util::rt::TokioIo;
 use prost::Message;
@@ -22,14 +24,17 @@ use tokio_rustls::rustls::pki_types::ServerName;
 use tokio_util::sync::CancellationToken;
 use tonic::body::Body;
 use tonic::client::Grpc;
-use tonic::{Request, Streaming};
+use tonic::{Request, Status, Streaming};
 use tonic_prost::ProstCodec;
 
 use super::listening::Listening;
-use super::wire::{FRAME_BYTES, MAX_MESSAGE_BYTES, WINDOW_BYTES, ensure_fits, from_status};
+use super::wire::{
+    FRAME_BYTES, MAX_MESSAGE_BYTES, WINDOW_BYTES, ensure_fits, from_status, to_status,
+};
 use super::{Address, Credentials};
 use crate::error::{Error, Result, ensure, error};
 use crate::proto::eager::{Empty, method};
+use crate::tensor::Reservation;
 
 /// The parts into which a patience is divided. Silence is counted in these rather than by the clock, so
 /// that a pause of our own process is not taken for the other's.
@@ -61,8 +66,22 @@ impl Link {
         Q: Message + 'static,
         A: Message + Default + 'static,
     {
+        self.call_counted(method, request, Vec::new()).await
+    }
+
+    /// Each of the reservations grows by the length of the reply, before that is read.
+    pub async fn call_counted<Q, A>(
+        &self,
+        method: &'static str,
+        request: Q,
+        charges: Vec<Arc<Reservation>>,
+    ) -> Result<A>
+    where
+        Q: Message + 'static,
+        A: Message + Default + 'static,
+    {
         ensure_fits("a request", request.encoded_len())?;
-        let (mut client, path) = (self.client().await?, PathAndQuery::from_static(method));
+        let (mut client, path) = (self.client(charges).await?, PathAndQuery::from_static(method));
         let reply = client.unary(Request::new(request), path, ProstCodec::default()).await;
         reply.map(tonic::Response::into_inner).map_err(|status| from_status(&status))
     }
@@ -76,22 +95,32 @@ impl Link {
         Q: Message + 'static,
         A: Message + Default + 'static,
     {
-        let (mut client, path) = (self.client().await?, PathAndQuery::from_static(method));
+        let (mut client, path) =
+            (self.client(Vec::new()).await?, PathAndQuery::from_static(method));
         let replies = client.streaming(Request::new(requests), path, ProstCodec::default()).await;
         replies.map(tonic::Response::into_inner).map_err(|status| from_status(&status))
     }
 
+    /// It grows whenever the other end shows life.
+    pub fn signs_of_life(&self) -> u64 {
+        self.signs_of_life.load(Relaxed)
+    }
+
+    /// Asks for a sign of life. The answer is always a refusal.
+    pub async fn knock(&self) {
+        drop(self.call::<_, Empty>(method::KNOCK, Empty {}).await);
+    }
+
     /// Ends once the other end has shown no life for this long, although it was asked to.
     pub async fn silence(&self, patience: Duration) -> Error {
-        let (beat, mut signs, mut silent_beats) =
-            (patience / BEATS, self.signs_of_life.load(Relaxed), 0);
+        let (beat, mut signs, mut silent_beats) = (patience / BEATS, self.signs_of_life(), 0);
         while silent_beats < BEATS - 1 {
             let pause = sleep(beat);
             if silent_beats > 0 {
-                drop(timeout(beat, self.call::<_, Empty>(method::KNOCK, Empty {})).await);
+                drop(timeout(beat, self.knock()).await);
             }
             pause.await;
-            let before = std::mem::replace(&mut signs, self.signs_of_life.load(Relaxed));
+            let before = std::mem::replace(&mut signs, self.signs_of_life());
             silent_beats = if signs == before { silent_beats + 1 } else { 0 };
         }
         error!(Unavailable, "it has not responded for {patience:?}")
@@ -107,7 +136,7 @@ impl Link {
         self.tasks.0.cancel();
     }
 
-    async fn client(&self) -> Result<Grpc<Sender>> {
+    async fn client(&self, charges: Vec<Arc<Reservation>>) -> Result<Grpc<Sender>> {
         let mut connection = self.connection.lock().await;
         let requests = match connection.clone().filter(|requests| !requests.is_closed()) {
             Some(requests) => requests,
@@ -120,7 +149,7 @@ impl Link {
         let scheme = if self.credentials.connector.is_some() { "https" } else { "http" };
         let origin =
             Uri::builder().scheme(scheme).authority(self.address.0.clone()).path_and_query("/");
-        let sender = Sender { requests, token: self.credentials.token.clone() };
+        let sender = Sender { requests, token: self.credentials.token.clone(), charges };
         let client = Grpc::with_origin(sender, origin.build().expect("each part is valid"));
         Ok(client.max_decoding_message_size(MAX_MESSAGE_BYTES))
     }
@@ -179,10 +208,11 @@ impl<F: Future<Output: Send> + Send + 'static> hyper::rt::Executor<F> for UntilC
 struct Sender {
     requests: SendRequest<Body>,
     token: Option<HeaderValue>,
+    charges: Vec<Arc<Reservation>>,
 }
 
 impl tower_service::Service<http::Request<Body>> for Sender {
-    type Response = http::Response<Incoming>;
+    type Response = http::Response<Body>;
     type Error = hyper::Error;
     type Future = BoxFuture<'static, hyper::Result<Self::Response>>;
 
@@ -194,6 +224,32 @@ impl tower_service::Service<http::Request<Body>> for Sender {
         request
             .headers_mut()
             .extend(self.token.clone().map(|token| (http::header::AUTHORIZATION, token)));
-        self.requests.send_request(request).boxed()
+        let charges = std::mem::take(&mut self.charges);
+        self.requests.send_request(request).map_ok(|response| vetted(response, charges)).boxed()
     }
+}
+
+/// Counts the first message before tonic buffers it. A status loses its details, which we never read, since
+/// tonic panics on any that are not base64.
+fn vetted(
+    mut response: http::Response<Incoming>,
+    mut charges: Vec<Arc<Reservation>>,
+) -> http::Response<Body> {
+    const DETAILS: &str = "grpc-status-details-bin";
+    response.headers_mut().remove(DETAILS);
+    let mut head = Vec::new();
+    let vet = move |frame: hyper::Result<Frame<Bytes>>| {
+        let mut frame = frame.map_err(|cause| Status::from_error(cause.into()))?;
+        drop(frame.trailers_mut().map(|trailers| trailers.remove(DETAILS)));
+        if let Some(data) = frame.data_ref().filter(|_| !charges.is_empty()) {
+            head.extend(data.iter().take(5 - head.len()));
+            if let [_, a, b, c, d] = head[..] {
+                let length = u32::from_be_bytes([a, b, c, d]).into();
+                let counted = charges.drain(..).try_for_each(|charge| charge.grow(length));
+                counted.map_err(|error| to_status(&error))?;
+            }
+        }
+        Ok::<_, Status>(frame)
+    };
+    response.map(|body| Body::new(StreamBody::new(BodyStream::new(body).map(vet))))
 }

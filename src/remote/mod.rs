@@ -8,6 +8,7 @@
 mod address;
 mod backend;
 mod capture;
+mod courier;
 mod credentials;
 mod endpoint;
 mod exchange;
@@ -17,6 +18,7 @@ mod listening;
 mod lists;
 mod roster;
 mod session;
+mod stalls;
 mod thread;
 mod transfer;
 mod upkeep;

@@ -37,6 +37,11 @@ impl Roster {
         self.last_id.fetch_add(1, Relaxed) + 1
     }
 
+    /// Steps are not kept apart by context, so these begin at a random number.
+    pub fn new_step(&self) -> i64 {
+        (self.context as i64).wrapping_add(self.new_id())
+    }
+
     /// Records a worker's devices. Fails if it is the worker of another task too, whose context it
     /// would then replace.
     pub fn enrol(

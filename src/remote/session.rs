@@ -1,8 +1,8 @@
 //! One context on one worker. Once it is lost, so is everything that was made in it.
 
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures::FutureExt;
 use prost::Message;
@@ -11,6 +11,7 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 use super::exchange::Exchange;
+use super::stalls::{self, Stalls};
 use super::thread::{Tasks, disconnected};
 use super::transfer::Routes;
 use super::upkeep::{self, Chores};
@@ -41,9 +42,10 @@ pub struct Session {
     pub(super) uploads: Uploads<Value>,
     pub(super) live_values: AtomicUsize,
     pub(super) routes: Routes,
+    pub(super) stalls: Stalls,
     /// Half of the connection's streams, so that health checks never wait for one.
     streams: Semaphore,
-    is_stranded: AtomicBool,
+    departure: OnceLock<Instant>,
     on_loss: Arc<dyn Fn(&Error) + Send + Sync>,
     loss: OnceLock<Error>,
     pub ended: CancellationToken,
@@ -80,7 +82,7 @@ impl Session {
         };
         let _: Empty = within(SETUP_TIMEOUT, link.call(method::CREATE_CONTEXT, request)).await?;
         let (chores, backlog) = Chores::new();
-        let (exchange, uploads, live_values, is_stranded, loss, ended, leaving) =
+        let (exchange, uploads, live_values, stalls, departure, loss, ended, leaving) =
             Default::default();
         let session = Arc::new(Self {
             task,
@@ -96,13 +98,15 @@ impl Session {
             live_values,
             routes: Routes::new(cluster),
             streams: Semaphore::new(MAX_CALLS / 2),
-            is_stranded,
+            stalls,
+            departure,
             on_loss,
             loss,
             ended,
             leaving,
         });
         session.attend(upkeep::watch_health(session.clone(), patience));
+        session.attend(stalls::watch(session.clone()));
         session.attend(upkeep::do_chores(session.clone(), backlog));
         if session.is_tensorcast {
             session.attend(Exchange::serve(session.clone()));
@@ -149,17 +153,17 @@ impl Session {
         }
     }
 
-    /// Says that our state has nowhere to go, so that the worker does not wait for it to move.
-    pub fn strand(&self) {
-        self.is_stranded.store(true, Relaxed);
+    /// When a worker that is leaving stops waiting for us.
+    pub fn departure(&self) -> Option<Instant> {
+        self.departure.get().copied()
     }
 
     /// Gives the id of the worker's view of the cluster.
     pub(super) async fn keep_alive(&self) -> Result<u64> {
-        let (context_id, is_stranded) = (self.roster.context, self.is_stranded.load(Relaxed));
-        let request = KeepAliveRequest { context_id, is_stranded };
+        let request = KeepAliveRequest { context_id: self.roster.context };
         let reply: KeepAliveResponse = self.link.call(method::KEEP_ALIVE, request).await?;
-        if reply.is_leaving {
+        if let Some(left) = reply.millis_left {
+            self.departure.get_or_init(|| Instant::now() + Duration::from_millis(left.into()));
             self.leaving.cancel();
         }
         Ok(reply.context_view_id)

@@ -4,19 +4,17 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use futures::FutureExt;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
+use super::backend::Step;
+use super::courier::{Couriers, End, Trip};
 use super::thread::disconnected;
-use super::value::{Claim, Value, inline, operation, typed};
+use super::value::{Claim, Value};
 use super::{Session, wire};
 use crate::device::Pending;
 use crate::error::{Code, Result};
-use crate::graph::encode_dtype;
-use crate::proto::AttrKind;
 use crate::proto::eager::*;
-use crate::tensor::{DType, Tensor};
 
 /// How many copies can be leaving a worker at once.
 const MAX_COPIES: usize = 64;
@@ -28,6 +26,7 @@ pub struct Routes {
     /// The devices that it has been told of.
     known: tokio::sync::Mutex<Vec<DeviceAttributes>>,
     copies: Arc<Semaphore>,
+    pub couriers: Couriers,
     /// When a copy last failed, by the receiver's incarnation.
     failures: Mutex<HashMap<u64, Instant>>,
 }
@@ -35,7 +34,12 @@ pub struct Routes {
 impl Routes {
     pub fn new(known: Vec<DeviceAttributes>) -> Self {
         let copies = Semaphore::new(MAX_COPIES).into();
-        Self { known: known.into(), copies, failures: Mutex::default() }
+        Self {
+            known: known.into(),
+            copies,
+            couriers: Couriers::default(),
+            failures: Mutex::default(),
+        }
     }
 
     fn reaches(&self, other: &Session) -> bool {
@@ -84,61 +88,19 @@ impl Value {
         let from = &self.session;
         from.introduce(to).await?;
         to.introduce(from).await?;
-        let (claim, device) = (Claim::new(to, 1), Arc::<str>::from(to.host_cpu.name.as_str()));
-        let parcel =
-            Parcel { from: from.clone(), to: device.clone(), name: format!("copy_{}", claim.op) };
+        let (claim, step) = (Claim::new(to, 1), from.roster.new_step());
+        let (trip, _steps) =
+            (Trip { from, to, dtype: self.dtype, step }, [Step(from, step), Step(to, step)]);
         let delivery = async {
-            parcel.send(self.input(), self.dtype).await?;
-            let attrs = parcel.attrs("tensor_type", self.dtype);
-            to.enqueue(vec![operation(claim.op, "_Recv", &device, Vec::new(), attrs)]).await
+            trip.run(End::Sender, from.roster.new_id(), vec![self.input()]).await?;
+            trip.run(End::Receiver, claim.op, Vec::new()).await
         };
         if let Err(error) = delivery.await {
-            from.attend(parcel.take_back(self.dtype).map(drop));
+            // That frees the tensor, if it still waits for its receiver.
+            from.tidy_if_there(vec![Item::CleanupFunction(CleanupFunctionOp { step_id: step })]);
             return Err(error);
         }
-        Ok(claim.confirm_one(&device, self.dtype, &self.shape))
-    }
-}
-
-/// A tensor that waits on a worker for its receiver.
-struct Parcel {
-    from: Arc<Session>,
-    to: Arc<str>,
-    name: String,
-}
-
-impl Parcel {
-    fn attrs(&self, dtype_name: &'static str, dtype: DType) -> [(&'static str, AttrKind); 5] {
-        let (sender, text) = (&self.from.host_cpu, |text: &str| AttrKind::Bytes(text.into()));
-        [
-            (dtype_name, typed(dtype)),
-            ("tensor_name", text(&self.name)),
-            ("send_device", text(&sender.name)),
-            ("send_device_incarnation", AttrKind::Int(sender.incarnation as i64)),
-            ("recv_device", text(&self.to)),
-        ]
-    }
-
-    fn send(&self, input: Input, dtype: DType) -> Pending<Results> {
-        let (device, attrs) = (&self.from.host_cpu.name, self.attrs("T", dtype));
-        self.from.enqueue(vec![operation(NO_HANDLES, "_Send", device, vec![input], attrs)])
-    }
-
-    /// Asking for a tensor that has gone would wait for ever, and a stock worker never forgets the
-    /// question. So we queue a marker of another dtype behind it, and take all up to that.
-    async fn take_back(self, dtype: DType) -> Result<()> {
-        let marker = if dtype == DType::U8 { Tensor::scalar(0i8) } else { Tensor::scalar(0u8) };
-        self.send(inline(&marker)?, marker.dtype()).await?;
-        let sender = &self.from.host_cpu;
-        let edge = wire::edge_name(&sender.name, sender.incarnation, &self.to, &self.name);
-        let (step_id, rendezvous_key) = (self.from.roster.context as i64, format!("{edge};0:0"));
-        let request = RecvTensorRequest { step_id, rendezvous_key, request_id: 0 };
-        let take =
-            || self.from.request::<_, RecvTensorResponse>(method::RECV_TENSOR, request.clone());
-        if take().await?.tensor.is_some_and(|first| first.dtype != encode_dtype(marker.dtype())) {
-            take().await?;
-        }
-        Ok(())
+        Ok(claim.confirm_one(&to.host_cpu.name.as_str().into(), self.dtype, &self.shape))
     }
 }
 

@@ -27,7 +27,7 @@ pub async fn watch_health(session: Arc<Session>, patience: Duration) {
     let ask = async {
         loop {
             sleep(LONGEST_PAUSE.min(patience / BEATS)).await;
-            if session.keep_alive().await.is_err() {
+            if session.watched(session.keep_alive()).await.is_err() {
                 session.examine().await;
             }
         }

@@ -258,7 +258,12 @@ impl Value {
         if on_device("VarIsInitializedOp", Vec::new(), DType::Bool).await? != Tensor::scalar(true) {
             return Ok(None);
         }
-        on_device("ReadVariableOp", vec![("dtype", typed(dtype))], dtype).await.map(Some)
+        let attrs = [("dtype", typed(dtype))];
+        // A handle to the value would count too, and the worker may have no room for it.
+        if *self.device == *self.session.host_cpu.name {
+            return Ok(self.apply("ReadVariableOp", &[], attrs, 1).await?.pop());
+        }
+        on_device("ReadVariableOp", attrs.into(), dtype).await.map(Some)
     }
 }
 

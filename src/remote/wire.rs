@@ -98,11 +98,6 @@ pub fn declared_in(attrs: &BTreeMap<String, AttrValue>) -> usize {
     attrs.values().map(bytes).fold(0, usize::saturating_add)
 }
 
-/// What names a tensor on its way between two devices, but for the frame and iteration.
-pub fn edge_name(from: &str, incarnation: u64, to: &str, tensor: &str) -> String {
-    format!("{from};{incarnation:016x};{to};{tensor}")
-}
-
 pub fn task_of(job: &str, index: i64) -> Result<DeviceName> {
     ensure!((0..=i32::MAX.into()).contains(&index), "task {index} is not from 0 to {}", i32::MAX);
     Ok(DeviceName::new(job, 0, index as u32, "CPU", 0)?.address_space())

@@ -65,6 +65,12 @@ impl Devices {
         }
     }
 
+    /// What the CPU devices share, and what counts the memory that is on no device.
+    #[cfg(feature = "remote")]
+    pub(crate) fn budget(&self) -> &crate::tensor::Memory {
+        &self.machine.budget
+    }
+
     /// The devices, in the order of their names.
     pub fn list(&self) -> Vec<Device> {
         DeviceManager::list(self)

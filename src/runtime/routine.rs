@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use futures::FutureExt;
@@ -14,6 +15,9 @@ use crate::actors::{Bell, Destination, Fleet, Forecast, Plan, Request, Router, s
 use crate::error::Result;
 use crate::graph::Graph;
 use crate::place::Placement;
+
+/// How often a call that waits for a replica to be compiled looks whether a stalled one answers again.
+const STALL_POLL: Duration = Duration::from_millis(2);
 
 /// A review of the replicas, for any number of waiters.
 type SharedReview = Shared<BoxFuture<'static, Result<()>>>;
@@ -97,17 +101,20 @@ impl Routine {
     fn any_plan(&self, test: impl Fn(&Plan) -> bool) -> bool {
         let replicas = self.replicas.load();
         let mut usable = replicas.usable().map(|replica| &*replica.plan).peekable();
-        usable.peek().is_none() || usable.any(test)
+        let any_answers = replicas.usable().any(|replica| !replica.plan.is_stalled());
+        usable.peek().is_none()
+            || usable.any(|plan| !(any_answers && plan.is_stalled()) && test(plan))
     }
 
     /// The less busy of two replicas, or else the one that has been late less, with its load. That
-    /// costs the same however many there are.
+    /// costs the same however many there are. One that is stalled is the last resort.
     fn choose<'a>(
         &self,
         replicas: &'a [Replica],
         request: &Request,
     ) -> Option<(&'a Replica, usize)> {
         let loaded = |index: usize| Some((index, replicas.get(index)?.plan.load()?));
+        let answering = |index: usize| loaded(index).filter(|_| !replicas[index].plan.is_stalled());
         let (index, load) = if replicas.len() > 1 {
             let held_on =
                 request.arguments.iter().find_map(|argument| Some(argument.handle()?.device()));
@@ -120,8 +127,10 @@ impl Routine {
             let misses =
                 |index: usize| nearest.map_or_else(|| replicas[index].plan.misses(), |_| 0);
             let burden = |&(index, load): &(usize, usize)| (load, misses(index));
-            let better = pair.into_iter().filter_map(loaded).min_by_key(burden);
-            let chosen = better.or_else(|| (0..replicas.len()).find_map(loaded))?;
+            let better = pair.into_iter().filter_map(answering).min_by_key(burden);
+            let chosen = better
+                .or_else(|| (0..replicas.len()).filter_map(answering).min_by_key(burden))
+                .or_else(|| (0..replicas.len()).filter_map(loaded).min_by_key(burden))?;
             self.favourite.store(chosen.0, Relaxed);
             chosen
         } else {
@@ -130,12 +139,23 @@ impl Routine {
         Some((&replicas[index], load))
     }
 
-    /// Hands the request back if no replica can take it.
+    /// Whether every replica is stalled, and a review may find another.
+    fn needs_relief(&self, replicas: &Replicas) -> bool {
+        let mut usable = replicas.usable().peekable();
+        (replicas.can_grow || replicas.epoch < self.fleet().epoch())
+            && usable.peek().is_some()
+            && usable.all(|replica| replica.plan.is_stalled())
+    }
+
+    /// Hands the request back if no replica can take it, or if it had better wait for a new one.
     fn submit(self: &Arc<Self>, request: Request) -> Option<Request> {
         let replicas = self.replicas.load();
         let Some((replica, load)) = self.choose(&replicas.list, &request) else {
             return Some(request);
         };
+        if replica.plan.is_stalled() && self.needs_relief(&replicas) {
+            return Some(request);
+        }
         // Calls go on as they were while a better placement, or one more, is compiled.
         let is_short =
             load > 0 || replica.plan.misses() > 0 || replicas.list.len() < self.least.load(Relaxed);
@@ -149,11 +169,30 @@ impl Routine {
 
     async fn submit_when_ready(self: Arc<Self>, mut request: Request) {
         loop {
-            let outcome = self.reviewed().await;
+            let outcome = match self.needs_relief(&self.replicas.load()) {
+                true => {
+                    self.relieved().await;
+                    Ok(())
+                }
+                false if self.has_usable_replica() => Ok(()),
+                false => self.reviewed().await,
+            };
             let Some(refused) = self.submit(request) else { return };
             match outcome {
                 Ok(()) => request = refused,
                 Err(error) => return refused.fail(error),
+            }
+        }
+    }
+
+    /// Waits until another replica has been looked for, or a stalled one answers again.
+    async fn relieved(self: &Arc<Self>) {
+        let (review, _) = self.review(true);
+        loop {
+            self.fleet().host.sleep(STALL_POLL).await;
+            if review.clone().now_or_never().is_some() || !self.needs_relief(&self.replicas.load())
+            {
+                return;
             }
         }
     }
@@ -201,6 +240,12 @@ impl Router for Routine {
 
     fn has_room(&self, bell: &Bell) -> bool {
         self.any_plan(|plan| plan.has_room(bell))
+    }
+
+    fn avoids_a_plan(&self) -> bool {
+        let replicas = self.replicas.load();
+        replicas.usable().any(|replica| replica.plan.is_stalled())
+            && (replicas.can_grow || replicas.usable().any(|replica| !replica.plan.is_stalled()))
     }
 }
 

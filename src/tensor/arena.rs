@@ -118,6 +118,11 @@ impl Arena {
         }
     }
 
+    #[cfg(feature = "remote")]
+    pub fn spare_bytes(&self) -> u64 {
+        self.spares.iter().flat_map(|spare| &spare.charge).map(Reservation::bytes).sum()
+    }
+
     /// Frees what has not been used since the last call, so that one large run is soon forgotten.
     pub fn trim(&mut self) {
         self.spares.drain(..self.stale);

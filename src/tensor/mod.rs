@@ -25,6 +25,8 @@ pub(crate) use arena::{Arena, IdleArenas};
 pub(crate) use cast::convert;
 pub use dtype::DType;
 pub(crate) use dtype::{with_complex, with_number, with_types, with_word};
+#[cfg(feature = "remote")]
+pub(crate) use memory::Cache;
 pub use memory::{Memory, Reservation};
 pub(crate) use raw::Zeros;
 pub use shape::PartialShape;

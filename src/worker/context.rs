@@ -2,17 +2,19 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
+use super::arrivals::Arrivals;
 use super::functions::Functions;
 use super::instances::Instances;
 use super::peers::{Peer, Peers};
 use super::rendezvous::Rendezvous;
+use super::spares::{LARGE_BYTES, Spares};
 use crate::device::{Device, DeviceManager, DeviceName};
 use crate::error::{Result, ensure, error};
 use crate::graph::{Node, decode_dtype};
@@ -23,12 +25,10 @@ use crate::proto::eager::{
 };
 use crate::remote::wire;
 use crate::runtime::Devices;
-use crate::tensor::{Arena, DType, Reservation, Tensor, Variable};
+use crate::tensor::{DType, Reservation, Tensor, Variable};
 
 /// What anything that a client makes counts for, besides its contents.
 const ENTRY_BYTES: usize = 256;
-/// The least size of a tensor whose buffer is worth using again.
-const LARGE_BYTES: usize = 1 << 20;
 /// How many spellings of devices' names a context remembers.
 const MAX_SPELLINGS: usize = 256;
 
@@ -38,26 +38,32 @@ pub struct Facilities {
     pub peers: Peers,
     pub rendezvous: Rendezvous,
     pub bytes_received: AtomicU64,
-    /// The buffers of large tensors that clients have just released. Fresh pages cost more than the copy.
-    pub spares: Mutex<Arena>,
+    pub arrivals: Arrivals,
+    pub spares: Arc<Spares>,
 }
 
 impl Facilities {
     pub fn new(devices: Devices, peers: Peers) -> Arc<Self> {
+        let spares = Spares::new(devices.budget());
         Arc::new(Self {
+            arrivals: Arrivals::new(devices.budget(), &served(&devices), spares.clone()),
             devices,
             peers,
             rendezvous: Rendezvous::default(),
             bytes_received: AtomicU64::new(0),
-            spares: Mutex::default(),
+            spares,
         })
     }
 
     pub fn served(&self) -> Vec<Device> {
-        let mut devices = self.devices.list();
-        devices.retain(|device| DeviceName::localhost().matches(device.name()));
-        devices
+        served(&self.devices)
     }
+}
+
+fn served(devices: &Devices) -> Vec<Device> {
+    let mut devices = devices.list();
+    devices.retain(|device| DeviceName::localhost().matches(device.name()));
+    devices
 }
 
 /// Counts something that a client holds against a device's memory.
@@ -78,8 +84,6 @@ pub struct Context {
     /// What the client calls this worker.
     pub task: DeviceName,
     pub is_tensorcast: bool,
-    /// The client has heard that the worker is leaving, and is taking its state away.
-    pub is_moving: AtomicBool,
     pub facilities: Arc<Facilities>,
     pub functions: Mutex<Functions>,
     pub instances: Instances,
@@ -124,7 +128,6 @@ impl Context {
             id: request.context_id,
             task: wire::task_of(&server.job_name, server.task_index.into())?,
             is_tensorcast: request.is_tensorcast,
-            is_moving: AtomicBool::new(false),
             view: Mutex::new((request.context_view_id, peers_of(&server)?)),
             last_used: Mutex::new(Instant::now()),
             facilities,
@@ -213,7 +216,7 @@ impl Context {
             && bytes == proto.tensor_content.len();
         let tensor = if is_raw && bytes >= LARGE_BYTES {
             let shape = wire::known_shape(proto.tensor_shape.as_ref())?;
-            let mut tensor = self.facilities.spares.lock().allocate(dtype, &shape)?;
+            let mut tensor = self.facilities.spares.allocate(dtype, &shape)?;
             tensor.raw_mut()?.copy_from_slice(&proto.tensor_content);
             tensor
         } else {
@@ -267,10 +270,9 @@ impl Context {
     /// Clients release the outputs of ops that failed too, so an unknown handle is no error.
     pub fn release(&self, handle: &RemoteTensorHandle) {
         let mut handles = self.handles.lock();
-        if let Some((tensor, room)) = handles.remove(&(handle.op_id, handle.output_num))
-            && room.memory().is_roomy()
-        {
-            self.facilities.spares.lock().release(tensor);
+        if let Some((tensor, room)) = handles.remove(&(handle.op_id, handle.output_num)) {
+            room.give_back();
+            self.facilities.spares.release(tensor, room.memory());
         }
         if handles.capacity() > 32 + 8 * handles.len() {
             handles.shrink_to_fit();

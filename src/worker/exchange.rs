@@ -4,13 +4,16 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use futures::future::{AbortHandle, Abortable, BoxFuture, abortable};
+use futures::future::{AbortHandle, Abortable, BoxFuture, abortable, poll_fn};
 use futures::stream::{self, FuturesUnordered};
 use futures::{FutureExt, StreamExt};
 use prost::Message;
+use tokio::select;
+use tokio::sync::mpsc;
 
-use super::framing::{Messages, too_large};
+use super::arrivals::Room;
 use super::queue::run_component;
+use super::requests::{Messages, too_large};
 use super::service::Service;
 use crate::error::{Result, error};
 use crate::proto::eager::{ExchangeRequest, ExchangeResponse};
@@ -18,7 +21,7 @@ use crate::remote::wire::MAX_CALLS;
 
 struct Exchange {
     service: Arc<Service>,
-    requests: Messages<ExchangeRequest>,
+    requests: Messages<(ExchangeRequest, Room)>,
     running: FuturesUnordered<Abortable<BoxFuture<'static, ExchangeResponse>>>,
     by_tag: HashMap<u64, AbortHandle>,
 }
@@ -26,12 +29,26 @@ struct Exchange {
 /// The calls stop if the stream does.
 pub fn serve(
     service: Arc<Service>,
-    requests: Messages<ExchangeRequest>,
+    requests: Messages<(ExchangeRequest, Room)>,
 ) -> Messages<ExchangeResponse> {
-    let stopped = service.stopped.clone().cancelled_owned();
+    let (stopped, (sender, mut queue)) = (service.stopped.clone(), mpsc::channel(MAX_CALLS));
     let mut exchange =
         Exchange { service, requests, running: FuturesUnordered::new(), by_tag: HashMap::new() };
-    stream::poll_fn(move |context| exchange.poll_reply(context)).take_until(stopped).boxed()
+    // It goes on while a large reply is being sent, so that the results behind that one are counted.
+    tokio::spawn(async move {
+        let forward = async {
+            while let Some(reply) = poll_fn(|context| exchange.poll_reply(context)).await
+                && sender.send(reply).await.is_ok()
+            {}
+        };
+        select! {
+            biased;
+            () = forward => {}
+            () = sender.closed() => {}
+            () = stopped.cancelled() => {}
+        }
+    });
+    stream::poll_fn(move |context| queue.poll_recv(context)).boxed()
 }
 
 impl Exchange {
@@ -40,7 +57,7 @@ impl Exchange {
             while self.running.len() < MAX_CALLS
                 && let Poll::Ready(request) = self.requests.poll_next_unpin(context)
             {
-                match request.map(|request| self.take(request?)) {
+                match request.map(|request| self.take(request?.0)) {
                     Some(Ok(())) => {}
                     ending => return Poll::Ready(ending.and_then(Result::err).map(Err)),
                 }

@@ -14,12 +14,14 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::select;
 use tokio::time::{sleep, timeout};
 
-use super::framing::{Call, Response, replies, reply, tensor_reply};
+use super::arrivals::SMALL_BYTES;
+use super::replies::{Response, replies, reply};
+use super::requests::Requests;
 use super::service::Service;
 use super::{exchange, queue};
 use crate::error::{Result, bail, error};
 use crate::proto::eager::{Empty, method};
-use crate::remote::wire::{FRAME_BYTES, MAX_CALLS, MAX_SHARED_BYTES, WINDOW_BYTES, to_status};
+use crate::remote::wire::{FRAME_BYTES, MAX_CALLS, WINDOW_BYTES, to_status};
 use crate::remote::{Credentials, Socket};
 
 /// A connection is closed unless it makes a request that is let in within this time.
@@ -76,7 +78,7 @@ async fn serve(
     let connection = Builder::new(TokioExecutor::new())
         .timer(TokioTimer::new())
         .initial_stream_window_size(WINDOW_BYTES)
-        .initial_connection_window_size(4 * WINDOW_BYTES)
+        .initial_connection_window_size(service.facilities.arrivals.connection_window())
         .max_frame_size(FRAME_BYTES)
         .max_send_buf_size(WINDOW_BYTES as usize)
         .max_concurrent_streams(MAX_CALLS as u32)
@@ -102,30 +104,30 @@ async fn serve(
 }
 
 async fn route(service: Arc<Service>, request: http::Request<Incoming>) -> Result<Response> {
-    let (uri, limit) = (request.uri().clone(), service.limits.message_bytes);
-    let call = Call { request, limit };
+    let uri = request.uri().clone();
+    let mut requests = Requests::new(service.clone(), request)?;
     Ok(match uri.path() {
         method::GET_STATUS => {
-            let Empty {} = call.message().await?;
+            let Empty {} = requests.only().await?;
             reply(service.list_devices()?)
         }
-        method::RECV_TENSOR => tensor_reply(service.recv_tensor(call.message().await?).await?),
-        method::CREATE_CONTEXT => reply(service.create_context(call.message().await?)?),
-        method::UPDATE_CONTEXT => reply(service.update_context(call.message().await?)?),
-        method::KEEP_ALIVE => reply(service.keep_alive(call.message().await?)?),
-        method::CLOSE_CONTEXT => reply(service.close_context(call.message().await?)),
+        method::RECV_TENSOR => reply(service.recv_tensor(requests.only().await?).await?),
+        method::CREATE_CONTEXT => reply(service.create_context(requests.only().await?)?),
+        method::UPDATE_CONTEXT => reply(service.update_context(requests.only().await?)?),
+        method::KEEP_ALIVE => reply(service.keep_alive(requests.only().await?)?),
+        method::CLOSE_CONTEXT => reply(service.close_context(requests.only().await?)),
         method::WAIT_QUEUE_DONE => {
-            reply(queue::wait_until_done(&service, call.message().await?).await?)
+            reply(queue::wait_until_done(&service, requests.only().await?).await?)
         }
-        method::ENQUEUE => reply(queue::enqueue(&service, call.message().await?).await?),
+        method::ENQUEUE => reply(queue::enqueue(&service, requests.only().await?).await?),
         method::RUN_COMPONENT => {
-            reply(queue::run_component(&service, call.message().await?).await?)
+            reply(queue::run_component(&service, requests.only().await?).await?)
         }
-        method::STREAMING_ENQUEUE => replies(queue::stream(service, call.messages()?)),
+        method::STREAMING_ENQUEUE => replies(queue::stream(service, requests.stream())),
         method::EXCHANGE => {
             // It holds each call to the limit itself, so that one does not end the stream for all.
-            let call = Call { limit: 2 * MAX_SHARED_BYTES, ..call };
-            replies(exchange::serve(service, call.messages()?))
+            requests.limit = SMALL_BYTES;
+            replies(exchange::serve(service, requests.stream()))
         }
         other => bail!(
             Unimplemented,

@@ -21,11 +21,11 @@
 //! # }).unwrap();
 //! ```
 
+mod arrivals;
 mod compiler;
 mod context;
 mod dataflow;
 mod exchange;
-mod framing;
 mod functions;
 mod instances;
 mod listen;
@@ -33,8 +33,11 @@ mod operation;
 mod peers;
 mod queue;
 mod rendezvous;
+mod replies;
+mod requests;
 mod rewrite;
 mod service;
+mod spares;
 
 use std::fmt;
 use std::net::SocketAddr;
@@ -110,7 +113,7 @@ impl fmt::Debug for Worker {
 }
 
 /// The options of a [`Worker`]. What its clients may hold in all is limited by the runtime's
-/// [memory limit](crate::RuntimeBuilder::memory_limit).
+/// [budget](crate::RuntimeBuilder::memory_budget) and [memory limit](crate::RuntimeBuilder::memory_limit).
 #[derive(Clone, Debug)]
 #[must_use = "call `start` to get a worker"]
 pub struct WorkerBuilder {

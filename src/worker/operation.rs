@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::arrivals::SMALL_BYTES;
 use super::context::{Context, charge};
 use super::instances::Instance;
 use super::rendezvous::Edge;
@@ -31,9 +32,14 @@ pub async fn run(
         (None, None) => bail!(InvalidArgument, "an input is neither a tensor nor a handle"),
     };
     let inputs = operation.op_inputs.iter_mut().map(value).collect::<Result<Vec<_>>>()?;
-    let outputs = compute(context, &operation, &device, inputs).await?;
+    let mut outputs = compute(context, &operation, &device, inputs).await?;
     drop(room);
     if operation.id == NO_HANDLES {
+        // A large result counts until it has been sent.
+        for output in outputs.iter_mut().filter(|output| output.footprint() > SMALL_BYTES) {
+            let host = if device.depot().is_some() { context.device("")? } else { device.clone() };
+            output.charge_to(host.memory())?;
+        }
         return Ok(Results {
             shape: Vec::new(),
             tensor: outputs.iter().map(wire::encode).collect::<Result<_>>()?,

@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use crate::error::{Result, ensure, error};
 use crate::proto::eager::{RecvTensorRequest, RecvTensorResponse, method};
 use crate::remote::{Address, Credentials, Link};
+use crate::tensor::Reservation;
 
 const DIAL_TIMEOUT: Duration = Duration::from_secs(4);
 
@@ -59,12 +60,14 @@ impl Peers {
         (self.allows_loopback && address.is_loopback()) || self.allowed.iter().any(covers)
     }
 
-    /// It waits for the tensor for as long as the peer shows life within each `patience`.
+    /// It waits for the tensor for as long as the peer shows life within each `patience`. The
+    /// `charges` grow by its size as it begins to arrive.
     pub async fn recv_tensor(
         &self,
         peer: &Peer,
         request: RecvTensorRequest,
         patience: Duration,
+        charges: Vec<Arc<Reservation>>,
     ) -> Result<RecvTensorResponse> {
         let address: Address = peer.address.parse()?;
         ensure!(
@@ -75,7 +78,7 @@ impl Peers {
         let dial = || Arc::new(Link::new(address, self.credentials.clone(), DIAL_TIMEOUT));
         let link = peer.link.lock().get_or_insert_with(dial).clone();
         let reply = tokio::select! {
-            reply = link.call(method::RECV_TENSOR, request) => reply,
+            reply = link.call_counted(method::RECV_TENSOR, request, charges) => reply,
             silence = link.silence(patience) => {
                 // The other fetches on it would wait until TCP gave up.
                 peer.link.lock().take_if(|current| Arc::ptr_eq(current, &link));

@@ -6,13 +6,15 @@ use futures::{StreamExt, TryStreamExt, stream};
 use prost::Message;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
+use super::arrivals::{Room, SMALL_BYTES};
 use super::context::Context;
-use super::framing::Messages;
 use super::operation;
+use super::requests::Messages;
 use super::service::Service;
 use crate::error::{Result, bail, error};
 use crate::proto::eager::*;
 use crate::remote::wire::ensure_fits;
+use crate::tensor::Reservation;
 
 /// More than a shared stream adds to a reply.
 const ENVELOPE_BYTES: usize = 32;
@@ -118,21 +120,23 @@ pub async fn wait_until_done(
 }
 
 /// A streamed request, from when it is read until it has run or been dropped.
-struct Queued(
-    Arc<Context>,
-    #[expect(dead_code, reason = "it is held for its drop")] OwnedSemaphorePermit,
-);
+struct Queued {
+    context: Arc<Context>,
+    room: Room,
+    _place: OwnedSemaphorePermit,
+    _charge: Option<Reservation>,
+}
 
 impl Drop for Queued {
     fn drop(&mut self) {
-        self.0.backlog.send_modify(|backlog| backlog.finished += 1);
+        self.context.backlog.send_modify(|backlog| backlog.finished += 1);
     }
 }
 
 /// Runs the requests in order. An error ends the stream, and drops those behind it.
 pub fn stream(
     service: Arc<Service>,
-    requests: Messages<EnqueueRequest>,
+    requests: Messages<(EnqueueRequest, Room)>,
 ) -> Messages<EnqueueResponse> {
     let (sender, queue) = mpsc::unbounded_channel();
     let reader = service.clone();
@@ -144,7 +148,8 @@ pub fn stream(
         }
     });
     let run_next = |(service, mut queue): (Arc<Service>, mpsc::UnboundedReceiver<Entry>)| async move {
-        let Some((request, _queued)) = queue.recv().await.transpose()? else { return Ok(None) };
+        let Some((request, mut queued)) = queue.recv().await.transpose()? else { return Ok(None) };
+        queued.room.redeem();
         Ok(Some((enqueue(&service, request).await?, (service, queue))))
     };
     stream::try_unfold((service, queue), run_next).boxed()
@@ -154,16 +159,22 @@ type Entry = Result<(EnqueueRequest, Queued)>;
 
 async fn read_ahead(
     service: &Service,
-    mut requests: Messages<EnqueueRequest>,
+    mut requests: Messages<(EnqueueRequest, Room)>,
     queue: &mpsc::UnboundedSender<Entry>,
 ) -> Result<()> {
-    let room = Arc::new(Semaphore::new(READ_AHEAD_BYTES));
-    while let Some(request) = requests.try_next().await? {
-        let bytes = (request.encoded_len() + 1024).min(READ_AHEAD_BYTES) as u32;
-        let permit = room.clone().acquire_many_owned(bytes).await.expect("it is never closed");
+    let (places, budget) =
+        (Arc::new(Semaphore::new(READ_AHEAD_BYTES)), service.facilities.devices.budget());
+    while let Some((request, room)) = requests.try_next().await? {
+        let length = request.encoded_len();
+        // A large one has been counted. A small one that cannot be waits for those before it.
+        let charge =
+            budget.reserve(1024 + if length <= SMALL_BYTES { length as u64 } else { 0 }).ok();
+        let bytes = if charge.is_some() { length + 1024 } else { READ_AHEAD_BYTES };
+        let place = places.clone().acquire_many_owned(bytes.min(READ_AHEAD_BYTES) as u32);
+        let _place = place.await.expect("it is never closed");
         let context = service.context(request.context_id)?;
         context.backlog.send_modify(|backlog| backlog.received += 1);
-        drop(queue.send(Ok((request, Queued(context, permit)))));
+        drop(queue.send(Ok((request, Queued { context, room, _place, _charge: charge }))));
     }
     Ok(())
 }

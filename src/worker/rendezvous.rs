@@ -1,6 +1,7 @@
 //! Tensors between tasks. The sender leaves one here, and the receiver comes for it.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 use std::time::Duration;
 
 use indexmap::IndexSet;
@@ -13,7 +14,6 @@ use crate::error::{Error, Result, ensure, error};
 use crate::graph::Attrs;
 use crate::proto::AttrValue;
 use crate::proto::eager::RecvTensorRequest;
-use crate::remote::wire;
 use crate::tensor::{Reservation, Tensor};
 
 /// How many requests' ids are remembered, at the least.
@@ -132,12 +132,8 @@ impl Edge {
         let attrs = Attrs::decode(attrs, &Attrs::default());
         let (from, incarnation) =
             (attrs.get("send_device")?, attrs.get::<i64>("send_device_incarnation")?);
-        let name = wire::edge_name(
-            from,
-            incarnation as u64,
-            attrs.get("recv_device")?,
-            attrs.get("tensor_name")?,
-        );
+        let (to, tensor): (&str, &str) = (attrs.get("recv_device")?, attrs.get("tensor_name")?);
+        let name = format!("{from};{:016x};{to};{tensor}", incarnation as u64);
         Ok(Self { name, from: DeviceName::parse_full(from)? })
     }
 
@@ -177,8 +173,14 @@ impl Edge {
         let request =
             RecvTensorRequest { step_id: step, rendezvous_key: self.key(moment), request_id: 0 };
         let patience = if context.is_tensorcast { PATIENCE } else { STOCK_PATIENCE };
-        let reply =
-            facilities.peers.recv_tensor(&*context.peer(&self.from)?, request, patience).await?;
+        // One is for the message, and one for the tensor until that is made and counted.
+        let (message, promise) = (
+            Arc::new(facilities.devices.budget().reserve(0)?),
+            Arc::new(device.memory().reserve(0)?),
+        );
+        let (peer, charges) = (context.peer(&self.from)?, vec![message.clone(), promise.clone()]);
+        let reply = facilities.peers.recv_tensor(&peer, request, patience, charges).await?;
+        promise.give_back();
         if reply.is_dead {
             return Ok(None);
         }

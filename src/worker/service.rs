@@ -1,9 +1,9 @@
 //! The worker's contexts: making, finding and ending them.
 
 use std::collections::HashMap;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
-use std::time::Duration;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
@@ -20,10 +20,9 @@ use crate::remote::wire;
 use crate::runtime::Devices;
 
 const MAX_CONNECTIONS: u32 = 4096;
-/// A worker that is shutting down stops waiting for its clients when none has had work, or has been
-/// moving away, for this long.
+/// A worker that is shutting down waits this long for someone to fetch the tensors that it has sent.
 const QUIET: Duration = Duration::from_secs(2);
-/// A client that is moving its state speaks twice a second. After this long it is taken for dead.
+/// Our client speaks twice a second until it has moved away. After this long it is taken for dead.
 const GONE: Duration = Duration::from_secs(8);
 const TICK: Duration = Duration::from_millis(10);
 
@@ -37,9 +36,10 @@ pub struct Limits {
 
 pub struct Service {
     pub limits: Limits,
-    facilities: Arc<Facilities>,
+    pub facilities: Arc<Facilities>,
     contexts: Mutex<HashMap<u64, Arc<Context>>>,
-    is_leaving: AtomicBool,
+    /// When it began to shut down.
+    leaving_since: OnceLock<Instant>,
     in_flight: AtomicUsize,
     begun: AtomicU64,
     pub connections: Arc<Semaphore>,
@@ -57,10 +57,10 @@ impl Drop for Busy<'_> {
 
 impl Service {
     pub fn new(devices: Devices, peers: Peers, limits: Limits) -> Self {
-        let (contexts, is_leaving, in_flight, begun, stopped) = Default::default();
+        let (contexts, leaving_since, in_flight, begun, stopped) = Default::default();
         let (facilities, connections) =
             (Facilities::new(devices, peers), Semaphore::new(MAX_CONNECTIONS as usize).into());
-        Self { limits, facilities, contexts, is_leaving, in_flight, begun, connections, stopped }
+        Self { limits, facilities, contexts, leaving_since, in_flight, begun, connections, stopped }
     }
 
     pub fn status(&self) -> WorkerStatus {
@@ -74,8 +74,12 @@ impl Service {
         }
     }
 
+    pub fn is_busy(&self) -> bool {
+        self.in_flight.load(Relaxed) > 0
+    }
+
     fn ensure_staying(&self) -> Result<()> {
-        ensure!(!self.is_leaving.load(Relaxed), Unavailable, "the worker is shutting down");
+        ensure!(self.leaving_since.get().is_none(), Unavailable, "the worker is shutting down");
         Ok(())
     }
 
@@ -157,12 +161,11 @@ impl Service {
     }
 
     pub fn keep_alive(&self, request: KeepAliveRequest) -> Result<KeepAliveResponse> {
-        let (context, is_leaving) =
-            (self.context(request.context_id)?, self.is_leaving.load(Relaxed));
-        context
-            .is_moving
-            .store(is_leaving && context.is_tensorcast && !request.is_stranded, Relaxed);
-        Ok(KeepAliveResponse { context_view_id: context.view(), is_leaving })
+        let context = self.context(request.context_id)?;
+        let left =
+            self.leaving_since.get().map(|since| self.limits.drain.saturating_sub(since.elapsed()));
+        let millis_left = left.map(|left| left.as_millis().try_into().unwrap_or(u32::MAX));
+        Ok(KeepAliveResponse { context_view_id: context.view(), millis_left })
     }
 
     /// A stock client that has reconnected closes its old view of the live context.
@@ -184,7 +187,7 @@ impl Service {
         loop {
             sleep((self.limits.idle / 4).clamp(TICK, Duration::from_secs(1))).await;
             self.close_where(Context::has_expired);
-            self.facilities.spares.lock().trim();
+            self.facilities.spares.trim();
         }
     }
 
@@ -203,19 +206,18 @@ impl Service {
     }
 
     pub async fn drain(&self) {
-        self.is_leaving.store(true, Relaxed);
+        self.leaving_since.get_or_init(Instant::now);
         let finished = async {
             let (mut quiet, mut begun) = (Duration::ZERO, self.begun.load(Relaxed));
             loop {
-                let any = |is: fn(&Arc<Context>) -> bool| self.contexts.lock().values().any(is);
-                let is_awaited =
-                    any(|context| context.is_tensorcast) || !self.facilities.rendezvous.is_empty();
-                if self.in_flight.load(Relaxed) > 0
-                    || any(|context| context.is_moving.load(Relaxed) && context.silence() < GONE)
+                let is_moving =
+                    |context: &Arc<Context>| context.is_tensorcast && context.silence() < GONE;
+                if self.is_busy()
+                    || self.contexts.lock().values().any(is_moving)
                     || std::mem::replace(&mut begun, self.begun.load(Relaxed)) != begun
                 {
                     quiet = Duration::ZERO;
-                } else if !is_awaited || quiet >= QUIET {
+                } else if self.facilities.rendezvous.is_empty() || quiet >= QUIET {
                     return;
                 }
                 sleep(TICK).await;

@@ -2,7 +2,7 @@
 
 use std::pin::pin;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures::StreamExt;
 use tokio::select;
@@ -51,7 +51,7 @@ impl Keeper {
                 session = None;
                 continue;
             };
-            match self.leave().await {
+            match self.leave(None).await {
                 Err(error) => drop(dismissal.send(Err(error))),
                 Ok(()) => {
                     drop(self);
@@ -79,8 +79,7 @@ impl Keeper {
                 Some(dismissal) = dismissals.recv() => return Some(dismissal),
                 () = session.leaving.cancelled(), if !has_tried_to_leave => {
                     has_tried_to_leave = true;
-                    if let Err(error) = self.leave().await {
-                        session.strand();
+                    if let Err(error) = self.leave(session.departure()).await {
                         tracing::warn!(%error, task = %self.post.task, "a worker is shutting down with our state");
                     }
                 }
@@ -119,15 +118,18 @@ impl Keeper {
         if devices.is_empty() { Ok(Vec::new()) } else { self.fleet.add(|| Ok(devices)).await }
     }
 
-    /// Drains the devices, moves their state away and closes the session.
-    async fn leave(&self) -> Result<()> {
+    /// Drains the devices, moves their state away and closes the session. If the worker has given the
+    /// time of its `departure`, we keep the state that no device can take.
+    async fn leave(&self, departure: Option<Instant>) -> Result<()> {
         loop {
             let (epoch, devices) = (self.fleet.epoch(), listed(&self.fleet, &self.post.task));
-            match self
-                .fleet
-                .remove(devices.iter().map(|device| device.name().into()).collect())
-                .await
-            {
+            let notice = departure.map(|time| time.saturating_duration_since(Instant::now()));
+            let selectors = devices.iter().map(|device| device.name().into()).collect();
+            match self.fleet.remove_with_notice(selectors, notice).await {
+                // The user is removing one of them, which may yet fail.
+                Err(error) if error.code() == Code::FailedPrecondition && notice.is_some() => {
+                    self.fleet.change_after(epoch).await?
+                }
                 // One of them was given up meanwhile.
                 Err(error)
                     if error.code() == Code::InvalidArgument && self.fleet.epoch() > epoch => {}

@@ -55,8 +55,10 @@ impl Compiler {
         }
         let mut targets = placer.targets(&self.outline)?;
         let spreads = self.usage.used.is_empty() && !self.kernels_remember();
-        // One that is not spread goes to its state if it can.
-        targets.sort_by_key(|&target| !placer.variables.values().any(|home| home == target));
+        // One that is not spread goes to its state if it can, and none to a worker that is silent.
+        targets.sort_by_cached_key(|&target| {
+            (!placer.variables.values().any(|home| home == target), target.is_stalled())
+        });
         let wanted: HashSet<_> = targets.iter().map(|target| target.info().incarnation()).collect();
         let is_current = |replica: &&Replica| {
             wanted.contains(&replica.target.info().incarnation())

@@ -47,8 +47,8 @@ struct Ledger {
 
 enum Place {
     Home(Home),
-    /// It has been set, and gets a device when a function next needs it.
-    Waiting(Tensor),
+    /// It has been set, or its device had to go. It gets one when a function next needs it.
+    Waiting(Option<Tensor>),
     Lost(Error),
 }
 

@@ -89,7 +89,7 @@ impl State {
                     // A crash empties the cell, and that must not pass for the value.
                     (home.device().check().and(value), home.stay.is_written())
                 }
-                Some(Place::Waiting(value)) => (Ok(Some(value.clone())), true),
+                Some(Place::Waiting(value)) => (Ok(value.clone()), true),
                 _ => (self.initial(ledger, name), false),
             };
             let home = value
@@ -143,5 +143,29 @@ impl Tenant for State {
                 refusal = Some(error);
             }
         }
+    }
+
+    fn withdraw(&self, from: &Device) -> Result<()> {
+        let (mut ledger, mut outcome) = (self.ledger.lock(), Ok(()));
+        ledger.notice_crashes();
+        ledger.places.retain(|name, place| {
+            let Place::Home(home) = place else { return true };
+            if home.device() != from {
+                return true;
+            }
+            if !home.stay.is_written() {
+                return false;
+            }
+            match home.read().and_then(|value| from.check().map(|()| value)) {
+                Ok(mut value) => {
+                    // The only copy is kept even if the budget has no room for it.
+                    value.iter_mut().for_each(|value| drop(value.charge_to(self.budget())));
+                    *place = Place::Waiting(value);
+                }
+                Err(error) => outcome = Err(error.within(format_args!("variable {name:?}"))),
+            }
+            true
+        });
+        outcome
     }
 }

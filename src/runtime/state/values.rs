@@ -81,7 +81,7 @@ impl State {
         }
         let value = |place: &Place| match place {
             Place::Home(_) => held.unwrap_or(Ok(None)),
-            Place::Waiting(value) => Ok(Some(value.clone())),
+            Place::Waiting(value) => Ok(value.clone()),
             Place::Lost(loss) => Err(loss.clone()),
         };
         ledger.places.get(name).map(value).transpose()
@@ -114,7 +114,7 @@ impl State {
                     continue;
                 }
             }
-            ledger.places.insert(name, Place::Waiting(value));
+            ledger.places.insert(name, Place::Waiting(Some(value)));
         }
         Ok(())
     }

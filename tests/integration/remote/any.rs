@@ -1,5 +1,7 @@
 //! What holds for any worker: ours, or the two at the addresses in `STOCK_WORKERS`.
 
+use std::collections::BTreeSet;
+
 use tensorcast::builder::FunctionBuilder;
 use tensorcast::{Code, DType, Model, Optimizer, Outputs};
 
@@ -16,6 +18,10 @@ struct Cluster {
 }
 
 async fn cluster() -> Cluster {
+    patient_cluster(Duration::from_secs(4)).await
+}
+
+async fn patient_cluster(patience: Duration) -> Cluster {
     let mut cluster = Cluster { client: runtime().await, relays: Vec::new(), ours: Vec::new() };
     for task in 0..2 {
         let address = match std::env::var("STOCK_WORKERS") {
@@ -23,7 +29,7 @@ async fn cluster() -> Cluster {
             Err(_) => cluster.ours.push_mut(Served::start().await).address(),
         };
         let relay = cluster.relays.push_mut(Relay::to(address).await);
-        cluster.client.connect(&relay.address).await.unwrap();
+        cluster.client.connect(&relay.address).patience(patience).await.unwrap();
     }
     cluster
 }
@@ -233,9 +239,54 @@ async fn a_tensor_comes_through_the_client_if_the_workers_cannot_reach_each_othe
         (client.devices().put(CPUS[0], large(1)).await.unwrap(), doubler(client, TASKS[1]).await);
     relays[0].set_newcomers(Newcomers::Closed);
     assert_eq!(double.call_positional([handle]).await.unwrap()[0], large(2));
-    // It went there, and came back both as itself and as the copy that waited in vain.
-    until("the copy should be taken back", || relays[0].bytes() >> 20 == 3).await;
+    assert_eq!(relays[0].bytes() >> 20, 2);
     until("both should be freed", || ours.iter().all(|served| served.bytes_held() < 1 << 19)).await;
+}
+
+#[tokio::test]
+async fn tensors_cross_both_ways_at_once_for_64_callers() {
+    let Cluster { client, relays, ours: _ours } = &cluster().await;
+    let function = unary(client, |f, x| {
+        let devices = CPUS.iter().cycle().take(4);
+        devices.fold(x, |x, device| f.on(device, |f| f.add(x, x)))
+    });
+    let function = &function.await.unwrap();
+    let caller = async |number: i64| {
+        for x in 10 * number..10 * (number + 1) {
+            let call = function.call_positional([Tensor::from(vec![x; 1 << 12])]);
+            assert_eq!(call.timeout(FOREVER).await.unwrap()[0], vec![16 * x; 1 << 12].into());
+        }
+    };
+    futures::future::join_all((0..64).map(caller)).await;
+    // Of each call's five tensors, the three between the workers passed only their sender's relay.
+    let tensors = relays.iter().map(|relay| relay.bytes() / (640 << 15));
+    assert_eq!(Vec::from_iter(tensors), [3, 2]);
+}
+
+#[tokio::test]
+async fn a_frozen_worker_gets_no_more_calls_until_it_thaws() {
+    let Cluster { client, relays, ours: _ours } = &patient_cluster(2 * FOREVER).await;
+    let (double, other) = (doubler(client, WORKERS).await, doubler(client, WORKERS).await);
+    let task_of = |outputs: Outputs| outputs.placement().devices()[0].name().task().unwrap();
+    let burst = async |function: &Function| {
+        let calls = (0..32).map(|x| call(function, x).timeout(FOREVER));
+        let outputs = futures::future::try_join_all(calls).await.unwrap();
+        BTreeSet::from_iter(outputs.into_iter().map(task_of))
+    };
+    let reaches_both = async || while burst(&double).await.len() < 2 {};
+    tokio::time::timeout(FOREVER, reaches_both()).await.unwrap();
+    let pinned = doubler(client, TASKS[0]).await;
+    apply(&pinned, 1).await.unwrap();
+
+    relays[0].set_open(false);
+    let late = call(&pinned, 1).timeout(Duration::from_millis(200));
+    assert_fails(late.await, Code::DeadlineExceeded, &[]);
+    // One has a copy on each worker, one only on the frozen one, and one has none yet.
+    for function in [&double, &other, &doubler(client, WORKERS).await] {
+        assert_eq!(burst(function).await, [1].into());
+    }
+    relays[0].set_open(true);
+    tokio::time::timeout(FOREVER, reaches_both()).await.unwrap();
 }
 
 #[tokio::test]

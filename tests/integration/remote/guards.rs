@@ -133,6 +133,82 @@ async fn limits_on_messages_contexts_and_memory_hold() {
     assert_serves(&greedy).await;
 }
 
+async fn within(runtime: tensorcast::RuntimeBuilder) -> Served {
+    let runtime = runtime.threads(2).start().await.unwrap();
+    Served { worker: loopback().start(&runtime).await.unwrap(), runtime }
+}
+
+async fn summer(client: &Runtime) -> Function {
+    let sum = unary(client, |f, x| {
+        let axis = f.scalar(0i32);
+        f.op("Sum", (x, axis)).output()
+    });
+    sum.device(WORKERS).await.unwrap()
+}
+
+#[tokio::test]
+async fn large_calls_that_do_not_fit_together_take_turns() {
+    // Each takes 40 MiB, beside the 144 MiB that are held.
+    for limited in
+        [Runtime::builder().memory_budget(400 << 20), Runtime::builder().memory_limit(200 << 20)]
+    {
+        let served = within(limited).await;
+        let client = served.client().await;
+        let mut held = Vec::new();
+        while held.len() < 3 {
+            held.push(client.devices().put(CPUS[0], vec![0i64; 6 << 20].into()).await.unwrap());
+        }
+        let (sum, ones) = (summer(&client).await, Tensor::from(vec![1i64; 5 << 20]));
+        let calls = (0..12).map(|_| sum.call_positional([ones.clone()]).timeout(FOREVER));
+        for outputs in futures::future::join_all(calls).await {
+            assert_eq!(scalar(&outputs.unwrap()[0]), 5 << 20);
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_message_counts_from_its_first_byte_until_its_sender_has_gone() {
+    let served = within(Runtime::builder().memory_limit(16 << 20)).await;
+    let (client, address) = (served.client().await, served.address());
+    let refused = send(&address, "Enqueue", 17 << 20, &[0]).await;
+    assert_eq!(refused, Code::ResourceExhausted as u8);
+
+    let stream = TokioIo::new(TcpStream::connect(&address).await.unwrap());
+    let (mut sender, connection) =
+        hyper::client::conn::http2::handshake(TokioExecutor::new(), stream).await.unwrap();
+    tokio::spawn(connection);
+    let head = hyper::body::Frame::data(Bytes::from_static(&[0, 0, 0xf0, 0, 0]));
+    let body =
+        futures::stream::iter([Ok::<_, tonic::Status>(head)]).chain(futures::stream::pending());
+    let request =
+        http::Request::post(format!("http://{address}/tensorflow.eager.EagerService/Enqueue"));
+    let unfinished =
+        sender.send_request(request.body(http_body_util::StreamBody::new(body)).unwrap());
+    until("it should be counted", || served.bytes_held() == 15 << 20).await;
+    assert_serves(&client).await;
+    drop(unfinished);
+    until("it should be given back", || served.bytes_held() < 1 << 20).await;
+}
+
+#[tokio::test]
+async fn a_result_counts_until_it_has_been_sent() {
+    let (served, client) = (Served::start().await, runtime().await);
+    let relay = Relay::to(served.address()).await;
+    client.connect(&relay.address).patience(FOREVER).await.unwrap();
+    let fill = unary(&client, |f, x| {
+        let shape = f.constant::<i32>(vec![8 << 20].into());
+        f.op("Fill", (shape, x)).output()
+    });
+    let (fill, before) = (fill.device(WORKERS).await.unwrap(), relay.bytes());
+    let filling = begin(call(&fill, 1));
+    // The relay runs on this thread, and the connection's window is far smaller than the result.
+    while relay.bytes() < before + (1 << 20) {
+        tokio::task::yield_now().await;
+    }
+    assert!(served.bytes_held() >= 64 << 20);
+    assert_eq!(filling.await.unwrap()[0].shape(), [8 << 20]);
+}
+
 #[tokio::test]
 async fn a_small_call_over_the_limit_fails_alone() {
     let served = Served::with(loopback().max_message_size(8 << 10)).await;

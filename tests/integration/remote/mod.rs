@@ -2,6 +2,7 @@
 
 mod any;
 mod guards;
+mod mock;
 mod ours;
 #[cfg(all(unix, feature = "cli"))]
 mod processes;

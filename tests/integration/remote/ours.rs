@@ -157,19 +157,18 @@ async fn a_shutdown_fails_no_call_and_moves_the_state() {
 }
 
 #[tokio::test]
-async fn a_shutdown_waits_for_a_client_that_is_slow_to_move_but_not_for_one_that_cannot() {
+async fn a_shutdown_waits_for_a_client_that_is_slow_to_move() {
     let builder = Worker::builder().listen("127.0.0.1:0").drain_timeout(2 * FOREVER);
     let (leaving, staying) = (Served::with(builder).await, Served::start().await);
-    let (slow, stranded) = (runtime().await, leaving.client().await);
+    let slow = runtime().await;
     // However patient it is, it must hear of the shutdown.
     slow.connect(leaving.address()).patience(Duration::MAX).await.unwrap();
-    let pinned = unary(&stranded, counter).device(WORKERS).await.unwrap();
     let count = unary(&slow, |f, x| {
         let turned = f.on("/job:localhost", |f| endless(f, x, &["/job:localhost"]));
         counter(f, turned)
     });
     let count = count.device(WORKERS).await.unwrap();
-    assert_eq!((apply(&count, 5).await.unwrap(), apply(&pinned, 1).await.unwrap()), (5, 1));
+    assert_eq!(apply(&count, 5).await.unwrap(), 5);
     slow.connect(staying.address()).await.unwrap();
 
     // This call keeps the client from moving, and gives the worker nothing to do.
@@ -179,6 +178,85 @@ async fn a_shutdown_waits_for_a_client_that_is_slow_to_move_but_not_for_one_that
     drop(running);
     tokio::time::timeout(FOREVER, shutdown).await.unwrap();
     assert_eq!(apply(&count, 1).await.unwrap(), 6);
+}
+
+#[tokio::test]
+async fn the_client_holds_state_that_has_nowhere_to_go_until_a_worker_is_back() {
+    use crate::state::{seen, train};
+    let (served, wanted) = (Served::start().await, arrays(fixture("models/learner.npz")));
+    let (client, address) = (served.client().await, served.address());
+    let load = || client.load(fixture("models/learner"));
+    let model = load().device(WORKERS).await.unwrap();
+    let step = model.signature("train").unwrap();
+    let first = train(&step, 12).await;
+    served.worker.shutdown().await;
+    assert_eq!(model.variables().device("weights").await.unwrap(), None);
+    assert_fails(step.call(step.made_up_inputs(1).unwrap()).await, Code::Unavailable, &[WORKERS]);
+
+    let folder = tempfile::tempdir().unwrap();
+    model.variables().save(folder.path().join("held")).await.unwrap();
+    let copy = load().checkpoint(folder.path().join("held")).await.unwrap();
+    let mut events = client.devices().events();
+    let _again = Served::with(Worker::builder().listen(address)).await;
+    next_change(&mut events, is_back).await;
+    for model in [model, copy] {
+        assert_eq!(seen(&model).await, [7, 12]);
+        let second = train(&model.signature("train").unwrap(), 8).await;
+        let losses = [&first, &second].map(|losses| losses.as_slice::<f32>().unwrap()).concat();
+        compare(&losses.into(), &wanted["losses"], 1e-5).unwrap();
+    }
+}
+
+#[tokio::test]
+async fn a_variable_that_fills_its_worker_is_taken_off_it() {
+    let served = Runtime::builder().threads(2).memory_limit(7 << 19).start().await.unwrap();
+    let worker = Worker::builder().listen("127.0.0.1:0").start(&served).await.unwrap();
+    let client = runtime().await;
+    client.connect(worker.address()).await.unwrap();
+    let library = client.new_library();
+    let add = crate::functions::define(&library, "add", |f, x| {
+        let total = f.variable("total", large(0));
+        f.assign_add(total, x);
+        x
+    });
+    add.device(WORKERS).await.unwrap().call_positional([large(3)]).await.unwrap();
+    let mut rest = Vec::new();
+    while let Ok(handle) = client.devices().put(CPUS[0], large(1)).await {
+        rest.push(handle);
+        assert!(rest.len() < 3);
+    }
+    worker.shutdown().await;
+    assert_eq!(library.variables().get("total").await.unwrap(), large(3));
+}
+
+#[tokio::test]
+async fn the_client_holds_a_handle_that_no_device_has_room_for() {
+    let served = Served::start().await;
+    let client = Runtime::builder().threads(2).memory_limit(1000).start().await.unwrap();
+    client.connect(served.address()).await.unwrap();
+    let handle = client.devices().put(CPUS[0], large(1)).await.unwrap();
+    served.worker.shutdown().await;
+    assert_eq!(handle.fetch().await.unwrap(), large(1));
+    let other = Served::start().await;
+    client.connect(other.address()).task("ps", 0).await.unwrap();
+    let double = doubler(&client, "/job:ps").await;
+    assert_eq!(double.call_positional([handle]).await.unwrap()[0], large(2));
+}
+
+#[tokio::test]
+async fn a_call_that_outlasts_a_shutdown_does_not_take_the_state_with_it() {
+    let builder = Worker::builder().listen("127.0.0.1:0").drain_timeout(Duration::from_secs(12));
+    let served = Served::with(builder).await;
+    let client = served.client().await;
+    let library = client.new_library();
+    let count = crate::functions::define(&library, "count", counter).device(WORKERS).await.unwrap();
+    let forever = unary(&client, |f, x| endless(f, x, &[CPUS[0]])).device(WORKERS).await.unwrap();
+    apply(&count, 5).await.unwrap();
+    let running = begin(call(&forever, -1));
+    until("the call should arrive", || served.worker.status().in_flight == 1).await;
+    served.worker.shutdown().await;
+    assert_fails(running.await, Code::Unavailable, &[WORKERS]);
+    assert_eq!(scalar(&library.variables().get("count").await.unwrap()), 5);
 }
 
 #[tokio::test]
