@@ -10,7 +10,7 @@ use arc_swap::ArcSwap;
 use super::spool::{Spool, Stored};
 use super::system::{ReadAt, Version, open_without_links};
 use crate::error::{Error, Result, ensure, error};
-use crate::tensor::Memory;
+use crate::tensor::{Memory, Reservation};
 
 const LFS_POINTER: &[u8; 24] = b"version https://git-lfs.";
 /// Protobuf's own limit on a message.
@@ -104,6 +104,13 @@ impl OpenFile {
             ensure!(self.len <= MAX_WHOLE_FILE, "the file is larger than the limit of 2 GiB");
             read_bytes(reader, self.len)
         })
+    }
+
+    /// Reads the whole file, if the budget has room for it.
+    pub fn read_counted(&self, budget: &Memory) -> Result<(Vec<u8>, Reservation)> {
+        let charge = budget.reserve(if self.len <= MAX_WHOLE_FILE { self.len } else { 0 });
+        let charge = charge.map_err(|error| error.within(self.path.display()))?;
+        Ok((self.read_all()?, charge))
     }
 }
 

@@ -36,6 +36,10 @@ impl Snapshot {
         Self { spool, budget, copies_large_files, versions, files, waiting, copier }
     }
 
+    pub fn budget(&self) -> &Memory {
+        &self.budget
+    }
+
     /// Opens one of the model's own files.
     pub fn open(&mut self, path: PathBuf, links: &Links) -> Result<Arc<OpenFile>> {
         let version = path.metadata().map_err(|error| Error::in_file(&path, error))?.into();

@@ -4,13 +4,16 @@ mod bundle;
 #[cfg(feature = "remote")]
 pub mod eager;
 mod example;
+mod footprint;
 mod framework;
 mod saved_model;
+pub mod schema;
 pub mod text;
 #[cfg(feature = "pjrt")]
 pub mod xla;
 
 pub use bundle::*;
 pub use example::*;
+pub use footprint::decoded_footprint;
 pub use framework::*;
 pub use saved_model::*;

@@ -5,7 +5,7 @@ use std::path::Path;
 use prost::Message;
 
 use super::Bundle;
-use crate::proto::text;
+use crate::proto::{schema, text};
 
 /// Reads every tensor of a checkpoint.
 pub fn read_checkpoint(prefix: &Path) {
@@ -18,7 +18,7 @@ pub fn read_checkpoint(prefix: &Path) {
 
 /// Parses text as each kind of graph file, and checks that the result is well formed.
 pub fn parse_text(text: &[u8]) {
-    for schema in [&text::GRAPH_DEF, &text::SAVED_MODEL] {
+    for schema in [&schema::GRAPH_DEF, &schema::SAVED_MODEL] {
         if let Ok(bytes) = text::text_to_binary(text, schema) {
             <()>::decode(&bytes[..]).unwrap();
         }

@@ -22,7 +22,9 @@ pub use writer::write_bundle;
 use crate::error::{Code, Error, Result, bail, choices, ensure, error};
 use crate::files::{Assets, Links, OpenFile, Snapshot, ensure_asset};
 use crate::graph::{Library, split_tensor_name};
-use crate::proto::{AssetFileDef, GraphDef, MetaGraphDef, SavedModel, SignatureDef, text};
+use crate::proto::{AssetFileDef, GraphDef, MetaGraphDef, SavedModel, SignatureDef};
+use crate::proto::{decoded_footprint, schema, text};
+use crate::tensor::{Memory, Reservation};
 
 const INIT_SIGNATURE: &str = "__saved_model_init_op";
 /// How the name of each op that reads an asset begins.
@@ -49,6 +51,8 @@ pub struct ModelFiles {
     pub bundle: Option<Bundle>,
     /// Only a graph with an op that reads has them.
     pub assets: Option<Arc<Assets>>,
+    /// The graph counts against this budget while it is in memory.
+    budget: Memory,
 }
 
 /// The decoded graph file. It is large, and is dropped once functions are compiled.
@@ -57,6 +61,7 @@ pub struct MetaGraph {
     pub library: Library,
     /// Everything else. A frozen graph has nothing here.
     pub meta: MetaGraphDef,
+    _charge: Reservation,
 }
 
 /// Whether an op is to be given the model's [`Assets`].
@@ -76,10 +81,11 @@ impl ModelFiles {
             Format::GraphDef => Links::of_graph_def(&path, &allowed)?,
         };
         let graph = snapshot.open(path, &links)?;
-        let bytes = graph.read_all()?;
+        let budget = snapshot.budget().clone();
+        let (bytes, charge) = graph.read_counted(&budget)?;
         let checksum = crc32c::crc32c(&bytes);
-        let mut files = Self { graph, format, checksum, tags, bundle: None, assets: None };
-        let meta_graph = files.decode(bytes).map_err(|error| links.conceal(error))?;
+        let mut files = Self { graph, format, checksum, tags, bundle: None, assets: None, budget };
+        let meta_graph = files.decode(bytes, charge).map_err(|error| links.conceal(error))?;
         let prefix = files.folder().join("variables").join("variables");
         // A TF1 model without variables may have a saver and yet no checkpoint.
         let has_variables = meta_graph
@@ -122,7 +128,7 @@ impl ModelFiles {
     }
 
     pub fn read_graph(&self) -> Result<MetaGraph> {
-        let bytes = self.graph.read_all()?;
+        let (bytes, charge) = self.graph.read_counted(&self.budget)?;
         let unchanged = crc32c::crc32c(&bytes) == self.checksum;
         ensure!(
             unchanged,
@@ -130,7 +136,7 @@ impl ModelFiles {
             "{} was overwritten after it was loaded; load it again",
             self.path().display()
         );
-        self.decode(bytes)
+        self.decode(bytes, charge)
     }
 
     /// The path of an asset, which must lie inside the model's `assets` folder.
@@ -144,19 +150,22 @@ impl ModelFiles {
         self.folder().join("assets")
     }
 
-    fn decode(&self, bytes: Vec<u8>) -> Result<MetaGraph> {
+    fn decode(&self, bytes: Vec<u8>, charge: Reservation) -> Result<MetaGraph> {
+        let is_text = self.path().extension().is_some_and(|it| it.eq_ignore_ascii_case("pbtxt"));
+        let schema = match self.format {
+            Format::SavedModel => &schema::SAVED_MODEL,
+            Format::GraphDef => &schema::GRAPH_DEF,
+        };
         let decode = || {
-            let bytes = Bytes::from(match self.format {
-                _ if self
-                    .path()
-                    .extension()
-                    .is_none_or(|extension| !extension.eq_ignore_ascii_case("pbtxt")) =>
-                {
-                    bytes
+            let bytes = Bytes::from(match is_text {
+                true => {
+                    // A number of two characters can become a double of nine bytes.
+                    let _translation = self.budget.reserve(5 * bytes.len() as u64)?;
+                    text::text_to_binary(&bytes, schema)?
                 }
-                Format::SavedModel => text::text_to_binary(&bytes, &text::SAVED_MODEL)?,
-                Format::GraphDef => text::text_to_binary(&bytes, &text::GRAPH_DEF)?,
+                false => bytes,
             });
+            charge.grow(decoded_footprint(&bytes, schema))?;
             let mut meta = match self.format {
                 Format::SavedModel => {
                     self.select(SavedModel::decode(bytes).map_err(|cause| self.damaged(cause))?)?
@@ -169,7 +178,7 @@ impl ModelFiles {
             meta.signature_def.values_mut().for_each(composite::flatten);
             let graph = meta.graph_def.take().filter(|graph| !graph.node.is_empty());
             let graph = graph.ok_or_else(|| self.damaged("it has no nodes"))?;
-            Ok(MetaGraph { library: Library::of(&graph)?, graph, meta })
+            Ok(MetaGraph { library: Library::of(&graph)?, graph, meta, _charge: charge })
         };
         decode().map_err(|error: Error| error.within(self.path().display()))
     }

@@ -58,7 +58,7 @@ async fn a_constant_cannot_repeat_its_value_without_bound() {
         constant("y", "DT_FLOAT", &[1 << 33], "float_val: 1"),
         constant("y", "DT_STRING", &[1 << 20], &format!("string_val: '{}'", "a".repeat(1 << 16))),
     ] {
-        assert_fails(function(&runtime, &[huge]).await, Code::Unimplemented, &["the limit of"]);
+        assert_fails(function(&runtime, &[huge]).await, Code::ResourceExhausted, &["the limit of"]);
     }
 }
 

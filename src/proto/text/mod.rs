@@ -1,17 +1,12 @@
 //! Protobuf's text format, translated to the binary one so that there is one decoder for both.
 
 mod lexer;
-mod schema;
 
 use lexer::{Lexer, Token};
 use prost::encoding::{WireType, encode_key, encode_varint};
-pub use schema::{GRAPH_DEF, SAVED_MODEL};
-use schema::{Kind, Schema};
 
+use super::schema::{self, Kind, MAX_DEPTH, Schema};
 use crate::error::{Result, bail, choices, ensure, error};
-
-/// As deep as the binary decoder goes.
-const MAX_DEPTH: usize = 100;
 
 /// An error names the line.
 pub fn text_to_binary(text: &[u8], schema: &Schema) -> Result<Vec<u8>> {

@@ -156,6 +156,18 @@ async fn loading_counts_against_the_budget_until_the_model_is_dropped() {
 }
 
 #[tokio::test]
+async fn a_graph_file_counts_for_what_it_takes_once_decoded() {
+    let runtime = Runtime::builder().memory_budget(10 << 20).start().await.unwrap();
+    let folder = tempfile::tempdir().unwrap();
+    // Two bytes make a node with no fields, which takes a hundred in memory.
+    for (name, nodes) in [("nodes.pb", 1 << 20), ("long.pb", 6 << 20)] {
+        let path = folder.path().join(name);
+        std::fs::write(&path, [0x0a, 0].repeat(nodes)).unwrap();
+        assert_fails(runtime.load(path).await, Code::ResourceExhausted, &[name, "memory budget"]);
+    }
+}
+
+#[tokio::test]
 async fn a_small_slice_of_a_variable_does_not_keep_its_old_value_alive() {
     let (runtime, rows) = (runtime().await, 1 << 14);
     let library = runtime.new_library();

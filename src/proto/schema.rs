@@ -2,6 +2,9 @@
 
 use Kind::{Bool, Bytes, DataType, Double, Float, Message, Unread};
 
+/// How deep the binary decoder lets messages nest.
+pub const MAX_DEPTH: usize = 100;
+
 #[derive(Clone, Copy)]
 pub enum Kind {
     Message(&'static Schema),
