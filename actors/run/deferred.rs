@@ -10,7 +10,7 @@ use futures::FutureExt;
 use super::Run;
 use super::rendezvous::Receipt;
 use crate::actors::device::Site;
-use crate::device::{Distant, Pending};
+use crate::device::{DeviceBuffer, Pending};
 use crate::error::Result;
 use crate::partition::Step;
 use crate::tensor::Tensor;
@@ -69,11 +69,11 @@ impl DeferredWork {
         };
         // A worker gets what another worker holds by itself.
         let is_for_worker = matches!(step, Step::Run { .. }) && !device.info().is_local();
-        let is_in_reach = |value: &Arc<dyn Distant>| {
+        let is_in_reach = |value: &Arc<dyn DeviceBuffer>| {
             value.is_beside(device) || (is_for_worker && !value.is_local())
         };
         let must_come = |&slot: &usize| {
-            slots[slot].distant().is_some_and(|value| !(may_stay && is_in_reach(value)))
+            slots[slot].device_buffer().is_some_and(|value| !(may_stay && is_in_reach(value)))
         };
         let mut wanted: Vec<_> =
             operands.iter().filter_map(|operand| operand.slot()).filter(must_come).collect();
@@ -85,7 +85,7 @@ impl DeferredWork {
         // Each fetch begins at once, so they overlap although they are awaited in turn.
         let fetches: Vec<_> = wanted
             .iter()
-            .filter_map(|&slot| Some(slots[slot].distant()?.clone().fetch()))
+            .filter_map(|&slot| Some(slots[slot].device_buffer()?.clone().fetch()))
             .collect();
         let values = async move {
             let mut values = Vec::new();

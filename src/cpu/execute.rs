@@ -6,11 +6,13 @@ use smallvec::SmallVec;
 
 use super::images::Parts;
 use super::weights::Lease;
-use super::{CpuBackend, Machine};
+use super::{CpuBackend, CpuContext};
 use crate::backend::{Execution, Program, Turn};
 use crate::error::{Result, catch_panic, ensure};
 use crate::graph::{Flow, is_true};
-use crate::kernels::{Args, Context, Formula, Kernel, Layout, Operand, ScalarOp, TinyValues};
+use crate::kernels::{
+    Args, Context, FusedRowwise, Kernel, Operand, RowwisePlan, ScalarOp, TinyValues,
+};
 use crate::tensor::{DType, IdleArenas, Reservation, Tensor};
 
 /// The work that a brief turn may do, in the units of [`Context`]: roughly 100 µs.
@@ -28,7 +30,7 @@ pub enum Action {
     Call(Kernel, Box<str>, Option<ScalarOp>),
     /// Does the work of the steps up to the target and jumps there, or else does nothing. With
     /// their ops.
-    Shortcut(Box<Formula>, Box<str>, usize),
+    FusedStep(Box<FusedRowwise>, Box<str>, usize),
     /// Moves all the inputs to the outputs at once.
     Assign,
     /// The same for inputs that all die here, none of them in the slot of an output.
@@ -77,7 +79,7 @@ pub struct Plan {
 }
 
 pub struct CpuProgram {
-    machine: Arc<Machine>,
+    cpu: Arc<CpuContext>,
     plan: Plan,
     arenas: Arc<IdleArenas>,
     _weights: Lease,
@@ -86,7 +88,7 @@ pub struct CpuProgram {
 impl CpuProgram {
     pub fn new(backend: &CpuBackend, plan: Plan, weights: Lease) -> Self {
         let arenas = IdleArenas::new(backend.device.memory());
-        Self { machine: backend.machine.clone(), plan, arenas, _weights: weights }
+        Self { cpu: backend.cpu.clone(), plan, arenas, _weights: weights }
     }
 }
 
@@ -122,9 +124,9 @@ struct State {
 
 impl Execution for CpuExecution {
     fn advance(&mut self, turn: Turn<'_>) -> Result<Option<Vec<Tensor>>> {
-        let (CpuProgram { machine, plan, arenas, .. }, state) = (&*self.program, &mut self.state);
+        let (CpuProgram { cpu, plan, arenas, .. }, state) = (&*self.program, &mut self.state);
         let mut arena = arenas.take();
-        let cx = Context::new(machine.simd, &machine.pool, &mut arena);
+        let cx = Context::new(cpu.simd, &cpu.pool, &mut arena);
         let cx = if turn.is_brief() {
             cx.with_allowance(BRIEF_WORK)
         } else {
@@ -188,14 +190,14 @@ impl State {
                     }
                     turn.watcher.inspect(|watcher| watcher.end_op(op, &step.about));
                 }
-                Action::Shortcut(formula, ops, target) => {
-                    let Some(layout) = formula.layout(&self.args(step, true)) else {
+                Action::FusedStep(rowwise, ops, target) => {
+                    let Some(layout) = rowwise.layout(&self.args(step, true)) else {
                         self.next = next;
                         continue;
                     };
                     turn.watcher.map_or(Ok(()), |watcher| watcher.allow_op(ops))?;
                     // Without room for all its results, the steps may yet fit one by one.
-                    if self.evaluate(step, formula, &layout, cx, &mut moving).is_err() {
+                    if self.evaluate(step, rowwise, &layout, cx, &mut moving).is_err() {
                         moving.clear();
                         cx.spend(0)?;
                     } else {
@@ -281,19 +283,19 @@ impl State {
     fn evaluate(
         &mut self,
         step: &Step,
-        formula: &Formula,
-        layout: &Layout,
+        rowwise: &FusedRowwise,
+        layout: &RowwisePlan,
         cx: &Context,
         moving: &mut Vec<Tensor>,
     ) -> Result<()> {
         if !layout.is_tiny() {
-            formula.evaluate(layout, &self.args(step, true), cx, moving)?;
+            rowwise.evaluate(layout, &self.args(step, true), cx, moving)?;
             self.release_dying(step, cx);
             self.store(step, moving);
             return Ok(());
         }
         let mut values = TinyValues::default();
-        formula.evaluate_tiny(layout, &self.args(step, true), cx, &mut values)?;
+        rowwise.evaluate_tiny(layout, &self.args(step, true), cx, &mut values)?;
         self.release_dying(step, cx);
         for (result, &slot) in step.outputs.iter().enumerate() {
             layout.store(&values, result, &mut self.slots[slot]);

@@ -3,20 +3,20 @@
 use std::fs;
 use std::sync::{Arc, OnceLock};
 
-use super::Machine;
+use super::CpuContext;
 use crate::backend::{Backend, DeviceContext, DeviceFactory};
 use crate::device::{CPU, MemoryInfo, PhysicalDevice};
 use crate::error::{Result, error};
 use crate::files::system_field;
 
 pub struct CpuFactory {
-    machine: Arc<Machine>,
+    cpu: Arc<CpuContext>,
     hardware: OnceLock<PhysicalDevice>,
 }
 
 impl CpuFactory {
-    pub fn new(machine: Arc<Machine>) -> Self {
-        Self { machine, hardware: OnceLock::new() }
+    pub fn new(cpu: Arc<CpuContext>) -> Self {
+        Self { cpu, hardware: OnceLock::new() }
     }
 
     /// The model and the NUMA node come from Linux. Elsewhere the architecture stands in.
@@ -26,9 +26,9 @@ impl CpuFactory {
             system_field("/proc/cpuinfo", "model name").unwrap_or_else(|| architecture.to_owned()),
         )
         .with_detail("architecture", architecture)
-        .with_detail("instruction_set", self.machine.simd.name())
+        .with_detail("instruction_set", self.cpu.simd.name())
         .with_detail("cores", std::thread::available_parallelism().map_or(1, usize::from))
-        .with_detail("compute_threads", self.machine.pool.threads());
+        .with_detail("compute_threads", self.cpu.pool.threads());
         numa_node().into_iter().fold(device, PhysicalDevice::with_numa_node)
     }
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use crate::error::Result;
 use crate::graph::{Graph, Node, NodeId, Port};
-use crate::kernels::{Activation, Context, Fusion, Kernel, Product, Setup};
+use crate::kernels::{Activation, Context, FusedContraction, Fusion, Kernel, Setup};
 use crate::tensor::Tensor;
 
 const GET_ITEM: &str = "TensorListGetItem";
@@ -28,7 +28,7 @@ pub fn fuse(cx: &Context, graph: &mut Graph, adopt: &mut Adopt) -> Result<HashMa
     let mut fuser = Fuser { readers: readers(graph), graph, kernels: HashMap::new() };
     // Latest first: where two products meet in a sum, the later one takes it.
     for id in (0..fuser.graph.nodes.len()).rev() {
-        fuser.fuse_product(cx, id, adopt)?;
+        fuser.fuse_contraction(cx, id, adopt)?;
     }
     let kernels = fuser.kernels;
     bypass_identities(graph);
@@ -97,11 +97,11 @@ struct Chain {
 }
 
 impl Fuser<'_> {
-    fn fuse_product(&mut self, cx: &Context, id: NodeId, adopt: &mut Adopt) -> Result<()> {
+    fn fuse_contraction(&mut self, cx: &Context, id: NodeId, adopt: &mut Adopt) -> Result<()> {
         let node = &self.graph.nodes[id];
-        let Some(&source) = node.inputs.get(Product::WEIGHTS) else { return Ok(()) };
+        let Some(&source) = node.inputs.get(FusedContraction::WEIGHTS) else { return Ok(()) };
         let Some(weights) = self.graph.constant(source).cloned() else { return Ok(()) };
-        let Some(mut product) = Product::parse(&Setup::new(node), &weights) else {
+        let Some(mut product) = FusedContraction::parse(&Setup::new(node), &weights) else {
             return Ok(());
         };
         let chain =
@@ -124,7 +124,7 @@ impl Fuser<'_> {
             absorbed.push(pad);
         }
         // The unpacked weights are freed as soon as their last reader has packed them.
-        node.inputs[Product::WEIGHTS] = node.inputs[0];
+        node.inputs[FusedContraction::WEIGHTS] = node.inputs[0];
         self.readers[source.node].count -= 1;
         if self.readers[source.node].count == 0 {
             remove(self.graph, source.node);
@@ -175,7 +175,7 @@ impl Fuser<'_> {
         ))
     }
 
-    fn chain(&self, mut current: NodeId, product: &Product) -> Chain {
+    fn chain(&self, mut current: NodeId, product: &FusedContraction) -> Chain {
         let (mut chain, mut rank, mut reshaped) = (Chain::default(), product.rank, false);
         while let Some((id, operand)) = self.sole_reader(current) {
             let node = &self.graph.nodes[id];

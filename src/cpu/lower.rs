@@ -8,11 +8,11 @@ use std::collections::HashMap;
 use super::custom::take_custom_kernels;
 use super::execute::{Action, CpuProgram, Plan, Step, Subroutine};
 use super::fuse::{bypass_identities, fuse};
+use super::fused_step::{FusedStep, fused_steps};
 use super::images::{Layers, find_layers};
 use super::in_place::{copying, read_before_writing, slices_to_copy};
-use super::shortcut::{Shortcut, shortcuts};
 use super::weights::Lease;
-use super::{CpuBackend, Machine};
+use super::{CpuBackend, CpuContext};
 use crate::backend::Partition;
 use crate::device::Device;
 use crate::error::Result;
@@ -25,11 +25,11 @@ const MAX_MOVED: usize = 64;
 
 pub fn lower(backend: &CpuBackend, partition: Partition) -> Result<CpuProgram> {
     let Partition { graph, model, fuses, .. } = partition;
-    let CpuBackend { machine, device, weights } = backend;
+    let CpuBackend { cpu, device, weights } = backend;
     let variables =
         &|container: &str, name: &str| device.resources().variable(container, name, model);
     let mut lowering = Lowering {
-        machine,
+        cpu,
         device,
         variables,
         fuses,
@@ -119,7 +119,7 @@ impl Values {
 }
 
 struct Lowering<'a> {
-    machine: &'a Machine,
+    cpu: &'a CpuContext,
     device: &'a Device,
     variables: &'a Variables<'a>,
     fuses: bool,
@@ -133,7 +133,7 @@ struct Lowering<'a> {
 impl Lowering<'_> {
     /// Emits a graph and returns the reads of its results.
     fn graph(&mut self, mut graph: Graph, arguments: Vec<Operand>) -> Result<Reads> {
-        let Machine { ops, simd, pool, custom, budget, .. } = self.machine;
+        let CpuContext { ops, simd, pool, custom, budget, .. } = self.cpu;
         read_before_writing(ops, &mut graph);
         let mut kernels = take_custom_kernels(custom, self.device, &mut graph)?;
         bypass_identities(&mut graph);
@@ -145,7 +145,7 @@ impl Lowering<'_> {
             let fused = fuse(&Context::new(*simd, pool, arena), &mut graph, adopt)?;
             layers = find_layers(&graph, &fused);
             kernels.extend(fused.into_iter().map(|(id, fused)| (id, fused.kernel)));
-            ahead = shortcuts(&graph, &|id| kernels.contains_key(&id));
+            ahead = fused_steps(&graph, &|id| kernels.contains_key(&id));
         }
         let (mut values, copied) = (Values::of(&graph), slices_to_copy(&graph));
         let unread = graph
@@ -174,8 +174,8 @@ impl Lowering<'_> {
                 let step = self.push_bare(Action::Divide(input), &node);
                 divided = Some((last, input, step + 1));
             }
-            if let Some(shortcut) = ahead.remove(&id) {
-                open = Some((self.jump(Reads::default(), &shortcut.about), shortcut));
+            if let Some(fused_step) = ahead.remove(&id) {
+                open = Some((self.jump(Reads::default(), &fused_step.about), fused_step));
             }
             let (reads, outputs) = (values.read(&node.inputs), self.slots.take(node.outputs));
             let define =
@@ -208,26 +208,27 @@ impl Lowering<'_> {
                 self.push_bare(rejoin, &node);
             }
             self.release(unread);
-            if let Some((step, shortcut)) = open.take_if(|(_, shortcut)| shortcut.last == id) {
-                self.complete(step, shortcut, &values);
+            if let Some((step, fused_step)) = open.take_if(|(_, fused_step)| fused_step.last == id)
+            {
+                self.complete(step, fused_step, &values);
             }
         }
         Ok(values.read(&graph.results))
     }
 
     /// Fills in the step before a shortcut's nodes, so that it leaves the slots as they have.
-    fn complete(&mut self, step: usize, shortcut: Shortcut, values: &Values) {
-        let (Shortcut { formula, results, about, .. }, past) = (shortcut, self.steps.len());
+    fn complete(&mut self, step: usize, fused_step: FusedStep, values: &Values) {
+        let (FusedStep { rowwise, results, about, .. }, past) = (fused_step, self.steps.len());
         let step = &mut self.steps[step];
-        step.inputs = formula.inputs.iter().map(|port| values.operands[port].clone()).collect();
-        for (port, input) in formula.inputs.iter().zip(&mut step.inputs) {
+        step.inputs = rowwise.inputs.iter().map(|port| values.operands[port].clone()).collect();
+        for (port, input) in rowwise.inputs.iter().zip(&mut step.inputs) {
             if let Operand::LastUse(slot) = *input {
                 step.dying.extend((values.reads_left[port] == 0).then_some(slot));
                 *input = Operand::Slot(slot);
             }
         }
         step.outputs = results.iter().filter_map(|port| values.operands[port].slot()).collect();
-        step.action = Action::Shortcut(Box::new(formula), about.op.into(), past);
+        step.action = Action::FusedStep(Box::new(rowwise), about.op.into(), past);
     }
 
     fn push(&mut self, action: Action, reads: Reads, outputs: Vec<usize>, about: String) -> usize {

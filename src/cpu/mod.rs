@@ -4,10 +4,10 @@ mod custom;
 mod execute;
 mod factory;
 mod fuse;
+mod fused_step;
 mod images;
 mod in_place;
 mod lower;
-mod shortcut;
 #[cfg(test)]
 mod trials;
 mod weights;
@@ -26,7 +26,7 @@ use crate::pool::Pool;
 use crate::tensor::Memory;
 
 /// What all the CPU backends of a runtime have in common.
-pub struct Machine {
+pub struct CpuContext {
     pub ops: Registry,
     pub custom: CustomKernels,
     pub simd: Simd,
@@ -36,7 +36,7 @@ pub struct Machine {
     weights: Arc<SharedWeights>,
 }
 
-impl Machine {
+impl CpuContext {
     pub fn new(pool: Pool, custom: CustomKernels, budget: Memory) -> Result<Self> {
         let mut ops = Registry::builtin();
         custom.declare_in(&mut ops)?;
@@ -46,16 +46,16 @@ impl Machine {
 }
 
 pub struct CpuBackend {
-    machine: Arc<Machine>,
+    cpu: Arc<CpuContext>,
     device: Device,
     weights: Arc<DeviceWeights>,
 }
 
 impl CpuBackend {
-    pub fn new(machine: Arc<Machine>, device: Device) -> Self {
+    pub fn new(cpu: Arc<CpuContext>, device: Device) -> Self {
         Self {
-            weights: Arc::new(DeviceWeights::new(machine.weights.clone(), device.memory().clone())),
-            machine,
+            weights: Arc::new(DeviceWeights::new(cpu.weights.clone(), device.memory().clone())),
+            cpu,
             device,
         }
     }

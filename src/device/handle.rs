@@ -51,7 +51,7 @@ impl TensorHandle {
     pub(crate) fn new(device: &Device, tensor: Tensor, from_run: bool) -> Result<Self> {
         let place = Mutex::new(Place { device: device.clone(), held: None, withdrawn: None });
         let (dtype, shape) = tensor
-            .distant()
+            .device_buffer()
             .map_or((tensor.dtype(), tensor.shape()), |value| value.dtype_and_shape());
         let resident = Arc::new(Resident { dtype, shape: shape.into(), place });
         resident.settle(&mut resident.place.lock(), device, tensor, from_run)?;
@@ -102,7 +102,7 @@ impl Resident {
         tensor: Tensor,
         from_run: bool,
     ) -> Result<()> {
-        let bytes = match tensor.distant() {
+        let bytes = match tensor.device_buffer() {
             Some(value) if value.is_local() => 0,
             Some(_) => element_count(&self.shape)? * self.dtype.footprint(),
             None => tensor.footprint(),

@@ -3,7 +3,6 @@
 //! A runtime's own devices are reached through [`Runtime::devices`](crate::Runtime::devices). To
 //! add a new type of device, see [`backend`](crate::backend).
 
-mod distant;
 pub(crate) mod handle;
 mod info;
 mod manager;
@@ -13,11 +12,11 @@ mod physical;
 mod reference;
 mod resources;
 mod set;
+mod store;
 mod tenant;
 #[cfg(any(feature = "remote", feature = "pjrt"))]
 mod uploads;
 
-pub(crate) use distant::{Depot, Distant, Pending};
 pub(crate) use handle::{Argument, TensorHandle};
 pub use info::{DeviceInfo, Locality};
 pub use manager::{DeviceManager, DeviceSelector, StaticDeviceManager};
@@ -27,6 +26,7 @@ pub use physical::{MemoryInfo, PhysicalDevice};
 pub use reference::{Device, DeviceState, DeviceStatus};
 pub use resources::Resources;
 pub use set::DeviceSet;
+pub(crate) use store::{DeviceBuffer, DeviceStore, Pending};
 pub(crate) use tenant::{Stay, Tenancy, Tenant};
 #[cfg(any(feature = "remote", feature = "pjrt"))]
 pub(crate) use uploads::Uploads;

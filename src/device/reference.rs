@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use uuid::Uuid;
 
 use super::tenant::Tenants;
-use super::{Depot, DeviceInfo, DeviceName, Memory, Resources};
+use super::{DeviceInfo, DeviceName, DeviceStore, Memory, Resources};
 use crate::error::{Error, Result};
 
 /// One incarnation of a device. Clones refer to the same one.
@@ -27,7 +27,7 @@ struct Shared {
     /// With the reason, once the incarnation has ended.
     state: Mutex<(DeviceState, Option<Error>)>,
     tenants: Tenants,
-    depot: OnceLock<Arc<dyn Depot>>,
+    store: OnceLock<Arc<dyn DeviceStore>>,
 }
 
 /// Where a device is in its life.
@@ -84,7 +84,7 @@ impl Device {
             in_flight: Arc::default(),
             state: Mutex::new((DeviceState::Serving, None)),
             tenants: Tenants::default(),
-            depot: OnceLock::new(),
+            store: OnceLock::new(),
         }))
     }
 
@@ -165,18 +165,18 @@ impl Device {
     }
 
     /// Where its values are kept, unless that is in the host's memory.
-    pub(crate) fn depot(&self) -> Option<&Arc<dyn Depot>> {
-        self.0.depot.get()
+    pub(crate) fn store(&self) -> Option<&Arc<dyn DeviceStore>> {
+        self.0.store.get()
     }
 
     #[cfg(any(feature = "remote", feature = "pjrt"))]
-    pub(crate) fn set_depot(&self, depot: Arc<dyn Depot>) {
-        self.0.depot.get_or_init(|| depot);
+    pub(crate) fn set_store(&self, store: Arc<dyn DeviceStore>) {
+        self.0.store.get_or_init(|| store);
     }
 
     /// Whether it is a plugin's, which needs a program for each set of shapes.
     pub(crate) fn compiles_shapes(&self) -> bool {
-        self.info().is_local() && self.depot().is_some()
+        self.info().is_local() && self.store().is_some()
     }
 
     pub(crate) fn is_serving(&self) -> bool {

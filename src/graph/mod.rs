@@ -1,6 +1,7 @@
 //! The graph that the compile pipeline works on: TensorFlow ops in an order that can be run.
 
 mod attr;
+mod constraint;
 mod decode;
 mod encode;
 mod flow;
@@ -9,12 +10,12 @@ mod library;
 mod prune;
 mod signature;
 mod sizing;
-mod wish;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
 pub use attr::{Attr, Attrs, FromAttr, FunctionRef};
+pub use constraint::{Group, PlacementConstraint};
 pub use decode::{decode_dtype, decode_shape, decode_tensor, decode_weights, dtype_name};
 pub use encode::{encode_dtype, encode_shape, encode_tensor};
 pub use flow::{Flow, is_true};
@@ -22,7 +23,6 @@ pub use jax::JaxModule;
 pub use library::{Library, split_tensor_name};
 pub use signature::{Signature, limit_outputs};
 use smallvec::SmallVec;
-pub use wish::{Group, Wish};
 
 use crate::tensor::Tensor;
 
@@ -62,7 +62,7 @@ pub struct Node {
     pub has_effects: bool,
     /// The graphs of a [`Flow`] node.
     pub bodies: Vec<Graph>,
-    pub wish: Wish,
+    pub constraint: PlacementConstraint,
     /// None of the built-in kernels takes it, so it needs a user's kernel or backend.
     pub lacks_kernel: bool,
 }
@@ -98,7 +98,7 @@ impl Node {
             attrs: Attrs::default(),
             has_effects: false,
             bodies: Vec::new(),
-            wish: Wish::default(),
+            constraint: PlacementConstraint::default(),
             lacks_kernel: false,
         }
     }
@@ -265,7 +265,7 @@ impl Graph {
         }
         let same = |(a, b): (&Node, &Node)| {
             bits(a) == bits(b)
-                && a.wish == b.wish
+                && a.constraint == b.constraint
                 && (&a.op, &a.inputs, &a.after, &a.attrs, a.variable(), a.bodies.len())
                     == (&b.op, &b.inputs, &b.after, &b.attrs, b.variable(), b.bodies.len())
                 && a.bodies.iter().zip(&b.bodies).all(|(a, b)| a.computes_same(b))

@@ -4,12 +4,12 @@
 
 mod array;
 mod base;
-mod formula;
 mod image;
 mod linalg;
 mod math;
 mod nn;
 mod random;
+mod rowwise;
 mod signal;
 mod simd;
 mod sparse;
@@ -20,12 +20,12 @@ mod text;
 pub use array::List;
 pub use array::list_footprint;
 pub use base::{
-    Args, Context, IsCancelled, Kernel, Loop, Operand, Registry, Rehearsal, Setup, Tally,
-    Variables, resolve_axis,
+    Args, Context, DryRun, IsCancelled, Kernel, Loop, Operand, Registry, Setup, Tally, Variables,
+    resolve_axis,
 };
-pub use formula::{Formula, Layout, TinyValues};
 pub use math::{Activation, ScalarOp};
-pub use nn::{Fusion, Product};
+pub use nn::{FusedContraction, Fusion};
+pub use rowwise::{FusedRowwise, RowwisePlan, TinyValues};
 pub use simd::{Denormals, Simd};
 pub use state::Table;
 #[cfg(feature = "remote")]

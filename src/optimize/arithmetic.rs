@@ -98,7 +98,9 @@ impl Rewriter<'_> {
         let kept = HashSet::<&Port>::from_iter(made().flat_map(|node| &node.inputs));
         let (mut replaced, mut after) = (vec![old], Vec::new());
         while let Some(node) = replaced.pop() {
-            if (self.has_custom_kernel)(node) || (node.wish != old.wish && node.value().is_none()) {
+            if (self.has_custom_kernel)(node)
+                || (node.constraint != old.constraint && node.value().is_none())
+            {
                 return None;
             }
             after.extend(&node.after);
@@ -217,8 +219,8 @@ fn is_inexact(dtype: DType) -> bool {
 fn derive(like: &Node, op: &str, inputs: &[Port]) -> Node {
     let mut attrs = Attrs::default();
     like.attrs.raw("T").into_iter().for_each(|dtype| attrs.set("T", dtype.clone()));
-    let (function, wish) = (like.function.clone(), like.wish.clone());
-    Node { function, wish, attrs, ..Node::new(&like.name, op, inputs) }
+    let (function, constraint) = (like.function.clone(), like.constraint.clone());
+    Node { function, constraint, attrs, ..Node::new(&like.name, op, inputs) }
 }
 
 /// `x / c` is `x * (1 / c)`, so that `floor(41 / 41)` is 0.

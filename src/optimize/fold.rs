@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use super::Optimizer;
-use super::merge::Twins;
+use super::merge::CseTable;
 use super::variables::on_value;
 use crate::error::{Result, catch_panic};
 use crate::graph::{Attr, Flow, Graph, Node, NodeId, Port, Ports};
@@ -62,7 +62,7 @@ impl<'a> Folder<'a> {
     /// Returns an equivalent graph, pruned. It fails only if a variable cannot be read.
     pub fn fold(&mut self, mut old: Graph) -> Result<Graph> {
         old.prune();
-        let (mut graph, mut twins) = (Graph::default(), Twins::default());
+        let (mut graph, mut cse) = (Graph::default(), CseTable::default());
         let mut moved = Vec::<Moved>::with_capacity(old.nodes.len());
         let port = |moved: &[Moved], port: Port| match moved[port.node].outputs {
             Outputs::OfNode(node) => Port { node, ..port },
@@ -74,7 +74,7 @@ impl<'a> Folder<'a> {
         for mut node in old.nodes {
             node.inputs.iter_mut().for_each(|input| *input = port(&moved, *input));
             node.after = waits(&moved, &node.after);
-            moved.push(self.rewrite(&mut graph, &mut twins, node)?);
+            moved.push(self.rewrite(&mut graph, &mut cse, node)?);
         }
         graph.parameters =
             old.parameters.iter().map(|&node| port(&moved, Port::first(node)).node).collect();
@@ -85,12 +85,12 @@ impl<'a> Folder<'a> {
     }
 
     /// Adds a node whose edges already lead into `graph`, or something simpler in its place.
-    fn rewrite(&mut self, graph: &mut Graph, twins: &mut Twins, mut node: Node) -> Result<Moved> {
+    fn rewrite(&mut self, graph: &mut Graph, cse: &mut CseTable, mut node: Node) -> Result<Moved> {
         if let Some(flow) = Flow::of(&node.op) {
             return self.rewrite_flow(graph, node, flow);
         }
         self.work_left += PASSES * node.value().map_or(0, Tensor::len);
-        self.freeze(graph, twins, &mut node)?;
+        self.freeze(graph, cse, &mut node)?;
         let forwards = matches!(
             node.op.as_str(),
             "Identity" | "IdentityN" | "StopGradient" | "PreventGradient" | "NoOp"
@@ -108,24 +108,24 @@ impl<'a> Folder<'a> {
             let mut after = node.after;
             after.extend(node.inputs.iter().filter_map(|&input| wait_for(graph, input)));
             let constant = |value| {
-                let (after, wish) = (after.clone(), node.wish.clone());
-                let constant = Node { after, wish, ..Node::constant(&node.name, value) };
-                Port::first(self.add(graph, twins, constant))
+                let (after, constraint) = (after.clone(), node.constraint.clone());
+                let constant = Node { after, constraint, ..Node::constant(&node.name, value) };
+                Port::first(self.add(graph, cse, constant))
             };
             let outputs: Ports = values.into_iter().map(constant).collect();
             return Ok(replaced_by(graph, outputs));
         }
-        let id = self.add(graph, twins, node);
+        let id = self.add(graph, cse, node);
         Ok(Moved { wait: wait_for(graph, Port::first(id)), outputs: Outputs::OfNode(id) })
     }
 
-    fn add(&self, graph: &mut Graph, twins: &mut Twins, node: Node) -> NodeId {
+    fn add(&self, graph: &mut Graph, cse: &mut CseTable, node: Node) -> NodeId {
         let is_stateless = self.ops.get(&node.op).is_some_and(|op| !op.stateful && !op.has_effects);
-        if self.options.merges && is_stateless { twins.add(graph, node) } else { graph.add(node) }
+        if self.options.merges && is_stateless { cse.add(graph, node) } else { graph.add(node) }
     }
 
     /// Rewrites a read of a variable that nothing writes to use a constant.
-    fn freeze(&mut self, graph: &mut Graph, twins: &mut Twins, node: &mut Node) -> Result<()> {
+    fn freeze(&mut self, graph: &mut Graph, cse: &mut CseTable, node: &mut Node) -> Result<()> {
         let Some(op) = on_value(&node.op).map(str::to_owned) else { return Ok(()) };
         let handle = node.inputs.first();
         let handle = handle.map(|&handle| &graph.nodes[graph.source(handle).node]);
@@ -143,14 +143,14 @@ impl<'a> Folder<'a> {
             return Ok(());
         };
         // As before, it runs where the variable is.
-        node.wish.device = handle.wish.device.clone().or(node.wish.device.take());
-        node.inputs[0] = Port::first(self.add(graph, twins, Node::constant(name, value)));
+        node.constraint.device = handle.constraint.device.clone().or(node.constraint.device.take());
+        node.inputs[0] = Port::first(self.add(graph, cse, Node::constant(name, value)));
         if node.op == "ReadVariableOp" {
             // Nothing writes the variable, so the read has no order to keep.
             (node.attrs, node.after) = Default::default();
         } else if node.op == "ResourceGather" {
             let axis = Tensor::scalar(node.attrs.optional("batch_dims")?.unwrap_or(0i64));
-            node.inputs.push(Port::first(self.add(graph, twins, Node::constant(&node.name, axis))));
+            node.inputs.push(Port::first(self.add(graph, cse, Node::constant(&node.name, axis))));
             node.attrs.remove("validate_indices");
         }
         if op.starts_with("Gather") {
@@ -255,9 +255,10 @@ fn is_source(node: &Node) -> bool {
 /// Whether a node that only forwards a value is there to bring it to another device.
 fn moves_its_input(graph: &Graph, node: &Node) -> bool {
     let [input] = node.inputs[..] else { return false };
-    let (source, wish) = (&graph.nodes[input.node], &node.wish);
+    let (source, constraint) = (&graph.nodes[input.node], &node.constraint);
     !is_fixed(source)
-        && (!wish.groups.is_empty() || (wish.device.is_some() && wish.device != source.wish.device))
+        && (!constraint.groups.is_empty()
+            || (constraint.device.is_some() && constraint.device != source.constraint.device))
 }
 
 /// What has to have run for this value to be ready.

@@ -10,9 +10,9 @@ const COMPARED_BYTES: usize = 256;
 
 /// The nodes of one graph, by what they compute.
 #[derive(Default)]
-pub struct Twins(HashMap<u64, NodeId>);
+pub struct CseTable(HashMap<u64, NodeId>);
 
-impl Twins {
+impl CseTable {
     /// Adds a stateless node, unless the graph has its twin already.
     pub fn add(&mut self, graph: &mut Graph, node: Node) -> NodeId {
         let Some(hash) = identity(&node).map(hash_of) else { return graph.add(node) };
@@ -45,8 +45,8 @@ fn identity(node: &Node) -> Option<impl Hash + Eq> {
     };
     let mut numbers = Vec::new();
     node.attrs.iter().for_each(|(_, attr)| push_numbers(attr, &mut numbers));
-    let Node { op, inputs, after, wish, .. } = node;
-    wish.groups.is_empty().then_some((op, inputs, after, &wish.device, value, numbers))
+    let Node { op, inputs, after, constraint, .. } = node;
+    constraint.groups.is_empty().then_some((op, inputs, after, &constraint.device, value, numbers))
 }
 
 /// By their bits, since zero has a sign.

@@ -62,7 +62,7 @@ pub fn partition(graph: Graph, assignment: &Assignment) -> Vec<Part> {
     let is_remote = |device: usize| !devices[device].info().is_local();
     for (device, steps) in frame.finish(&parameters) {
         parts.0[device].script.steps = steps;
-        if devices[device].depot().is_some() {
+        if devices[device].store().is_some() {
             parts.0[device].script.mark_staying_results(|to| is_remote(device) && is_remote(to));
         }
     }

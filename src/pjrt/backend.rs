@@ -7,14 +7,14 @@ use futures::future::ready;
 use tracing::Instrument;
 
 use super::block::Block;
+use super::cluster::Cache;
 use super::engine::{Datum, Engine};
 use super::ffi::element_code;
 use super::lane::{Caller, LaneThread};
 use super::run::Run;
-use super::stretch::Cache;
 use super::{jax, lower};
 use crate::backend::{Backend, Execution, Partition, Program, Turn};
-use crate::device::{Depot, Pending};
+use crate::device::{DeviceStore, Pending};
 use crate::error::{Result, error};
 use crate::graph::Node;
 use crate::tensor::Tensor;
@@ -72,9 +72,9 @@ impl Execution for Launch {
 }
 
 /// A [`Device`](crate::device::Device) outlives its incarnation, and must not keep the client.
-pub struct PluginDepot(pub Weak<Engine>);
+pub struct PluginStore(pub Weak<Engine>);
 
-impl Depot for PluginDepot {
+impl DeviceStore for PluginStore {
     fn supports(&self, node: &Node) -> bool {
         supports(node)
     }

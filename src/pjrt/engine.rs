@@ -10,7 +10,7 @@ use tokio::sync::Semaphore;
 use super::ffi::{Buffer, Executable, Hardware, Type};
 use super::host::Host;
 use super::lane::Lane;
-use crate::device::{Device, Distant, Pending, Uploads};
+use crate::device::{Device, DeviceBuffer, Pending, Uploads};
 use crate::error::{Code, Error, Result, ensure};
 use crate::tensor::{DType, Reservation, Tensor};
 
@@ -133,7 +133,7 @@ fn loss(error: Error) -> Error {
     }
 }
 
-impl Distant for Resident {
+impl DeviceBuffer for Resident {
     fn dtype_and_shape(&self) -> (DType, &[usize]) {
         (self.array_type.dtype, &self.array_type.shape)
     }
@@ -154,14 +154,17 @@ impl Distant for Resident {
 impl Datum {
     /// For an argument, which the runtime has fetched unless it is on this device.
     pub fn of(tensor: Tensor) -> Self {
-        let distant = tensor.distant().map(|value| value.clone() as Arc<dyn Any + Send + Sync>);
-        distant.and_then(|value| value.downcast().ok()).map_or(Self::Host(tensor), Self::Device)
+        let device_buffer =
+            tensor.device_buffer().map(|value| value.clone() as Arc<dyn Any + Send + Sync>);
+        device_buffer
+            .and_then(|value| value.downcast().ok())
+            .map_or(Self::Host(tensor), Self::Device)
     }
 
     pub fn into_tensor(self) -> Tensor {
         match self {
             Self::Host(tensor) => tensor,
-            Self::Device(resident) => Tensor::from_distant(resident),
+            Self::Device(resident) => Tensor::from_device_buffer(resident),
         }
     }
 

@@ -8,7 +8,7 @@ use super::lane::{Caller, received};
 use crate::device::Pending;
 use crate::error::{Result, error};
 use crate::graph::Node;
-use crate::kernels::{Context, Registry, Rehearsal, Simd};
+use crate::kernels::{Context, DryRun, Registry, Simd};
 use crate::pool::Pool;
 use crate::tensor::{Arena, Memory, Tensor};
 
@@ -55,9 +55,9 @@ impl Host {
     }
 
     /// Checks a node's inputs as a run would, and gives results whose elements mean nothing.
-    pub fn rehearse(&self, node: &Node, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
-        let (arena, rehearsal) = (&mut Arena::default(), Rehearsal::new(true));
-        self.call(node, inputs, &Context::new(self.simd, &self.pool, arena).rehearsing(&rehearsal))
+    pub fn dry_run(&self, node: &Node, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
+        let (arena, dry_run) = (&mut Arena::default(), DryRun::new(true));
+        self.call(node, inputs, &Context::new(self.simd, &self.pool, arena).with_dry_run(&dry_run))
     }
 
     fn call(&self, node: &Node, inputs: Vec<Tensor>, cx: &Context) -> Result<Vec<Tensor>> {

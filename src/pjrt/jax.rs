@@ -3,7 +3,7 @@
 use super::block::{Block, Frame};
 use super::engine::{Compiled, Datum, Engine};
 use super::ffi::Type;
-use super::lower::{Feed, Guard, Origin, Outline};
+use super::lower::{Feed, Guard, Origin, TraceResult};
 use crate::error::{Error, Result, choices, ensure, error};
 use crate::graph::{JaxModule, Node, NodeId, Port};
 use crate::tensor::Tensor;
@@ -44,10 +44,10 @@ pub fn compile(
     block: &Block,
     id: NodeId,
     frame: &Frame,
-) -> Result<(Outline, Compiled)> {
+) -> Result<(TraceResult, Compiled)> {
     let node = &block.graph.nodes[id];
     let module = JaxModule::of(node)?;
-    let mut outline = Outline { end: id + 1, ..Outline::default() };
+    let mut trace = TraceResult { end: id + 1, ..TraceResult::default() };
     let fixed = |datum: Datum| {
         let uploaded = datum.on_host().map(|tensor| engine.weight(tensor)).transpose()?;
         Ok::<_, Error>(Feed::Fixed(uploaded.map_or(datum, Datum::Device)))
@@ -55,19 +55,19 @@ pub fn compile(
     let mut given = Vec::new();
     if let Some(platform) = platform_argument(engine, &module)? {
         given.push(Type::of(&platform));
-        outline.feeds.push(fixed(Datum::Host(platform))?);
+        trace.feeds.push(fixed(Datum::Host(platform))?);
     }
     for (index, (&port, &dtype)) in node.inputs.iter().zip(&module.inputs).enumerate() {
         let constant = block.constant(port);
         let found = constant.as_ref().unwrap_or_else(|| &frame[&port]).array_type();
         ensure!(found.dtype == dtype, "input {index} must be {dtype}, not {found:?}");
-        outline.guards.extend(constant.is_none().then(|| (port, Guard::Type(found.clone()))));
-        outline.feeds.push(constant.map_or(Ok(Feed::Live(port)), fixed)?);
+        trace.guards.extend(constant.is_none().then(|| (port, Guard::Type(found.clone()))));
+        trace.feeds.push(constant.map_or(Ok(Feed::Live(port)), fixed)?);
         given.push(found);
     }
     let results =
         Vec::from_iter(module.results.iter().map(|(dtype, shape)| Type::new(*dtype, shape)));
-    outline
+    trace
         .values
         .extend((0..results.len()).map(|index| (Port { node: id, index }, Origin::Result(index))));
     let program = engine.compile(module.bytecode, results)?;
@@ -79,5 +79,5 @@ pub fn compile(
         );
         ensure!(given == wanted, "it was exported for the shapes {wanted:?}, not {given:?}");
     }
-    Ok((outline, program))
+    Ok((trace, program))
 }

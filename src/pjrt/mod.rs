@@ -4,6 +4,7 @@
 
 mod backend;
 mod block;
+mod cluster;
 mod engine;
 mod ffi;
 mod host;
@@ -12,7 +13,6 @@ mod lane;
 mod lower;
 mod plugin;
 mod run;
-mod stretch;
 
 pub use ffi::Setting;
 pub use plugin::{LoadPlugin, Plugin, PluginStats};

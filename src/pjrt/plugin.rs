@@ -9,7 +9,7 @@ use futures::FutureExt;
 use futures::future::{BoxFuture, ready};
 use tokio::sync::{Semaphore, oneshot};
 
-use super::backend::{PluginBackend, PluginDepot, supports};
+use super::backend::{PluginBackend, PluginStore, supports};
 use super::engine::{Counters, Engine, TURNS};
 use super::ffi::{Api, Client, Hardware, Setting};
 use super::host::Host;
@@ -120,7 +120,7 @@ impl DeviceFactory for Plugin {
             cache_size: *cache_size,
             weights: Default::default(),
         });
-        device.set_depot(Arc::new(PluginDepot(Arc::downgrade(&engine))));
+        device.set_store(Arc::new(PluginStore(Arc::downgrade(&engine))));
         Ok(Arc::new(PluginBackend { engine, _threads: [launcher, compiler] }))
     }
 }

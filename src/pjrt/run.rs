@@ -7,10 +7,10 @@ use futures::FutureExt;
 use futures::future::{BoxFuture, try_join_all};
 
 use super::block::{Block, Frame};
+use super::cluster::{Cache, CompiledCluster};
 use super::engine::{Datum, Engine};
 use super::lane::Caller;
 use super::lower::{Feed, Origin, is_size_like, stack_items};
-use super::stretch::{Cache, Stretch};
 use crate::error::{Error, Result, bail, ensure};
 use crate::graph::{Flow, Node, NodeId, Port, is_true};
 use crate::tensor::Tensor;
@@ -52,11 +52,11 @@ impl Run {
             let mut next = 0;
             while next < graph.nodes.len() {
                 self.caller.check()?;
-                let stretch =
-                    self.cache.stretch(&self.engine, &self.caller, block, next, &frame).await?;
-                self.execute(&stretch, &mut frame).await?;
-                next = stretch.outline.end;
-                if stretch.outline.is_stuck {
+                let cluster =
+                    self.cache.cluster(&self.engine, &self.caller, block, next, &frame).await?;
+                self.execute(&cluster, &mut frame).await?;
+                next = cluster.trace.end;
+                if cluster.trace.is_stuck {
                     self.alone(block, next, &mut frame).await?;
                     next += 1;
                 }
@@ -69,7 +69,7 @@ impl Run {
 
     async fn execute(
         &self,
-        Stretch { outline, program }: &Stretch,
+        CompiledCluster { trace, program }: &CompiledCluster,
         frame: &mut Frame,
     ) -> Result<()> {
         let (engine, mut results) = (&self.engine, Vec::new());
@@ -81,16 +81,16 @@ impl Run {
                 Feed::Live(port) => engine.place(&frame[port]),
                 Feed::Items(port) => engine.upload(&stack_items(&frame[port])?),
             };
-            let arguments = outline.feeds.iter().map(feed).collect::<Result<Vec<_>>>()?;
+            let arguments = trace.feeds.iter().map(feed).collect::<Result<Vec<_>>>()?;
             results
                 .extend(engine.execute(program, &arguments).await?.into_iter().map(Datum::Device));
         }
-        if let Some(fault) = results.pop_if(|_| !outline.checks.is_empty())
-            && let Some(message) = outline.checks.get(fault.bring().await?.integer()? as usize)
+        if let Some(fault) = results.pop_if(|_| !trace.checks.is_empty())
+            && let Some(message) = trace.checks.get(fault.bring().await?.integer()? as usize)
         {
             bail!(InvalidArgument, "{message}");
         }
-        for (port, origin) in &outline.values {
+        for (port, origin) in &trace.values {
             let value = match origin {
                 Origin::Fixed(datum) => datum.clone(),
                 Origin::Live(port) => frame[port].clone(),

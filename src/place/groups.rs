@@ -59,8 +59,8 @@ impl<'a> Groups<'a> {
         let mut groups = Self { placer, flat, parents, own: Vec::new(), united: BTreeMap::new() };
         let types = kinds_of(placer.devices);
         let nodes = flat.entries.iter().map(|entry| entry.node);
-        let named =
-            nodes.flat_map(|node| node.wish.groups.iter().filter(|group| group.name == node.name));
+        let named = nodes
+            .flat_map(|node| node.constraint.groups.iter().filter(|group| group.name == node.name));
         let headed: BTreeSet<_> = named.map(|group| group.id).collect();
         // A recursive function runs whole on the device of its outermost call.
         let mut recursions = Vec::<(usize, usize)>::new();
@@ -88,7 +88,7 @@ impl<'a> Groups<'a> {
         }
         let mut firsts = BTreeMap::new();
         for (id, entry) in flat.entries.iter().enumerate() {
-            for group in &entry.node.wish.groups {
+            for group in &entry.node.constraint.groups {
                 groups.unite(id, *firsts.entry(group.id).or_insert(id), Link::Colocation)?;
             }
         }
@@ -113,8 +113,8 @@ impl<'a> Groups<'a> {
 
     /// A node also takes on the request of a group whose own node has been optimized away.
     fn request(&self, node: &Node, headed: &BTreeSet<usize>) -> Result<DeviceName> {
-        let mut request = self.placer.policy.request(node.wish.device.as_deref())?;
-        for group in node.wish.groups.iter().filter(|group| !headed.contains(&group.id)) {
+        let mut request = self.placer.policy.request(node.constraint.device.as_deref())?;
+        for group in node.constraint.groups.iter().filter(|group| !headed.contains(&group.id)) {
             let wanted = self.placer.policy.request(group.device.as_deref())?;
             match self.merge(&request, &wanted) {
                 Ok(merged) => request = merged,

@@ -228,7 +228,7 @@ impl<'a> Forecaster<'a> {
             }
         }
         let mut requests = BTreeSet::new();
-        self.graph.visit(&mut |_, node| requests.extend(node.wish.device.clone()));
+        self.graph.visit(&mut |_, node| requests.extend(node.constraint.device.clone()));
         for request in requests {
             let matches =
                 |it: DeviceName| self.placer.devices.iter().any(|device| it.matches(device.name()));

@@ -166,9 +166,9 @@ impl Rates {
             }
         }
         let prices = rates.prices;
-        device.flops = Some(prices[Loop::Product as usize].recip());
+        device.flops = Some(prices[Loop::Gemm as usize].recip());
         device.efficiency =
-            Some(std::array::from_fn(|kind| prices[kind] / prices[Loop::Product as usize]));
+            Some(std::array::from_fn(|kind| prices[kind] / prices[Loop::Gemm as usize]));
         device.op_overhead = Some(Duration::from_secs_f64(prices[Self::OPS]));
         device.cache_bandwidth = Some(prices[Self::CACHE].recip());
         let has_memory_rate = probes.iter().any(|(term, ..)| *term == Self::MEMORY);
@@ -188,12 +188,12 @@ mod tests {
             .with_op_overhead(Duration::from_nanos(400));
         let probe = |term, runs, flops, weight_bytes, reach| {
             let mut work = Work { runs, weight_bytes, reach, ..Work::default() };
-            (work.tally.split[Loop::Product as usize], work.tally.splits) = (flops, 1.0);
+            (work.tally.split[Loop::Gemm as usize], work.tally.splits) = (flops, 1.0);
             (term, vec![work], Rates::of(&truth).seconds(&work))
         };
         let probes = [
             probe(Rates::OPS, 1000.0, 1e3, 1e3, 1e3),
-            probe(Loop::Product as usize, 4.0, 1e8, 1e6, 1e5),
+            probe(Loop::Gemm as usize, 4.0, 1e8, 1e6, 1e5),
             probe(Rates::CACHE, 8.0, 4e6, 8e6, 1e5),
             probe(Rates::MEMORY, 8.0, 1.6e7, 3.2e7, 3.2e7),
         ];

@@ -13,7 +13,7 @@ use super::export::export;
 use super::value::{Claim, Value, inline, tensors_of};
 use super::{Session, wire};
 use crate::backend::{Backend, Execution, Partition, Program, Turn};
-use crate::device::{Depot, Device, Pending};
+use crate::device::{Device, DeviceStore, Pending};
 use crate::error::{Result, ensure, error};
 use crate::graph::{Attr, Flow, Graph, Node, Signature, decode_dtype, encode_dtype};
 use crate::kernels::Table;
@@ -32,7 +32,7 @@ pub struct RemoteDevice {
     pub is_cpu: bool,
 }
 
-impl Depot for RemoteDevice {
+impl DeviceStore for RemoteDevice {
     fn supports(&self, node: &Node) -> bool {
         if node.callee().is_some() || Flow::of(&node.op).is_some() {
             return node.callee().is_none();
@@ -75,7 +75,7 @@ impl Depot for RemoteDevice {
 }
 
 fn standing_for(value: Value) -> Tensor {
-    Tensor::from_distant(Arc::new(value))
+    Tensor::from_device_buffer(Arc::new(value))
 }
 
 pub struct RemoteBackend {
@@ -211,7 +211,7 @@ impl RemoteProgram {
         arguments: &[Tensor],
     ) -> Result<Arc<OnceCell<Registered>>> {
         let dtype = |argument: &Tensor| {
-            argument.distant().map_or(argument.dtype(), |value| value.dtype_and_shape().0)
+            argument.device_buffer().map_or(argument.dtype(), |value| value.dtype_and_shape().0)
         };
         let dtypes: DTypes = arguments.iter().map(dtype).collect();
         let function = {

@@ -112,7 +112,7 @@ impl Endpoint {
             attributes.ok_or_else(|| error!(Unavailable, "the worker no longer has {name}"))?;
         let remote =
             RemoteDevice { is_cpu: attributes.device_type == CPU, name: name.into(), session };
-        device.set_depot(Arc::new(remote.clone()));
+        device.set_store(Arc::new(remote.clone()));
         Ok(Arc::new(RemoteBackend { remote, device: device.clone() }))
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Session, wire};
-use crate::device::{Device, Distant, Pending};
+use crate::device::{Device, DeviceBuffer, Pending};
 use crate::error::{Code, Result, ensure};
 use crate::graph::{Node, encode_dtype, encode_shape};
 use crate::kernels::Table;
@@ -108,7 +108,7 @@ pub fn tensors_of(results: &Results, count: usize) -> Result<Vec<Tensor>> {
 
 impl Value {
     pub fn of(tensor: &Tensor) -> Option<Arc<Self>> {
-        let value: Arc<dyn std::any::Any + Send + Sync> = tensor.distant()?.clone();
+        let value: Arc<dyn std::any::Any + Send + Sync> = tensor.device_buffer()?.clone();
         value.downcast().ok()
     }
 
@@ -267,7 +267,7 @@ impl Value {
     }
 }
 
-impl Distant for Value {
+impl DeviceBuffer for Value {
     fn dtype_and_shape(&self) -> (DType, &[usize]) {
         (self.dtype, &self.shape)
     }

@@ -20,7 +20,7 @@ use std::rc::Rc;
 use fact::{Fact, Form};
 use walk::Walker;
 
-use crate::cpu::Machine;
+use crate::cpu::CpuContext;
 use crate::error::{Result, ensure};
 use crate::graph::{Attr, Graph, encode_dtype};
 use crate::tensor::{PartialShape, Tensor};
@@ -48,14 +48,14 @@ impl Skeleton {
 
     /// The proof holds for any number of rows of these shapes, with these values for the arguments
     /// that have no rows. It fails with `Aborted` if the function rejects such arguments.
-    pub fn prove(&self, machine: &Machine, arguments: &[(Tensor, bool)]) -> Result<Layout> {
+    pub fn prove(&self, cpu: &CpuContext, arguments: &[(Tensor, bool)]) -> Result<Layout> {
         let argument = |(tensor, has_rows): &(Tensor, bool)| match has_rows {
             true => {
                 Fact::new(tensor.dtype(), &[&[1], &tensor.shape()[1..]].concat(), Form::Rows(0))
             }
             false => Fact::known(tensor.clone()),
         };
-        let results = Walker::new(machine).walk(&self.0, arguments.iter().map(argument).collect());
+        let results = Walker::new(cpu).walk(&self.0, arguments.iter().map(argument).collect());
         let share = |(index, result): (usize, Rc<Fact>)| {
             let is_split = result.axis() == Some(0);
             ensure!(

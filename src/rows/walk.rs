@@ -6,10 +6,10 @@ use super::axes::Application;
 use super::fact::{Fact, Form};
 use super::rules::{self, Rule};
 use super::{lists, sizes};
-use crate::cpu::Machine;
+use crate::cpu::CpuContext;
 use crate::error::{Error, Result, ensure, error};
 use crate::graph::{Flow, Graph, Node, Port, is_true};
-use crate::kernels::{Context, Rehearsal};
+use crate::kernels::{Context, DryRun};
 use crate::tensor::{Arena, DType, PartialShape, Tensor};
 
 /// The op of a constant whose value has been left out.
@@ -26,13 +26,13 @@ fn refusal(node: &Node, why: &str) -> Error {
 }
 
 pub struct Walker<'a> {
-    machine: &'a Machine,
+    cpu: &'a CpuContext,
     steps: usize,
 }
 
 impl<'a> Walker<'a> {
-    pub fn new(machine: &'a Machine) -> Self {
-        Self { machine, steps: 0 }
+    pub fn new(cpu: &'a CpuContext) -> Self {
+        Self { cpu, steps: 0 }
     }
 
     pub fn walk(&mut self, graph: &Graph, arguments: Facts) -> Result<Facts> {
@@ -66,11 +66,11 @@ impl<'a> Walker<'a> {
         if let Some(flow) = Flow::of(op) {
             return self.follow(flow, node, inputs).map(all);
         }
-        if node.lacks_kernel || self.machine.custom.has_any(node) {
+        if node.lacks_kernel || self.cpu.custom.has_any(node) {
             return Err(unknown());
         }
         let is_constant = inputs.iter().all(|input| input.constant().is_some())
-            && self.machine.ops.get(op).is_some_and(|op| !op.stateful);
+            && self.cpu.ops.get(op).is_some_and(|op| !op.stateful);
         let facts = match (op, &inputs[..]) {
             ("Const", _) => Vec::from_iter(node.value().cloned().map(Fact::known)),
             // A variable stands for its value.
@@ -157,12 +157,12 @@ impl<'a> Walker<'a> {
     }
 
     fn call(&self, node: &Node, inputs: Vec<Tensor>, is_real: bool) -> Result<Vec<Tensor>> {
-        let Machine { ops, simd, pool, .. } = self.machine;
+        let CpuContext { ops, simd, pool, .. } = self.cpu;
         let kernel = ops.get(&node.op).and_then(|op| op.build(node, None).ok());
         let kernel = kernel.ok_or_else(|| refusal(node, "has no kernel here"))?;
-        let (mut arena, rehearsal) = (Arena::default(), Rehearsal::new(!is_real));
+        let (mut arena, dry_run) = (Arena::default(), DryRun::new(!is_real));
         let cx = Context::new(*simd, pool, &mut arena).with_allowance(WORK_PER_KERNEL);
-        match cx.rehearsing(&rehearsal).call(&kernel, inputs) {
+        match cx.with_dry_run(&dry_run).call(&kernel, inputs) {
             Ok(outputs) => Ok(outputs.into_vec()),
             Err(error) => Err(error!(Aborted, "{}: {}", node.describe(), error.message())),
         }

@@ -35,13 +35,13 @@ pub struct Bare {
 
 impl Devices {
     pub(crate) fn ops(&self) -> &Registry {
-        &self.machine.ops
+        &self.cpu.ops
     }
 
     /// The handle of the variable or table that a node declares.
     pub(crate) fn make_handle(&self, node: &Node, variables: &Variables) -> Result<Tensor> {
         let (kernel, mut arena) = (self.ops().build(node, variables)?, Arena::default());
-        let cx = Context::new(self.machine.simd, &self.machine.pool, &mut arena);
+        let cx = Context::new(self.cpu.simd, &self.cpu.pool, &mut arena);
         Ok(kernel(&mut Args::new(&[], &mut [], true), &cx)?.remove(0))
     }
 

@@ -61,10 +61,10 @@ impl Route {
             return Ok(Subject { name, destination, open_inputs, evidence, proved: None });
         }
         let prove = move || {
-            let machine = compiler.state.devices.machine.clone();
+            let cpu = compiler.state.devices.cpu.clone();
             let skeleton = Skeleton::new(compiler.graph()?);
             let prover: Arc<Prover> =
-                Arc::new(move |arguments| skeleton.prove(&machine, arguments).map_err(unproved));
+                Arc::new(move |arguments| skeleton.prove(&cpu, arguments).map_err(unproved));
             // If the signature does not say enough, the proof waits for the first calls.
             let mut proved = None;
             if let Ok(inputs) = interface.make_up(1) {

@@ -9,7 +9,7 @@ use super::planning::calibrate::Knowledge;
 use super::{Devices, Runtime};
 use crate::actors::{Capacity, Hosting, Supervision, System};
 use crate::backend::{Backend, CustomKernels, DeviceFactory, Factories, KernelCreator, OpDef};
-use crate::cpu::{CpuBackend, CpuFactory, Machine};
+use crate::cpu::{CpuBackend, CpuContext, CpuFactory};
 use crate::device::{CPU, Device, DeviceManager, DeviceName, DeviceOptions, MemoryInfo};
 use crate::error::{Result, ensure};
 use crate::plan::Cluster;
@@ -197,18 +197,18 @@ impl RuntimeBuilder {
         let in_flight =
             self.max_in_flight.unwrap_or(Capacity::default().in_flight.max(4 * workers.threads()));
         let capacity = Capacity { in_flight, queued: self.max_queued };
-        let machine = Arc::new(Machine::new(workers.pool().clone(), self.custom, budget)?);
+        let cpu = Arc::new(CpuContext::new(workers.pool().clone(), self.custom, budget)?);
         let system = System::start(workers, hosting, self.supervision, capacity)?;
-        let (host, ids) = (machine.clone(), system.fleet().host.clone());
+        let (host, ids) = (cpu.clone(), system.fleet().host.clone());
         let host = Arc::new(move |device: &Device| -> Arc<dyn Backend> {
             Arc::new(CpuBackend::new(host.clone(), device.clone()))
         });
         let factories = Factories::new(
-            Arc::new(CpuFactory::new(machine.clone())),
+            Arc::new(CpuFactory::new(cpu.clone())),
             host,
-            machine.pool.clone(),
+            cpu.pool.clone(),
             self.memory_limit,
-            machine.budget.clone(),
+            cpu.budget.clone(),
             Box::new(move || ids.new_id()),
         );
         self.factories.into_iter().try_for_each(|factory| factories.register(factory).map(drop))?;
@@ -224,7 +224,7 @@ impl RuntimeBuilder {
         self.device_options.retain(|device_type, _| {
             device_type == CPU || named.is_empty() || named.contains(&device_type.as_str())
         });
-        let mut devices = Devices::new(system.fleet().clone(), factories, machine);
+        let mut devices = Devices::new(system.fleet().clone(), factories, cpu);
         devices.knowledge = knowledge;
         devices.create_types(self.device_options).await?;
         ensure!(

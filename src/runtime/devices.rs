@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::planning::calibrate::Knowledge;
 use crate::actors::{DeviceEvents, Fleet};
 use crate::backend::{DeviceFactory, Factories};
-use crate::cpu::Machine;
+use crate::cpu::CpuContext;
 use crate::device::{
     Device, DeviceManager, DeviceName, DeviceOptions, DeviceSelector, DeviceSet, PhysicalDevice,
     StaticDeviceManager, TensorHandle,
@@ -39,7 +39,7 @@ const REMOTE_ACCELERATOR: i32 = 210;
 pub struct Devices {
     pub(super) fleet: Fleet,
     pub(super) factories: Arc<Factories>,
-    pub(super) machine: Arc<Machine>,
+    pub(super) cpu: Arc<CpuContext>,
     #[cfg(feature = "remote")]
     pub(super) connections: Arc<super::connect::Connections>,
     pub(super) knowledge: Arc<Knowledge>,
@@ -53,11 +53,11 @@ impl DeviceManager for Devices {
 }
 
 impl Devices {
-    pub(super) fn new(fleet: Fleet, factories: Factories, machine: Arc<Machine>) -> Self {
+    pub(super) fn new(fleet: Fleet, factories: Factories, cpu: Arc<CpuContext>) -> Self {
         Self {
             fleet,
             factories: Arc::new(factories),
-            machine,
+            cpu,
             knowledge: Arc::default(),
             spool: Arc::default(),
             #[cfg(feature = "remote")]
@@ -68,7 +68,7 @@ impl Devices {
     /// What the CPU devices share, and what counts the memory that is on no device.
     #[cfg(feature = "remote")]
     pub(crate) fn budget(&self) -> &crate::tensor::Memory {
-        &self.machine.budget
+        &self.cpu.budget
     }
 
     /// The devices, in the order of their names.

@@ -65,7 +65,7 @@ impl Library {
         for entry in graph::Library::entries(library) {
             let (name, bytes) = entry?;
             let is_op =
-                self.state().devices.machine.ops.get(&name).is_some() || Flow::of(&name).is_some();
+                self.state().devices.cpu.ops.get(&name).is_some() || Flow::of(&name).is_some();
             ensure!(
                 !name.is_empty() && !is_op,
                 "a function cannot be named {name:?}: that is an op, or no name"

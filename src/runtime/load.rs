@@ -184,7 +184,7 @@ impl Load {
         let policy = Policy { pattern: device?, is_soft, is_exported: true, ..Policy::default() };
         let fleet = devices.fleet.clone();
         Scene::ensure_listed(&devices, &policy.pattern)?;
-        let budget = devices.machine.budget.clone();
+        let budget = devices.cpu.budget.clone();
         let mut snapshot = Snapshot::new(devices.spool.clone(), budget, copies_files);
         let analyse = move |snapshot: &mut Snapshot| {
             let preparer = Preparer::new(&devices, optimizer);

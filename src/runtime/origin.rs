@@ -83,7 +83,7 @@ impl Origin {
     fn scratch(&self) -> Self {
         let devices = &self.state.devices;
         let mut policy = self.policy.clone();
-        if devices.list().iter().any(|device| device.depot().is_some()) {
+        if devices.list().iter().any(|device| device.store().is_some()) {
             policy = Policy {
                 pattern: DeviceName::localhost(),
                 is_single_device: true,

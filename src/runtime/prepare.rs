@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::Devices;
 use crate::actors::Fleet;
-use crate::cpu::Machine;
+use crate::cpu::CpuContext;
 use crate::device::{Device, DeviceManager};
 use crate::error::{Result, ensure};
 use crate::graph::{Graph, Library, Node};
@@ -13,7 +13,7 @@ use crate::optimize::{Folder, Frozen, Inliner, Optimizer, Stage, rewrite_arithme
 
 #[derive(Clone)]
 pub struct Preparer {
-    pub machine: Arc<Machine>,
+    pub cpu: Arc<CpuContext>,
     pub optimizer: Optimizer,
     /// Its workers and plugins may have other ops.
     fleet: Fleet,
@@ -21,7 +21,7 @@ pub struct Preparer {
 
 impl Preparer {
     pub fn new(devices: &Devices, optimizer: Optimizer) -> Self {
-        Self { machine: devices.machine.clone(), optimizer, fleet: devices.fleet.clone() }
+        Self { cpu: devices.cpu.clone(), optimizer, fleet: devices.fleet.clone() }
     }
 
     pub fn with_optimizer(&self, optimizer: Optimizer) -> Self {
@@ -34,7 +34,7 @@ impl Preparer {
         library: &Library,
         import: impl FnOnce(Inliner) -> Result<Graph>,
     ) -> Result<(Graph, BTreeSet<String>)> {
-        let Machine { ops, custom, budget, .. } = &*self.machine;
+        let CpuContext { ops, custom, budget, .. } = &*self.cpu;
         let graph = import(Inliner::new(ops, library, self.optimizer.inlines, budget)?)?;
         let mut graph = self.fold(graph, &|_| Ok(None))?;
         if self.optimizer.rewrites_arithmetic {
@@ -47,14 +47,14 @@ impl Preparer {
         let devices = self.fleet.snapshot().list();
         let has_other_kernel = |node: &Node| {
             custom.has_any(node)
-                || devices.iter().filter_map(Device::depot).any(|depot| depot.supports(node))
+                || devices.iter().filter_map(Device::store).any(|store| store.supports(node))
         };
         let missing = unsupported(ops, &mut graph, &has_other_kernel);
         Ok((graph, missing))
     }
 
     pub fn fold(&self, graph: Graph, frozen: &Frozen) -> Result<Graph> {
-        let Machine { ops, simd, pool, custom, budget, .. } = &*self.machine;
+        let CpuContext { ops, simd, pool, custom, budget, .. } = &*self.cpu;
         let has_custom_kernel = |node: &Node| custom.has_any(node);
         Folder::new(ops, *simd, pool, budget, frozen, self.optimizer, &has_custom_kernel)
             .fold(graph)

@@ -37,7 +37,7 @@ pub async fn run(
     if operation.id == NO_HANDLES {
         // A large result counts until it has been sent.
         for output in outputs.iter_mut().filter(|output| output.footprint() > SMALL_BYTES) {
-            let host = if device.depot().is_some() { context.device("")? } else { device.clone() };
+            let host = if device.store().is_some() { context.device("")? } else { device.clone() };
             output.charge_to(host.memory())?;
         }
         return Ok(Results {

@@ -83,8 +83,8 @@ fn change(rng: &mut Rng, node: &mut Node, inputs: &mut [Tensor]) -> Option<()> {
         9 => {
             let (old, rank) = (inputs[at].clone(), inputs[at].rank());
             let new = odd_shape(rng, &old).filter(|new| new.rank() == rank)?;
-            let twins = inputs.iter_mut().filter(|x| x.summary() == old.summary());
-            twins.for_each(|twin| *twin = new.clone());
+            let cse = inputs.iter_mut().filter(|x| x.summary() == old.summary());
+            cse.for_each(|twin| *twin = new.clone());
         }
         _ => {
             let attrs = Vec::from_iter(node.attrs.iter());

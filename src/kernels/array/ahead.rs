@@ -50,7 +50,7 @@ pub fn read_ahead(
         windows.len() - 1
     });
     let window = &mut windows[place];
-    if cx.is_rehearsing() && window.count > 0 {
+    if cx.is_dry_run() && window.count > 0 {
         // A rehearsal skips from the early turns of a long loop to its last.
         index = index.min(window.first + window.count - 1);
     }

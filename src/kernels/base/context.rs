@@ -5,7 +5,7 @@ use std::cell::{Cell, RefCell};
 
 use super::cancellation::WORK_BETWEEN_POLLS;
 use super::{
-    Args, Cancellation, IsCancelled, Kernel, Loop, Operand, Order, Outputs, Progress, Rehearsal,
+    Args, Cancellation, DryRun, IsCancelled, Kernel, Loop, Operand, Order, Outputs, Progress,
 };
 use crate::error::{Result, catch_panic, ensure};
 use crate::kernels::simd::{Denormals, DenormalsGuard, Simd};
@@ -32,7 +32,7 @@ pub struct Context<'a> {
     /// Spending beyond this exceeds the allowance, or is due for a poll.
     next_stop: Cell<usize>,
     pub(super) order: Cell<Order>,
-    pub(super) rehearsal: Option<&'a Rehearsal>,
+    pub(super) dry_run: Option<&'a DryRun>,
     _denormals: DenormalsGuard,
 }
 
@@ -49,7 +49,7 @@ impl<'a> Context<'a> {
             allowance: usize::MAX,
             next_stop: Cell::new(WORK_BETWEEN_POLLS),
             order,
-            rehearsal: None,
+            dry_run: None,
             _denormals,
         }
     }
@@ -62,8 +62,8 @@ impl<'a> Context<'a> {
         Self { cancellation: Cancellation::new(source), ..self }
     }
 
-    pub fn rehearsing(self, rehearsal: &'a Rehearsal) -> Self {
-        Self { rehearsal: Some(rehearsal), ..self }
+    pub fn with_dry_run(self, dry_run: &'a DryRun) -> Self {
+        Self { dry_run: Some(dry_run), ..self }
     }
 
     /// Calls a kernel outside a run, and gives it the inputs to reuse. A panic becomes an error.
@@ -72,8 +72,8 @@ impl<'a> Context<'a> {
         catch_panic(|| kernel(&mut Args::new(&operands, &mut inputs, false), self)).flatten()
     }
 
-    pub fn is_rehearsing(&self) -> bool {
-        self.rehearsal.is_some()
+    pub fn is_dry_run(&self) -> bool {
+        self.dry_run.is_some()
     }
 
     /// Whether memory may be held for the sake of speed alone.
@@ -84,9 +84,9 @@ impl<'a> Context<'a> {
     /// Tells a rehearsal of the next loop's kind, its work in that kind's unit, and its arithmetic.
     #[inline]
     pub fn announce(&self, describe: impl FnOnce() -> (Loop, f64, f64)) {
-        if let Some(rehearsal) = self.rehearsal {
+        if let Some(dry_run) = self.dry_run {
             let (kind, work, operations) = describe();
-            rehearsal.announce(kind, work, operations);
+            dry_run.announce(kind, work, operations);
         }
     }
 
@@ -127,8 +127,8 @@ impl<'a> Context<'a> {
     pub fn allocate(&self, dtype: DType, shape: &[usize]) -> Result<Tensor> {
         let per_element = if dtype == DType::String { 32 } else { 1 };
         let work = shape.iter().fold(per_element, |work: usize, &dim| work.saturating_mul(dim));
-        self.spend(match self.rehearsal.filter(|_| dtype != DType::String) {
-            Some(rehearsal) => rehearsal.note_allocation(work, dtype),
+        self.spend(match self.dry_run.filter(|_| dtype != DType::String) {
+            Some(dry_run) => dry_run.note_allocation(work, dtype),
             None => work,
         })?;
         self.arena.borrow_mut().allocate(dtype, shape)
@@ -179,7 +179,7 @@ impl<'a> Context<'a> {
 
     #[inline]
     fn writes(&self, tensor: &Tensor) -> bool {
-        self.rehearsal.is_none_or(|rehearsal| rehearsal.writes(tensor.len()))
+        self.dry_run.is_none_or(|dry_run| dry_run.writes(tensor.len()))
     }
 
     /// A tensor of the given shape from as many values.

@@ -3,10 +3,10 @@
 mod args;
 mod cancellation;
 mod context;
+mod dry_run;
 mod number;
 mod parallel;
 mod registry;
-mod rehearsal;
 mod sort;
 mod split;
 mod walk;
@@ -16,11 +16,11 @@ pub use cancellation::{Cancellation, IsCancelled, Progress};
 pub use context::Context;
 #[cfg(test)]
 pub use context::for_each_context;
+pub use dry_run::{DryRun, Loop, Tally};
 pub(crate) use number::with_wide;
 pub use number::{Number, flushed};
 pub use parallel::Shared;
 pub use registry::{ANY, Kernel, Outputs, Registry, Setup, Variables, kernel, kernel_with_outputs};
-pub use rehearsal::{Loop, Rehearsal, Tally};
 pub use sort::sort_by;
 pub use split::Order;
 pub use walk::{Walk, broadcast_shape, strides_of};

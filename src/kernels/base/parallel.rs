@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use super::cancellation::WORK_BETWEEN_POLLS;
 use super::split::{Order, Task, share};
-use super::{Context, Rehearsal};
+use super::{Context, DryRun};
 use crate::error::Result;
 
 /// Less work than this does not repay handing it to another core.
@@ -42,8 +42,8 @@ impl Context<'_> {
 
     /// Like [`Self::for_each`], with the order in which each thread goes through its share.
     pub fn for_each_in(&self, order: Order, count: usize, work: usize, task: &Task) -> Result<()> {
-        if let Some(rehearsal) = self.rehearsal {
-            return self.rehearse(rehearsal, work, usize::MAX, &mut || (0..count).for_each(task));
+        if let Some(dry_run) = self.dry_run {
+            return self.dry_run(dry_run, work, usize::MAX, &mut || (0..count).for_each(task));
         }
         self.spend(work)?;
         if work <= WORK_BETWEEN_POLLS {
@@ -82,8 +82,8 @@ impl Context<'_> {
         let work = out.len().saturating_mul(work);
         match self.chunks_for(work) {
             _ if out.is_empty() => Ok(()),
-            _ if let Some(rehearsal) = self.rehearsal => {
-                self.rehearse(rehearsal, work, out.len() / unit.max(1), &mut || fill(0, out))
+            _ if let Some(dry_run) = self.dry_run => {
+                self.dry_run(dry_run, work, out.len() / unit.max(1), &mut || fill(0, out))
             }
             chunks if work > WORK_BETWEEN_POLLS => {
                 self.fill_in_pieces(out, unit, work, chunks, fill)
@@ -128,15 +128,15 @@ impl Context<'_> {
     }
 
     #[cold]
-    fn rehearse(
+    fn dry_run(
         &self,
-        rehearsal: &Rehearsal,
+        dry_run: &DryRun,
         work: usize,
         parts: usize,
         run: &mut dyn FnMut(),
     ) -> Result<()> {
-        self.spend(rehearsal.note_loop(work, parts))?;
-        if rehearsal.runs(work) {
+        self.spend(dry_run.note_loop(work, parts))?;
+        if dry_run.runs(work) {
             run();
         }
         Ok(())

@@ -64,7 +64,7 @@ pub enum Batch<'a> {
     Groups { step: usize },
 }
 
-struct Product<'a> {
+struct Gemm<'a> {
     simd: Simd,
     cancellation: &'a Cancellation<'a>,
     left: &'a Rows<'a>,
@@ -90,7 +90,7 @@ pub fn multiply(
     };
     assert_eq!(out.len(), count * left.count() * right.columns);
     assert_eq!(right.depth, left.runs.iter().map(|run| run.len).sum::<usize>());
-    let product = Product {
+    let product = Gemm {
         simd: cx.simd,
         cancellation: &cx.cancellation,
         left,
@@ -117,7 +117,7 @@ struct Floats<'a> {
     out: Shared,
 }
 
-impl Product<'_> {
+impl Gemm<'_> {
     /// For one product of the batch: its offset into the left operand, its right matrix, and its
     /// offset into the output.
     fn item(&self, index: usize) -> (usize, usize, usize) {
@@ -154,7 +154,7 @@ impl Product<'_> {
         let (kind, padded) = match self.right.layout {
             Layout::Columns => (Loop::Dots, columns * (depth + 2 * lanes * (runs + 1))),
             Layout::Panels { width } => (
-                if width == lanes { Loop::NarrowProduct } else { Loop::Product },
+                if width == lanes { Loop::NarrowGemm } else { Loop::Gemm },
                 columns.next_multiple_of(lanes) * (depth + 2 * runs + PER_WORK),
             ),
         };

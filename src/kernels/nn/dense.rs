@@ -4,9 +4,9 @@ use std::sync::OnceLock;
 
 use smallvec::SmallVec;
 
-use super::abreast::Abreast;
 use super::bands::Bands;
 use super::guard::Guard;
+use super::pixel_packed::PixelPacked;
 use super::window::Axis;
 use super::winograd::Winograd;
 use crate::error::Result;
@@ -59,7 +59,8 @@ impl Dense<'_> {
     ) -> Result<bool> {
         let (&Self { x, axes, .. }, filter, simd) = (self, &self.filter.packed, cx.simd);
         let tiles = Winograd::new(simd, x, axes, filter).filter(|it| it.is_worthwhile(out.len()));
-        let abreast = Abreast::new(simd, x, axes, filter).filter(|it| it.is_worthwhile(simd));
+        let pixel_packed =
+            PixelPacked::new(simd, x, axes, filter).filter(|it| it.is_worthwhile(simd));
         let by_bands =
             |axes, filter: &Packed, out: &mut Tensor, epilogue: Epilogue| match Bands::new(
                 simd, x, axes, filter,
@@ -69,19 +70,20 @@ impl Dense<'_> {
                 Some(bands) => self.guarded(cx, bands.tile(), || bands.apply(cx, out, epilogue)),
                 None => Ok(None),
             };
-        let failures = match (tiles, abreast) {
+        let failures = match (tiles, pixel_packed) {
             (Some(tiles), _) => {
                 self.guarded(cx, Winograd::TILE, || tiles.apply(cx, out, epilogue))?
             }
             // The wider filter's zeros fill whole columns, so they add nothing for the guard to see.
-            (_, Some(abreast)) => {
-                abreast.apply(cx, out, epilogue, |axes, wide, out, epilogue| {
-                    match by_bands(axes, wide, out, epilogue) {
-                        Ok(Some(failures)) => Ok(failures),
-                        _ => self.direct(cx, axes, wide, out, epilogue).map(|()| Vec::new()),
-                    }
-                })?
-            }
+            (_, Some(pixel_packed)) => pixel_packed.apply(
+                cx,
+                out,
+                epilogue,
+                |axes, wide, out, epilogue| match by_bands(axes, wide, out, epilogue) {
+                    Ok(Some(failures)) => Ok(failures),
+                    _ => self.direct(cx, axes, wide, out, epilogue).map(|()| Vec::new()),
+                },
+            )?,
             _ => by_bands(axes, filter, out, epilogue)?,
         };
         failures.map_or(Ok(false), |it| self.recompute(cx, &it, out, epilogue).map(|()| true))
@@ -98,7 +100,7 @@ impl Dense<'_> {
         let _failures = cx.reserve(pixels.saturating_mul(size_of::<usize>()))?;
         let failures = match self.filter.guard.get() {
             // A rehearsal has no values to check.
-            _ if cx.is_rehearsing() => Vec::new(),
+            _ if cx.is_dry_run() => Vec::new(),
             Some(guard) => guard.failures(cx, self.x, self.axes, tile)?,
             None => {
                 let guard = Guard::new(cx, &self.filter.packed, self.inputs)?;

@@ -2,10 +2,10 @@
 
 use fastrand::Rng;
 
-use super::abreast::Abreast;
 use super::bands::Bands;
 use super::dense::{Dense, DenseFilter};
 use super::depthwise::Depthwise;
+use super::pixel_packed::PixelPacked;
 use super::window::{Axis, Layout, Padding, Window};
 use super::winograd::Winograd;
 use crate::kernels::base::{Context, dims, for_each_context};
@@ -158,7 +158,7 @@ fn winograds_bands_match_the_definition() {
 }
 
 #[test]
-fn pixels_abreast_match_the_definition() {
+fn packed_pixels_match_the_definition() {
     for_each_context(|cx| {
         let rng = &mut Rng::with_seed(5);
         for number in 0..24 {
@@ -167,7 +167,7 @@ fn pixels_abreast_match_the_definition() {
             let mut case = Case::new(rng, image, filter, [1 + number % 2, 1 + number % 3]);
             let filter = case.pack(cx, number / 4 % 2);
             let apply = |case: &Case, out: &mut Tensor, epilogue: Epilogue| {
-                let method = Abreast::new(cx.simd, &case.x, case.axes, &filter).unwrap();
+                let method = PixelPacked::new(cx.simd, &case.x, case.axes, &filter).unwrap();
                 let filter = DenseFilter::from(case.pack(cx, 1));
                 let direct = |axes, wide: &Packed, out: &mut Tensor, epilogue: Epilogue| {
                     case.dense(&filter).direct(cx, axes, wide, out, epilogue)

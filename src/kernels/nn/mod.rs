@@ -1,6 +1,5 @@
 //! Convolutions, pooling, normalisation and losses, with their gradients.
 
-mod abreast;
 mod affine;
 mod bands;
 mod beam;
@@ -12,6 +11,7 @@ mod ctc;
 mod dense;
 mod depthwise;
 mod floats;
+mod fused;
 mod guard;
 mod local;
 mod loss;
@@ -19,11 +19,11 @@ mod loss;
 mod methods;
 mod normalize;
 mod normalize_grad;
+mod pixel_packed;
 mod points;
 mod pool;
 mod pool_3d;
 mod pool_grad;
-mod product;
 mod resample;
 mod transposed;
 mod volume;
@@ -31,8 +31,8 @@ mod window;
 mod winograd;
 
 pub use floats::{doubles, float_scalar};
+pub use fused::{FusedContraction, Fusion};
 pub use normalize::{DEFAULT_EPSILON, channel_axis};
-pub use product::{Fusion, Product};
 pub use resample::Resampling;
 
 use super::base::Registry;

@@ -104,7 +104,7 @@ impl<'a> Winograd<'a> {
             let share = |index: usize, of: usize| bound(index, of)..bound(index + 1, of);
             let work = count * self.inputs * POINTS / 2;
             let chunks = cx.chunks_for(work).min(units);
-            cx.announce(|| (Loop::Product, 0.0, 0.0));
+            cx.announce(|| (Loop::Gemm, 0.0, 0.0));
             cx.for_each(chunks, work, &|chunk| {
                 for tile in share(chunk, chunks) {
                     let at = transformed.at(tile * self.depth);
@@ -116,7 +116,7 @@ impl<'a> Winograd<'a> {
 
             let blocks = count.div_ceil(BLOCK_TILES).max(cx.threads().div_ceil(panels).min(units));
             let operations = 18.0 * (len * self.inputs) as f64 * count as f64 / self.tiles as f64;
-            cx.announce(|| (Loop::Product, 2.0 * self.cost(count) as f64, operations));
+            cx.announce(|| (Loop::Gemm, 2.0 * self.cost(count) as f64, operations));
             cx.for_each(blocks * panels, self.cost(count) / 16, &|task| {
                 let (tiles, panel) = (share(task / panels, blocks), task % panels);
                 let scratch = spare.lock().pop().expect("there is room for every thread");

@@ -1,7 +1,7 @@
 //! Imports the functions that nodes name: in the place of a call, or as a node's bodies.
 
+use super::constraints::Around;
 use super::scope::{Imported, Scope};
-use super::wishes::Around;
 use super::{Inliner, MAX_NODES};
 use crate::error::{Result, bail, ensure, error};
 use crate::graph::{Attr, Flow, FunctionRef, Graph, Node, NodeId, Port, Ports};
@@ -53,7 +53,7 @@ impl<'a> Inliner<'a> {
         function: &FunctionRef,
         node: Node,
     ) -> Result<Imported> {
-        let (arguments, after, around) = (&node.inputs, node.after, scope.wishes.inside(def));
+        let (arguments, after, around) = (&node.inputs, node.after, scope.constraints.inside(def));
         let may_inline = self.inlines
             && !scope.has_dataflow_control
             && !has_dataflow_control(&self.library.get(&function.name)?.node_def);
@@ -123,7 +123,7 @@ impl<'a> Inliner<'a> {
         }
         let mut node = Node {
             after: call.after,
-            wish: call.around.wish(),
+            constraint: call.around.constraint(),
             ..Node::new(name, "PartitionedCall", call.arguments)
         };
         if is_recursive {

@@ -1,9 +1,9 @@
 //! Imports a function, or the part of a `GraphDef` that some tensors need, with the calls in it.
 
 mod calls;
+mod constraints;
 mod nodes;
 mod scope;
-mod wishes;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -14,8 +14,8 @@ use crate::graph::{Attrs, FunctionRef, Graph, Library, Node, Port, Ports, split_
 use crate::kernels::Registry;
 use crate::proto::GraphDef;
 use crate::tensor::{Memory, Reservation};
+use constraints::Around;
 use scope::Scope;
-use wishes::Around;
 
 /// Nodes after inlining, which can multiply a small file without bound.
 const MAX_NODES: usize = 2_000_000;

@@ -171,7 +171,7 @@ impl Inliner<'_> {
         {
             return Err(Error::new(*code, why));
         }
-        node.wish = scope.wishes.of(def);
+        node.constraint = scope.constraints.of(def);
         for input in &def.input {
             let source =
                 scope.has_dataflow_control.then(|| scope.definitions.get(scope.dependency(input)?));
@@ -193,7 +193,7 @@ impl Inliner<'_> {
             return self.add_call(graph, scope, def, &function, node);
         }
         if let Some(flow) = Flow::of(&def.op) {
-            self.add_bodies(&mut node, flow, &scope.wishes.inside(def))?;
+            self.add_bodies(&mut node, flow, &scope.constraints.inside(def))?;
         } else if let Some(op) = op {
             (node.outputs, node.has_effects) =
                 (op.output_count(&node.attrs, node.inputs.len())?, op.has_effects);

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::wishes::{Around, Wishes};
+use super::constraints::{Around, Constraints};
 use crate::error::{Result, choices, ensure, error};
 use crate::graph::{Attrs, NodeId, Port, split_tensor_name};
 use crate::optimize::legacy::has_dataflow_control;
@@ -15,7 +15,7 @@ pub struct Scope<'a> {
     pub function: Option<Arc<str>>,
     /// The values of the function's attribute placeholders.
     pub attrs: &'a Attrs,
-    pub wishes: Wishes<'a>,
+    pub constraints: Constraints<'a>,
     pub has_dataflow_control: bool,
     /// Feeds, or the call's arguments.
     pub given: HashMap<(&'a str, usize), Port>,
@@ -59,7 +59,7 @@ impl<'a> Scope<'a> {
             );
         }
         Ok(Self {
-            wishes: Wishes::new(nodes, &definitions, around, groups_made),
+            constraints: Constraints::new(nodes, &definitions, around, groups_made),
             has_dataflow_control: has_dataflow_control(nodes),
             definitions,
             function,

@@ -104,7 +104,7 @@ impl Rewrite {
             node.attrs.set("validate_shape", Attr::Bool(true));
         }
         let mut same = Node {
-            wish: node.wish.clone(),
+            constraint: node.constraint.clone(),
             ..Node::new(&node.name, "Identity", &node.inputs[..1])
         };
         same.after.push(self.graph.add(Node { outputs: 0, has_effects: true, ..node }));
@@ -117,7 +117,8 @@ impl Rewrite {
         if !node.inputs.iter().skip(first).any(|input| self.references.contains_key(input)) {
             return;
         }
-        let mut reader = Node { wish: node.wish.clone(), ..Node::join(&node.name, Vec::new()) };
+        let mut reader =
+            Node { constraint: node.constraint.clone(), ..Node::join(&node.name, Vec::new()) };
         // A `Merge` waits for only one of its inputs, and a `Switch` has no order to give.
         if node.op != "Merge" {
             let producers = node.inputs.iter().map(|input| input.node);

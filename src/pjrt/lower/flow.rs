@@ -182,11 +182,11 @@ impl<'m> Tracer<'m> {
         initial: &[Value<'m>],
         current: &[Value<'m>],
     ) -> Result<Vec<Array<'m>>> {
-        let checks = self.outline.borrow().checks.len();
+        let checks = self.trace.borrow().checks.len();
         self.fault.set(None);
         let (values, verdict) = (self.walk(condition, current)?, condition.graph.results[0]);
         ensure!(
-            self.outline.borrow().checks.len() == checks,
+            self.trace.borrow().checks.len() == checks,
             Unimplemented,
             "its condition may fail"
         );

@@ -2,8 +2,8 @@
 
 use super::array::Array;
 use super::module::{Module, ensure_numeric};
-use super::outline::{Feed, Guard};
 use super::rules::check_indices;
+use super::trace::{Feed, Guard};
 use super::tracer::Tracer;
 use super::value::Value;
 use crate::error::{Result, bail, ensure, error};

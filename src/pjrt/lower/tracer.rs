@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use super::array::Array;
 use super::module::{Module, ensure_numeric};
-use super::outline::{Feed, Guard, Origin, Outline};
 use super::rules::{self, Op};
+use super::trace::{Feed, Guard, Origin, TraceResult};
 use super::value::{Example, Value, is_size_like};
 use crate::error::{Result, bail, ensure, error};
 use crate::graph::{Flow, Node, NodeId, Port};
@@ -29,7 +29,7 @@ pub struct Tracer<'m> {
     pub module: &'m Module,
     pub frame: &'m Frame,
     host: &'m Host,
-    pub outline: RefCell<Outline>,
+    pub trace: RefCell<TraceResult>,
     /// The parameters so far, by the value or the address of the weight that each is for.
     parameters: RefCell<HashMap<Result<Port, usize>, Array<'m>>>,
     /// The lowest number of a check that has failed, if there has been one to make.
@@ -39,23 +39,23 @@ pub struct Tracer<'m> {
 }
 
 /// Lowers a block from one node on, as far as it can.
-pub fn stretch(
+pub fn cluster(
     host: &Host,
     block: &Block,
     start: NodeId,
     frame: &Frame,
-) -> Result<(Outline, Option<Lowered>)> {
+) -> Result<(TraceResult, Option<Lowered>)> {
     let module = &Module::default();
-    let (outline, parameters, fault, depth) = Default::default();
-    let tracer = Tracer { module, frame, host, outline, parameters, fault, depth };
+    let (trace, parameters, fault, depth) = Default::default();
+    let tracer = Tracer { module, frame, host, trace, parameters, fault, depth };
     let mut values: Values = frame.keys().map(|&port| (port, Value::Live(port))).collect();
     let (nodes, mut end, mut is_stuck) = (&block.graph.nodes, start, false);
     while nodes.get(end).is_some_and(|node| !jax::is_module(node)) {
-        let (fault, checks) = (tracer.fault.get(), tracer.outline.borrow().checks.len());
+        let (fault, checks) = (tracer.fault.get(), tracer.trace.borrow().checks.len());
         if let Err(reason) = tracer.step(block, end, &mut values) {
             tracing::debug!(%reason, "{} is not lowered", nodes[end].describe());
             tracer.fault.set(fault);
-            tracer.outline.borrow_mut().checks.truncate(checks);
+            tracer.trace.borrow_mut().checks.truncate(checks);
             is_stuck = true;
             break;
         }
@@ -65,8 +65,8 @@ pub fn stretch(
     let is_new = |port: &Port| !frame.contains_key(port) && block.is_needed_from(end, *port);
     let mut needed = Vec::from_iter(values.into_iter().filter(|(port, _)| is_new(port)));
     needed.sort_by_key(|(port, _)| (port.node, port.index));
-    let (mut outline, mut results) =
-        (Outline { end, is_stuck, ..tracer.outline.take() }, Vec::new());
+    let (mut trace, mut results) =
+        (TraceResult { end, is_stuck, ..tracer.trace.take() }, Vec::new());
     let mut result = |array| {
         results.push(array);
         results.len() - 1
@@ -79,10 +79,10 @@ pub fn stretch(
             Value::Array(array, _) => Origin::Result(result(array)),
             Value::List(list) => Origin::List(list.recipe(&mut result)),
         };
-        outline.values.push((port, origin));
+        trace.values.push((port, origin));
     }
-    results.extend(tracer.fault.get().filter(|_| !outline.checks.is_empty()));
-    Ok((outline, (!results.is_empty()).then(|| module.finish(&results))))
+    results.extend(tracer.fault.get().filter(|_| !trace.checks.is_empty()));
+    Ok((trace, (!results.is_empty()).then(|| module.finish(&results))))
 }
 
 pub fn read<'m>(block: &Block, values: &Values<'m>, port: Port) -> Result<Value<'m>> {
@@ -141,15 +141,15 @@ impl<'m> Tracer<'m> {
 
         let stand_ins =
             inputs.iter().enumerate().map(|(index, input)| self.stand_in(node, index, input));
-        let rehearsed = self.host.rehearse(node, stand_ins.collect::<Result<_>>()?)?;
+        let estimated = self.host.dry_run(node, stand_ins.collect::<Result<_>>()?)?;
         if node.reads_only_shapes() {
-            return Ok(known(rehearsed));
+            return Ok(known(estimated));
         }
-        let outputs = Vec::from_iter(rehearsed.iter().map(Type::of));
-        if rehearsed.iter().all(Tensor::is_empty) {
-            return Ok(known(rehearsed));
+        let outputs = Vec::from_iter(estimated.iter().map(Type::of));
+        if estimated.iter().all(Tensor::is_empty) {
+            return Ok(known(estimated));
         }
-        drop(rehearsed);
+        drop(estimated);
         outputs.iter().try_for_each(|output| ensure_numeric(output.dtype))?;
         let arrays = rule(&Op { tracer: self, node, inputs: &inputs, outputs: &outputs })?;
         let lowered =
@@ -204,7 +204,7 @@ impl<'m> Tracer<'m> {
 
     /// Fails the run unless every element is true.
     pub fn check(&self, node: &Node, holds: Array<'m>, message: &str) {
-        let checks = &mut self.outline.borrow_mut().checks;
+        let checks = &mut self.trace.borrow_mut().checks;
         let (fault, number) = (self.fault_so_far(), checks.len() as f64);
         checks.push(format!("{}: {message}", node.describe()));
         self.fault.set(Some(holds.all().select(fault, fault.min(number))));
@@ -215,7 +215,7 @@ impl<'m> Tracer<'m> {
     }
 
     pub fn guard(&self, port: Port, guard: Guard) {
-        let (guards, guard) = (&mut self.outline.borrow_mut().guards, (port, guard));
+        let (guards, guard) = (&mut self.trace.borrow_mut().guards, (port, guard));
         if !guards.contains(&guard) {
             guards.push(guard);
         }
@@ -252,7 +252,7 @@ impl<'m> Tracer<'m> {
 
     pub fn parameter(&self, key: Result<Port, usize>, feed: Feed, array_type: Type) -> Array<'m> {
         *self.parameters.borrow_mut().entry(key).or_insert_with(|| {
-            self.outline.borrow_mut().feeds.push(feed);
+            self.trace.borrow_mut().feeds.push(feed);
             self.module.parameter(array_type)
         })
     }

@@ -56,25 +56,25 @@ impl Search<'_> {
         let tries =
             (EFFORT / freedom.default.len()).clamp(TRIES[0], TRIES[1]).min(300 * units.0.len())
                 / ROUNDS;
-        let (mut rng, mut trial) = (Rng::with_seed(0), Vec::new());
+        let (mut rng, mut call) = (Rng::with_seed(0), Vec::new());
         for _ in 0..ROUNDS {
             let mut walker = best.clone();
             for step in 0..tries {
-                trial.clone_from(&walker.1);
+                call.clone_from(&walker.1);
                 for _ in 0..rng.usize(1..=2) {
-                    units.shake(&mut trial, &devices, &mut rng);
+                    units.shake(&mut call, &devices, &mut rng);
                 }
-                if trial == walker.1 {
+                if call == walker.1 {
                     continue;
                 }
                 // With many units a move changes little, and so less is forgiven.
                 let heat = HEAT
                     * (1.0 - step as f64 / tries as f64)
                     * (10.0 / units.0.len() as f64).min(1.0);
-                let score = self.score(&trial);
+                let score = self.score(&call);
                 if score <= walker.0.times(1.0 + heat * rng.f64()) {
                     walker.0 = score;
-                    std::mem::swap(&mut walker.1, &mut trial);
+                    std::mem::swap(&mut walker.1, &mut call);
                     if score < best.0 {
                         best.clone_from(&walker);
                     }

@@ -119,6 +119,7 @@ fn integer(word: &str, kind: Kind) -> Result<i128> {
 
 #[cfg(test)]
 mod tests {
+    use super::schema::{GRAPH_DEF, SAVED_MODEL};
     use prost::Message;
 
     use super::super::{FunctionDef, GraphDef, SavedModel};

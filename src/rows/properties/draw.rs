@@ -3,7 +3,7 @@
 use fastrand::Rng;
 
 use super::evaluate;
-use crate::cpu::Machine;
+use crate::cpu::CpuContext;
 use crate::graph::{Attr, Graph, Node, Port, encode_dtype};
 use crate::kernels::Table;
 use crate::rows::rules::Rule;
@@ -22,7 +22,7 @@ pub fn tensor(rng: &mut Rng, shape: &[usize]) -> Tensor {
 }
 
 pub struct Drawing<'a> {
-    machine: &'a Machine,
+    cpu: &'a CpuContext,
     rng: Rng,
     graph: Graph,
     row_shapes: Vec<Vec<usize>>,
@@ -43,12 +43,12 @@ fn list(items: impl IntoIterator<Item = i64>) -> Attr {
 }
 
 impl<'a> Drawing<'a> {
-    pub fn new(machine: &'a Machine, mut rng: Rng) -> Self {
+    pub fn new(cpu: &'a CpuContext, mut rng: Rng) -> Self {
         let (largest, rank) = (rng.usize(2..=4), rng.usize(..5));
         let mut shape = |rank: usize| Vec::from_iter((0..rank).map(|_| rng.usize(1..=largest)));
         let row_shapes = vec![shape(rank), shape(rank.saturating_sub(1))];
         let (graph, values, pool) = Default::default();
-        let mut drawing = Self { machine, rng, graph, row_shapes, values, pool };
+        let mut drawing = Self { cpu, rng, graph, row_shapes, values, pool };
         for row in &drawing.row_shapes {
             drawing.pool.push(drawing.graph.add_parameter("x"));
             drawing.values.push(vec![tensor(&mut drawing.rng, &[&[1], &row[..]].concat())]);
@@ -88,9 +88,9 @@ impl<'a> Drawing<'a> {
     fn add(&mut self, op: &str, inputs: &[Port], attrs: Attrs) -> Option<Port> {
         let mut node = Node::new(op, op, inputs);
         attrs.into_iter().for_each(|(name, attr)| node.attrs.set(name, attr));
-        node.outputs = self.machine.ops.get(op)?.output_count(&node.attrs, inputs.len()).ok()?;
+        node.outputs = self.cpu.ops.get(op)?.output_count(&node.attrs, inputs.len()).ok()?;
         let node = self.graph.add(node);
-        evaluate(self.machine, &self.graph, &mut self.values).ok()?;
+        evaluate(self.cpu, &self.graph, &mut self.values).ok()?;
         let outputs = self.values[node].len();
         (outputs > 0).then(|| Port { node, index: self.rng.usize(..outputs) })
     }

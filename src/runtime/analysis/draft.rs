@@ -29,12 +29,12 @@ impl Source {
     pub(super) fn interfaces(&self, model: &MetaGraph) -> Result<Vec<Interface>> {
         match model.meta.meta_info_def {
             None if model.meta.signature_def.is_empty() => {
-                Ok(vec![Interface::of_whole_graph(model, &self.preparer.machine.ops)])
+                Ok(vec![Interface::of_whole_graph(model, &self.preparer.cpu.ops)])
             }
             _ => model
                 .signatures()
                 .map(|(name, signature)| {
-                    Interface::of_signature(model, name, signature, &self.preparer.machine.budget)
+                    Interface::of_signature(model, name, signature, &self.preparer.cpu.budget)
                 })
                 .collect(),
         }

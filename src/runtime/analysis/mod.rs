@@ -52,7 +52,7 @@ impl Analysis {
             if let Ok(graph) = &draft.graph {
                 graph.visit(&mut |_, node| bytes += node.loading_footprint());
             }
-            source.room.push(source.preparer.machine.budget.reserve(bytes)?);
+            source.room.push(source.preparer.cpu.budget.reserve(bytes)?);
             signatures.push(draft);
         }
         let runnable = signatures.iter().flat_map(|draft| &draft.graph);

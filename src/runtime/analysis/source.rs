@@ -97,6 +97,6 @@ impl Source {
         }
         let bundle =
             self.bundle().ok_or_else(|| error!(NotFound, "the model has no checkpoint"))?;
-        self.saved[variable].read(bundle, &self.preparer.machine.budget)
+        self.saved[variable].read(bundle, &self.preparer.cpu.budget)
     }
 }

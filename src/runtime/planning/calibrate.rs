@@ -111,7 +111,7 @@ impl Devices {
             properties.processor = Some(info.name().address_space().to_string());
             if info.is_local() {
                 let cores = std::thread::available_parallelism().map_or(1, usize::from);
-                properties.cores = Some(self.machine.pool.threads().min(cores) as u32);
+                properties.cores = Some(self.cpu.pool.threads().min(cores) as u32);
                 properties.cache = largest_cache();
             }
         }

@@ -95,13 +95,13 @@ impl Planner {
     async fn run(self) -> Result<Plan> {
         let Self { state, subject, policy, inputs, cluster, is_automatic } = self;
         let (policy, devices) = (policy?, state.devices.clone());
-        let rehearse = move || {
+        let dry_run = move || {
             let (interface, graph, fuses) = subject()?;
             let (arguments, notes) =
                 interface.sample(&inputs).map_err(|it| interface.locate(it))?;
             Ok((state.workload(&graph, fuses, arguments), graph, notes))
         };
-        let (workload, graph, notes) = devices.fleet.blocking(rehearse).await?;
+        let (workload, graph, notes) = devices.fleet.blocking(dry_run).await?;
         let cluster = match cluster {
             Some(cluster) => cluster,
             None => devices.calibrate().await,
@@ -159,7 +159,11 @@ impl Function {
     /// Of a function with one input. This may block.
     pub(in crate::runtime) fn workload(&self, input: Tensor) -> Result<Workload> {
         let compiler = self.compiler();
-        Ok(compiler.state.workload(&compiler.graph()?, compiler.fuses, vec![Value::Hollow(input)]))
+        Ok(compiler.state.workload(
+            &compiler.graph()?,
+            compiler.fuses,
+            vec![Value::ShapeOnly(input)],
+        ))
     }
 }
 

@@ -112,10 +112,10 @@ fn chain(
 fn definitions(large: usize) -> Vec<(usize, FunctionBuilder)> {
     vec![
         (Rates::OPS, small_ops(60)),
-        (Loop::Product as usize, products(240, 384, 1, 4)),
+        (Loop::Gemm as usize, products(240, 384, 1, 4)),
         (Rates::CACHE, products(1, 512, 2, 64)),
         (Rates::MEMORY, products(1, 1024, large, 2 * large)),
-        (Loop::NarrowProduct as usize, convolutions("Conv2D", 96, [5, 5, 8, 8], 3)),
+        (Loop::NarrowGemm as usize, convolutions("Conv2D", 96, [5, 5, 8, 8], 3)),
         (Loop::Dots as usize, convolutions("Conv2D", 192, [5, 5, 16, 1], 1)),
         (Loop::Window as usize, convolutions("DepthwiseConv2dNative", 48, [3, 3, 96, 1], 8)),
         (Loop::Elements as usize, arithmetic(1 << 16, 8)),
@@ -214,7 +214,7 @@ pub async fn measure(
             timed.push((term, workload.await.ok()?.works(), (seconds - call).max(seconds / 10.0)));
         }
     }
-    if timed.iter().any(|(term, ..)| *term == Loop::Product as usize) {
+    if timed.iter().any(|(term, ..)| *term == Loop::Gemm as usize) {
         Rates::fit(&mut properties, &timed);
     }
     Some(Measured { properties, link })

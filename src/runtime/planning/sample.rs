@@ -31,10 +31,10 @@ fn stand_in(spec: &TensorSpec) -> (Value, Option<String>) {
             .and_then(|shape| Tensor::zeros(dtype, shape).ok())
     };
     match spec.dtype.zip(shape).and_then(make) {
-        Some(zeros) if spec.shape.known().is_some() => (Value::Hollow(zeros), None),
+        Some(zeros) if spec.shape.known().is_some() => (Value::ShapeOnly(zeros), None),
         Some(zeros) => {
             let note = format!("input {spec} has no sample, so it counts as {:?}", zeros.shape());
-            (Value::Hollow(zeros), Some(note))
+            (Value::ShapeOnly(zeros), Some(note))
         }
         None => (Value::Unknown, Some(format!("input {spec} needs a sample"))),
     }
@@ -73,6 +73,6 @@ impl State {
         let values = || self.with_initial_values(self.snapshot()?);
         let mut variables = if used.is_empty() { Vec::new() } else { values().unwrap_or_default() };
         variables.retain(|(name, _)| used.contains(name));
-        Workload::of(&self.devices.machine, graph, fuses, Sample { arguments, variables })
+        Workload::of(&self.devices.cpu, graph, fuses, Sample { arguments, variables })
     }
 }

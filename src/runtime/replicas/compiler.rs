@@ -59,7 +59,7 @@ impl Compiler {
                 node.attrs.set("value", Attr::Tensor(Tensor::default()));
             }
         });
-        let ops = &state.devices.machine.ops;
+        let ops = &state.devices.cpu.ops;
         let hides_state = |node: &Node| match ops.get(&node.op) {
             Some(op) => op.has_hidden_state,
             None => Signature::of(&node.op).is_some_and(|op| op.is_stateful),
@@ -68,7 +68,7 @@ impl Compiler {
             usage: Usage::of(graph),
             has_hidden_state: graph.any(&hides_state),
             is_seeded: graph.any(&|node| ops.get(&node.op).is_some_and(|op| op.is_seeded(node))),
-            is_indifferent: !graph.any(&|node| node.wish != Default::default()),
+            is_indifferent: !graph.any(&|node| node.constraint != Default::default()),
             outline: Arc::new(outline),
             state,
             policy,

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::backend::{self, DeviceFactory};
-use crate::cpu::Machine;
+use crate::cpu::CpuContext;
 use crate::device::{Device, DeviceManager, DeviceName, DeviceState};
 use crate::error::{Result, ensure};
 use crate::graph::Node;
@@ -22,7 +22,7 @@ pub struct Scene {
     expected: Vec<Device>,
     /// By type, each with whether it is the built-in one.
     factories: BTreeMap<String, (Arc<dyn DeviceFactory>, bool)>,
-    machine: Arc<Machine>,
+    cpu: Arc<CpuContext>,
 }
 
 impl Scene {
@@ -43,7 +43,7 @@ impl Scene {
             serving: with(&[DeviceState::Serving]),
             expected: with(&[DeviceState::Serving, DeviceState::Crashed, DeviceState::Draining]),
             factories: devices.factories.by_type(),
-            machine: devices.machine.clone(),
+            cpu: devices.cpu.clone(),
         }
     }
 
@@ -62,7 +62,7 @@ impl Scene {
 
     /// For a type that has no factory, and is taken to run all that the host can.
     pub fn support_if_imagined(&self, node: &Node, device_type: &str) -> Option<Support> {
-        match self.machine.custom.find(device_type, node) {
+        match self.cpu.custom.find(device_type, node) {
             Some(creator) => Some(Support { priority: creator.priority(), on_host: true }),
             None => (!node.lacks_kernel).then(Support::default),
         }
@@ -70,13 +70,12 @@ impl Scene {
 
     pub fn support(&self, node: &Node, kind: &str) -> Option<Support> {
         let Some((factory, is_builtin)) = self.factories.get(kind) else {
-            let depot =
-                self.expected.iter().find(|device| device.info().kind() == kind)?.depot()?;
+            let store =
+                self.expected.iter().find(|device| device.info().kind() == kind)?.store()?;
             // A worker would run its own kernel in place of the user's.
-            return (depot.supports(node) && !self.machine.custom.has_any(node))
-                .then(Support::default);
+            return (store.supports(node) && !self.cpu.custom.has_any(node)).then(Support::default);
         };
-        match self.machine.custom.find(kind, node) {
+        match self.cpu.custom.find(kind, node) {
             Some(creator) => Some(Support { priority: creator.priority(), on_host: !is_builtin }),
             None => factory.supports(backend::Node::alone(node)).then(Support::default),
         }

@@ -28,7 +28,7 @@ impl Home {
 
     pub fn read(&self) -> Result<Option<Tensor>> {
         let contents = self.cell.value.lock().clone();
-        match contents.as_ref().and_then(Tensor::distant) {
+        match contents.as_ref().and_then(Tensor::device_buffer) {
             Some(variable) => block_on(variable.clone().fetch()),
             None => Ok(contents),
         }
@@ -49,8 +49,8 @@ pub fn contents_for(
     handle: &Node,
     value: Option<Tensor>,
 ) -> Result<Option<Tensor>> {
-    match device.depot() {
-        Some(depot) => block_on(depot.create(handle, value)).map(Some),
+    match device.store() {
+        Some(store) => block_on(store.create(handle, value)).map(Some),
         None => {
             let arena = &mut Arena::for_weights(device.memory().clone());
             value.map(|value| Table::copy_value(&value, arena)).transpose()

@@ -84,7 +84,7 @@ impl State {
 
     /// What values count against while they are on no device.
     pub fn budget(&self) -> &Memory {
-        &self.devices.machine.budget
+        &self.devices.cpu.budget
     }
 
     pub fn is_frozen(&self, name: &str) -> bool {

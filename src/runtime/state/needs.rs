@@ -27,9 +27,9 @@ struct Need {
 /// A node out of its graph. Groups are numbered within a graph, so only their requests are kept.
 fn detached(node: &Node) -> Node {
     let mut node = Node { after: Vec::new(), bodies: Vec::new(), ..node.clone() };
-    let groups = std::mem::take(&mut node.wish.groups);
-    node.wish.device =
-        node.wish.device.or_else(|| groups.iter().find_map(|group| group.device.clone()));
+    let groups = std::mem::take(&mut node.constraint.groups);
+    node.constraint.device =
+        node.constraint.device.or_else(|| groups.iter().find_map(|group| group.device.clone()));
     node
 }
 
@@ -47,8 +47,8 @@ impl Needs {
                 let (users, user) =
                     (&mut self.0.entry(name).or_insert_with(new).users, detached(user));
                 let is_same = |(known, takes): &(Node, Vec<String>)| {
-                    (&known.op, &known.attrs, &known.wish, takes)
-                        == (&user.op, &user.attrs, &user.wish, &names)
+                    (&known.op, &known.attrs, &known.constraint, takes)
+                        == (&user.op, &user.attrs, &user.constraint, &names)
                 };
                 if !users.iter().any(is_same) {
                     users.push((user, names.clone()));

@@ -4,9 +4,9 @@
 //! not: its kernel checks its inputs and allocates its results, and its loops are only counted.
 
 use super::stage::bytes_of;
-use crate::cpu::Machine;
+use crate::cpu::CpuContext;
 use crate::error::{Code, Result, bail, error};
-use crate::kernels::{Context, Kernel, Product, Rehearsal};
+use crate::kernels::{Context, DryRun, FusedContraction, Kernel};
 use crate::plan::workload::Work;
 use crate::tensor::{Arena, DType, Memory, Tensor};
 
@@ -34,7 +34,7 @@ const READ_SHAPES: [&str; 7] = [
 pub enum Value {
     Exact(Tensor),
     /// The dtype and shape are right, and the elements mean nothing.
-    Hollow(Tensor),
+    ShapeOnly(Tensor),
     #[default]
     Unknown,
 }
@@ -42,7 +42,7 @@ pub enum Value {
 impl Value {
     pub fn tensor(&self) -> Option<&Tensor> {
         match self {
-            Self::Exact(tensor) | Self::Hollow(tensor) => Some(tensor),
+            Self::Exact(tensor) | Self::ShapeOnly(tensor) => Some(tensor),
             Self::Unknown => None,
         }
     }
@@ -51,8 +51,8 @@ impl Value {
         if let Self::Exact(tensor) = self { Some(tensor) } else { None }
     }
 
-    pub fn hollowed(self) -> Self {
-        if let Self::Exact(tensor) = self { Self::Hollow(tensor) } else { self }
+    pub fn into_shape_only(self) -> Self {
+        if let Self::Exact(tensor) = self { Self::ShapeOnly(tensor) } else { self }
     }
 }
 
@@ -66,7 +66,7 @@ pub struct Outcome {
 }
 
 /// One call of a kernel.
-pub struct Trial<'a> {
+pub struct ProbeCall<'a> {
     pub kernel: &'a Kernel,
     pub op: &'a str,
     /// Whether its results depend on its inputs alone.
@@ -79,42 +79,41 @@ pub struct Trial<'a> {
     pub is_first: bool,
 }
 
-pub struct Judge<'a> {
-    machine: &'a Machine,
+pub struct KernelProbe<'a> {
+    cpu: &'a CpuContext,
     work_left: usize,
 }
 
-impl<'a> Judge<'a> {
-    pub fn new(machine: &'a Machine) -> Self {
-        Self { machine, work_left: WORK_PER_FUNCTION }
+impl<'a> KernelProbe<'a> {
+    pub fn new(cpu: &'a CpuContext) -> Self {
+        Self { cpu, work_left: WORK_PER_FUNCTION }
     }
 
     /// The error says why the node cannot be estimated.
-    pub fn rehearse(&mut self, trial: &Trial, inputs: Vec<Value>) -> Result<Outcome> {
+    pub fn dry_run(&mut self, call: &ProbeCall, inputs: Vec<Value>) -> Result<Outcome> {
         if inputs.iter().any(|input| input.tensor().is_none()) {
             bail!(Unknown, "the shape of an input is not known");
         }
         let tensors = |inputs: &[Value]| inputs.iter().filter_map(Value::tensor).cloned().collect();
         let is_computable = |tensor: &Tensor| !is_real(tensor) || tensor.len() <= FEW;
         let is_known = inputs.iter().all(|input| input.exact().is_some_and(is_computable));
-        if ((is_known && trial.is_pure && trial.packed.is_none())
-            || READ_SHAPES.contains(&trial.op))
-            && let Ok(outcome) = self.call(trial, tensors(&inputs), false)
+        if ((is_known && call.is_pure && call.packed.is_none()) || READ_SHAPES.contains(&call.op))
+            && let Ok(outcome) = self.call(call, tensors(&inputs), false)
         {
             return Ok(outcome);
         }
         // If two guesses at the unknown values give the same shapes, those do not depend on them.
-        let is_guessed = |input: &Value| matches!(input, Value::Hollow(it) if can_guess(it));
+        let is_guessed = |input: &Value| matches!(input, Value::ShapeOnly(it) if can_guess(it));
         let is_decisive = |input: &Value| is_guessed(input) && !input.tensor().is_some_and(is_real);
         let has_text =
-            |input: &Value| matches!(input, Value::Hollow(it) if it.dtype() == DType::String);
+            |input: &Value| matches!(input, Value::ShapeOnly(it) if it.dtype() == DType::String);
         let guesses_text = inputs.iter().any(has_text);
         let second = inputs.iter().any(|input| {
-            is_decisive(input) || (trial.is_first && trial.packed.is_none() && is_guessed(input))
+            is_decisive(input) || (call.is_first && call.packed.is_none() && is_guessed(input))
         });
-        let second = second.then(|| self.call(trial, guess(inputs.clone(), true), true));
+        let second = second.then(|| self.call(call, guess(inputs.clone(), true), true));
         let is_doubtful = second.is_some();
-        let first = self.call(trial, guess(inputs, false), true);
+        let first = self.call(call, guess(inputs, false), true);
         let (mut outcome, is_sure) = match (first, second) {
             (Ok(first), None) => (first, true),
             (Ok(first), Some(Ok(second))) if shapes(&first).eq(shapes(&second)) => (first, true),
@@ -139,21 +138,21 @@ impl<'a> Judge<'a> {
         Ok(outcome)
     }
 
-    fn call(&mut self, trial: &Trial, slots: Vec<Tensor>, is_dry: bool) -> Result<Outcome> {
-        let Machine { simd, pool, .. } = self.machine;
+    fn call(&mut self, call: &ProbeCall, slots: Vec<Tensor>, skips_loops: bool) -> Result<Outcome> {
+        let CpuContext { simd, pool, .. } = self.cpu;
         let sizes: Vec<_> = slots.iter().map(Tensor::footprint).collect();
         // Under a limit an arena keeps nothing, so this counts just what the kernel holds.
         let memory = Memory::new("the host".to_owned(), Some(u64::MAX));
-        let (mut arena, rehearsal) = (Arena::new(memory.clone()), Rehearsal::new(is_dry));
+        let (mut arena, dry_run) = (Arena::new(memory.clone()), DryRun::new(skips_loops));
         let allowance = self.work_left.clamp(1 << 12, WORK_PER_KERNEL);
         let cx = Context::new(*simd, pool, &mut arena).with_allowance(allowance);
-        let cx = cx.rehearsing(&rehearsal);
-        let outputs = cx.call(trial.kernel, slots);
+        let cx = cx.with_dry_run(&dry_run);
+        let outputs = cx.call(call.kernel, slots);
         self.work_left = self.work_left.saturating_sub(cx.spent().min(allowance));
         if cx.is_exhausted() {
             return Err(error!(Aborted, "its kernel would have to run for too long to tell"));
         }
-        let (outputs, (tally, allocated)) = (outputs?, rehearsal.finish(cx.spent()));
+        let (outputs, (tally, allocated)) = (outputs?, dry_run.finish(cx.spent()));
 
         let mut work = Work { runs: 1.0, tally, ..Work::default() };
         // A kernel that picks from an input reads no more of it than it has work for.
@@ -161,9 +160,9 @@ impl<'a> Judge<'a> {
             true => f64::INFINITY,
             false => (4.0 * tally.elements()).max(allocated as f64),
         };
-        for (index, (&size, &is_constant)) in sizes.iter().zip(&trial.is_constant).enumerate() {
-            let is_packed = trial.packed.is_some() && index == Product::WEIGHTS;
-            let (total, size) = match trial.packed.filter(|_| is_packed) {
+        for (index, (&size, &is_constant)) in sizes.iter().zip(&call.is_constant).enumerate() {
+            let is_packed = call.packed.is_some() && index == FusedContraction::WEIGHTS;
+            let (total, size) = match call.packed.filter(|_| is_packed) {
                 Some(packed) => (&mut work.weight_bytes, packed),
                 None if is_constant => (&mut work.weight_bytes, size),
                 None => (&mut work.value_bytes, size),
@@ -173,12 +172,12 @@ impl<'a> Judge<'a> {
         let made = outputs.iter().map(Tensor::footprint).sum::<usize>();
         work.value_bytes += reach.min(made as f64).max(allocated as f64);
 
-        let is_exact = |tensor: &Tensor| !is_dry && tensor.dtype() != DType::Variant;
+        let is_exact = |tensor: &Tensor| !skips_loops && tensor.dtype() != DType::Variant;
         let strings = outputs.iter().filter(|output| output.dtype() == DType::String);
         let kept = memory.used().max(strings.map(bytes_of).sum());
         let outputs = outputs.into_iter().map(|output| match is_exact(&output) {
             true => Value::Exact(output),
-            false => Value::Hollow(output),
+            false => Value::ShapeOnly(output),
         });
         let scratch = memory.peak().saturating_sub(kept);
         Ok(Outcome { outputs: outputs.collect(), work, kept, scratch, doubt: None })
@@ -213,10 +212,10 @@ fn guess(inputs: Vec<Value>, is_second: bool) -> Vec<Tensor> {
         values.cast(dtype)?.reshape(like.shape())
     };
     let each = inputs.into_iter().map(|input| match input {
-        Value::Hollow(like) if can_guess(&like) && (is_second || !is_real(&like)) => {
+        Value::ShapeOnly(like) if can_guess(&like) && (is_second || !is_real(&like)) => {
             stand_in(&like).unwrap_or(like)
         }
-        Value::Exact(tensor) | Value::Hollow(tensor) => tensor,
+        Value::Exact(tensor) | Value::ShapeOnly(tensor) => tensor,
         Value::Unknown => Tensor::default(),
     });
     each.collect()

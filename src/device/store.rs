@@ -15,7 +15,7 @@ use crate::tensor::{DType, Tensor};
 pub(crate) type Pending<T> = BoxFuture<'static, Result<T>>;
 
 /// A tensor or a variable that a device holds. It is released there when it is dropped.
-pub(crate) trait Distant: Any + Send + Sync {
+pub(crate) trait DeviceBuffer: Any + Send + Sync {
     fn dtype_and_shape(&self) -> (DType, &[usize]);
 
     /// Whether it is a plugin's rather than a worker's. Its device's memory counts it already.
@@ -29,7 +29,7 @@ pub(crate) trait Distant: Any + Send + Sync {
 }
 
 /// What the runtime can ask of such a device, besides running functions.
-pub(crate) trait Depot: Send + Sync {
+pub(crate) trait DeviceStore: Send + Sync {
     fn supports(&self, node: &Node) -> bool;
 
     /// Whether it has stopped answering, although it is not yet given up.
@@ -48,18 +48,18 @@ impl Tensor {
     /// Stands for a distant value in a run's slots, in a handle or in a variable's cell. Neither a
     /// kernel nor a user ever sees one.
     #[cfg(any(feature = "remote", feature = "pjrt"))]
-    pub(crate) fn from_distant(value: Arc<dyn Distant>) -> Self {
+    pub(crate) fn from_device_buffer(value: Arc<dyn DeviceBuffer>) -> Self {
         Self::from_opaque(DType::Resource, Arc::new(value))
     }
 
     #[inline]
-    pub(crate) fn distant(&self) -> Option<&Arc<dyn Distant>> {
+    pub(crate) fn device_buffer(&self) -> Option<&Arc<dyn DeviceBuffer>> {
         if self.dtype() == DType::Resource { self.opaque() } else { None }
     }
 
     /// The value itself, if this only stands for it.
     pub(crate) async fn bring(self) -> Result<Self> {
-        let Some(value) = self.distant() else { return Ok(self) };
+        let Some(value) = self.device_buffer() else { return Ok(self) };
         value.clone().fetch().await?.ok_or_else(|| error!(FailedPrecondition, "it has no value"))
     }
 }
@@ -68,13 +68,13 @@ impl Device {
     /// Whether work should go to another device for now, if it can.
     #[inline]
     pub(crate) fn is_stalled(&self) -> bool {
-        self.depot().is_some_and(|depot| depot.is_stalled())
+        self.store().is_some_and(|store| store.is_stalled())
     }
 
     /// A tensor in the form in which this device holds it.
     pub(crate) async fn keep(&self, tensor: Tensor) -> Result<Tensor> {
-        match self.depot() {
-            Some(depot) => depot.put(tensor).await,
+        match self.store() {
+            Some(store) => store.put(tensor).await,
             None => Ok(tensor),
         }
     }

@@ -9,13 +9,13 @@ use super::block::{Block, Frame};
 use super::engine::{Compiled, Engine};
 use super::jax;
 use super::lane::Caller;
-use super::lower::{self, Outline};
+use super::lower::{self, TraceResult};
 use crate::error::Result;
 use crate::graph::NodeId;
 
 /// As many consecutive nodes of a block as could be lowered for some inputs. Usually that is all.
-pub struct Stretch {
-    pub outline: Outline,
+pub struct CompiledCluster {
+    pub trace: TraceResult,
     /// `None` if there was only shape arithmetic.
     pub program: Option<Compiled>,
 }
@@ -25,18 +25,18 @@ type Start = (usize, NodeId);
 
 /// For each place in a segment where a stretch begins, those for the latest inputs, newest last.
 #[derive(Default)]
-pub struct Cache(Mutex<HashMap<Start, Vec<Arc<Stretch>>>>);
+pub struct Cache(Mutex<HashMap<Start, Vec<Arc<CompiledCluster>>>>);
 
 impl Cache {
     /// Finds the stretch that begins at a node, or has it compiled.
-    pub async fn stretch(
+    pub async fn cluster(
         self: &Arc<Self>,
         engine: &Arc<Engine>,
         caller: &Caller,
         block: &Arc<Block>,
         start: NodeId,
         frame: &Frame,
-    ) -> Result<Arc<Stretch>> {
+    ) -> Result<Arc<CompiledCluster>> {
         if let Some(known) = self.find(block, start, frame) {
             return Ok(known);
         }
@@ -53,10 +53,10 @@ impl Cache {
         engine.compiler.run(compile).await
     }
 
-    fn find(&self, block: &Block, start: NodeId, frame: &Frame) -> Option<Arc<Stretch>> {
+    fn find(&self, block: &Block, start: NodeId, frame: &Frame) -> Option<Arc<CompiledCluster>> {
         let mut all = self.0.lock();
         let known = all.get_mut(&(block.id, start))?;
-        let index = known.iter().rposition(|stretch| stretch.outline.fits(frame))?;
+        let index = known.iter().rposition(|cluster| cluster.trace.fits(frame))?;
         known[index..].rotate_left(1);
         known.last().cloned()
     }
@@ -67,26 +67,26 @@ impl Cache {
         block: &Block,
         start: NodeId,
         frame: &Frame,
-    ) -> Result<Arc<Stretch>> {
+    ) -> Result<Arc<CompiledCluster>> {
         let node = &block.graph.nodes[start];
-        let stretch = Arc::new(if jax::is_module(node) {
+        let cluster = Arc::new(if jax::is_module(node) {
             let compiled = jax::compile(engine, block, start, frame);
-            let (outline, program) = compiled.map_err(|error| error.within(node.describe()))?;
-            Stretch { outline, program: Some(program) }
+            let (trace, program) = compiled.map_err(|error| error.within(node.describe()))?;
+            CompiledCluster { trace, program: Some(program) }
         } else {
-            let (outline, module) = lower::stretch(&engine.host, block, start, frame)?;
+            let (trace, module) = lower::cluster(&engine.host, block, start, frame)?;
             let compile = |(text, results): (String, _)| {
                 tracing::trace!("lowered to\n{text}");
                 engine.compile(text.as_bytes(), results)
             };
-            Stretch { outline, program: module.map(compile).transpose()? }
+            CompiledCluster { trace, program: module.map(compile).transpose()? }
         });
         let mut all = self.0.lock();
         let known = all.entry((block.id, start)).or_default();
-        known.push(stretch.clone());
+        known.push(cluster.clone());
         let evicted = (known.len() > engine.cache_size).then(|| known.remove(0));
         drop(all);
         drop(evicted);
-        Ok(stretch)
+        Ok(cluster)
     }
 }

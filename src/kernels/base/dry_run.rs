@@ -16,9 +16,9 @@ const MAX_INDEX_WORK: usize = 1 << 18;
 pub enum Loop {
     /// Tiles of a matrix product. It and the next two are counted in floating-point operations,
     /// those on padding included.
-    Product,
+    Gemm,
     /// Tiles that are one vector wide.
-    NarrowProduct,
+    NarrowGemm,
     Dots,
     /// Depthwise convolution and pooling, counted in taps.
     Window,
@@ -53,9 +53,9 @@ impl Tally {
     }
 }
 
-pub struct Rehearsal {
+pub struct DryRun {
     /// Its loops are left out, so the results' elements mean nothing.
-    is_dry: bool,
+    skips_loops: bool,
     tally: RefCell<Tally>,
     /// The next loop's kind, work and operations.
     announced: Cell<Option<(Loop, f64, f64)>>,
@@ -66,10 +66,10 @@ pub struct Rehearsal {
     is_indexing: Cell<bool>,
 }
 
-impl Rehearsal {
-    pub fn new(is_dry: bool) -> Self {
+impl DryRun {
+    pub fn new(skips_loops: bool) -> Self {
         let (tally, announced, explained, allocated, is_indexing) = Default::default();
-        Self { is_dry, tally, announced, explained, allocated, is_indexing }
+        Self { skips_loops, tally, announced, explained, allocated, is_indexing }
     }
 
     pub(super) fn announce(&self, kind: Loop, work: f64, operations: f64) {
@@ -78,12 +78,12 @@ impl Rehearsal {
 
     /// Whether a loop that fills the latest tensor is to be run.
     pub(super) fn runs(&self, work: usize) -> bool {
-        !self.is_dry || (self.is_indexing.get() && work <= MAX_INDEX_WORK)
+        !self.skips_loops || (self.is_indexing.get() && work <= MAX_INDEX_WORK)
     }
 
     /// Whether to fill in a tensor that a kernel converts or collects, and may go on to look at.
     pub(super) fn writes(&self, elements: usize) -> bool {
-        !self.is_dry || elements <= MAX_INDEX_WORK
+        !self.skips_loops || elements <= MAX_INDEX_WORK
     }
 
     /// Notes a loop of at most that many parts. Returns the work to spend on it.
@@ -110,7 +110,7 @@ impl Rehearsal {
     }
 
     fn explain(&self, work: usize) -> usize {
-        let work = if self.is_dry { 0 } else { work };
+        let work = if self.skips_loops { 0 } else { work };
         self.explained.set(self.explained.get().saturating_add(work));
         work
     }

@@ -10,7 +10,7 @@ mod layout;
 use std::borrow::Cow;
 use std::sync::OnceLock;
 
-pub use layout::{Layout, TinyValues};
+pub use layout::{RowwisePlan, TinyValues};
 
 use super::base::{Args, Setup};
 use super::math::{ADD, Activation, Binary, FloatLoop, MUL, Reduction, SUB};
@@ -72,16 +72,16 @@ impl Term {
 }
 
 #[derive(Default)]
-pub struct Formula {
+pub struct FusedRowwise {
     terms: Vec<Term>,
     /// The values of the graph that it knows.
     ports: Vec<(Port, Value)>,
     pub inputs: Vec<Port>,
     results: Vec<Value>,
-    layouts: [OnceLock<Layout>; REMEMBERED],
+    layouts: [OnceLock<RowwisePlan>; REMEMBERED],
 }
 
-impl Formula {
+impl FusedRowwise {
     /// Takes on one more node, or returns `None` and stays as it was.
     pub fn extend(&mut self, graph: &Graph, id: usize) -> Option<()> {
         let node = &graph.nodes[id];
@@ -133,7 +133,7 @@ impl Formula {
 
     /// How to compute it for these inputs. With `None`, its ops have to run one by one.
     #[inline]
-    pub fn layout(&self, args: &Args) -> Option<Cow<'_, Layout>> {
+    pub fn layout(&self, args: &Args) -> Option<Cow<'_, RowwisePlan>> {
         let mut known = self.layouts.iter().map_while(OnceLock::get);
         let layout = match known.find(|layout| layout.is_for(args)) {
             Some(layout) => Cow::Borrowed(layout),
@@ -143,10 +143,10 @@ impl Formula {
     }
 
     #[cold]
-    fn lay_out(&self, args: &Args) -> Option<Layout> {
+    fn lay_out(&self, args: &Args) -> Option<RowwisePlan> {
         let room = self.layouts.iter().find(|place| place.get().is_none());
         let repays = room.is_some() || args.iter().any(|input| input.len() >= WORTH_A_LAYOUT);
-        let layout = repays.then(|| Layout::new(self, args))?;
+        let layout = repays.then(|| RowwisePlan::new(self, args))?;
         room.map(|room| room.set(layout.clone()));
         Some(layout)
     }

@@ -10,12 +10,12 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::workload::{Task, TaskId, Work, Workload};
-use crate::cpu::Machine;
+use crate::cpu::CpuContext;
 use crate::error::Result;
 use crate::graph::{Flow, Graph, Node, Port};
 use crate::kernels::{Kernel, Table};
 use crate::tensor::{Arena, DType, Tensor, Variable};
-use kernel::{Judge, Trial};
+use kernel::{KernelProbe, ProbeCall};
 use stage::{Action, Stage, Stager, Step, bytes_of};
 
 pub use kernel::Value;
@@ -29,8 +29,8 @@ pub struct Sample {
 }
 
 pub struct Walker<'a> {
-    machine: &'a Machine,
-    judge: Judge<'a>,
+    cpu: &'a CpuContext,
+    probe: KernelProbe<'a>,
     pub workload: Workload,
     /// How many nodes it has been through.
     pub steps: usize,
@@ -40,7 +40,7 @@ pub struct Walker<'a> {
 pub type Values = HashMap<Port, Value>;
 
 impl Workload {
-    pub fn of(machine: &Machine, graph: &Graph, fuses: bool, sample: Sample) -> Self {
+    pub fn of(cpu: &CpuContext, graph: &Graph, fuses: bool, sample: Sample) -> Self {
         let Sample { arguments, variables } = sample;
         let sizes = variables.iter().map(|(name, value)| (name.clone(), bytes_of(value))).collect();
         let cell = |(name, value): (String, Tensor)| {
@@ -57,11 +57,10 @@ impl Workload {
             Ok(Arc::clone(cells.entry(name.into()).or_insert_with(|| Variable::unassigned(name))))
         };
         let (workload, weights) = Default::default();
-        let mut stager =
-            Stager { machine, fuses, variables, variable_bytes: sizes, workload, weights };
+        let mut stager = Stager { cpu, fuses, variables, variable_bytes: sizes, workload, weights };
         let (stage, top) = stager.stage(graph);
         let workload = Self { top, ..stager.workload };
-        let mut walker = Walker { machine, judge: Judge::new(machine), workload, steps: 0 };
+        let mut walker = Walker { cpu, probe: KernelProbe::new(cpu), workload, steps: 0 };
         let results = stage.results(walker.walk(&stage, arguments, 1.0));
         walker.workload.output_shapes =
             results.iter().map(|it| Some(it.tensor()?.shape().to_vec())).collect();
@@ -163,10 +162,10 @@ impl Walker<'_> {
         let sizes =
             Vec::from_iter(inputs.iter().map(|input| input.tensor().map_or(0, Tensor::footprint)));
         let (op, is_first) = (node.op.as_str(), self.workload.tasks[id].work.runs == 0.0);
-        let is_pure = self.machine.ops.get(op).is_some_and(|op| !op.stateful);
+        let is_pure = self.cpu.ops.get(op).is_some_and(|op| !op.stateful);
         let outcome = kernel.as_ref().map_err(Clone::clone).and_then(|kernel| {
-            let trial = Trial { kernel, op, is_pure, packed, is_constant, is_first };
-            self.judge.rehearse(&trial, inputs)
+            let call = ProbeCall { kernel, op, is_pure, packed, is_constant, is_first };
+            self.probe.dry_run(&call, inputs)
         });
         let largest = self.workload.tasks[id]
             .inputs
@@ -227,7 +226,7 @@ impl Walker<'_> {
             results.iter().filter_map(Value::tensor).map(bytes_of).sum::<u64>()
         };
         let largest = (0..bodies.len()).map(each).max_by_key(bytes).unwrap_or_default();
-        largest.into_iter().map(Value::hollowed).collect()
+        largest.into_iter().map(Value::into_shape_only).collect()
     }
 }
 

@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use crate::cpu::{Fused, Machine, bypass_identities, fuse};
+use crate::cpu::{CpuContext, Fused, bypass_identities, fuse};
 use crate::error::{Result, bail};
 use crate::graph::{Flow, Graph, Node, NodeId, Port};
-use crate::kernels::{Context, Kernel, Rehearsal, Table, Variables, list_footprint};
+use crate::kernels::{Context, DryRun, Kernel, Table, Variables, list_footprint};
 use crate::plan::workload::{Frame, Role, Task, TaskId, Weight, Workload};
 use crate::tensor::{Arena, Tensor};
 
@@ -30,7 +30,7 @@ pub enum Action {
 }
 
 pub struct Stager<'a> {
-    pub machine: &'a Machine,
+    pub cpu: &'a CpuContext,
     pub fuses: bool,
     pub variables: &'a Variables<'a>,
     pub variable_bytes: BTreeMap<String, u64>,
@@ -132,14 +132,14 @@ impl Stager<'_> {
     /// The weights are not really packed. A graph that cannot be fused cannot be compiled either,
     /// and its kernels will say why.
     fn fuse(&self, original: &Graph) -> (Graph, HashMap<NodeId, Fused>) {
-        let Machine { simd, pool, custom, .. } = self.machine;
+        let CpuContext { simd, pool, custom, .. } = self.cpu;
         let mut graph = original.clone();
         for node in graph.nodes.iter_mut().filter(|node| custom.has_any(node)) {
             node.op += ", custom";
         }
         bypass_identities(&mut graph);
-        let (mut fused, arena, dry) = (graph.clone(), &mut Arena::default(), Rehearsal::new(true));
-        let cx = Context::new(*simd, pool, arena).rehearsing(&dry);
+        let (mut fused, arena, dry) = (graph.clone(), &mut Arena::default(), DryRun::new(true));
+        let cx = Context::new(*simd, pool, arena).with_dry_run(&dry);
         match self.fuses.then(|| fuse(&cx, &mut fused, &mut Ok)) {
             Some(Ok(kernels)) => (fused, kernels),
             _ => (graph, HashMap::new()),
@@ -164,10 +164,10 @@ impl Stager<'_> {
         if node.op == Node::RECURSE {
             bail!(Unimplemented, "the depth of a recursion is not known");
         }
-        if self.machine.custom.has_any(node) || node.lacks_kernel {
+        if self.cpu.custom.has_any(node) || node.lacks_kernel {
             self.workload.tasks[task].gap = Some("it has a kernel of your own".to_owned());
         }
-        self.machine.ops.build(node, self.variables)
+        self.cpu.ops.build(node, self.variables)
     }
 
     /// Notes that a task reads a node, if that is a constant.

@@ -8,7 +8,7 @@ use crate::pjrt::ffi::Type;
 use crate::tensor::Tensor;
 
 #[derive(Default)]
-pub struct Outline {
+pub struct TraceResult {
     /// The first node that it leaves.
     pub end: NodeId,
     /// That node has to run by itself.
@@ -46,7 +46,7 @@ pub enum Origin {
     List(ListRecipe),
 }
 
-impl Outline {
+impl TraceResult {
     pub fn fits(&self, frame: &Frame) -> bool {
         self.guards.iter().all(|(port, guard)| {
             let datum = &frame[port];

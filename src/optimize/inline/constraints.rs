@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use crate::device::DeviceName;
-use crate::graph::{Group, Wish};
+use crate::graph::{Group, PlacementConstraint};
 use crate::proto::{AttrKind, NodeDef};
 
 /// What a call, loop or branch hands down to the nodes inside it.
@@ -19,8 +19,8 @@ pub struct Around {
 
 impl Around {
     /// That of the call itself.
-    pub fn wish(&self) -> Wish {
-        Wish { device: self.device.clone(), groups: self.groups.clone() }
+    pub fn constraint(&self) -> PlacementConstraint {
+        PlacementConstraint { device: self.device.clone(), groups: self.groups.clone() }
     }
 
     fn device_of(&self, def: &NodeDef) -> Option<Arc<str>> {
@@ -37,12 +37,12 @@ impl Around {
     }
 }
 
-pub struct Wishes<'a> {
+pub struct Constraints<'a> {
     around: Around,
     groups: HashMap<&'a str, Arc<Group>>,
 }
 
-impl<'a> Wishes<'a> {
+impl<'a> Constraints<'a> {
     /// `groups_made` counts across all the calls of an import.
     pub fn new(
         nodes: &'a [NodeDef],
@@ -61,14 +61,14 @@ impl<'a> Wishes<'a> {
         Self { around, groups }
     }
 
-    pub fn of(&self, def: &NodeDef) -> Wish {
+    pub fn of(&self, def: &NodeDef) -> PlacementConstraint {
         let names = classes(def).chain([def.name.as_str()]);
         let mut groups: Vec<_> = names.filter_map(|name| self.groups.get(name).cloned()).collect();
         // Like the call's device, they are for the nodes that ask for nothing themselves.
         if self.around.overrides || (groups.is_empty() && def.device.is_empty()) {
             groups.extend_from_slice(&self.around.groups);
         }
-        Wish { device: self.around.device_of(def), groups }
+        PlacementConstraint { device: self.around.device_of(def), groups }
     }
 
     /// As in TensorFlow, only partitioned calls, and loops and branches that are marked for
@@ -77,7 +77,7 @@ impl<'a> Wishes<'a> {
         let mark = def.attr.get("_lower_using_switch_merge").and_then(|mark| mark.value.as_ref());
         let is_lowered = mark == Some(&AttrKind::Bool(true)) && !self.around.overrides;
         let overrides = !is_lowered && !def.op.ends_with("PartitionedCall");
-        let Wish { device, groups } = self.of(def);
+        let PlacementConstraint { device, groups } = self.of(def);
         Around { device, groups, overrides }
     }
 }

@@ -16,7 +16,7 @@ const NARROW_RATE: f32 = 0.8;
 /// With fewer windows, making the wider filter takes too much of the time.
 const MIN_WINDOWS: usize = 256;
 
-pub struct Abreast<'a> {
+pub struct PixelPacked<'a> {
     x: &'a Tensor,
     axes: [Axis; 2],
     filter: &'a Packed,
@@ -26,7 +26,7 @@ pub struct Abreast<'a> {
     wide: Axis,
 }
 
-impl<'a> Abreast<'a> {
+impl<'a> PixelPacked<'a> {
     /// `None` unless the method applies.
     pub fn new(simd: Simd, x: &'a Tensor, axes: [Axis; 2], filter: &'a Packed) -> Option<Self> {
         let (across, outputs) = (axes[1], filter.columns_of_one()?);
@@ -65,8 +65,7 @@ impl<'a> Abreast<'a> {
         let Self { x, axes: [down, across], outputs, pixels, wide, .. } = *self;
         let (simd, inputs, columns) = (cx.simd, x.shape()[3], pixels * outputs);
         cx.spend(x.len() / 4)?;
-        if !cx.is_rehearsing() && x.words::<f32>().iter().fold(false, |any, x| any | !x.is_finite())
-        {
+        if !cx.is_dry_run() && x.words::<f32>().iter().fold(false, |any, x| any | !x.is_finite()) {
             return Ok(None);
         }
         let (narrow, per_row) = (self.filter.unpack(cx)?, across.taps * inputs * outputs);

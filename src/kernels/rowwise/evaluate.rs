@@ -7,8 +7,8 @@ use std::slice::{from_raw_parts, from_raw_parts_mut};
 
 use smallvec::SmallVec;
 
-use super::layout::{Action, Home, Layout, Pass, Place, Step, TinyValues};
-use super::{Formula, Term};
+use super::layout::{Action, Home, Pass, Place, RowwisePlan, Step, TinyValues};
+use super::{FusedRowwise, Term};
 use crate::error::Result;
 use crate::kernels::base::{Args, Context, Shared};
 use crate::kernels::math::softmax_rows;
@@ -23,11 +23,11 @@ thread_local! {
 /// The floats in a cache line.
 const LINE: usize = 16;
 
-impl Formula {
+impl FusedRowwise {
     /// Puts the results in `tensors`, which is empty. The layout is its own, for these inputs.
     pub fn evaluate(
         &self,
-        layout: &Layout,
+        layout: &RowwisePlan,
         args: &Args,
         cx: &Context,
         tensors: &mut Vec<Tensor>,
@@ -48,7 +48,7 @@ impl Formula {
     #[inline]
     pub fn evaluate_tiny(
         &self,
-        layout: &Layout,
+        layout: &RowwisePlan,
         args: &Args,
         cx: &Context,
         values: &mut TinyValues,
@@ -60,13 +60,13 @@ impl Formula {
     /// `made` has room for each of the layout's tensors.
     fn run_passes(
         &self,
-        layout: &Layout,
+        layout: &RowwisePlan,
         args: &Args,
         cx: &Context,
         made: &[Shared],
     ) -> Result<()> {
         for pass in &layout.passes {
-            let run = Run { simd: cx.simd, formula: self, args, made, pass };
+            let run = Run { simd: cx.simd, rowwise: self, args, made, pass };
             match cx.chunks_for(pass.work) {
                 1 => cx.spend(pass.work).map(|()| run.rows(0..pass.rows))?,
                 chunks => {
@@ -83,7 +83,7 @@ impl Formula {
 
 struct Run<'a> {
     simd: Simd,
-    formula: &'a Formula,
+    rowwise: &'a FusedRowwise,
     args: &'a Args<'a>,
     made: &'a [Shared],
     pass: &'a Pass,
@@ -118,7 +118,7 @@ impl Run<'_> {
             Home::Register(before) => return registers.wrapping_add(before * self.pass.block),
             Home::Tensor(index) => self.made[index].at(0),
             Home::Input(index) => self.args[index].words::<f32>().as_ptr().cast_mut(),
-            Home::Constant(value) => match &self.formula.terms[value] {
+            Home::Constant(value) => match &self.rowwise.terms[value] {
                 Term::Constant(tensor) => tensor.words::<f32>().as_ptr().cast_mut(),
                 _ => unreachable!("only a constant lives there"),
             },

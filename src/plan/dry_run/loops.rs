@@ -56,7 +56,7 @@ fn counter(value: &Value) -> Option<i64> {
 fn advanced(variables: &[Value], strides: &Strides, turns: u64) -> Option<Vec<Value>> {
     let each = |(value, stride): (&Value, &Option<i64>)| {
         let Some(((now, stride), like)) = counter(value).zip(*stride).zip(value.tensor()) else {
-            return Some(value.clone().hollowed());
+            return Some(value.clone().into_shape_only());
         };
         let later = now.checked_add(stride.checked_mul(turns as i64)?)?;
         let tensor = Tensor::scalar(later).cast(like.dtype()).ok()?;
@@ -78,7 +78,7 @@ impl Walker<'_> {
                 Verdict::Unknown => {
                     self.doubt(task, format!("{UNKNOWN}; it counts as {}", turns + 1));
                     let last = self.turn(it, variables, times);
-                    return last.into_iter().map(Value::hollowed).collect();
+                    return last.into_iter().map(Value::into_shape_only).collect();
                 }
             }
             let is_tired = turns >= if self.steps < STEPS { TURNS_FOLLOWED } else { 2 };
@@ -86,7 +86,7 @@ impl Walker<'_> {
             if (is_tired && is_steady) || is_exhausted {
                 let Some(left) = self.turns_left(it, &variables, &strides) else {
                     self.doubt(task, format!("{UNKNOWN}; it counts as {turns}"));
-                    return variables.into_iter().map(Value::hollowed).collect();
+                    return variables.into_iter().map(Value::into_shape_only).collect();
                 };
                 if !is_steady {
                     self.doubt(
@@ -118,7 +118,7 @@ impl Walker<'_> {
                 task,
                 format!("it may end before its limit; it counts as all {turns} turns"),
             );
-            return variables.into_iter().map(Value::hollowed).collect();
+            return variables.into_iter().map(Value::into_shape_only).collect();
         }
         variables
     }

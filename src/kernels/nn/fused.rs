@@ -15,7 +15,7 @@ use crate::kernels::math::Activation;
 use crate::tensor::{DType, Tensor};
 
 /// A product node with constant `f32` weights.
-pub struct Product {
+pub struct FusedContraction {
     op: Operation,
     /// The size of the result's last axis.
     pub channels: usize,
@@ -39,7 +39,7 @@ pub struct Fusion {
     pub activation: Option<Activation>,
 }
 
-impl Product {
+impl FusedContraction {
     /// Which input holds the weights. The fused kernel does not read it.
     pub const WEIGHTS: usize = 1;
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Wish {
+pub struct PlacementConstraint {
     /// A pattern of devices, as the model spells it.
     pub device: Option<Arc<str>>,
     /// Nodes that share a group must share a device.

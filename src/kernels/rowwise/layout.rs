@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use super::{Broadcast, Cut, Formula, Term, Value};
+use super::{Broadcast, Cut, FusedRowwise, Term, Value};
 use crate::kernels::base::{Args, broadcast_shape, resolve_axis};
 use crate::kernels::math::{Activation, FloatLoop, Reduction};
 use crate::tensor::{DType, Shape, Tensor, element_count};
@@ -21,7 +21,7 @@ pub type TinyValues = [[f32; Tensor::INLINE_FLOATS]; MAX_TINY];
 const MAX_TINY: usize = 4;
 
 #[derive(Clone, Default)]
-pub struct Layout {
+pub struct RowwisePlan {
     /// `None` for one that is not `f32`.
     inputs: Vec<Option<Shape>>,
     /// With none, the formula does not apply.
@@ -107,11 +107,11 @@ impl Cut {
     }
 }
 
-impl Layout {
-    pub(super) fn new(formula: &Formula, args: &Args) -> Self {
+impl RowwisePlan {
+    pub(super) fn new(rowwise: &FusedRowwise, args: &Args) -> Self {
         let shapes = args.iter().map(|x| (x.dtype() == DType::F32).then(|| x.shape().into()));
         let inputs = Vec::from_iter(shapes);
-        let layout = Planner::new(formula, &inputs).and_then(Planner::finish).unwrap_or_default();
+        let layout = Planner::new(rowwise, &inputs).and_then(Planner::finish).unwrap_or_default();
         let is_inline = |shape: &Shape| shape.iter().product::<usize>() <= Tensor::INLINE_FLOATS;
         let is_tiny = layout.tensors.len() <= MAX_TINY && layout.tensors.iter().all(is_inline);
         Self { inputs, is_tiny, ..layout }
@@ -144,7 +144,7 @@ impl Layout {
 }
 
 struct Planner<'a> {
-    formula: &'a Formula,
+    rowwise: &'a FusedRowwise,
     shapes: Vec<Shape>,
     homes: Vec<Option<Home>>,
     /// Each value's last reader.
@@ -152,16 +152,16 @@ struct Planner<'a> {
     /// The registers that nothing will read again, with their widths.
     free: Vec<(Home, usize)>,
     pass: Pass,
-    layout: Layout,
+    layout: RowwisePlan,
 }
 
 impl<'a> Planner<'a> {
     /// `None` if an op would fail or is not along the last axis, or if anything is empty.
-    fn new(formula: &'a Formula, inputs: &[Option<Shape>]) -> Option<Self> {
-        let count = formula.terms.len();
+    fn new(rowwise: &'a FusedRowwise, inputs: &[Option<Shape>]) -> Option<Self> {
+        let count = rowwise.terms.len();
         let (mut shapes, mut homes) = (Vec::<Shape>::with_capacity(count), vec![None; count]);
         let mut ends = vec![0; count];
-        for (value, term) in formula.terms.iter().enumerate() {
+        for (value, term) in rowwise.terms.iter().enumerate() {
             term.operands().iter().for_each(|&operand| ends[operand] = value);
             let narrowed = |x: Value, width: usize| {
                 shapes[x]
@@ -193,13 +193,13 @@ impl<'a> Planner<'a> {
             shapes.push(shape);
         }
         let (free, pass, layout) = Default::default();
-        Some(Self { formula, shapes, homes, ends, free, pass, layout })
+        Some(Self { rowwise, shapes, homes, ends, free, pass, layout })
     }
 
-    fn finish(mut self) -> Option<Layout> {
+    fn finish(mut self) -> Option<RowwisePlan> {
         let computed = (0..self.homes.len()).filter(|&value| self.homes[value].is_none());
         let computed = Vec::from_iter(computed);
-        self.formula.results.iter().for_each(|&result| self.make_tensor(result));
+        self.rowwise.results.iter().for_each(|&result| self.make_tensor(result));
         let mut rest = &computed[..];
         while let Some(&first) = rest.first() {
             let axes = leading(&self.shapes[first]);
@@ -215,7 +215,7 @@ impl<'a> Planner<'a> {
     }
 
     fn add_pass(&mut self, values: &[Value]) -> Option<()> {
-        let (terms, whole) = (&self.formula.terms, self.shapes[values[0]].clone());
+        let (terms, whole) = (&self.rowwise.terms, self.shapes[values[0]].clone());
         // If nothing is broadcast but scalars, each element can be a row.
         let is_like = |&value: &Value| {
             (leading(&self.shapes[value]), width(&self.shapes[value]))

@@ -6,13 +6,13 @@
 use std::collections::HashMap;
 
 use crate::graph::{Graph, Node, NodeId, Port};
-use crate::kernels::Formula;
+use crate::kernels::FusedRowwise;
 
 /// Bounds a step's time, and the search through its values.
 const MAX_NODES: usize = 48;
 
-pub struct Shortcut {
-    pub formula: Formula,
+pub struct FusedStep {
+    pub rowwise: FusedRowwise,
     pub last: NodeId,
     pub results: Vec<Port>,
     /// Its first node, with all its ops.
@@ -20,14 +20,14 @@ pub struct Shortcut {
 }
 
 /// By their first nodes. `is_taken` tells of the nodes that have another kernel already.
-pub fn shortcuts(graph: &Graph, is_taken: &dyn Fn(NodeId) -> bool) -> HashMap<NodeId, Shortcut> {
+pub fn fused_steps(graph: &Graph, is_taken: &dyn Fn(NodeId) -> bool) -> HashMap<NodeId, FusedStep> {
     let last_readers = graph.last_readers();
     let is_step = |&id: &NodeId| is_taken(id) || !graph.nodes[id].is_plumbing();
     let (mut steps, mut found) =
         ((0..graph.nodes.len()).filter(is_step).peekable(), HashMap::new());
     while steps.peek().is_some() {
-        let mut formula = Formula::default();
-        let joins = || steps.next_if(|&id| !is_taken(id) && formula.extend(graph, id).is_some());
+        let mut rowwise = FusedRowwise::default();
+        let joins = || steps.next_if(|&id| !is_taken(id) && rowwise.extend(graph, id).is_some());
         let members = Vec::from_iter(std::iter::from_fn(joins).take(MAX_NODES));
         let [first, .., last] = members[..] else {
             steps.next_if(|_| members.is_empty());
@@ -41,8 +41,8 @@ pub fn shortcuts(graph: &Graph, is_taken: &dyn Fn(NodeId) -> bool) -> HashMap<No
         // Of a batch normalisation it has only the first output.
         let is_missed = |port: &Port| (first..=last).contains(&port.node);
         let reads_missed = |port: &Port| is_missed(port) && !graph.nodes[port.node].is_plumbing();
-        if formula.inputs.iter().any(reads_missed)
-            || results.iter().any(|&port| formula.give(port).is_none())
+        if rowwise.inputs.iter().any(reads_missed)
+            || results.iter().any(|&port| rowwise.give(port).is_none())
         {
             continue;
         }
@@ -51,7 +51,7 @@ pub fn shortcuts(graph: &Graph, is_taken: &dyn Fn(NodeId) -> bool) -> HashMap<No
             ops.extend((!ops.contains(&op)).then_some(op));
         }
         let about = Node { op: ops.join("+"), ..graph.nodes[first].clone() };
-        found.insert(first, Shortcut { formula, last, results, about });
+        found.insert(first, FusedStep { rowwise, last, results, about });
     }
     found
 }
