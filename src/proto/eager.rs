@@ -23,7 +23,7 @@ pub mod method {
     pub const EXCHANGE: &str = "/tensorcast.Worker/Exchange";
     /// Ours, and no worker has it. A stock worker's gRPC says so even while all of TensorFlow's threads
     /// are busy, and unlike HTTP/2 pings it may be asked at any rate.
-    pub const KNOCK: &str = "/tensorcast.Worker/Knock";
+    pub const PING: &str = "/tensorcast.Worker/Knock";
 }
 
 /// The id of an operation whose results come back in the reply, and get no handles.

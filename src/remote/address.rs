@@ -1,4 +1,4 @@
-//! Where a worker is.
+//! The address of a worker.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -35,7 +35,7 @@ impl Address {
         self.0.port_u16().unwrap_or_default()
     }
 
-    /// By its spelling alone: no name is looked up.
+    /// Judges by the host's spelling alone, and looks up no name.
     pub fn is_loopback(&self) -> bool {
         let host = self.host();
         host.parse().map_or(host.eq_ignore_ascii_case("localhost"), |ip: IpAddr| ip.is_loopback())

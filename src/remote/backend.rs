@@ -1,4 +1,5 @@
-//! The backend of a worker's device. A segment is a function there, and a run is one call.
+//! The backend of a worker's device. A segment becomes a function on the worker, and a run is one
+//! call of that function.
 
 use std::sync::Arc;
 
@@ -10,7 +11,7 @@ use tokio::sync::OnceCell;
 
 use super::capture::{Capture, take_captures};
 use super::export::export;
-use super::value::{Claim, Value, inline, tensors_of};
+use super::value::{PendingOutputs, Value, inline, tensors_of};
 use super::{Session, wire};
 use crate::backend::{Backend, Execution, Partition, Program, Turn};
 use crate::device::{Device, DeviceStore, Pending};
@@ -21,7 +22,7 @@ use crate::proto::eager::*;
 use crate::proto::{AttrKind, AttrValue, FunctionDefLibrary};
 use crate::tensor::{DType, Tensor};
 
-/// Begins the name of every function that we send.
+/// The prefix of the name of every function that we send.
 pub const FUNCTION_PREFIX: &str = "tensorcast_";
 
 /// One of a session's devices.
@@ -53,7 +54,7 @@ impl DeviceStore for RemoteDevice {
 
     fn put(&self, tensor: Tensor) -> Pending<Tensor> {
         Value::put(self.session.clone(), self.name.clone(), tensor)
-            .map(|value| value.map(standing_for))
+            .map(|value| value.map(into_tensor))
             .boxed()
     }
 
@@ -70,11 +71,11 @@ impl DeviceStore for RemoteDevice {
                 }
             }
         };
-        created.map(|value| value.map(standing_for)).boxed()
+        created.map(|value| value.map(into_tensor)).boxed()
     }
 }
 
-fn standing_for(value: Value) -> Tensor {
+fn into_tensor(value: Value) -> Tensor {
     Tensor::from_device_buffer(Arc::new(value))
 }
 
@@ -106,37 +107,43 @@ struct RemoteProgram {
     remote: RemoteDevice,
     graph: Graph,
     captures: Vec<Capture>,
-    /// By the dtypes of the arguments, which a graph does not record. There is rarely a second.
-    functions: Mutex<Vec<(DTypes, Arc<OnceCell<Registered>>)>>,
+    /// The registered functions, keyed by the dtypes of the arguments, which a graph does not
+    /// record. There is rarely more than one.
+    functions: Mutex<Vec<(DTypes, Arc<OnceCell<RegisteredFunction>>)>>,
 }
 
-/// Dropping it removes the function from the worker.
-struct Registered {
+/// A function on the worker, which is removed when this value is dropped.
+struct RegisteredFunction {
     session: Arc<Session>,
     name: String,
     results: DTypes,
 }
 
-impl Drop for Registered {
+impl Drop for RegisteredFunction {
     fn drop(&mut self) {
         let function_name = std::mem::take(&mut self.name);
-        self.session.tidy_if_there(vec![Item::RemoveFunction(RemoveFunctionOp { function_name })]);
+        self.session
+            .clean_up_if_present(vec![Item::RemoveFunction(RemoveFunctionOp { function_name })]);
     }
 }
 
 impl Program for RemoteProgram {
     fn start(self: Arc<Self>, arguments: Vec<Tensor>) -> Result<Box<dyn Execution>> {
-        Ok(Box::new(RemoteRun(self, arguments)))
+        Ok(Box::new(RemoteRun { program: self, arguments }))
     }
 }
 
-struct RemoteRun(Arc<RemoteProgram>, Vec<Tensor>);
+struct RemoteRun {
+    program: Arc<RemoteProgram>,
+    arguments: Vec<Tensor>,
+}
 
 impl Execution for RemoteRun {
     fn advance(&mut self, turn: Turn<'_>) -> Result<Option<Vec<Tensor>>> {
         let deferral =
             turn.deferral.ok_or_else(|| error!(Internal, "a remote run has one turn"))?;
-        let run = self.0.clone().run(std::mem::take(&mut self.1), deferral.keeps_results);
+        let run =
+            self.program.clone().run(std::mem::take(&mut self.arguments), deferral.keeps_results);
         deferral.results.set(Some(run.boxed()));
         Ok(None)
     }
@@ -151,7 +158,7 @@ impl RemoteProgram {
         let RemoteDevice { session, name: device, is_cpu } = &self.remote;
         session.check()?;
         let function = self.function_for(&arguments).await?;
-        let Registered { name, results: dtypes, .. } =
+        let RegisteredFunction { name, results: dtypes, .. } =
             function.get().expect("it has been registered");
 
         // The values must not be released before the worker has taken them.
@@ -171,25 +178,27 @@ impl RemoteProgram {
             op_inputs.push(held.push_mut(capture.value()?).input());
         }
 
-        // These are fetched only if they are needed here, since not all of them can be.
+        // Resources and variants are fetched only if they are needed here, since not all of them
+        // can be.
         let must_stay = |dtype: &DType| matches!(dtype, DType::Resource | DType::Variant);
-        let claim = (keeps_results || !is_cpu || dtypes.iter().any(must_stay))
-            .then(|| Claim::new(session, dtypes.len()));
-        let step = Step(session, session.roster.new_step());
+        let pending = (keeps_results || !is_cpu || dtypes.iter().any(must_stay))
+            .then(|| PendingOutputs::new(session, dtypes.len()));
+        let step = StepGuard { session, id: session.cluster.new_step() };
         let operation = Operation {
-            id: claim.as_ref().map_or(NO_HANDLES, |claim| claim.op),
+            id: pending.as_ref().map_or(NO_HANDLES, |pending| pending.op),
             name: name.clone(),
             device: device.to_string(),
             is_component_function: true,
             is_function: true,
-            func_step_id: step.1,
+            func_step_id: step.id,
             op_inputs,
             attrs: Default::default(),
         };
-        let (context_id, output_num) = (session.roster.context, (0..dtypes.len() as i32).collect());
+        let (context_id, output_num) =
+            (session.cluster.context, (0..dtypes.len() as i32).collect());
         let request = RunComponentRequest { context_id, operation: Some(operation), output_num };
         let results = session.watched(session.run_component(request)).await?;
-        let Some(claim) = claim else { return tensors_of(&results, dtypes.len()) };
+        let Some(pending) = pending else { return tensors_of(&results, dtypes.len()) };
         ensure!(
             results.shape.len() == dtypes.len(),
             Internal,
@@ -199,17 +208,17 @@ impl RemoteProgram {
             .iter()
             .zip(&results.shape)
             .map(|(&dtype, shape)| Ok((dtype, wire::known_shape(Some(shape))?)));
-        Ok(claim
+        Ok(pending
             .confirm(device, outputs.collect::<Result<_>>()?)
             .into_iter()
-            .map(standing_for)
+            .map(into_tensor)
             .collect())
     }
 
     async fn function_for(
         self: &Arc<Self>,
         arguments: &[Tensor],
-    ) -> Result<Arc<OnceCell<Registered>>> {
+    ) -> Result<Arc<OnceCell<RegisteredFunction>>> {
         let dtype = |argument: &Tensor| {
             argument.device_buffer().map_or(argument.dtype(), |value| value.dtype_and_shape().0)
         };
@@ -229,17 +238,18 @@ impl RemoteProgram {
             function.get_or_try_init(|| program.register(&dtypes)).await?;
             Ok(function)
         };
-        // It outlives the call, or calls with short deadlines would never see it finish.
+        // The registration outlives the call, or calls with short deadlines would never see it
+        // finish.
         let session = &self.remote.session;
         session.watched(session.tasks.run_to_end(register)).await
     }
 
-    async fn register(&self, parameters: &[DType]) -> Result<Registered> {
+    async fn register(&self, parameters: &[DType]) -> Result<RegisteredFunction> {
         let session = &self.remote.session;
         let parameters = Vec::from_iter(parameters.iter().copied().map(encode_dtype));
         let captures =
             Vec::from_iter(self.captures.iter().map(|capture| encode_dtype(capture.dtype())));
-        let prefix = format!("{FUNCTION_PREFIX}{}", session.roster.new_id());
+        let prefix = format!("{FUNCTION_PREFIX}{}", session.cluster.new_id());
         let mut functions =
             export(&prefix, &self.graph, &parameters, &captures, !session.is_tensorcast)?;
         let mut own = functions.pop().expect("the segment's own function is last");
@@ -256,8 +266,9 @@ impl RemoteProgram {
             .iter()
             .map(|result| decode_dtype(result.dtype))
             .collect::<Result<_>>()?;
-        let registered = Registered { session: session.clone(), name: signature.name, results };
-        // A component's library is its own, and goes when it does.
+        let registered =
+            RegisteredFunction { session: session.clone(), name: signature.name, results };
+        // A component function has its own library, which is removed with the function.
         let function = functions.iter().map(|function| function.encode_to_vec().into()).collect();
         let item = RegisterFunctionOp {
             function_def: own.encode_to_vec().into(),
@@ -269,13 +280,17 @@ impl RemoteProgram {
     }
 }
 
-/// A stock worker keeps a little for each call until it is told that the call is over.
-pub struct Step<'a>(pub &'a Session, pub i64);
+/// Cleans up a step when dropped. A stock worker keeps some state for each call until it is told
+/// that the call is over.
+pub struct StepGuard<'a> {
+    pub session: &'a Session,
+    pub id: i64,
+}
 
-impl Drop for Step<'_> {
+impl Drop for StepGuard<'_> {
     fn drop(&mut self) {
-        if !self.0.is_tensorcast {
-            self.0.tidy(Item::CleanupFunction(CleanupFunctionOp { step_id: self.1 }));
+        if !self.session.is_tensorcast {
+            self.session.clean_up(Item::CleanupFunction(CleanupFunctionOp { step_id: self.id }));
         }
     }
 }

@@ -1,4 +1,5 @@
-//! What a segment uses that lives on the worker between runs. Each becomes one more argument.
+//! Captures: the variables, tables and weights of a segment, which live on the worker between runs.
+//! Each capture becomes one more argument of the segment's function.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -18,7 +19,7 @@ const MIN_UPLOAD_BYTES: usize = 1 << 10;
 const OP: &str = "_Capture";
 
 pub enum Capture {
-    /// Its cell has a new handle each time that the variable is set.
+    /// The cell gets a new handle each time that the variable is set.
     Variable(Arc<Variable>),
     Constant(Arc<Value>),
 }
@@ -40,7 +41,7 @@ impl Capture {
     }
 }
 
-/// Which capture a node stands for.
+/// Returns the index of the capture that a node stands for.
 pub fn index_of(node: &Node) -> Option<usize> {
     if node.op == OP { node.attrs.get("index").ok() } else { None }
 }

@@ -25,25 +25,27 @@ const HTTP2: &[u8] = b"h2";
 #[derive(Clone, Default)]
 #[must_use]
 pub struct Credentials {
-    /// As the `authorization` header has it.
+    /// The token as the value of an `authorization` header.
     pub(crate) token: Option<HeaderValue>,
     pub(crate) connector: Option<TlsConnector>,
     pub(crate) acceptor: Option<TlsAcceptor>,
 }
 
 impl Credentials {
-    /// No token and no TLS.
+    /// Returns credentials with no token and no TLS.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// With the token in the variable `TENSORCAST_TOKEN`, if that is set.
+    /// Returns credentials with the token in the variable `TENSORCAST_TOKEN`, if the variable is
+    /// set.
     pub fn from_environment() -> Result<Self> {
         let Some(token) = std::env::var_os(TOKEN_VARIABLE) else { return Ok(Self::new()) };
         Self::new().token(&token.to_string_lossy()).map_err(|error| error.within(TOKEN_VARIABLE))
     }
 
-    /// The shared secret: printable ASCII, without spaces. Whitespace around it is dropped.
+    /// Sets the shared secret, which must be printable ASCII without spaces. Whitespace around the
+    /// secret is dropped.
     pub fn token(self, token: &str) -> Result<Self> {
         let token = token.trim_start_matches('\u{feff}').trim();
         let is_valid =
@@ -76,7 +78,7 @@ impl Credentials {
         Ok(Self { connector: Some(Arc::new(config).into()), ..self })
     }
 
-    /// Has a worker serve TLS with this certificate chain and private key, both PEM files.
+    /// Makes a worker serve TLS with this certificate chain and private key, both PEM files.
     pub fn identity(self, chain: impl AsRef<Path>, key: impl AsRef<Path>) -> Result<Self> {
         let (chain, path) = (read_certificates(chain.as_ref())?, key.as_ref());
         let key = PrivateKeyDer::from_pem_slice(&read(path)?);
@@ -89,7 +91,7 @@ impl Credentials {
         Ok(Self { acceptor: Some(Arc::new(config).into()), ..self })
     }
 
-    /// Takes as long wherever the first wrong byte is.
+    /// Checks a request's token in constant time, wherever the first wrong byte is.
     pub(crate) fn admits(&self, header: Option<&HeaderValue>) -> bool {
         let given = header.map_or(&[][..], HeaderValue::as_bytes);
         self.token.as_ref().is_none_or(|token| token.as_bytes().ct_eq(given).into())

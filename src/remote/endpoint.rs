@@ -1,4 +1,4 @@
-//! A worker that we are connected to, through all its sessions.
+//! A worker that we are connected to. An endpoint outlasts each of its sessions.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -8,7 +8,7 @@ use parking_lot::{Condvar, Mutex};
 use tokio::time::{sleep, timeout};
 
 use super::backend::{RemoteBackend, RemoteDevice};
-use super::{Address, Credentials, NetworkThread, Roster, Session};
+use super::{Address, ClusterState, Credentials, NetworkThread, Session};
 use crate::backend::{Backend, Blueprint};
 use crate::device::{CPU, Device, DeviceInfo, DeviceName, Pending};
 use crate::error::{Error, Result, error};
@@ -16,47 +16,47 @@ use crate::error::{Error, Result, error};
 /// How long each restart of a device waits for its worker to be reached again.
 const RESTART_WAIT: Duration = Duration::from_millis(100);
 /// How long a runtime that is shutting down waits for a worker to close its context.
-const FAREWELL: Duration = Duration::from_millis(500);
+const CLOSE_TIMEOUT: Duration = Duration::from_millis(500);
 
-/// All that it takes to open a session.
+/// The settings that a session is opened with.
 #[derive(Clone)]
-pub struct Dialing {
+pub struct SessionConfig {
     pub address: Address,
     pub credentials: Credentials,
     pub task: DeviceName,
-    pub roster: Arc<Roster>,
+    pub cluster: Arc<ClusterState>,
     /// The longest silence before the worker is given up.
-    pub patience: Duration,
-    /// Crashes the task's devices.
+    pub silence_timeout: Duration,
+    /// The callback for the loss of the worker, which crashes the task's devices.
     pub on_loss: Arc<dyn Fn(&Error) + Send + Sync>,
 }
 
-/// Dropping it closes the session and joins the thread.
+/// Dropping an endpoint closes its session and joins its thread.
 pub struct Endpoint {
-    pub dialing: Dialing,
+    pub config: SessionConfig,
     latest: Arc<Mutex<Option<Arc<Session>>>>,
     opened: Condvar,
     thread: NetworkThread,
 }
 
 impl Endpoint {
-    pub fn new(dialing: Dialing) -> Result<Arc<Self>> {
+    pub fn new(config: SessionConfig) -> Result<Arc<Self>> {
         let latest = Arc::<Mutex<Option<Arc<Session>>>>::default();
         let last = latest.clone();
-        let farewell = async move {
+        let on_stop = async move {
             let session = last.lock().take();
             if let Some(session) = session {
-                session.close(FAREWELL).await;
+                session.close(CLOSE_TIMEOUT).await;
             }
         };
-        let thread = NetworkThread::start("tc-remote", farewell)?;
-        Ok(Arc::new(Self { dialing, latest, opened: Condvar::new(), thread }))
+        let thread = NetworkThread::start("tc-remote", on_stop)?;
+        Ok(Arc::new(Self { config, latest, opened: Condvar::new(), thread }))
     }
 
-    /// The session before must have ended.
+    /// Opens a new session. The previous session must have ended.
     pub async fn open(&self) -> Result<Arc<Session>> {
         let tasks = &self.thread.tasks;
-        let session = tasks.run(Session::open(self.dialing.clone(), tasks.clone())).await?;
+        let session = tasks.run(Session::open(self.config.clone(), tasks.clone())).await?;
         *self.latest.lock() = Some(session.clone());
         self.opened.notify_all();
         Ok(session)
@@ -64,7 +64,7 @@ impl Endpoint {
 
     /// Ends the session, once its devices have been removed.
     pub fn close(&self) -> Pending<()> {
-        let (session, patience) = (self.latest.lock().clone(), self.dialing.patience);
+        let (session, silence_timeout) = (self.latest.lock().clone(), self.config.silence_timeout);
         self.thread.tasks.run(async move {
             let Some(session) = session else { return Ok(()) };
             // A call on another device may still be fetching an argument from here.
@@ -73,18 +73,18 @@ impl Endpoint {
                     sleep(Duration::from_millis(1)).await;
                 }
             };
-            let _ = timeout(patience, fetched).await;
-            session.close(patience).await;
+            let _ = timeout(silence_timeout, fetched).await;
+            session.close(silence_timeout).await;
             Ok(())
         })
     }
 
-    /// A session's devices, ready to join a runtime.
+    /// Returns a session's devices, ready to join a runtime.
     pub fn devices(self: &Arc<Self>, session: &Session) -> Result<Vec<(Device, Blueprint)>> {
         let flavour = if session.is_tensorcast { "tensorcast" } else { "TensorFlow" };
         let mut devices = Vec::new();
         for attributes in &session.devices {
-            let mut description = format!("{flavour} worker at {}", self.dialing.address);
+            let mut description = format!("{flavour} worker at {}", self.config.address);
             if !attributes.physical_device_desc.is_empty() {
                 description += &format!(": {}", attributes.physical_device_desc.escape_debug());
             }

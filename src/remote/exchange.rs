@@ -19,27 +19,30 @@ use crate::proto::eager::{
     ExchangeRequest, ExchangeResponse, Results, RunComponentRequest, method,
 };
 
-/// At both ends, a stream keeps a buffer as large as its largest message. After a reply of this size it
-/// is replaced as soon as it is idle.
+/// At both ends, a stream keeps a buffer as large as its largest message. After a reply of this
+/// size, the stream is replaced as soon as it is idle.
 const MAX_KEPT_BYTES: usize = 32 << 20;
-/// Calls do without a broken stream for this long.
-const REOPENING: Duration = Duration::from_millis(100);
+/// How long calls go without a stream after it has broken.
+const REOPEN_DELAY: Duration = Duration::from_millis(100);
 
-/// Empty while no stream is open.
+/// A session's shared stream, or `None` while no stream is open.
 #[derive(Default)]
-pub struct Exchange(Mutex<Option<Open>>);
+pub struct Exchange(Mutex<Option<OpenStream>>);
 
-struct Open {
+struct OpenStream {
     requests: UnboundedSender<ExchangeRequest>,
     waiting: HashMap<u64, oneshot::Sender<Result<Results>>>,
 }
 
 /// Cancels a call that is dropped before its answer.
-struct Seat(Arc<Session>, u64);
+struct CancelOnDrop {
+    session: Arc<Session>,
+    tag: u64,
+}
 
-impl Drop for Seat {
+impl Drop for CancelOnDrop {
     fn drop(&mut self) {
-        let Self(session, tag) = self;
+        let Self { session, tag } = self;
         let _answer = session.exchange.0.lock().as_mut().and_then(|open| {
             let answer = open.waiting.remove(tag)?;
             drop(open.requests.send(ExchangeRequest { tag: *tag, request: None }));
@@ -56,19 +59,19 @@ impl Session {
         let is_small = request.encoded_len() <= MAX_SHARED_BYTES;
         let mut exchange = self.exchange.0.lock();
         let open = exchange.as_mut().filter(|open| is_small && open.waiting.len() + 1 < MAX_CALLS);
-        let Some(Open { requests, waiting }) = open else {
+        let Some(OpenStream { requests, waiting }) = open else {
             drop(exchange);
             return self.request(method::RUN_COMPONENT, request);
         };
-        let (tag, (sender, answer)) = (self.roster.new_id() as u64, oneshot::channel());
+        let (tag, (sender, answer)) = (self.cluster.new_id() as u64, oneshot::channel());
         waiting.insert(tag, sender);
         let requests = requests.clone();
         drop(exchange);
-        // If the stream has broken, all who wait are about to be told.
+        // If the stream has broken, every waiting call is about to be failed.
         drop(requests.send(ExchangeRequest { tag, request: Some(request) }));
-        let seat = Seat(self.clone(), tag);
+        let guard = CancelOnDrop { session: self.clone(), tag };
         let finish = move |answer: Result<_, _>| {
-            drop(seat);
+            drop(guard);
             answer.unwrap_or_else(|_| Err(disconnected()))
         };
         answer.map(finish).boxed()
@@ -85,7 +88,7 @@ impl Exchange {
             if error.code() == Code::Unimplemented {
                 return;
             }
-            tokio::time::sleep(REOPENING).await;
+            tokio::time::sleep(REOPEN_DELAY).await;
         }
     }
 
@@ -93,7 +96,7 @@ impl Exchange {
         let (requests, mut queue) = unbounded_channel();
         let queue = stream::poll_fn(move |context| queue.poll_recv(context));
         let mut replies = session.link.stream(method::EXCHANGE, queue).await?;
-        *session.exchange.0.lock() = Some(Open { requests, waiting: HashMap::new() });
+        *session.exchange.0.lock() = Some(OpenStream { requests, waiting: HashMap::new() });
         let mut is_bloated = false;
         loop {
             let reply = replies.message().await.map_err(|status| from_status(&status))?;
@@ -108,12 +111,11 @@ impl Exchange {
                 (Some(answer), None) => {
                     let (error, failed) =
                         (Error::new(Code::from_number(code), message), session.clone());
-                    session.attend(
-                        async move { drop(answer.send(Err(failed.diagnose(error).await))) },
-                    );
+                    session
+                        .spawn(async move { drop(answer.send(Err(failed.diagnose(error).await))) });
                 }
             }
-            let is_idle = |open: &mut Open| open.waiting.is_empty();
+            let is_idle = |open: &mut OpenStream| open.waiting.is_empty();
             if is_bloated && session.exchange.0.lock().take_if(is_idle).is_some() {
                 return Ok(());
             }

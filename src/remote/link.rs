@@ -27,7 +27,7 @@ use tonic::client::Grpc;
 use tonic::{Request, Status, Streaming};
 use tonic_prost::ProstCodec;
 
-use super::listening::Listening;
+use super::monitored::MonitoredStream;
 use super::wire::{
     FRAME_BYTES, MAX_MESSAGE_BYTES, WINDOW_BYTES, ensure_fits, from_status, to_status,
 };
@@ -36,16 +36,16 @@ use crate::error::{Error, Result, ensure, error};
 use crate::proto::eager::{Empty, method};
 use crate::tensor::Reservation;
 
-/// The parts into which a patience is divided. Silence is counted in these rather than by the clock, so
-/// that a pause of our own process is not taken for the other's.
-pub const BEATS: u32 = 8;
+/// The number of intervals into which a silence timeout is divided. Silence is counted in intervals
+/// rather than by the clock, so that a pause of our own process is not blamed on the peer.
+pub const SILENCE_INTERVALS: u32 = 8;
 
 /// A stream with or without TLS.
 pub trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Socket for T {}
 
-/// Its methods must run on a network thread. Dropping it closes the connection.
+/// A link's methods must run on a network thread. Dropping a link closes the connection.
 pub struct Link {
     pub address: Address,
     credentials: Credentials,
@@ -69,7 +69,8 @@ impl Link {
         self.call_counted(method, request, Vec::new()).await
     }
 
-    /// Each of the reservations grows by the length of the reply, before that is read.
+    /// Makes a call. Each of the `charges` grows by the length of the reply before the reply is
+    /// read.
     pub async fn call_counted<Q, A>(
         &self,
         method: &'static str,
@@ -101,37 +102,38 @@ impl Link {
         replies.map(tonic::Response::into_inner).map_err(|status| from_status(&status))
     }
 
-    /// It grows whenever the other end shows life.
+    /// Returns a count that grows whenever the peer shows life.
     pub fn signs_of_life(&self) -> u64 {
         self.signs_of_life.load(Relaxed)
     }
 
-    /// Asks for a sign of life. The answer is always a refusal.
-    pub async fn knock(&self) {
-        drop(self.call::<_, Empty>(method::KNOCK, Empty {}).await);
+    /// Asks the peer for a sign of life. The reply is always an error, which is ignored.
+    pub async fn ping(&self) {
+        drop(self.call::<_, Empty>(method::PING, Empty {}).await);
     }
 
-    /// Ends once the other end has shown no life for this long, although it was asked to.
-    pub async fn silence(&self, patience: Duration) -> Error {
-        let (beat, mut signs, mut silent_beats) = (patience / BEATS, self.signs_of_life(), 0);
-        while silent_beats < BEATS - 1 {
-            let pause = sleep(beat);
-            if silent_beats > 0 {
-                drop(timeout(beat, self.knock()).await);
+    /// Returns once the peer has shown no life for `silence_timeout`, although it was pinged.
+    pub async fn silence(&self, silence_timeout: Duration) -> Error {
+        let (interval, mut signs, mut silent_intervals) =
+            (silence_timeout / SILENCE_INTERVALS, self.signs_of_life(), 0);
+        while silent_intervals < SILENCE_INTERVALS - 1 {
+            let pause = sleep(interval);
+            if silent_intervals > 0 {
+                drop(timeout(interval, self.ping()).await);
             }
             pause.await;
             let before = std::mem::replace(&mut signs, self.signs_of_life());
-            silent_beats = if signs == before { silent_beats + 1 } else { 0 };
+            silent_intervals = if signs == before { silent_intervals + 1 } else { 0 };
         }
-        error!(Unavailable, "it has not responded for {patience:?}")
+        error!(Unavailable, "it has not responded for {silence_timeout:?}")
     }
 
-    /// Has the next call dial again. Those that are under way go on.
-    pub async fn distrust(&self) {
+    /// Makes the next call dial again. Calls in progress keep the old connection.
+    pub async fn reset_connection(&self) {
         self.connection.lock().await.take();
     }
 
-    /// For good. It can be called from any thread.
+    /// Closes the link for good. Any thread may call this method.
     pub fn close(&self) {
         self.tasks.0.cancel();
     }
@@ -166,7 +168,7 @@ impl Link {
         let failed = |cause: io::Error| error!(Unavailable, "{cause}");
         let stream = TcpStream::connect((address.host(), address.port())).await.map_err(failed)?;
         stream.set_nodelay(true).map_err(failed)?;
-        let stream = Listening::new(stream, self.signs_of_life.clone());
+        let stream = MonitoredStream::new(stream, self.signs_of_life.clone());
         let socket: Box<dyn Socket> = match connector {
             None => Box::new(stream),
             Some(connector) => {
@@ -225,20 +227,20 @@ impl tower_service::Service<http::Request<Body>> for Sender {
             .headers_mut()
             .extend(self.token.clone().map(|token| (http::header::AUTHORIZATION, token)));
         let charges = std::mem::take(&mut self.charges);
-        self.requests.send_request(request).map_ok(|response| vetted(response, charges)).boxed()
+        self.requests.send_request(request).map_ok(|response| metered(response, charges)).boxed()
     }
 }
 
-/// Counts the first message before tonic buffers it. A status loses its details, which we never read, since
-/// tonic panics on any that are not base64.
-fn vetted(
+/// Counts a response's first message before tonic buffers it. A status loses its details, which we
+/// never read, since tonic panics on any that are not base64.
+fn metered(
     mut response: http::Response<Incoming>,
     mut charges: Vec<Arc<Reservation>>,
 ) -> http::Response<Body> {
     const DETAILS: &str = "grpc-status-details-bin";
     response.headers_mut().remove(DETAILS);
     let mut head = Vec::new();
-    let vet = move |frame: hyper::Result<Frame<Bytes>>| {
+    let meter = move |frame: hyper::Result<Frame<Bytes>>| {
         let mut frame = frame.map_err(|cause| Status::from_error(cause.into()))?;
         drop(frame.trailers_mut().map(|trailers| trailers.remove(DETAILS)));
         if let Some(data) = frame.data_ref().filter(|_| !charges.is_empty()) {
@@ -251,5 +253,5 @@ fn vetted(
         }
         Ok::<_, Status>(frame)
     };
-    response.map(|body| Body::new(StreamBody::new(BodyStream::new(body).map(vet))))
+    response.map(|body| Body::new(StreamBody::new(BodyStream::new(body).map(meter))))
 }

@@ -34,7 +34,7 @@ pub fn encode(tensor: &Tensor) -> Result<TensorProto> {
     let list = list.ok_or_else(refusal)?;
     let unset = (0..list.items.len()).filter(|&index| list.items[index].is_none());
     let (unset, mut metadata) = (Vec::from_iter(unset), Vec::new());
-    // No limit is -1, here as there.
+    // A `max_len` of -1 means no limit, here as in TensorFlow.
     let rest = [encode_dtype(list.dtype) as usize, list.max_len];
     for number in [unset.len()].into_iter().chain(unset).chain(rest) {
         encode_varint(number as u64, &mut metadata);

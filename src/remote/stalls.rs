@@ -1,5 +1,6 @@
-//! Whether a worker answers at this moment. It takes seconds of silence to give one up, since its state
-//! goes too, but calls that have a choice avoid it after milliseconds. Any byte from it clears it.
+//! Detects a worker that has stopped answering. Giving a worker up takes seconds of silence, since
+//! its state is lost too, but calls that have a choice avoid a stalled worker after milliseconds.
+//! Any byte from the worker clears the suspicion.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
@@ -11,14 +12,16 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::Session;
 
-/// A worker that has calls is asked for a sign after this much silence, and has as long again to give it.
-const BEAT: Duration = Duration::from_millis(20);
+/// A worker with calls in flight is pinged after this much silence, and has as long again to
+/// answer.
+const PING_INTERVAL: Duration = Duration::from_millis(20);
 /// A distant worker gets this many times its shortest round trip instead.
 const ROUND_TRIPS: u32 = 4;
 
 #[derive(Default)]
-pub struct Stalls {
-    /// The link's count of signs of life when the worker fell under suspicion. It is never 0 by then.
+pub struct StallDetector {
+    /// The link's count of signs of life when the worker fell under suspicion. The count is never 0
+    /// by then.
     suspected_at: AtomicU64,
     unanswered: AtomicUsize,
     asked: Notify,
@@ -27,12 +30,12 @@ pub struct Stalls {
 
 /// A request that awaits its answer. If it is dropped without one, the worker is suspected before the
 /// caller can make its next call.
-struct Question<'a> {
+struct PendingRequest<'a> {
     session: &'a Session,
     is_answered: bool,
 }
 
-impl Drop for Question<'_> {
+impl Drop for PendingRequest<'_> {
     fn drop(&mut self) {
         let Session { stalls, link, .. } = self.session;
         stalls.unanswered.fetch_sub(1, Relaxed);
@@ -51,24 +54,24 @@ impl Session {
 
     /// Waits for the answer to a request, and has the worker watched meanwhile.
     pub(super) async fn watched<T>(&self, answer: impl Future<Output = T>) -> T {
-        let mut question = Question { session: self, is_answered: false };
+        let mut request = PendingRequest { session: self, is_answered: false };
         self.stalls.unanswered.fetch_add(1, Relaxed);
         self.stalls.asked.notify_one();
         let answer = answer.await;
-        question.is_answered = true;
+        request.is_answered = true;
         answer
     }
 }
 
-/// Tells a worker that is frozen from one that is busy with long calls, which still answers a knock.
+/// Tells a worker that is frozen from one that is busy with long calls, which still answers a ping.
 pub async fn watch(session: Arc<Session>) {
     let (Session { stalls, link, .. }, mut round_trip) = (&*session, None::<Duration>);
     loop {
         stalls.asked.notified().await;
-        let beat = BEAT.max(ROUND_TRIPS * round_trip.unwrap_or_default());
+        let interval = PING_INTERVAL.max(ROUND_TRIPS * round_trip.unwrap_or_default());
         let is_silent = loop {
             let signs = link.signs_of_life();
-            drop(timeout(beat, stalls.abandoned.notified()).await);
+            drop(timeout(interval, stalls.abandoned.notified()).await);
             let is_awaited = stalls.unanswered.load(Relaxed) > 0;
             let is_silent = session.is_stalled() || (is_awaited && signs == link.signs_of_life());
             if is_silent || !is_awaited {
@@ -78,18 +81,18 @@ pub async fn watch(session: Arc<Session>) {
         if !is_silent {
             continue;
         }
-        let (knocked, signs) = (Instant::now(), link.signs_of_life());
+        let (pinged_at, signs) = (Instant::now(), link.signs_of_life());
         let suspect = async {
-            sleep(beat).await;
+            sleep(interval).await;
             stalls.suspected_at.fetch_max(signs, Relaxed);
             std::future::pending().await
         };
         select! {
-            () = link.knock() => {}
+            () = link.ping() => {}
             () = suspect => {}
         }
-        // The first one may have waited out a freeze.
-        let longest = round_trip.unwrap_or(ROUND_TRIPS * BEAT);
-        round_trip = Some(knocked.elapsed().min(longest));
+        // The first ping may have waited out a freeze.
+        let longest = round_trip.unwrap_or(ROUND_TRIPS * PING_INTERVAL);
+        round_trip = Some(pinged_at.elapsed().min(longest));
     }
 }

@@ -12,27 +12,27 @@ use crate::device::Pending;
 use crate::error::{Error, Result, error};
 use crate::pool::mark_runtime_thread;
 
-/// Dropping it drops its tasks and joins it.
+/// Dropping this handle drops the thread's tasks and joins the thread.
 pub struct NetworkThread {
     pub tasks: Tasks,
     stop: Option<oneshot::Sender<()>>,
     thread: Option<JoinHandle<()>>,
 }
 
-/// Starts work on the thread, and does not keep it alive.
+/// Spawns work on a network thread, without keeping the thread alive.
 #[derive(Clone)]
 pub struct Tasks(Handle);
 
 impl NetworkThread {
-    /// `farewell` is the last thing that it runs.
-    pub fn start(name: &str, farewell: impl Future<Output = ()> + Send + 'static) -> Result<Self> {
+    /// Starts the thread, which runs `on_stop` last.
+    pub fn start(name: &str, on_stop: impl Future<Output = ()> + Send + 'static) -> Result<Self> {
         let failed = |cause| error!(ResourceExhausted, "cannot start the thread {name}: {cause}");
         let runtime = Builder::new_current_thread().enable_all().build().map_err(failed)?;
         let (tasks, (stop, stopped)) = (Tasks(runtime.handle().clone()), oneshot::channel());
         let serve = move || {
             mark_runtime_thread();
-            runtime.block_on(stopped.then(|_| farewell));
-            // Looking a name up cannot be interrupted.
+            runtime.block_on(stopped.then(|_| on_stop));
+            // A DNS look-up cannot be interrupted, so the runtime does not wait for one.
             runtime.shutdown_background();
         };
         let thread = thread::Builder::new().name(name.to_owned()).spawn(serve).map_err(failed)?;
@@ -55,7 +55,7 @@ impl Tasks {
         self.0.spawn(task);
     }
 
-    /// Like [`run`](Self::run), but it goes on to its end whoever waits.
+    /// Like [`run`](Self::run), but the work finishes even if the returned future is dropped.
     pub fn run_to_end<T: Send + 'static>(
         &self,
         work: impl Future<Output = Result<T>> + Send + 'static,
@@ -65,7 +65,7 @@ impl Tasks {
         received(outcome)
     }
 
-    /// Begins at once, and stops if the outcome is dropped.
+    /// Starts the work at once, and stops it if the returned future is dropped.
     pub fn run<T: Send + 'static>(
         &self,
         work: impl Future<Output = Result<T>> + Send + 'static,

@@ -1,4 +1,4 @@
-//! Weights and tables that never change.
+//! Uploads weights and immutable tables to a worker, once each.
 
 use std::sync::Arc;
 
@@ -9,7 +9,7 @@ use crate::kernels::Table;
 use crate::tensor::Tensor;
 
 impl Session {
-    /// A tensor or a table that never changes.
+    /// Uploads a tensor or a table that never changes, unless the worker has an identical one.
     pub(super) async fn constant(
         self: &Arc<Self>,
         device: &Arc<str>,

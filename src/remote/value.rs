@@ -12,11 +12,11 @@ use crate::proto::eager::*;
 use crate::proto::{AttrKind, AttrValue};
 use crate::tensor::{DType, Memory, PartialShape, Shape, Tensor};
 
-/// Dropping it releases it.
+/// A handle to a value on a worker. Dropping the handle releases the value.
 pub struct Value {
     pub session: Arc<Session>,
     id: (i64, i32),
-    /// The full name of the device that has it.
+    /// The full name of the device that holds the value.
     device: Arc<str>,
     pub dtype: DType,
     pub shape: Shape,
@@ -26,21 +26,21 @@ pub struct Value {
 /// What a handle that we made refers to.
 enum Resource {
     Variable(DType),
-    /// An empty one of its kind.
+    /// An empty table of the same kind.
     Table(Box<Table>),
 }
 
-/// The outputs of an operation that has been sent. Unless they are confirmed, they are released in
-/// case it ran.
-pub struct Claim {
+/// The outputs of an operation that has been sent. Unless the outputs are confirmed, dropping this
+/// guard releases them, in case the operation ran.
+pub struct PendingOutputs {
     session: Arc<Session>,
     pub op: i64,
     outputs: i32,
 }
 
-impl Claim {
+impl PendingOutputs {
     pub fn new(session: &Arc<Session>, outputs: usize) -> Self {
-        Self { session: session.clone(), op: session.roster.new_id(), outputs: outputs as i32 }
+        Self { session: session.clone(), op: session.cluster.new_id(), outputs: outputs as i32 }
     }
 
     pub fn confirm(mut self, device: &Arc<str>, outputs: Vec<(DType, Shape)>) -> Vec<Value> {
@@ -58,10 +58,10 @@ impl Claim {
     }
 }
 
-impl Drop for Claim {
+impl Drop for PendingOutputs {
     fn drop(&mut self) {
         if self.outputs > 0 {
-            self.session.tidy_if_there(
+            self.session.clean_up_if_present(
                 (0..self.outputs).map(|output| release((self.op, output))).collect(),
             );
         }
@@ -70,7 +70,7 @@ impl Drop for Claim {
 
 impl Drop for Value {
     fn drop(&mut self) {
-        self.session.tidy(release(self.id));
+        self.session.clean_up(release(self.id));
         self.session.live_values.fetch_sub(1, Relaxed);
     }
 }
@@ -121,13 +121,14 @@ impl Value {
     }
 
     pub async fn put(session: Arc<Session>, device: Arc<str>, tensor: Tensor) -> Result<Self> {
-        let (tensors, claim) = (vec![wire::encode(&tensor)?], Claim::new(&session, 1));
-        let item = SendTensorOp { op_id: claim.op, tensors, device_name: device.to_string() };
+        let (tensors, pending) = (vec![wire::encode(&tensor)?], PendingOutputs::new(&session, 1));
+        let item = SendTensorOp { op_id: pending.op, tensors, device_name: device.to_string() };
         session.enqueue(vec![Item::SendTensor(item)]).await?;
-        Ok(claim.confirm_one(&device, tensor.dtype(), tensor.shape()))
+        Ok(pending.confirm_one(&device, tensor.dtype(), tensor.shape()))
     }
 
-    /// An anonymous variable, which no other client can name and which goes with its handle.
+    /// Creates an anonymous variable, which no other client can name and which is freed with its
+    /// handle.
     pub async fn variable(
         session: Arc<Session>,
         device: Arc<str>,
@@ -178,7 +179,7 @@ impl Value {
         let (device, kind) =
             (session.host_cpu.name.as_str().into(), Resource::Table(table.emptied().into()));
         let handle = Self::resource(&session, &device, op, inputs, attrs, kind).await?;
-        // A mutable one is ready as it is made.
+        // An empty mutable table needs no import.
         if table.is_filled && (!table.is_mutable || table.len() > 0) {
             let (entries, types) =
                 (table.export_as_saved(|_| Ok(()))?, [("Tin", keys), ("Tout", values)]);
@@ -195,15 +196,15 @@ impl Value {
         attrs: Vec<(&str, AttrKind)>,
         kind: Resource,
     ) -> Result<Self> {
-        let claim = Claim::new(session, 1);
-        session.enqueue(vec![operation(claim.op, op, device, inputs, attrs)]).await?;
-        let mut handle = claim.confirm_one(device, DType::Resource, &[]);
+        let pending = PendingOutputs::new(session, 1);
+        session.enqueue(vec![operation(pending.op, op, device, inputs, attrs)]).await?;
+        let mut handle = pending.confirm_one(device, DType::Resource, &[]);
         handle.resource = Some(kind);
         Ok(handle)
     }
 
-    /// Runs an op on this and other inputs. One with results runs on the worker's CPU, since a stock
-    /// worker can reply only from the host's memory.
+    /// Runs an op on this value and other inputs. An op with results runs on the worker's CPU,
+    /// since a stock worker can reply only from the host's memory.
     async fn apply<const N: usize>(
         &self,
         op: &str,
@@ -230,7 +231,8 @@ impl Value {
                 let attrs =
                     [("Tkeys", typed(empty.key_dtype)), ("Tvalues", typed(empty.value_dtype))];
                 let entries = match self.apply("LookupTableExportV2", &[], attrs, 2).await {
-                    // Our worker and the stock one each say so of a table that has not been filled.
+                    // These are the codes that our worker and the stock one give for a table that
+                    // has not been filled.
                     Err(error)
                         if matches!(error.code(), Code::FailedPrecondition | Code::Aborted) =>
                     {
@@ -246,20 +248,21 @@ impl Value {
         }
     }
 
-    /// It is read where it lives, and only then brought to the worker's CPU.
+    /// Reads a variable on its own device, and only then brings the value to the worker's CPU.
     async fn read_variable(&self, dtype: DType) -> Result<Option<Tensor>> {
         let on_device = async |op, attrs: Vec<_>, dtype| {
-            let claim = Claim::new(&self.session, 1);
+            let pending = PendingOutputs::new(&self.session, 1);
             self.session
-                .enqueue(vec![operation(claim.op, op, &self.device, vec![self.input()], attrs)])
+                .enqueue(vec![operation(pending.op, op, &self.device, vec![self.input()], attrs)])
                 .await?;
-            claim.confirm_one(&self.device, dtype, &[]).read_tensor().await
+            pending.confirm_one(&self.device, dtype, &[]).read_tensor().await
         };
         if on_device("VarIsInitializedOp", Vec::new(), DType::Bool).await? != Tensor::scalar(true) {
             return Ok(None);
         }
         let attrs = [("dtype", typed(dtype))];
-        // A handle to the value would count too, and the worker may have no room for it.
+        // A handle to the value would count against the worker's memory too, and the worker may
+        // have no room for it.
         if *self.device == *self.session.host_cpu.name {
             return Ok(self.apply("ReadVariableOp", &[], attrs, 1).await?.pop());
         }

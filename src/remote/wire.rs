@@ -12,20 +12,22 @@ use crate::graph::{decode_dtype, decode_shape, decode_tensor, encode_tensor};
 use crate::proto::{AttrKind, AttrValue, TensorProto, TensorShapeProto};
 use crate::tensor::{DType, Shape, Tensor, element_count};
 
-/// Protobuf's own limit.
+/// The largest message that protobuf allows.
 pub const MAX_MESSAGE_BYTES: usize = i32::MAX as usize;
-/// Large enough that a big tensor is not slowed by HTTP/2's flow control.
+/// The HTTP/2 window, which is large enough that flow control does not slow a big tensor.
 pub const WINDOW_BYTES: u32 = 8 << 20;
 pub const FRAME_BYTES: u32 = 1 << 20;
-/// The requests that our worker takes at once on a connection, and the calls on an exchange. Whatever
-/// is sent beyond them waits, even a health check or a cancellation, so our client stays below.
+/// The most requests that our worker takes at once on a connection, and the calls on an exchange.
+/// Whatever is sent beyond them waits, even a health check or a cancellation, so our client stays
+/// below.
 pub const MAX_CALLS: usize = 4096;
-/// The largest call that goes on an exchange. A larger one would hold up those behind it.
+/// The largest call that goes on an exchange. A larger call would hold up the calls behind it.
 pub const MAX_SHARED_BYTES: usize = 64 << 10;
 /// A status travels in a header, where a byte can take three and stock gRPC refuses more than 8 KiB.
 const MAX_STATUS_BYTES: usize = 2400;
 
-/// Leaves room for the few bytes that may be put around it.
+/// Checks a payload against the message limit, leaving room for the few bytes that may be put
+/// around the payload.
 pub fn ensure_fits(what: &str, bytes: usize) -> Result<()> {
     ensure!(
         bytes <= MAX_MESSAGE_BYTES - 64,
@@ -60,13 +62,13 @@ pub fn encode(tensor: &Tensor) -> Result<TensorProto> {
     ensure_fits("a tensor", proto.encoded_len()).map(|()| proto)
 }
 
-/// A scalar may come without one.
+/// Decodes a fully known shape. A scalar may come without a shape.
 pub fn known_shape(proto: Option<&TensorShapeProto>) -> Result<Shape> {
     let shape = proto.map_or(Some(Shape::new()), |proto| decode_shape(Some(proto)).known());
     shape.ok_or_else(|| error!(InvalidArgument, "a tensor has an incomplete shape"))
 }
 
-/// The memory that a tensor will take. A short message can declare a huge one.
+/// Returns the memory that a tensor will take. A short message can declare a huge tensor.
 pub fn declared_bytes(proto: &TensorProto) -> usize {
     let is_list = decode_dtype(proto.dtype).is_ok_and(|dtype| dtype == DType::Variant);
     let Some(list) = is_list.then(|| lists::unpack(proto).ok()).flatten() else {
@@ -84,7 +86,7 @@ fn dense_bytes(proto: &TensorProto) -> usize {
     count.saturating_mul(each).saturating_add(repeats.saturating_mul(repeated))
 }
 
-/// The same for all the tensors in some attributes.
+/// Returns the memory that all the tensors in some attributes will take.
 pub fn declared_in(attrs: &BTreeMap<String, AttrValue>) -> usize {
     let bytes = |attr: &AttrValue| match &attr.value {
         Some(AttrKind::Tensor(tensor)) => declared_bytes(tensor),
@@ -108,7 +110,7 @@ pub fn to_status(error: &Error) -> Status {
     if message.len() <= MAX_STATUS_BYTES {
         return Status::new(code, message);
     }
-    // The start says where it happened, and the end why.
+    // The start of the message says where the error happened, and the end says why.
     let start = &message[..message.floor_char_boundary(MAX_STATUS_BYTES / 2)];
     let end = &message[message.ceil_char_boundary(message.len() - MAX_STATUS_BYTES / 2)..];
     Status::new(code, format!("{start} ... {end}"))
@@ -133,7 +135,7 @@ mod tests {
         let status = to_status(&error!(NotFound, "where: {}: why", "€".repeat(10_000)));
         assert!(status.message().starts_with("where: €") && status.message().ends_with("€: why"));
         let response = status.into_http::<()>();
-        // HTTP/2 counts 32 bytes more for each.
+        // HTTP/2 counts 32 bytes more for each header.
         let sizes =
             response.headers().iter().map(|(name, value)| name.as_str().len() + value.len() + 32);
         assert!(sizes.sum::<usize>() < 8000);

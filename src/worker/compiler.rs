@@ -1,11 +1,11 @@
-//! One node of a client's, as a function of the runtime.
+//! Compiles one of a client's nodes as a function of the runtime.
 
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use prost::Message;
 
-use super::context::Context;
+use super::context::ClientContext;
 use super::functions::mentions;
 use super::rewrite;
 use crate::device::{Device, DeviceName};
@@ -17,17 +17,18 @@ use crate::remote::FUNCTION_PREFIX;
 use crate::runtime::{Bare, Function};
 use crate::tensor::Tensor;
 
-/// The function around a single node. TensorFlow's own cannot have such a name.
+/// The name of the function around a single node. TensorFlow's own functions cannot have such a
+/// name.
 const WRAPPER: &str = "eager op";
 
-pub struct Compiler<'a> {
-    pub context: &'a Context,
+pub struct NodeCompiler<'a> {
+    pub context: &'a ClientContext,
     pub device: &'a Device,
-    /// All that the node calls.
+    /// Every function that the node calls.
     pub functions: BTreeMap<String, FunctionDef>,
 }
 
-impl Compiler<'_> {
+impl NodeCompiler<'_> {
     /// Compiles one node, which may be a call. Its inputs are parameters and then constants.
     pub async fn compile(
         &self,
@@ -58,17 +59,18 @@ impl Compiler<'_> {
         let bare = Bare {
             functions: self.library_of(wrapper)?,
             function: FunctionRef { name: WRAPPER.to_owned(), attrs: Attrs::default() },
-            // Our own client has done that, and knew which of these constants were variables.
+            // Our own client has rewritten the arithmetic already, and knew which of the constants
+            // were variables.
             optimizer: Optimizer::all().arithmetic(!node.op.starts_with(FUNCTION_PREFIX)),
             arguments: parameters
                 .chain(constants.iter().map(|value| Node::constant("weights", value.clone())))
                 .collect(),
             resource: Box::new(self.context.resources(self.device)),
         };
-        self.context.facilities.devices.compile_bare(&node.op, bare, self.device.name()).await
+        self.context.env.devices.compile_bare(&node.op, bare, self.device.name()).await
     }
 
-    /// The wrapper and all that it calls, in ops that the runtime knows.
+    /// Returns the wrapper and every function that it calls, in ops that the runtime knows.
     fn library_of(&self, wrapper: FunctionDef) -> Result<Vec<(String, Bytes)>> {
         let (mut library, mut unseen) = (BTreeMap::new(), vec![(WRAPPER.to_owned(), wrapper)]);
         while let Some((name, mut function)) = unseen.pop() {
@@ -119,7 +121,7 @@ impl Compiler<'_> {
         let (op, attrs) = (node.op.as_str(), Attrs::decode(&node.attr, &Attrs::default()));
         match (
             Flow::of(op.strip_prefix("Stateful").unwrap_or(op)),
-            self.context.facilities.devices.ops().get(op),
+            self.context.env.devices.ops().get(op),
         ) {
             (Some(Flow::While), _) => Ok(inputs),
             (Some(_), _) => Ok(attrs.get::<&[Attr]>("Tout")?.len()),

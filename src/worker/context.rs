@@ -9,12 +9,12 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use super::arrivals::Arrivals;
+use super::admission::AdmissionControl;
+use super::buffer_pool::{BufferPool, LARGE_BYTES};
 use super::functions::Functions;
 use super::instances::Instances;
 use super::peers::{Peer, Peers};
 use super::rendezvous::Rendezvous;
-use super::spares::{LARGE_BYTES, Spares};
 use crate::device::{Device, DeviceManager, DeviceName};
 use crate::error::{Result, ensure, error};
 use crate::graph::{Node, decode_dtype};
@@ -27,31 +27,35 @@ use crate::remote::wire;
 use crate::runtime::Devices;
 use crate::tensor::{DType, Reservation, Tensor, Variable};
 
-/// What anything that a client makes counts for, besides its contents.
+/// The bytes that are charged for each thing that a client makes, besides its contents.
 const ENTRY_BYTES: usize = 256;
 /// How many spellings of devices' names a context remembers.
-const MAX_SPELLINGS: usize = 256;
+const MAX_CACHED_DEVICES: usize = 256;
 
-/// What all contexts share.
-pub struct Facilities {
+/// The state that all contexts share.
+pub struct WorkerEnv {
     pub devices: Devices,
     pub peers: Peers,
     pub rendezvous: Rendezvous,
     pub bytes_received: AtomicU64,
-    pub arrivals: Arrivals,
-    pub spares: Arc<Spares>,
+    pub admission: AdmissionControl,
+    pub buffer_pool: Arc<BufferPool>,
 }
 
-impl Facilities {
+impl WorkerEnv {
     pub fn new(devices: Devices, peers: Peers) -> Arc<Self> {
-        let spares = Spares::new(devices.budget());
+        let buffer_pool = BufferPool::new(devices.budget());
         Arc::new(Self {
-            arrivals: Arrivals::new(devices.budget(), &served(&devices), spares.clone()),
+            admission: AdmissionControl::new(
+                devices.budget(),
+                &served(&devices),
+                buffer_pool.clone(),
+            ),
             devices,
             peers,
             rendezvous: Rendezvous::default(),
             bytes_received: AtomicU64::new(0),
-            spares,
+            buffer_pool,
         })
     }
 
@@ -71,7 +75,7 @@ pub fn charge(device: &Device, bytes: usize) -> Result<Reservation> {
     device.memory().reserve(bytes.saturating_add(ENTRY_BYTES) as u64)
 }
 
-/// With a list's items, although other lists may share them.
+/// Returns a tensor's size, including a list's items, although other lists may share the items.
 pub fn held_bytes(tensor: &Tensor) -> usize {
     tensor.footprint() + list_footprint(tensor).unwrap_or(0)
 }
@@ -79,23 +83,28 @@ pub fn held_bytes(tensor: &Tensor) -> usize {
 /// The variables and tables that have names.
 type Named = HashMap<String, (Arc<Variable>, Reservation)>;
 
-pub struct Context {
+pub struct ClientContext {
     pub id: u64,
-    /// What the client calls this worker.
+    /// The client's name for this worker.
     pub task: DeviceName,
     pub is_tensorcast: bool,
-    pub facilities: Arc<Facilities>,
+    pub env: Arc<WorkerEnv>,
     pub functions: Mutex<Functions>,
     pub instances: Instances,
     pub backlog: watch::Sender<Backlog>,
     pub closed: CancellationToken,
     lifetime: Duration,
     last_used: Mutex<Instant>,
-    /// Its id, and the other tasks.
-    view: Mutex<(u64, HashMap<DeviceName, Arc<Peer>>)>,
+    view: Mutex<ClusterView>,
     handles: Mutex<HashMap<(i64, i32), (Tensor, Reservation)>>,
     named: Arc<Mutex<Named>>,
-    spellings: Mutex<HashMap<String, Device>>,
+    device_cache: Mutex<HashMap<String, Device>>,
+}
+
+/// What the client has told this worker of the other tasks.
+struct ClusterView {
+    id: u64,
+    peers: HashMap<DeviceName, Arc<Peer>>,
 }
 
 /// How far the client's streams have got.
@@ -103,7 +112,7 @@ pub struct Context {
 pub struct Backlog {
     pub received: u64,
     pub finished: u64,
-    /// Operations that are waiting for a tensor from elsewhere.
+    /// The number of operations that are waiting for a tensor from another task.
     pub blocked: usize,
 }
 
@@ -115,22 +124,26 @@ fn peers_of(server: &ServerDef) -> Result<HashMap<DeviceName, Arc<Peer>>> {
         .collect()
 }
 
-impl Context {
+impl ClientContext {
     pub fn new(
-        facilities: Arc<Facilities>,
+        env: Arc<WorkerEnv>,
         request: CreateContextRequest,
         lifetime: Duration,
     ) -> Result<Self> {
         let server =
             request.server_def.ok_or_else(|| error!(InvalidArgument, "server_def is missing"))?;
-        let (functions, instances, backlog, closed, handles, named, spellings) = Default::default();
+        let (functions, instances, backlog, closed, handles, named, device_cache) =
+            Default::default();
         Ok(Self {
             id: request.context_id,
             task: wire::task_of(&server.job_name, server.task_index.into())?,
             is_tensorcast: request.is_tensorcast,
-            view: Mutex::new((request.context_view_id, peers_of(&server)?)),
+            view: Mutex::new(ClusterView {
+                id: request.context_view_id,
+                peers: peers_of(&server)?,
+            }),
             last_used: Mutex::new(Instant::now()),
-            facilities,
+            env,
             lifetime,
             functions,
             instances,
@@ -138,7 +151,7 @@ impl Context {
             closed,
             handles,
             named,
-            spellings,
+            device_cache,
         })
     }
 
@@ -154,76 +167,74 @@ impl Context {
         self.last_used.lock().elapsed()
     }
 
-    /// Its memory is freed when its last request has seen this.
+    /// Ends the context. Its memory is freed when its last request has seen the cancellation.
     pub fn close(&self) {
         self.closed.cancel();
-        self.facilities.rendezvous.forget(self.id, None);
-        self.facilities.rendezvous.abort(self.id as i64, &error!(Aborted, "the context has ended"));
+        self.env.rendezvous.forget(self.id, None);
+        self.env.rendezvous.abort(self.id as i64, &error!(Aborted, "the context has ended"));
     }
 
     pub fn view(&self) -> u64 {
-        self.view.lock().0
+        self.view.lock().id
     }
 
-    /// A request without devices changes only the view's id.
+    /// Moves to the next view of the cluster. A request without devices changes only the view's id.
     pub fn update(&self, request: UpdateContextRequest) -> Result<()> {
         let (mut view, given) = (self.view.lock(), request.context_view_id);
-        ensure!(view.0.checked_add(1) == Some(given), "view {given} cannot follow view {}", view.0);
+        ensure!(
+            view.id.checked_add(1) == Some(given),
+            "view {given} cannot follow view {}",
+            view.id
+        );
         if let Some(server) =
             request.server_def.filter(|_| !request.cluster_device_attributes.is_empty())
         {
-            view.1 = peers_of(&server)?;
+            view.peers = peers_of(&server)?;
         }
-        view.0 = given;
+        view.id = given;
         Ok(())
     }
 
     pub fn peer(&self, device: &DeviceName) -> Result<Arc<Peer>> {
-        let peer = self.view.lock().1.get(&device.address_space()).cloned();
+        let peer = self.view.lock().peers.get(&device.address_space()).cloned();
         peer.ok_or_else(|| error!(InvalidArgument, "the client's cluster has no task for {device}"))
     }
 
-    /// One of the worker's devices, by the client's name for it. No name means the CPU.
+    /// Finds one of the worker's devices by the client's name for it. An empty name means the CPU.
     pub fn device(&self, name: &str) -> Result<Device> {
-        if let Some(known) = self.spellings.lock().get(name).filter(|known| known.is_serving()) {
+        if let Some(known) = self.device_cache.lock().get(name).filter(|known| known.is_serving()) {
             return Ok(known.clone());
         }
         let pattern = DeviceName::parse_full(name)?;
         let fits = |device: &Device| pattern.matches(&self.task.or(device.name()));
-        let device = self
-            .facilities
-            .devices
-            .host_cpu()
-            .into_iter()
-            .chain(self.facilities.served())
-            .find(fits);
+        let device = self.env.devices.host_cpu().into_iter().chain(self.env.served()).find(fits);
         let device = device
             .ok_or_else(|| error!(InvalidArgument, "{} has no device {name:?}", self.task))?;
-        let mut spellings = self.spellings.lock();
-        if spellings.len() < MAX_SPELLINGS && name.len() <= ENTRY_BYTES {
-            spellings.insert(name.to_owned(), device.clone());
+        let mut device_cache = self.device_cache.lock();
+        if device_cache.len() < MAX_CACHED_DEVICES && name.len() <= ENTRY_BYTES {
+            device_cache.insert(name.to_owned(), device.clone());
         }
         Ok(device)
     }
 
-    /// Its memory is counted before it is made.
+    /// Decodes a tensor, whose memory is counted before the tensor is made.
     pub fn decode(&self, proto: &TensorProto, device: &Device) -> Result<(Tensor, Reservation)> {
         let (dtype, bytes) = (decode_dtype(proto.dtype)?, wire::declared_bytes(proto));
-        let room = charge(device, bytes)?;
+        let reservation = charge(device, bytes)?;
         let is_raw = dtype != DType::Bool
             && dtype.size().is_some()
             && proto.string_val.is_empty()
             && bytes == proto.tensor_content.len();
         let tensor = if is_raw && bytes >= LARGE_BYTES {
             let shape = wire::known_shape(proto.tensor_shape.as_ref())?;
-            let mut tensor = self.facilities.spares.allocate(dtype, &shape)?;
+            let mut tensor = self.env.buffer_pool.allocate(dtype, &shape)?;
             tensor.raw_mut()?.copy_from_slice(&proto.tensor_content);
             tensor
         } else {
             wire::decode(proto)?
         };
-        self.facilities.bytes_received.fetch_add(tensor.footprint() as u64, Relaxed);
-        Ok((tensor, room))
+        self.env.bytes_received.fetch_add(tensor.footprint() as u64, Relaxed);
+        Ok((tensor, reservation))
     }
 
     pub fn handle_count(&self) -> usize {
@@ -259,8 +270,8 @@ impl Context {
         device: &Device,
     ) -> Result<()> {
         let held = |(output, tensor): (i32, Tensor)| {
-            let room = charge(device, held_bytes(&tensor))?;
-            Ok(((op, output), (tensor, room)))
+            let reservation = charge(device, held_bytes(&tensor))?;
+            Ok(((op, output), (tensor, reservation)))
         };
         let held = outputs.map(held).collect::<Result<Vec<_>>>()?;
         self.handles.lock().extend(held);
@@ -270,28 +281,29 @@ impl Context {
     /// Clients release the outputs of ops that failed too, so an unknown handle is no error.
     pub fn release(&self, handle: &RemoteTensorHandle) {
         let mut handles = self.handles.lock();
-        if let Some((tensor, room)) = handles.remove(&(handle.op_id, handle.output_num)) {
-            room.give_back();
-            self.facilities.spares.release(tensor, room.memory());
+        if let Some((tensor, reservation)) = handles.remove(&(handle.op_id, handle.output_num)) {
+            reservation.give_back();
+            self.env.buffer_pool.release(tensor, reservation.memory());
         }
         if handles.capacity() > 32 + 8 * handles.len() {
             handles.shrink_to_fit();
         }
     }
 
-    /// Makes the handles that nodes declare. One without a name is a resource of its own.
+    /// Returns a function that makes the handles that nodes declare. A handle without a shared name
+    /// is a resource of its own.
     pub fn resources(&self, device: &Device) -> impl Fn(&Node) -> Result<Tensor> + use<> {
         let (devices, named, device) =
-            (self.facilities.devices.clone(), self.named.clone(), device.clone());
+            (self.env.devices.clone(), self.named.clone(), device.clone());
         move |node| {
             devices.make_handle(node, &|_, name| {
                 if !node.is_shared() {
                     return Ok(Variable::unassigned(name));
                 }
-                let (mut named, room) = (named.lock(), charge(&device, name.len())?);
+                let (mut named, reservation) = (named.lock(), charge(&device, name.len())?);
                 Ok(named
                     .entry(name.to_owned())
-                    .or_insert_with(|| (Variable::unassigned(name), room))
+                    .or_insert_with(|| (Variable::unassigned(name), reservation))
                     .0
                     .clone())
             })

@@ -11,7 +11,7 @@ use prost::Message;
 use tokio::select;
 use tokio::sync::mpsc;
 
-use super::arrivals::Room;
+use super::admission::RequestPermit;
 use super::queue::run_component;
 use super::requests::{Messages, too_large};
 use super::service::Service;
@@ -21,20 +21,21 @@ use crate::remote::wire::MAX_CALLS;
 
 struct Exchange {
     service: Arc<Service>,
-    requests: Messages<(ExchangeRequest, Room)>,
+    requests: Messages<(ExchangeRequest, RequestPermit)>,
     running: FuturesUnordered<Abortable<BoxFuture<'static, ExchangeResponse>>>,
     by_tag: HashMap<u64, AbortHandle>,
 }
 
-/// The calls stop if the stream does.
+/// Serves the calls on one stream. The calls stop if the stream does.
 pub fn serve(
     service: Arc<Service>,
-    requests: Messages<(ExchangeRequest, Room)>,
+    requests: Messages<(ExchangeRequest, RequestPermit)>,
 ) -> Messages<ExchangeResponse> {
     let (stopped, (sender, mut queue)) = (service.stopped.clone(), mpsc::channel(MAX_CALLS));
     let mut exchange =
         Exchange { service, requests, running: FuturesUnordered::new(), by_tag: HashMap::new() };
-    // It goes on while a large reply is being sent, so that the results behind that one are counted.
+    // A task of its own keeps the calls going while a large reply is being sent, so that the
+    // results behind that reply are counted.
     tokio::spawn(async move {
         let forward = async {
             while let Some(reply) = poll_fn(|context| exchange.poll_reply(context)).await

@@ -16,14 +16,19 @@ use crate::proto::{AttrKind, AttrValue, FunctionDef, FunctionDefLibrary, NodeDef
 use crate::tensor::Reservation;
 
 #[derive(Default)]
-pub struct Functions(HashMap<String, (Arc<Registered>, usize)>);
+pub struct Functions(HashMap<String, FunctionEntry>);
 
-pub struct Registered {
-    /// Itself, and those that came with it.
+struct FunctionEntry {
+    function: Arc<RegisteredFunction>,
+    registrations: usize,
+}
+
+pub struct RegisteredFunction {
+    /// The function itself, and the library that came with it.
     definitions: HashMap<String, Bytes>,
-    /// How many of its last arguments never change.
+    /// How many of the function's last arguments never change.
     pub constants: usize,
-    _room: Reservation,
+    _reservation: Reservation,
 }
 
 fn decode(name: &str, bytes: &Bytes) -> Result<FunctionDef> {
@@ -36,22 +41,23 @@ impl Functions {
         self.0.len()
     }
 
-    pub fn get(&self, name: &str) -> Option<&Arc<Registered>> {
-        self.0.get(name).map(|(function, _)| function)
+    pub fn get(&self, name: &str) -> Option<&Arc<RegisteredFunction>> {
+        self.0.get(name).map(|entry| &entry.function)
     }
 
-    /// Registrations are counted.
+    /// Registers a function. Registrations are counted, so each needs its own removal.
     pub fn register(&mut self, request: RegisterFunctionOp, device: &Device) -> Result<()> {
         let mut all = request.library.unwrap_or_default().function;
         all.push(request.function_def);
-        let room = charge(device, all.iter().map(|bytes| bytes.len() + 128).sum())?;
-        // Copies, which do not keep the connection's buffers alive.
+        let reservation = charge(device, all.iter().map(|bytes| bytes.len() + 128).sum())?;
+        // The definitions are copied, so that they do not keep the connection's buffers alive.
         let library = FunctionDefLibrary {
             function: all.iter().map(|bytes| Bytes::copy_from_slice(bytes)).collect(),
         };
         let entries = Library::entries(&library).collect::<Result<Vec<_>>>()?;
         let (name, own) = entries.last().cloned().expect("it was just added");
-        if let Some((known, count)) = self.0.get_mut(&name) {
+        if let Some(FunctionEntry { function: known, registrations: count }) = self.0.get_mut(&name)
+        {
             ensure!(
                 Library::define_the_same(&known.definitions[&name], &own),
                 "another function is named {name:?} already"
@@ -65,28 +71,23 @@ impl Functions {
             }
             _ => 0,
         };
-        self.0.insert(
-            name,
-            (
-                Arc::new(Registered {
-                    definitions: entries.into_iter().collect(),
-                    constants,
-                    _room: room,
-                }),
-                1,
-            ),
-        );
+        let function = Arc::new(RegisteredFunction {
+            definitions: entries.into_iter().collect(),
+            constants,
+            _reservation: reservation,
+        });
+        self.0.insert(name, FunctionEntry { function, registrations: 1 });
         Ok(())
     }
 
-    /// Returns whether that was its last registration.
+    /// Removes one registration, and returns whether it was the function's last.
     pub fn remove(&mut self, name: &str) -> bool {
-        let Some((_, count)) = self.0.get_mut(name) else { return false };
-        *count -= 1;
-        *count == 0 && self.0.remove(name).is_some()
+        let Some(entry) = self.0.get_mut(name) else { return false };
+        entry.registrations -= 1;
+        entry.registrations == 0 && self.0.remove(name).is_some()
     }
 
-    /// Every function that a node calls, directly or not.
+    /// Returns every function that a node calls, directly or not.
     pub fn called_by(&self, node: &NodeDef) -> Result<BTreeMap<String, FunctionDef>> {
         let (mut found, mut wanted, mut brought) = (BTreeMap::new(), Vec::new(), HashMap::new());
         mentions(node, &mut wanted);
@@ -107,7 +108,7 @@ impl Functions {
     }
 }
 
-/// Adds the names in a node that may be functions'.
+/// Adds each name in a node that may refer to a function.
 pub fn mentions(node: &NodeDef, names: &mut Vec<String>) {
     fn in_attrs(attrs: &BTreeMap<String, AttrValue>, names: &mut Vec<String>) {
         // Hints can name a function that is never called, such as a gradient.

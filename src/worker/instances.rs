@@ -7,8 +7,8 @@ use parking_lot::Mutex;
 use prost::Message;
 use tokio::sync::OnceCell;
 
-use super::compiler::Compiler;
-use super::context::{Context, charge};
+use super::compiler::NodeCompiler;
+use super::context::{ClientContext, charge};
 use super::dataflow::{self, Dataflow};
 use crate::device::Device;
 use crate::error::{Result, ensure, error};
@@ -18,34 +18,34 @@ use crate::remote::wire;
 use crate::runtime::Function;
 use crate::tensor::{Reservation, Tensor};
 
-/// Past this many, those of single ops are dropped, to be compiled again.
+/// Past this many instances, those of single ops are dropped, to be compiled again when needed.
 const MAX_INSTANCES: usize = 4096;
-/// What an instance counts for, besides its weights.
+/// The bytes that are charged for an instance, besides its weights.
 const INSTANCE_BYTES: usize = 4 << 10;
 
 pub enum Instance {
     Whole(Function),
-    /// It exchanges tensors with other tasks while it runs.
+    /// A component that exchanges tensors with other tasks while it runs.
     Dataflow {
         graph: Dataflow,
-        _room: Reservation,
+        _reservation: Reservation,
     },
 }
 
 struct Entry {
     instance: OnceCell<Arc<Instance>>,
-    /// Compiling it again would make no difference that a client could see.
+    /// Whether the instance can be compiled again with no difference that a client could see.
     is_disposable: bool,
-    _room: Reservation,
+    _reservation: Reservation,
 }
 
-/// The op or function, and all else that tells its instances apart.
+/// The name of the op or function, and everything else that tells its instances apart.
 type Key = (String, Vec<u8>);
 
 #[derive(Default)]
 pub struct Instances(Mutex<HashMap<Key, Arc<Entry>>>);
 
-/// The arguments' values matter only if they are constants.
+/// An argument's value is part of the key only if the argument is a constant.
 fn key_of(operation: &Operation, device: &Device, constants: usize) -> Key {
     let (inputs, mut key) = (&operation.op_inputs, Vec::from(device.info().full_name()));
     key.extend(inputs.len().to_le_bytes());
@@ -59,7 +59,7 @@ fn key_of(operation: &Operation, device: &Device, constants: usize) -> Key {
     (operation.name.clone(), key)
 }
 
-/// These set up TensorFlow's own executor.
+/// These attributes configure TensorFlow's own executor.
 fn is_about_the_client(attr: &str) -> bool {
     matches!(attr, "config_proto" | "executor_type")
 }
@@ -71,7 +71,7 @@ impl Instances {
 
     pub async fn get(
         &self,
-        context: &Arc<Context>,
+        context: &Arc<ClientContext>,
         operation: &Operation,
         device: &Device,
         inputs: &[Tensor],
@@ -99,7 +99,8 @@ impl Instances {
         let (context, operation, device) = (context.clone(), operation.clone(), device.clone());
         let (parameters, constants) =
             (inputs.len() - fixed, inputs[inputs.len() - fixed..].to_vec());
-        // It outlives the call, or calls with short deadlines would never see it finish.
+        // The compilation outlives the call, or calls with short deadlines would never see it
+        // finish.
         let compiled = tokio::spawn(async move {
             let make = || instantiate(&context, &operation, &device, parameters, &constants);
             entry.instance.get_or_try_init(make).await.cloned()
@@ -123,14 +124,15 @@ impl Instances {
                     && (entry.instance.initialized() || Arc::strong_count(entry) > 1)
             });
         }
-        let _room = charge(device, key.0.len() + key.1.len() + INSTANCE_BYTES)?;
-        let entry = Entry { instance: OnceCell::new(), is_disposable: is_disposable(), _room };
+        let _reservation = charge(device, key.0.len() + key.1.len() + INSTANCE_BYTES)?;
+        let entry =
+            Entry { instance: OnceCell::new(), is_disposable: is_disposable(), _reservation };
         Ok(entries.entry(key).or_insert(Arc::new(entry)).clone())
     }
 }
 
 async fn instantiate(
-    context: &Context,
+    context: &ClientContext,
     operation: &Operation,
     device: &Device,
     parameters: usize,
@@ -148,15 +150,15 @@ async fn instantiate(
     let declared = nodes().map(|node| wire::declared_in(&node.attr)).fold(0, usize::saturating_add);
     // The device counts a compiled function's constants itself, but only once they have been made.
     drop(charge(device, declared)?);
-    let compiler = Compiler { context, device, functions };
+    let compiler = NodeCompiler { context, device, functions };
 
     let component =
         compiler.functions.get(&operation.name).filter(|_| operation.is_component_function);
     let dataflow = async |component| {
-        let _room = charge(device, declared)?;
+        let _reservation = charge(device, declared)?;
         Ok(Arc::new(Instance::Dataflow {
             graph: Dataflow::new(&compiler, component).await?,
-            _room,
+            _reservation,
         }))
     };
     if let Some(component) = component.filter(|component| dataflow::talks_to_others(component)) {

@@ -1,4 +1,4 @@
-//! From sockets to methods: TLS, HTTP/2 and the token.
+//! Accepts connections and routes their requests: TLS, HTTP/2 and the token.
 
 use std::convert::Infallible;
 use std::pin::pin;
@@ -14,7 +14,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::select;
 use tokio::time::{sleep, timeout};
 
-use super::arrivals::SMALL_BYTES;
+use super::admission::SMALL_BYTES;
 use super::replies::{Response, replies, reply};
 use super::requests::Requests;
 use super::service::Service;
@@ -24,24 +24,24 @@ use crate::proto::eager::{Empty, method};
 use crate::remote::wire::{FRAME_BYTES, MAX_CALLS, WINDOW_BYTES, to_status};
 use crate::remote::{Credentials, Socket};
 
-/// A connection is closed unless it makes a request that is let in within this time.
-const GREETING: Duration = Duration::from_secs(10);
+/// A connection is closed unless it makes an authorized request within this time.
+const AUTH_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub async fn accept(listener: TcpListener, credentials: Credentials, service: Arc<Service>) {
     let accept_all = async {
         loop {
-            let seat = service.connections.clone().acquire_owned().await;
+            let permit = service.connections.clone().acquire_owned().await;
             match listener.accept().await {
                 Ok((stream, peer)) => {
                     let served = serve(stream, credentials.clone(), service.clone());
                     tokio::spawn(served.map(move |outcome| {
-                        drop(seat);
+                        drop(permit);
                         outcome.inspect_err(
                             |error| tracing::debug!(%error, %peer, "a connection has failed"),
                         )
                     }));
                 }
-                // Most likely there is no descriptor to spare, for now.
+                // Most likely the process has run out of file descriptors for now.
                 Err(error) => {
                     tracing::warn!(%error, "cannot accept a connection");
                     sleep(Duration::from_millis(100)).await;
@@ -59,13 +59,13 @@ async fn serve(
 ) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
     stream.set_nodelay(true)?;
     let socket: Box<dyn Socket> = match &credentials.acceptor {
-        Some(acceptor) => Box::new(timeout(GREETING, acceptor.accept(stream)).await??),
+        Some(acceptor) => Box::new(timeout(AUTH_TIMEOUT, acceptor.accept(stream)).await??),
         None => Box::new(stream),
     };
-    let (is_known, stopped) = (AtomicBool::new(false), service.stopped.clone());
+    let (is_authorized, stopped) = (AtomicBool::new(false), service.stopped.clone());
     let answer = |request: http::Request<Incoming>| {
         let is_admitted = credentials.admits(request.headers().get(http::header::AUTHORIZATION));
-        is_known.fetch_or(is_admitted, Relaxed);
+        is_authorized.fetch_or(is_admitted, Relaxed);
         let service = service.clone();
         async move {
             let response = match is_admitted {
@@ -78,26 +78,26 @@ async fn serve(
     let connection = Builder::new(TokioExecutor::new())
         .timer(TokioTimer::new())
         .initial_stream_window_size(WINDOW_BYTES)
-        .initial_connection_window_size(service.facilities.arrivals.connection_window())
+        .initial_connection_window_size(service.env.admission.connection_window())
         .max_frame_size(FRAME_BYTES)
         .max_send_buf_size(WINDOW_BYTES as usize)
         .max_concurrent_streams(MAX_CALLS as u32)
         .max_pending_accept_reset_streams(MAX_CALLS)
         .auto_date_header(false)
-        // For a client whose machine has vanished.
+        // Keep-alives detect a client whose machine has vanished.
         .keep_alive_interval(Duration::from_secs(300))
         .keep_alive_timeout(Duration::from_secs(600))
         .serve_connection(TokioIo::new(socket), hyper::service::service_fn(answer));
     let mut connection = pin!(connection);
-    let stranger = async {
-        sleep(GREETING).await;
-        if is_known.load(Relaxed) {
+    let unauthorized = async {
+        sleep(AUTH_TIMEOUT).await;
+        if is_authorized.load(Relaxed) {
             std::future::pending().await
         }
     };
     select! {
         outcome = &mut connection => return Ok(outcome?),
-        () = stranger => return Ok(()),
+        () = unauthorized => return Ok(()),
         () = stopped.cancelled() => connection.as_mut().graceful_shutdown(),
     }
     Ok(connection.await?)
@@ -125,7 +125,8 @@ async fn route(service: Arc<Service>, request: http::Request<Incoming>) -> Resul
         }
         method::STREAMING_ENQUEUE => replies(queue::stream(service, requests.stream())),
         method::EXCHANGE => {
-            // It holds each call to the limit itself, so that one does not end the stream for all.
+            // The exchange checks each call against the limit itself, so that one oversized call
+            // does not end the stream for all.
             requests.limit = SMALL_BYTES;
             replies(exchange::serve(service, requests.stream()))
         }

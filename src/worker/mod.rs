@@ -21,7 +21,8 @@
 //! # }).unwrap();
 //! ```
 
-mod arrivals;
+mod admission;
+mod buffer_pool;
 mod compiler;
 mod context;
 mod dataflow;
@@ -37,7 +38,6 @@ mod replies;
 mod requests;
 mod rewrite;
 mod service;
-mod spares;
 
 use std::fmt;
 use std::net::SocketAddr;
@@ -54,7 +54,8 @@ use crate::runtime::Runtime;
 
 /// A server on a thread of its own. Keep its [`Runtime`] alive for as long as it serves.
 ///
-/// Dropping it cuts its clients off, as a crash would. [`shutdown`](Self::shutdown) does not.
+/// Dropping a worker cuts its clients off, as a crash would. [`shutdown`](Self::shutdown) lets them
+/// finish.
 pub struct Worker {
     address: SocketAddr,
     service: Arc<Service>,
@@ -65,13 +66,13 @@ pub struct Worker {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct WorkerStatus {
-    /// One for each client.
+    /// The number of contexts. Each client has one.
     pub contexts: usize,
-    /// Tensors, variables and tables.
+    /// The number of handles to tensors, variables and tables.
     pub handles: usize,
-    /// Registered functions.
+    /// The number of registered functions.
     pub functions: usize,
-    /// Operations that are running.
+    /// The number of operations that are running.
     pub in_flight: usize,
     /// The bytes of all the tensors that clients have sent.
     pub bytes_received: u64,
@@ -83,25 +84,27 @@ impl Worker {
         WorkerBuilder::default()
     }
 
-    /// Where it listens, with the port that it was given if it asked for 0.
+    /// Returns the address that the worker listens on. If port 0 was asked for, the address has the
+    /// actual port.
     pub fn address(&self) -> SocketAddr {
         self.address
     }
 
-    /// What it holds now.
+    /// Returns what the worker holds now.
     pub fn status(&self) -> WorkerStatus {
         self.service.status()
     }
 
-    /// Refuses new clients, lets running calls finish, and gives tensorcast clients the time to move
-    /// their state away. It takes no longer than the [drain timeout](WorkerBuilder::drain_timeout).
+    /// Refuses new clients, lets running calls finish, and gives tensorcast clients the time to
+    /// move their state away. Shutting down takes no longer than the [drain
+    /// timeout](WorkerBuilder::drain_timeout).
     pub async fn shutdown(self) {
         let service = self.service.clone();
         let drained = self.thread.tasks.run(async move {
             service.drain().await;
             Ok(())
         });
-        // It fails only if the thread has gone.
+        // Draining fails only if the thread has gone.
         let _ = drained.await;
     }
 }
@@ -142,51 +145,54 @@ impl Default for WorkerBuilder {
 }
 
 impl WorkerBuilder {
-    /// The `HOST:PORT` to listen on, by default `127.0.0.1:2222`. Port 0 takes any free one.
+    /// Sets the `HOST:PORT` to listen on, by default `127.0.0.1:2222`. Port 0 takes any free one.
     ///
-    /// Beyond loopback it needs [credentials](Self::credentials) with a token and an identity, or
-    /// else [`insecure`](Self::insecure).
+    /// Beyond loopback the worker needs [credentials](Self::credentials) with a token and an
+    /// identity, or else [`insecure`](Self::insecure).
     pub fn listen(self, address: impl fmt::Display) -> Self {
         Self { address: address.to_string(), ..self }
     }
 
-    /// What it asks of clients, and shows to the workers that it fetches tensors from.
+    /// Sets the credentials that the worker asks of clients, and shows to the workers that it
+    /// fetches tensors from.
     pub fn credentials(self, credentials: Credentials) -> Self {
         Self { credentials, ..self }
     }
 
-    /// Lets it listen beyond loopback without TLS and a token, as stock clients need. Whoever reaches
-    /// the port can then use its devices.
+    /// Lets the worker listen beyond loopback without TLS and a token, as stock clients need.
+    /// Whoever reaches the port can then use its devices.
     pub fn insecure(self) -> Self {
         Self { is_insecure: true, ..self }
     }
 
-    /// The only addresses that it may dial for tensors, each a `HOST` or a `HOST:PORT` as clients
-    /// spell it. By default a worker on loopback may dial loopback, and any other nothing.
+    /// Sets the only addresses that the worker may dial for tensors, each a `HOST` or a `HOST:PORT`
+    /// as clients spell it. By default a worker on loopback may dial loopback, and any other worker
+    /// may dial nothing.
     pub fn allow_peers<S: Into<String>>(self, peers: impl IntoIterator<Item = S>) -> Self {
         Self { peers: Some(peers.into_iter().map(Into::into).collect()), ..self }
     }
 
-    /// The largest request that it takes, in bytes. The default is 1 GiB, and the most 2 GiB.
+    /// Sets the size in bytes of the largest request that the worker takes. The default is 1 GiB,
+    /// and the maximum is 2 GiB.
     pub fn max_message_size(mut self, bytes: u64) -> Self {
         self.limits.message_bytes = bytes.min(MAX_MESSAGE_BYTES as u64) as usize;
         self
     }
 
-    /// How many clients it serves at once. The default is 1,024.
+    /// Sets how many clients the worker serves at once. The default is 1,024.
     pub fn max_contexts(mut self, contexts: usize) -> Self {
         self.limits.contexts = contexts;
         self
     }
 
-    /// Frees what a client holds once it has been silent this long, or for as long as it asked for if
-    /// that is less. The default is an hour.
+    /// Frees what a client holds once the client has been silent this long, or for the time that
+    /// the client asked for if that is shorter. The default is an hour.
     pub fn idle_timeout(mut self, timeout: Duration) -> Self {
         self.limits.idle = timeout;
         self
     }
 
-    /// The longest that [`Worker::shutdown`] waits. The default is 30 s.
+    /// Sets the longest time that [`Worker::shutdown`] waits. The default is 30 s.
     pub fn drain_timeout(mut self, timeout: Duration) -> Self {
         self.limits.drain = timeout;
         self

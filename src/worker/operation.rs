@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use super::arrivals::SMALL_BYTES;
-use super::context::{Context, charge};
+use super::admission::SMALL_BYTES;
+use super::context::{ClientContext, charge};
 use super::instances::Instance;
-use super::rendezvous::Edge;
+use super::rendezvous::{Edge, FrameAndIter};
 use crate::device::Device;
 use crate::error::{Result, bail, ensure, error};
 use crate::graph::{Attr, Attrs, Node, encode_shape};
@@ -13,27 +13,28 @@ use crate::proto::eager::{Input, NO_HANDLES, Operation, Results};
 use crate::remote::wire;
 use crate::tensor::{Tensor, Variable};
 
-/// `numbers` are those under which the outputs are kept, if they are not 0, 1, 2 and so on.
+/// Runs an operation. Its outputs are kept under `numbers`, or under 0, 1, 2 and so on if `numbers`
+/// is empty.
 pub async fn run(
-    context: &Arc<Context>,
+    context: &Arc<ClientContext>,
     mut operation: Operation,
     numbers: &[i32],
 ) -> Result<Results> {
-    let (device, mut room) = (context.device(&operation.device)?, Vec::new());
+    let (device, mut reservation) = (context.device(&operation.device)?, Vec::new());
     if let declared @ 1.. = wire::declared_in(&operation.attrs) {
-        room.push(charge(&device, declared)?);
+        reservation.push(charge(&device, declared)?);
     }
     let value = |input: &mut Input| match (&input.remote_handle, input.tensor.take()) {
         (Some(handle), _) => context.tensor(handle),
         (None, Some(proto)) => context.decode(&proto, &device).map(|(tensor, charge)| {
-            room.push(charge);
+            reservation.push(charge);
             tensor
         }),
         (None, None) => bail!(InvalidArgument, "an input is neither a tensor nor a handle"),
     };
     let inputs = operation.op_inputs.iter_mut().map(value).collect::<Result<Vec<_>>>()?;
     let mut outputs = compute(context, &operation, &device, inputs).await?;
-    drop(room);
+    drop(reservation);
     if operation.id == NO_HANDLES {
         // A large result counts until it has been sent.
         for output in outputs.iter_mut().filter(|output| output.footprint() > SMALL_BYTES) {
@@ -54,7 +55,7 @@ pub async fn run(
 }
 
 async fn compute(
-    context: &Arc<Context>,
+    context: &Arc<ClientContext>,
     operation: &Operation,
     device: &Device,
     inputs: Vec<Tensor>,
@@ -71,14 +72,14 @@ async fn compute(
                 context,
                 device,
                 step,
-                (0, 0),
+                FrameAndIter::default(),
                 Some(tensor.clone()),
             )?;
             return Ok(Vec::new());
         }
         ("_Recv" | "_HostRecv", []) => {
             let (edge, _blocked) = (Edge::of(&operation.attrs)?, Blocked::new(context));
-            let tensor = edge.receive(context, device, step, (0, 0)).await?;
+            let tensor = edge.receive(context, device, step, FrameAndIter::default()).await?;
             return Ok(vec![
                 tensor
                     .ok_or_else(|| error!(InvalidArgument, "the tensor that was sent is dead"))?,
@@ -89,7 +90,7 @@ async fn compute(
             return Ok(Vec::new());
         }
         (_, reserved @ ([] | [_, _])) if reserved.is_empty() || op.contains("DenseHashTable") => {
-            let mut declaration = node(context.facilities.devices.ops().current_name(op));
+            let mut declaration = node(context.env.devices.ops().current_name(op));
             for (name, key) in Node::RESERVED_KEYS.into_iter().zip(reserved) {
                 declaration.attrs.set(name, Attr::Tensor(key.clone()));
             }
@@ -110,11 +111,11 @@ async fn compute(
     }
 }
 
-/// Tells components not to wait for the client's stream, until it is dropped.
-struct Blocked<'a>(&'a Context);
+/// While this guard lives, components do not wait for the client's stream.
+struct Blocked<'a>(&'a ClientContext);
 
 impl<'a> Blocked<'a> {
-    fn new(context: &'a Context) -> Self {
+    fn new(context: &'a ClientContext) -> Self {
         context.backlog.send_modify(|backlog| backlog.blocked += 1);
         Self(context)
     }

@@ -13,7 +13,7 @@ use crate::tensor::Reservation;
 const DIAL_TIMEOUT: Duration = Duration::from_secs(4);
 
 pub struct Peers {
-    /// Port 0 stands for any.
+    /// The addresses that may be dialled. Port 0 stands for any port.
     allowed: Vec<Address>,
     allows_loopback: bool,
     credentials: Credentials,
@@ -51,7 +51,7 @@ impl Peers {
         })
     }
 
-    /// By spelling, so that a client cannot even have a name looked up.
+    /// Compares spellings only, so that a client cannot even have a name looked up.
     fn allows(&self, address: &Address) -> bool {
         let covers = |allowed: &Address| {
             allowed.host().eq_ignore_ascii_case(address.host())
@@ -60,13 +60,13 @@ impl Peers {
         (self.allows_loopback && address.is_loopback()) || self.allowed.iter().any(covers)
     }
 
-    /// It waits for the tensor for as long as the peer shows life within each `patience`. The
-    /// `charges` grow by its size as it begins to arrive.
+    /// Fetches a tensor, and waits for as long as the peer shows life within each
+    /// `silence_timeout`. The `charges` grow by the tensor's size as it begins to arrive.
     pub async fn recv_tensor(
         &self,
         peer: &Peer,
         request: RecvTensorRequest,
-        patience: Duration,
+        silence_timeout: Duration,
         charges: Vec<Arc<Reservation>>,
     ) -> Result<RecvTensorResponse> {
         let address: Address = peer.address.parse()?;
@@ -79,8 +79,8 @@ impl Peers {
         let link = peer.link.lock().get_or_insert_with(dial).clone();
         let reply = tokio::select! {
             reply = link.call_counted(method::RECV_TENSOR, request, charges) => reply,
-            silence = link.silence(patience) => {
-                // The other fetches on it would wait until TCP gave up.
+            silence = link.silence(silence_timeout) => {
+                // The other fetches on this link would wait until TCP gave up.
                 peer.link.lock().take_if(|current| Arc::ptr_eq(current, &link));
                 link.close();
                 Err(silence)

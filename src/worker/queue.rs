@@ -6,8 +6,8 @@ use futures::{StreamExt, TryStreamExt, stream};
 use prost::Message;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
-use super::arrivals::{Room, SMALL_BYTES};
-use super::context::Context;
+use super::admission::{RequestPermit, SMALL_BYTES};
+use super::context::ClientContext;
 use super::operation;
 use super::requests::Messages;
 use super::service::Service;
@@ -16,7 +16,7 @@ use crate::proto::eager::*;
 use crate::remote::wire::ensure_fits;
 use crate::tensor::Reservation;
 
-/// More than a shared stream adds to a reply.
+/// An upper bound on the bytes that a shared stream adds to a reply.
 const ENVELOPE_BYTES: usize = 32;
 
 /// How far a stream is read ahead of the request that is running.
@@ -36,7 +36,7 @@ pub async fn enqueue(service: &Service, request: EnqueueRequest) -> Result<Enque
     Ok(EnqueueResponse { queue_response })
 }
 
-fn apply(context: &Context, item: Option<Item>) -> Result<()> {
+fn apply(context: &ClientContext, item: Option<Item>) -> Result<()> {
     match item {
         Some(Item::Release(handle)) => context.release(&handle),
         Some(Item::SendTensor(SendTensorOp { op_id, tensors, device_name })) => {
@@ -60,9 +60,9 @@ fn apply(context: &Context, item: Option<Item>) -> Result<()> {
             }
         }
         Some(Item::CleanupFunction(CleanupFunctionOp { step_id })) => {
-            context.facilities.rendezvous.forget(context.id, Some(step_id));
+            context.env.rendezvous.forget(context.id, Some(step_id));
         }
-        // Everything before it has finished.
+        // Every item before this one has finished.
         Some(Item::Sync(_)) => {}
         Some(Item::SendPackedHandle(_)) => {
             bail!(
@@ -89,14 +89,16 @@ pub async fn run_component(service: &Service, request: RunComponentRequest) -> R
         operation::run(&context, operation, &request.output_num).await
     };
     let results = service.work(&context, run).await;
-    let results = results.inspect_err(|error| context.facilities.rendezvous.abort(step, error))?;
-    // Found now, it fails this call alone, and not a stream that others share.
+    let results = results.inspect_err(|error| context.env.rendezvous.abort(step, error))?;
+    // An oversized reply that is found here fails only this call, and not a stream that other calls
+    // share.
     ensure_fits("a reply", results.encoded_len() + ENVELOPE_BYTES).map(|()| results)
 }
 
-/// Python makes a component's call after the ops that it has streamed, so it should see their writes.
-/// A stream that waits for a tensor may be waiting for that very component.
-async fn catch_up(context: &Context) {
+/// Waits for the ops that the client has streamed so far. Python calls a component after those ops,
+/// so the component should see their writes. The wait ends if the stream blocks on a tensor, which
+/// may come from that very component.
+async fn catch_up(context: &ClientContext) {
     // Lets the stream's reader take what came before this request.
     tokio::task::yield_now().await;
     let received = context.backlog.borrow().received;
@@ -121,8 +123,8 @@ pub async fn wait_until_done(
 
 /// A streamed request, from when it is read until it has run or been dropped.
 struct Queued {
-    context: Arc<Context>,
-    room: Room,
+    context: Arc<ClientContext>,
+    permit: RequestPermit,
     _place: OwnedSemaphorePermit,
     _charge: Option<Reservation>,
 }
@@ -133,10 +135,10 @@ impl Drop for Queued {
     }
 }
 
-/// Runs the requests in order. An error ends the stream, and drops those behind it.
+/// Runs the requests in order. An error ends the stream, and drops the requests behind it.
 pub fn stream(
     service: Arc<Service>,
-    requests: Messages<(EnqueueRequest, Room)>,
+    requests: Messages<(EnqueueRequest, RequestPermit)>,
 ) -> Messages<EnqueueResponse> {
     let (sender, queue) = mpsc::unbounded_channel();
     let reader = service.clone();
@@ -149,7 +151,7 @@ pub fn stream(
     });
     let run_next = |(service, mut queue): (Arc<Service>, mpsc::UnboundedReceiver<Entry>)| async move {
         let Some((request, mut queued)) = queue.recv().await.transpose()? else { return Ok(None) };
-        queued.room.redeem();
+        queued.permit.release_tensor_memory();
         Ok(Some((enqueue(&service, request).await?, (service, queue))))
     };
     stream::try_unfold((service, queue), run_next).boxed()
@@ -159,14 +161,15 @@ type Entry = Result<(EnqueueRequest, Queued)>;
 
 async fn read_ahead(
     service: &Service,
-    mut requests: Messages<(EnqueueRequest, Room)>,
+    mut requests: Messages<(EnqueueRequest, RequestPermit)>,
     queue: &mpsc::UnboundedSender<Entry>,
 ) -> Result<()> {
     let (places, budget) =
-        (Arc::new(Semaphore::new(READ_AHEAD_BYTES)), service.facilities.devices.budget());
-    while let Some((request, room)) = requests.try_next().await? {
+        (Arc::new(Semaphore::new(READ_AHEAD_BYTES)), service.env.devices.budget());
+    while let Some((request, permit)) = requests.try_next().await? {
         let length = request.encoded_len();
-        // A large one has been counted. A small one that cannot be waits for those before it.
+        // A large request has been counted already. A small request that does not fit the budget
+        // waits for the requests before it.
         let charge =
             budget.reserve(1024 + if length <= SMALL_BYTES { length as u64 } else { 0 }).ok();
         let bytes = if charge.is_some() { length + 1024 } else { READ_AHEAD_BYTES };
@@ -174,7 +177,7 @@ async fn read_ahead(
         let _place = place.await.expect("it is never closed");
         let context = service.context(request.context_id)?;
         context.backlog.send_modify(|backlog| backlog.received += 1);
-        drop(queue.send(Ok((request, Queued { context, room, _place, _charge: charge }))));
+        drop(queue.send(Ok((request, Queued { context, permit, _place, _charge: charge }))));
     }
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! Tensors between tasks. The sender leaves one here, and the receiver comes for it.
+//! Passes tensors between tasks. The sender leaves a tensor here, and the receiver comes for it.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -8,7 +8,7 @@ use indexmap::IndexSet;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use super::context::{Context, charge, held_bytes};
+use super::context::{ClientContext, charge, held_bytes};
 use crate::device::{Device, DeviceName};
 use crate::error::{Error, Result, ensure, error};
 use crate::graph::Attrs;
@@ -18,15 +18,16 @@ use crate::tensor::{Reservation, Tensor};
 
 /// How many requests' ids are remembered, at the least.
 const RECENT_REQUESTS: usize = 1 << 14;
-/// How long a peer may be silent when our client asks for its tensor, and can carry it itself instead.
-const PATIENCE: Duration = Duration::from_secs(4);
-/// The same for a stock client, which has no other way.
-const STOCK_PATIENCE: Duration = Duration::from_secs(60);
+/// How long a peer may be silent when our client asks for its tensor, and can relay the tensor
+/// itself instead.
+const SILENCE_TIMEOUT: Duration = Duration::from_secs(4);
+/// How long a peer may be silent when a stock client, which cannot relay, asks for its tensor.
+const STOCK_SILENCE_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// `None` is a dead tensor: one from a branch that was not taken.
 pub type Value = Option<Tensor>;
 
-/// A step, and a key within it.
+/// A step id, and a rendezvous key within that step.
 type Key = (i64, String);
 
 #[derive(Default)]
@@ -35,12 +36,18 @@ pub struct Rendezvous {
     recent: Mutex<IndexSet<i64>>,
 }
 
-/// At most one of the two has anything.
+/// At most one of the two queues has any entries.
 #[derive(Default)]
 struct Slot {
-    /// Each with the context that sent it.
-    sent: VecDeque<(u64, Value, Reservation)>,
+    sent: VecDeque<Sent>,
     waiting: VecDeque<oneshot::Sender<Result<Value>>>,
+}
+
+/// A tensor that waits for its receiver.
+struct Sent {
+    context_id: u64,
+    value: Value,
+    _charge: Reservation,
 }
 
 impl Slot {
@@ -50,12 +57,17 @@ impl Slot {
 }
 
 /// Takes a receiver that has given up out of its slot.
-struct Waiter<'a>(&'a Rendezvous, Key, oneshot::Receiver<Result<Value>>);
+struct Waiter<'a> {
+    rendezvous: &'a Rendezvous,
+    key: Key,
+    receiver: oneshot::Receiver<Result<Value>>,
+}
 
 impl Drop for Waiter<'_> {
     fn drop(&mut self) {
-        self.2.close();
-        self.0.with(self.1.clone(), |slot| slot.waiting.retain(|waiter| !waiter.is_closed()));
+        self.receiver.close();
+        self.rendezvous
+            .with(self.key.clone(), |slot| slot.waiting.retain(|waiter| !waiter.is_closed()));
     }
 }
 
@@ -73,7 +85,8 @@ impl Rendezvous {
         self.slots.lock().values().all(|slot| slot.sent.is_empty())
     }
 
-    /// A request that gRPC has repeated would wait for ever for a tensor that the first one took.
+    /// Refuses a request id that has been seen before. A request that gRPC has repeated would wait
+    /// for ever for a tensor that the first request took.
     pub fn ensure_new(&self, request: i64) -> Result<()> {
         let mut recent = self.recent.lock();
         if recent.len() == 2 * RECENT_REQUESTS {
@@ -91,14 +104,14 @@ impl Rendezvous {
         let (sender, receiver) = oneshot::channel();
         let take =
             |slot: &mut Slot| slot.sent.pop_front().ok_or_else(|| slot.waiting.push_back(sender));
-        if let Ok((_, value, _)) = self.with((step, key.clone()), take) {
+        if let Ok(Sent { value, .. }) = self.with((step, key.clone()), take) {
             return Ok(value);
         }
-        let mut waiter = Waiter(self, (step, key), receiver);
-        (&mut waiter.2).await.map_err(|_| error!(Aborted, "the step has ended"))?
+        let mut waiter = Waiter { rendezvous: self, key: (step, key), receiver };
+        (&mut waiter.receiver).await.map_err(|_| error!(Aborted, "the step has ended"))?
     }
 
-    /// Fails those who are waiting for a tensor of this step.
+    /// Fails the receivers that are waiting for a tensor of this step.
     pub fn abort(&self, step: i64, error: &Error) {
         let mut slots = self.slots.lock();
         let of_step = slots.range_mut((step, String::new())..).take_while(|(key, _)| key.0 == step);
@@ -110,8 +123,8 @@ impl Rendezvous {
     /// Frees what a context has sent and nobody has taken, in one step or in all.
     pub fn forget(&self, context: u64, step: Option<i64>) {
         self.slots.lock().retain(|key, slot| {
-            slot.sent.retain(|(sender, ..)| {
-                *sender != context || step.is_some_and(|step| step != key.0)
+            slot.sent.retain(|sent| {
+                sent.context_id != context || step.is_some_and(|step| step != key.0)
             });
             !slot.is_empty()
         });
@@ -124,8 +137,12 @@ pub struct Edge {
     from: DeviceName,
 }
 
-/// The id of a loop's frame, and the turn. Outside loops both are 0.
-pub type Moment = (u64, u64);
+/// The id of a loop's frame, and the iteration. Outside loops both are 0.
+#[derive(Clone, Copy, Default)]
+pub struct FrameAndIter {
+    pub frame_id: u64,
+    pub iteration: u64,
+}
 
 impl Edge {
     pub fn of(attrs: &BTreeMap<String, AttrValue>) -> Result<Self> {
@@ -137,23 +154,27 @@ impl Edge {
         Ok(Self { name, from: DeviceName::parse_full(from)? })
     }
 
-    fn key(&self, (frame, turn): Moment) -> String {
-        format!("{};{frame}:{turn}", self.name)
+    fn key(&self, FrameAndIter { frame_id, iteration }: FrameAndIter) -> String {
+        format!("{};{frame_id}:{iteration}", self.name)
     }
 
     pub fn send(
         &self,
-        context: &Context,
+        context: &ClientContext,
         device: &Device,
         step: i64,
-        moment: Moment,
+        frame_iter: FrameAndIter,
         value: Value,
     ) -> Result<()> {
-        let room = charge(device, self.name.len() + value.as_ref().map_or(0, held_bytes))?;
-        context.facilities.rendezvous.with((step, self.key(moment)), |slot| {
+        let reservation = charge(device, self.name.len() + value.as_ref().map_or(0, held_bytes))?;
+        context.env.rendezvous.with((step, self.key(frame_iter)), |slot| {
             match slot.waiting.pop_front() {
                 Some(waiter) => drop(waiter.send(Ok(value))),
-                None => slot.sent.push_back((context.id, value, room)),
+                None => slot.sent.push_back(Sent {
+                    context_id: context.id,
+                    value,
+                    _charge: reservation,
+                }),
             }
         });
         Ok(())
@@ -161,26 +182,30 @@ impl Edge {
 
     pub async fn receive(
         &self,
-        context: &Context,
+        context: &ClientContext,
         device: &Device,
         step: i64,
-        moment: Moment,
+        frame_iter: FrameAndIter,
     ) -> Result<Value> {
-        let facilities = &context.facilities;
+        let env = &context.env;
         if context.task.matches(&self.from) {
-            return facilities.rendezvous.receive(step, self.key(moment)).await;
+            return env.rendezvous.receive(step, self.key(frame_iter)).await;
         }
-        let request =
-            RecvTensorRequest { step_id: step, rendezvous_key: self.key(moment), request_id: 0 };
-        let patience = if context.is_tensorcast { PATIENCE } else { STOCK_PATIENCE };
-        // One is for the message, and one for the tensor until that is made and counted.
-        let (message, promise) = (
-            Arc::new(facilities.devices.budget().reserve(0)?),
-            Arc::new(device.memory().reserve(0)?),
-        );
-        let (peer, charges) = (context.peer(&self.from)?, vec![message.clone(), promise.clone()]);
-        let reply = facilities.peers.recv_tensor(&peer, request, patience, charges).await?;
-        promise.give_back();
+        let request = RecvTensorRequest {
+            step_id: step,
+            rendezvous_key: self.key(frame_iter),
+            request_id: 0,
+        };
+        let silence_timeout =
+            if context.is_tensorcast { SILENCE_TIMEOUT } else { STOCK_SILENCE_TIMEOUT };
+        // One reservation is for the message, and the other for the tensor until the tensor is made
+        // and counted.
+        let (message, tensor_memory) =
+            (Arc::new(env.devices.budget().reserve(0)?), Arc::new(device.memory().reserve(0)?));
+        let (peer, charges) =
+            (context.peer(&self.from)?, vec![message.clone(), tensor_memory.clone()]);
+        let reply = env.peers.recv_tensor(&peer, request, silence_timeout, charges).await?;
+        tensor_memory.give_back();
         if reply.is_dead {
             return Ok(None);
         }

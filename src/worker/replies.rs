@@ -20,7 +20,7 @@ use crate::proto::TensorProto;
 use crate::proto::eager::*;
 use crate::remote::wire::{ensure_fits, to_status};
 
-/// Whatever is smaller is gathered into frames of about this size.
+/// Smaller pieces are gathered into frames of about this size.
 const FRAME_BYTES: usize = 32 << 10;
 
 pub type Response = http::Response<Body>;
@@ -31,7 +31,7 @@ pub trait Reply: Message + Sized + 'static {
         Vec::new()
     }
 
-    /// Its encoding. Protobuf's fields may come in any order.
+    /// Encodes the message in pieces, which works because protobuf's fields may come in any order.
     fn into_pieces(mut self) -> Vec<Bytes> {
         let fields = self.take_fields();
         let mut pieces = vec![Bytes::from(self.encode_to_vec())];
@@ -93,11 +93,11 @@ pub fn reply(reply: impl Reply) -> Response {
     replies(stream::iter([Ok(reply)]))
 }
 
-/// An error ends them.
+/// Streams the replies. An error ends the stream.
 pub fn replies<A: Reply>(
     replies: impl Stream<Item = Result<A>> + Send + Unpin + 'static,
 ) -> Response {
-    let (mut replies, mut frames) = (Some(replies), Frames::default());
+    let (mut replies, mut frames) = (Some(replies), FrameEncoder::default());
     let frames = stream::poll_fn(move |context| frames.poll_next(&mut replies, context));
     let response = http::Response::builder().header(http::header::CONTENT_TYPE, "application/grpc");
     let body = Body::new(StreamBody::new(frames.map(Ok::<_, Status>)));
@@ -105,12 +105,12 @@ pub fn replies<A: Reply>(
 }
 
 #[derive(Default)]
-struct Frames {
+struct FrameEncoder {
     ready: VecDeque<Frame<Bytes>>,
     gathered: BytesMut,
 }
 
-impl Frames {
+impl FrameEncoder {
     /// Replies that are ready together share a frame.
     fn poll_next<A: Reply>(
         &mut self,

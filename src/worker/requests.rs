@@ -11,11 +11,11 @@ use hyper::body::Incoming;
 use prost::Message;
 use tokio::time::timeout;
 
-use super::arrivals::{Room, SMALL_BYTES};
+use super::admission::{RequestPermit, SMALL_BYTES};
 use super::service::Service;
 use crate::error::{Error, Result, ensure, error};
 
-/// A client that stops in the middle of a message loses its room after this long.
+/// A client that stops in the middle of a message loses its reservation after this long.
 const SILENCE: Duration = Duration::from_secs(60);
 
 pub type Messages<T> = BoxStream<'static, Result<T>>;
@@ -26,10 +26,10 @@ pub struct Requests {
     body: Incoming,
     /// What is left of the body's latest frame.
     rest: Bytes,
-    /// For each message.
+    /// The size limit for each message.
     pub limit: usize,
-    /// That of a call's only message.
-    room: Room,
+    /// The permit of a unary call's only message.
+    permit: RequestPermit,
 }
 
 pub fn too_large(limit: usize) -> Error {
@@ -47,28 +47,28 @@ impl Requests {
             "a tensorcast worker takes no compressed requests"
         );
         let (limit, body) = (service.limits.message_bytes, request.into_body());
-        Ok(Self { service, body, rest: Bytes::new(), limit, room: Room::default() })
+        Ok(Self { service, body, rest: Bytes::new(), limit, permit: RequestPermit::default() })
     }
 
-    pub fn stream<Q: Message + Default + 'static>(self) -> Messages<(Q, Room)> {
+    pub fn stream<Q: Message + Default + 'static>(self) -> Messages<(Q, RequestPermit)> {
         let next = |mut requests: Self| async move {
             Ok(requests.next().await?.map(|request| (request, requests)))
         };
         stream::try_unfold(self, next).boxed()
     }
 
-    /// It keeps its room for as long as this lasts.
+    /// Reads a unary call's message. The message's permit is held for as long as `self` lives.
     pub async fn only<Q: Message + Default>(&mut self) -> Result<Q> {
         let message;
-        (message, self.room) =
+        (message, self.permit) =
             self.next().await?.ok_or_else(|| error!(Internal, "the request is missing"))?;
         // Replying before the request has ended would reset its stream.
         ensure!(!self.goes_on().await?, "the method takes only one request");
-        self.room.redeem();
+        self.permit.release_tensor_memory();
         Ok(message)
     }
 
-    async fn next<Q: Message + Default>(&mut self) -> Result<Option<(Q, Room)>> {
+    async fn next<Q: Message + Default>(&mut self) -> Result<Option<(Q, RequestPermit)>> {
         if !self.has_more().await? {
             return Ok(None);
         }
@@ -80,24 +80,24 @@ impl Requests {
         if length > self.limit {
             return Err(too_large(self.limit));
         }
-        let (bytes, room) = self.read(length).await?;
+        let (bytes, permit) = self.read(length).await?;
         let message = Q::decode(bytes);
-        Ok(Some((message.map_err(|cause| error!(Internal, "{cause}"))?, room)))
+        Ok(Some((message.map_err(|cause| error!(Internal, "{cause}"))?, permit)))
     }
 
-    async fn read(&mut self, length: usize) -> Result<(Bytes, Room)> {
+    async fn read(&mut self, length: usize) -> Result<(Bytes, RequestPermit)> {
         if length <= self.rest.len().min(SMALL_BYTES) {
-            return Ok((self.rest.split_to(length), Room::default()));
+            return Ok((self.rest.split_to(length), RequestPermit::default()));
         }
-        let (service, facilities) = (&self.service, &self.service.facilities);
-        let (mut buffer, room) = if length <= SMALL_BYTES {
-            (facilities.arrivals.small(length)?, Room::default())
+        let (service, env) = (&self.service, &self.service.env);
+        let (mut buffer, permit) = if length <= SMALL_BYTES {
+            (env.admission.small(length)?, RequestPermit::default())
         } else {
-            let devices = facilities.served();
-            Box::pin(facilities.arrivals.large(length, &devices, || service.is_busy())).await?
+            let devices = env.served();
+            Box::pin(env.admission.large(length, &devices, || service.is_busy())).await?
         };
         self.fill(buffer.as_mut()).await?;
-        Ok((buffer.freeze(), room))
+        Ok((buffer.freeze(), permit))
     }
 
     async fn fill(&mut self, mut unfilled: &mut [u8]) -> Result<()> {
@@ -110,7 +110,8 @@ impl Requests {
         Ok(())
     }
 
-    /// Like [`has_more`](Self::has_more), where the client has no reason to pause.
+    /// Like [`has_more`](Self::has_more), but with a timeout, for places where the client has no
+    /// reason to pause.
     async fn goes_on(&mut self) -> Result<bool> {
         if !self.rest.is_empty() {
             return Ok(true);

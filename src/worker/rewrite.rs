@@ -1,5 +1,6 @@
-//! Python optimizes a function for TensorFlow's own kernels before it sends a part of it. This spells
-//! their fused ops as the plain ones that they stand for, which the CPU backend then fuses its own way.
+//! Python optimizes a function for TensorFlow's own kernels before it sends a part of it. This
+//! module rewrites TensorFlow's fused ops as the plain ones that they stand for, which the CPU
+//! backend then fuses its own way.
 
 use std::collections::{BTreeMap, HashSet};
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
@@ -29,13 +30,13 @@ const FUSION_ATTRS: [&str; 14] = [
     "is_weight_const",
 ];
 
-/// An internal op's name without the marks of the library that runs it.
+/// Returns an internal op's name without the marks of the library that runs it.
 fn stem(op: &str) -> Option<&str> {
     let stem = op.strip_prefix('_')?;
     Some(stem.strip_prefix("MklNative").or(stem.strip_prefix("Mkl")).unwrap_or(stem))
 }
 
-/// For an op that is rewritten here.
+/// Returns the number of outputs of an op that is rewritten here, and `None` for any other op.
 pub fn output_count(op: &str) -> Option<usize> {
     match op {
         "DisableCopyOnRead" => Some(0),
@@ -47,7 +48,8 @@ pub fn output_count(op: &str) -> Option<usize> {
 pub fn ensure_no_side_outputs(function: &FunctionDef) -> Result<()> {
     let internal = function.node_def.iter().filter(|node| stem(&node.op).is_some());
     let internal: HashSet<_> = internal.map(|node| node.name.as_str()).collect();
-    for input in function.node_def.iter().flat_map(|node| &node.input).chain(function.ret.values())
+    for input in
+        function.node_def.iter().flat_map(|node| &node.input).chain(function.ret.values())
     {
         let is_side = |(node, output): (&str, &str)| {
             internal.contains(node) && SIDE_OUTPUTS.iter().any(|side| output.starts_with(side))
@@ -69,7 +71,7 @@ pub fn into_plain_ops(
     ensure_no_side_outputs(&function)?;
     for node in std::mem::take(&mut function.node_def) {
         match output_count(&node.op).filter(|_| !is_function(&node.op)) {
-            Some(_) => function.node_def.extend(Chain::expand(&node).map_err(|error| {
+            Some(_) => function.node_def.extend(Expansion::expand(&node).map_err(|error| {
                 error.within(format_args!("node {:?} ({})", node.name, node.op))
             })?),
             None => function.node_def.push(node),
@@ -87,33 +89,33 @@ fn attributes<const N: usize>(attrs: [(&str, AttrKind); N]) -> Attributes {
         .collect()
 }
 
-/// The nodes that take one's place. Values are named as a function body reads them.
-struct Chain<'a> {
+/// The plain nodes that replace one fused node. Values are named as a function body reads them.
+struct Expansion<'a> {
     original: &'a NodeDef,
     attrs: Attrs,
-    /// Those that have not been used yet.
+    /// The original node's inputs that have not been used yet.
     inputs: &'a [String],
     nodes: Vec<NodeDef>,
 }
 
-impl<'a> Chain<'a> {
+impl<'a> Expansion<'a> {
     fn expand(original: &'a NodeDef) -> Result<Vec<NodeDef>> {
         let (inputs, waits) = original
             .input
             .split_at(original.input.partition_point(|input| !input.starts_with('^')));
-        let mut chain = Self {
+        let mut expansion = Self {
             original,
             attrs: Attrs::decode(&original.attr, &Attrs::default()),
             inputs,
             nodes: Vec::new(),
         };
-        chain.spell(stem(&original.op).unwrap_or(&original.op))?;
-        ensure!(chain.inputs.is_empty(), "it has {} inputs too many", chain.inputs.len());
+        expansion.expand_op(stem(&original.op).unwrap_or(&original.op))?;
+        ensure!(expansion.inputs.is_empty(), "it has {} inputs too many", expansion.inputs.len());
         let last =
-            chain.nodes.last_mut().ok_or_else(|| error!(InvalidArgument, "it fuses no op"))?;
+            expansion.nodes.last_mut().ok_or_else(|| error!(InvalidArgument, "it fuses no op"))?;
         last.name = original.name.clone();
         last.input.extend_from_slice(waits);
-        Ok(chain.nodes)
+        Ok(expansion.nodes)
     }
 
     fn take(&mut self) -> Result<String> {
@@ -150,7 +152,7 @@ impl<'a> Chain<'a> {
         ))
     }
 
-    /// `op(x, number)`
+    /// Adds `op(x, number)`.
     fn with_number(&mut self, op: &str, x: &str, number: f32) -> Result<String> {
         let number = self.constant(&Tensor::scalar(number).cast(self.attrs.get("T")?)?)?;
         Ok(self.plain(op, &[x, &number]))
@@ -167,15 +169,15 @@ impl<'a> Chain<'a> {
         attrs
     }
 
-    fn spell(&mut self, stem: &str) -> Result<String> {
+    fn expand_op(&mut self, stem: &str) -> Result<String> {
         match stem {
             "DisableCopyOnRead" => self.take().map(|_| self.plain("NoOp", &[])),
-            // Nothing reads it.
+            // Nothing reads a `FakeParam`, so any value will do.
             "FakeParam" => self.constant(
                 &Tensor::zeros(self.attrs.get("dtype")?, []).or(Tensor::zeros(DType::Bool, []))?,
             ),
             "EagerConst" => self.take().map(|x| self.plain("Identity", &[&x])),
-            "Swish" | "FusedMish" => self.take().and_then(|x| self.step(stem, x)),
+            "Swish" | "FusedMish" => self.take().and_then(|x| self.epilogue_op(stem, x)),
             "UnaryOpsComposition" => {
                 let (attrs, x) = (self.attrs.clone(), self.take()?);
                 Ok(attrs
@@ -193,10 +195,10 @@ impl<'a> Chain<'a> {
                     self.batch_norm(x, self.only(&["is_training", "exponential_avg_factor"]))
                 })?;
                 if !self.inputs.is_empty() {
-                    x = self.step("Add", x)?;
+                    x = self.epilogue_op("Add", x)?;
                 }
                 let attrs = self.attrs.clone();
-                self.step(attrs.optional("activation_mode")?.unwrap_or("Identity"), x)
+                self.epilogue_op(attrs.optional("activation_mode")?.unwrap_or("Identity"), x)
             }
             _ if stem.starts_with("FusedBatchNorm") && !stem.contains("Grad") => {
                 self.take().and_then(|x| {
@@ -206,7 +208,7 @@ impl<'a> Chain<'a> {
             _ if ["Fused", "PadWith"].iter().any(|start| stem.starts_with(start))
                 || stem.ends_with("WithBias") =>
             {
-                self.product(stem)
+                self.contraction(stem)
             }
             _ => {
                 ensure!(
@@ -221,8 +223,9 @@ impl<'a> Chain<'a> {
         }
     }
 
-    /// A matrix product or a convolution, with what comes before and after it.
-    fn product(&mut self, stem: &str) -> Result<String> {
+    /// Adds a matrix multiplication or a convolution, with the ops that are fused before and after
+    /// it.
+    fn contraction(&mut self, stem: &str) -> Result<String> {
         let op = stem
             .trim_start_matches("PadWith")
             .trim_start_matches("Fused")
@@ -244,23 +247,23 @@ impl<'a> Chain<'a> {
             x = self.plain("Pad", &[&x, paddings]);
         }
         let mut own = self.unfused();
-        // The fused forms all declare it, whether or not the plain op does.
+        // The fused forms all declare `explicit_paddings`, whether or not the plain op does.
         own.retain(|name, value| {
             name != "explicit_paddings"
                 || value.value != Some(AttrKind::List(AttrList::default().into()))
         });
         x = self.add(op, &[&x, &weights], own);
-        let steps = if stem.ends_with("WithBias") {
+        let fused_ops = if stem.ends_with("WithBias") {
             vec!["BiasAdd"]
         } else {
             attrs.optional("fused_ops")?.unwrap_or_default()
         };
-        steps.into_iter().try_fold(x, |x, step| self.step(step, x))
+        fused_ops.into_iter().try_fold(x, |x, epilogue_op| self.epilogue_op(epilogue_op, x))
     }
 
-    /// One of the ops that can follow a product.
-    fn step(&mut self, step: &str, x: String) -> Result<String> {
-        Ok(match step.trim_start_matches("_Mkl").trim_start_matches('_') {
+    /// Adds one of the ops that can be fused after a matrix multiplication or a convolution.
+    fn epilogue_op(&mut self, epilogue_op: &str, x: String) -> Result<String> {
+        Ok(match epilogue_op.trim_start_matches("_Mkl").trim_start_matches('_') {
             "BiasAdd" => {
                 let (bias, is_planar) = (
                     self.take()?,
@@ -290,7 +293,7 @@ impl<'a> Chain<'a> {
         })
     }
 
-    /// What an activation multiplies its input by.
+    /// Returns the factor by which a gated activation multiplies its input.
     fn gate(&mut self, activation: &str, x: &str) -> Result<String> {
         let centred = match activation {
             "Swish" => return Ok(self.plain("Sigmoid", &[x])),
@@ -326,7 +329,7 @@ impl<'a> Chain<'a> {
         Ok(self.add("FusedBatchNormV3", &[&x, &scale, &offset, &mean, &variance], attrs))
     }
 
-    /// Along the last axis.
+    /// Adds a layer normalization along the last axis.
     fn layer_norm(&mut self) -> Result<String> {
         let (x, scale, offset, axis) =
             (self.take()?, self.take()?, self.take()?, self.constant(&Tensor::scalar(-1i32))?);

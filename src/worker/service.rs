@@ -11,7 +11,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::WorkerStatus;
-use super::context::{Context, Facilities};
+use super::context::{ClientContext, WorkerEnv};
 use super::peers::Peers;
 use crate::device::{CPU, Device, DeviceName};
 use crate::error::{Result, ensure, error};
@@ -21,9 +21,10 @@ use crate::runtime::Devices;
 
 const MAX_CONNECTIONS: u32 = 4096;
 /// A worker that is shutting down waits this long for someone to fetch the tensors that it has sent.
-const QUIET: Duration = Duration::from_secs(2);
-/// Our client speaks twice a second until it has moved away. After this long it is taken for dead.
-const GONE: Duration = Duration::from_secs(8);
+const FETCH_GRACE: Duration = Duration::from_secs(2);
+/// Our client sends a keep-alive twice a second until it has moved its state away. After this much
+/// silence it is taken for dead.
+const CLIENT_TIMEOUT: Duration = Duration::from_secs(8);
 const TICK: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Copy, Debug)]
@@ -36,10 +37,10 @@ pub struct Limits {
 
 pub struct Service {
     pub limits: Limits,
-    pub facilities: Arc<Facilities>,
-    contexts: Mutex<HashMap<u64, Arc<Context>>>,
-    /// When it began to shut down.
-    leaving_since: OnceLock<Instant>,
+    pub env: Arc<WorkerEnv>,
+    contexts: Mutex<HashMap<u64, Arc<ClientContext>>>,
+    /// When the worker began to shut down.
+    draining_since: OnceLock<Instant>,
     in_flight: AtomicUsize,
     begun: AtomicU64,
     pub connections: Arc<Semaphore>,
@@ -57,10 +58,10 @@ impl Drop for Busy<'_> {
 
 impl Service {
     pub fn new(devices: Devices, peers: Peers, limits: Limits) -> Self {
-        let (contexts, leaving_since, in_flight, begun, stopped) = Default::default();
-        let (facilities, connections) =
-            (Facilities::new(devices, peers), Semaphore::new(MAX_CONNECTIONS as usize).into());
-        Self { limits, facilities, contexts, leaving_since, in_flight, begun, connections, stopped }
+        let (contexts, draining_since, in_flight, begun, stopped) = Default::default();
+        let (env, connections) =
+            (WorkerEnv::new(devices, peers), Semaphore::new(MAX_CONNECTIONS as usize).into());
+        Self { limits, env, contexts, draining_since, in_flight, begun, connections, stopped }
     }
 
     pub fn status(&self) -> WorkerStatus {
@@ -70,7 +71,7 @@ impl Service {
             handles: contexts.iter().map(|context| context.handle_count()).sum(),
             functions: contexts.iter().map(|context| context.functions.lock().len()).sum(),
             in_flight: self.in_flight.load(Relaxed),
-            bytes_received: self.facilities.bytes_received.load(Relaxed),
+            bytes_received: self.env.bytes_received.load(Relaxed),
         }
     }
 
@@ -78,13 +79,13 @@ impl Service {
         self.in_flight.load(Relaxed) > 0
     }
 
-    fn ensure_staying(&self) -> Result<()> {
-        ensure!(self.leaving_since.get().is_none(), Unavailable, "the worker is shutting down");
+    fn ensure_serving(&self) -> Result<()> {
+        ensure!(self.draining_since.get().is_none(), Unavailable, "the worker is shutting down");
         Ok(())
     }
 
-    /// Finding a context counts as a use of it.
-    pub fn context(&self, id: u64) -> Result<Arc<Context>> {
+    /// Finds a context, and resets its idle time.
+    pub fn context(&self, id: u64) -> Result<Arc<ClientContext>> {
         let context = self.contexts.lock().get(&id).cloned();
         context.inspect(|context| context.touch()).ok_or_else(|| {
             error!(Aborted, "there is no context {id}: the worker has restarted, or the context has ended; connect again")
@@ -94,12 +95,13 @@ impl Service {
     /// Does a client's work, unless its context ends first.
     pub async fn work<T>(
         &self,
-        context: &Context,
+        context: &ClientContext,
         work: impl Future<Output = Result<T>>,
     ) -> Result<T> {
-        // Ours go on for as long as they take to move away. Others would never stop.
+        // Our own clients may go on until they have moved their state away. Stock clients would
+        // never stop.
         if !context.is_tensorcast {
-            self.ensure_staying()?;
+            self.ensure_serving()?;
         }
         self.in_flight.fetch_add(1, Relaxed);
         self.begun.fetch_add(1, Relaxed);
@@ -109,16 +111,16 @@ impl Service {
     }
 
     pub fn list_devices(&self) -> Result<DeviceList> {
-        self.ensure_staying()?;
+        self.ensure_serving()?;
         Ok(DeviceList {
             device_attributes: self.attributes(&wire::task_of("worker", 0)?),
             is_tensorcast: true,
         })
     }
 
-    /// The devices as they are named in that task, a CPU first.
+    /// Describes the devices as they are named in `task`, with a CPU first.
     fn attributes(&self, task: &DeviceName) -> Vec<DeviceAttributes> {
-        let mut devices = self.facilities.served();
+        let mut devices = self.env.served();
         devices.sort_by_key(|device| device.info().device_type() != CPU);
         let describe = |device: Device| DeviceAttributes {
             name: task.or(device.name()).to_string(),
@@ -132,11 +134,11 @@ impl Service {
 
     /// `clear_existing_contexts` is never read: one client may not end another's.
     pub fn create_context(&self, request: CreateContextRequest) -> Result<CreateContextResponse> {
-        self.ensure_staying()?;
+        self.ensure_serving()?;
         let (id, view, limit) = (request.context_id, request.context_view_id, self.limits.contexts);
         let asked = u64::try_from(request.keep_alive_secs).ok().filter(|&seconds| seconds > 0);
         let lifetime = asked.map_or(Duration::MAX, Duration::from_secs).min(self.limits.idle);
-        let context = Arc::new(Context::new(self.facilities.clone(), request, lifetime)?);
+        let context = Arc::new(ClientContext::new(self.env.clone(), request, lifetime)?);
         let mut contexts = self.contexts.lock();
         match contexts.get(&id) {
             Some(old) => {
@@ -162,8 +164,10 @@ impl Service {
 
     pub fn keep_alive(&self, request: KeepAliveRequest) -> Result<KeepAliveResponse> {
         let context = self.context(request.context_id)?;
-        let left =
-            self.leaving_since.get().map(|since| self.limits.drain.saturating_sub(since.elapsed()));
+        let left = self
+            .draining_since
+            .get()
+            .map(|since| self.limits.drain.saturating_sub(since.elapsed()));
         let millis_left = left.map(|left| left.as_millis().try_into().unwrap_or(u32::MAX));
         Ok(KeepAliveResponse { context_view_id: context.view(), millis_left })
     }
@@ -176,23 +180,23 @@ impl Service {
         Empty {}
     }
 
-    fn close_where(&self, is_over: impl Fn(&Context) -> bool) {
+    fn close_where(&self, is_over: impl Fn(&ClientContext) -> bool) {
         let ended: Vec<_> =
             self.contexts.lock().extract_if(|_, context| is_over(context)).collect();
         ended.iter().for_each(|(_, context)| context.close());
     }
 
-    /// Stock clients exit without closing theirs.
+    /// Closes idle contexts, since stock clients exit without closing theirs.
     pub async fn expire_contexts(self: Arc<Self>) {
         loop {
             sleep((self.limits.idle / 4).clamp(TICK, Duration::from_secs(1))).await;
-            self.close_where(Context::has_expired);
-            self.facilities.spares.trim();
+            self.close_where(ClientContext::has_expired);
+            self.env.buffer_pool.trim();
         }
     }
 
     pub async fn recv_tensor(&self, request: RecvTensorRequest) -> Result<RecvTensorResponse> {
-        let rendezvous = &self.facilities.rendezvous;
+        let rendezvous = &self.env.rendezvous;
         rendezvous.ensure_new(request.request_id)?;
         let taken = self
             .stopped
@@ -206,18 +210,19 @@ impl Service {
     }
 
     pub async fn drain(&self) {
-        self.leaving_since.get_or_init(Instant::now);
+        self.draining_since.get_or_init(Instant::now);
         let finished = async {
             let (mut quiet, mut begun) = (Duration::ZERO, self.begun.load(Relaxed));
             loop {
-                let is_moving =
-                    |context: &Arc<Context>| context.is_tensorcast && context.silence() < GONE;
+                let is_moving = |context: &Arc<ClientContext>| {
+                    context.is_tensorcast && context.silence() < CLIENT_TIMEOUT
+                };
                 if self.is_busy()
                     || self.contexts.lock().values().any(is_moving)
                     || std::mem::replace(&mut begun, self.begun.load(Relaxed)) != begun
                 {
                     quiet = Duration::ZERO;
-                } else if self.facilities.rendezvous.is_empty() || quiet >= QUIET {
+                } else if self.env.rendezvous.is_empty() || quiet >= FETCH_GRACE {
                     return;
                 }
                 sleep(TICK).await;

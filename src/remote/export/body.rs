@@ -7,19 +7,20 @@ use crate::graph::{Attr, Attrs, encode_shape, encode_tensor};
 use crate::proto::{AttrKind, AttrList, AttrValue, NameAttrList, NodeDef};
 use crate::tensor::PartialShape;
 
-/// How a function body reads a value, and its `DataType`.
+/// A value's name as a function body reads it, and the value's `DataType`.
 pub type Output = (String, i32);
 
 /// A function that is being written.
 #[derive(Default)]
-pub struct Body {
+pub struct FunctionBody {
     pub nodes: Vec<NodeDef>,
     names: HashSet<String>,
     pub captures: BTreeMap<usize, Output>,
 }
 
-impl Body {
-    /// As near to the model's name as TensorFlow allows, since the worker's errors will show it.
+impl FunctionBody {
+    /// Returns an unused name as near to the model's as TensorFlow allows, since the worker's
+    /// errors will show the name.
     pub fn new_name(&mut self, wanted: &str) -> String {
         let is_allowed = |c: char| c.is_ascii_alphanumeric() || "_./".contains(c);
         let stem = wanted.replace(|c| !is_allowed(c), "_");
@@ -33,7 +34,7 @@ impl Body {
         name
     }
 
-    /// Returns the node's name.
+    /// Adds a node, and returns its name.
     pub fn add(
         &mut self,
         name: &str,
@@ -57,8 +58,8 @@ impl Body {
         Ok(name)
     }
 
-    /// A value that is never read, for a branch to return where the other has a real one.
-    pub fn stand_in(&mut self, dtype: i32) -> Result<Output> {
+    /// Adds a value that is never read, for a branch to return where the other has a real one.
+    pub fn fake_param(&mut self, dtype: i32) -> Result<Output> {
         let mut attrs = Attrs::default();
         attrs.set("dtype", Attr::Type(dtype));
         attrs.set("shape", Attr::Shape(PartialShape::from(&[][..])));

@@ -4,7 +4,7 @@ mod body;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use body::{Body, Output};
+use body::{FunctionBody, Output};
 
 use super::capture;
 use crate::error::{Error, Result, ensure, error};
@@ -12,8 +12,8 @@ use crate::graph::{Attr, Attrs, Flow, FunctionRef, Graph, Node, Signature, encod
 use crate::proto::{ArgDef, FunctionDef, OpDef};
 use crate::tensor::DType;
 
-/// Returns the functions, with the segment's own last. That takes all the captures after its
-/// parameters.
+/// Returns the functions, with the segment's own last. The segment's function takes all the
+/// captures after its parameters.
 pub fn export(
     name: &str,
     graph: &Graph,
@@ -37,23 +37,24 @@ struct Exporter<'a> {
 #[derive(Clone, Copy)]
 enum Returns<'a> {
     Results,
-    /// A stock worker looks whether a loop has been cancelled only in the op `LoopCond`.
-    Verdict,
-    /// A loop's body hands its captures on to the next turn.
+    /// The function is a loop's condition for a stock worker, which checks for cancellation only in
+    /// the op `LoopCond`.
+    LoopCondition,
+    /// A loop's body hands its captures on to the next iteration.
     ResultsAndCaptures,
     /// A branch's results must have the types of the first branch's.
     Like(&'a [i32]),
 }
 
 /// An op as it is to be written, with outputs that still lack the node's name.
-struct Written {
+struct ExportedOp {
     op: String,
     attrs: Attrs,
     outputs: Vec<Output>,
 }
 
 impl Exporter<'_> {
-    /// Returns the function's name and the types of its results.
+    /// Writes a graph as a function, and returns the function's name and the types of its results.
     fn function(
         &mut self,
         graph: &Graph,
@@ -61,7 +62,7 @@ impl Exporter<'_> {
         captures: &[usize],
         returns: Returns,
     ) -> Result<(String, Vec<i32>)> {
-        let mut body = Body::default();
+        let mut body = FunctionBody::default();
         let dtypes =
             parameters.iter().copied().chain(captures.iter().map(|&index| self.captures[index]));
         let arguments: Vec<Output> = dtypes
@@ -77,7 +78,7 @@ impl Exporter<'_> {
             .iter()
             .zip(&arguments)
             .for_each(|(&node, argument)| outputs[node] = vec![argument.clone()]);
-        // `None` for a node that is only an argument, and so needs no waiting for.
+        // A name is `None` for a node that is only an argument, and so needs no control edge.
         let mut names = vec![None::<String>; graph.nodes.len()];
         for (id, node) in
             graph.nodes.iter().enumerate().filter(|(_, node)| node.op != Node::PARAMETER)
@@ -96,7 +97,7 @@ impl Exporter<'_> {
                 None => plain(node, &inputs),
             };
             let locate = |error: Error| error.within(node.describe());
-            let Written { op, attrs, outputs: own } = written.map_err(locate)?;
+            let ExportedOp { op, attrs, outputs: own } = written.map_err(locate)?;
             let input = inputs
                 .into_iter()
                 .map(|(input, _)| input)
@@ -112,18 +113,18 @@ impl Exporter<'_> {
         let mut results: Vec<Output> =
             graph.results.iter().map(|port| outputs[port.node][port.index].clone()).collect();
         match returns {
-            Returns::Verdict if results[0].1 == encode_dtype(DType::Bool) => {
+            Returns::LoopCondition if results[0].1 == encode_dtype(DType::Bool) => {
                 let check =
                     body.add("go_on", "LoopCond", vec![results[0].0.clone()], &Attrs::default())?;
                 results[0].0 = format!("{check}:output:0");
             }
-            Returns::Results | Returns::Verdict => {}
+            Returns::Results | Returns::LoopCondition => {}
             Returns::ResultsAndCaptures => results.extend_from_slice(captured),
             Returns::Like(dtypes) => {
                 for ((result, &dtype), &port) in results.iter_mut().zip(dtypes).zip(&graph.results)
                 {
                     if result.1 != dtype && graph.constant(port).is_some() {
-                        *result = body.stand_in(dtype)?;
+                        *result = body.fake_param(dtype)?;
                     }
                 }
             }
@@ -162,14 +163,14 @@ impl Exporter<'_> {
         Ok((name, dtypes))
     }
 
-    /// Adds the captures that the node's bodies use to its inputs.
+    /// Writes a control-flow node, and adds the captures that its bodies use to its inputs.
     fn flow(
         &mut self,
         node: &Node,
         flow: Flow,
         inputs: &mut Vec<Output>,
-        outer: &Body,
-    ) -> Result<Written> {
+        outer: &FunctionBody,
+    ) -> Result<ExportedOp> {
         let mut captures = BTreeSet::new();
         node.bodies
             .iter()
@@ -184,7 +185,7 @@ impl Exporter<'_> {
         let (mut functions, mut results) = (Vec::new(), Vec::new());
         for (index, body) in node.bodies.iter().enumerate() {
             let returns = match (flow, index) {
-                (Flow::While, 0) if self.is_for_stock => Returns::Verdict,
+                (Flow::While, 0) if self.is_for_stock => Returns::LoopCondition,
                 (_, 0) => Returns::Results,
                 (Flow::While, _) => Returns::ResultsAndCaptures,
                 _ => Returns::Like(&results),
@@ -227,12 +228,13 @@ impl Exporter<'_> {
             .into_iter()
             .enumerate()
             .map(|(index, dtype)| (format!("output:{index}"), dtype));
-        Ok(Written { op: op.to_owned(), attrs, outputs: outputs.collect() })
+        Ok(ExportedOp { op: op.to_owned(), attrs, outputs: outputs.collect() })
     }
 }
 
-/// The optimizer's own nodes have no type attributes, so all are set from the inputs.
-fn plain(node: &Node, inputs: &[Output]) -> Result<Written> {
+/// Writes an ordinary op. The optimizer's own nodes have no type attributes, so all type attributes
+/// are set from the inputs.
+fn plain(node: &Node, inputs: &[Output]) -> Result<ExportedOp> {
     let op = if capture::index_of(node).is_some() { "Identity" } else { &node.op };
     let signature =
         Signature::of(op).ok_or_else(|| error!(Unimplemented, "it cannot be sent to a worker"))?;
@@ -246,5 +248,5 @@ fn plain(node: &Node, inputs: &[Output]) -> Result<Written> {
         outputs.len(),
         node.outputs
     );
-    Ok(Written { op: op.to_owned(), attrs, outputs })
+    Ok(ExportedOp { op: op.to_owned(), attrs, outputs })
 }

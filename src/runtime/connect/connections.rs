@@ -9,7 +9,7 @@ use tokio::sync::{mpsc, oneshot};
 use crate::actors::Fleet;
 use crate::device::{Device, DeviceManager, DeviceName};
 use crate::error::{Result, bail, choices, ensure, error};
-use crate::remote::{Address, Roster, wire};
+use crate::remote::{Address, ClusterState, wire};
 
 /// A request to disconnect.
 pub type Dismissal = oneshot::Sender<Result<()>>;
@@ -17,7 +17,7 @@ pub type Dismissal = oneshot::Sender<Result<()>>;
 /// A runtime's workers, by task.
 #[derive(Default)]
 pub struct Connections {
-    roster: Arc<Roster>,
+    cluster: Arc<ClusterState>,
     tasks: Mutex<BTreeMap<DeviceName, (Address, mpsc::UnboundedSender<Dismissal>)>>,
 }
 
@@ -71,14 +71,14 @@ impl Post {
         Ok(Self { connections, task })
     }
 
-    pub fn roster(&self) -> Arc<Roster> {
-        self.connections.roster.clone()
+    pub fn cluster(&self) -> Arc<ClusterState> {
+        self.connections.cluster.clone()
     }
 }
 
 impl Drop for Post {
     fn drop(&mut self) {
-        self.connections.roster.forget(&self.task);
+        self.connections.cluster.forget(&self.task);
         self.connections.tasks.lock().remove(&self.task);
     }
 }

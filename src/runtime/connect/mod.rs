@@ -16,7 +16,7 @@ use super::Devices;
 use crate::actors::shut_down;
 use crate::device::Device;
 use crate::error::{Code, Error, Result, ensure, error};
-use crate::remote::{Address, Credentials, Dialing, Endpoint};
+use crate::remote::{Address, Credentials, Endpoint, SessionConfig};
 
 /// A connection that is about to be made. Set any options, then await it for the worker's devices.
 #[derive(Debug)]
@@ -74,7 +74,7 @@ impl Connect {
         let (address, (dismiss, dismissals)): (Address, _) =
             (address.parse()?, mpsc::unbounded_channel());
         let post = Post::take(connections, &fleet, task, &address, dismiss)?;
-        let (task, roster, crashing) = (post.task.clone(), post.roster(), fleet.clone());
+        let (task, cluster, crashing) = (post.task.clone(), post.cluster(), fleet.clone());
         let on_loss = {
             let task = task.clone();
             // An error means that the device has ended already.
@@ -84,8 +84,14 @@ impl Connect {
                     .for_each(|device| drop(crashing.crash(device, loss)))
             })
         };
-        let endpoint =
-            Endpoint::new(Dialing { address, credentials, task, roster, patience, on_loss })?;
+        let endpoint = Endpoint::new(SessionConfig {
+            address,
+            credentials,
+            task,
+            cluster,
+            silence_timeout: patience,
+            on_loss,
+        })?;
         let session = endpoint.open().await?;
         // The keeper adds the devices, so that they have it even if this future is dropped.
         let (reply, joined) = oneshot::channel();

@@ -12,7 +12,7 @@ use std::ops::Range;
 
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::compiler::Compiler;
+use super::compiler::NodeCompiler;
 use super::rendezvous::Edge;
 use super::rewrite;
 use crate::error::{Result, bail, ensure, error};
@@ -23,7 +23,7 @@ use crate::runtime::Function;
 use crate::tensor::Tensor;
 
 const COMPILED_AT_ONCE: usize = 4;
-/// The most branches of a `Case`.
+/// The most branches that a `Case` may have.
 const MAX_BRANCHES: usize = 1 << 16;
 
 pub fn talks_to_others(function: &FunctionDef) -> bool {
@@ -41,57 +41,57 @@ pub struct Dataflow {
     vertices: Vec<Vertex>,
     arguments: usize,
     results: usize,
-    /// For each loop, how many `Enter`s it has here.
+    /// For each loop, the number of `Enter` nodes that it has in this component.
     enters: HashMap<u64, usize>,
 }
 
 struct Vertex {
     name: String,
-    action: Action,
+    kind: VertexKind,
     inputs: usize,
-    waits: usize,
-    readers: Vec<Reader>,
-    /// Those that wait for it.
-    followers: Vec<usize>,
+    control_inputs: usize,
+    out_edges: Vec<OutEdge>,
+    /// The vertices that have a control edge from this vertex.
+    control_successors: Vec<usize>,
 }
 
 #[derive(Clone, Copy)]
-struct Reader {
+struct OutEdge {
     output: usize,
     vertex: usize,
     input: usize,
 }
 
-enum Action {
+enum VertexKind {
     Argument(usize),
     Result(usize),
     Constant(Tensor),
-    /// Its outputs are its inputs.
+    /// The vertex's outputs are its inputs.
     Forward,
-    /// It runs even if what it waits for is dead.
+    /// The vertex runs even if its control inputs are dead.
     Trigger,
     Compute(Function),
     Send(Edge),
     Receive(Edge),
-    /// With the number of its outputs.
+    /// A `Switch` with this number of outputs.
     Switch(usize),
     Merge,
-    Enter(Entry),
+    Enter(EnterAttrs),
     Exit,
     NextIteration,
 }
 
 #[derive(Clone, Copy)]
-struct Entry {
+struct EnterAttrs {
     /// The hash of the loop's name.
     frame: u64,
-    /// Every turn gets it, and not only the first.
+    /// Whether every iteration gets the value, and not only the first.
     is_constant: bool,
-    parallel_turns: u64,
+    parallel_iterations: u64,
 }
 
 impl Dataflow {
-    pub async fn new(compiler: &Compiler<'_>, function: &FunctionDef) -> Result<Self> {
+    pub async fn new(compiler: &NodeCompiler<'_>, function: &FunctionDef) -> Result<Self> {
         rewrite::ensure_no_side_outputs(function)?;
         let (signature, nodes) =
             (function.signature.clone().unwrap_or_default(), &function.node_def);
@@ -108,7 +108,7 @@ impl Dataflow {
                 .copied()
                 .ok_or_else(|| error!(InvalidArgument, "there is no node {name:?}"))
         };
-        // For each vertex, what it takes: a vertex, and the outputs of it, or none to wait for it.
+        // Each input resolves to a vertex and a range of its outputs. A control input has no range.
         let resolve = |input: &String| {
             let vertex = source(input)?;
             Ok((
@@ -125,15 +125,14 @@ impl Dataflow {
         let count = |edges: &[(usize, Option<Range<usize>>)]| {
             edges.iter().flat_map(|(_, outputs)| outputs).map(ExactSizeIterator::len).sum()
         };
-        let actions = Vec::from_iter(
-            nodes.iter().zip(&edges).map(|(node, edges)| action_of(compiler, node, count(edges))),
+        let kinds = Vec::from_iter(
+            nodes.iter().zip(&edges).map(|(node, edges)| kind_of(compiler, node, count(edges))),
         );
-        let actions: Vec<_> =
-            stream::iter(actions).buffered(COMPILED_AT_ONCE).try_collect().await?;
+        let kinds: Vec<_> = stream::iter(kinds).buffered(COMPILED_AT_ONCE).try_collect().await?;
 
-        let mut named = Vec::from_iter(nodes.iter().map(|node| node.name.clone()).zip(actions));
+        let mut named = Vec::from_iter(nodes.iter().map(|node| node.name.clone()).zip(kinds));
         for (index, arg) in signature.input_arg.iter().enumerate() {
-            named.push((arg.name.clone(), Action::Argument(index)));
+            named.push((arg.name.clone(), VertexKind::Argument(index)));
             edges.push(Vec::new());
         }
         for (index, arg) in signature.output_arg.iter().enumerate() {
@@ -141,33 +140,33 @@ impl Dataflow {
                 .ret
                 .get(&arg.name)
                 .ok_or_else(|| error!(InvalidArgument, "{:?} is not returned", arg.name))?;
-            named.push((arg.name.clone(), Action::Result(index)));
+            named.push((arg.name.clone(), VertexKind::Result(index)));
             edges.push(vec![resolve(returned)?]);
         }
-        let vertex = |(name, action)| Vertex {
+        let vertex = |(name, kind)| Vertex {
             name,
-            action,
+            kind,
             inputs: 0,
-            waits: 0,
-            readers: Vec::new(),
-            followers: Vec::new(),
+            control_inputs: 0,
+            out_edges: Vec::new(),
+            control_successors: Vec::new(),
         };
         let (mut vertices, mut enters) =
             (Vec::from_iter(named.into_iter().map(vertex)), HashMap::new());
         for (vertex, edges) in edges.into_iter().enumerate() {
             for (source, outputs) in edges {
                 let Some(outputs) = outputs else {
-                    vertices[source].followers.push(vertex);
-                    vertices[vertex].waits += 1;
+                    vertices[source].control_successors.push(vertex);
+                    vertices[vertex].control_inputs += 1;
                     continue;
                 };
                 for output in outputs {
                     let input = vertices[vertex].inputs;
-                    vertices[source].readers.push(Reader { output, vertex, input });
+                    vertices[source].out_edges.push(OutEdge { output, vertex, input });
                     vertices[vertex].inputs += 1;
                 }
             }
-            if let Action::Enter(entry) = &vertices[vertex].action {
+            if let VertexKind::Enter(entry) = &vertices[vertex].kind {
                 *enters.entry(entry.frame).or_default() += 1;
             }
         }
@@ -180,9 +179,9 @@ impl Dataflow {
     }
 }
 
-/// Which of its producer's outputs an input such as `split:output:1` means.
+/// Returns the outputs of its producer that an input such as `split:output:1` means.
 fn outputs_read(
-    compiler: &Compiler,
+    compiler: &NodeCompiler,
     producer: Option<&NodeDef>,
     input: &str,
 ) -> Result<Range<usize>> {
@@ -200,7 +199,7 @@ fn outputs_read(
             let attrs = Attrs::decode(&producer.attr, &Attrs::default());
             signature.output_count(&attrs).map(|_| signature.outputs_named(name, &attrs))?
         }
-        // The rest have one output or one list.
+        // All other ops have one output or one list.
         _ => Some(0..index.map_or(1, |index| index.saturating_add(1))),
     };
     let read = match index {
@@ -210,43 +209,45 @@ fn outputs_read(
     read.ok_or_else(|| error!(InvalidArgument, "{input:?} is not an output of its node"))
 }
 
-async fn action_of(compiler: &Compiler<'_>, node: &NodeDef, inputs: usize) -> Result<Action> {
+async fn kind_of(compiler: &NodeCompiler<'_>, node: &NodeDef, inputs: usize) -> Result<VertexKind> {
     let attrs = Attrs::decode(&node.attr, &Attrs::default());
-    let action = async {
-        let (action, takes) = match node.op.as_str() {
-            "Const" | "HostConst" => (Action::Constant(attrs.get::<&Tensor>("value")?.clone()), 0),
-            "Identity" | "IdentityN" | "LoopCond" | "NoOp" => (Action::Forward, inputs),
-            "ControlTrigger" => (Action::Trigger, 0),
-            "_Send" | "_HostSend" => (Action::Send(Edge::of(&node.attr)?), 1),
-            "_Recv" | "_HostRecv" => (Action::Receive(Edge::of(&node.attr)?), 0),
-            "Switch" => (Action::Switch(2), 2),
-            "_SwitchN" => {
-                (Action::Switch(attrs.get::<usize>("num_outs")?.clamp(1, MAX_BRANCHES)), 2)
+    let kind = async {
+        let (kind, takes) = match node.op.as_str() {
+            "Const" | "HostConst" => {
+                (VertexKind::Constant(attrs.get::<&Tensor>("value")?.clone()), 0)
             }
-            "Merge" => (Action::Merge, inputs.max(1)),
+            "Identity" | "IdentityN" | "LoopCond" | "NoOp" => (VertexKind::Forward, inputs),
+            "ControlTrigger" => (VertexKind::Trigger, 0),
+            "_Send" | "_HostSend" => (VertexKind::Send(Edge::of(&node.attr)?), 1),
+            "_Recv" | "_HostRecv" => (VertexKind::Receive(Edge::of(&node.attr)?), 0),
+            "Switch" => (VertexKind::Switch(2), 2),
+            "_SwitchN" => {
+                (VertexKind::Switch(attrs.get::<usize>("num_outs")?.clamp(1, MAX_BRANCHES)), 2)
+            }
+            "Merge" => (VertexKind::Merge, inputs.max(1)),
             "Enter" => {
                 let frame = murmur(attrs.get::<&str>("frame_name")?.as_bytes());
-                let parallel_turns =
+                let parallel_iterations =
                     attrs.optional::<usize>("parallel_iterations")?.unwrap_or(10).clamp(1, 1024)
                         as u64;
                 (
-                    Action::Enter(Entry {
+                    VertexKind::Enter(EnterAttrs {
                         frame,
                         is_constant: attrs.optional("is_constant")?.unwrap_or(false),
-                        parallel_turns,
+                        parallel_iterations,
                     }),
                     1,
                 )
             }
-            "Exit" => (Action::Exit, 1),
-            "NextIteration" => (Action::NextIteration, 1),
+            "Exit" => (VertexKind::Exit, 1),
+            "NextIteration" => (VertexKind::NextIteration, 1),
             Node::PARAMETER | Node::RECURSE => {
                 bail!(InvalidArgument, "its op is internal to the runtime")
             }
-            _ => (Action::Compute(compiler.compile(node, inputs, &[]).await?), inputs),
+            _ => (VertexKind::Compute(compiler.compile(node, inputs, &[]).await?), inputs),
         };
         ensure!(inputs == takes, "it cannot take {inputs} inputs");
-        Ok(action)
+        Ok(kind)
     };
-    action.await.map_err(|error| error.within(format_args!("node {:?} ({})", node.name, node.op)))
+    kind.await.map_err(|error| error.within(format_args!("node {:?} ({})", node.name, node.op)))
 }

@@ -3,19 +3,19 @@
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 
-use super::frames::{Fired, Frames, Ready};
-use super::{Action, Dataflow};
+use super::frames::{Completed, Frames, Ready};
+use super::{Dataflow, VertexKind};
 use crate::device::Device;
 use crate::error::{Error, Result, ensure, error};
 use crate::graph::Flow;
 use crate::tensor::{DType, Tensor};
-use crate::worker::context::Context;
+use crate::worker::context::ClientContext;
 use crate::worker::rendezvous::Value;
 
 impl Dataflow {
     pub async fn run(
         &self,
-        context: &Context,
+        context: &ClientContext,
         device: &Device,
         step: i64,
         arguments: Vec<Tensor>,
@@ -27,63 +27,71 @@ impl Dataflow {
         loop {
             // A loop whose nodes all run here would otherwise never let go of the thread.
             tokio::task::coop::consume_budget().await;
-            let Some(Ready { vertex, place, mut inputs, is_dead }) = frames.ready.pop_front()
-            else {
-                let Some((place, fired)) = running.next().await.transpose()? else { break };
-                frames.finish(place, fired)?;
+            let Some(Ready { vertex, at, mut inputs, is_dead }) = frames.ready.pop_front() else {
+                let Some((at, completed)) = running.next().await.transpose()? else { break };
+                frames.finish(at, completed)?;
                 continue;
             };
-            let (action, moment) = (&self.vertices[vertex].action, frames.moment(place));
+            let (kind, frame_iter) = (&self.vertices[vertex].kind, frames.frame_iter(at));
             let locate = move |error: Error| {
                 error.within(format_args!("node {:?}", self.vertices[vertex].name))
             };
-            let is_dead = is_dead && !matches!(action, Action::Trigger);
-            let fired = move |outputs: Vec<Value>| (place, Fired { vertex, outputs, is_dead });
-            let outputs = match action {
-                // Both ends of an edge run even when dead, which is how the other task learns of it.
-                Action::Send(edge) => {
-                    edge.send(context, device, step, moment, inputs.remove(0).filter(|_| !is_dead))
-                        .map_err(locate)?;
+            let is_dead = is_dead && !matches!(kind, VertexKind::Trigger);
+            let completed = move |outputs: Vec<Value>| (at, Completed { vertex, outputs, is_dead });
+            let outputs = match kind {
+                // Both ends of an edge run even when dead, which is how the other task learns that
+                // the value is dead.
+                VertexKind::Send(edge) => {
+                    edge.send(
+                        context,
+                        device,
+                        step,
+                        frame_iter,
+                        inputs.remove(0).filter(|_| !is_dead),
+                    )
+                    .map_err(locate)?;
                     Vec::new()
                 }
-                Action::Receive(edge) => {
-                    let value = edge.receive(context, device, step, moment);
+                VertexKind::Receive(edge) => {
+                    let value = edge.receive(context, device, step, frame_iter);
                     running.push(
                         value
-                            .map(move |value| value.map(|value| fired(vec![value])).map_err(locate))
+                            .map(move |value| {
+                                value.map(|value| completed(vec![value])).map_err(locate)
+                            })
                             .boxed(),
                     );
                     continue;
                 }
                 _ if is_dead => Vec::new(),
-                Action::Compute(function) => {
+                VertexKind::Compute(function) => {
                     let call = function.call_positional(inputs.into_iter().flatten());
                     running.push(
                         call.map(move |outputs| {
-                            Ok(fired(outputs?.into_vec().into_iter().map(Some).collect()))
+                            Ok(completed(outputs?.into_vec().into_iter().map(Some).collect()))
                         })
                         .boxed(),
                     );
                     continue;
                 }
-                Action::Argument(index) => vec![Some(arguments[*index].clone())],
-                Action::Result(index) => {
+                VertexKind::Argument(index) => vec![Some(arguments[*index].clone())],
+                VertexKind::Result(index) => {
                     results[*index] = inputs.pop().flatten();
                     Vec::new()
                 }
-                Action::Constant(value) => vec![Some(value.clone())],
-                Action::Switch(count) => switch(inputs, *count).map_err(locate)?,
-                Action::Merge => {
+                VertexKind::Constant(value) => vec![Some(value.clone())],
+                VertexKind::Switch(count) => switch(inputs, *count).map_err(locate)?,
+                VertexKind::Merge => {
                     let live = inputs.iter().position(Option::is_some).unwrap_or(0);
                     vec![inputs.swap_remove(live), Some(Tensor::scalar(live as i32))]
                 }
-                Action::Forward
-                | Action::Trigger
-                | Action::Enter(_)
-                | Action::Exit
-                | Action::NextIteration => inputs,
+                VertexKind::Forward
+                | VertexKind::Trigger
+                | VertexKind::Enter(_)
+                | VertexKind::Exit
+                | VertexKind::NextIteration => inputs,
             };
-            frames.finish(place, fired(outputs).1)?;
+            frames.finish(at, completed(outputs).1)?;
         }
         let missing = |index| {
             error!(

@@ -10,14 +10,15 @@ use std::task::{Context, Poll};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 
-pub struct Listening {
+pub struct MonitoredStream {
     stream: TcpStream,
     signs: Arc<AtomicU64>,
-    /// Any write succeeds while there is room, but only a reader can make room.
+    /// Whether the last write found the send buffer full. Any write succeeds while there is room,
+    /// but only a peer that reads can make room.
     was_full: bool,
 }
 
-impl Listening {
+impl MonitoredStream {
     pub fn new(stream: TcpStream, signs: Arc<AtomicU64>) -> Self {
         Self { stream, signs, was_full: false }
     }
@@ -30,7 +31,7 @@ impl Listening {
     }
 }
 
-impl AsyncRead for Listening {
+impl AsyncRead for MonitoredStream {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
@@ -45,7 +46,7 @@ impl AsyncRead for Listening {
     }
 }
 
-impl AsyncWrite for Listening {
+impl AsyncWrite for MonitoredStream {
     fn poll_write(
         self: Pin<&mut Self>,
         context: &mut Context<'_>,

@@ -1,4 +1,4 @@
-//! A session's work in the background: checking on the worker, and freeing what we have dropped.
+//! A session's background tasks: checking the worker's health, and freeing what we have dropped.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,40 +8,41 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::time::sleep;
 
 use super::Session;
-use super::link::BEATS;
+use super::link::SILENCE_INTERVALS;
 use crate::error::Result;
 use crate::proto::eager::Item;
 
-/// However patient we are, we must keep our context alive, and hear in time that the worker is leaving.
+/// The longest pause between keep-alives. However long the silence timeout is, we must keep our
+/// context alive, and hear in time that the worker is shutting down.
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 
 /// Releases wait this long for others to share their request.
-const BATCHING: Duration = Duration::from_millis(2);
+const BATCH_DELAY: Duration = Duration::from_millis(2);
 const MAX_BATCH: usize = 4096;
-/// For a batch whose connection breaks.
+/// How often a batch is sent if its connection breaks.
 const ATTEMPTS: usize = 3;
-/// By then a request that was abandoned has had its effect, if it has any.
-const SETTLING: Duration = Duration::from_millis(500);
+/// After this long, an abandoned request has had its effect, if it has any.
+const SETTLE_DELAY: Duration = Duration::from_millis(500);
 
-pub async fn watch_health(session: Arc<Session>, patience: Duration) {
+pub async fn watch_health(session: Arc<Session>, silence_timeout: Duration) {
     let ask = async {
         loop {
-            sleep(LONGEST_PAUSE.min(patience / BEATS)).await;
+            sleep(LONGEST_PAUSE.min(silence_timeout / SILENCE_INTERVALS)).await;
             if session.watched(session.keep_alive()).await.is_err() {
-                session.examine().await;
+                session.probe_context().await;
             }
         }
     };
     select! {
         () = ask => {}
-        silence = session.link.silence(patience) => session.lose(silence.message()),
+        silence = session.link.silence(silence_timeout) => session.mark_lost(silence.message()),
     }
 }
 
-/// Takes items that nobody waits for.
-pub struct Chores(UnboundedSender<Item>);
+/// The queue of cleanup items, whose results nobody waits for.
+pub struct CleanupQueue(UnboundedSender<Item>);
 
-impl Chores {
+impl CleanupQueue {
     pub fn new() -> (Self, UnboundedReceiver<Item>) {
         let (sender, backlog) = unbounded_channel();
         (Self(sender), backlog)
@@ -49,23 +50,24 @@ impl Chores {
 }
 
 impl Session {
-    /// For an item that cannot fail.
-    pub(super) fn tidy(&self, item: Item) {
+    /// Queues a cleanup item that cannot fail.
+    pub(super) fn clean_up(&self, item: Item) {
         // An error means that the session has ended, and the context with it.
-        let _ = self.chores.0.send(item);
+        let _ = self.cleanup_queue.0.send(item);
     }
 
-    /// For things that may never have been made. They get a request of their own, since a stock
-    /// worker skips all that follows a failure.
-    pub(super) fn tidy_if_there(self: &Arc<Self>, items: Vec<Item>) {
+    /// Cleans up things that may never have been made. The items get a request of their own, since
+    /// a stock worker skips every item after a failure.
+    pub(super) fn clean_up_if_present(self: &Arc<Self>, items: Vec<Item>) {
         let session = self.clone();
-        self.attend(async move {
-            sleep(SETTLING).await;
+        self.spawn(async move {
+            sleep(SETTLE_DELAY).await;
             drop(session.free(items).await);
         });
     }
 
-    /// Sending these twice does no harm, since no name or id is ever used again.
+    /// Sends cleanup items, with retries. Sending one twice does no harm, since no name or id is
+    /// ever reused.
     async fn free(self: &Arc<Self>, items: Vec<Item>) -> Result<()> {
         for _ in 1..ATTEMPTS {
             match self.enqueue(items.clone()).await {
@@ -77,10 +79,10 @@ impl Session {
     }
 }
 
-pub async fn do_chores(session: Arc<Session>, mut backlog: UnboundedReceiver<Item>) {
+pub async fn run_cleanup(session: Arc<Session>, mut backlog: UnboundedReceiver<Item>) {
     while let Some(first) = backlog.recv().await {
         if backlog.len() < MAX_BATCH {
-            sleep(BATCHING).await;
+            sleep(BATCH_DELAY).await;
         }
         let others = std::iter::from_fn(|| backlog.try_recv().ok()).take(MAX_BATCH);
         if let Err(error) = session.free([first].into_iter().chain(others).collect()).await {

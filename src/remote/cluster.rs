@@ -1,4 +1,4 @@
-//! What all of a runtime's workers have in common: one context id, and knowledge of each other.
+//! The state that all of a runtime's workers share: one context id, and the list of tasks.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
@@ -11,47 +11,48 @@ use crate::device::DeviceName;
 use crate::error::{Result, bail};
 use crate::proto::eager::{ClusterDef, ConfigProto, DeviceAttributes, JobDef, ServerDef};
 
-pub struct Roster {
+pub struct ClusterState {
     pub context: u64,
     last_id: AtomicI64,
-    members: Mutex<BTreeMap<DeviceName, Member>>,
+    members: Mutex<BTreeMap<DeviceName, TaskInfo>>,
 }
 
-struct Member {
+struct TaskInfo {
     address: Address,
-    /// As they were when it was last reached.
+    /// The devices that the worker had when it was last reached.
     devices: Vec<DeviceAttributes>,
 }
 
-impl Default for Roster {
+impl Default for ClusterState {
     fn default() -> Self {
         let (high, low) = Uuid::new_v4().as_u64_pair();
         Self { context: high ^ low, last_id: AtomicI64::new(0), members: Mutex::default() }
     }
 }
 
-impl Roster {
-    /// For operations, functions and views. None is used twice, so nothing that was sent to an
-    /// earlier context can be mistaken for something of a later one.
+impl ClusterState {
+    /// Returns an id for an operation, a function or a view. No id is used twice, so nothing that
+    /// was sent to an earlier context can be mistaken for something of a later one.
     pub fn new_id(&self) -> i64 {
         self.last_id.fetch_add(1, Relaxed) + 1
     }
 
-    /// Steps are not kept apart by context, so these begin at a random number.
+    /// Returns a step id. Workers do not keep steps apart by context, so step ids begin at a random
+    /// number.
     pub fn new_step(&self) -> i64 {
         (self.context as i64).wrapping_add(self.new_id())
     }
 
-    /// Records a worker's devices. Fails if it is the worker of another task too, whose context it
-    /// would then replace.
-    pub fn enrol(
+    /// Records a worker's devices. Fails if the same worker serves another task too, since the new
+    /// context would replace that task's.
+    pub fn register(
         &self,
         task: &DeviceName,
         address: &Address,
         devices: &[DeviceAttributes],
     ) -> Result<()> {
         let mut members = self.members.lock();
-        let is_same = |member: &Member| {
+        let is_same = |member: &TaskInfo| {
             let mut known = member.devices.iter().map(|device| device.incarnation);
             known.any(|known| devices.iter().any(|device| device.incarnation == known))
         };
@@ -66,7 +67,7 @@ impl Roster {
             None => {}
         }
         members
-            .insert(task.clone(), Member { address: address.clone(), devices: devices.to_vec() });
+            .insert(task.clone(), TaskInfo { address: address.clone(), devices: devices.to_vec() });
         Ok(())
     }
 
@@ -74,7 +75,7 @@ impl Roster {
         self.members.lock().remove(task);
     }
 
-    /// The cluster as one of its tasks is told of it, and all the cluster's devices.
+    /// Returns the `ServerDef` to send to the task `own`, and all the cluster's devices.
     pub fn describe(&self, own: &DeviceName) -> (ServerDef, Vec<DeviceAttributes>) {
         let place = |task: &DeviceName| {
             (task.job().unwrap_or_default().to_owned(), task.task().unwrap_or_default() as i32)

@@ -1,4 +1,4 @@
-//! The large buffers that have just been released. Fresh pages cost more than the copy that fills them.
+//! A pool of recently released large buffers. Fresh pages cost more than the copy that fills them.
 
 use std::sync::Arc;
 
@@ -11,19 +11,19 @@ use crate::tensor::{Arena, Cache, DType, Memory, Reservation, Tensor};
 pub const LARGE_BYTES: usize = 1 << 20;
 
 /// A buffer counts against the budget while it is kept here. Whoever takes it counts it from then on.
-pub struct Spares {
+pub struct BufferPool {
     budget: Memory,
     kept: Mutex<(Arena, Option<Reservation>)>,
 }
 
-impl Spares {
+impl BufferPool {
     pub fn new(budget: &Memory) -> Arc<Self> {
-        let spares = Arc::new(Self { budget: budget.clone(), kept: Mutex::default() });
-        budget.register(Arc::downgrade(&spares) as _);
-        spares
+        let buffer_pool = Arc::new(Self { budget: budget.clone(), kept: Mutex::default() });
+        budget.register(Arc::downgrade(&buffer_pool) as _);
+        buffer_pool
     }
 
-    /// A tensor whose elements are left over from earlier use.
+    /// Returns a tensor whose elements are left over from earlier use.
     pub fn allocate(&self, dtype: DType, shape: &[usize]) -> Result<Tensor> {
         self.change(|arena| arena.allocate(dtype, shape))
     }
@@ -35,7 +35,7 @@ impl Spares {
         }
     }
 
-    /// Frees those that have not been used since the last call.
+    /// Frees the buffers that have not been used since the last call.
     pub fn trim(&self) {
         self.change(Arena::trim);
     }
@@ -52,7 +52,7 @@ impl Spares {
     }
 }
 
-impl Cache for Spares {
+impl Cache for BufferPool {
     fn clear(&self) {
         if let Some(mut kept) = self.kept.try_lock() {
             *kept = Default::default();
@@ -67,13 +67,13 @@ mod tests {
     #[test]
     fn a_spare_counts_until_it_is_used_again_or_the_budget_needs_its_room() {
         let (budget, size) = (Memory::budget(10 << 20), 4 << 20);
-        let spares = Spares::new(&budget);
-        spares.release(spares.allocate(DType::U8, &[size]).unwrap(), &budget);
+        let buffer_pool = BufferPool::new(&budget);
+        buffer_pool.release(buffer_pool.allocate(DType::U8, &[size]).unwrap(), &budget);
         assert_eq!(budget.used(), size as u64);
-        let again = spares.allocate(DType::U8, &[size]).unwrap();
+        let again = buffer_pool.allocate(DType::U8, &[size]).unwrap();
         assert_eq!(budget.used(), 0);
-        spares.release(again, &budget);
+        buffer_pool.release(again, &budget);
         let _all = budget.reserve(10 << 20).unwrap();
-        assert_eq!(spares.kept.lock().0.spare_bytes(), 0);
+        assert_eq!(buffer_pool.kept.lock().0.spare_bytes(), 0);
     }
 }

@@ -1,7 +1,8 @@
-//! The pair of functions that carry a tensor from one worker to another.
+//! The pair of `_Send` and `_Recv` functions that copy a tensor from one worker to another.
 //!
-//! As an op by itself, `_Recv` holds a thread of the pool with which a stock worker also serves its peers,
-//! so workers that fetch from each other can run out of them. In a function it holds none.
+//! As an op by itself, `_Recv` holds a thread of the pool with which a stock worker also serves its
+//! peers, so workers that fetch from each other can run out of threads. Inside a function, `_Recv`
+//! holds no thread.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -18,29 +19,41 @@ use crate::proto::{ArgDef, AttrKind, AttrValue, FunctionDef, NodeDef, OpDef};
 use crate::tensor::DType;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub enum End {
+pub enum CopyEnd {
     Sender,
     Receiver,
 }
 
-/// The end, the name of the device at the other one, and what they carry.
-type Key = (End, String, DType);
+/// Identifies a copy function on one worker.
+#[derive(PartialEq, Eq, Hash)]
+struct CopyKey {
+    end: CopyEnd,
+    peer_device: String,
+    dtype: DType,
+}
 
-/// The functions that a worker has: each one's name, with the sender's incarnation that it spells out.
+struct CopyFunction {
+    name: String,
+    /// The incarnation of the sending device, which the function's attributes spell out.
+    sender_incarnation: u64,
+}
+
+/// The copy functions that are registered on a worker.
 #[derive(Default)]
-pub struct Couriers(Mutex<HashMap<Key, (u64, String)>>);
+pub struct CopyFunctions(Mutex<HashMap<CopyKey, CopyFunction>>);
 
-/// The way of a tensor. Its step tells it from all others that go the same way.
-pub struct Trip<'a> {
+/// One copy of a tensor between two workers. The step id tells it from other copies on the same
+/// route.
+pub struct TensorCopy<'a> {
     pub from: &'a Arc<Session>,
     pub to: &'a Arc<Session>,
     pub dtype: DType,
     pub step: i64,
 }
 
-impl Trip<'_> {
+impl TensorCopy<'_> {
     /// Runs one end's function as the operation `id`.
-    pub async fn run(&self, end: End, id: i64, op_inputs: Vec<Input>) -> Result<()> {
+    pub async fn run(&self, end: CopyEnd, id: i64, op_inputs: Vec<Input>) -> Result<()> {
         let (session, _) = self.sessions(end);
         let operation = Operation {
             id,
@@ -52,39 +65,44 @@ impl Trip<'_> {
             op_inputs,
             attrs: Default::default(),
         };
-        let (context_id, operation) = (session.roster.context, Some(operation));
-        let output_num = Vec::from_iter((end == End::Receiver).then_some(0));
+        let (context_id, operation) = (session.cluster.context, Some(operation));
+        let output_num = Vec::from_iter((end == CopyEnd::Receiver).then_some(0));
         let request = RunComponentRequest { context_id, operation, output_num };
         session.run_component(request).await.map(drop)
     }
 
-    /// That of this end, and that of the other.
-    fn sessions(&self, end: End) -> (&Arc<Session>, &Arc<Session>) {
-        if end == End::Sender { (self.from, self.to) } else { (self.to, self.from) }
+    /// Returns the session of this end, and the session of the other end.
+    fn sessions(&self, end: CopyEnd) -> (&Arc<Session>, &Arc<Session>) {
+        if end == CopyEnd::Sender { (self.from, self.to) } else { (self.to, self.from) }
     }
 
-    /// Registers it, unless the worker has it.
-    async fn function(&self, end: End) -> Result<String> {
+    /// Returns the name of one end's function, and registers the function unless the worker has it.
+    async fn function(&self, end: CopyEnd) -> Result<String> {
         let ((session, other), incarnation) = (self.sessions(end), self.from.host_cpu.incarnation);
-        let key = (end, other.host_cpu.name.clone(), self.dtype);
-        let mut known = session.routes.couriers.0.lock().await;
-        if let Some((_, name)) = known.get(&key).filter(|(sender, _)| *sender == incarnation) {
-            return Ok(name.clone());
+        let key = CopyKey { end, peer_device: other.host_cpu.name.clone(), dtype: self.dtype };
+        let mut known = session.routes.copy_functions.0.lock().await;
+        if let Some(function) =
+            known.get(&key).filter(|known| known.sender_incarnation == incarnation)
+        {
+            return Ok(function.name.clone());
         }
-        let name = format!("{FUNCTION_PREFIX}{}", session.roster.new_id());
+        let name = format!("{FUNCTION_PREFIX}{}", session.cluster.new_id());
         let function_def = self.define(end, &name).encode_to_vec().into();
         let item = RegisterFunctionOp { function_def, is_component_function: true, library: None };
         session.enqueue(vec![Item::RegisterFunction(item)]).await?;
-        if let Some((_, function_name)) = known.insert(key, (incarnation, name.clone())) {
-            session.tidy_if_there(vec![Item::RemoveFunction(RemoveFunctionOp { function_name })]);
+        let function = CopyFunction { name: name.clone(), sender_incarnation: incarnation };
+        if let Some(CopyFunction { name: function_name, .. }) = known.insert(key, function) {
+            session.clean_up_if_present(vec![Item::RemoveFunction(RemoveFunctionOp {
+                function_name,
+            })]);
         }
         Ok(name)
     }
 
-    fn define(&self, end: End, name: &str) -> FunctionDef {
+    fn define(&self, end: CopyEnd, name: &str) -> FunctionDef {
         let (sender, text) = (&self.from.host_cpu, |text: &str| AttrKind::Bytes(text.into()));
         let (op, dtype_name) =
-            if end == End::Sender { ("_Send", "T") } else { ("_Recv", "tensor_type") };
+            if end == CopyEnd::Sender { ("_Send", "T") } else { ("_Recv", "tensor_type") };
         let attrs = [
             (dtype_name, typed(self.dtype)),
             ("tensor_name", text("copy")),
@@ -99,7 +117,7 @@ impl Trip<'_> {
         let mut signature = OpDef { name: name.into(), is_stateful: true, ..OpDef::default() };
         let mut function = FunctionDef::default();
         let arg = ArgDef { name: "x".into(), dtype: encode_dtype(self.dtype), ..ArgDef::default() };
-        if end == End::Sender {
+        if end == CopyEnd::Sender {
             node.input.push(arg.name.clone());
             signature.input_arg.push(arg);
             signature.control_output.push(node.name.clone());
