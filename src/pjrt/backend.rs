@@ -7,11 +7,11 @@ use futures::future::ready;
 use tracing::Instrument;
 
 use super::block::Block;
-use super::cluster::Cache;
-use super::engine::{Datum, Engine};
+use super::cluster::ClusterCache;
+use super::engine::{Engine, RunValue};
 use super::ffi::element_code;
-use super::lane::{Caller, LaneThread};
-use super::run::Run;
+use super::run::SegmentRun;
+use super::thread::{CallerWatch, ExecutorThread};
 use super::{jax, lower};
 use crate::backend::{Backend, Execution, Partition, Program, Turn};
 use crate::device::{DeviceStore, Pending};
@@ -25,8 +25,9 @@ pub fn supports(node: &Node) -> bool {
 
 pub struct PluginBackend {
     pub engine: Arc<Engine>,
-    /// The launcher first, since its runs may be waiting for the compiler.
-    pub _threads: [LaneThread; 2],
+    /// The launcher thread is first, so that it is joined first: its runs may be waiting for the
+    /// compiler thread.
+    pub _threads: [ExecutorThread; 2],
 }
 
 impl Backend for PluginBackend {
@@ -45,25 +46,28 @@ impl Backend for PluginBackend {
 struct PluginProgram {
     engine: Arc<Engine>,
     block: Arc<Block>,
-    cache: Arc<Cache>,
+    cache: Arc<ClusterCache>,
 }
 
 impl Program for PluginProgram {
     fn start(self: Arc<Self>, arguments: Vec<Tensor>) -> Result<Box<dyn Execution>> {
-        Ok(Box::new(Launch(self, arguments)))
+        Ok(Box::new(PluginExecution { program: self, arguments }))
     }
 }
 
-struct Launch(Arc<PluginProgram>, Vec<Tensor>);
+struct PluginExecution {
+    program: Arc<PluginProgram>,
+    arguments: Vec<Tensor>,
+}
 
-impl Execution for Launch {
+impl Execution for PluginExecution {
     fn advance(&mut self, turn: Turn<'_>) -> Result<Option<Vec<Tensor>>> {
         let deferral =
             turn.deferral.ok_or_else(|| error!(Internal, "a plugin's run has one turn"))?;
         let (PluginProgram { engine, block, cache }, arguments) =
-            (&*self.0, std::mem::take(&mut self.1));
-        deferral.results.set(Some(Caller::of(|caller| {
-            let run = Run { engine: engine.clone(), cache: cache.clone(), caller };
+            (&*self.program, std::mem::take(&mut self.arguments));
+        deferral.results.set(Some(CallerWatch::of(|caller| {
+            let run = SegmentRun { engine: engine.clone(), cache: cache.clone(), caller };
             let run = run.segment(block.clone(), arguments, deferral.keeps_results);
             engine.launcher.run(run.in_current_span())
         })));
@@ -71,7 +75,8 @@ impl Execution for Launch {
     }
 }
 
-/// A [`Device`](crate::device::Device) outlives its incarnation, and must not keep the client.
+/// The engine is held weakly, since a [`Device`](crate::device::Device) outlives its incarnation
+/// and must not keep the client alive.
 pub struct PluginStore(pub Weak<Engine>);
 
 impl DeviceStore for PluginStore {
@@ -85,7 +90,7 @@ impl DeviceStore for PluginStore {
             return ready(Ok(tensor)).boxed();
         };
         let launcher = engine.launcher.clone();
-        launcher.run(async move { Ok(Datum::Device(engine.upload(&tensor)?).into_tensor()) })
+        launcher.run(async move { Ok(RunValue::Device(engine.upload(&tensor)?).into_tensor()) })
     }
 
     fn create(&self, handle: &Node, _: Option<Tensor>) -> Pending<Tensor> {

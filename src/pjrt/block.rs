@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::engine::{Datum, Engine, Resident};
+use super::engine::{DeviceArray, Engine, RunValue};
 use crate::error::Result;
 use crate::graph::{Graph, NodeId, Port};
 
@@ -11,18 +11,19 @@ use crate::graph::{Graph, NodeId, Port};
 const MIN_WEIGHT_BYTES: usize = 1 << 10;
 
 pub struct Block {
-    /// Tells it from the other blocks of its segment.
+    /// A number that is unique among the blocks of a segment.
     pub id: usize,
-    /// Without its weights and bodies.
+    /// The graph, with its weights and bodies taken out.
     pub graph: Graph,
-    weights: HashMap<NodeId, Arc<Resident>>,
+    weights: HashMap<NodeId, Arc<DeviceArray>>,
     bodies: HashMap<NodeId, Vec<Arc<Block>>>,
-    /// For each value that is read, the last node to do so. The results are read after all nodes.
+    /// For each value that is read, the last node that reads it. The results are read after all
+    /// nodes.
     last_reads: HashMap<Port, NodeId>,
 }
 
 impl Block {
-    /// `count` is that of the segment's blocks so far.
+    /// `count` is the number of the segment's blocks so far.
     pub fn new(engine: &Engine, mut graph: Graph, count: &mut usize) -> Result<Arc<Self>> {
         let (mut weights, mut bodies, mut last_reads) =
             (HashMap::new(), HashMap::new(), HashMap::new());
@@ -44,20 +45,20 @@ impl Block {
         Ok(Arc::new(Self { id: *count, graph, weights, bodies, last_reads }))
     }
 
-    pub fn constant(&self, port: Port) -> Option<Datum> {
-        let weight = self.weights.get(&port.node).cloned().map(Datum::Device);
-        weight.or_else(|| self.graph.constant(port).cloned().map(Datum::Host))
+    pub fn constant(&self, port: Port) -> Option<RunValue> {
+        let weight = self.weights.get(&port.node).cloned().map(RunValue::Device);
+        weight.or_else(|| self.graph.constant(port).cloned().map(RunValue::Host))
     }
 
     pub fn bodies(&self, node: NodeId) -> &[Arc<Self>] {
         self.bodies.get(&node).map_or(&[], Vec::as_slice)
     }
 
-    /// Whether that node or a later one reads the value.
+    /// Returns whether `node` or a later node reads the value at `port`.
     pub fn is_needed_from(&self, node: NodeId, port: Port) -> bool {
         self.last_reads.get(&port).is_some_and(|&last| last >= node)
     }
 }
 
 /// The values of a run that are still needed, apart from constants.
-pub type Frame = HashMap<Port, Datum>;
+pub type Frame = HashMap<Port, RunValue>;

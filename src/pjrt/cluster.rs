@@ -1,4 +1,4 @@
-//! Compiled runs of nodes, and the cache of them.
+//! Compiled clusters of nodes, and their cache.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -6,33 +6,39 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::block::{Block, Frame};
-use super::engine::{Compiled, Engine};
+use super::engine::{CompiledProgram, Engine};
 use super::jax;
-use super::lane::Caller;
 use super::lower::{self, TraceResult};
+use super::thread::CallerWatch;
 use crate::error::Result;
 use crate::graph::NodeId;
 
-/// As many consecutive nodes of a block as could be lowered for some inputs. Usually that is all.
+/// As many consecutive nodes of a block as could be lowered for some inputs. Usually a cluster is
+/// the whole block.
 pub struct CompiledCluster {
     pub trace: TraceResult,
-    /// `None` if there was only shape arithmetic.
-    pub program: Option<Compiled>,
+    /// The program, or `None` if the cluster has only shape arithmetic.
+    pub program: Option<CompiledProgram>,
 }
 
-/// A block's id, and one of its nodes.
-type Start = (usize, NodeId);
+/// The node at which a cluster begins.
+#[derive(PartialEq, Eq, Hash)]
+struct ClusterStart {
+    block: usize,
+    node: NodeId,
+}
 
-/// For each place in a segment where a stretch begins, those for the latest inputs, newest last.
+/// For each node where a cluster begins, the clusters that were compiled for recent inputs, with
+/// the most recently used last.
 #[derive(Default)]
-pub struct Cache(Mutex<HashMap<Start, Vec<Arc<CompiledCluster>>>>);
+pub struct ClusterCache(Mutex<HashMap<ClusterStart, Vec<Arc<CompiledCluster>>>>);
 
-impl Cache {
-    /// Finds the stretch that begins at a node, or has it compiled.
+impl ClusterCache {
+    /// Finds the cluster that begins at a node, or has it compiled.
     pub async fn cluster(
         self: &Arc<Self>,
         engine: &Arc<Engine>,
-        caller: &Caller,
+        caller: &CallerWatch,
         block: &Arc<Block>,
         start: NodeId,
         frame: &Frame,
@@ -55,7 +61,7 @@ impl Cache {
 
     fn find(&self, block: &Block, start: NodeId, frame: &Frame) -> Option<Arc<CompiledCluster>> {
         let mut all = self.0.lock();
-        let known = all.get_mut(&(block.id, start))?;
+        let known = all.get_mut(&ClusterStart { block: block.id, node: start })?;
         let index = known.iter().rposition(|cluster| cluster.trace.fits(frame))?;
         known[index..].rotate_left(1);
         known.last().cloned()
@@ -82,7 +88,7 @@ impl Cache {
             CompiledCluster { trace, program: module.map(compile).transpose()? }
         });
         let mut all = self.0.lock();
-        let known = all.entry((block.id, start)).or_default();
+        let known = all.entry(ClusterStart { block: block.id, node: start }).or_default();
         known.push(cluster.clone());
         let evicted = (known.len() > engine.cache_size).then(|| known.remove(0));
         drop(all);

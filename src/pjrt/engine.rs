@@ -7,18 +7,18 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use futures::FutureExt;
 use tokio::sync::Semaphore;
 
-use super::ffi::{Buffer, Executable, Hardware, Type};
+use super::ffi::{Buffer, Executable, PjrtDevice, Type};
 use super::host::Host;
-use super::lane::Lane;
+use super::thread::ThreadSpawner;
 use crate::device::{Device, DeviceBuffer, Pending, Uploads};
 use crate::error::{Code, Error, Result, ensure};
 use crate::tensor::{DType, Reservation, Tensor};
 
-/// How many programs a device is given at once. That keeps it busy, while the others wait where they
-/// hold none of its memory and can still be given up.
-pub const TURNS: usize = 4;
+/// How many programs a device is given at once. This many keep the device busy, while the other
+/// runs wait on the host, where they hold no device memory and can still be cancelled.
+pub const MAX_EXECUTIONS: usize = 4;
 
-/// Shared by all the devices of a plugin.
+/// The counters that all the devices of a plugin share.
 #[derive(Default)]
 pub struct Counters {
     pub compilations: AtomicU64,
@@ -28,52 +28,53 @@ pub struct Counters {
 }
 
 pub struct Engine {
-    pub hardware: Hardware,
+    pub hardware: PjrtDevice,
     pub platform: String,
     pub incarnation: u64,
     pub host: Arc<Host>,
-    /// Starts runs and follows them. Nothing on it blocks for long.
-    pub launcher: Lane,
-    pub compiler: Lane,
-    /// The plugin's own, since a run elsewhere may fetch a value after this device has been removed.
-    pub fetcher: Lane,
-    pub turns: Semaphore,
+    /// The thread that starts runs and follows them. Nothing on this thread blocks for long.
+    pub launcher: ThreadSpawner,
+    pub compiler: ThreadSpawner,
+    /// The thread that downloads values. It belongs to the plugin, since a run elsewhere may fetch
+    /// a value after this device has been removed.
+    pub fetcher: ThreadSpawner,
+    pub execution_permits: Semaphore,
     pub counters: Arc<Counters>,
     pub cache_size: usize,
-    pub weights: Uploads<Resident>,
+    pub weights: Uploads<DeviceArray>,
 }
 
 /// An array on a device.
-pub struct Resident {
+pub struct DeviceArray {
     buffer: Buffer,
     pub array_type: Type,
     incarnation: u64,
-    fetcher: Lane,
+    fetcher: ThreadSpawner,
     _charge: Reservation,
 }
 
-/// A value during a run.
+/// A value during a run, on the host or on the device.
 #[derive(Clone)]
-pub enum Datum {
+pub enum RunValue {
     Host(Tensor),
-    Device(Arc<Resident>),
+    Device(Arc<DeviceArray>),
 }
 
-pub struct Compiled {
+pub struct CompiledProgram {
     pub executable: Executable,
     results: Vec<Type>,
     scratch: u64,
 }
 
 impl Engine {
-    pub fn upload(&self, tensor: &Tensor) -> Result<Arc<Resident>> {
+    pub fn upload(&self, tensor: &Tensor) -> Result<Arc<DeviceArray>> {
         let array_type = Type::of(tensor);
         let charge = self.host.memory.reserve(array_type.bytes()?)?;
-        Ok(self.resident(self.hardware.upload(tensor).map_err(loss)?, array_type, charge))
+        Ok(self.array(self.hardware.upload(tensor).map_err(loss)?, array_type, charge))
     }
 
-    /// Identical weights are held once, whichever functions use them.
-    pub fn weight(&self, tensor: &Tensor) -> Result<Arc<Resident>> {
+    /// Uploads a weight. Identical weights are held once, whichever functions use them.
+    pub fn weight(&self, tensor: &Tensor) -> Result<Arc<DeviceArray>> {
         let digest = self.weights.digest((), std::slice::from_ref(tensor));
         if let Some(known) = self.weights.get(digest) {
             return Ok(known);
@@ -82,34 +83,38 @@ impl Engine {
         self.upload(tensor).inspect(|new| self.weights.insert(digest, new))
     }
 
-    fn resident(&self, buffer: Buffer, array_type: Type, _charge: Reservation) -> Arc<Resident> {
+    fn array(&self, buffer: Buffer, array_type: Type, _charge: Reservation) -> Arc<DeviceArray> {
         let (incarnation, fetcher) = (self.incarnation, self.fetcher.clone());
-        Arc::new(Resident { buffer, array_type, incarnation, fetcher, _charge })
+        Arc::new(DeviceArray { buffer, array_type, incarnation, fetcher, _charge })
     }
 
-    pub fn place(&self, datum: &Datum) -> Result<Arc<Resident>> {
-        match datum {
-            Datum::Host(tensor) => self.upload(tensor),
-            Datum::Device(resident) => Ok(resident.clone()),
+    pub fn place(&self, operand: &RunValue) -> Result<Arc<DeviceArray>> {
+        match operand {
+            RunValue::Host(tensor) => self.upload(tensor),
+            RunValue::Device(array) => Ok(array.clone()),
         }
     }
 
-    /// This blocks.
-    pub fn compile(&self, module: &[u8], results: Vec<Type>) -> Result<Compiled> {
+    /// Compiles a module, and blocks until the plugin has finished.
+    pub fn compile(&self, module: &[u8], results: Vec<Type>) -> Result<CompiledProgram> {
         let _span = tracing::info_span!("compile", platform = self.platform, bytes = module.len())
             .entered();
         self.counters.compilations.fetch_add(1, Relaxed);
         let executable = self.hardware.compile(module);
         let executable =
             executable.map_err(|error| error.within("the plugin cannot compile it"))?;
-        Ok(Compiled { scratch: executable.scratch_bytes().unwrap_or(0), executable, results })
+        Ok(CompiledProgram {
+            scratch: executable.scratch_bytes().unwrap_or(0),
+            executable,
+            results,
+        })
     }
 
     pub async fn execute(
         &self,
-        program: &Compiled,
-        arguments: &[Arc<Resident>],
-    ) -> Result<Vec<Arc<Resident>>> {
+        program: &CompiledProgram,
+        arguments: &[Arc<DeviceArray>],
+    ) -> Result<Vec<Arc<DeviceArray>>> {
         let (memory, types) = (&self.host.memory, &program.results);
         let _scratch = memory.reserve(program.scratch)?;
         let charges = types.iter().map(|result| memory.reserve(result.bytes()?));
@@ -121,11 +126,12 @@ impl Engine {
         let made = buffers.iter().map(Buffer::array_type).collect::<Result<Vec<_>>>()?;
         ensure!(made == *types, "the program gave {made:?}, where {types:?} were declared");
         let results = buffers.into_iter().zip(made).zip(charges);
-        Ok(results.map(|((buffer, made), charge)| self.resident(buffer, made, charge)).collect())
+        Ok(results.map(|((buffer, made), charge)| self.array(buffer, made, charge)).collect())
     }
 }
 
-/// These two codes say that the hardware has gone. Any other fails only its run.
+/// Makes an error fatal if its code says that the hardware has gone. Any other error fails only its
+/// run.
 fn loss(error: Error) -> Error {
     match error.code() {
         Code::Unavailable | Code::DataLoss => Error::fatal(error.message()),
@@ -133,7 +139,7 @@ fn loss(error: Error) -> Error {
     }
 }
 
-impl DeviceBuffer for Resident {
+impl DeviceBuffer for DeviceArray {
     fn dtype_and_shape(&self) -> (DType, &[usize]) {
         (self.array_type.dtype, &self.array_type.shape)
     }
@@ -147,12 +153,12 @@ impl DeviceBuffer for Resident {
     }
 
     fn fetch(self: Arc<Self>) -> Pending<Option<Tensor>> {
-        self.fetcher.clone().run(Datum::Device(self).bring().map(|tensor| tensor.map(Some)))
+        self.fetcher.clone().run(RunValue::Device(self).into_host().map(|tensor| tensor.map(Some)))
     }
 }
 
-impl Datum {
-    /// For an argument, which the runtime has fetched unless it is on this device.
+impl RunValue {
+    /// Wraps an argument, which the runtime has fetched unless it is on this device.
     pub fn of(tensor: Tensor) -> Self {
         let device_buffer =
             tensor.device_buffer().map(|value| value.clone() as Arc<dyn Any + Send + Sync>);
@@ -164,14 +170,14 @@ impl Datum {
     pub fn into_tensor(self) -> Tensor {
         match self {
             Self::Host(tensor) => tensor,
-            Self::Device(resident) => Tensor::from_device_buffer(resident),
+            Self::Device(array) => Tensor::from_device_buffer(array),
         }
     }
 
     pub fn dtype_and_shape(&self) -> (DType, &[usize]) {
         match self {
             Self::Host(tensor) => (tensor.dtype(), tensor.shape()),
-            Self::Device(resident) => resident.dtype_and_shape(),
+            Self::Device(array) => array.dtype_and_shape(),
         }
     }
 
@@ -184,11 +190,11 @@ impl Datum {
         if let Self::Host(tensor) = self { Some(tensor) } else { None }
     }
 
-    /// Only for a [`Lane`].
-    pub async fn bring(self) -> Result<Tensor> {
+    /// Returns the value as a host tensor. The future must run on an [`ExecutorThread`].
+    pub async fn into_host(self) -> Result<Tensor> {
         match self {
             Self::Host(tensor) => Ok(tensor),
-            Self::Device(resident) => resident.buffer.download()?.await,
+            Self::Device(array) => array.buffer.download()?.await,
         }
     }
 }

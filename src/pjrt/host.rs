@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tokio::sync::oneshot;
 
-use super::lane::{Caller, received};
+use super::thread::{CallerWatch, received};
 use crate::device::Pending;
 use crate::error::{Result, error};
 use crate::graph::Node;
@@ -29,7 +29,7 @@ impl Host {
         self: &Arc<Self>,
         node: Node,
         inputs: Vec<Tensor>,
-        caller: Caller,
+        caller: CallerWatch,
     ) -> Pending<Vec<Tensor>> {
         let (host, (sender, outcome)) = (self.clone(), oneshot::channel());
         self.pool.spawn(move || {

@@ -1,9 +1,9 @@
 //! Runs the StableHLO module that a JAX export holds.
 
 use super::block::{Block, Frame};
-use super::engine::{Compiled, Datum, Engine};
+use super::engine::{CompiledProgram, Engine, RunValue};
 use super::ffi::Type;
-use super::lower::{Feed, Guard, Origin, TraceResult};
+use super::lower::{Feed, Guard, TraceResult, ValueSource};
 use crate::error::{Error, Result, choices, ensure, error};
 use crate::graph::{JaxModule, Node, NodeId, Port};
 use crate::tensor::Tensor;
@@ -24,7 +24,7 @@ pub fn check_platform(engine: &Engine, node: &Node) -> Result<()> {
     Ok(())
 }
 
-/// A module for several platforms takes the number of the right one first.
+/// A module for several platforms takes the current platform's index as its first argument.
 fn platform_argument(engine: &Engine, module: &JaxModule) -> Result<Option<Tensor>> {
     let (platform, all) = (&engine.platform, &module.platforms);
     let index = all.iter().position(|known| known.eq_ignore_ascii_case(platform));
@@ -44,18 +44,18 @@ pub fn compile(
     block: &Block,
     id: NodeId,
     frame: &Frame,
-) -> Result<(TraceResult, Compiled)> {
+) -> Result<(TraceResult, CompiledProgram)> {
     let node = &block.graph.nodes[id];
     let module = JaxModule::of(node)?;
     let mut trace = TraceResult { end: id + 1, ..TraceResult::default() };
-    let fixed = |datum: Datum| {
-        let uploaded = datum.on_host().map(|tensor| engine.weight(tensor)).transpose()?;
-        Ok::<_, Error>(Feed::Fixed(uploaded.map_or(datum, Datum::Device)))
+    let fixed = |operand: RunValue| {
+        let uploaded = operand.on_host().map(|tensor| engine.weight(tensor)).transpose()?;
+        Ok::<_, Error>(Feed::Fixed(uploaded.map_or(operand, RunValue::Device)))
     };
     let mut given = Vec::new();
     if let Some(platform) = platform_argument(engine, &module)? {
         given.push(Type::of(&platform));
-        trace.feeds.push(fixed(Datum::Host(platform))?);
+        trace.feeds.push(fixed(RunValue::Host(platform))?);
     }
     for (index, (&port, &dtype)) in node.inputs.iter().zip(&module.inputs).enumerate() {
         let constant = block.constant(port);
@@ -67,9 +67,9 @@ pub fn compile(
     }
     let results =
         Vec::from_iter(module.results.iter().map(|(dtype, shape)| Type::new(*dtype, shape)));
-    trace
-        .values
-        .extend((0..results.len()).map(|index| (Port { node: id, index }, Origin::Result(index))));
+    trace.values.extend(
+        (0..results.len()).map(|index| (Port { node: id, index }, ValueSource::Result(index))),
+    );
     let program = engine.compile(module.bytecode, results)?;
     // A plugin may check no more than each argument's size in bytes.
     if let Some(wanted) = program.executable.parameters() {

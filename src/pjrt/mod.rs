@@ -9,10 +9,10 @@ mod engine;
 mod ffi;
 mod host;
 mod jax;
-mod lane;
 mod lower;
 mod plugin;
 mod run;
+mod thread;
 
 pub use ffi::Setting;
 pub use plugin::{LoadPlugin, Plugin, PluginStats};

@@ -10,17 +10,17 @@ use futures::future::{BoxFuture, ready};
 use tokio::sync::{Semaphore, oneshot};
 
 use super::backend::{PluginBackend, PluginStore, supports};
-use super::engine::{Counters, Engine, TURNS};
-use super::ffi::{Api, Client, Hardware, Setting};
+use super::engine::{Counters, Engine, MAX_EXECUTIONS};
+use super::ffi::{Api, Client, PjrtDevice, Setting};
 use super::host::Host;
-use super::lane::{LaneThread, received};
+use super::thread::{ExecutorThread, received};
 use crate::backend::{Backend, DeviceContext, DeviceFactory, Node};
 use crate::device::{CPU, DeviceName, MemoryInfo, PhysicalDevice};
 use crate::error::{Result, ensure, error};
 use crate::kernels::{Registry, Simd};
 
 /// A PJRT plugin with a client of its own, as a [`DeviceFactory`]. Clones share the client, which
-/// lasts until they and their devices have gone. The library itself stays loaded.
+/// lasts until all clones and their devices have gone. The library itself stays loaded.
 #[derive(Clone)]
 pub struct Plugin(Arc<Loaded>);
 
@@ -28,39 +28,40 @@ struct Loaded {
     device_type: String,
     platform: String,
     client: Arc<Client>,
-    devices: Vec<(Hardware, PhysicalDevice)>,
+    devices: Vec<(PjrtDevice, PhysicalDevice)>,
     ops: Arc<Registry>,
     counters: Arc<Counters>,
     cache_size: usize,
-    fetcher: LaneThread,
+    fetcher: ExecutorThread,
 }
 
 /// What a [`Plugin`]'s devices have done since it was loaded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct PluginStats {
-    /// Programs compiled.
+    /// The number of programs that were compiled.
     pub compilations: u64,
-    /// Programs run.
+    /// The number of programs that were run.
     pub executions: u64,
-    /// Constants copied to a device.
+    /// The number of constants that were copied to a device.
     pub weight_uploads: u64,
-    /// The buffers that exist now.
+    /// The number of buffers that exist now.
     pub buffers: u64,
-    /// Nodes that were placed on a device but ran on the CPU's kernels, because of their inputs.
+    /// The number of nodes that were placed on a device but ran on the CPU's kernels, because of
+    /// their inputs.
     pub host_ops: u64,
 }
 
 impl Plugin {
     /// Loads the shared library at `path`, whose devices will have this type, such as `GPU`.
     ///
-    /// That runs the library's code in this process, with no protection from it.
+    /// Loading runs the library's code in this process, with no protection from that code.
     pub fn load(device_type: impl Into<String>, path: impl Into<PathBuf>) -> LoadPlugin {
         let (device_type, path) = (device_type.into(), path.into());
         LoadPlugin { device_type, path, options: Vec::new(), cache_size: 32 }
     }
 
-    /// The counts for all its devices.
+    /// Returns the totals for all the plugin's devices.
     pub fn stats(&self) -> PluginStats {
         let Counters { compilations, executions, weight_uploads, host_ops } = &*self.0.counters;
         PluginStats {
@@ -72,7 +73,7 @@ impl Plugin {
         }
     }
 
-    fn hardware(&self, index: usize) -> Result<&Hardware> {
+    fn hardware(&self, index: usize) -> Result<&PjrtDevice> {
         let device = self.0.devices.get(index).map(|(hardware, _)| hardware);
         device.ok_or_else(|| error!(InvalidArgument, "the plugin has no device {index}"))
     }
@@ -95,7 +96,7 @@ impl DeviceFactory for Plugin {
         Ok(self.0.devices.iter().map(|(_, device)| device.clone()).collect())
     }
 
-    /// A plugin that reports none is taken to use the host's.
+    /// A plugin that reports no memory is taken to use the host's.
     fn memory(&self, index: usize) -> Result<MemoryInfo> {
         let known = self.hardware(index)?.memory().or_else(MemoryInfo::of_host);
         Ok(known.unwrap_or(MemoryInfo::new(u64::MAX, u64::MAX)))
@@ -105,17 +106,17 @@ impl DeviceFactory for Plugin {
         let (Loaded { platform, ops, counters, cache_size, .. }, device) =
             (&*self.0, context.device());
         let [launcher, compiler] =
-            [LaneThread::start("tc-launch")?, LaneThread::start("tc-compile")?];
+            [ExecutorThread::start("tc-launch")?, ExecutorThread::start("tc-compile")?];
         let (simd, pool) = (Simd::from_environment()?, context.pool.clone());
         let engine = Arc::new(Engine {
             hardware: self.hardware(context.physical_index())?.clone(),
             platform: platform.clone(),
             incarnation: device.info().incarnation(),
             host: Arc::new(Host { ops: ops.clone(), simd, pool, memory: device.memory().clone() }),
-            launcher: launcher.lane.clone(),
-            compiler: compiler.lane.clone(),
-            fetcher: self.0.fetcher.lane.clone(),
-            turns: Semaphore::new(TURNS),
+            launcher: launcher.spawner.clone(),
+            compiler: compiler.spawner.clone(),
+            fetcher: self.0.fetcher.spawner.clone(),
+            execution_permits: Semaphore::new(MAX_EXECUTIONS),
             counters: counters.clone(),
             cache_size: *cache_size,
             weights: Default::default(),
@@ -153,8 +154,8 @@ impl LoadPlugin {
         self
     }
 
-    /// For how many sets of input shapes each program stays compiled, by default 32. The one that
-    /// was used longest ago goes first.
+    /// Sets for how many sets of input shapes each program stays compiled. The default is 32. The
+    /// least recently used set is evicted first.
     pub fn cache_size(self, shapes: usize) -> Self {
         Self { cache_size: shapes, ..self }
     }
@@ -184,12 +185,12 @@ impl LoadPlugin {
             ops,
             counters,
             cache_size,
-            fetcher: LaneThread::start("tc-fetch")?,
+            fetcher: ExecutorThread::start("tc-fetch")?,
         })))
     }
 }
 
-fn describe(hardware: &Hardware, common: &[(String, Setting)]) -> Result<PhysicalDevice> {
+fn describe(hardware: &PjrtDevice, common: &[(String, Setting)]) -> Result<PhysicalDevice> {
     let (name, attributes) = hardware.describe()?;
     let memory = hardware.memory().map(|memory| ("memory_bytes", memory.total));
     let device = memory
@@ -208,7 +209,7 @@ impl IntoFuture for LoadPlugin {
     type Output = Result<Plugin>;
     type IntoFuture = BoxFuture<'static, Result<Plugin>>;
 
-    /// Starting a GPU's client takes seconds, so this has a thread of its own.
+    /// Starting a GPU's client takes seconds, so loading has a thread of its own.
     fn into_future(self) -> Self::IntoFuture {
         let (about, (sender, outcome)) =
             (format!("plugin {}", self.path.display()), oneshot::channel());

@@ -10,11 +10,11 @@ use super::DeviceProperties;
 use crate::device::DeviceName;
 use crate::error::{Error, Result, ensure, error};
 
-/// A larger file is surely something else.
+/// A larger file is surely not a cluster file.
 const MAX_FILE_BYTES: u64 = 16 << 20;
 
-/// Devices that need not exist. It is built in Rust, [read](Self::read) or parsed from TOML, or
-/// [measured](crate::Devices::calibrate) on a running runtime.
+/// A description of devices, which need not exist. A cluster is built in Rust, [read](Self::read)
+/// or parsed from TOML, or [measured](crate::Devices::calibrate) on a running runtime.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[must_use]
 pub struct Cluster {
@@ -23,7 +23,7 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    /// With no devices.
+    /// Returns a cluster with no devices.
     pub fn new() -> Self {
         Self::default()
     }
@@ -43,8 +43,8 @@ impl Cluster {
         parse().map_err(|error| error.within(path.display()))
     }
 
-    /// Adds a device, or replaces the one that was added under this name. Whatever the name leaves
-    /// unset of the job, replica and task is that of this process.
+    /// Adds a device, or replaces the one that was added under this name. A job, replica or task
+    /// that the name leaves unset is taken from this process.
     pub fn device(mut self, name: &str, properties: DeviceProperties) -> Self {
         self.devices.insert(name.to_owned(), properties);
         self
@@ -57,17 +57,18 @@ impl Cluster {
         self
     }
 
-    /// The devices, by their names as they were given and in that order.
+    /// Returns the devices in the order in which they were added, under the names that they were
+    /// given.
     pub fn devices(&self) -> impl ExactSizeIterator<Item = (&str, &DeviceProperties)> {
         self.devices.iter().map(|(name, properties)| (name.as_str(), properties))
     }
 
-    /// The links, each with its two patterns.
+    /// Returns the links, each with its two patterns.
     pub fn links(&self) -> impl ExactSizeIterator<Item = ([&str; 2], Link)> {
         self.links.iter().map(|([one, other], link)| ([one.as_str(), other.as_str()], *link))
     }
 
-    /// The devices by their full names, if all of them could exist.
+    /// Returns the devices by their full names, and fails unless all of them could exist.
     pub(crate) fn resolve(&self) -> Result<IndexMap<DeviceName, &DeviceProperties>> {
         let mut resolved = IndexMap::new();
         for (name, properties) in self.devices() {
@@ -86,7 +87,7 @@ impl Cluster {
     }
 }
 
-/// From the text of a TOML file.
+/// Parses the text of a TOML file.
 impl FromStr for Cluster {
     type Err = Error;
 
@@ -104,7 +105,7 @@ pub fn full_name(text: &str) -> Result<DeviceName> {
     Ok(name)
 }
 
-/// A local name such as `GPU:0` means the one in this process.
+/// A local name such as `GPU:0` means that device in this process.
 pub fn pattern(text: &str) -> Result<DeviceName> {
     let local = DeviceName::parse_local(text).map(|name| name.or(&DeviceName::localhost()));
     local.or_else(|_| DeviceName::parse_full(text))
@@ -117,17 +118,17 @@ pub fn pattern(text: &str) -> Result<DeviceName> {
 pub struct Link {
     /// How long each message takes to arrive once it has been sent.
     pub latency: Duration,
-    /// What the messages in one direction share, if there is a limit.
+    /// The bandwidth that the messages in one direction share, if there is a limit.
     pub bytes_per_second: Option<u64>,
 }
 
 impl Link {
-    /// A link on which each message takes this long to arrive.
+    /// Returns a link on which each message takes this long to arrive.
     pub fn with_latency(latency: Duration) -> Self {
         Self { latency, bytes_per_second: None }
     }
 
-    /// Messages in one direction share this many bytes a second.
+    /// Sets the bytes a second that the messages in one direction share.
     pub fn with_bandwidth(self, bytes_per_second: u64) -> Self {
         Self { bytes_per_second: Some(bytes_per_second.max(1)), ..self }
     }

@@ -58,7 +58,7 @@ pub fn parse(text: &str) -> Result<Cluster> {
         cluster = cluster.device(name, properties);
     }
     ensure!(!names.is_empty(), "it has no devices; begin each with a line [[device]]");
-    // Callers are there, whether or not it computes.
+    // Callers are on the host CPU, whether or not the file lists that device.
     names.insert(DeviceName::localhost().host_cpu());
     for table in root.tables("link", LINK_KEYS)? {
         let ([one, other], link) = (table.ends(&cluster, &names)?, table.link()?);
@@ -92,12 +92,12 @@ impl<'a> Table<'a> {
         self.entries.get(key)
     }
 
-    /// An error at a key's line, or at the table's if it is missing.
+    /// Returns an error at a key's line, or at the table's line if the key is missing.
     fn wrong(&self, key: &str, what: impl Display) -> Error {
         mistake(self.text, self.get(key).map_or(self.start, |item| item.span().start), what)
     }
 
-    /// An optional value, which must be like `help` says.
+    /// Reads an optional value. `help` shows the user how to write the value.
     fn read<T>(
         &self,
         key: &str,
@@ -145,7 +145,7 @@ impl<'a> Table<'a> {
         let name = self.text("name")?.ok_or_else(missing)?.trim();
         let full = full_name(name).map_err(|error| self.wrong("name", error.message()))?;
         let device_type = full.device_type().unwrap_or_default();
-        // Such a device would not be the one that nodes and callers mean.
+        // A device with a miscased type would not be the one that nodes and callers mean.
         if let Some(meant) = ["CPU", "GPU"].iter().find(|it| it.eq_ignore_ascii_case(device_type))
             && *meant != device_type
         {

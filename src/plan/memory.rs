@@ -5,7 +5,7 @@ use super::workload::{Role, Weight};
 use crate::graph::Port;
 
 /// Bytes on a device, from one position in the schedule's order to another.
-struct Buffer {
+struct LiveRange {
     device: usize,
     bytes: u64,
     first: usize,
@@ -13,7 +13,8 @@ struct Buffer {
 }
 
 impl Schedule<'_> {
-    /// For each device, the bytes of its weights, but for those that it is said to have already.
+    /// Returns the bytes of weights on each device, leaving out the weights that `has` says the
+    /// device holds already.
     pub fn weights(&self, has: impl Fn(&Weight, usize) -> bool) -> Vec<u64> {
         let mut totals = vec![0; self.problem.hardware.count()];
         let mut latest = vec![usize::MAX; totals.len()];
@@ -27,10 +28,10 @@ impl Schedule<'_> {
         totals
     }
 
-    /// For each device, the most bytes of values that one call has there at a time.
+    /// Returns, for each device, the most bytes of values that one call has there at a time.
     pub fn values(&self) -> Vec<u64> {
         let mut changes = Vec::new();
-        for Buffer { device, bytes, first, last } in self.buffers() {
+        for LiveRange { device, bytes, first, last } in self.buffers() {
             if bytes > 0 && device < self.problem.hardware.count() {
                 changes.extend([(first, false, device, bytes), (last, true, device, bytes)]);
             }
@@ -45,13 +46,14 @@ impl Schedule<'_> {
         levels.into_iter().map(|(_, peak)| peak).collect()
     }
 
-    /// One for each task's results, one for each value received, and one for each task's scratch.
-    fn buffers(&self) -> Vec<Buffer> {
+    /// Returns a buffer for each task's results, for each value received, and for each task's
+    /// scratch memory.
+    fn buffers(&self) -> Vec<LiveRange> {
         let (workload, hardware) = (self.problem.workload, self.problem.hardware);
         let (tasks, end) = (&workload.tasks, self.order.len());
-        let unused = |&device| Buffer { device, bytes: 0, first: 0, last: 0 };
+        let unused = |&device| LiveRange { device, bytes: 0, first: 0, last: 0 };
         let mut buffers: Vec<_> = self.placed.iter().map(unused).collect();
-        buffers.extend(self.crossings.iter().map(|crossing| Buffer {
+        buffers.extend(self.crossings.iter().map(|crossing| LiveRange {
             device: crossing.to,
             // A call's inputs are the caller's, unless they have had to be copied.
             bytes: match crossing.from == hardware.caller() && hardware.is_callers(crossing.to) {
@@ -69,26 +71,31 @@ impl Schedule<'_> {
             received.map_or(homes[port.node], |&index| tasks.len() + index)
         };
         for (position, &id) in self.order.iter().enumerate() {
-            let (task, device, slot) = (&tasks[id], self.placed[id], self.slots[id]);
+            let (task, device, timing) = (&tasks[id], self.placed[id], self.timings[id]);
             let inside = task.inside.clone().filter(|&inner| tasks[inner].is_scheduled()).count();
             let last = position + inside;
             for &port in &task.inputs {
                 let buffer = &mut buffers[find(&homes, port, device)];
                 if buffer.first == end {
                     (buffer.first, buffer.last) =
-                        (self.segments[slot.segment].first.min(position), 0);
+                        (self.segments[timing.segment].first.min(position), 0);
                 }
                 buffer.last = buffer.last.max(last);
             }
             let bytes = match task.role {
-                Role::Absorbed(_) if slot.is_unfused => task.outputs.iter().sum(),
+                Role::Absorbed(_) if timing.is_unfused => task.outputs.iter().sum(),
                 _ => task.kept,
             };
-            buffers[id] = Buffer { device, bytes, first: position, last };
+            buffers[id] = LiveRange { device, bytes, first: position, last };
             if let Some(source) = task.borrows.filter(|_| bytes == 0) {
                 homes[id] = find(&homes, source, device);
             }
-            buffers.push(Buffer { device, bytes: task.scratch, first: position, last: position });
+            buffers.push(LiveRange {
+                device,
+                bytes: task.scratch,
+                first: position,
+                last: position,
+            });
         }
         // A sender may run ahead, and pays for a value until it has been taken.
         let sent = self.crossings.iter().map(|crossing| &crossing.port);

@@ -3,9 +3,9 @@
 mod cluster;
 mod cluster_file;
 mod dry_run;
-mod forecast;
-mod hardware;
+mod indexed_cluster;
 mod memory;
+mod predictor;
 mod properties;
 mod quantity;
 mod rates;
@@ -17,9 +17,9 @@ mod workload;
 
 pub use cluster::{Cluster, Link};
 pub(crate) use dry_run::{Sample, Value};
-pub(crate) use forecast::{Forecaster, Residence};
+pub(crate) use predictor::{DeviceContents, Predictor};
 pub use properties::DeviceProperties;
-pub(crate) use rates::Rates;
+pub(crate) use rates::{Measurement, Rates};
 pub use report::{DeviceLoad, Gap, Plan, PlannedOp, Transfer};
 pub use virtual_placer::VirtualPlacer;
 pub(crate) use workload::Workload;

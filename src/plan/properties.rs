@@ -15,34 +15,37 @@ use super::rates::Efficiency;
 #[derive(Clone, Debug, Default, PartialEq)]
 #[must_use]
 pub struct DeviceProperties {
-    /// Such as `CPU` or `GPU`.
+    /// The type, such as `CPU` or `GPU`.
     pub device_type: String,
-    /// Who makes it.
+    /// The device's maker.
     pub vendor: Option<String>,
-    /// What they call it.
+    /// The maker's name for the device.
     pub model: Option<String>,
-    /// For a CPU, the threads that a kernel is split over.
+    /// For a CPU, the number of threads that a kernel is split over.
     pub cores: Option<u32>,
-    /// In hertz. With the cores, it stands in for [`flops`](Self::flops).
+    /// The clock rate in hertz. If [`flops`](Self::flops) is unset, the frequency and the cores
+    /// give an estimate of it.
     pub frequency: Option<f64>,
-    /// The bytes that it can hold. Without this there is no limit.
+    /// The bytes that the device can hold. `None` means no limit.
     pub memory: Option<u64>,
-    /// Bytes a second to and from its memory.
+    /// The bytes a second to and from the device's memory.
     pub bandwidth: Option<f64>,
-    /// Floating-point operations a second that the whole device achieves on a large product.
+    /// The floating-point operations a second that the whole device achieves on a large matrix
+    /// multiplication.
     pub flops: Option<f64>,
-    /// The bytes of its largest cache.
+    /// The bytes of the device's largest cache.
     pub cache: Option<u64>,
-    /// Bytes a second to and from that.
+    /// The bytes a second to and from the largest cache.
     pub cache_bandwidth: Option<f64>,
     /// The time of an op that has next to nothing to do.
     pub op_overhead: Option<Duration>,
-    /// The time to start a device's share of a call, and to go on after each wait for another.
+    /// The time to start a device's share of a call, and to go on after each wait for another
+    /// device.
     pub launch_overhead: Option<Duration>,
-    /// Devices with the same name here take turns on one piece of hardware, as the CPU devices of
-    /// one process do.
+    /// Devices with the same processor name share one piece of hardware, as the CPU devices of one
+    /// process do.
     pub processor: Option<String>,
-    /// Only calibration measures it.
+    /// The relative cost of each kind of loop, which only calibration measures.
     pub(super) efficiency: Option<Efficiency>,
 }
 
@@ -56,7 +59,7 @@ macro_rules! setters {
 }
 
 impl DeviceProperties {
-    /// A device of which only the type is known.
+    /// Returns a device of which only the type is known.
     pub fn new(device_type: &str) -> Self {
         Self { device_type: device_type.to_owned(), ..Self::default() }
     }

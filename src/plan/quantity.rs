@@ -10,7 +10,7 @@ pub enum Unit {
 }
 
 impl Unit {
-    /// An example, and the other units that it could have.
+    /// Returns an example of a value, and the other units that the value could have.
     pub fn help(self) -> &'static str {
         match self {
             Self::Bytes => r#""16 GiB", in B, kB, MB, GB, TB, KiB, MiB, GiB or TiB"#,
@@ -23,7 +23,8 @@ impl Unit {
         }
     }
 
-    /// In bytes, hertz, seconds and so on. It is finite and not negative.
+    /// Parses a quantity into base units: bytes, hertz, seconds and so on. The result is finite and
+    /// not negative.
     pub fn parse(self, text: &str) -> Option<f64> {
         let text = text.trim();
         let is_numeric =

@@ -8,10 +8,11 @@ use crate::device::CPU;
 use crate::error::{Result, ensure};
 use crate::kernels::Loop;
 
-/// For each kind of loop, how many of a large product's operations take as long as a unit of it.
+/// For each kind of loop, the cost of one unit of its work, counted in the operations of a large
+/// matrix multiplication.
 pub type Efficiency = [f64; Loop::COUNT];
 
-/// As calibration finds them with AVX2.
+/// The efficiencies that calibration finds with AVX2.
 const USUAL_EFFICIENCY: Efficiency = [1.0, 1.3, 1.8, 4.0, 20.0];
 /// Handing a loop to other cores and waiting for them takes about as long as this many empty ops.
 const OPS_PER_SPLIT: f64 = 5.0;
@@ -21,22 +22,31 @@ const ASSUMED_BANDWIDTH: f64 = 16e9;
 const USUAL_OP_OVERHEAD: Duration = Duration::from_nanos(250);
 const USUAL_LAUNCH_OVERHEAD: Duration = Duration::from_micros(2);
 
-/// After those of the loops, the terms are ops, bytes from the cache and bytes from memory.
+/// One amount for each kind of loop, then the ops, the bytes from the cache and the bytes from
+/// memory.
 type Terms = [f64; Loop::COUNT + 3];
 
 #[derive(Clone, Debug)]
 pub struct Rates {
-    /// Seconds for a unit of each term.
+    /// The seconds that one unit of each term takes.
     prices: Terms,
     cores: f64,
     cache: f64,
-    /// In seconds.
+    /// The launch overhead in seconds.
     pub launch: f64,
+}
+
+/// The measured time of a function in whose work one term dominates.
+pub struct Measurement {
+    /// The index of the dominant term.
+    pub term: usize,
+    pub works: Vec<Work>,
+    pub seconds: f64,
 }
 
 impl DeviceProperties {
     /// As in TensorFlow, a CPU core does a vector of fused multiply-adds twice a cycle, and any
-    /// other does one.
+    /// other core does one multiply-add a cycle.
     fn known_flops(&self) -> Option<f64> {
         let per_cycle = if self.device_type == CPU { 32.0 } else { 2.0 };
         self.flops.or_else(|| Some(f64::from(self.cores?) * self.frequency? * per_cycle))
@@ -46,7 +56,8 @@ impl DeviceProperties {
         self.known_flops().unwrap_or(ASSUMED_FLOPS)
     }
 
-    /// A device of the test kit, which does a unit of work in a nanosecond at a speed of 1.
+    /// Describes a device of the test kit, which does a unit of work in a nanosecond at a speed of
+    /// 1.
     pub(crate) fn simulated(device_type: &str, speed: f64) -> Self {
         let time = |seconds: f64| Duration::try_from_secs_f64(seconds / speed).unwrap_or_default();
         let rate = |rate: f64| (rate * speed).clamp(1.0, f64::MAX);
@@ -65,7 +76,7 @@ impl DeviceProperties {
         self.flops_or_assumed() / ASSUMED_FLOPS
     }
 
-    /// What a prediction has to make up.
+    /// Lists the figures that a prediction has to assume for this device.
     pub(super) fn assumptions(&self) -> impl Iterator<Item = String> {
         let flops = format!("no arithmetic rate, so {} GFLOP/s is assumed", ASSUMED_FLOPS / 1e9);
         let bandwidth = format!("no bandwidth, so {} GB/s is assumed", ASSUMED_BANDWIDTH / 1e9);
@@ -137,26 +148,25 @@ impl Rates {
         terms.iter().zip(&self.prices).map(|(amount, price)| amount * price).sum()
     }
 
-    /// For a call that has the device to itself.
+    /// Returns the time of some work in a call that has the device to itself.
     pub fn seconds(&self, work: &Work) -> f64 {
         self.price(&self.terms(work, true))
     }
 
-    /// A call's share of a device that is kept full.
+    /// Returns the time that some work takes up on a device that is kept full.
     pub fn seconds_when_full(&self, work: &Work) -> f64 {
         self.price(&self.terms(work, false))
     }
 
-    /// Sets a device's rates so that they explain some measurements. Each is of the work of a
-    /// function in which one term dominates, with that term and the seconds that it took.
-    pub fn fit(device: &mut DeviceProperties, probes: &[(usize, Vec<Work>, f64)]) {
+    /// Sets a device's rates so that they explain some measurements.
+    pub fn fit(device: &mut DeviceProperties, probes: &[Measurement]) {
         let mut rates = Self::of(device);
-        let totals = probes.iter().map(|(_, works, _)| {
+        let totals = probes.iter().map(|Measurement { works, .. }| {
             let each = works.iter().map(|work| rates.terms(work, true));
             each.fold(Terms::default(), |sum, terms| std::array::from_fn(|at| sum[at] + terms[at]))
         });
         let totals: Vec<_> = totals.collect();
-        for (&(term, _, seconds), terms) in
+        for (&Measurement { term, seconds, .. }, terms) in
             probes.iter().zip(&totals).cycle().take(50 * totals.len())
         {
             if terms[term] > 0.0 {
@@ -171,7 +181,7 @@ impl Rates {
             Some(std::array::from_fn(|kind| prices[kind] / prices[Loop::Gemm as usize]));
         device.op_overhead = Some(Duration::from_secs_f64(prices[Self::OPS]));
         device.cache_bandwidth = Some(prices[Self::CACHE].recip());
-        let has_memory_rate = probes.iter().any(|(term, ..)| *term == Self::MEMORY);
+        let has_memory_rate = probes.iter().any(|probe| probe.term == Self::MEMORY);
         device.bandwidth = has_memory_rate.then(|| prices[Self::MEMORY].recip());
     }
 }
@@ -189,7 +199,7 @@ mod tests {
         let probe = |term, runs, flops, weight_bytes, reach| {
             let mut work = Work { runs, weight_bytes, reach, ..Work::default() };
             (work.tally.split[Loop::Gemm as usize], work.tally.splits) = (flops, 1.0);
-            (term, vec![work], Rates::of(&truth).seconds(&work))
+            Measurement { term, works: vec![work], seconds: Rates::of(&truth).seconds(&work) }
         };
         let probes = [
             probe(Rates::OPS, 1000.0, 1e3, 1e3, 1e3),

@@ -9,17 +9,19 @@ use crate::device::DeviceName;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Plan {
-    /// For a call that has the devices to itself. It is not to be trusted if there are
+    /// The time of a call that has the devices to itself. Do not trust the figure if there are
     /// [`gaps`](Self::gaps).
     pub latency: Duration,
-    /// The most that this placement could serve: its busiest processor or link sets that.
+    /// The most calls a second that this placement could serve, as set by its busiest processor or
+    /// link.
     pub calls_per_second: f64,
-    /// The latency with automatic placement, if this plan was made without it, and that would fit
-    /// where this does not or be faster.
+    /// The latency with automatic placement. It is given only if this plan was made without
+    /// automatic placement, and automatic placement would be faster, or would fit where this plan
+    /// does not.
     pub latency_if_automatic: Option<Duration>,
     /// Every device of the cluster, the preferred first.
     pub devices: Vec<DeviceLoad>,
-    /// The nodes as they are after fusion, each after those that it reads.
+    /// The nodes as they are after fusion, each after the nodes that it reads.
     pub ops: Vec<PlannedOp>,
     /// The values that cross between devices, or between a device and the caller.
     pub transfers: Vec<Transfer>,
@@ -27,7 +29,7 @@ pub struct Plan {
     pub output_shapes: Vec<Option<Vec<usize>>>,
     /// The nodes that could not be estimated.
     pub gaps: Vec<Gap>,
-    /// What had to be made up about the inputs and the hardware, and requests that match no device.
+    /// What had to be assumed about the inputs and the hardware, and requests that match no device.
     pub assumptions: Vec<String>,
 }
 
@@ -47,85 +49,88 @@ impl Plan {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct DeviceLoad {
-    /// Its full name.
+    /// The device's full name.
     pub name: DeviceName,
-    /// As it was described or measured.
+    /// The device's properties, as they were described or measured.
     pub properties: DeviceProperties,
-    /// How long it works in one call.
+    /// How long the device works in one call.
     pub busy: Duration,
-    /// The bytes of its constants and variables.
+    /// The bytes of the device's constants and variables.
     pub weights: u64,
-    /// Those, and the most that one call has there at a time.
+    /// The bytes of the weights, plus the most that one call has on the device at a time.
     pub peak_memory: u64,
 }
 
 impl DeviceLoad {
-    /// Whether the peak is within its memory.
+    /// Whether the peak is within the device's memory.
     pub fn fits(&self) -> bool {
         self.properties.memory.is_none_or(|limit| self.peak_memory <= limit)
     }
 }
 
-/// A node, with those that are fused into it. Its amounts are of all its runs together.
+/// A node, with the nodes that are fused into it. Times, operations and bytes moved are totals over
+/// all its runs.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct PlannedOp {
-    /// Its name in its function.
+    /// The node's name in its function.
     pub name: String,
-    /// Such as `Conv2D+BiasAdd+Relu`.
+    /// The op and the ops that are fused into it, such as `Conv2D+BiasAdd+Relu`.
     pub op: String,
-    /// The dtype and shape of its first result, or nothing if that is not known.
+    /// The dtype and shape of the first result, or an empty string if they are not known.
     pub result: String,
-    /// A position in [`Plan::devices`].
+    /// The position of the op's device in [`Plan::devices`].
     pub device: usize,
-    /// Ops with the same number here run one after another, without hearing from other devices.
+    /// Ops with the same segment number run one after another, without waiting for other devices.
     pub segment: usize,
-    /// The positions in [`Plan::ops`] of those that it reads. The first ops in a loop or a branch
-    /// read that, and what follows it reads its last ones.
+    /// The positions in [`Plan::ops`] of the ops that this op reads. The first ops in a loop or a
+    /// branch read the loop or branch node, and the ops after that node read the last ops inside
+    /// it.
     pub inputs: Vec<usize>,
-    /// From the start of the call.
+    /// When the op starts, counted from the start of the call.
     pub start: Duration,
-    /// How long it runs.
+    /// How long the op runs.
     pub duration: Duration,
-    /// How often it runs in a call: a fraction in a branch that may not be taken.
+    /// How often the op runs in a call. The number is a fraction in a branch that may not be taken.
     pub runs: f64,
-    /// Its arithmetic. A multiply-add counts as two.
+    /// The number of arithmetic operations. A multiply-add counts as two.
     pub operations: f64,
-    /// What it reads and writes, weights included.
+    /// The bytes that the op reads and writes, weights included.
     pub bytes_moved: f64,
     /// The bytes that one run allocates.
     pub memory: u64,
-    /// Whether it is on the [critical path](Plan::critical_path).
+    /// Whether the op is on the [critical path](Plan::critical_path).
     pub is_critical: bool,
 }
 
-/// A value on its way. `None` for a device is the caller.
+/// A value that crosses between two devices, or between a device and the caller.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Transfer {
-    /// The node that makes it.
+    /// The name of the node that makes the value.
     pub name: String,
-    /// A position in [`Plan::devices`].
+    /// The sender's position in [`Plan::devices`], or `None` for the caller.
     pub from: Option<usize>,
-    /// Likewise.
+    /// The receiver's position in [`Plan::devices`], or `None` for the caller.
     pub to: Option<usize>,
-    /// Its size.
+    /// The value's size.
     pub bytes: u64,
-    /// How often it is sent in a call.
+    /// How often the value is sent in a call.
     pub count: f64,
-    /// From the start of the call.
+    /// When the transfer starts, counted from the start of the call.
     pub start: Duration,
-    /// Of all those times together.
+    /// The total time of all [`count`](Self::count) transfers.
     pub duration: Duration,
 }
 
-/// A node whose cost is not known. It counts as no less than a step and a pass over its inputs.
+/// A node whose cost is not known. The node is charged at least one op's overhead and a pass over
+/// its inputs.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Gap {
-    /// Its name in its function.
+    /// The node's name in its function.
     pub name: String,
-    /// Its op.
+    /// The node's op.
     pub op: String,
     /// What is missing, and what was counted instead.
     pub reason: String,

@@ -1,13 +1,13 @@
 //! The virtual schedule: when each task of a placed workload would run.
 //!
-//! It cuts the tasks into segments by the partitioner's rule. A segment starts when its processor
+//! The tasks are cut into segments by the partitioner's rule. A segment starts when its processor
 //! is free and all its inputs have come, and sends its results when it ends. A loop is laid out
-//! once, with each task and transfer taking as long as it does in all the turns together.
+//! once, with each task and transfer taking as long as it does in all the iterations together.
 
 use std::cell::OnceCell;
 use std::collections::{BTreeSet, HashMap};
 
-use super::hardware::Hardware;
+use super::indexed_cluster::IndexedCluster;
 use super::workload::{Frame, Role, TaskId, Work, Workload};
 use crate::graph::Port;
 
@@ -17,28 +17,29 @@ const SIGNAL: usize = usize::MAX;
 /// A workload and the hardware for it.
 pub struct Problem<'a> {
     pub workload: &'a Workload,
-    pub hardware: &'a Hardware,
-    /// For each device, each task's seconds there.
+    pub hardware: &'a IndexedCluster,
+    /// For each device, the seconds that each task would take there.
     seconds: Vec<OnceCell<Vec<f64>>>,
 }
 
 #[derive(Clone, Copy, Default)]
-pub struct Slot {
+pub struct TaskTiming {
     pub start: f64,
     pub end: f64,
     pub segment: usize,
-    /// It is an absorbed task that a cut has parted from its product.
+    /// Whether the task is an absorbed one that a cut has parted from the contraction that it fuses
+    /// into.
     pub is_unfused: bool,
 }
 
-pub struct Segment {
+pub struct ScheduledSegment {
     pub device: usize,
-    /// How long it keeps its processor, apart from its tasks.
+    /// How long the segment keeps its processor, apart from its tasks.
     pub overhead: f64,
-    /// The position of its first task in [`Schedule::order`].
+    /// The position of the segment's first task in [`Schedule::order`].
     pub first: usize,
-    /// What it waited for last.
-    pub cause: Moment,
+    /// The last event that the segment waited for.
+    pub cause: TimePoint,
 }
 
 pub struct Crossing {
@@ -49,17 +50,26 @@ pub struct Crossing {
     pub count: f64,
     pub start: f64,
     pub end: f64,
-    /// How long it keeps its link.
+    /// How long the transfer keeps its link busy.
     pub sending: f64,
 }
 
-/// A time, and the segment whose end led to it.
+/// A point in the schedule.
 #[derive(Clone, Copy, Default)]
-pub struct Moment(pub f64, pub Option<usize>);
+pub struct TimePoint {
+    /// The seconds since the start of the call.
+    pub time: f64,
+    /// The segment whose end led to this point.
+    pub after_segment: Option<usize>,
+}
 
-impl Moment {
+impl TimePoint {
     fn or_later(self, other: Self) -> Self {
-        if other.0 > self.0 || (other.0 == self.0 && self.1.is_none()) { other } else { self }
+        if other.time > self.time || (other.time == self.time && self.after_segment.is_none()) {
+            other
+        } else {
+            self
+        }
     }
 }
 
@@ -67,25 +77,25 @@ pub struct Schedule<'a> {
     pub problem: &'a Problem<'a>,
     /// Each task's device.
     pub placed: &'a [usize],
-    pub slots: Vec<Slot>,
+    pub timings: Vec<TaskTiming>,
     /// An order of the tasks that each device keeps to.
     pub order: Vec<TaskId>,
-    pub segments: Vec<Segment>,
+    pub segments: Vec<ScheduledSegment>,
     pub crossings: Vec<Crossing>,
-    /// Which of those brings a value to a device.
+    /// For a value and a device, the index of the crossing that brings the value to the device.
     pub received: HashMap<(Port, usize), usize>,
     /// When the caller has its answer.
-    pub end: Moment,
+    pub end: TimePoint,
     segment_ends: Vec<f64>,
     waves: Vec<usize>,
     is_sent: Vec<bool>,
-    /// By processor.
-    free: Vec<Moment>,
+    /// When each processor is next free.
+    free: Vec<TimePoint>,
     link_free: HashMap<(usize, usize), f64>,
 }
 
 impl<'a> Problem<'a> {
-    pub fn new(workload: &'a Workload, hardware: &'a Hardware) -> Self {
+    pub fn new(workload: &'a Workload, hardware: &'a IndexedCluster) -> Self {
         Self { workload, hardware, seconds: vec![OnceCell::new(); hardware.count()] }
     }
 
@@ -101,11 +111,11 @@ impl<'a> Problem<'a> {
         let mut schedule = Schedule {
             problem: self,
             placed,
-            slots: vec![Slot::default(); tasks],
+            timings: vec![TaskTiming::default(); tasks],
             order: Vec::with_capacity(tasks),
             waves: vec![0; tasks],
             is_sent: vec![false; tasks],
-            free: vec![Moment::default(); self.hardware.count()],
+            free: vec![TimePoint::default(); self.hardware.count()],
             segments,
             crossings,
             received,
@@ -121,11 +131,12 @@ impl<'a> Problem<'a> {
         }
         for (index, segment) in schedule.segments.iter().enumerate() {
             let heard = schedule.segment_ends[index] + self.latency(segment.device, caller);
-            schedule.end = schedule.end.or_later(Moment(heard, Some(index)));
+            schedule.end =
+                schedule.end.or_later(TimePoint { time: heard, after_segment: Some(index) });
         }
         // Even a function with nothing to do is a message to a device.
-        schedule.end.0 =
-            schedule.end.0.max(self.hardware.rates[placed.first().map_or(0, |it| *it)].launch);
+        schedule.end.time =
+            schedule.end.time.max(self.hardware.rates[placed.first().map_or(0, |it| *it)].launch);
         schedule
     }
 
@@ -135,20 +146,20 @@ impl<'a> Problem<'a> {
 }
 
 impl Schedule<'_> {
-    /// The work that a task really has here.
+    /// Returns the work that a task really has in this placement.
     pub fn work(&self, id: TaskId) -> Work {
         let tasks = &self.problem.workload.tasks;
         match tasks[id].role {
-            Role::Absorbed(product) if self.slots[id].is_unfused => {
+            Role::Absorbed(contraction) if self.timings[id].is_unfused => {
                 let (runs, bytes) =
-                    (tasks[product].work.runs, tasks[id].outputs.iter().sum::<u64>());
+                    (tasks[contraction].work.runs, tasks[id].outputs.iter().sum::<u64>());
                 Work { runs, value_bytes: 2.0 * runs * bytes as f64, ..Work::default() }
             }
             _ => tasks[id].work,
         }
     }
 
-    /// The devices of a loop, branch or call, if it has several.
+    /// Returns the devices of a loop, branch or call, if it has several.
     fn participants(&self, id: TaskId) -> Option<BTreeSet<usize>> {
         let tasks = &self.problem.workload.tasks;
         let inner = tasks[id].inside.clone().filter(|&inner| tasks[inner].is_scheduled());
@@ -181,10 +192,10 @@ impl Schedule<'_> {
         for group in keys.chunk_by(|a, b| (a.0, a.1, a.2) == (b.0, b.1, b.2)) {
             let (_, split, device, _) = group[0];
             let mut ready = self.free[self.problem.hardware.processors[device]];
-            ready = ready.or_later(Moment(
-                self.problem.latency(self.problem.hardware.caller(), device),
-                None,
-            ));
+            ready = ready.or_later(TimePoint {
+                time: self.problem.latency(self.problem.hardware.caller(), device),
+                after_segment: None,
+            });
             for &(.., id) in group {
                 let signals = tasks[id].after.iter().map(|&node| Port { node, index: SIGNAL });
                 for port in tasks[id].inputs.iter().copied().chain(signals) {
@@ -204,16 +215,16 @@ impl Schedule<'_> {
         }
     }
 
-    /// Returns when its first task starts.
-    fn begin_segment(&mut self, device: usize, cause: Moment, runs: f64) -> f64 {
+    /// Begins a segment, and returns when its first task starts.
+    fn begin_segment(&mut self, device: usize, cause: TimePoint, runs: f64) -> f64 {
         let overhead = runs * self.problem.hardware.rates[device].launch;
-        self.segments.push(Segment { device, overhead, first: self.order.len(), cause });
-        cause.0 + overhead
+        self.segments.push(ScheduledSegment { device, overhead, first: self.order.len(), cause });
+        cause.time + overhead
     }
 
     fn end_segment(&mut self, device: usize, end: f64) {
         self.free[self.problem.hardware.processors[device]] =
-            Moment(end, Some(self.segment_ends.len()));
+            TimePoint { time: end, after_segment: Some(self.segment_ends.len()) };
         self.segment_ends.push(end);
     }
 
@@ -222,33 +233,37 @@ impl Schedule<'_> {
         let (problem, device, segment) = (self.problem, self.placed[id], self.segments.len() - 1);
         let task = &problem.workload.tasks[id];
         let is_unfused = match task.role {
-            Role::Absorbed(product) => {
-                (self.placed[product], self.waves[product]) != (device, self.waves[id])
+            Role::Absorbed(contraction) => {
+                (self.placed[contraction], self.waves[contraction]) != (device, self.waves[id])
             }
             _ => false,
         };
-        self.slots[id] = Slot { start, end: start, segment, is_unfused };
-        self.slots[id].end += match is_unfused {
+        self.timings[id] = TaskTiming { start, end: start, segment, is_unfused };
+        self.timings[id].end += match is_unfused {
             true => problem.hardware.rates[device].seconds(&self.work(id)),
             false => problem.seconds(device)[id],
         };
         self.order.push(id);
         let inner = task.bodies.iter().flat_map(|body| &body.tasks);
-        inner.fold(self.slots[id].end, |now, &inner| self.run(inner, now))
+        inner.fold(self.timings[id].end, |now, &inner| self.run(inner, now))
     }
 
-    /// The devices go through each body together, and hear the condition in between.
-    fn lay_out_split(&mut self, id: TaskId, ready: Moment) {
+    /// Lays out a loop, branch or call that spans devices. The devices go through each body
+    /// together, and receive the condition in between.
+    fn lay_out_split(&mut self, id: TaskId, ready: TimePoint) {
         let (problem, leader) = (self.problem, self.placed[id]);
         let (task, devices) =
             (&problem.workload.tasks[id], self.participants(id).unwrap_or_default());
         let slowest =
             devices.iter().map(|&device| problem.latency(leader, device)).fold(0.0, f64::max);
-        let meet = |schedule: &mut Self, at: Moment, delay: f64| {
+        let meet = |schedule: &mut Self, at: TimePoint, delay: f64| {
             let processors = devices.iter().map(|&device| problem.hardware.processors[device]);
             let all = processors.clone().fold(at, |at, it| at.or_later(schedule.free[it]));
-            processors.for_each(|it| schedule.free[it] = Moment(all.0 + delay, all.1));
-            Moment(all.0 + delay, all.1)
+            processors.for_each(|it| {
+                schedule.free[it] =
+                    TimePoint { time: all.time + delay, after_segment: all.after_segment }
+            });
+            TimePoint { time: all.time + delay, after_segment: all.after_segment }
         };
         let mut now = meet(self, ready, 0.0);
         self.order.push(id);
@@ -261,20 +276,28 @@ impl Schedule<'_> {
         }
         let start = meet(self, now, 0.0);
         let end = self.begin_segment(leader, start, 0.0) + problem.seconds(leader)[id];
-        self.slots[id] =
-            Slot { start: start.0, end, segment: self.segments.len() - 1, is_unfused: false };
+        self.timings[id] = TaskTiming {
+            start: start.time,
+            end,
+            segment: self.segments.len() - 1,
+            is_unfused: false,
+        };
         self.end_segment(leader, end);
     }
 
-    /// When a value is on a device, or with the caller.
-    fn fetch(&mut self, port: Port, to: usize, frame: &Frame, is_top: bool) -> Moment {
+    /// Returns when a value reaches a device or the caller, and schedules the transfer if there is
+    /// none yet.
+    fn fetch(&mut self, port: Port, to: usize, frame: &Frame, is_top: bool) -> TimePoint {
         let Problem { workload, hardware, .. } = self.problem;
         let (from, made) = match workload.tasks[port.node].role {
-            Role::Parameter if is_top => (hardware.caller(), Moment::default()),
-            Role::Parameter | Role::Constant => return Moment::default(),
+            Role::Parameter if is_top => (hardware.caller(), TimePoint::default()),
+            Role::Parameter | Role::Constant => return TimePoint::default(),
             _ => {
-                let segment = self.slots[port.node].segment;
-                (self.placed[port.node], Moment(self.segment_ends[segment], Some(segment)))
+                let segment = self.timings[port.node].segment;
+                (
+                    self.placed[port.node],
+                    TimePoint { time: self.segment_ends[segment], after_segment: Some(segment) },
+                )
             }
         };
         if from == to
@@ -286,12 +309,12 @@ impl Schedule<'_> {
             let (link, bytes) = (hardware.link(from, to).unwrap_or_default(), workload.bytes(port));
             let sending = frame.runs * link.time_to_send(bytes as usize).as_secs_f64();
             let free = self.link_free.entry((from, to)).or_default();
-            let start = made.0.max(*free);
+            let start = made.time.max(*free);
             *free = start + sending;
             let (end, count) = (*free + frame.runs * link.latency.as_secs_f64(), frame.runs);
             self.crossings.push(Crossing { port, from, to, bytes, count, start, end, sending });
             self.crossings.len() - 1
         });
-        Moment(self.crossings[index].end, made.1)
+        TimePoint { time: self.crossings[index].end, after_segment: made.after_segment }
     }
 }

@@ -7,11 +7,18 @@ use crate::device::DeviceName;
 
 const LOCALHOST: &str = "localhost";
 
-/// A name in lower case with every field set: the job, replica, task, type and id.
-type Key = (String, u32, u32, String, u32);
+/// A device name in lower case, with every field set.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Key {
+    job: String,
+    replica: u32,
+    task: u32,
+    device_type: String,
+    id: u32,
+}
 
-/// Tells which device of a [`Cluster`] a node's `device` string means, by the rules of
-/// TensorFlow's cost models. It knows nothing of kernels or colocation, and never fails.
+/// Tells which device of a [`Cluster`] a node's `device` string means, by the rules of TensorFlow's
+/// cost models. The placer knows nothing of kernels or colocation, and never fails.
 ///
 /// Case is ignored. What a request leaves unset is not searched for: a number is 0, and the job is
 /// the cluster's if it has only one, or else `localhost`.
@@ -42,18 +49,18 @@ fn key(name: &str, default_job: &str) -> Option<Key> {
         Err(_) if name == "cpu" || name == "gpu" => (format!("{name}:0").parse().ok()?, LOCALHOST),
         Err(_) => (DeviceName::parse_local(&name).ok()?, LOCALHOST),
     };
-    Some((
-        parsed.job().unwrap_or(job).to_owned(),
-        parsed.replica().unwrap_or(0),
-        parsed.task().unwrap_or(0),
-        parsed.device_type().unwrap_or_default().to_ascii_lowercase(),
-        parsed.id().unwrap_or(0),
-    ))
+    Some(Key {
+        job: parsed.job().unwrap_or(job).to_owned(),
+        replica: parsed.replica().unwrap_or(0),
+        task: parsed.task().unwrap_or(0),
+        device_type: parsed.device_type().unwrap_or_default().to_ascii_lowercase(),
+        id: parsed.id().unwrap_or(0),
+    })
 }
 
 impl VirtualPlacer {
-    /// Where TensorFlow's choice depends on the order of a hash table, this takes the first by
-    /// name, so the order in which devices were added never matters.
+    /// Where TensorFlow's choice depends on the order of a hash table, this placer takes the first
+    /// device by name, so the order in which devices were added never matters.
     pub fn new(cluster: &Cluster) -> Self {
         let owned = |(name, device): (&str, &DeviceProperties)| (name.to_owned(), device.clone());
         let mut devices: Vec<_> = cluster.devices().map(owned).collect();
@@ -65,11 +72,11 @@ impl VirtualPlacer {
         for (position, (name, _)) in devices.iter().enumerate().rev() {
             index.extend(key(name, LOCALHOST).map(|key| (key, position)));
         }
-        let jobs = Vec::from_iter(BTreeSet::from_iter(index.keys().map(|key| key.0.as_str())));
+        let jobs = Vec::from_iter(BTreeSet::from_iter(index.keys().map(|key| key.job.as_str())));
         let default_job = if let [only] = jobs[..] { only } else { LOCALHOST }.to_owned();
         let lowest = |device_type: &str| {
-            let of_type = index.iter().filter(|(key, _)| key.3 == device_type);
-            of_type.min_by_key(|(key, _)| key.4).map(|(_, &position)| position)
+            let of_type = index.iter().filter(|(key, _)| key.device_type == device_type);
+            of_type.min_by_key(|(key, _)| key.id).map(|(_, &position)| position)
         };
         let default = lowest("gpu").or_else(|| lowest("cpu")).unwrap_or(0);
         Self { devices, index, default_job, default }
@@ -79,25 +86,26 @@ impl VirtualPlacer {
         (&self.devices[position].0, &self.devices[position].1)
     }
 
-    /// The device that a request names, or `None` if it is empty, is no name, or matches nothing.
+    /// Returns the device that a request names, or `None` if the request is empty, is not a name,
+    /// or matches nothing.
     pub fn find(&self, request: &str) -> Option<(&str, &DeviceProperties)> {
         let key = key(request, &self.default_job).filter(|_| !request.is_empty())?;
         self.index.get(&key).map(|&position| self.entry(position))
     }
 
-    /// The GPU with the smallest id, or else such a CPU, or else the first device by name. An empty
-    /// cluster has one called `UNKNOWN`.
+    /// Returns the GPU with the smallest id, or else the CPU with the smallest id, or else the
+    /// first device by name. An empty cluster has one device, called `UNKNOWN`.
     pub fn default_device(&self) -> (&str, &DeviceProperties) {
         self.entry(self.default)
     }
 
-    /// The name, as the cluster has it, of the device that is [found](Self::find), or else of the
-    /// [default](Self::default_device).
+    /// Returns the name, as the cluster has it, of the device that is [found](Self::find), or else
+    /// of the [default](Self::default_device).
     pub fn canonical_name(&self, request: &str) -> &str {
         self.find(request).unwrap_or(self.default_device()).0
     }
 
-    /// The properties of that device.
+    /// Returns the properties of the device that [`canonical_name`](Self::canonical_name) names.
     pub fn properties(&self, request: &str) -> &DeviceProperties {
         self.find(request).unwrap_or(self.default_device()).1
     }

@@ -10,15 +10,16 @@ use crate::kernels::Tally;
 /// A node's position in the order of [`Graph::visit`](crate::graph::Graph::visit).
 pub type TaskId = usize;
 
-/// Of all a node's runs in one call.
+/// The total work of all a node's runs in one call.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Work {
     pub runs: f64,
     pub tally: Tally,
-    /// Read and written.
+    /// The bytes of values that are read and written.
     pub value_bytes: f64,
     pub weight_bytes: f64,
-    /// The bytes of weights that are read from one of its runs to the next.
+    /// The reuse distance: the bytes of weights that are read between one of the node's runs and
+    /// the next.
     pub reach: f64,
 }
 
@@ -42,9 +43,9 @@ impl Work {
 pub enum Role {
     Parameter,
     Constant,
-    /// It only names or orders values.
+    /// The task only names or orders values.
     Plumbing,
-    /// That product does its work, if they are in one segment.
+    /// The given contraction does this task's work, if the two are in one segment.
     Absorbed(TaskId),
     #[default]
     Step,
@@ -53,28 +54,28 @@ pub enum Role {
 #[derive(Clone, Debug, Default)]
 pub struct Task {
     pub name: String,
-    /// With those that it absorbs, as in `Conv2D+BiasAdd+Relu`.
+    /// The op and the ops that it absorbs, as in `Conv2D+BiasAdd+Relu`.
     pub op: String,
     pub role: Role,
-    /// The values that it reads, constants aside. Their nodes are tasks.
+    /// The values that the task reads, constants aside. Their nodes are tasks.
     pub inputs: SmallVec<[Port; 2]>,
     pub after: Vec<TaskId>,
     pub bodies: Vec<Frame>,
-    /// The tasks of its bodies.
+    /// The tasks in this task's bodies.
     pub inside: Range<TaskId>,
-    /// For a loop, each task that reads what another made in the turn before.
+    /// For a loop, each task that reads what another made in the previous iteration.
     pub carried: Vec<(Port, TaskId)>,
     pub work: Work,
     /// The bytes of each output. These sizes are the largest of any run.
     pub outputs: SmallVec<[u64; 1]>,
-    /// The bytes that it allocates and keeps, and those that it frees again.
+    /// The bytes that the task allocates and keeps. `scratch` is the bytes that it frees again.
     pub kept: u64,
     pub scratch: u64,
-    /// The value whose memory its outputs use.
+    /// The value whose memory the task's outputs use.
     pub borrows: Option<Port>,
-    /// The dtype and shape of its first output.
+    /// The dtype and shape of the task's first output.
     pub result: String,
-    /// Why its cost is not known.
+    /// Why the task's cost is not known.
     pub gap: Option<String>,
 }
 
@@ -91,13 +92,13 @@ impl Task {
 /// A function, or a body of a loop, branch or call.
 #[derive(Clone, Debug, Default)]
 pub struct Frame {
-    /// Those that are scheduled, in order.
+    /// The tasks that are scheduled, in order.
     pub tasks: Vec<TaskId>,
     pub results: Vec<Port>,
     pub runs: f64,
 }
 
-/// A constant or a variable. Each device that has one of its readers holds it.
+/// A constant or a variable. Each device that has one of its readers holds a copy.
 #[derive(Clone, Debug, Default)]
 pub struct Weight {
     pub bytes: u64,
@@ -122,11 +123,13 @@ impl Workload {
         self.tasks[port.node].outputs.get(port.index).copied().unwrap_or(0)
     }
 
-    /// Fills in what follows from the steps, once they have all been rehearsed.
+    /// Fills in what follows from the tasks, once the dry run has been through all of them.
     pub(super) fn complete(&mut self) {
         for id in 0..self.tasks.len() {
             let size = match (self.tasks[id].role, self.tasks[id].borrows) {
-                (Role::Absorbed(product), _) if product < id => self.bytes(Port::first(product)),
+                (Role::Absorbed(contraction), _) if contraction < id => {
+                    self.bytes(Port::first(contraction))
+                }
                 (Role::Absorbed(_) | Role::Plumbing, Some(source)) => self.bytes(source),
                 _ => continue,
             };
@@ -143,8 +146,8 @@ impl Workload {
         for id in 0..self.tasks.len() {
             let Task { bodies, inside, work, .. } = &self.tasks[id];
             if bodies.iter().any(|body| body.runs > 2.0 * work.runs) {
-                let (inside, turn) = (inside.clone(), read(&self.tasks[inside.clone()]));
-                self.tasks[inside].iter_mut().for_each(|task| task.work.reach = turn);
+                let (inside, per_iteration) = (inside.clone(), read(&self.tasks[inside.clone()]));
+                self.tasks[inside].iter_mut().for_each(|task| task.work.reach = per_iteration);
             }
         }
     }

@@ -48,8 +48,7 @@ pub fn output_count(op: &str) -> Option<usize> {
 pub fn ensure_no_side_outputs(function: &FunctionDef) -> Result<()> {
     let internal = function.node_def.iter().filter(|node| stem(&node.op).is_some());
     let internal: HashSet<_> = internal.map(|node| node.name.as_str()).collect();
-    for input in
-        function.node_def.iter().flat_map(|node| &node.input).chain(function.ret.values())
+    for input in function.node_def.iter().flat_map(|node| &node.input).chain(function.ret.values())
     {
         let is_side = |(node, output): (&str, &str)| {
             internal.contains(node) && SIDE_OUTPUTS.iter().any(|side| output.starts_with(side))

@@ -1,4 +1,5 @@
-//! The layouts that we use from `pjrt_c_api.h`, as of version 0.81. They hold up to 0.115 at least.
+//! The layouts that we use from `pjrt_c_api.h`, as of version 0.81. The layouts hold up to 0.115 at
+//! least.
 
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
@@ -9,7 +10,8 @@ pub type Object = *mut c_void;
 /// Every struct begins with its size and a list of extensions.
 ///
 /// Later versions add fields at the end, for which zero is the default, and a plugin may refuse a
-/// struct that is smaller than its own. So each is followed by room for those.
+/// struct that is smaller than its own. So each of our structs is followed by room for later
+/// fields.
 #[repr(C)]
 pub struct Versioned<T> {
     size: usize,
@@ -26,7 +28,7 @@ impl<T> Versioned<T> {
 
 /// What `GetPjrtApi` points to. The functions follow it, up to `size`.
 #[repr(C)]
-pub struct Table {
+pub struct ApiHeader {
     pub size: usize,
     extensions: Object,
     version_size: usize,
@@ -98,7 +100,7 @@ calls! {
     59 BufferElementType { buffer: Object, element: c_int }
     60 BufferDimensions { buffer: Object, dims: Array<i64> }
     70 BufferToHostBuffer {
-        buffer: Object, layout: *const Versioned<Layout>, destination: *mut u8, size: usize,
+        buffer: Object, layout: *const Versioned<MemoryLayout>, destination: *mut u8, size: usize,
         event: Object,
     }
     96 ExecutableGetCompiledMemoryStats {
@@ -135,7 +137,7 @@ impl Array<u8> {
     /// # Safety
     /// The bytes must be valid.
     pub unsafe fn text(&self) -> String {
-        // SAFETY: they are copied at once.
+        // SAFETY: the bytes are copied at once.
         String::from_utf8_lossy(unsafe { self.read() }).into_owned()
     }
 }
@@ -159,7 +161,7 @@ pub struct Optional {
     pub is_set: u8,
 }
 
-/// These come in arrays, so they have no room to grow.
+/// Named values come in arrays, so the struct has no room for later fields.
 #[repr(C)]
 pub struct NamedValue {
     pub size: usize,
@@ -202,16 +204,16 @@ impl ExecuteOptions {
 
 /// The tiled form of `PJRT_Buffer_MemoryLayout`, with no tiles.
 #[repr(C)]
-pub struct Layout {
+pub struct MemoryLayout {
     tiled_size: usize,
     extensions: Object,
     minor_to_major: Array<i64>,
     tiles: [usize; 3],
-    /// Zero, with its padding, for the tiled form.
+    /// The layout's kind and its padding, which are zero for the tiled form.
     kind: usize,
 }
 
-impl Layout {
+impl MemoryLayout {
     pub fn new(minor_to_major: &[i64]) -> Self {
         Self {
             tiled_size: std::mem::offset_of!(Self, kind),

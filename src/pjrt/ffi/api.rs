@@ -15,7 +15,7 @@ const OLDEST_MINOR: i32 = 54;
 
 type Function = unsafe extern "C" fn(Object) -> Object;
 
-/// The table of a plugin that has been checked and initialized.
+/// The function table of a plugin that has been checked and initialized.
 #[derive(Clone, Copy)]
 pub struct Api {
     functions: &'static [Option<Function>],
@@ -23,9 +23,10 @@ pub struct Api {
 }
 
 impl Api {
-    /// The library is never unloaded: plugins leave threads and destructors behind them.
+    /// Loads a plugin. The library is never unloaded, since plugins leave threads and destructors
+    /// behind.
     pub fn load(path: &Path) -> Result<Self> {
-        // A whole path, so that the loader searches no other folder.
+        // The path is made absolute, so that the loader searches no other folder.
         let path = path.canonicalize().map_err(Error::from_io)?;
         ensure!(path.is_file(), "it is not a file; give the path of the plugin's shared library");
         // SAFETY: this runs the library's initializers, which is what the user has asked for.
@@ -34,18 +35,20 @@ impl Api {
             error!(InvalidArgument, "it cannot be loaded as a shared library: {detail}")
         })?;
         let library = ManuallyDrop::new(library);
-        // SAFETY: that is the type of this symbol in every plugin.
-        let entry = unsafe { library.get::<unsafe extern "C" fn() -> *const Table>("GetPjrtApi") };
+        // SAFETY: `GetPjrtApi` has this type in every plugin.
+        let entry =
+            unsafe { library.get::<unsafe extern "C" fn() -> *const ApiHeader>("GetPjrtApi") };
         let Ok(entry) = entry else {
             bail!(InvalidArgument, "it is not a PJRT plugin, since it does not export GetPjrtApi")
         };
-        // SAFETY: it takes nothing, and gives null or a table that lasts as long as the library.
+        // SAFETY: `GetPjrtApi` takes nothing, and returns null or a table that lasts as long as the
+        // library.
         let api = unsafe { Self::of(entry()) }?;
 
         static INITIALIZED: Mutex<Vec<usize>> = Mutex::new(Vec::new());
         let (mut initialized, address) = (INITIALIZED.lock(), api.functions.as_ptr().addr());
         if !initialized.contains(&address) {
-            // SAFETY: it has no arguments.
+            // SAFETY: `PluginInitialize` has no arguments.
             unsafe { api.call(PluginInitialize {}) }
                 .map_err(|error| error.within("it cannot be initialized"))?;
             initialized.push(address);
@@ -55,24 +58,28 @@ impl Api {
 
     /// # Safety
     /// `table` must be null, or valid for good and as large as its first field says.
-    unsafe fn of(table: *const Table) -> Result<Self> {
+    unsafe fn of(table: *const ApiHeader) -> Result<Self> {
         // SAFETY: the size is the first field in every version.
         let size = unsafe { table.cast::<usize>().as_ref() }.copied().unwrap_or(0);
-        ensure!(size >= size_of::<Table>(), FailedPrecondition, "its GetPjrtApi gives no table");
+        ensure!(
+            size >= size_of::<ApiHeader>(),
+            FailedPrecondition,
+            "its GetPjrtApi gives no table"
+        );
         // SAFETY: the size covers the header.
-        let Table { major, minor, .. } = *unsafe { &*table };
+        let ApiHeader { major, minor, .. } = *unsafe { &*table };
         ensure!(
             major == 0 && minor >= OLDEST_MINOR,
             Unimplemented,
             "it has PJRT version {major}.{minor}; use a build of it for 0.{OLDEST_MINOR} or a later 0.x"
         );
-        let count = (size - size_of::<Table>()) / size_of::<Function>();
+        let count = (size - size_of::<ApiHeader>()) / size_of::<Function>();
         ensure!(
             count > LAST_REQUIRED,
             FailedPrecondition,
             "its table has {count} functions, which is too few for PJRT version 0.{minor}"
         );
-        // SAFETY: the size covers that many, and null is a valid `Option<Function>`.
+        // SAFETY: the size covers `count` functions, and null is a valid `Option<Function>`.
         let functions = unsafe { std::slice::from_raw_parts(table.add(1).cast(), count) };
         Ok(Self { functions, minor })
     }
@@ -84,10 +91,10 @@ impl Api {
         })
     }
 
-    /// Returns the arguments, with the outputs filled in.
+    /// Calls one of the plugin's functions, and returns the arguments with the outputs filled in.
     ///
     /// # Safety
-    /// The pointers among them must be what the header asks for.
+    /// The pointers among the arguments must be what the header asks for.
     pub(super) unsafe fn call<T: Call>(&self, fields: T) -> Result<T> {
         let (function, mut arguments) = (self.function::<T>()?, Versioned::new(fields));
         // SAFETY: `T` is the struct of the function at its index, and an error is ours to free.
@@ -95,11 +102,11 @@ impl Api {
         Ok(arguments.fields)
     }
 
-    /// For the two functions that return nothing.
+    /// Like [`call`](Self::call), for the two functions that return nothing.
     unsafe fn call_void<T: Call>(&self, fields: T) -> Result<T> {
         type Procedure = unsafe extern "C" fn(Object);
         let (function, mut arguments) = (self.function::<T>()?, Versioned::new(fields));
-        // SAFETY: that is the function's real type, and the caller vouches for the pointers.
+        // SAFETY: `Procedure` is the function's real type, and the caller vouches for the pointers.
         unsafe {
             std::mem::transmute::<Function, Procedure>(function)((&raw mut arguments).cast())
         };
@@ -112,17 +119,18 @@ impl Api {
         if error.is_null() {
             return Ok(());
         }
-        let mut question = Versioned::new(ErrorGetCode { error, code: 0 });
-        // SAFETY: the error and its message live until it is destroyed, after they are read.
+        let mut code_query = Versioned::new(ErrorGetCode { error, code: 0 });
+        // SAFETY: the error and its message live until the error is destroyed, which is after both
+        // are read.
         let (message, second) = unsafe {
             let message = self.call_void(ErrorMessage { error, ..Default::default() })?;
-            (message.message.text(), self.function::<ErrorGetCode>()?((&raw mut question).cast()))
+            (message.message.text(), self.function::<ErrorGetCode>()?((&raw mut code_query).cast()))
         };
         for error in [error, second].into_iter().filter(|error| !error.is_null()) {
-            // SAFETY: both are ours, and are not used again.
+            // SAFETY: both errors are ours, and are not used again.
             unsafe { self.call_void(ErrorDestroy { error }) }?;
         }
-        Err(Error::new(Code::from_number(question.fields.code), message))
+        Err(Error::new(Code::from_number(code_query.fields.code), message))
     }
 
     /// Frees an object. Nothing can be done about a failure.
@@ -137,7 +145,7 @@ impl Api {
     }
 
     pub fn attributes(&self) -> Vec<(String, Setting)> {
-        // SAFETY: they last as long as the library.
+        // SAFETY: the attributes last as long as the library.
         unsafe {
             self.call(PluginAttributes::default())
                 .map_or_else(|_| Vec::new(), |call| Setting::read_all(&call.attributes))

@@ -6,17 +6,17 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::abi::*;
 use super::event::Event;
-use super::{Client, Hardware};
+use super::{Client, PjrtDevice};
 use crate::error::{Result, bail, error};
 use crate::tensor::{DType, Shape, Tensor, element_count};
 
-/// In the order of `PJRT_Buffer_Type`, from 1.
+/// The dtypes in the order of `PJRT_Buffer_Type`, whose codes begin at 1.
 const ELEMENTS: [DType; 15] = {
     use DType::*;
     [Bool, I8, I16, I32, I64, U8, U16, U32, U64, F16, F32, F64, BF16, Complex64, Complex128]
 };
 
-/// `None` for a dtype that no device holds.
+/// Returns PJRT's code for a dtype, or `None` for a dtype that no device holds.
 pub fn element_code(dtype: DType) -> Option<i32> {
     ELEMENTS.iter().position(|&known| known == dtype).map(|index| index as i32 + 1)
 }
@@ -58,8 +58,8 @@ unsafe impl Send for Buffer {}
 // SAFETY: as above.
 unsafe impl Sync for Buffer {}
 
-impl Hardware {
-    /// The tensor has been copied when this returns.
+impl PjrtDevice {
+    /// Copies a tensor to the device. The copy is complete when this method returns.
     pub fn upload(&self, tensor: &Tensor) -> Result<Buffer> {
         let Some(element) = element_code(tensor.dtype()) else {
             bail!(InvalidArgument, "a plugin's device cannot hold {}", tensor.summary())
@@ -108,15 +108,16 @@ impl Buffer {
         })
     }
 
-    /// The copy begins at once.
+    /// Copies the buffer to the host. The copy begins at once.
     pub fn download(&self) -> Result<impl Future<Output = Result<Tensor>> + use<>> {
         let Type { dtype, shape } = self.array_type()?;
-        // Not every byte is a valid `bool`. The box is for small tensors, which hold their elements.
+        // Not every byte is a valid `bool`. The box gives a stable address to small tensors, which
+        // hold their elements inline.
         let stored = if dtype == DType::Bool { DType::U8 } else { dtype };
         let mut tensor = Box::new(Tensor::zeros(stored, &shape)?);
         let (bytes, minor_to_major) =
             (tensor.raw_mut()?, Vec::from_iter((0..shape.len() as i64).rev()));
-        let layout = Versioned::new(Layout::new(&minor_to_major));
+        let layout = Versioned::new(MemoryLayout::new(&minor_to_major));
         let request = BufferToHostBuffer {
             buffer: self.raw,
             layout: &raw const layout,
@@ -134,7 +135,8 @@ impl Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        // SAFETY: it is ours. The plugin keeps the memory until work that uses it has ended.
+        // SAFETY: the buffer is ours. The plugin keeps the memory until work that uses it has
+        // ended.
         unsafe { self.client.api.destroy(BufferDestroy { buffer: self.raw }) };
         self.client.buffers.fetch_sub(1, Relaxed);
     }

@@ -30,7 +30,7 @@ impl Client {
         Ok(Arc::new(Self { api, raw, buffers: AtomicU64::new(0) }))
     }
 
-    /// Its name, such as `cuda`, and its version.
+    /// Returns the platform's name, such as `cuda`, and its version.
     pub fn platform(&self) -> Result<(String, String)> {
         let (api, client) = (self.api, self.raw);
         // SAFETY: the client is alive, and owns both strings.
@@ -42,23 +42,23 @@ impl Client {
         }
     }
 
-    pub fn hardware(self: &Arc<Self>) -> Result<Vec<Hardware>> {
+    pub fn hardware(self: &Arc<Self>) -> Result<Vec<PjrtDevice>> {
         let (api, client) = (self.api, self.raw);
         let describe = |&device: &Object| {
-            // SAFETY: the client owns the device, and that owns its description.
+            // SAFETY: the client owns the device, and the device owns its description.
             let (description, id) = unsafe {
                 let description =
                     api.call(DeviceGetDescription { device, ..Default::default() })?.description;
                 (description, api.call(DescriptionId { description, id: 0 })?.id)
             };
-            Ok(Hardware { client: self.clone(), raw: device, description, id })
+            Ok(PjrtDevice { client: self.clone(), raw: device, description, id })
         };
         let request = ClientAddressableDevices { client, ..Default::default() };
         // SAFETY: the client is alive, and owns the list.
         unsafe { api.call(request)?.devices.read() }.iter().map(describe).collect()
     }
 
-    /// How many of its buffers have not been destroyed.
+    /// Returns how many of the client's buffers have not been destroyed.
     pub fn buffers(&self) -> u64 {
         self.buffers.load(Relaxed)
     }
@@ -66,14 +66,14 @@ impl Client {
 
 impl Drop for Client {
     fn drop(&mut self) {
-        // SAFETY: nothing refers to it any more.
+        // SAFETY: nothing refers to the client any more.
         unsafe { self.api.destroy(ClientDestroy { client: self.raw }) }
     }
 }
 
 /// One of a client's devices.
 #[derive(Clone)]
-pub struct Hardware {
+pub struct PjrtDevice {
     pub(super) client: Arc<Client>,
     pub(super) raw: Object,
     description: Object,
@@ -81,12 +81,12 @@ pub struct Hardware {
 }
 
 // SAFETY: as for the client, which owns what these pointers refer to.
-unsafe impl Send for Hardware {}
+unsafe impl Send for PjrtDevice {}
 // SAFETY: as above.
-unsafe impl Sync for Hardware {}
+unsafe impl Sync for PjrtDevice {}
 
-impl Hardware {
-    /// Its product name, and its attributes.
+impl PjrtDevice {
+    /// Returns the device's product name and its attributes.
     pub fn describe(&self) -> Result<(String, Vec<(String, Setting)>)> {
         let (api, description) = (self.client.api, self.description);
         // SAFETY: the description is alive, and owns the name and the attributes.
@@ -97,7 +97,7 @@ impl Hardware {
         }
     }
 
-    /// `None` if the plugin does not say.
+    /// Returns the device's memory, or `None` if the plugin does not report it.
     pub fn memory(&self) -> Option<MemoryInfo> {
         let request = DeviceMemoryStats { device: self.raw, ..Default::default() };
         // SAFETY: the device is alive.

@@ -16,8 +16,9 @@ pub struct Event {
 // SAFETY: PJRT's objects may be used from any thread.
 unsafe impl Send for Event {}
 
-/// The callback's own. It must not hold the client, which cannot be destroyed on its own thread.
-struct Waiter<T> {
+/// The state that an event's callback owns. It must not hold the client, which cannot be destroyed
+/// on one of the plugin's own threads.
+struct EventCallback<T> {
     api: Api,
     lent: T,
     outcome: oneshot::Sender<Result<T>>,
@@ -30,21 +31,22 @@ impl Event {
         Self { client: client.clone(), raw }
     }
 
-    /// Gives `lent` back once the event is ready. The plugin may use its memory until then, even if
-    /// the future is dropped.
+    /// Gives `lent` back once the event is ready. The plugin may use the memory of `lent` until
+    /// then, even if the future is dropped.
     pub(super) fn ready<T: Send + 'static>(self, lent: T) -> impl Future<Output = Result<T>> {
         unsafe extern "C" fn wake<T>(error: Object, context: Object) {
             // SAFETY: this is called once, with the box from below.
-            let Waiter { api, lent, outcome } =
-                *unsafe { Box::<Waiter<T>>::from_raw(context.cast()) };
+            let EventCallback { api, lent, outcome } =
+                *unsafe { Box::<EventCallback<T>>::from_raw(context.cast()) };
             // SAFETY: the callback owns its error.
             drop(outcome.send(unsafe { api.take_error(error) }.map(|()| lent)));
         }
         let (api, (outcome, received)) = (self.client.api, oneshot::channel());
-        // It is leaked if the plugin refuses the callback, since it may still be writing to `lent`.
-        let context = Box::into_raw(Box::new(Waiter { api, lent, outcome })).cast();
+        // The box is leaked if the plugin refuses the callback, since the plugin may still be
+        // writing to `lent`.
+        let context = Box::into_raw(Box::new(EventCallback { api, lent, outcome })).cast();
         let registered = if self.raw.is_null() {
-            // SAFETY: there is nothing to wait for, so nobody else will call it.
+            // SAFETY: there is nothing to wait for, so nobody else will call `wake`.
             unsafe { wake::<T>(self.raw, context) };
             Ok(())
         } else {
@@ -63,7 +65,7 @@ impl Event {
 
 impl Drop for Event {
     fn drop(&mut self) {
-        // SAFETY: it is ours, and null is allowed.
+        // SAFETY: the event is ours, and null is allowed.
         unsafe { self.client.api.destroy(EventDestroy { event: self.raw }) }
     }
 }

@@ -7,7 +7,7 @@ use prost::Message;
 
 use super::abi::*;
 use super::event::Event;
-use super::{Buffer, Client, Hardware};
+use super::{Buffer, Client, PjrtDevice};
 use crate::error::Result;
 use crate::proto::xla::{CompileOptions, HloModule, HloModuleWithConfig, XlaShape};
 
@@ -15,7 +15,7 @@ use crate::proto::xla::{CompileOptions, HloModule, HloModuleWithConfig, XlaShape
 pub struct Executable {
     client: Arc<Client>,
     loaded: Object,
-    /// The same program apart from its device, which is what answers questions.
+    /// The same program apart from its device. PJRT's queries take this object.
     description: Object,
     outputs: usize,
 }
@@ -25,7 +25,7 @@ unsafe impl Send for Executable {}
 // SAFETY: as above.
 unsafe impl Sync for Executable {}
 
-impl Hardware {
+impl PjrtDevice {
     /// Compiles an MLIR module, as text or bytecode. This can take seconds.
     pub fn compile(&self, module: &[u8]) -> Result<Executable> {
         let (api, options) = (
@@ -55,7 +55,7 @@ impl Hardware {
 }
 
 impl Executable {
-    /// The memory that a run needs beside its arguments and results, if the plugin says.
+    /// Returns the memory that a run needs beside its arguments and results, if the plugin says.
     pub fn scratch_bytes(&self) -> Option<u64> {
         let request =
             ExecutableGetCompiledMemoryStats { executable: self.description, ..Default::default() };
@@ -63,13 +63,14 @@ impl Executable {
         unsafe { self.client.api.call(request) }.ok()?.scratch.try_into().ok()
     }
 
-    /// The shapes that it takes, if the plugin says.
+    /// Returns the shapes of the program's parameters, if the plugin reports them.
     pub fn parameters(&self) -> Option<Vec<XlaShape>> {
         let mut program =
             Versioned::new(Program { code: Array::default(), format: Array::default() });
         let ask = |program: &mut Versioned<Program>| {
             let request = ExecutableOptimizedProgram { executable: self.description, program };
-            // SAFETY: without a buffer it gives the size, and then it fills a buffer of that size.
+            // SAFETY: without a buffer the call returns the size, and with a buffer of that size
+            // the call fills it.
             unsafe { self.client.api.call(request) }.ok()
         };
         ask(&mut program)?;
@@ -85,7 +86,7 @@ impl Executable {
         Some(module.signature?.parameters)
     }
 
-    /// Starts a run. A short one may be over when this returns.
+    /// Starts a run. A short run may be over when this method returns.
     pub fn execute(
         &self,
         arguments: &[&Buffer],
@@ -118,7 +119,7 @@ impl Executable {
 
 impl Drop for Executable {
     fn drop(&mut self) {
-        // SAFETY: both are ours, and null is allowed.
+        // SAFETY: both objects are ours, and null is allowed.
         unsafe {
             self.client.api.destroy(ExecutableDestroy { executable: self.description });
             self.client.api.destroy(LoadedExecutableDestroy { loaded: self.loaded });

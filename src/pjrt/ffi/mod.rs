@@ -14,6 +14,6 @@ mod setting;
 
 pub use api::Api;
 pub use buffer::{Buffer, Type, element_code};
-pub use client::{Client, Hardware};
+pub use client::{Client, PjrtDevice};
 pub use executable::Executable;
 pub use setting::Setting;

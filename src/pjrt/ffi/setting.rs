@@ -35,7 +35,7 @@ impl Setting {
         NamedValue { size, extensions, name: name.as_bytes().into(), kind, value, len }
     }
 
-    /// Leaves out values of kinds that came after our version.
+    /// Reads a list of named values, leaving out those whose kinds came after our version.
     ///
     /// # Safety
     /// The array and all that it points to must be valid.

@@ -1,5 +1,5 @@
-//! A value in a module, with StableHLO's ops as its methods. Those of two arrays broadcast as
-//! numpy's do. Each expects shapes that fit.
+//! A value in a module, with StableHLO's ops as its methods. Methods that take two arrays broadcast
+//! as numpy does. Every method expects shapes that fit.
 
 use std::ops::{Add, BitAnd, BitOr, Div, Mul, Neg, Not, Sub};
 
@@ -65,7 +65,7 @@ impl<'m> Array<'m> {
         value.beside(self)
     }
 
-    /// An op on this array and others, with a result of its dtype.
+    /// Emits an op on this array and others, whose result has this array's dtype.
     pub fn derive(self, op: &str, others: &[Self], attributes: &str, shape: &[usize]) -> Self {
         self.module.op(op, &[&[self], others].concat(), attributes, Type::new(self.dtype(), shape))
     }
@@ -87,7 +87,7 @@ impl<'m> Array<'m> {
         self.binary("minimum", other)
     }
 
-    /// The direction is `EQ`, `NE`, `LT`, `LE`, `GT` or `GE`.
+    /// Compares elements in a `direction`, which is `EQ`, `NE`, `LT`, `LE`, `GT` or `GE`.
     pub fn compare(self, direction: &str, other: impl Operand<'m>) -> Self {
         let pair = broadcast_all([self, other.beside(self)]);
         // Without the type, XLA folds constants as if they were unsigned.
@@ -107,7 +107,7 @@ impl<'m> Array<'m> {
         self.compare("NE", self)
     }
 
-    /// For an array of booleans.
+    /// Chooses between two values by this array, which must hold booleans.
     pub fn select(self, then: Self, otherwise: impl Operand<'m>) -> Self {
         let all = broadcast_all([self, then, otherwise.beside(then)]);
         self.module.op("select", &all, "", all[1].array_type())
@@ -141,7 +141,7 @@ impl<'m> Array<'m> {
         self.spread(shape, shape.len() - self.rank()..shape.len())
     }
 
-    /// Repeats it into a shape, in which its own axes become `axes`.
+    /// Broadcasts the array into a shape, in which the array's own axes become `axes`.
     pub fn spread(self, shape: &[usize], axes: impl IntoIterator<Item = usize>) -> Self {
         self.derive(
             "broadcast_in_dim",
@@ -167,7 +167,7 @@ impl<'m> Array<'m> {
         self.derive("reverse", &[], &format!("dimensions = {}", integers(axes)), &self.shape())
     }
 
-    /// Along an axis, `count` elements that are `step` apart.
+    /// Takes `count` elements that are `step` apart along an axis.
     pub fn stride(self, axis: usize, first: usize, count: usize, step: usize) -> Self {
         let (mut shape, mut limits) = (self.shape(), self.shape());
         if count == shape[axis] {
@@ -186,7 +186,8 @@ impl<'m> Array<'m> {
         self.stride(axis, first, count, 1)
     }
 
-    /// The corner of a box that begins at a scalar along one axis.
+    /// Returns the start indices of a dynamic slice that begins at `first` along one axis, and at 0
+    /// along the others.
     fn corner(self, axis: usize, first: Self) -> Vec<Self> {
         let mut corner = vec![first.like(0.0); self.rank()];
         corner[axis] = first;
@@ -222,7 +223,7 @@ impl<'m> Array<'m> {
         self.derive("pad", &[value], &attributes, &grown.collect::<Shape>())
     }
 
-    /// The value that changes nothing under `add`, `multiply`, `maximum`, `minimum`, `and` or `or`.
+    /// Returns the identity element of `add`, `multiply`, `maximum`, `minimum`, `and` or `or`.
     pub fn neutral(self, op: &str) -> Self {
         self.like(match op {
             "multiply" | "and" => 1.0,
@@ -247,7 +248,7 @@ impl<'m> Array<'m> {
             .reshape(&shape)
     }
 
-    /// Whether every element of an array of booleans is true, as a scalar.
+    /// Returns a scalar that says whether every element of an array of booleans is true.
     pub fn all(self) -> Self {
         self.reduce("and", &Vec::from_iter(0..self.rank())).reshape(&[])
     }

@@ -8,7 +8,7 @@ use crate::kernels::{DEFAULT_LEAK, SELU_ALPHA, SELU_SCALE};
 type Unary = for<'m> fn(Array<'m>) -> Array<'m>;
 type Binary = for<'m> fn(Array<'m>, Array<'m>) -> Array<'m>;
 
-/// The ops that StableHLO has too. `chlo` is a dialect that every plugin expands into it.
+/// The ops that StableHLO has too. `chlo` is a dialect that every plugin expands into StableHLO.
 const PRIMITIVE: [(&str, &str); 25] = [
     ("Sqrt", "sqrt"),
     ("Rsqrt", "rsqrt"),
@@ -118,7 +118,7 @@ pub const RULES: Rules = &[
     }),
 ];
 
-/// The rule of an op in one of the tables of functions.
+/// Returns the rule of an op that is in `PRIMITIVE`, `UNARY` or `BINARY`.
 pub fn find(op: &str) -> Option<Rule> {
     fn entry<T: Copy>(table: &[(&str, T)], op: &str) -> Option<T> {
         table.iter().find(|(name, _)| *name == op).map(|&(_, entry)| entry)
@@ -143,7 +143,7 @@ pub fn along_channels<'m>(op: &Op<'_, 'm>, vector: Array<'m>) -> Result<Array<'m
     Ok(vector.spread(op.shape(), [axis]))
 }
 
-/// StableHLO's own takes no unsigned integers.
+/// Returns the absolute value. StableHLO's own `abs` takes no unsigned integers.
 fn magnitude(x: Array) -> Array {
     if x.dtype().is_float() { x.unary("abs") } else { x.compare("LT", 0.0).select(-x, x) }
 }

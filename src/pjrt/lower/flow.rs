@@ -13,10 +13,11 @@ use crate::pjrt::block::Block;
 use crate::pjrt::ffi::Type;
 use crate::tensor::DType;
 
-/// A program cannot be cancelled, so a loop that might take more turns is run a turn at a time.
-const MAX_TURNS: i64 = 1 << 16;
+/// A program cannot be cancelled, so a loop that might take more iterations than this is run one
+/// iteration at a time.
+const MAX_ITERATIONS: i64 = 1 << 16;
 
-/// The array that stands for a value of a loop. A list without items has none.
+/// Returns the array that represents a loop variable. A list without items has no array.
 fn array_of<'m>(value: &Value<'m>) -> Option<Array<'m>> {
     match value {
         Value::Array(array, _) => Some(*array),
@@ -25,7 +26,7 @@ fn array_of<'m>(value: &Value<'m>) -> Option<Array<'m>> {
     }
 }
 
-/// The same values, with other arrays standing for them.
+/// Returns the same values, with `arrays` representing the ones that change.
 fn with_arrays<'m>(
     values: &[Value<'m>],
     changing: &[usize],
@@ -51,7 +52,7 @@ impl<'m> Tracer<'m> {
         match (flow, &inputs[..]) {
             (Flow::While, _) => {
                 self.depth.update(|depth| depth + 1);
-                let outputs = self.repeat(&bodies[0], &bodies[1], inputs);
+                let outputs = self.while_loop(&bodies[0], &bodies[1], inputs);
                 self.depth.update(|depth| depth - 1);
                 outputs
             }
@@ -106,7 +107,7 @@ impl<'m> Tracer<'m> {
         Ok(outputs.into_iter().map(Value::from).collect())
     }
 
-    fn repeat(
+    fn while_loop(
         &self,
         condition: &Block,
         body: &Block,
@@ -124,11 +125,16 @@ impl<'m> Tracer<'m> {
                 changing.iter().filter_map(|&index| array_of(&values[index])).chain([before]),
             );
             let types = Vec::from_iter(state.iter().map(|array| array.array_type()));
-            let test = self.module.region(&types, |arrays| {
-                self.test(condition, &body.graph, &inputs, &with_arrays(&values, &changing, arrays))
+            let loop_condition = self.module.region(&types, |arrays| {
+                self.loop_condition(
+                    condition,
+                    &body.graph,
+                    &inputs,
+                    &with_arrays(&values, &changing, arrays),
+                )
             })?;
-            let (turn, after) = self.turn(body, &types, &values, &changing)?;
-            let mut is_settled = turn.results == types;
+            let (loop_body, after) = self.loop_body(body, &types, &values, &changing)?;
+            let mut is_settled = loop_body.results == types;
             for (&index, after) in changing.iter().zip(&after) {
                 match (&mut values[index], after) {
                     (Value::List(list), Value::List(after)) if list.list != after.list => {
@@ -140,12 +146,13 @@ impl<'m> Tracer<'m> {
                 }
             }
             if is_settled {
-                let mut outputs = self.module.emit("while", &state, &[test, turn], "", &types);
+                let mut outputs =
+                    self.module.emit("while", &state, &[loop_condition, loop_body], "", &types);
                 self.fault.set(outputs.pop());
                 return Ok(with_arrays(&values, &changing, &outputs));
             }
         }
-        bail!(Unimplemented, "a shape changes from turn to turn")
+        bail!(Unimplemented, "a shape changes from one iteration to the next")
     }
 
     fn carried(&self, value: &Value<'m>) -> Result<Value<'m>> {
@@ -154,8 +161,8 @@ impl<'m> Tracer<'m> {
         if is_list { self.list(value).map(Value::List) } else { self.array(value).map(Value::from) }
     }
 
-    /// The body's region, and what becomes of each value that changes.
-    fn turn(
+    /// Returns the body's region, and the next value of each loop variable that changes.
+    fn loop_body(
         &self,
         body: &Block,
         types: &[Type],
@@ -175,7 +182,7 @@ impl<'m> Tracer<'m> {
         Ok((region, after))
     }
 
-    fn test(
+    fn loop_condition(
         &self,
         condition: &Block,
         body: &Graph,
@@ -184,33 +191,34 @@ impl<'m> Tracer<'m> {
     ) -> Result<Vec<Array<'m>>> {
         let checks = self.trace.borrow().checks.len();
         self.fault.set(None);
-        let (values, verdict) = (self.walk(condition, current)?, condition.graph.results[0]);
+        let (values, predicate) = (self.walk(condition, current)?, condition.graph.results[0]);
         ensure!(
             self.trace.borrow().checks.len() == checks,
             Unimplemented,
             "its condition may fail"
         );
         ensure!(
-            self.is_counted(condition, &values, verdict, body, initial),
+            self.is_counted(condition, &values, predicate, body, initial),
             Unimplemented,
             "it has no fixed bound"
         );
-        let verdict = self.array(&read(condition, &values, verdict)?)?;
-        ensure!(verdict.rank() == 0, Unimplemented, "its condition is no scalar");
-        Ok(vec![verdict])
+        let predicate = self.array(&read(condition, &values, predicate)?)?;
+        ensure!(predicate.rank() == 0, Unimplemented, "its condition is no scalar");
+        Ok(vec![predicate])
     }
 
-    /// Whether a condition holds only while a counter is below a limit that is not far off.
+    /// Returns whether a condition holds only while a counter is below a limit that is at most
+    /// `MAX_ITERATIONS` away.
     fn is_counted(
         &self,
         condition: &Block,
         values: &Values<'m>,
-        verdict: Port,
+        predicate: Port,
         body: &Graph,
         initial: &[Value<'m>],
     ) -> bool {
         let graph = &condition.graph;
-        let turns = |counter: Port, limit: Port| {
+        let iterations = |counter: Port, limit: Port| {
             let index =
                 graph.parameters.iter().position(|&node| node == graph.source(counter).node)?;
             let next = &body.nodes[body.source(body.results[index]).node];
@@ -222,7 +230,7 @@ impl<'m> Tracer<'m> {
             let limit = read(condition, values, limit).ok().filter(|_| counts)?;
             number(&limit)?.checked_sub(number(&initial[index])?)
         };
-        let mut terms = vec![verdict];
+        let mut terms = vec![predicate];
         // Conjunctions can share their terms, so the search has a limit of its own.
         for _ in 0..graph.nodes.len() {
             let Some(term) = terms.pop() else { break };
@@ -230,7 +238,7 @@ impl<'m> Tracer<'m> {
             match (&node.op[..], &node.inputs[..]) {
                 ("LogicalAnd", both) => terms.extend(both),
                 ("Less", &[counter, limit])
-                    if turns(counter, limit).is_some_and(|it| it <= MAX_TURNS) =>
+                    if iterations(counter, limit).is_some_and(|it| it <= MAX_ITERATIONS) =>
                 {
                     return true;
                 }

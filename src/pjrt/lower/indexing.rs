@@ -16,7 +16,7 @@ pub const RULES: Rules = &[
     (&["ResizeNearestNeighbor", "ResizeBilinear"], resize),
 ];
 
-/// One element of a vector, as a scalar.
+/// Returns one element of a vector, as a scalar.
 fn element(vector: Array, index: usize) -> Array {
     vector.reshape(&[vector.count()]).slice(0, index, 1).reshape(&[]).convert(DType::I64)
 }
@@ -31,7 +31,7 @@ fn slice<'m>(op: &Op<'_, 'm>) -> Result<Vec<Array<'m>>> {
     }
     for (axis, &len) in op.shape().iter().enumerate() {
         let first = element(op.input(1)?, axis);
-        // The rest of an axis has the size that was rehearsed only if it begins at zero.
+        // The rest of an axis has the size that the dry run found only if the slice begins at zero.
         if wanted[axis] < 0 {
             ensure!(op.integers(1)?[axis] == 0, Unimplemented, "a shape depends on data");
         }
@@ -41,7 +41,7 @@ fn slice<'m>(op: &Op<'_, 'm>) -> Result<Vec<Array<'m>>> {
     Ok(vec![x])
 }
 
-/// The begin and end are known, unless each term is one index or a whole axis.
+/// The begin and end must be known, unless each term is one index or a whole axis.
 fn strided_slice<'m>(op: &Op<'_, 'm>) -> Result<Vec<Array<'m>>> {
     let (mut x, steps, mut axis) = (op.input(0)?, op.integers(3)?, 0);
     let has = |mask: &str, term: usize| op.attr(mask, 0i64).is_ok_and(|mask| mask >> term & 1 == 1);
@@ -81,7 +81,7 @@ fn strided_slice<'m>(op: &Op<'_, 'm>) -> Result<Vec<Array<'m>>> {
     Ok(vec![x])
 }
 
-/// Replaces an axis by the positions on it that a vector lists.
+/// Gathers the positions along an axis that `indices` lists.
 fn take<'m>(x: Array<'m>, axis: usize, indices: Array<'m>) -> Array<'m> {
     let (mut shape, mut sizes) = (x.shape(), x.shape());
     (shape[axis], sizes[axis]) = (indices.count(), 1);

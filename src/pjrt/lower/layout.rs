@@ -7,7 +7,7 @@ use crate::kernels::resolve_axis;
 use crate::tensor::{DType, Shape};
 
 pub const RULES: Rules = &[
-    // The rehearsal answers these.
+    // The dry run computes the results of these ops.
     (&["Shape", "ShapeN", "Size", "Rank"], |_| Ok(Vec::new())),
     (&["Reshape", "ExpandDims", "Squeeze", "EnsureShape"], |op| Ok(vec![op.input(0)?])),
     (&["BroadcastTo"], |op| Ok(vec![op.input(0)?.broadcast(op.shape())])),

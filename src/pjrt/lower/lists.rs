@@ -9,7 +9,7 @@ use super::value::Value;
 use crate::error::{Result, bail, ensure, error};
 use crate::graph::{Attr, Node, Port, encode_dtype};
 use crate::kernels::{List, partial_shape, size};
-use crate::pjrt::engine::Datum;
+use crate::pjrt::engine::RunValue;
 use crate::pjrt::ffi::Type;
 use crate::tensor::{DType, PartialShape, Shape, Tensor, element_count};
 
@@ -27,14 +27,14 @@ pub struct ListType {
     dtype: DType,
     len: usize,
     declared: PartialShape,
-    /// `None` until an item has been set.
+    /// The shape of the items, or `None` until an item has been set.
     item: Option<Shape>,
 }
 
 impl ListType {
-    /// `None` unless it is a list whose items have one shape.
-    pub fn of(datum: &Datum) -> Option<Self> {
-        let list = datum.on_host()?.opaque::<List>()?;
+    /// Returns `None` unless the value is a list whose items all have one shape.
+    pub fn of(operand: &RunValue) -> Option<Self> {
+        let list = operand.on_host()?.opaque::<List>()?;
         let mut shapes = list.items.iter().flatten().map(Tensor::shape);
         let (item, declared) = (shapes.next(), list.element_shape.clone());
         let is_even = shapes.all(|shape| Some(shape) == item) && list.max_len == usize::MAX;
@@ -51,11 +51,11 @@ impl ListType {
     }
 }
 
-/// The items of a list on the host, with zeros for those that were never set.
-pub fn stack_items(datum: &Datum) -> Result<Tensor> {
-    let found = ListType::of(datum).and_then(|list| list.stacked());
+/// Stacks the items of a list on the host, with zeros for the items that were never set.
+pub fn stack_items(operand: &RunValue) -> Result<Tensor> {
+    let found = ListType::of(operand).and_then(|list| list.stacked());
     let (Some(Type { dtype, shape }), Some(list)) =
-        (found, datum.on_host().and_then(Tensor::opaque::<List>))
+        (found, operand.on_host().and_then(Tensor::opaque::<List>))
     else {
         bail!(Internal, "a list does not fit its guard")
     };
@@ -67,15 +67,15 @@ pub fn stack_items(datum: &Datum) -> Result<Tensor> {
     Tensor::read_raw(dtype, &shape, &mut &bytes[..])
 }
 
-/// How to make a list on the host, for what comes after a program.
+/// How to make a list on the host, for the nodes that come after a program.
 pub struct ListRecipe {
     list: ListType,
-    /// The result that holds its items, if it has any.
+    /// The index of the program's result that holds the list's items, if the list has any.
     pub items: Option<usize>,
 }
 
 impl ListRecipe {
-    /// A node that makes the list, and its inputs.
+    /// Returns a node that makes the list, and the node's inputs.
     pub fn instructions(&self, items: Option<Tensor>) -> (Node, Vec<Tensor>) {
         let ListType { dtype, len, declared, .. } = &self.list;
         let size = |size: &Option<usize>| size.map_or(-1, |size| size as i64);
@@ -113,7 +113,7 @@ impl<'m> Stack<'m> {
         ListRecipe { list: self.list, items: self.items.map(result) }
     }
 
-    /// The same list, with zeros of this shape if it has no items yet.
+    /// Returns the same list, with zeros of this shape if it has no items yet.
     fn shaped(self, module: &'m Module, item: &[usize]) -> Result<Self> {
         let is_right = self.list.item.as_ref().is_none_or(|own| own[..] == *item);
         ensure!(is_right && self.list.declared.accepts(item), "the items differ in shape");
@@ -124,14 +124,15 @@ impl<'m> Stack<'m> {
         Self::new(list, Some(items))
     }
 
-    /// The same list, with the item shape that it has after a turn of a loop.
+    /// Returns the same list, with the item shape that it has after an iteration of a loop.
     pub fn shaped_like(self, module: &'m Module, later: &Self) -> Result<Self> {
         later.list.item.iter().try_fold(self, |list, item| list.shaped(module, item))
     }
 }
 
 impl<'m> Tracer<'m> {
-    /// A list from the host is taken in only by a loop. Elsewhere its own kernels are cheaper.
+    /// A list from the host is brought into the program only inside a loop. Elsewhere the host's
+    /// list kernels are cheaper.
     pub fn list(&self, value: &Value<'m>) -> Result<Stack<'m>> {
         match value {
             Value::List(list) => Ok(list.clone()),

@@ -1,18 +1,18 @@
 //! Lowers TensorFlow ops to StableHLO text, for given inputs.
 //!
-//! The nodes are walked as a run would. Values that follow from shapes and constants are computed
-//! here, and every other node is first rehearsed on its CPU kernel, which checks its inputs and gives
-//! its results' shapes. So a rule has only valid cases to spell out. Lowering stops at a node that
-//! cannot be lowered, and the run then takes that node by itself.
+//! The nodes are walked in the order of a run. Values that follow from shapes and constants are
+//! computed here. Every other node first gets a dry run of its CPU kernel, which checks the inputs
+//! and gives the results' shapes, so a rule has to handle only valid cases. Lowering stops at a
+//! node that cannot be lowered, and the run then executes that node by itself.
 
 mod array;
+mod contractions;
 mod elementwise;
 mod flow;
 mod indexing;
 mod layout;
 mod lists;
 mod module;
-mod products;
 mod reduce;
 mod rules;
 mod trace;
@@ -22,6 +22,6 @@ mod windows;
 
 pub use lists::stack_items;
 pub use rules::supports;
-pub use trace::{Feed, Guard, Origin, TraceResult};
+pub use trace::{Feed, Guard, TraceResult, ValueSource};
 pub use tracer::cluster;
 pub use value::is_size_like;

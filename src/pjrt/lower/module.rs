@@ -12,7 +12,7 @@ use crate::tensor::{DType, Tensor};
 pub struct Module {
     /// The ops of the region that is being written.
     text: RefCell<String>,
-    /// Of every value, by its number.
+    /// The type of every value, indexed by the value's number.
     types: RefCell<Vec<Type>>,
     parameters: RefCell<Vec<usize>>,
 }
@@ -22,7 +22,7 @@ pub struct Region {
     pub results: Vec<Type>,
 }
 
-/// How StableHLO spells a dtype, if we lower ops on it.
+/// Returns StableHLO's name for a dtype, if we lower ops on that dtype.
 pub fn element_name(dtype: DType) -> Option<&'static str> {
     use DType::*;
     const NAMES: [(DType, &str); 13] = [
@@ -54,7 +54,7 @@ pub fn list<T: Display>(items: impl IntoIterator<Item = T>) -> String {
     Vec::from_iter(items.into_iter().map(|item| item.to_string())).join(", ")
 }
 
-/// An attribute that is a list of integers.
+/// Formats an attribute that is a list of integers.
 pub fn integers<T: Display>(items: impl IntoIterator<Item = T>) -> String {
     match list(items) {
         text if text.is_empty() => "array<i64>".to_owned(),
@@ -84,7 +84,7 @@ impl Module {
         value
     }
 
-    /// A name without a dialect is StableHLO's.
+    /// Writes an op. An op name without a dialect is StableHLO's.
     pub fn emit(
         &self,
         op: &str,
@@ -131,18 +131,18 @@ impl Module {
         Ok(self.op("constant", &[], &attribute, array_type).convert(value.dtype()))
     }
 
-    /// The number is rounded, or saturates.
+    /// Emits a scalar constant. A number that the dtype cannot hold is rounded, or saturates.
     pub fn scalar(&self, dtype: DType, value: f64) -> Array<'_> {
         let constant = Tensor::scalar(value).cast(dtype).and_then(|value| self.constant(&value));
         constant.expect("an array's dtype is numeric")
     }
 
-    /// Each element is its own position along an axis.
+    /// Emits an array in which each element is its own position along an axis.
     pub fn iota(&self, dtype: DType, shape: &[usize], axis: usize) -> Array<'_> {
         self.op("iota", &[], &format!("iota_dimension = {axis} : i64"), Type::new(dtype, shape))
     }
 
-    /// A region may use the values around it.
+    /// Writes a region, which may use the values around it.
     pub fn region<'m>(
         &'m self,
         parameters: &[Type],
@@ -157,7 +157,7 @@ impl Module {
         Ok(Region { text, results: results?.iter().map(|result| result.array_type()).collect() })
     }
 
-    /// The region of a reduction: one op on two scalars.
+    /// Writes the region of a reduction: one op on two scalars.
     pub fn combiner(&self, op: &str, dtype: DType) -> Region {
         let scalars = [Type::new(dtype, &[]), Type::new(dtype, &[])];
         let region = self.region(&scalars, |pair| Ok(vec![pair[0].binary(op, pair[1])]));

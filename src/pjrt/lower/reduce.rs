@@ -3,7 +3,7 @@
 use super::array::Array;
 use super::elementwise::along_channels;
 use super::rules::{Op, Rules};
-use super::windows::{Sweep, slide};
+use super::windows::{WindowAxis, reduce_window};
 use crate::error::Result;
 use crate::kernels::DEFAULT_EPSILON;
 use crate::pjrt::ffi::Type;
@@ -44,7 +44,7 @@ fn mean<'m>(x: Array<'m>, axes: &[usize]) -> Array<'m> {
     sum / (x.count() / sum.count()) as f64
 }
 
-/// The first of equals wins, and NaN never does.
+/// The first of equal elements wins, and NaN never wins.
 fn arg_extreme<'m>(op: &Op<'_, 'm>, combine: &str) -> Result<Vec<Array<'m>>> {
     let x = op.wide(0)?;
     let (x, axis) = (x.is_nan().select(x.neutral(combine), x), op.axes(1, x)?);
@@ -53,13 +53,14 @@ fn arg_extreme<'m>(op: &Op<'_, 'm>, combine: &str) -> Result<Vec<Array<'m>>> {
     Ok(vec![is_best.select(positions, f64::INFINITY).reduce("minimum", &axis)])
 }
 
-/// Compilers know this window for what it is, and do not take quadratic time over it.
+/// Lowers a scan as a `reduce_window`. Compilers recognize the pattern, and do not take quadratic
+/// time over it.
 fn cumulative<'m>(op: &Op<'_, 'm>, combine: &str) -> Result<Vec<Array<'m>>> {
     let x = op.wide(0)?;
     let (axis, side) = (op.axes(1, x)?[0], usize::from(op.attr("reverse", false)?));
-    let (len, mut sweeps) = (x.shape()[axis], vec![Sweep::NONE; x.rank()]);
-    (sweeps[axis].taps, sweeps[axis].margins[side]) = (len, len as i64 - 1);
-    let totals = slide(x, combine, x.neutral(combine), &sweeps, op.shape());
+    let (len, mut window_axes) = (x.shape()[axis], vec![WindowAxis::NONE; x.rank()]);
+    (window_axes[axis].taps, window_axes[axis].margins[side]) = (len, len as i64 - 1);
+    let totals = reduce_window(x, combine, x.neutral(combine), &window_axes, op.shape());
     if !op.attr("exclusive", false)? {
         return Ok(vec![totals]);
     }

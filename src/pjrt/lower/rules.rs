@@ -4,7 +4,7 @@ use super::array::Array;
 use super::module::element_name;
 use super::tracer::Tracer;
 use super::value::Value;
-use super::{elementwise, indexing, layout, lists, products, reduce, windows};
+use super::{contractions, elementwise, indexing, layout, lists, reduce, windows};
 use crate::error::{Result, ensure};
 use crate::graph::{Attr, Flow, FromAttr, Node};
 use crate::kernels::{resolve_axis, sizes};
@@ -33,7 +33,7 @@ const FAMILIES: [Rules; 6] = [
     layout::RULES,
     indexing::RULES,
     reduce::RULES,
-    products::RULES,
+    contractions::RULES,
     windows::RULES,
 ];
 

@@ -3,24 +3,24 @@
 use super::lists::{ListRecipe, ListType};
 use crate::graph::{NodeId, Port};
 use crate::pjrt::block::Frame;
-use crate::pjrt::engine::Datum;
+use crate::pjrt::engine::RunValue;
 use crate::pjrt::ffi::Type;
 use crate::tensor::Tensor;
 
 #[derive(Default)]
 pub struct TraceResult {
-    /// The first node that it leaves.
+    /// The first node that the program does not cover.
     pub end: NodeId,
-    /// That node has to run by itself.
+    /// Whether the node at `end` has to run by itself.
     pub is_stuck: bool,
-    /// What it has assumed of the values before it.
+    /// What the program assumes about the values from before it.
     pub guards: Vec<(Port, Guard)>,
     /// The program's arguments.
     pub feeds: Vec<Feed>,
-    /// The values that are needed after it.
-    pub values: Vec<(Port, Origin)>,
-    /// What can go wrong in it. If anything can, its last result is a position here, or a larger
-    /// number if all is well.
+    /// The values that are needed after the program.
+    pub values: Vec<(Port, ValueSource)>,
+    /// The messages of the program's run-time checks. If there are any, the program's last result
+    /// is the index of the check that failed, or a larger number if all passed.
     pub checks: Vec<String>,
 }
 
@@ -28,19 +28,19 @@ pub struct TraceResult {
 pub enum Guard {
     Type(Type),
     Value(Tensor),
-    /// `None` for what cannot be stacked.
+    /// The type of a list, or `None` for a value that cannot be stacked.
     List(Option<ListType>),
 }
 
 pub enum Feed {
-    Fixed(Datum),
+    Fixed(RunValue),
     Live(Port),
     /// The items of a list, stacked.
     Items(Port),
 }
 
-pub enum Origin {
-    Fixed(Datum),
+pub enum ValueSource {
+    Fixed(RunValue),
     Live(Port),
     Result(usize),
     List(ListRecipe),
@@ -49,13 +49,13 @@ pub enum Origin {
 impl TraceResult {
     pub fn fits(&self, frame: &Frame) -> bool {
         self.guards.iter().all(|(port, guard)| {
-            let datum = &frame[port];
+            let operand = &frame[port];
             match guard {
-                Guard::Type(Type { dtype, shape }) => datum.dtype_and_shape() == (*dtype, shape),
+                Guard::Type(Type { dtype, shape }) => operand.dtype_and_shape() == (*dtype, shape),
                 Guard::Value(value) => {
-                    datum.on_host().is_some_and(|given| given.is_identical(value))
+                    operand.on_host().is_some_and(|given| given.is_identical(value))
                 }
-                Guard::List(list) => ListType::of(datum) == *list,
+                Guard::List(list) => ListType::of(operand) == *list,
             }
         })
     }

@@ -8,12 +8,12 @@ use std::sync::Arc;
 use super::array::Array;
 use super::module::{Module, ensure_numeric};
 use super::rules::{self, Op};
-use super::trace::{Feed, Guard, Origin, TraceResult};
+use super::trace::{Feed, Guard, TraceResult, ValueSource};
 use super::value::{Example, Value, is_size_like};
 use crate::error::{Result, bail, ensure, error};
 use crate::graph::{Flow, Node, NodeId, Port};
 use crate::pjrt::block::{Block, Frame};
-use crate::pjrt::engine::Datum;
+use crate::pjrt::engine::RunValue;
 use crate::pjrt::ffi::Type;
 use crate::pjrt::host::Host;
 use crate::pjrt::jax;
@@ -73,11 +73,11 @@ pub fn cluster(
     };
     for (port, value) in needed {
         let origin = match value {
-            Value::Known(tensor) => Origin::Fixed(Datum::Host(tensor)),
-            Value::Weight(weight) => Origin::Fixed(Datum::Device(weight)),
-            Value::Live(port) => Origin::Live(port),
-            Value::Array(array, _) => Origin::Result(result(array)),
-            Value::List(list) => Origin::List(list.recipe(&mut result)),
+            Value::Known(tensor) => ValueSource::Fixed(RunValue::Host(tensor)),
+            Value::Weight(weight) => ValueSource::Fixed(RunValue::Device(weight)),
+            Value::Live(port) => ValueSource::Live(port),
+            Value::Array(array, _) => ValueSource::Result(result(array)),
+            Value::List(list) => ValueSource::List(list.recipe(&mut result)),
         };
         trace.values.push((port, origin));
     }
@@ -241,7 +241,7 @@ impl<'m> Tracer<'m> {
         Ok(match value {
             Value::Known(tensor) => self.module.constant(tensor)?,
             Value::Weight(weight) => {
-                let feed = Feed::Fixed(Datum::Device(weight.clone()));
+                let feed = Feed::Fixed(RunValue::Device(weight.clone()));
                 self.parameter(Err(Arc::as_ptr(weight).addr()), feed, found)
             }
             Value::Live(port) => self.parameter(Ok(*port), Feed::Live(*port), found),

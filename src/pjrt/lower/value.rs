@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::array::Array;
 use super::lists::Stack;
 use crate::graph::Port;
-use crate::pjrt::engine::{Datum, Resident};
+use crate::pjrt::engine::{DeviceArray, RunValue};
 use crate::tensor::{DType, Tensor};
 
 /// The most elements of an integer tensor that may be a shape, or part of one.
@@ -18,17 +18,17 @@ pub fn is_size_like(dtype: DType, shape: &[usize]) -> bool {
 
 #[derive(Clone)]
 pub enum Value<'m> {
-    /// The same in every run that the program is for.
+    /// A value that is the same in every run of the program.
     Known(Tensor),
-    Weight(Arc<Resident>),
-    /// One from before the stretch. Each look at it adds a guard.
+    Weight(Arc<DeviceArray>),
+    /// A value from before the cluster. Each inspection of it adds a guard.
     Live(Port),
     Array(Array<'m>, Option<Rc<Example>>),
     List(Stack<'m>),
 }
 
-/// What a few integers are in the run at hand. If a shape turns out to depend on them, the program is
-/// made for these values of their sources alone.
+/// The values that a few integers have in the current run. If a shape turns out to depend on the
+/// integers, the program is specialized to the current values of their sources.
 pub struct Example {
     pub value: Tensor,
     pub sources: Vec<Port>,
@@ -40,11 +40,11 @@ impl<'m> From<Array<'m>> for Value<'m> {
     }
 }
 
-impl From<Datum> for Value<'_> {
-    fn from(constant: Datum) -> Self {
+impl From<RunValue> for Value<'_> {
+    fn from(constant: RunValue) -> Self {
         match constant {
-            Datum::Host(tensor) => Self::Known(tensor),
-            Datum::Device(weight) => Self::Weight(weight),
+            RunValue::Host(tensor) => Self::Known(tensor),
+            RunValue::Device(weight) => Self::Weight(weight),
         }
     }
 }

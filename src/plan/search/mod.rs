@@ -1,6 +1,6 @@
 //! Automatic placement: annealing on the virtual schedule, from the best of some plain placements.
 //!
-//! It is seeded and counts its steps, so the same question always gets the same answer.
+//! The search is seeded and counts its steps, so the same problem always gets the same placement.
 
 mod moves;
 
@@ -9,19 +9,22 @@ use fastrand::Rng;
 use super::schedule::Problem;
 use super::workload::Weight;
 use crate::place::Freedom;
-use moves::Units;
+use moves::MoveUnits;
 
-/// The tasks that a search may schedule in all, and the bounds on how many placements that makes.
+/// The number of tasks that a search may schedule in all. `TRIES` bounds the number of placements
+/// that this allows.
 const EFFORT: usize = 1_500_000;
 const TRIES: [usize; 2] = [20, 6000];
 const ROUNDS: usize = 4;
 /// At the start of a round, a placement that is this much slower may still be accepted.
-const HEAT: f64 = 0.15;
+const TEMPERATURE: f64 = 0.15;
 /// How many devices are tried, beyond those that the model needs to fit.
 const DEVICES_TRIED: usize = 16;
-/// Predictions are rough, so one more device or a change must promise this much.
+/// Predictions are rough, so using one more device, or changing the placement, must promise this
+/// much gain.
 const WORTHWHILE: f64 = 0.01;
-/// A cut costs more than is predicted, in cold caches and in threads that must be woken.
+/// The penalty for each segment. A cut costs more than is predicted, in cold caches and in threads
+/// that must be woken.
 const PER_SEGMENT: f64 = 0.002;
 /// A device that is fuller than this leaves little room for a second call.
 const COMFORTABLE: f64 = 0.85;
@@ -29,25 +32,31 @@ const COMFORTABLE: f64 = 0.85;
 pub struct Search<'a> {
     pub problem: &'a Problem<'a>,
     /// The bytes that each device has free, if it has a limit.
-    pub room: Vec<Option<u64>>,
-    /// Whether a device holds a weight already, so that it takes none of that room.
+    pub free_bytes: Vec<Option<u64>>,
+    /// Whether a device holds a weight already, so that the weight needs no free memory.
     pub has: &'a dyn Fn(&Weight, usize) -> bool,
 }
 
-/// The bytes that do not fit, then the time with its penalties. Less is better.
+/// Scores are compared field by field, and less is better.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
-struct Score(u64, f64);
+struct Score {
+    /// The bytes that do not fit.
+    excess_bytes: u64,
+    /// The latency in seconds, with its penalties.
+    cost: f64,
+}
 
 impl Score {
     fn times(self, factor: f64) -> Self {
-        Self(self.0, self.1 * factor)
+        Self { cost: self.cost * factor, ..self }
     }
 }
 
 impl Search<'_> {
-    /// `current` is a placement to keep unless another is clearly better.
+    /// Returns the best placement found. The `current` placement is kept unless another is clearly
+    /// better.
     pub fn best(&self, freedom: &Freedom, current: Option<Vec<usize>>) -> Vec<usize> {
-        let units = Units::of(self.problem.workload, freedom);
+        let units = MoveUnits::of(self.problem.workload, freedom);
         if units.0.iter().all(|unit| unit.candidates.len() < 2) {
             return freedom.default.clone();
         }
@@ -56,25 +65,25 @@ impl Search<'_> {
         let tries =
             (EFFORT / freedom.default.len()).clamp(TRIES[0], TRIES[1]).min(300 * units.0.len())
                 / ROUNDS;
-        let (mut rng, mut call) = (Rng::with_seed(0), Vec::new());
+        let (mut rng, mut candidate) = (Rng::with_seed(0), Vec::new());
         for _ in 0..ROUNDS {
             let mut walker = best.clone();
             for step in 0..tries {
-                call.clone_from(&walker.1);
+                candidate.clone_from(&walker.1);
                 for _ in 0..rng.usize(1..=2) {
-                    units.shake(&mut call, &devices, &mut rng);
+                    units.perturb(&mut candidate, &devices, &mut rng);
                 }
-                if call == walker.1 {
+                if candidate == walker.1 {
                     continue;
                 }
-                // With many units a move changes little, and so less is forgiven.
-                let heat = HEAT
+                // With many units a move changes little, so the temperature is lower.
+                let temperature = TEMPERATURE
                     * (1.0 - step as f64 / tries as f64)
                     * (10.0 / units.0.len() as f64).min(1.0);
-                let score = self.score(&call);
-                if score <= walker.0.times(1.0 + heat * rng.f64()) {
+                let score = self.score(&candidate);
+                if score <= walker.0.times(1.0 + temperature * rng.f64()) {
                     walker.0 = score;
-                    std::mem::swap(&mut walker.1, &mut call);
+                    std::mem::swap(&mut walker.1, &mut candidate);
                     if score < best.0 {
                         best.clone_from(&walker);
                     }
@@ -84,8 +93,12 @@ impl Search<'_> {
         if best.0.times(1.0 + WORTHWHILE) < self.score(&incumbent) { best.1 } else { incumbent }
     }
 
-    /// Also returns the devices that are worth trying.
-    fn best_start(&self, units: &Units, default: &[usize]) -> ((Score, Vec<usize>), Vec<usize>) {
+    /// Returns the best of some plain placements, and the devices that are worth trying.
+    fn best_start(
+        &self,
+        units: &MoveUnits,
+        default: &[usize],
+    ) -> ((Score, Vec<usize>), Vec<usize>) {
         let mut devices = Vec::from_iter(0..self.problem.hardware.count());
         devices.retain(|device| units.0.iter().any(|unit| unit.candidates.contains(device)));
         let speed = |&device: &usize| self.problem.hardware.properties[device].flops_or_assumed();
@@ -93,17 +106,20 @@ impl Search<'_> {
 
         let mut best = (self.score(default), default.to_vec());
         let mut offer = |sharers: &[usize]| {
-            let placed = self.in_stretches(units, default, sharers);
+            let placed = self.in_ranges(units, default, sharers);
             let score = self.score(&placed);
             if score < best.0 {
                 best = (score, placed);
             }
-            score.0 == 0
+            score.excess_bytes == 0
         };
-        // The fastest, and also those that the caller reaches soonest and that have the most room.
+        // The fastest devices are tried, and also the one that the caller reaches soonest and the
+        // one with the most free memory.
         let mut tried = devices[..devices.len().min(DEVICES_TRIED)].to_vec();
         tried.extend(devices.iter().find(|&&device| self.problem.hardware.is_callers(device)));
-        tried.extend(devices.iter().max_by_key(|&&device| self.room[device].unwrap_or(u64::MAX)));
+        tried.extend(
+            devices.iter().max_by_key(|&&device| self.free_bytes[device].unwrap_or(u64::MAX)),
+        );
         tried.iter().for_each(|&device| _ = offer(&[device]));
         let needed = (1..=devices.len()).find(|&count| offer(&devices[..count]));
         tried
@@ -113,24 +129,27 @@ impl Search<'_> {
         (best, tried)
     }
 
-    /// Gives each device in turn a stretch of the function, with weights in proportion to its room.
-    fn in_stretches(&self, units: &Units, default: &[usize], devices: &[usize]) -> Vec<usize> {
+    /// Gives each device a consecutive range of the function, with weights in proportion to the
+    /// device's free memory.
+    fn in_ranges(&self, units: &MoveUnits, default: &[usize], devices: &[usize]) -> Vec<usize> {
         let (mut placed, mut bytes) = (default.to_vec(), vec![0.0; default.len()]);
         for weight in &self.problem.workload.weights {
             weight.readers.first().inspect(|&&reader| bytes[reader] += weight.bytes as f64);
         }
         let total: f64 = bytes.iter().sum();
-        let room = |&device: &usize| self.room[device].map_or(2.0 * total, |room| room as f64);
-        let fullness = total / devices.iter().map(room).sum::<f64>().max(1.0);
-        let (mut turn, mut given, mut due) = (0, 0.0, fullness * room(&devices[0]));
+        let free_bytes = |&device: &usize| {
+            self.free_bytes[device].map_or(2.0 * total, |free_bytes| free_bytes as f64)
+        };
+        let fullness = total / devices.iter().map(free_bytes).sum::<f64>().max(1.0);
+        let (mut filling, mut given, mut due) = (0, 0.0, fullness * free_bytes(&devices[0]));
         for (number, unit) in units.0.iter().enumerate() {
             let own: f64 = unit.tasks.iter().map(|&task| bytes[task]).sum();
-            while given + own / 2.0 > due && turn + 1 < devices.len() {
-                turn += 1;
-                due += fullness * room(&devices[turn]);
+            while given + own / 2.0 > due && filling + 1 < devices.len() {
+                filling += 1;
+                due += fullness * free_bytes(&devices[filling]);
             }
             given += own;
-            units.put(number, devices[turn], &mut placed);
+            units.put(number, devices[filling], &mut placed);
         }
         placed
     }
@@ -142,15 +161,17 @@ impl Search<'_> {
         used.dedup();
         let (mut excess, mut penalty) = (0, 1.0 + WORTHWHILE * used.len() as f64);
         penalty += PER_SEGMENT * schedule.segments.len() as f64;
-        if used.iter().any(|&device| self.room[device].is_some()) {
+        if used.iter().any(|&device| self.free_bytes[device].is_some()) {
             let (weights, values) = (schedule.weights(self.has), schedule.values());
-            for (device, room) in used.iter().filter_map(|&it| Some((it, self.room[it]?))) {
+            for (device, free_bytes) in
+                used.iter().filter_map(|&it| Some((it, self.free_bytes[it]?)))
+            {
                 let needed = weights[device].saturating_add(values[device]);
-                excess = needed.saturating_sub(room).saturating_add(excess);
-                penalty += 0.3 * (needed as f64 / room.max(1) as f64 - COMFORTABLE).max(0.0);
+                excess = needed.saturating_sub(free_bytes).saturating_add(excess);
+                penalty += 0.3 * (needed as f64 / free_bytes.max(1) as f64 - COMFORTABLE).max(0.0);
             }
         }
-        Score(excess, schedule.end.0 * penalty)
+        Score { excess_bytes: excess, cost: schedule.end.time * penalty }
     }
 }
 
@@ -158,7 +179,7 @@ impl Search<'_> {
 mod tests {
     use std::time::Duration;
 
-    use super::super::hardware::Hardware;
+    use super::super::indexed_cluster::IndexedCluster;
     use super::super::workload::{Task, Workload};
     use super::super::{Cluster, DeviceProperties, Link};
     use super::*;
@@ -185,7 +206,7 @@ mod tests {
         workload
     }
 
-    fn random_hardware(rng: &mut Rng) -> Hardware {
+    fn random_hardware(rng: &mut Rng) -> IndexedCluster {
         let (names, mut cluster) = (["CPU:0", "GPU:0", "GPU:1"], Cluster::new());
         for (name, other) in names.into_iter().zip(["GPU:0", "GPU:1", "CPU:0"]) {
             let device =
@@ -200,7 +221,7 @@ mod tests {
         let names = cluster.resolve().unwrap().into_keys();
         let devices: Vec<_> =
             names.map(|name| Device::new(DeviceInfo::new(name).unwrap())).collect();
-        Hardware::new(&cluster, &devices).unwrap()
+        IndexedCluster::new(&cluster, &devices).unwrap()
     }
 
     #[test]
@@ -212,7 +233,7 @@ mod tests {
                 (random_workload(&mut rng, count), random_hardware(&mut rng));
             let problem = Problem::new(&workload, &hardware);
             // In half of the cases memory binds, and in some a node is tied to a device.
-            let room = vec![
+            let free_bytes = vec![
                 None,
                 Some(6 << 20).filter(|_| seed % 2 == 0),
                 Some(8 << 20).filter(|_| seed % 2 == 0),
@@ -221,11 +242,12 @@ mod tests {
             candidates[rng.usize(..count)] = [0, 1, 2][..rng.usize(1..=3)].into();
             let freedom =
                 Freedom { groups: (0..count).collect(), candidates, default: vec![0; count] };
-            let search = Search { problem: &problem, room, has: &|_, _| false };
+            let search = Search { problem: &problem, free_bytes, has: &|_, _| false };
             let time = |placed: &Vec<usize>| {
                 let is_allowed =
                     placed.iter().zip(&freedom.candidates).all(|(it, all)| all.contains(it));
-                (is_allowed && search.score(placed).0 == 0).then(|| problem.schedule(placed).end.0)
+                (is_allowed && search.score(placed).excess_bytes == 0)
+                    .then(|| problem.schedule(placed).end.time)
             };
             let digits =
                 |number: usize| (0..count as u32).map(|at| number / 3usize.pow(at) % 3).collect();

@@ -8,22 +8,23 @@ use crate::place::Freedom;
 use crate::plan::workload::{Role, TaskId, Workload};
 
 /// Tasks that move together: those that must share a device, and those that fuse.
-pub struct Unit {
+pub struct MoveUnit {
     pub tasks: Vec<TaskId>,
     pub candidates: Rc<[usize]>,
-    /// The units that it reads, and those that read it.
+    /// The units that this unit reads, and the units that read it.
     neighbours: [Vec<usize>; 2],
 }
 
-/// In the order in which they begin to run.
-pub struct Units(pub Vec<Unit>);
+/// The units, in the order in which they begin to run.
+pub struct MoveUnits(pub Vec<MoveUnit>);
 
-struct Ties {
+/// A union-find over tasks, with the devices that each set can run on.
+struct DisjointSets {
     parents: Vec<usize>,
     candidates: Vec<Rc<[usize]>>,
 }
 
-impl Ties {
+impl DisjointSets {
     fn root(&mut self, mut id: usize) -> usize {
         while self.parents[id] != id {
             self.parents[id] = self.parents[self.parents[id]];
@@ -32,8 +33,8 @@ impl Ties {
         id
     }
 
-    /// Joins two tasks, unless that would leave them no device.
-    fn tie(&mut self, one: TaskId, other: TaskId) {
+    /// Puts two tasks in one set, unless no device could then run both.
+    fn union(&mut self, one: TaskId, other: TaskId) {
         let (one, other) = (self.root(one), self.root(other));
         let (own, theirs) = (&self.candidates[one], &self.candidates[other]);
         let common = match Rc::ptr_eq(own, theirs) {
@@ -46,18 +47,23 @@ impl Ties {
     }
 }
 
-impl Units {
+impl MoveUnits {
     pub fn of(workload: &Workload, freedom: &Freedom) -> Self {
         let tasks = &workload.tasks;
-        let mut ties =
-            Ties { parents: freedom.groups.clone(), candidates: freedom.candidates.clone() };
+        let mut sets = DisjointSets {
+            parents: freedom.groups.clone(),
+            candidates: freedom.candidates.clone(),
+        };
         let is_scheduled = |&id: &TaskId| tasks[id].is_scheduled();
         for (id, task) in tasks.iter().enumerate() {
             let partners = match task.role {
-                // With whatever lies between it and its product.
-                Role::Absorbed(product) => [
-                    Some(product),
-                    task.borrows.map(|port| port.node).filter(|&it| it > product && product < id),
+                // An absorbed task moves with its contraction, and with whatever lies between the
+                // two.
+                Role::Absorbed(contraction) => [
+                    Some(contraction),
+                    task.borrows
+                        .map(|port| port.node)
+                        .filter(|&it| it > contraction && contraction < id),
                 ],
                 Role::Plumbing => [task.sources().find(is_scheduled), None],
                 _ => [task.inside.clone().find(is_scheduled), None],
@@ -66,18 +72,22 @@ impl Units {
                 .into_iter()
                 .flatten()
                 .filter(is_scheduled)
-                .for_each(|other| ties.tie(id, other));
+                .for_each(|other| sets.union(id, other));
         }
-        let (mut units, mut numbers) = (Vec::<Unit>::new(), vec![None; tasks.len()]);
+        let (mut units, mut numbers) = (Vec::<MoveUnit>::new(), vec![None; tasks.len()]);
         for id in (0..tasks.len()).filter(is_scheduled) {
-            let root = ties.root(id);
+            let root = sets.root(id);
             numbers[root].get_or_insert_with(|| {
                 let (tasks, neighbours) = Default::default();
-                units.push(Unit { tasks, candidates: ties.candidates[root].clone(), neighbours });
+                units.push(MoveUnit {
+                    tasks,
+                    candidates: sets.candidates[root].clone(),
+                    neighbours,
+                });
                 units.len() - 1
             });
         }
-        let numbers: Vec<_> = (0..tasks.len()).map(|id| numbers[ties.root(id)]).collect();
+        let numbers: Vec<_> = (0..tasks.len()).map(|id| numbers[sets.root(id)]).collect();
         for (id, own) in numbers.iter().enumerate().filter_map(|(id, unit)| Some((id, (*unit)?))) {
             units[own].tasks.push(id);
             for source in
@@ -94,15 +104,15 @@ impl Units {
         placed[self.0[unit].tasks[0]]
     }
 
-    /// Has no effect if the unit cannot be there.
+    /// Moves a unit to a device, unless the unit cannot run there.
     pub fn put(&self, unit: usize, device: usize, placed: &mut [usize]) {
         if self.0[unit].candidates.contains(&device) {
             self.0[unit].tasks.iter().for_each(|&task| placed[task] = device);
         }
     }
 
-    /// Makes one random change. `devices` are those worth trying.
-    pub fn shake(&self, placed: &mut [usize], devices: &[usize], rng: &mut Rng) {
+    /// Makes one random change. `devices` are the devices worth trying.
+    pub fn perturb(&self, placed: &mut [usize], devices: &[usize], rng: &mut Rng) {
         let (count, unit) = (self.0.len(), rng.usize(..self.0.len()));
         let (from, to) = (self.device(unit, placed), devices[rng.usize(..devices.len())]);
         // Small and large moves are about equally likely.
@@ -111,7 +121,7 @@ impl Units {
             0 | 1 => vec![unit],
             2 => (unit..count.min(unit + size)).collect(),
             3 => {
-                // It pushes a boundary between two devices one way or the other.
+                // This move pushes a boundary between two devices one way or the other.
                 let cut = (unit.max(1)..count)
                     .find(|&it| self.device(it, placed) != self.device(it - 1, placed));
                 let Some(cut) = cut else { return };
@@ -123,7 +133,7 @@ impl Units {
                 return range.for_each(|unit| self.put(unit, device, placed));
             }
             4 => {
-                // Two devices trade all their work, or a stretch of it.
+                // Two devices trade all their work, or a range of it.
                 for unit in if rng.bool() { 0..count } else { unit..count.min(unit + size + 1) } {
                     match self.device(unit, placed) {
                         device if device == from => self.put(unit, to, placed),
@@ -138,7 +148,7 @@ impl Units {
         moved.into_iter().for_each(|unit| self.put(unit, to, placed));
     }
 
-    /// A unit with those that only feed it, or with those that only it feeds.
+    /// Returns a unit with the units that feed only it, or with the units that only it feeds.
     fn branch(&self, unit: usize, side: usize, limit: usize) -> Vec<usize> {
         let (mut branch, mut is_in, mut next) = (vec![unit], vec![false; self.0.len()], 0);
         is_in[unit] = true;

@@ -12,7 +12,7 @@ use crate::device::{Device, DeviceInfo, DeviceName};
 use crate::error::{Result, choices, ensure};
 use crate::graph::{Graph, Node};
 use crate::place::{Placer, Policy};
-use crate::plan::{Cluster, Forecaster, Plan, Value, Workload};
+use crate::plan::{Cluster, Plan, Predictor, Value, Workload};
 use crate::runtime::function::Function;
 use crate::runtime::interface::Interface;
 use crate::runtime::origin::Origin;
@@ -115,7 +115,7 @@ impl Planner {
             };
             let variables = &BTreeMap::new();
             let placer = Placer { devices: &imagined, kernels, policy: &policy, variables };
-            Forecaster::new(placer, &graph, &workload, &cluster)?.plan(is_automatic)
+            Predictor::new(placer, &graph, &workload, &cluster)?.plan(is_automatic)
         };
         let mut plan = devices.fleet.blocking(forecast).await?;
         plan.assumptions.splice(..0, notes);

@@ -7,7 +7,7 @@ use crate::builder::{FunctionBuilder, Value};
 use crate::device::{CPU, Device};
 use crate::error::Result;
 use crate::kernels::Loop;
-use crate::plan::{DeviceProperties, Link, Rates};
+use crate::plan::{DeviceProperties, Link, Measurement, Rates};
 use crate::runtime::function::Function;
 use crate::runtime::state::State;
 use crate::runtime::{Devices, Library};
@@ -211,10 +211,11 @@ pub async fn measure(
     for mut probe in probes {
         if let Some((term, seconds)) = probe.term.zip(probe.median()) {
             let workload = devices.fleet.blocking(move || probe.function.workload(probe.input));
-            timed.push((term, workload.await.ok()?.works(), (seconds - call).max(seconds / 10.0)));
+            let works = workload.await.ok()?.works();
+            timed.push(Measurement { term, works, seconds: (seconds - call).max(seconds / 10.0) });
         }
     }
-    if timed.iter().any(|(term, ..)| *term == Loop::Gemm as usize) {
+    if timed.iter().any(|probe| probe.term == Loop::Gemm as usize) {
         Rates::fit(&mut properties, &timed);
     }
     Some(Measured { properties, link })

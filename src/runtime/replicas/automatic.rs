@@ -4,7 +4,7 @@ use crate::device::Device;
 use crate::error::Result;
 use crate::graph::Graph;
 use crate::place::{Placement, Placer, Policy};
-use crate::plan::{Cluster, Forecaster, Residence, Workload};
+use crate::plan::{Cluster, DeviceContents, Predictor, Workload};
 use crate::runtime::interface::Interface;
 use crate::runtime::replicas::{Replica, Survey};
 use crate::runtime::state::State;
@@ -48,10 +48,10 @@ impl Automatic {
             return Ok(Survey { kept: current.to_vec(), ..survey });
         }
         // A device that is only expected back has no description, and needs none to be waited for.
-        let assignment = match Forecaster::new(placer, graph, &self.0, &outlook.cluster) {
-            Ok(forecaster) => {
+        let assignment = match Predictor::new(placer, graph, &self.0, &outlook.cluster) {
+            Ok(predictor) => {
                 let held = outlook.held.as_ref().map(Placement::assignment);
-                forecaster.place_automatically(&target, Residence::Live(held))?
+                predictor.place_automatically(&target, DeviceContents::Live(held))?
             }
             Err(_) => placer.place(graph, &target)?,
         };

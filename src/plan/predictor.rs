@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
 
 use super::Cluster;
-use super::hardware::Hardware;
+use super::indexed_cluster::IndexedCluster;
 use super::report::{DeviceLoad, Gap, Plan, PlannedOp, Transfer};
 use super::schedule::{Crossing, Problem, Schedule};
 use super::search::Search;
@@ -14,19 +14,19 @@ use crate::error::Result;
 use crate::graph::Graph;
 use crate::place::{Assignment, Freedom, Placer};
 
-pub struct Forecaster<'a> {
+pub struct Predictor<'a> {
     placer: Placer<'a>,
     graph: &'a Graph,
     workload: &'a Workload,
-    hardware: Hardware,
+    hardware: IndexedCluster,
 }
 
-/// What the devices have of a function already.
+/// What the devices hold of a function already.
 #[derive(Clone, Copy)]
-pub enum Residence<'a> {
-    /// Nothing, and they have nothing else either.
+pub enum DeviceContents<'a> {
+    /// The devices are only described, and hold nothing at all.
     Described,
-    /// Its variables, and the weights of this placement.
+    /// The devices are live. They hold the function's variables, and the weights of this placement.
     Live(Option<&'a Assignment>),
 }
 
@@ -34,38 +34,47 @@ fn duration(seconds: f64) -> Duration {
     Duration::try_from_secs_f64(seconds.max(0.0)).unwrap_or(Duration::MAX)
 }
 
-impl<'a> Forecaster<'a> {
-    /// The cluster describes every one of the placer's devices.
+impl<'a> Predictor<'a> {
+    /// The cluster must describe every one of the placer's devices.
     pub fn new(
         placer: Placer<'a>,
         graph: &'a Graph,
         workload: &'a Workload,
         cluster: &Cluster,
     ) -> Result<Self> {
-        Ok(Self { hardware: Hardware::new(cluster, placer.devices)?, placer, graph, workload })
+        Ok(Self {
+            hardware: IndexedCluster::new(cluster, placer.devices)?,
+            placer,
+            graph,
+            workload,
+        })
     }
 
-    /// Each node's device, if that is one of the placer's.
+    /// Returns the index of each node's device, if the device is one of the placer's.
     fn positions(&self, assignment: &Assignment) -> Vec<Option<usize>> {
         let incarnation = |device: &Device| device.info().incarnation();
         let known: HashMap<_, _> = self.placer.devices.iter().map(incarnation).zip(0..).collect();
         assignment.flatten().into_iter().map(|it| known.get(&incarnation(it)).copied()).collect()
     }
 
-    pub fn place_automatically(&self, target: &Device, residence: Residence) -> Result<Assignment> {
+    pub fn place_automatically(
+        &self,
+        target: &Device,
+        contents: DeviceContents,
+    ) -> Result<Assignment> {
         let problem = Problem::new(self.workload, &self.hardware);
-        let (room, held): (Vec<_>, _) = match residence {
-            Residence::Described => {
+        let (free_bytes, held): (Vec<_>, _) = match contents {
+            DeviceContents::Described => {
                 (self.hardware.properties.iter().map(|it| it.memory).collect(), None)
             }
-            Residence::Live(held) => {
+            DeviceContents::Live(held) => {
                 let free =
                     |it: &Device| Some(it.memory().limit()?.saturating_sub(it.memory().used()));
                 (self.placer.devices.iter().map(free).collect(), held.map(|it| self.positions(it)))
             }
         };
         let has = &|weight: &Weight, device: usize| match &held {
-            _ if weight.is_variable => matches!(residence, Residence::Live(_)),
+            _ if weight.is_variable => matches!(contents, DeviceContents::Live(_)),
             // A device shares only large weights between two copies of a function.
             Some(held) if weight.bytes >= 32 << 10 => {
                 weight.readers.iter().any(|&reader| held[reader] == Some(device))
@@ -79,13 +88,13 @@ impl<'a> Forecaster<'a> {
             };
             let current =
                 held.as_ref().and_then(|held| held.iter().enumerate().map(allowed).collect());
-            Search { problem: &problem, room, has }.best(&freedom, current)
+            Search { problem: &problem, free_bytes, has }.best(&freedom, current)
         })
     }
 
     pub fn plan(&self, is_automatic: bool) -> Result<Plan> {
         let target = self.placer.targets(self.graph)?[0];
-        let automatic = self.predict(&self.place_automatically(target, Residence::Described)?);
+        let automatic = self.predict(&self.place_automatically(target, DeviceContents::Described)?);
         if is_automatic {
             return Ok(automatic);
         }
@@ -100,7 +109,8 @@ impl<'a> Forecaster<'a> {
         let problem = Problem::new(self.workload, hardware);
         let schedule = problem.schedule(&placed);
 
-        // Each device's time for a call that is alone, and each processor's when it is kept full.
+        // `busy` is each device's time for a call that is alone, and `shares` is each processor's
+        // time for a call when the processor is kept full.
         let (mut busy, mut shares) = (vec![0.0; hardware.count()], BTreeMap::<_, f64>::new());
         let mut count = |device: usize, alone: f64, when_full: f64| {
             busy[device] += alone;
@@ -108,9 +118,9 @@ impl<'a> Forecaster<'a> {
         };
         schedule.segments.iter().for_each(|it| count(it.device, it.overhead, it.overhead));
         for &id in &schedule.order {
-            let (device, slot) = (placed[id], schedule.slots[id]);
+            let (device, timing) = (placed[id], schedule.timings[id]);
             let when_full = hardware.rates[device].seconds_when_full(&schedule.work(id));
-            count(device, slot.end - slot.start, when_full);
+            count(device, timing.end - timing.start, when_full);
         }
         for crossing in &schedule.crossings {
             *shares.entry((crossing.from, Some(crossing.to))).or_default() += crossing.sending;
@@ -142,11 +152,11 @@ impl<'a> Forecaster<'a> {
             Some(Gap { name: task.name.clone(), op: task.op.clone(), reason: task.gap.clone()? })
         });
         Plan {
-            latency: duration(schedule.end.0),
+            latency: duration(schedule.end.time),
             calls_per_second: shares
                 .into_values()
                 .reduce(f64::max)
-                .unwrap_or(schedule.end.0)
+                .unwrap_or(schedule.end.time)
                 .max(1e-9)
                 .recip(),
             latency_if_automatic: None,
@@ -160,23 +170,25 @@ impl<'a> Forecaster<'a> {
     }
 
     fn ops(&self, schedule: &Schedule) -> Vec<PlannedOp> {
-        let causes = |&segment: &usize| schedule.segments[segment].cause.1;
-        let critical: BTreeSet<_> = std::iter::successors(schedule.end.1, causes).collect();
+        let causes = |&segment: &usize| schedule.segments[segment].cause.after_segment;
+        let critical: BTreeSet<_> =
+            std::iter::successors(schedule.end.after_segment, causes).collect();
         let tasks = &self.workload.tasks;
-        // For each task, the ops that stand for it.
-        let (mut ops, mut stand_ins) = (Vec::new(), vec![BTreeSet::new(); tasks.len()]);
-        let mut around = vec![None; tasks.len()];
+        // For each task, the planned ops that represent it.
+        let (mut ops, mut representatives) = (Vec::new(), vec![BTreeSet::new(); tasks.len()]);
+        let mut enclosing = vec![None; tasks.len()];
         for &id in &schedule.order {
-            let (task, slot, work) = (&tasks[id], schedule.slots[id], schedule.work(id));
+            let (task, timing, work) = (&tasks[id], schedule.timings[id], schedule.work(id));
             let last = |source: TaskId| tasks[source].bodies.iter().flat_map(|body| &body.results);
             let sources = task.inputs.iter().flat_map(|port| last(port.node).chain([port]));
             let mut inputs: BTreeSet<usize> =
-                sources.flat_map(|port| &stand_ins[port.node]).copied().collect();
+                sources.flat_map(|port| &representatives[port.node]).copied().collect();
             if work.runs == 0.0 {
-                if let Role::Absorbed(product) = task.role
-                    && let Some(&home) = stand_ins[product].first()
+                if let Role::Absorbed(contraction) = task.role
+                    && let Some(&home) = representatives[contraction].first()
                 {
-                    // A residual that is made after the product cannot be shown as its input.
+                    // A residual that is made after the fused op cannot be shown as that op's
+                    // input.
                     let fused: &mut PlannedOp = &mut ops[home];
                     fused.inputs.extend(
                         inputs
@@ -186,33 +198,33 @@ impl<'a> Forecaster<'a> {
                     );
                     inputs.retain(|&input| input >= home);
                 }
-                stand_ins[id] = inputs;
+                representatives[id] = inputs;
                 continue;
             }
-            inputs.extend(around[id].filter(|_| inputs.is_empty()));
-            around[task.inside.clone()].fill(Some(ops.len()));
-            stand_ins[id].insert(ops.len());
+            inputs.extend(enclosing[id].filter(|_| inputs.is_empty()));
+            enclosing[task.inside.clone()].fill(Some(ops.len()));
+            representatives[id].insert(ops.len());
             ops.push(PlannedOp {
                 name: task.name.clone(),
                 op: task.op.clone(),
                 result: task.result.clone(),
                 device: schedule.placed[id],
-                segment: slot.segment,
+                segment: timing.segment,
                 inputs: inputs.into_iter().collect(),
-                start: duration(slot.start),
-                duration: duration(slot.end - slot.start),
+                start: duration(timing.start),
+                duration: duration(timing.end - timing.start),
                 runs: work.runs,
                 operations: work.tally.operations,
                 bytes_moved: work.value_bytes + work.weight_bytes,
                 memory: task.kept + task.scratch,
-                is_critical: critical.contains(&slot.segment),
+                is_critical: critical.contains(&timing.segment),
             });
         }
         ops
     }
 
     fn assumptions(&self, schedule: &Schedule) -> Vec<String> {
-        let Hardware { names, properties, .. } = &self.hardware;
+        let IndexedCluster { names, properties, .. } = &self.hardware;
         let mut notes = BTreeSet::new();
         for device in BTreeSet::from_iter(schedule.segments.iter().map(|segment| segment.device)) {
             let lacks = properties[device].assumptions();

@@ -1,4 +1,4 @@
-//! A cluster by numbers, in the order of a placer's devices.
+//! A cluster whose devices are numbered in the order of a placer's devices.
 
 use std::cell::OnceCell;
 
@@ -7,19 +7,20 @@ use super::{Cluster, DeviceProperties, Link};
 use crate::device::{CPU, Device, DeviceName};
 use crate::error::{Result, error};
 
-pub struct Hardware {
-    /// With the caller's last, whether or not it is one of the devices.
+pub struct IndexedCluster {
+    /// The devices' names, followed by the caller's, whether or not the caller is one of the
+    /// devices.
     pub names: Vec<DeviceName>,
     pub properties: Vec<DeviceProperties>,
     pub rates: Vec<Rates>,
-    /// For each device, the first that shares its processor.
+    /// For each device, the first device that shares its processor.
     pub processors: Vec<usize>,
     patterns: Vec<([DeviceName; 2], Link)>,
-    /// From each device to each, worked out when it is needed.
+    /// The link from each device to each other device, worked out when it is needed.
     links: Vec<OnceCell<Vec<Option<Link>>>>,
 }
 
-impl Hardware {
+impl IndexedCluster {
     pub fn new(cluster: &Cluster, devices: &[Device]) -> Result<Self> {
         let described = cluster.resolve()?;
         let describe = |device: &Device| {
@@ -47,7 +48,7 @@ impl Hardware {
         self.properties.len()
     }
 
-    /// Where calls come from, as an end of a link.
+    /// Returns the number that stands for the caller at the end of a link.
     pub fn caller(&self) -> usize {
         self.count()
     }
@@ -62,7 +63,7 @@ impl Hardware {
             && one.shares_address_space(other) == Some(true)
     }
 
-    /// `None` if the cluster does not say.
+    /// Returns the link between two devices, or `None` if the cluster does not describe one.
     pub fn link(&self, from: usize, to: usize) -> Option<Link> {
         let own = &self.names[from];
         let to_each = |other: &DeviceName| {

@@ -1,5 +1,5 @@
-//! The threads of a plugin's device. Our code never goes on from a plugin's own thread, where
-//! calling back into it could deadlock.
+//! The threads of a plugin's device. Our futures never continue on a plugin's own thread, where
+//! calling back into the plugin could deadlock.
 
 use std::panic::AssertUnwindSafe;
 use std::sync::{Arc, Weak};
@@ -15,17 +15,18 @@ use crate::device::Pending;
 use crate::error::{Error, Result, ensure, error};
 use crate::pool::mark_runtime_thread;
 
-/// Starts work on a thread, and does not keep that alive.
+/// Spawns work on an [`ExecutorThread`], without keeping the thread alive.
 #[derive(Clone)]
-pub struct Lane(UnboundedSender<BoxFuture<'static, ()>>);
+pub struct ThreadSpawner(UnboundedSender<BoxFuture<'static, ()>>);
 
-/// Dropping it lets the work that has begun end, and joins the thread.
-pub struct LaneThread {
-    pub lane: Lane,
+/// A thread that polls futures. Dropping this handle lets the work that has begun finish, and joins
+/// the thread.
+pub struct ExecutorThread {
+    pub spawner: ThreadSpawner,
     thread: Option<JoinHandle<()>>,
 }
 
-impl LaneThread {
+impl ExecutorThread {
     pub fn start(name: &str) -> Result<Self> {
         /// Compilers recurse deeply, and are used to the stack of a C program.
         const STACK_BYTES: usize = 8 << 20;
@@ -37,13 +38,13 @@ impl LaneThread {
         let thread =
             thread::Builder::new().name(name.to_owned()).stack_size(STACK_BYTES).spawn(serve);
         let failed = |cause| error!(ResourceExhausted, "cannot start the thread {name}: {cause}");
-        Ok(Self { lane: Lane(sender), thread: Some(thread.map_err(failed)?) })
+        Ok(Self { spawner: ThreadSpawner(sender), thread: Some(thread.map_err(failed)?) })
     }
 }
 
-impl Drop for LaneThread {
+impl Drop for ExecutorThread {
     fn drop(&mut self) {
-        self.lane.0.close_channel();
+        self.spawner.0.close_channel();
         let other = self.thread.take().filter(|own| own.thread().id() != thread::current().id());
         if let Some(Err(payload)) = other.map(JoinHandle::join) {
             tracing::error!(error = %Error::from_panic(&*payload), "a plugin device's thread failed");
@@ -51,8 +52,9 @@ impl Drop for LaneThread {
     }
 }
 
-impl Lane {
-    /// The work begins at once and goes on to its end, so that its memory counts until then.
+impl ThreadSpawner {
+    /// Starts the work at once. The work finishes even if the returned future is dropped, so that
+    /// its memory counts until the end.
     pub fn run<T: Send + 'static>(
         &self,
         work: impl Future<Output = Result<T>> + Send + 'static,
@@ -68,12 +70,12 @@ impl Lane {
     }
 }
 
-/// Tells work that goes on to its end whether anyone still wants it.
+/// Tells work that cannot be dropped whether its caller still waits for the outcome.
 #[derive(Clone)]
-pub struct Caller(Weak<()>);
+pub struct CallerWatch(Weak<()>);
 
-impl Caller {
-    /// The caller has gone once the outcome that `start` gives is dropped.
+impl CallerWatch {
+    /// Calls `start` with a new watch. The caller has gone once the returned future is dropped.
     pub fn of<T: 'static>(start: impl FnOnce(Self) -> Pending<T>) -> Pending<T> {
         let interest = Arc::new(());
         start(Self(Arc::downgrade(&interest))).inspect(|_| drop(interest)).boxed()

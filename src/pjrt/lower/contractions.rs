@@ -1,4 +1,4 @@
-//! Rules for matrix products, each as a contraction over labelled axes.
+//! Rules for matrix multiplications, each as a contraction over labelled axes.
 
 use super::array::Array;
 use super::module::list;
@@ -7,7 +7,7 @@ use crate::error::Result;
 use crate::pjrt::ffi::Type;
 use crate::tensor::{DType, Shape};
 
-/// Otherwise a GPU or a TPU rounds the operands to fewer bits.
+/// Without this attribute, a GPU or a TPU rounds the operands to fewer bits.
 pub const FULL_PRECISION: &str =
     "precision_config = [#stablehlo<precision HIGHEST>, #stablehlo<precision HIGHEST>]";
 
@@ -22,7 +22,7 @@ pub const RULES: Rules = &[
     (&["Einsum"], |op| einsum(op, op.attr("equation", "")?)),
 ];
 
-/// The dtype in which products of this one are added up.
+/// Returns the dtype in which a contraction of `dtype` accumulates.
 pub fn accumulator(dtype: DType) -> DType {
     if matches!(dtype, DType::F16 | DType::BF16) { DType::F32 } else { dtype }
 }
