@@ -191,7 +191,7 @@ impl State {
                     turn.watcher.inspect(|watcher| watcher.end_op(op, &step.about));
                 }
                 Action::FusedStep(rowwise, ops, target) => {
-                    let Some(layout) = rowwise.layout(&self.args(step, true)) else {
+                    let Some(layout) = rowwise.plan(&self.args(step, true)) else {
                         self.next = next;
                         continue;
                     };

@@ -30,12 +30,12 @@ pub use simd::{Denormals, Simd};
 pub use state::Table;
 #[cfg(feature = "remote")]
 pub use text::{combine_hashes, murmur};
-// What a lowering must agree with.
+// The PJRT lowerings use these, so that they agree with the kernels.
 #[cfg(feature = "pjrt")]
 pub use {
     array::{partial_shape, python_slice},
     base::{size, sizes},
-    image::Grid,
+    image::ResizeGrid,
     math::{DEFAULT_LEAK, SELU_ALPHA, SELU_SCALE},
     nn::DEFAULT_EPSILON,
 };

@@ -38,7 +38,7 @@ fn bound(setup: &Setup, after_equals: bool) -> Result<Kernel> {
     })
 }
 
-/// Where each value would go in its own row of `sorted`.
+/// Finds where each value would go in its own row of `sorted`.
 fn search(
     cx: &Context,
     sorted: &Tensor,

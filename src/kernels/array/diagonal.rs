@@ -68,7 +68,7 @@ fn diagonals(args: &Args, input: usize) -> Result<(i64, i64)> {
 }
 
 impl Band {
-    /// The band in the last two axes of `shape`, and the shape that it is packed in.
+    /// Returns the band in the last two axes of `shape`, and the shape of the packed band.
     fn of(
         shape: &[usize],
         (low, high): (i64, i64),

@@ -57,7 +57,7 @@ pub fn gather(
     Ok(out)
 }
 
-/// For a group of output rows: the first input row, and each one's distance from it.
+/// Maps a group of output rows to its first input row, and each row's distance from that one.
 type Group<'a> = dyn Fn(usize) -> (usize, &'a [i64]) + Sync + 'a;
 
 fn copy_rows(

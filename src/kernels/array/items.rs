@@ -21,17 +21,17 @@ const MAX_LEN: usize = i32::MAX as usize;
 #[derive(Clone, Default)]
 pub struct Items {
     root: Link,
-    /// The levels above the leaves.
+    /// The number of levels above the leaves.
     height: u32,
     len: usize,
 }
 
-/// `None` where no item is set.
+/// A link is `None` if no item below it is set.
 type Link = Option<Arc<Node>>;
 
 struct Node {
     contents: Contents,
-    /// For the node alone. The items are charged for themselves.
+    /// The charge covers the node alone. Each item has a charge of its own.
     _charge: Option<Reservation>,
 }
 
@@ -62,7 +62,7 @@ impl Items {
         self.leaf_mut(Some(cx), index).map(|leaf| leaf[digit(index, 0)] = item)
     }
 
-    /// Sets every item in turn, from the first on.
+    /// Sets every item, in order from the first.
     pub fn fill(
         &mut self,
         cx: &Context,
@@ -99,7 +99,7 @@ impl Items {
         self.leaf_mut(None, index).map(|leaf| leaf[digit(index, 0)] = item)
     }
 
-    /// Empties it, and gives `to` the items that no other version holds.
+    /// Empties the list, and moves to `to` the items that no other version holds.
     pub fn drain_into(&mut self, to: &mut Vec<Tensor>) {
         fn drain(link: Link, to: &mut Vec<Tensor>) {
             match link.and_then(Arc::into_inner).map(|node| node.contents) {
@@ -125,7 +125,7 @@ impl Items {
         Ok(())
     }
 
-    /// The leaf of an item, once each node on the way to it is this version's own.
+    /// Returns the leaf of an item, after copying each shared node on the path to it.
     fn leaf_mut(
         &mut self,
         cx: Option<&Context>,
@@ -188,17 +188,17 @@ mod tests {
         for_each_context(|cx| {
             let mut rng = fastrand::Rng::with_seed(1);
             let mut versions = vec![(Items::default(), Vec::new())];
-            for turn in 0..300 {
+            for iteration in 0..300 {
                 let (mut items, mut expected) = rng.choice(&versions).unwrap().clone();
                 let len = rng.choice([0, 1, 16, 17, 256, 257, 700]).unwrap();
                 items.resize(cx, len).unwrap();
                 expected.resize(len, None);
-                if turn % 10 == 0 {
+                if iteration % 10 == 0 {
                     expected = Vec::from_iter((0..len as i32).map(|at| Some(Tensor::scalar(-at))));
                     items.fill(cx, &mut |index| Ok(expected[index].clone())).unwrap();
                 }
                 for index in (0..len.min(5)).map(|_| rng.usize(..len)) {
-                    expected[index] = Some(Tensor::scalar(turn));
+                    expected[index] = Some(Tensor::scalar(iteration));
                     items.set(cx, index, expected[index].clone()).unwrap();
                 }
                 versions.push((items, expected));

@@ -47,7 +47,7 @@ pub fn stack(cx: &Context, parts: &[&Tensor], axis: i64) -> Result<Tensor> {
     interleave(cx, parts, &shape, axis)
 }
 
-/// Each row of the output, from `axis` on, is a row of every part in turn.
+/// Makes each row of the output, from `axis` on, by joining one row of every part.
 fn interleave(cx: &Context, parts: &[&Tensor], shape: &[usize], axis: usize) -> Result<Tensor> {
     fn typed<T: Element>(
         cx: &Context,

@@ -1,9 +1,9 @@
-//! Tensor lists, which loops use to read and collect one value a turn.
+//! Tensor lists, which loops use to read and collect one value in each iteration.
 
 use std::sync::Arc;
 
-use super::ahead::Source;
 use super::items::{ITEM_WORK, Items};
+use super::read_ahead::Source;
 use crate::error::{Result, bail, ensure, error};
 use crate::kernels::array::{stack, zeros};
 use crate::kernels::base::{
@@ -106,7 +106,7 @@ pub fn list(handle: &Tensor) -> Result<&List> {
         .ok_or_else(|| error!(InvalidArgument, "expected a tensor list, got {}", handle.summary()))
 }
 
-/// The bytes of the items, if it is a list.
+/// Returns the bytes of the items, if `handle` is a list.
 pub fn list_footprint(handle: &Tensor) -> Option<usize> {
     Some(handle.opaque::<List>()?.items.iter().flatten().map(Tensor::footprint).sum())
 }
@@ -173,7 +173,8 @@ impl List {
         Ok(())
     }
 
-    /// What an unset item reads as. Its shape comes from the list, the reader or the other items.
+    /// Makes the value that an unset item reads as. Its shape comes from the list, the reader or
+    /// the other items.
     fn zeros(&self, cx: &Context, hint: &Tensor) -> Result<Tensor> {
         let mut shape = self.element_shape.merge(&partial_shape(hint)?)?;
         if shape.known().is_none() {
@@ -217,7 +218,7 @@ impl List {
     }
 }
 
-/// Without recursion, since a loop can nest lists to any depth.
+/// Dropping does not recurse, since a loop can nest lists to any depth.
 impl Drop for List {
     fn drop(&mut self) {
         if self.dtype != DType::Variant {

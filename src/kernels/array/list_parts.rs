@@ -12,7 +12,7 @@ use crate::kernels::base::{
 use crate::kernels::math::ADD;
 use crate::tensor::{DType, PartialShape, Tensor};
 
-/// Of the lists that are zeroed or added, which recurses.
+/// Zeroing and adding recurse into nested lists, so the depth of nesting is limited.
 const MAX_DEPTH: usize = 64;
 
 pub fn register(ops: &mut Registry) {
@@ -120,7 +120,7 @@ fn scatter(cx: &Context, list: &mut List, rows: &Tensor, indices: &Tensor) -> Re
     Ok(())
 }
 
-/// What a shape says of the axes after the first.
+/// Returns `shape` without its first axis.
 fn after_first(shape: &PartialShape) -> Result<PartialShape> {
     Ok(match shape.dims() {
         None => PartialShape::default(),
@@ -141,7 +141,8 @@ fn split_into_new(args: &mut Args, cx: &Context) -> Result<Tensor> {
     Ok(list.into_tensor())
 }
 
-/// An item that was never set is zeros, as long as the list says, or else as `lengths` does.
+/// Concatenates the items. An item that was never set is zeros, whose length comes from the list's
+/// element shape, or else from `lengths`.
 fn join(cx: &Context, list: &List, hint: &PartialShape, lengths: &[usize]) -> Result<Outputs> {
     cx.spend(list.items.len() * 4 * ITEM_WORK)?;
     let _handles = cx.reserve(list.items.len() * 2 * size_of::<Tensor>())?;

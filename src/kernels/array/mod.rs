@@ -1,6 +1,5 @@
 //! Ops that make, describe and rearrange tensors without arithmetic on their elements.
 
-mod ahead;
 mod bins;
 mod blocks;
 mod coordinates;
@@ -13,6 +12,7 @@ mod list;
 mod list_parts;
 mod optional;
 mod pad;
+mod read_ahead;
 mod reorder;
 mod rows;
 mod scatter;
@@ -21,7 +21,6 @@ mod slice;
 mod strided;
 mod unique;
 
-pub use ahead::read_ahead;
 pub use create::filled;
 pub use gather::{gather, wide_indices};
 pub use join::{concat, stack};
@@ -30,6 +29,7 @@ pub use list::List;
 pub use list::list_footprint;
 pub use list_parts::add_lists;
 pub use pad::pad_with_zeros;
+pub use read_ahead::read_ahead;
 pub use rows::{Merge, check_indices, flat_index, indices_where, offsets, row_shape, tally, zeros};
 pub use scatter::{ignores_bad_indices, nd_places};
 pub use slice::{slice_updater, split};

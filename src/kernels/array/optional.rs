@@ -1,5 +1,5 @@
-//! Optionals, in which a branch hands its values to its gradient. One is a list of its components,
-//! which is empty if it has none, so that it is added, zeroed and dropped as lists are.
+//! Optionals, in which a branch hands its values to its gradient. An optional is a list of its
+//! components, empty if it has no value, so that it is added, zeroed and dropped as lists are.
 
 use super::list::{List, list};
 use crate::error::{Result, ensure};

@@ -11,7 +11,8 @@ pub type Margins = smallvec::SmallVec<[[usize; 2]; 4]>;
 #[derive(Clone, Copy)]
 enum Border<'a> {
     Constant(&'a Tensor),
-    /// Mirrored about the edge element if 1, and about the edge itself if 0.
+    /// The input is mirrored about its edge element if the field is 1, and about the edge itself if
+    /// the field is 0.
     Mirror(usize),
 }
 
@@ -95,7 +96,7 @@ fn pad(cx: &Context, x: &Tensor, margins: &[[usize; 2]], border: Border) -> Resu
     Ok(out)
 }
 
-/// A row is everything from the last padded axis on.
+/// Pads row by row, where a row is everything from the last padded axis on.
 fn pad_rows<T: Element>(
     cx: &Context,
     x: &Tensor,

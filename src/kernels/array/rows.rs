@@ -76,12 +76,12 @@ fn each_row<T>(out: &mut [T], places: &[i64], rows: &[T], merge: impl Fn(&mut T,
     }
 }
 
-/// Zeros that may be overwritten.
+/// Makes a tensor of zeros that may be overwritten.
 pub fn zeros(cx: &Context, dtype: DType, shape: &[usize]) -> Result<Tensor> {
     cx.writable(filled(cx, shape, &Tensor::zeros(dtype, [])?)?)
 }
 
-/// For an element of the output: its place in the input, if it has one.
+/// Maps an element of the output to its place in the input, if it has one.
 pub type Source<'a> = dyn Fn(usize) -> Option<usize> + Sync + 'a;
 
 /// Overwrites each element of `base` that has a source in `x`.
@@ -116,7 +116,7 @@ pub fn flat_index(index: &[i64], shape: &[usize]) -> Option<i64> {
     })
 }
 
-/// How often each number below `len` occurs among `ids`, which hold no others.
+/// Counts how often each number below `len` occurs among `ids`, which hold no other numbers.
 pub fn tally(cx: &Context, ids: &[i64], len: usize) -> Result<Tensor> {
     cx.spend(2 * ids.len())?;
     let mut counts = zeros(cx, DType::I64, &[len])?;
@@ -125,7 +125,7 @@ pub fn tally(cx: &Context, ids: &[i64], len: usize) -> Result<Tensor> {
     Ok(counts)
 }
 
-/// Zero, and then the running totals of `len` lengths.
+/// Returns zero, followed by the running totals of `len` lengths.
 pub fn offsets(cx: &Context, len: usize, lengths: impl Iterator<Item = i64>) -> Result<Tensor> {
     let totals = lengths.scan(0i64, |total, length| {
         *total = total.saturating_add(length);

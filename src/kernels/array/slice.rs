@@ -152,7 +152,8 @@ pub struct SliceUpdate {
 }
 
 impl SliceUpdate {
-    /// Overwrites them, in a copy if `base` is shared. If it fails, `base` has its old elements.
+    /// Overwrites the selected elements, in a copy if `base` is shared. After a failure, `base` has
+    /// its old elements.
     pub fn apply(&self, cx: &Context, base: &mut Tensor) -> Result<()> {
         let values = &self.values;
         if values.is_empty() {
@@ -179,7 +180,7 @@ impl SliceUpdate {
         self.for_each(|to, from| out[to] = values[from].clone());
     }
 
-    /// Visits each element's place in the whole, and that of its new value.
+    /// Visits each element's index in the whole tensor, with the index of its new value.
     #[inline]
     fn for_each(&self, mut visit: impl FnMut(usize, usize)) {
         let Selection { start, shape, strides } = &self.part;

@@ -1,4 +1,4 @@
-//! The strided copy, and the ops that are nothing but one.
+//! The strided copy, and the ops that need nothing else.
 
 use smallvec::SmallVec;
 

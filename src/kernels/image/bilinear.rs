@@ -1,18 +1,24 @@
 //! Bilinear resizing. Like TensorFlow's it blends across and then down, and so rounds alike.
 
-use super::resize::{Grid, blend};
+use super::resize::{ResizeGrid, blend};
 use crate::error::Result;
 use crate::kernels::base::{Context, dims};
 use crate::tensor::{DType, Element, Tensor};
 
-/// Channels are blended this many at a time. What is beyond a pixel's own is written over later.
+/// Channels are blended this many at a time. Whatever lands beyond a pixel's own channels is
+/// overwritten later.
 const STEP: usize = 4;
 
 /// Where an output column's two input pixels start, and how far it lies towards the second.
 type Taps = ([usize; 2], f32);
 
 /// `axes` has the input and output size of the height, then of the width.
-pub fn bilinear(cx: &Context, x: &Tensor, grid: Grid, axes: [(usize, usize); 2]) -> Result<Tensor> {
+pub fn bilinear(
+    cx: &Context,
+    x: &Tensor,
+    grid: ResizeGrid,
+    axes: [(usize, usize); 2],
+) -> Result<Tensor> {
     // Blending a pixel with itself would turn infinity into NaN.
     if axes.iter().all(|(from, to)| from == to) {
         return cx.cast(x.clone(), DType::F32);
@@ -26,7 +32,7 @@ pub fn bilinear(cx: &Context, x: &Tensor, grid: Grid, axes: [(usize, usize); 2])
 fn resize<T: Element + Copy + Default + Into<f32>>(
     cx: &Context,
     x: &Tensor,
-    grid: Grid,
+    grid: ResizeGrid,
     [(height, rows), (width, columns)]: [(usize, usize); 2],
 ) -> Result<Tensor> {
     let [batch, _, _, channels] = dims(x)?;

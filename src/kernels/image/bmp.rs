@@ -1,4 +1,4 @@
-//! BMP, of the uncompressed kinds that TensorFlow reads. As there, a palette is passed over.
+//! BMP, of the uncompressed kinds that TensorFlow reads. As in TensorFlow, a palette is ignored.
 
 use super::pixels::{assemble, damaged};
 use crate::error::{Result, ensure};
@@ -12,7 +12,7 @@ pub fn decode(cx: &Context, file: &[u8], channels: usize) -> Result<Tensor> {
     let (start, width, height, bits) = (field(10), field(18), field(22), field(28) & 0xffff);
     ensure!(start >= 0 && width > 0 && height != 0, "the BMP header is not valid");
     ensure!(matches!(bits, 8 | 24 | 32), "a BMP image must have 8, 24 or 32 bits for each pixel");
-    // The second kind only names the bits of each channel.
+    // Compression method 3 compresses nothing. It only names the bits of each channel.
     ensure!(matches!(field(30), 0 | 3), Unimplemented, "compressed BMP is not supported");
     let (rows, columns, stored) =
         (height.unsigned_abs() as usize, width as usize, bits as usize / 8);

@@ -22,9 +22,9 @@ pub fn register(ops: &mut Registry) {
 /// One pixel of a crop that lies inside its image.
 struct Sample<'a> {
     crop: usize,
-    /// How far through the crop it is, from 0 to 1, down and across.
+    /// How far through the crop the pixel lies, from 0 to 1, down and across.
     progress: [f32; 2],
-    /// Where the pixels around it start in the image, by row and column.
+    /// Where the surrounding pixels start in the image, by row and column.
     corners: [[usize; 2]; 2],
     fractions: [f32; 2],
     gradient: &'a [f32],

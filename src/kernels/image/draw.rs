@@ -4,7 +4,7 @@ use crate::error::{Result, ensure};
 use crate::kernels::base::{Args, Context, Registry, dims};
 use crate::tensor::Tensor;
 
-/// TensorFlow's, in RGBA.
+/// TensorFlow's default colours, in RGBA.
 const PALETTE: [[f32; 4]; 10] = [
     [1.0, 1.0, 0.0, 1.0],
     [0.0, 0.0, 1.0, 1.0],

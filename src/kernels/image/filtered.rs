@@ -2,8 +2,8 @@
 
 use std::f32::consts::PI;
 
-use super::resize::{Grid, axes};
-use super::resize_grad::{Plan, gradient};
+use super::resize::{ResizeGrid, axes};
+use super::resize_grad::{AxisResampling, gradient};
 use crate::error::{Result, bail, ensure};
 use crate::kernels::base::{Args, Context, Kernel, Registry, Setup, kernel};
 use crate::kernels::nn::Resampling;
@@ -19,24 +19,24 @@ pub fn register(ops: &mut Registry) {
     ];
     for (cubic, scaled, run) in directions {
         ops.add(cubic, 2, move |setup| {
-            let grid = Grid::parse(setup)?;
+            let grid = ResizeGrid::parse(setup)?;
             kernel(move |args, cx| run(cx, args, &|_, sizes| bicubic(cx, grid, sizes)))
         });
         ops.add(scaled, 4, move |setup| scale_and_translate(setup, run));
     }
     ops.add("ResizeArea", 2, |setup| {
-        let grid = Grid::parse(setup)?;
+        let grid = ResizeGrid::parse(setup)?;
         kernel(move |args, cx| resize(cx, args, &|_, sizes| area(cx, grid, sizes)))
     });
 }
 
-type Direction = fn(&Context, &Args, &Plan) -> Result<Tensor>;
+type Direction = fn(&Context, &Args, &AxisResampling) -> Result<Tensor>;
 
-fn resize(cx: &Context, args: &Args, plan: &Plan) -> Result<Tensor> {
+fn resize(cx: &Context, args: &Args, resampling: &AxisResampling) -> Result<Tensor> {
     let (sizes, mut x) = (axes(args)?, cx.cast(args[0].clone(), DType::F32)?);
     // This order keeps the image in between no larger than the input or the result.
     for axis in if sizes[0].1 <= sizes[0].0 { [0, 1] } else { [1, 0] } {
-        x = plan(axis, sizes[axis])?.apply(cx, x, axis + 1)?;
+        x = resampling(axis, sizes[axis])?.apply(cx, x, axis + 1)?;
     }
     Ok(x)
 }
@@ -57,7 +57,7 @@ fn normalise(terms: &mut [(usize, f64)]) {
     terms.iter_mut().for_each(|(_, weight)| *weight *= factor);
 }
 
-fn bicubic(cx: &Context, grid: Grid, (from, to): (usize, usize)) -> Result<Resampling> {
+fn bicubic(cx: &Context, grid: ResizeGrid, (from, to): (usize, usize)) -> Result<Resampling> {
     Resampling::new(cx, (from, to), 4, &|index, terms| {
         let position = grid.position(from, to, index) - grid.half();
         let fraction =
@@ -78,7 +78,7 @@ fn bicubic(cx: &Context, grid: Grid, (from, to): (usize, usize)) -> Result<Resam
     })
 }
 
-fn area(cx: &Context, grid: Grid, (from, to): (usize, usize)) -> Result<Resampling> {
+fn area(cx: &Context, grid: ResizeGrid, (from, to): (usize, usize)) -> Result<Resampling> {
     // With aligned corners a single pixel has no width, but is still all there is to read.
     let step = if from == 1 && grid.step(from, to) == 0.0 { 1.0 } else { grid.step(from, to) };
     Resampling::new(cx, (from, to), step as usize + 2, &|index, terms| {
@@ -100,7 +100,7 @@ fn lanczos(radius: f32, x: f32) -> f32 {
     }
 }
 
-/// A radius, and the weight at a distance.
+/// A filter's radius, and the function that gives its weight at a distance.
 type Filter = (f32, fn(f32) -> f32);
 
 fn filter(name: &str) -> Result<Filter> {

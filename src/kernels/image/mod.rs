@@ -22,7 +22,7 @@ mod warp;
 mod webp;
 
 #[cfg(feature = "pjrt")]
-pub use resize::Grid;
+pub use resize::ResizeGrid;
 
 use super::base::Registry;
 

@@ -6,7 +6,8 @@ use crate::error::{Error, Result, ensure, error};
 use crate::kernels::base::Context;
 use crate::tensor::{DType, Reservation, Tensor, element_count};
 
-/// TensorFlow's decoders stop near this size too. It holds on a device with no memory limit.
+/// TensorFlow's decoders stop near this size too. The limit holds even on a device with no memory
+/// limit.
 const MAX_SAMPLES: usize = 1 << 30;
 
 pub fn damaged(format: &str, problem: impl Display) -> Error {

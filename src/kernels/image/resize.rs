@@ -7,7 +7,7 @@ use crate::kernels::base::{Args, Registry, Setup, dims, kernel, sizes};
 
 pub fn register(ops: &mut Registry) {
     ops.add("ResizeNearestNeighbor", 2, |setup| {
-        let grid = Grid::parse(setup)?;
+        let grid = ResizeGrid::parse(setup)?;
         kernel(move |args, cx| {
             let [down, across] = axes(args)?.map(|(from, to)| {
                 cx.collect(&[to], (0..to).map(|index| grid.nearest(from, to, index) as i64))
@@ -16,7 +16,7 @@ pub fn register(ops: &mut Registry) {
         })
     });
     ops.add("ResizeBilinear", 2, |setup| {
-        let grid = Grid::parse(setup)?;
+        let grid = ResizeGrid::parse(setup)?;
         kernel(move |args, cx| bilinear(cx, &args[0], grid, axes(args)?))
     });
 }
@@ -43,12 +43,12 @@ pub fn axes(args: &Args) -> Result<[(usize, usize); 2]> {
 
 /// How output pixels map onto the input. The arithmetic is in `f32`, to round as TensorFlow does.
 #[derive(Clone, Copy)]
-pub struct Grid {
+pub struct ResizeGrid {
     align_corners: bool,
     pub half_pixel_centers: bool,
 }
 
-impl Grid {
+impl ResizeGrid {
     pub fn parse(setup: &Setup) -> Result<Self> {
         let (align_corners, half_pixel_centers) =
             (setup.get_or("align_corners", false)?, setup.get_or("half_pixel_centers", false)?);

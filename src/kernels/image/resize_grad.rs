@@ -1,6 +1,6 @@
 //! The gradients of resizing.
 
-use super::resize::Grid;
+use super::resize::ResizeGrid;
 use crate::error::{Result, bail, ensure};
 use crate::kernels::base::{Args, Context, Registry, dims, kernel, sizes};
 use crate::kernels::nn::Resampling;
@@ -8,7 +8,7 @@ use crate::tensor::{DType, Tensor};
 
 pub fn register(ops: &mut Registry) {
     ops.add("ResizeBilinearGrad", 2, |setup| {
-        let grid = Grid::parse(setup)?;
+        let grid = ResizeGrid::parse(setup)?;
         kernel(move |args, cx| {
             gradient(cx, args, &|_, (from, to)| {
                 Resampling::new(cx, (from, to), 2, &|index, terms| {
@@ -19,7 +19,7 @@ pub fn register(ops: &mut Registry) {
         })
     });
     ops.add("ResizeNearestNeighborGrad", 2, |setup| {
-        let grid = Grid::parse(setup)?;
+        let grid = ResizeGrid::parse(setup)?;
         kernel(move |args, cx| {
             let [height, width] = sizes(&args[1])?[..] else {
                 bail!(InvalidArgument, "the size must have two elements");
@@ -34,14 +34,14 @@ pub fn register(ops: &mut Registry) {
 }
 
 /// Gives the map along the height (0) or the width (1), from its old and new size.
-pub type Plan<'a> = dyn Fn(usize, (usize, usize)) -> Result<Resampling> + 'a;
+pub type AxisResampling<'a> = dyn Fn(usize, (usize, usize)) -> Result<Resampling> + 'a;
 
-/// For an op that takes the result's gradient, and then the original image.
-pub fn gradient(cx: &Context, args: &Args, plan: &Plan) -> Result<Tensor> {
+/// Computes the gradient for an op whose inputs are the result's gradient and the original image.
+pub fn gradient(cx: &Context, args: &Args, resampling: &AxisResampling) -> Result<Tensor> {
     let ([batch, height, width, channels], [images, _, _, depth]) =
         (dims(&args[1])?, dims(&args[0])?);
     ensure!((batch, channels) == (images, depth), "the gradient does not fit the image");
-    carry_back(cx, &args[0], [height, width], args[1].dtype(), plan)
+    carry_back(cx, &args[0], [height, width], args[1].dtype(), resampling)
 }
 
 fn carry_back(
@@ -49,13 +49,13 @@ fn carry_back(
     dy: &Tensor,
     original: [usize; 2],
     dtype: DType,
-    plan: &Plan,
+    resampling: &AxisResampling,
 ) -> Result<Tensor> {
     let [_, rows, columns, _] = dims(dy)?;
     ensure!(!original.contains(&0), "the original height and width must be positive");
     let mut dx = cx.cast(dy.clone(), if dtype == DType::F32 { dtype } else { DType::F64 })?;
     for axis in if original[0] <= rows { [0, 1] } else { [1, 0] } {
-        let forward = plan(axis, (original[axis], [rows, columns][axis]))?;
+        let forward = resampling(axis, (original[axis], [rows, columns][axis]))?;
         dx = forward.transposed(cx)?.apply(cx, dx, axis + 1)?;
     }
     // Integer sums wrap.

@@ -37,7 +37,7 @@ fn intersection_over_union(first: Corners, second: Corners) -> f32 {
 #[derive(PartialEq)]
 pub struct Candidate {
     pub index: usize,
-    /// Never NaN.
+    /// The score is never NaN.
     pub score: f32,
     /// How many of the chosen boxes the score already allows for.
     compared: usize,

@@ -22,7 +22,7 @@ pub struct ChannelTerms<'a> {
 }
 
 impl<'a> ChannelTerms<'a> {
-    /// From a matrix with a column for each channel.
+    /// Reads the terms from a matrix with a column for each channel.
     pub fn new(rows: &'a Tensor) -> Self {
         Self { values: rows.words(), channels: rows.shape()[1] }
     }
@@ -31,7 +31,7 @@ impl<'a> ChannelTerms<'a> {
         self.values.is_empty() || self.channels == channels
     }
 
-    /// The terms of `count` channels from `first` on. It panics unless those exist.
+    /// The terms of `count` channels from `first` on. It panics unless those channels exist.
     #[inline(always)]
     pub fn range(self, first: usize, count: usize) -> Self {
         if self.values.is_empty() {
@@ -47,7 +47,7 @@ impl<'a> ChannelTerms<'a> {
         cx.collect(&[rows.len(), len], rows.flat_map(|row| row.iter().cycle().take(len).copied()))
     }
 
-    /// Applies them to a run of results, of which the first has the flat index `start`.
+    /// Applies the terms to a run of results, of which the first has the flat index `start`.
     #[inline(always)]
     pub fn apply(&self, start: usize, mut values: &mut [f32]) {
         let Some(mut column) = start.checked_rem(self.channels).filter(|_| !self.values.is_empty())
@@ -69,7 +69,7 @@ impl<'a> ChannelTerms<'a> {
         }
     }
 
-    /// Applies them to `R` pixels of `V` vectors, of which `count` lanes in all are channels.
+    /// Applies the terms to `R` pixels of `V` vectors, of which `count` lanes in all are channels.
     ///
     /// # Safety
     /// The terms must be the [range](Self::range) of those channels.
@@ -104,7 +104,7 @@ impl<'a> ChannelTerms<'a> {
         }
     }
 
-    /// Applies them to `R` pixels of one vector.
+    /// Applies the terms to `R` pixels of one vector.
     ///
     /// # Safety
     /// As for [`Self::apply_to_tile`].

@@ -1,25 +1,27 @@
 //! The `Einsum`s whose constant weights can be packed once.
 
-use super::{Batch, Epilogue, Matrices, Packed, Rows, Run, multiply};
+use super::{Batch, ElementRun, Epilogue, Matrices, Packed, Rows, multiply};
 use crate::error::{Result, error};
 use crate::kernels::base::{Context, same_dtype};
 use crate::tensor::Tensor;
 
-/// An equation that is a plain matrix product once its axes are flattened, as dense layers write:
-/// the left operand's last axes against the right one's first.
+/// An equation that is a plain matrix multiplication once its axes are flattened, as dense layers
+/// write: the left operand's last axes against the right one's first.
 #[derive(Clone, Copy)]
 pub struct Contraction {
     /// How many axes are summed over.
     pub depth: usize,
-    /// How many of the left operand's axes are kept, at least, and whether there may be more.
-    pub rows: (usize, bool),
+    /// The least number of the left operand's axes that are kept.
+    pub kept_axes: usize,
+    /// Whether an ellipsis lets the left operand keep more axes than `kept_axes`.
+    has_ellipsis: bool,
 }
 
 impl Contraction {
     pub fn of(equation: &str, right_rank: usize) -> Option<Self> {
         let (inputs, output) = equation.split_once("->")?;
         let (left, right) = inputs.split_once(',')?;
-        let (left, output, spreads) = match left.strip_prefix("...") {
+        let (left, output, has_ellipsis) = match left.strip_prefix("...") {
             Some(left) => (left, output.strip_prefix("...")?, true),
             None => (left, output, false),
         };
@@ -36,7 +38,7 @@ impl Contraction {
             && shared == same
             && output == [rows, columns].concat()
             && right.len() == right_rank;
-        fits.then_some(Self { depth, rows: (rows.len(), spreads) })
+        fits.then_some(Self { depth, kept_axes: rows.len(), has_ellipsis })
     }
 
     /// Multiplies by the packed form of a right operand of shape `right`.
@@ -48,16 +50,15 @@ impl Contraction {
         packed: &Packed,
         epilogue: Epilogue,
     ) -> Result<Tensor> {
-        let ((shared, columns), (least, spreads)) = (right.split_at(self.depth), self.rows);
-        let rows = left
-            .shape()
-            .strip_suffix(shared)
-            .filter(|rows| rows.len() == least || (spreads && rows.len() > least));
+        let (shared, columns) = right.split_at(self.depth);
+        let rows = left.shape().strip_suffix(shared).filter(|rows| {
+            rows.len() == self.kept_axes || (self.has_ellipsis && rows.len() > self.kept_axes)
+        });
         let rows =
             rows.ok_or_else(|| error!(InvalidArgument, "the equation does not fit these shapes"))?;
         same_dtype(left, &packed.data)?;
         epilogue.produce(cx, left.dtype(), &[rows, columns].concat(), |out, epilogue| {
-            let run = [Run { offset: 0, len: shared.iter().product() }];
+            let run = [ElementRun { offset: 0, len: shared.iter().product() }];
             let left = Rows::matrix(left, rows.iter().product(), &run);
             multiply(cx, &left, packed, Batch::Stacked(&[(0, 0)]), out, epilogue)
         })

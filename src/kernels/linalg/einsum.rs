@@ -1,4 +1,4 @@
-//! `Einsum`, as transposes around one batched matrix product.
+//! `Einsum`, as transposes around one batched matrix multiplication.
 
 use super::MatMul;
 use crate::error::{Result, bail, ensure, error};
@@ -122,7 +122,7 @@ impl<'a> Operand<'a> {
         labels.iter().filter_map(|label| self.axes.iter().find(|axis| axis.0 == *label))
     }
 
-    /// The axes of `order` in that order, summed over all the others.
+    /// Returns the operand with the axes of `order` in that order, summed over all other axes.
     fn arrange(&self, cx: &Context, order: &[Label]) -> Result<Tensor> {
         let summed = self.axes.iter().filter(|axis| !order.contains(&axis.0));
         let (shape, strides): (Shape, Vec<isize>) =
@@ -154,7 +154,8 @@ fn einsum(cx: &Context, operands: &[Operand], output: &[Label]) -> Result<Tensor
         return operands[0].arrange(cx, output);
     };
     let has = |operand: &Operand, label: Label| operand.labels().any(|own| own == label);
-    // The left operand's own axes come first in the product, so that it may need no transpose.
+    // The left operand's own axes come first in the matrix multiplication, so that the result may
+    // need no transpose.
     let owner =
         |label: &Label| (has(left, *label) != has(right, *label)).then(|| has(left, *label));
     let (left, right) = if output.iter().rev().find_map(owner) == Some(true)
@@ -183,8 +184,8 @@ fn einsum(cx: &Context, operands: &[Operand], output: &[Label]) -> Result<Tensor
     );
     let depth: Vec<_> = shared.into_iter().filter(|label| !output.contains(label)).collect();
 
-    let product = MatMul { batched: true, transpose_left: false, transpose_right: false };
-    let result = product.apply(
+    let matmul = MatMul { batched: true, transpose_left: false, transpose_right: false };
+    let result = matmul.apply(
         cx,
         &left.matrices(cx, &batch, &rows, &depth)?,
         &right.matrices(cx, &batch, &depth, &columns)?,

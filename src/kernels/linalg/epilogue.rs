@@ -1,4 +1,5 @@
-//! What is done to a product's results before they leave the cache.
+//! What is done to the results of a matrix multiplication or convolution before they leave the
+//! cache.
 
 use super::ChannelTerms;
 use crate::error::{Result, ensure};
@@ -7,7 +8,7 @@ use crate::kernels::math::{ADD, Activation};
 use crate::kernels::simd::Simd;
 use crate::tensor::{DType, Tensor};
 
-/// `activation(terms(product) + residual)`, in `f32`. The channels are the last axis.
+/// `activation(terms(result) + residual)`, in `f32`. The channels are the last axis.
 #[derive(Clone, Copy, Default)]
 pub struct Epilogue<'a> {
     pub terms: ChannelTerms<'a>,
@@ -16,7 +17,7 @@ pub struct Epilogue<'a> {
 }
 
 impl<'a> Epilogue<'a> {
-    /// Allocates a product and has `compute` fill it, under an epilogue that fits its shape.
+    /// Allocates a result and has `compute` fill it, under an epilogue that fits its shape.
     pub fn produce(
         self,
         cx: &Context,
@@ -47,7 +48,7 @@ impl<'a> Epilogue<'a> {
         }
     }
 
-    /// What is left for a kernel that has applied the terms itself.
+    /// Returns the rest of the epilogue, for a kernel that has applied the terms itself.
     pub fn after_terms(self) -> Self {
         Self { terms: ChannelTerms::default(), ..self }
     }

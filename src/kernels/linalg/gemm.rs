@@ -1,4 +1,4 @@
-//! Splits a product into blocks that suit the caches and the threads.
+//! Splits a matrix multiplication into blocks that suit the caches and the threads.
 #![allow(unsafe_code)]
 
 use std::ops::Range;
@@ -6,8 +6,8 @@ use std::ops::Range;
 use smallvec::SmallVec;
 
 use super::epilogue::Epilogue;
-use super::pack::{Layout, Packed};
-use super::tile::{Dots, ROWS, Run, Strip, within};
+use super::pack::{Packed, Packing};
+use super::tile::{Dots, ElementRun, ROWS, Strip, within};
 use crate::error::Result;
 use crate::kernels::base::{Cancellation, Context, Loop, Number, Order, Shared, with_wide};
 use crate::kernels::simd::{Simd, prefetch};
@@ -18,7 +18,7 @@ const BLOCK_DEPTH: usize = 256;
 /// The rows and columns of a block. Its left rows and its results stay in L2.
 const BLOCK_ROWS: usize = 40 * ROWS;
 const BLOCK_COLUMNS: usize = 128;
-/// Multiply-adds in one unit of work.
+/// The number of multiply-adds in one unit of work.
 const PER_WORK: usize = 16;
 
 /// The left operand, whose rows are read where they lie.
@@ -26,12 +26,12 @@ pub struct Rows<'a> {
     pub data: &'a Tensor,
     /// The rows form a grid, outermost axis first. Each axis has a size and a stride.
     pub grid: [(usize, usize); 3],
-    pub runs: &'a [Run],
+    pub runs: &'a [ElementRun],
 }
 
 impl<'a> Rows<'a> {
     /// An ordinary matrix, whose every row is the one run.
-    pub fn matrix(data: &'a Tensor, rows: usize, run: &'a [Run; 1]) -> Self {
+    pub fn matrix(data: &'a Tensor, rows: usize, run: &'a [ElementRun; 1]) -> Self {
         Self { data, grid: [(1, 0), (1, 0), (rows, run[0].len)], runs: run }
     }
 
@@ -55,12 +55,14 @@ impl<'a> Rows<'a> {
     }
 }
 
-/// How several products share one output.
+/// How several matrix multiplications share one output.
 #[derive(Clone, Copy)]
 pub enum Batch<'a> {
-    /// One below another. Each has an offset into the left operand and the index of its right one.
+    /// The results lie one below another. Each pair is an offset into the left operand and the
+    /// index of a right matrix.
     Stacked(&'a [(usize, usize)]),
-    /// Side by side, one for each right matrix, with left operands `step` elements apart.
+    /// The results lie side by side, one for each right matrix. The left operands are `step`
+    /// elements apart.
     Groups { step: usize },
 }
 
@@ -71,7 +73,7 @@ struct Gemm<'a> {
     right: &'a Packed,
     batch: Batch<'a>,
     epilogue: Epilogue<'a>,
-    /// From one row of the output to the next.
+    /// The distance from one row of the output to the next.
     stride: usize,
 }
 
@@ -90,7 +92,7 @@ pub fn multiply(
     };
     assert_eq!(out.len(), count * left.count() * right.columns);
     assert_eq!(right.depth, left.runs.iter().map(|run| run.len).sum::<usize>());
-    let product = Gemm {
+    let gemm = Gemm {
         simd: cx.simd,
         cancellation: &cx.cancellation,
         left,
@@ -100,12 +102,12 @@ pub fn multiply(
         stride,
     };
     match out.dtype() {
-        DType::F32 if right.depth > 0 => product.in_blocks(cx, count, out.words_mut()),
+        DType::F32 if right.depth > 0 => gemm.in_blocks(cx, count, out.words_mut()),
         DType::F32 => cx.fill(out.words_mut(), stride, 1, &|start, out| {
             out.fill(0.0);
-            epilogue.apply(product.simd, start, out);
+            epilogue.apply(gemm.simd, start, out);
         }),
-        dtype => with_wide!(dtype, T => product.plainly::<T>(cx, out.words_mut())),
+        dtype => with_wide!(dtype, T => gemm.plainly::<T>(cx, out.words_mut())),
     }
 }
 
@@ -118,8 +120,8 @@ struct Floats<'a> {
 }
 
 impl Gemm<'_> {
-    /// For one product of the batch: its offset into the left operand, its right matrix, and its
-    /// offset into the output.
+    /// Returns the offset into the left operand, the right matrix, and the offset into the output,
+    /// for one matrix multiplication of the batch.
     fn item(&self, index: usize) -> (usize, usize, usize) {
         match self.batch {
             Batch::Stacked(pairs) => {
@@ -146,14 +148,14 @@ impl Gemm<'_> {
         })
     }
 
-    /// For [`Context::announce`].
+    /// Describes the work for [`Context::announce`].
     fn describe(&self, count: usize) -> (Loop, f64, f64) {
         let (depth, columns, lanes) = (self.right.depth, self.right.columns, self.simd.lanes());
         // Starting a run and finishing a result each take as long as some more depth would.
         let runs = self.left.runs.len();
-        let (kind, padded) = match self.right.layout {
-            Layout::Columns => (Loop::Dots, columns * (depth + 2 * lanes * (runs + 1))),
-            Layout::Panels { width } => (
+        let (kind, padded) = match self.right.packing {
+            Packing::Columns => (Loop::Dots, columns * (depth + 2 * lanes * (runs + 1))),
+            Packing::Panels { width } => (
                 if width == lanes { Loop::NarrowGemm } else { Loop::Gemm },
                 columns.next_multiple_of(lanes) * (depth + 2 * runs + PER_WORK),
             ),
@@ -164,9 +166,9 @@ impl Gemm<'_> {
 
     fn in_blocks(&self, cx: &Context, count: usize, out: &mut [f32]) -> Result<()> {
         let (rows, depth, columns) = (self.left.count(), self.right.depth, self.right.columns);
-        let width = match self.right.layout {
-            Layout::Panels { width } => width * Strip::span(rows, width, self.simd.lanes()),
-            Layout::Columns => columns,
+        let width = match self.right.packing {
+            Packing::Panels { width } => width * Strip::span(rows, width, self.simd.lanes()),
+            Packing::Columns => columns,
         };
         // With few rows, the time goes into reading the right operand.
         let work =
@@ -222,7 +224,7 @@ impl Gemm<'_> {
         item: usize,
         rows: Range<usize>,
         columns: Range<usize>,
-        passes: &[Runs],
+        passes: &[ElementRuns],
     ) {
         let (left_offset, matrix, out_offset) = self.item(item);
         let left = &left[left_offset..];
@@ -232,7 +234,7 @@ impl Gemm<'_> {
         let (depth, first) = (self.right.depth, out_offset + rows.start * self.stride);
         let mut remaining = self.epilogue;
 
-        if let Layout::Panels { width } = self.right.layout {
+        if let Packing::Panels { width } = self.right.packing {
             let reach = self.left.runs.iter().map(|run| run.offset + run.len).max();
             assert!(
                 starts
@@ -246,7 +248,8 @@ impl Gemm<'_> {
                 left[start..].iter().take(depth.min(512)).step_by(16).for_each(|at| prefetch(at));
             }
             let (lanes, mut done) = (self.simd.lanes(), 0);
-            // By all the rows and not the block's, so that no sum depends on how threads divide them.
+            // The span depends on all the rows and not on the block's, so that no sum depends on
+            // how threads divide the rows.
             let span = width * Strip::span(self.left.count(), width, lanes);
             let progress = self.cancellation.progress();
             for runs in passes {
@@ -365,19 +368,19 @@ impl Gemm<'_> {
     }
 }
 
-type Runs = SmallVec<[Run; 4]>;
+type ElementRuns = SmallVec<[ElementRun; 4]>;
 
 /// Divides the runs into passes of `depth` elements each.
-fn passes(runs: &[Run], depth: usize) -> SmallVec<[Runs; 2]> {
-    let (mut passes, mut room) = (SmallVec::<[Runs; 2]>::new(), 0);
-    for &Run { mut offset, mut len } in runs {
+fn passes(runs: &[ElementRun], depth: usize) -> SmallVec<[ElementRuns; 2]> {
+    let (mut passes, mut room) = (SmallVec::<[ElementRuns; 2]>::new(), 0);
+    for &ElementRun { mut offset, mut len } in runs {
         while len > 0 {
             if room == 0 {
-                passes.push(Runs::new());
+                passes.push(ElementRuns::new());
                 room = depth;
             }
             let (taken, last) = (len.min(room), passes.len() - 1);
-            passes[last].push(Run { offset, len: taken });
+            passes[last].push(ElementRun { offset, len: taken });
             (offset, len, room) = (offset + taken, len - taken, room - taken);
         }
     }
@@ -396,16 +399,16 @@ mod tests {
         (0..len).map(|_| rng.i8(-4..=4).into()).collect()
     }
 
-    /// Every layout runs on every instruction set, so the tile shapes of AVX-512 and NEON are
+    /// Every packing runs on every instruction set, so the tile shapes of AVX-512 and NEON are
     /// checked on machines that have neither.
     #[test]
-    fn every_instruction_set_and_layout_matches_the_definition() {
+    fn every_instruction_set_and_packing_matches_the_definition() {
         for_each_context(|cx| {
             let mut rng = fastrand::Rng::with_seed(1);
-            let layouts =
-                [1, 2, 4].map(|vectors| Layout::Panels { width: vectors * cx.simd.lanes() });
-            for (case, layout) in
-                layouts.into_iter().chain([Layout::Columns]).cycle().take(240).enumerate()
+            let packings =
+                [1, 2, 4].map(|vectors| Packing::Panels { width: vectors * cx.simd.lanes() });
+            for (case, packing) in
+                packings.into_iter().chain([Packing::Columns]).cycle().take(240).enumerate()
             {
                 let limit = |big| if case % 5 == big { 300 } else { 20 };
                 let (m, k, n) = (
@@ -438,14 +441,17 @@ mod tests {
                 });
                 let expected = Tensor::from(expected.collect::<Vec<_>>());
 
-                let right = Packed::with_layout(
+                let right = Packed::with_packing(
                     cx,
                     &b.into(),
                     Matrices::stacked(1, k, n, transposed),
-                    layout,
+                    packing,
                 )
                 .unwrap();
-                let runs = [Run { offset: 0, len: k / 3 }, Run { offset: k / 3, len: k - k / 3 }];
+                let runs = [
+                    ElementRun { offset: 0, len: k / 3 },
+                    ElementRun { offset: k / 3, len: k - k / 3 },
+                ];
                 let left = Rows { data: &a.into(), grid: [(1, 0), (1, 0), (m, k)], runs: &runs };
                 let activation =
                     Some(if leaky { Activation::Leaky(0.5) } else { Activation::Clamp(0.0, 6.0) });

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use smallvec::SmallVec;
 
-use super::{Batch, Epilogue, Matrices, Packed, Rows, Run, multiply};
+use super::{Batch, ElementRun, Epilogue, Matrices, Packed, Rows, multiply};
 use crate::error::{Result, bail, ensure};
 use crate::kernels::array::transpose;
 use crate::kernels::base::{Context, Registry, Setup, Walk, broadcast_shape, kernel, same_dtype};
@@ -16,16 +16,16 @@ const OPS: [&str; 4] = ["MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3
 pub fn register(ops: &mut Registry) {
     for name in OPS {
         ops.add(name, 2, |setup| {
-            let product = MatMul::parse(setup)?;
+            let matmul = MatMul::parse(setup)?;
             // Only the third version can have a result of another dtype than its inputs.
             let result: Option<DType> = setup.node.attrs.optional("Tout")?;
             kernel(move |args, cx| match result {
-                Some(dtype) => product.apply(
+                Some(dtype) => matmul.apply(
                     cx,
                     &cx.cast(args[0].clone(), dtype)?,
                     &cx.cast(args[1].clone(), dtype)?,
                 ),
-                None => product.apply(cx, &args[0], &args[1]),
+                None => matmul.apply(cx, &args[0], &args[1]),
             })
         })
         .hints(&["grad_a", "grad_b", "grad_x", "grad_y"]);
@@ -148,7 +148,7 @@ impl MatMul {
                     );
                 });
             }
-            let run = [Run { offset: 0, len: depth }];
+            let run = [ElementRun { offset: 0, len: depth }];
             let rows = Rows::matrix(&left, height, &run);
             multiply(cx, &rows, right, Batch::Stacked(&pairs), out, epilogue)
         })

@@ -9,7 +9,7 @@ use crate::kernels::base::Progress;
 pub struct Matrix {
     pub rows: usize,
     pub columns: usize,
-    /// In row-major order.
+    /// The elements are in row-major order.
     pub values: Vec<f64>,
 }
 
@@ -36,7 +36,7 @@ impl Matrix {
         &mut self.values[row * self.columns..][..self.columns]
     }
 
-    /// Two different rows.
+    /// Borrows two different rows at once.
     pub fn rows_mut(&mut self, rows: [usize; 2]) -> [&mut [f64]; 2] {
         let ranges = rows.map(|row| row * self.columns..(row + 1) * self.columns);
         self.values.get_disjoint_mut(ranges).expect("the rows differ")

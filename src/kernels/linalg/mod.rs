@@ -1,5 +1,5 @@
-//! Matrix products, solvers and decompositions. Convolutions use the products' engine, through
-//! [`multiply`].
+//! Matrix multiplication, solvers and decompositions. Convolutions multiply their matrices here
+//! too, through [`multiply`].
 
 mod batched;
 mod channel_terms;
@@ -21,7 +21,7 @@ pub use epilogue::Epilogue;
 pub use gemm::{Batch, Rows, multiply};
 pub use matmul::MatMul;
 pub use pack::{Matrices, Packed};
-pub use tile::{ROWS as TILE_ROWS, Run, Strip, within};
+pub use tile::{ElementRun, ROWS as TILE_ROWS, Strip, within};
 
 use super::base::Registry;
 

@@ -69,7 +69,8 @@ fn eigenvalues(setup: &Setup) -> Result<Kernel> {
             for_each_matrix(cx, [&args[0]], shapes, n * JACOBI_PASSES, &|[a], progress| {
                 let a = Matrix::from_fn(n, n, |row, column| a[(row.max(column), row.min(column))]);
                 ensure!(a.is_finite(), "the matrix holds NaN or infinity");
-                // Shifted until no eigenvalue is negative, its singular vectors are its eigenvectors.
+                // Once the matrix is shifted until no eigenvalue is negative, its singular vectors
+                // are its eigenvectors.
                 let (mut shifted, _) = normalized(a.clone());
                 let shift = dot(&shifted.values, &shifted.values).sqrt();
                 (0..n).for_each(|at| shifted[(at, at)] += shift);
@@ -106,7 +107,7 @@ pub fn shortest_solution(
     right.transposed().times(&weights, progress)
 }
 
-/// The first `count` columns of Q and rows of R. These and `a` are all transposed.
+/// The first `count` columns of Q and rows of R. Both results and `a` are transposed.
 fn householder(mut a: Matrix, count: usize, progress: &Progress) -> Result<[Matrix; 2]> {
     let reflect = |matrix: &mut Matrix, step: usize, normal: &[f64]| -> Result<()> {
         let scale = 2.0 / dot(normal, normal);
@@ -181,7 +182,7 @@ fn ascending(values: &[f64]) -> Vec<usize> {
     order
 }
 
-/// Jacobi's method: turns pairs of rows until all are orthogonal, and gives the whole rotation.
+/// Jacobi's method: rotates pairs of rows until all are orthogonal, and gives the whole rotation.
 fn orthogonalize(a: &mut Matrix, progress: &Progress) -> Result<Matrix> {
     let (n, tolerance) = (a.rows, f64::EPSILON * (a.columns as f64).sqrt());
     let mut rotation = Matrix::identity(n, n);

@@ -1,4 +1,4 @@
-//! The right operand of a product, laid out in the order that the tiles read it.
+//! The right operand of a matrix multiplication, laid out in the order that the tiles read it.
 
 use crate::error::Result;
 use crate::kernels::array::strided;
@@ -11,7 +11,7 @@ pub struct Matrices {
     pub count: usize,
     pub depth: usize,
     pub columns: usize,
-    /// From one matrix, row and column to the next. One of the last two is 1.
+    /// The distances from one matrix, row and column to the next. One of the last two is 1.
     pub strides: [usize; 3],
 }
 
@@ -25,7 +25,7 @@ impl Matrices {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Layout {
+pub(super) enum Packing {
     /// `[matrix][panel][depth][width]`, with zeros after the last column.
     Panels { width: usize },
     /// `[matrix][column][depth]`, for dot products: with too few columns to fill a vector, and
@@ -33,11 +33,11 @@ pub(super) enum Layout {
     Columns,
 }
 
-type Mixer<'a> = dyn Fn(usize, &[&[f32]], &mut [f32]) + Sync + 'a;
+type CombinePanels<'a> = dyn Fn(usize, &[&[f32]], &mut [f32]) + Sync + 'a;
 
 pub struct Packed {
     pub data: Tensor,
-    pub(super) layout: Layout,
+    pub(super) packing: Packing,
     pub(super) count: usize,
     pub(super) depth: usize,
     pub(super) columns: usize,
@@ -52,26 +52,26 @@ impl Packed {
         let vectors =
             matrices.columns.div_ceil(lanes).next_power_of_two().min(cx.simd.registers() / 8);
         let panels = source.dtype() == DType::F32 && !narrow;
-        Self::with_layout(
+        Self::with_packing(
             cx,
             source,
             matrices,
-            if panels { Layout::Panels { width: vectors * lanes } } else { Layout::Columns },
+            if panels { Packing::Panels { width: vectors * lanes } } else { Packing::Columns },
         )
     }
 
-    pub(super) fn with_layout(
+    pub(super) fn with_packing(
         cx: &Context,
         source: &Tensor,
         matrices: Matrices,
-        layout: Layout,
+        packing: Packing,
     ) -> Result<Self> {
         let Matrices { count, depth, columns, strides: [per_matrix, per_row, per_column] } =
             matrices;
-        let Layout::Panels { width } = layout else {
+        let Packing::Panels { width } = packing else {
             let strides = [per_matrix, per_column, per_row].map(|stride| stride as isize);
             let data = strided(cx, source, 0, &[count, columns, depth], &strides)?;
-            return Ok(Self { data, layout, count, depth, columns });
+            return Ok(Self { data, packing, count, depth, columns });
         };
         let (simd, panels, source) = (cx.simd, columns.div_ceil(width), source.words::<u32>());
         let mut data = cx.allocate(DType::F32, &[count, panels, depth, width])?;
@@ -94,19 +94,19 @@ impl Packed {
                 }
             }
         })?;
-        Ok(Self { data, layout, count, depth, columns })
+        Ok(Self { data, packing, count, depth, columns })
     }
 
-    /// With no vectors, for dot products.
+    /// Packs panels that are `vectors` wide, or columns for dot products if `vectors` is 0.
     #[cfg(test)]
     pub fn with_vectors(cx: &Context, source: &Tensor, matrices: Matrices, vectors: usize) -> Self {
         let width = vectors * cx.simd.lanes();
-        let layout = if width > 0 { Layout::Panels { width } } else { Layout::Columns };
-        Self::with_layout(cx, source, matrices, layout).unwrap()
+        let packing = if width > 0 { Packing::Panels { width } } else { Packing::Columns };
+        Self::with_packing(cx, source, matrices, packing).unwrap()
     }
 
     pub fn panel_width(&self) -> Option<usize> {
-        if let Layout::Panels { width } = self.layout { Some(width) } else { None }
+        if let Packing::Panels { width } = self.packing { Some(width) } else { None }
     }
 
     /// The columns that lie side by side in each of [`Self::panels`].
@@ -114,39 +114,46 @@ impl Packed {
         self.panel_width().unwrap_or(1)
     }
 
-    /// Its `f32` elements as matrices of the whole depth, by rows.
+    /// Returns the `f32` elements as row-major matrices of the whole depth.
     pub fn panels(&self) -> impl Iterator<Item = &[f32]> {
         self.data.words().chunks(self.depth * self.width())
     }
 
-    /// Its columns, if it is one matrix.
+    /// Returns the number of columns, if there is exactly one matrix.
     pub fn columns_of_one(&self) -> Option<usize> {
         (self.count == 1).then_some(self.columns)
     }
 
     /// Cuts the depth of one `f32` matrix into `parts`, and makes `count` matrices of that depth.
-    /// `mix` gets one's index, and the same stretch of each part and of it.
-    pub fn mix_rows(&self, cx: &Context, parts: usize, count: usize, mix: &Mixer) -> Result<Self> {
+    /// `combine` gets a new matrix's index, one panel of each part, and the same panel of the new
+    /// matrix to fill.
+    pub fn combine_rows(
+        &self,
+        cx: &Context,
+        parts: usize,
+        count: usize,
+        combine: &CombinePanels,
+    ) -> Result<Self> {
         let (depth, from) = (self.depth / parts, self.data.words::<f32>());
         let (len, per_matrix) = (depth * self.width(), from.len() / parts);
         let mut data = cx.allocate(DType::F32, &[count, per_matrix])?;
         cx.fill(data.words_mut(), len, 2, &|start, out| {
             for (out, at) in out.chunks_mut(len).zip((start..).step_by(len)) {
-                let stretches = from[at % per_matrix * parts..].chunks(len).take(parts);
-                mix(at / per_matrix, &Vec::from_iter(stretches), out);
+                let panels = from[at % per_matrix * parts..].chunks(len).take(parts);
+                combine(at / per_matrix, &Vec::from_iter(panels), out);
             }
         })?;
         Ok(Self { data, count, depth, ..*self })
     }
 
-    /// The first `f32` matrix, by rows again.
+    /// Returns the first `f32` matrix in row-major order.
     pub fn unpack(&self, cx: &Context) -> Result<Tensor> {
         let (data, depth) = (self.data.words::<f32>(), self.depth);
-        let at = move |row: usize, column: usize| match self.layout {
-            Layout::Panels { width } => {
+        let at = move |row: usize, column: usize| match self.packing {
+            Packing::Panels { width } => {
                 data[(column / width * depth + row) * width + column % width]
             }
-            Layout::Columns => data[column * depth + row],
+            Packing::Columns => data[column * depth + row],
         };
         cx.collect(
             &[depth, self.columns],

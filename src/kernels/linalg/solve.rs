@@ -97,7 +97,7 @@ fn solve_each(
 fn lu(setup: &Setup) -> Result<Kernel> {
     let index_type = setup.get_or("output_idx_type", DType::I32)?;
     kernel_with_outputs(move |args, cx| {
-        // As doubles, so that the indices are not rounded on their way out.
+        // The input is cast to doubles, so that the indices are not rounded on their way out.
         let (x, n) = (cx.cast(args[0].clone(), DType::F64)?, side(&args[0])?);
         let outputs = for_each_matrix(cx, [&x], &[&[n, n], &[n]], n / 4, &|[a], progress| {
             let Lu { factors, order, .. } = Lu::invertible(a, progress)?;
@@ -125,7 +125,7 @@ fn least_squares(setup: &Setup) -> Result<Kernel> {
                 normal_equations(&a, b, penalty, progress)
             });
         }
-        // As in TensorFlow, this way has no penalty.
+        // As in TensorFlow, this method ignores the regularizer.
         let epsilon =
             if args[0].dtype() == DType::F64 { f64::EPSILON } else { f32::EPSILON.into() };
         solve_each(cx, args, rank * JACOBI_PASSES, &|a, b, progress| {
@@ -172,7 +172,7 @@ fn cholesky(mut a: Matrix, progress: &Progress) -> Result<Option<Matrix>> {
 #[derive(Clone, Copy, PartialEq)]
 enum Triangle {
     Lower,
-    /// With ones in place of the diagonal.
+    /// The lower triangle, with ones in place of the diagonal.
     UnitLower,
     Upper,
 }
@@ -199,9 +199,9 @@ impl Triangle {
 
 /// The result of elimination with partial pivoting.
 struct Lu {
-    /// Both triangles.
+    /// The lower and the upper factor, in one matrix.
     factors: Matrix,
-    /// The row of the matrix that each row of their product is.
+    /// For each row of `L × U`, the row of the original matrix that it equals.
     order: Vec<usize>,
     swaps: usize,
 }

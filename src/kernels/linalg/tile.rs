@@ -1,4 +1,4 @@
-//! The inner loops of a product: a tile of results held in registers.
+//! The inner loops of a matrix multiplication: a tile of results held in registers.
 #![allow(unsafe_code)]
 // Constant indices are what lets the compiler keep the arrays of sums in registers.
 #![allow(clippy::needless_range_loop)]
@@ -17,7 +17,7 @@ const LINE: usize = 16;
 /// Consecutive elements of a left row, at `offset` from the row's start. A matrix row is one run.
 /// A convolution's row is a run for each row of the filter, so it needs no copy of its input.
 #[derive(Clone, Copy)]
-pub struct Run {
+pub struct ElementRun {
     pub offset: usize,
     pub len: usize,
 }
@@ -28,20 +28,20 @@ pub struct Strip<'a> {
     pub left: *const f32,
     /// Where each row starts in `left`.
     pub rows: &'a [usize],
-    pub runs: &'a [Run],
+    pub runs: &'a [ElementRun],
     /// One row of `width` for each element of the runs.
     pub panel: *const f32,
     pub width: usize,
-    /// From one panel to the next.
+    /// The distance from one panel to the next.
     pub per_panel: usize,
     pub out: *mut f32,
-    /// From one row to the next in `out` and `residual`.
+    /// The distance from one row to the next in `out` and `residual`.
     pub stride: usize,
     /// How many columns of the panel exist in `out`.
     pub columns: usize,
     /// Whether `out` holds the sums of an earlier part of the depth.
     pub resume: bool,
-    /// The range of its columns.
+    /// The terms of the strip's own columns.
     pub terms: ChannelTerms<'a>,
     pub residual: Option<*const f32>,
     pub clamp: Option<(f32, f32)>,
@@ -121,16 +121,16 @@ impl<const R: usize, const V: usize, const P: usize> SimdOp for Tiles<'_, R, V, 
     fn eval<I: Isa>(self, isa: I) {
         let (Self(strip, first), ops) = (self, isa.f32());
         let tiles = strip.rows[first..].as_chunks::<R>().0;
-        // Spread over the tiles, so that no load has to wait behind the fetches.
+        // The prefetches are spread over the tiles, so that no load has to wait behind them.
         let mut ahead = (strip.ahead.as_ptr(), 0);
         if first == 0 && !strip.ahead.is_empty() {
-            let turns = strip.runs.iter().map(|run| run.len / 4).sum::<usize>() * tiles.len();
-            let pace = (strip.ahead.len() as u32 / (turns as u32).max(1)) as usize;
+            let iterations = strip.runs.iter().map(|run| run.len / 4).sum::<usize>() * tiles.len();
+            let pace = (strip.ahead.len() as u32 / (iterations as u32).max(1)) as usize;
             ahead.1 = pace.min(lines::<I, V>(isa) * LINE);
         }
         for (index, rows) in tiles.iter().enumerate() {
             let offset = (first + index * R) * strip.stride;
-            // These arrive while the sums are made.
+            // The output and the residual arrive in the cache while the sums are made.
             for start in [Some(strip.out.cast_const()), strip.residual].into_iter().flatten() {
                 for row in 0..R {
                     for line in 0..lines::<I, V>(isa) {
@@ -292,7 +292,7 @@ unsafe fn store<I: Isa, const R: usize, const V: usize>(
 /// Dot products of four left rows with `C` packed columns, vectorized along the depth.
 pub struct Dots<'a, const C: usize> {
     pub rows: [&'a [f32]; 4],
-    pub runs: &'a [Run],
+    pub runs: &'a [ElementRun],
     pub columns: [&'a [f32]; C],
 }
 

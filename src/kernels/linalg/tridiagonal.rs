@@ -31,7 +31,8 @@ pub fn register(ops: &mut Registry) {
     });
 }
 
-/// That of the last input's matrices, which the others must have `bands` diagonals for.
+/// Returns the size of the last input's matrices, and checks that each other input has `bands`
+/// diagonals for them.
 fn size(args: &Args, bands: usize) -> Result<[usize; 2]> {
     let (batch, size) = matrices(&args[args.len() - 1])?;
     let shape = [batch, &[bands, size[0]]].concat();
@@ -40,7 +41,7 @@ fn size(args: &Args, bands: usize) -> Result<[usize; 2]> {
     Ok(size)
 }
 
-/// `None` if it meets a pivot of zero.
+/// Solves by elimination, and returns `None` if a pivot is zero.
 fn solve(bands: &Matrix, mut b: Matrix, pivots: bool) -> Option<Matrix> {
     let (len, above) = (b.rows, |row| if row + 1 < bands.columns { bands[(0, row)] } else { 0.0 });
     // Each row of the triangle, from its diagonal on. A swap of rows fills the third place.

@@ -1,4 +1,5 @@
-//! Functions that can be applied to a product's results while they are still in cache.
+//! Functions that can be applied to the results of a matrix multiplication while they are still in
+//! cache.
 
 use super::unary::{Unary, map};
 use crate::error::{Result, bail};
@@ -11,7 +12,7 @@ pub const DEFAULT_LEAK: f32 = 0.2;
 
 #[derive(Clone, Copy)]
 pub enum Activation {
-    /// Cheap enough to apply in registers.
+    /// Clamping is cheap enough to apply in registers.
     Clamp(f32, f32),
     Leaky(f32),
     Function(fn(Simd, &mut [f32])),

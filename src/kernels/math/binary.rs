@@ -2,7 +2,7 @@
 
 use num_traits::{PrimInt, WrappingSub};
 
-use super::broadcast::{Run, broadcast, zip};
+use super::broadcast::{SliceFn, broadcast, zip};
 use super::complex::{self, Double};
 use crate::error::{Result, bail, ensure};
 use crate::kernels::array::add_lists;
@@ -14,25 +14,25 @@ use crate::tensor::{DType, Tensor, element_count};
 /// An arithmetic op, as a loop for each wide type that it takes.
 #[derive(Clone, Copy)]
 pub struct Binary {
-    floats: Option<FloatRuns>,
-    integers: Option<IntegerRuns>,
-    complex: Option<Run<Double, Double>>,
+    floats: Option<FloatSliceFns>,
+    integers: Option<IntegerSliceFns>,
+    complex: Option<SliceFn<Double, Double>>,
     /// Vets the right operand of the integer form.
     check: fn(&Context, &Tensor) -> Result<()>,
     work: usize,
 }
 
-/// Its loop for `f32`, and the work of one element.
+/// The `f32` loop of a [`Binary`], and the work of one element.
 #[derive(Clone, Copy)]
 pub struct FloatLoop {
-    pub run: Run<f32, f32>,
+    pub run: SliceFn<f32, f32>,
     pub work: usize,
 }
 
-type FloatRuns = (Run<f32, f32>, Run<f64, f64>);
-type IntegerRuns = (Run<i32, i32>, Run<i64, i64>, Run<u64, u64>);
+type FloatSliceFns = (SliceFn<f32, f32>, SliceFn<f64, f64>);
+type IntegerSliceFns = (SliceFn<i32, i32>, SliceFn<i64, i64>, SliceFn<u64, u64>);
 
-/// Makes a [`Run`] of a function of two values. Each use gets its own type.
+/// Makes a [`SliceFn`] of a function of two values. Each use gets its own type.
 macro_rules! run {
     ($f:expr) => {
         |simd, left, right, out| {
@@ -182,11 +182,11 @@ impl Binary {
         self.floats.map(|(run, _)| FloatLoop { run, work: self.work })
     }
 
-    pub(super) const fn of_floats(runs: FloatRuns) -> Self {
+    pub(super) const fn of_floats(runs: FloatSliceFns) -> Self {
         Self { floats: Some(runs), ..NONE }
     }
 
-    pub(super) const fn of_integers(runs: IntegerRuns) -> Self {
+    pub(super) const fn of_integers(runs: IntegerSliceFns) -> Self {
         Self { integers: Some(runs), ..NONE }
     }
 
@@ -194,7 +194,7 @@ impl Binary {
         Self { work, ..self }
     }
 
-    const fn on_complex(self, run: Run<Double, Double>) -> Self {
+    const fn on_complex(self, run: SliceFn<Double, Double>) -> Self {
         Self { complex: Some(run), ..self }
     }
 
@@ -309,7 +309,7 @@ fn power(exponent: Option<&Tensor>) -> Binary {
         }
         power
     }
-    // Squares and cubes, as in variances and GELU, are common, and far cheaper as products.
+    // Squares and cubes, as in variances and GELU, are common, and far cheaper as multiplications.
     match exponent.filter(|it| it.dtype() == DType::F32).map(Tensor::words::<f32>) {
         Some([2.0]) => floats!(|a, _b| a * a),
         Some([3.0]) => floats!(|a, _b| a * a * a),

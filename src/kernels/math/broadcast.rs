@@ -6,12 +6,12 @@ use crate::kernels::simd::Simd;
 use crate::tensor::{DType, Element, Shape, Tensor};
 
 /// Computes a run of outputs. Each input is as long as the run, or is one element.
-pub type Run<T, U> = fn(Simd, &[T], &[T], &mut [U]);
+pub type SliceFn<T, U> = fn(Simd, &[T], &[T], &mut [U]);
 
 /// Runs shorter than this are dominated by the cost of starting one.
 const SHORT_RUN: usize = 64;
 
-/// The body of a [`Run`].
+/// The body of a [`SliceFn`].
 #[inline(always)]
 pub fn zip<T: Element, U>(
     simd: Simd,
@@ -50,7 +50,7 @@ pub fn broadcast<T: Element, U: Element>(
     a: &Tensor,
     b: &Tensor,
     work: usize,
-    run: Run<T, U>,
+    run: SliceFn<T, U>,
 ) -> Result<Tensor> {
     let (simd, left, right) = (cx.simd, a.words::<T>(), b.words::<T>());
     let whole = if a.rank() == 0 { b } else { a };

@@ -1,4 +1,5 @@
-//! The gamma function's logarithm and its derivatives, and the zeta function behind those.
+//! The gamma function's logarithm and its derivatives, and the zeta function that gives the
+//! derivatives.
 
 use std::f64::consts::PI;
 
@@ -18,7 +19,7 @@ const BERNOULLI: [f64; 10] = [
     43867.0 / 798.0,
     -174611.0 / 330.0,
 ];
-/// From here on the series in those numbers are exact to rounding.
+/// From this argument on, the series in the Bernoulli numbers are exact to rounding.
 const FAR: f64 = 12.0;
 
 pub fn register(ops: &mut Registry) {
@@ -76,7 +77,7 @@ fn zeta(x: f64, mut q: f64) -> f64 {
         return match is_whole(q) {
             true if sign == 1.0 => f64::INFINITY,
             true => f64::NAN,
-            // The terms below zero mirror a stretch of those above it.
+            // The terms below zero mirror a range of the terms above zero.
             false => zeta(x, fraction) + sign * (zeta(x, q.ceil() - q) - zeta(x, 1.0 - q)),
         };
     }

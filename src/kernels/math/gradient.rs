@@ -8,7 +8,7 @@ use crate::error::{Result, ensure};
 use crate::kernels::base::{Args, Number, Registry, kernel};
 
 pub fn register(ops: &mut Registry) {
-    // These take the gradient, and then the function's input `x` or output `y`.
+    // These ops take the gradient, and then the function's input `x` or output `y`.
     let activations = [
         (
             "ReluGrad",
@@ -49,7 +49,7 @@ pub fn register(ops: &mut Registry) {
         })
     });
 
-    // These take the function's output, and then as many gradients in any shape.
+    // These ops take the function's output, and then as many gradients in any shape.
     let reciprocal = floats!(|y, dy| if dy == 0.0 { 0.0 } else { -dy * y * y });
     let functions = [
         ("TanhGrad", floats!(|y, dy| dy * (1.0 - y * y))),
@@ -68,7 +68,7 @@ pub fn register(ops: &mut Registry) {
     }
 }
 
-/// A product, so that a gradient that is not finite gives NaN where it is masked.
+/// Masks by multiplying, so that a gradient that is not finite gives NaN where it is masked.
 #[inline(always)]
 fn masked<T: Number>(gradient: T, keep: bool) -> T {
     gradient.times(if keep { T::ONE } else { T::ZERO })

@@ -167,7 +167,7 @@ impl Reduction {
     fn typed<T: Number>(self, cx: &Context, mut x: Tensor, reduced: &[bool]) -> Result<Tensor> {
         let (shape, total) = (Shape::from_slice(x.shape()), x.len());
         let (mut inner, mut len) = (1, 1);
-        // From the last axis on, each stretch of reduced axes is one axis.
+        // From the last axis on, consecutive reduced axes are merged into one.
         for axis in (0..shape.len()).rev() {
             if !reduced[axis] {
                 inner *= shape[axis];

@@ -88,7 +88,7 @@ mod tests {
     use super::*;
 
     fn apply(op: &str, a: Tensor, b: Tensor) -> Option<Tensor> {
-        // Its bytes would not pass for booleans.
+        // The bytes of this initial value would not pass for booleans.
         let mut result = Tensor::scalar(-1i64);
         ScalarOp::named(op)?.apply(&a, &b)?.store_in(&mut result);
         Some(result)

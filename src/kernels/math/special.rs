@@ -9,17 +9,17 @@ use crate::kernels::simd::{Simd, Wide};
 /// How many vectors go through a function together.
 const TOGETHER: usize = 4;
 
-pub trait Curve: Sized + Default {
+pub trait VectorFunction: Sized + Default {
     fn at<I: Isa, const N: usize>(x: Wide<I, N>) -> Wide<I, N>;
 
     fn apply(simd: Simd, values: &mut [f32]) {
-        simd.run(Along(Self::default(), values));
+        simd.run(InPlace(Self::default(), values));
     }
 }
 
-struct Along<'a, C>(C, &'a mut [f32]);
+struct InPlace<'a, C>(C, &'a mut [f32]);
 
-impl<C: Curve> SimdOp for Along<'_, C> {
+impl<C: VectorFunction> SimdOp for InPlace<'_, C> {
     type Output = ();
 
     #[inline(always)]
@@ -72,7 +72,7 @@ fn saturating<I: Isa, const N: usize, const TERMS: usize>(
 #[derive(Default)]
 pub struct Tanh;
 
-impl Curve for Tanh {
+impl VectorFunction for Tanh {
     #[inline(always)]
     fn at<I: Isa, const N: usize>(x: Wide<I, N>) -> Wide<I, N> {
         let p = [1.0, 0.134_004_67, 0.003_518_743_7, 2.099_382_8e-5, 1.389_763e-8];
@@ -84,7 +84,7 @@ impl Curve for Tanh {
 #[derive(Default)]
 pub struct Erf;
 
-impl Curve for Erf {
+impl VectorFunction for Erf {
     #[inline(always)]
     fn at<I: Isa, const N: usize>(x: Wide<I, N>) -> Wide<I, N> {
         let slope = std::f32::consts::FRAC_2_SQRT_PI;
@@ -97,7 +97,7 @@ impl Curve for Erf {
 #[derive(Default)]
 pub struct Sigmoid;
 
-impl Curve for Sigmoid {
+impl VectorFunction for Sigmoid {
     #[inline(always)]
     fn at<I: Isa, const N: usize>(x: Wide<I, N>) -> Wide<I, N> {
         let small = decay(-x.abs());
@@ -108,7 +108,7 @@ impl Curve for Sigmoid {
 #[derive(Default)]
 pub struct Erfc;
 
-impl Curve for Erfc {
+impl VectorFunction for Erfc {
     #[inline(always)]
     fn at<I: Isa, const N: usize>(x: Wide<I, N>) -> Wide<I, N> {
         // With t = 2 / (2 + x), erfc(x) = t P(t) exp(-x²). P is a least-squares fit whose relative
@@ -137,7 +137,7 @@ pub fn softmax_rows(simd: Simd, values: &mut [f32], len: usize) {
     simd.run(Softmax::<1>(rest, len));
 }
 
-/// Takes `N` rows at a time.
+/// The softmax of `N` rows at a time.
 struct Softmax<'a, const N: usize>(&'a mut [f32], usize);
 
 impl<const N: usize> SimdOp for Softmax<'_, N> {

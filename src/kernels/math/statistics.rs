@@ -63,7 +63,7 @@ fn inverse_erf(y: f64, tail: f64) -> f64 {
     if (0.0..f64::MIN_POSITIVE).contains(&tail) {
         return f64::INFINITY.copysign(y);
     }
-    // On the logarithm of the tail, which is nearly a parabola.
+    // Newton's method runs on the logarithm of the tail, which is nearly a parabola.
     let step = |x: f64, _| {
         let reached = erfc(x);
         // Dividing first keeps the step clear of denormals, which would be flushed.

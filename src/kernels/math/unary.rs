@@ -3,7 +3,7 @@
 use rten_vecmath as vector;
 
 use super::complex::{self, Double};
-use super::special::{Curve, Erf, Erfc, Sigmoid, Tanh};
+use super::special::{Erf, Erfc, Sigmoid, Tanh, VectorFunction};
 use crate::error::{Result, bail};
 use crate::kernels::base::{Context, Registry, flushed, kernel};
 use crate::kernels::simd::Simd;
@@ -57,11 +57,11 @@ macro_rules! scalar {
 
 macro_rules! vector {
     ($function:expr, $double:expr) => {
-        curve(|simd, values| simd.map($function, values), $double)
+        vectorized(|simd, values| simd.map($function, values), $double)
     };
 }
 
-const fn curve(single: fn(Simd, &mut [f32]), double: fn(f64) -> f64) -> Unary {
+const fn vectorized(single: fn(Simd, &mut [f32]), double: fn(f64) -> f64) -> Unary {
     Unary { single, double, integer: None, complex: None, work: 4 }
 }
 
@@ -94,11 +94,11 @@ const FUNCTIONS: &[(&str, Unary)] = &[
     ("Exp", vector!(vector::Exp {}, f64::exp).on_complex(Double::exp)),
     ("Log", vector!(vector::Ln::default(), f64::ln).on_complex(Double::ln)),
     ("Log1p", vector!(vector::Ln1p::default(), f64::ln_1p).on_complex(complex::ln_1p)),
-    ("Tanh", curve(Tanh::apply, f64::tanh)),
-    ("Sigmoid", curve(Sigmoid::apply, |x| 1.0 / (1.0 + (-x).exp()))),
+    ("Tanh", vectorized(Tanh::apply, f64::tanh)),
+    ("Sigmoid", vectorized(Sigmoid::apply, |x| 1.0 / (1.0 + (-x).exp()))),
     ("Softplus", vector!(vector::Softplus {}, |x| if x > 36.0 { x } else { x.exp().ln_1p() })),
-    ("Erf", curve(Erf::apply, libm::erf)),
-    ("Erfc", curve(Erfc::apply, libm::erfc)),
+    ("Erf", vectorized(Erf::apply, libm::erf)),
+    ("Erfc", vectorized(Erfc::apply, libm::erfc)),
     ("Elu", vector!(vector::Elu { alpha: 1.0 }, |x| if x < 0.0 { x.exp_m1() } else { x })),
     (
         "Selu",

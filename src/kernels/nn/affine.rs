@@ -1,11 +1,12 @@
-//! Per-channel arithmetic with constants, in the form that a product's epilogue applies.
+//! Per-channel arithmetic with constants, in the form that the epilogue of a matrix multiplication
+//! applies.
 
 use super::normalize::{DEFAULT_EPSILON, channel_axis};
 use crate::error::Result;
 use crate::kernels::base::Setup;
 use crate::tensor::Tensor;
 
-/// Enough for a bias, a batch normalisation and one more scaling.
+/// This many rows hold a bias, a batch normalisation and one more scaling.
 const MAX_ROWS: usize = 7;
 
 /// A chain of additions and multiplications by constants.
@@ -14,7 +15,7 @@ const MAX_ROWS: usize = 7;
 /// `floor` or a comparison turns into another answer, and could overflow.
 #[derive(Clone, Default)]
 pub struct Affine {
-    /// Terms and factors in turn, each with a value for every channel or one for all.
+    /// Alternating terms and factors, each with a value for every channel or one for all.
     rows: Vec<Vec<f32>>,
 }
 

@@ -5,20 +5,21 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use super::guard::COST_PER_PIXEL;
-use super::points::{Mix, Recipe, SIDE};
+use super::error_check::COST_PER_PIXEL;
+use super::points::{LinearCombination, SIDE, TransformMatrices};
 use super::window::Axis;
-use super::winograd::MIN_PRODUCTS;
+use super::winograd::MIN_MULTIPLY_ADDS;
 use crate::error::Result;
 use crate::kernels::base::Context;
 use crate::kernels::linalg::{Batch, ChannelTerms, Epilogue, Packed, Rows, multiply};
 use crate::kernels::simd::Simd;
 use crate::tensor::{DType, Tensor};
 
-/// The floats at the points at a time. The sums' order depends on it, so it must not depend on the threads.
+/// How many floats are held at the points at a time. The order of the sums depends on this number,
+/// so it must not depend on the threads.
 const GROUP: usize = 1 << 19;
 /// What it costs to make a float at the points or to read it back, in multiply-adds of vectors.
-const MIX_COST: usize = 2;
+const TRANSFORM_COST: usize = 2;
 
 pub struct Bands<'a> {
     simd: Simd,
@@ -34,7 +35,7 @@ pub struct Bands<'a> {
 }
 
 impl<'a> Bands<'a> {
-    /// `None` unless the method applies.
+    /// Returns `None` unless the method applies.
     pub fn new(simd: Simd, x: &'a Tensor, axes: [Axis; 2], filter: &'a Packed) -> Option<Self> {
         let Axis { taps: taps @ 2..SIDE, stride: 1, dilation: 1, output, .. } = axes[0] else {
             return None;
@@ -45,19 +46,19 @@ impl<'a> Bands<'a> {
         Some(Self { simd, image, axes, filter, inputs, outputs, height, per_image, count })
     }
 
-    /// Whether it beats the direct method by enough, for an output of that many elements.
+    /// Whether this method beats the direct method by enough, for an output of that many elements.
     pub fn is_worthwhile(&self, len: usize) -> bool {
         let ([down, across], [read, made]) = (self.axes, self.row_lengths());
-        let (depth, mix) = (across.taps * self.inputs, MIX_COST * self.simd.lanes());
+        let (depth, mix) = (across.taps * self.inputs, TRANSFORM_COST * self.simd.lanes());
         let per_row = made.saturating_mul(depth).saturating_add(mix * (read + made));
         let filter = 2 * mix * self.filter.data.len() / down.taps;
         let cost = per_row.saturating_mul(self.count).saturating_add(filter).saturating_mul(SIDE);
         let checked = COST_PER_PIXEL * self.simd.lanes() * (self.image.len() / self.inputs.max(1));
         let direct = len.saturating_mul(down.taps * depth);
-        direct >= MIN_PRODUCTS && cost.saturating_add(checked) < direct / 5 * 4
+        direct >= MIN_MULTIPLY_ADDS && cost.saturating_add(checked) < direct / 5 * 4
     }
 
-    /// Those of the padded input and of the output.
+    /// Returns the length of a row of the padded input and of the output.
     fn row_lengths(&self) -> [usize; 2] {
         let (across, [before, after]) = (self.axes[1], self.axes[1].margins());
         [(before + across.input + after) * self.inputs, across.output * self.outputs]
@@ -73,10 +74,10 @@ impl<'a> Bands<'a> {
         let ([down, across], [read, made], simd) = (self.axes, self.row_lengths(), cx.simd);
         let zeros =
             cx.collect(&[read.max(made).max(self.filter.data.len())], std::iter::repeat(0f32))?;
-        let (zeros, recipe) = (zeros.words::<f32>(), Recipe::new(down.taps));
-        let filter = self.filter.mix_rows(cx, down.taps, SIDE, &|point, rows, out| {
+        let (zeros, transforms) = (zeros.words::<f32>(), TransformMatrices::new(down.taps));
+        let filter = self.filter.combine_rows(cx, down.taps, SIDE, &|point, rows, out| {
             let rows = std::array::from_fn(|tap| rows.get(tap).copied().unwrap_or(zeros));
-            simd.run(Mix { rows, factors: recipe.filter[point], out });
+            simd.run(LinearCombination { rows, factors: transforms.filter[point], out });
         })?;
         let terms = epilogue.terms.repeat(cx, across.output)?;
         let epilogue = Epilogue { terms: ChannelTerms::new(&terms), ..epilogue };
@@ -94,7 +95,11 @@ impl<'a> Bands<'a> {
                     let (margin, out) = out.split_at_mut(across.before * self.inputs);
                     let (out, rest) = out.split_at_mut(across.input * self.inputs);
                     [margin, rest].into_iter().for_each(|padding| padding.fill(0.0));
-                    simd.run(Mix { rows, factors: recipe.pixels[row % SIDE], out });
+                    simd.run(LinearCombination {
+                        rows,
+                        factors: transforms.pixels[row % SIDE],
+                        out,
+                    });
                 }
             })?;
 
@@ -115,8 +120,8 @@ impl<'a> Bands<'a> {
                     let band = image * self.per_image + y / self.height - first;
                     let rows =
                         std::array::from_fn(|at| &sums.words()[(at * count + band) * made..]);
-                    let factors = recipe.outputs[y % self.height];
-                    if !simd.run(Mix { rows, factors, out }) {
+                    let factors = transforms.outputs[y % self.height];
+                    if !simd.run(LinearCombination { rows, factors, out }) {
                         is_spoilt.store(true, Relaxed);
                     }
                     epilogue.apply(simd, row * made, out);

@@ -57,15 +57,15 @@ fn decoder(setup: &Setup) -> Result<Kernel> {
     })
 }
 
-/// The logarithms of the chances of a prefix, by how its alignment ends.
+/// The log-probabilities of a prefix, by how its alignment ends.
 #[derive(Clone, Copy)]
-struct Chance {
+struct LogProbs {
     blank: f64,
     label: f64,
     total: f64,
 }
 
-impl Chance {
+impl LogProbs {
     const NONE: Self = Self { blank: NEVER, label: NEVER, total: NEVER };
 
     fn new(blank: f64, label: f64) -> Self {
@@ -80,13 +80,13 @@ fn log_sum(a: f64, b: f64) -> f64 {
 struct Prefix {
     parent: usize,
     label: usize,
-    before: Chance,
-    /// None, unless it is in the beam.
-    now: Chance,
+    before: LogProbs,
+    /// This is [`LogProbs::NONE`] unless the prefix is in the beam.
+    now: LogProbs,
 }
 
 impl Prefix {
-    /// Of the alignments up to the last step that this label would extend.
+    /// Returns the log-probability of the alignments up to the last step that `label` would extend.
     fn open_to(&self, label: usize) -> f64 {
         if label == self.label { self.before.blank } else { self.before.total }
     }
@@ -96,26 +96,26 @@ struct Search {
     width: usize,
     prefixes: Vec<Prefix>,
     children: HashMap<(usize, usize), usize>,
-    /// The best first.
+    /// The prefixes in the beam, the likeliest first.
     beam: Vec<usize>,
     charge: Reservation,
 }
 
 /// Orders floats as integers, the least likely on top of a heap.
-fn rank(chance: f64) -> Reverse<i64> {
-    let bits = chance.to_bits() as i64;
+fn rank(log_prob: f64) -> Reverse<i64> {
+    let bits = log_prob.to_bits() as i64;
     Reverse(if bits < 0 { bits ^ i64::MAX } else { bits })
 }
 
 impl Search {
     fn new(cx: &Context, width: usize) -> Result<Self> {
-        let now = Chance::new(0.0, NEVER);
+        let now = LogProbs::new(0.0, NEVER);
         let prefixes = vec![Prefix { parent: ROOT, label: usize::MAX, before: now, now }];
         let (children, charge) = (HashMap::new(), cx.reserve(0)?);
         Ok(Self { width, prefixes, children, beam: vec![ROOT], charge })
     }
 
-    /// The last class is the blank.
+    /// Advances the search by one time step. The last class is the blank.
     fn step(&mut self, cx: &Context, logits: &[f64]) -> Result<()> {
         cx.spend(40 * (self.beam.len() + 1) * logits.len())?;
         let (norm, blank) = (logits.iter().copied().fold(NEVER, log_sum), logits.len() - 1);
@@ -131,7 +131,7 @@ impl Search {
                 ending = log_sum(ending, if is_live { parent.open_to(label) } else { NEVER });
                 ending += logits[label] - norm;
             }
-            self.prefixes[id].now = Chance::new(before.total + logits[blank] - norm, ending);
+            self.prefixes[id].now = LogProbs::new(before.total + logits[blank] - norm, ending);
             kept.push((rank(self.prefixes[id].now.total), id));
         }
         let progress = cx.progress();
@@ -147,9 +147,9 @@ impl Search {
         Ok(())
     }
 
-    fn has_room(&self, kept: &Kept, chance: f64) -> bool {
-        let beats_last = || kept.peek().is_some_and(|(last, _)| rank(chance) < *last);
-        chance > NEVER && (kept.len() < self.width || beats_last())
+    fn has_room(&self, kept: &Kept, log_prob: f64) -> bool {
+        let beats_last = || kept.peek().is_some_and(|(last, _)| rank(log_prob) < *last);
+        log_prob > NEVER && (kept.len() < self.width || beats_last())
     }
 
     fn extend(&mut self, kept: &mut Kept, parent: usize, label: usize, step: f64) -> Result<()> {
@@ -157,18 +157,18 @@ impl Search {
         if known.is_some_and(|id| self.prefixes[id].now.total != NEVER) {
             return Ok(());
         }
-        let now = Chance::new(NEVER, self.prefixes[parent].open_to(label) + step);
+        let now = LogProbs::new(NEVER, self.prefixes[parent].open_to(label) + step);
         if !self.has_room(kept, now.total) {
-            known.inspect(|&id| self.prefixes[id].before = Chance::NONE);
+            known.inspect(|&id| self.prefixes[id].before = LogProbs::NONE);
             return Ok(());
         }
         if kept.len() == self.width {
-            kept.pop().inspect(|&(_, id)| self.prefixes[id].now = Chance::NONE);
+            kept.pop().inspect(|&(_, id)| self.prefixes[id].now = LogProbs::NONE);
         }
         let id = known.unwrap_or(self.prefixes.len());
         if known.is_none() {
             self.charge.grow(3 * size_of::<Prefix>() as u64)?;
-            self.prefixes.push(Prefix { parent, label, before: Chance::NONE, now });
+            self.prefixes.push(Prefix { parent, label, before: LogProbs::NONE, now });
             self.children.insert((parent, label), id);
         }
         self.prefixes[id].now = now;

@@ -16,7 +16,7 @@ use crate::tensor::{DType, Tensor};
 pub enum Combine<'a> {
     /// A weighted sum, with weights laid out as `[height, width, channels]`.
     Weighted(&'a Tensor),
-    /// As in TensorFlow, it passes over NaN and is never below the lowest finite value.
+    /// As in TensorFlow, the maximum ignores NaN and is never below the lowest finite value.
     Max,
     Mean,
 }
@@ -30,7 +30,7 @@ struct Tap {
 
 /// Consecutive output pixels whose windows have the same taps.
 #[derive(Clone, Copy)]
-struct Stretch<'a> {
+struct PixelRun<'a> {
     /// The first pixel's taps.
     taps: &'a [Tap],
     /// How far the taps move through the image from one pixel to the next.
@@ -49,19 +49,25 @@ pub fn slide(
 ) -> Result<()> {
     let (simd, channels) = (cx.simd, x.shape()[3]);
     if x.dtype() == DType::F32 {
-        return for_each_stretch(cx, axes, channels, out.words_mut(), &|stretch, start, out| {
-            vectorized(simd, x.words(), stretch, combine, start, out, epilogue);
-        });
+        return for_each_pixel_run(
+            cx,
+            axes,
+            channels,
+            out.words_mut(),
+            &|pixel_run, start, out| {
+                vectorized(simd, x.words(), pixel_run, combine, start, out, epilogue);
+            },
+        );
     }
     with_wide!(x.dtype(), T => {
-        let visit: &Visit<T> = &|stretch, _, out| plain(x.words(), stretch, combine, out);
-        for_each_stretch(cx, axes, channels, out.words_mut(), visit)
+        let visit: &Visit<T> = &|pixel_run, _, out| plain(x.words(), pixel_run, combine, out);
+        for_each_pixel_run(cx, axes, channels, out.words_mut(), visit)
     })
 }
 
-type Visit<'a, T> = dyn Fn(&Stretch, usize, &mut [T]) + Sync + 'a;
+type Visit<'a, T> = dyn Fn(&PixelRun, usize, &mut [T]) + Sync + 'a;
 
-fn for_each_stretch<T: Send>(
+fn for_each_pixel_run<T: Send>(
     cx: &Context,
     [down, across]: [Axis; 2],
     channels: usize,
@@ -90,19 +96,19 @@ fn for_each_stretch<T: Send>(
                 }));
             }
             let (part, rest) = out.split_at_mut(pixels * channels);
-            visit(&Stretch { taps: &taps, step: across.stride * channels, channels }, start, part);
+            visit(&PixelRun { taps: &taps, step: across.stride * channels, channels }, start, part);
             (start, out) = (start + pixels * channels, rest);
         }
     })
 }
 
-fn plain<T: Number>(image: &[T], stretch: &Stretch, combine: Combine, out: &mut [T]) {
+fn plain<T: Number>(image: &[T], pixel_run: &PixelRun, combine: Combine, out: &mut [T]) {
     for (at, out) in out.iter_mut().enumerate() {
-        let (pixel, channel) = (at / stretch.channels, at % stretch.channels);
-        let values = stretch
+        let (pixel, channel) = (at / pixel_run.channels, at % pixel_run.channels);
+        let values = pixel_run
             .taps
             .iter()
-            .map(|tap| (image[tap.image + pixel * stretch.step + channel], tap.weight + channel));
+            .map(|tap| (image[tap.image + pixel * pixel_run.step + channel], tap.weight + channel));
         *out = match combine {
             Combine::Weighted(weights) => {
                 values.fold(T::ZERO, |sum, (value, at)| sum.plus(value.times(weights.words()[at])))
@@ -111,7 +117,7 @@ fn plain<T: Number>(image: &[T], stretch: &Stretch, combine: Combine, out: &mut 
                 values.fold(T::MIN, |max, (value, _)| if value > max { value } else { max })
             }
             Combine::Mean => {
-                values.fold(T::ZERO, |sum, (value, _)| sum.plus(value)).per(stretch.taps.len())
+                values.fold(T::ZERO, |sum, (value, _)| sum.plus(value)).per(pixel_run.taps.len())
             }
         };
     }
@@ -124,7 +130,7 @@ const MEAN: u8 = 2;
 fn vectorized(
     simd: Simd,
     image: &[f32],
-    stretch: &Stretch,
+    pixel_run: &PixelRun,
     combine: Combine,
     start: usize,
     out: &mut [f32],
@@ -134,19 +140,19 @@ fn vectorized(
     let (terms, bounds) =
         (epilogue.terms, epilogue.clamp().filter(|_| epilogue.residual.is_none()));
     match combine {
-        Combine::Weighted(weights) => simd.run(Pixels::<WEIGHTED> {
+        Combine::Weighted(weights) => simd.run(WindowLoop::<WEIGHTED> {
             image,
             weights: weights.words(),
-            stretch,
+            pixel_run,
             terms,
             bounds,
             out,
         }),
         Combine::Max => {
-            simd.run(Pixels::<MAX> { image, weights: &[], stretch, terms, bounds, out })
+            simd.run(WindowLoop::<MAX> { image, weights: &[], pixel_run, terms, bounds, out })
         }
         Combine::Mean => {
-            simd.run(Pixels::<MEAN> { image, weights: &[], stretch, terms, bounds, out })
+            simd.run(WindowLoop::<MEAN> { image, weights: &[], pixel_run, terms, bounds, out })
         }
     }
     Epilogue {
@@ -156,21 +162,21 @@ fn vectorized(
     .apply(simd, start, out);
 }
 
-struct Pixels<'a, const COMBINE: u8> {
+struct WindowLoop<'a, const COMBINE: u8> {
     image: &'a [f32],
     weights: &'a [f32],
-    stretch: &'a Stretch<'a>,
+    pixel_run: &'a PixelRun<'a>,
     terms: ChannelTerms<'a>,
     bounds: Option<(f32, f32)>,
     out: &'a mut [f32],
 }
 
-impl<const COMBINE: u8> SimdOp for Pixels<'_, COMBINE> {
+impl<const COMBINE: u8> SimdOp for WindowLoop<'_, COMBINE> {
     type Output = ();
 
     #[inline(always)]
     fn eval<I: Isa>(mut self, isa: I) {
-        let Stretch { taps, step, channels } = *self.stretch;
+        let PixelRun { taps, step, channels } = *self.pixel_run;
         let pixels = self.out.len() / channels;
         for tap in taps {
             assert!(tap.image + (pixels - 1) * step + channels <= self.image.len());
@@ -185,14 +191,14 @@ impl<const COMBINE: u8> SimdOp for Pixels<'_, COMBINE> {
             pixel += 4;
         }
         while pixel < pixels {
-            // SAFETY: as above.
+            // SAFETY: the pixel exists, and the assertions above cover it.
             unsafe { self.all_channels::<I, 1, 4>(isa, pixel) };
             pixel += 1;
         }
     }
 }
 
-impl<const COMBINE: u8> Pixels<'_, COMBINE> {
+impl<const COMBINE: u8> WindowLoop<'_, COMBINE> {
     /// # Safety
     /// The `P` pixels from `pixel` on must be in `out`, and their taps in the image and weights.
     #[inline(always)]
@@ -201,7 +207,7 @@ impl<const COMBINE: u8> Pixels<'_, COMBINE> {
         isa: I,
         pixel: usize,
     ) {
-        let (lanes, channels) = (isa.f32().len(), self.stretch.channels);
+        let (lanes, channels) = (isa.f32().len(), self.pixel_run.channels);
         let mut channel = 0;
         // SAFETY: each tile keeps within the channels, and the caller vouches for the pixels.
         unsafe {
@@ -228,7 +234,7 @@ impl<const COMBINE: u8> Pixels<'_, COMBINE> {
         channel: usize,
         count: usize,
     ) {
-        let (ops, Stretch { taps, step, channels }) = (isa.f32(), *self.stretch);
+        let (ops, PixelRun { taps, step, channels }) = (isa.f32(), *self.pixel_run);
         let mut sums = [[ops.splat(if COMBINE == MAX { f32::MIN } else { 0.0 }); P]; V];
         for tap in taps {
             for (vector, sums) in sums.iter_mut().enumerate() {

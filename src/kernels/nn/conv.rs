@@ -48,7 +48,7 @@ pub struct Conv {
 /// A filter in the form that its kernel reads.
 pub enum Filter {
     Dense(DenseFilter),
-    /// As it was given: each output channel reads one input channel.
+    /// The filter as it was given. Each output channel reads one input channel.
     Channelwise(Tensor),
 }
 
@@ -81,7 +81,7 @@ impl Conv {
     /// A dense convolution is grouped if its filter is shallower than its input. No attribute says
     /// so.
     pub fn groups(&self, args: &Args, filter: [usize; 4]) -> Result<usize> {
-        let [.., channels] = self.window.layout.channels_last(dims(self.images(args))?);
+        let [.., channels] = self.window.data_format.channels_last(dims(self.images(args))?);
         let [.., inputs, outputs] = filter;
         let groups = match self.kind {
             Kind::Dense => channels.checked_div(inputs).filter(|&groups| {
@@ -125,7 +125,7 @@ impl Conv {
         filter: &Filter,
         epilogue: Epilogue,
     ) -> Result<Tensor> {
-        self.window.layout.run(cx, &*cx.widen(self.images(args))?, |x| {
+        self.window.data_format.run(cx, &*cx.widen(self.images(args))?, |x| {
             same_dtype(x, filter.data())?;
             if let (Kind::Transposed, Filter::Dense(DenseFilter { packed, .. })) =
                 (self.kind, filter)

@@ -1,4 +1,4 @@
-//! `Conv3D`, as a matrix product that reads each window in place.
+//! `Conv3D`, as a matrix multiplication that reads each window in place.
 
 use std::iter::repeat_n;
 
@@ -6,7 +6,7 @@ use super::volume::Volume;
 use crate::error::{Result, ensure};
 use crate::kernels::array::{concat, split};
 use crate::kernels::base::{Context, Registry, dims, kernel, same_dtype};
-use crate::kernels::linalg::{Batch, Epilogue, Matrices, Packed, Rows, Run, multiply};
+use crate::kernels::linalg::{Batch, ElementRun, Epilogue, Matrices, Packed, Rows, multiply};
 use crate::tensor::Tensor;
 
 pub fn register(ops: &mut Registry) {
@@ -20,7 +20,8 @@ pub fn register(ops: &mut Registry) {
     });
 }
 
-/// Into how many groups a filter for `inputs` channels divides those of its input.
+/// Returns the number of groups into which a filter for `inputs` channels divides an input with
+/// `channels`.
 pub fn groups(inputs: usize, channels: usize) -> Result<usize> {
     let fits = inputs > 0 && channels > 0 && channels.is_multiple_of(inputs);
     ensure!(fits, "a filter for {inputs} channels does not fit {channels}");
@@ -42,22 +43,23 @@ fn by_groups(cx: &Context, volume: &Volume, x: &Tensor, filter: &Tensor) -> Resu
 
 fn convolve(cx: &Context, volume: &Volume, x: &Tensor, filter: &Tensor) -> Result<Tensor> {
     let (taps, inputs, outputs) = volume.filter(filter.shape())?;
-    let cover = volume.cover(dims(x)?, taps)?;
-    Epilogue::default().produce(cx, x.dtype(), &cover.output(outputs), |out, none| {
-        let (padded, mut runs) = (cover.pad(cx, x)?, Vec::<Run>::new());
+    let windows = volume.windows(dims(x)?, taps)?;
+    Epilogue::default().produce(cx, x.dtype(), &windows.output(outputs), |out, none| {
+        let (padded, mut runs) = (windows.pad(cx, x)?, Vec::<ElementRun>::new());
         let matrix = Matrices::stacked(1, filter.len() / outputs, outputs, false);
         let run = if volume.dilations[2] == 1 { taps[2] * inputs } else { inputs };
         let filter = Packed::new(cx, &*cx.widen(filter)?, matrix, run)?;
-        for offset in cover.taps().map(|tap| padded.offset(tap)) {
+        for offset in windows.taps().map(|tap| padded.offset(tap)) {
             match runs.last_mut() {
                 Some(last) if last.offset + last.len == offset => last.len += inputs,
-                _ => runs.push(Run { offset, len: inputs }),
+                _ => runs.push(ElementRun { offset, len: inputs }),
             }
         }
-        let grid =
-            std::array::from_fn(|axis| (cover.axes[axis].output, padded.per_output[axis] as usize));
+        let grid = std::array::from_fn(|axis| {
+            (windows.axes[axis].output, padded.per_output[axis] as usize)
+        });
         let images: Vec<_> =
-            (0..cover.batch).map(|image| (image * padded.per_image as usize, 0)).collect();
+            (0..windows.batch).map(|image| (image * padded.per_image as usize, 0)).collect();
         let rows = Rows { data: &padded.data, grid, runs: &runs };
         multiply(cx, &rows, &filter, Batch::Stacked(&images), out, none)?;
         cx.release(padded.data);

@@ -5,17 +5,18 @@ use std::sync::OnceLock;
 use smallvec::SmallVec;
 
 use super::bands::Bands;
-use super::guard::Guard;
+use super::error_check::ErrorCheck;
 use super::pixel_packed::PixelPacked;
 use super::window::Axis;
 use super::winograd::Winograd;
 use crate::error::Result;
 use crate::kernels::array::pad_with_zeros;
 use crate::kernels::base::{Context, dims};
-use crate::kernels::linalg::{Batch, Epilogue, Packed, Rows, Run, multiply};
+use crate::kernels::linalg::{Batch, ElementRun, Epilogue, Packed, Rows, multiply};
 use crate::tensor::{DType, Tensor};
 
-/// If the guard fails more than one output in this many, the direct method is quicker for all.
+/// If the error check fails more than one output in this many, the direct method is quicker for
+/// all.
 const MAX_FAILING: usize = 4;
 /// The floats of the windows that are copied out at a time, to compute those outputs again.
 const COPIED_FLOATS: usize = 1 << 18;
@@ -23,13 +24,13 @@ const COPIED_FLOATS: usize = 1 << 18;
 pub struct DenseFilter {
     /// One matrix for each group.
     pub packed: Packed,
-    /// Made by the first call that is large enough for Winograd's method.
-    guard: OnceLock<Guard>,
+    /// The first call that is large enough for Winograd's method makes the error check.
+    error_check: OnceLock<ErrorCheck>,
 }
 
 impl From<Packed> for DenseFilter {
     fn from(packed: Packed) -> Self {
-        Self { packed, guard: OnceLock::new() }
+        Self { packed, error_check: OnceLock::new() }
     }
 }
 
@@ -67,14 +68,17 @@ impl Dense<'_> {
             )
             .filter(|it| it.is_worthwhile(out.len()))
             {
-                Some(bands) => self.guarded(cx, bands.tile(), || bands.apply(cx, out, epilogue)),
+                Some(bands) => {
+                    self.apply_checked(cx, bands.tile(), || bands.apply(cx, out, epilogue))
+                }
                 None => Ok(None),
             };
         let failures = match (tiles, pixel_packed) {
             (Some(tiles), _) => {
-                self.guarded(cx, Winograd::TILE, || tiles.apply(cx, out, epilogue))?
+                self.apply_checked(cx, Winograd::TILE, || tiles.apply(cx, out, epilogue))?
             }
-            // The wider filter's zeros fill whole columns, so they add nothing for the guard to see.
+            // The wider filter's zeros fill whole columns, so they add nothing for the error check
+            // to see.
             (_, Some(pixel_packed)) => pixel_packed.apply(
                 cx,
                 out,
@@ -90,7 +94,7 @@ impl Dense<'_> {
     }
 
     /// Runs a form of Winograd's method if that is worthwhile, and gives the pixels to recompute.
-    fn guarded(
+    fn apply_checked(
         &self,
         cx: &Context,
         tile: [usize; 2],
@@ -98,19 +102,22 @@ impl Dense<'_> {
     ) -> Result<Option<Vec<usize>>> {
         let pixels = self.x.shape()[0] * self.axes[0].output * self.axes[1].output;
         let _failures = cx.reserve(pixels.saturating_mul(size_of::<usize>()))?;
-        let failures = match self.filter.guard.get() {
-            // A rehearsal has no values to check.
+        let failures = match self.filter.error_check.get() {
+            // A dry run has no values to check.
             _ if cx.is_dry_run() => Vec::new(),
-            Some(guard) => guard.failures(cx, self.x, self.axes, tile)?,
+            Some(error_check) => error_check.failures(cx, self.x, self.axes, tile)?,
             None => {
-                let guard = Guard::new(cx, &self.filter.packed, self.inputs)?;
-                self.filter.guard.get_or_init(|| guard).failures(cx, self.x, self.axes, tile)?
+                let error_check = ErrorCheck::new(cx, &self.filter.packed, self.inputs)?;
+                self.filter
+                    .error_check
+                    .get_or_init(|| error_check)
+                    .failures(cx, self.x, self.axes, tile)?
             }
         };
         Ok((failures.len() <= pixels / MAX_FAILING && method()?).then_some(failures))
     }
 
-    /// Overwrites some pixels with the products of their own windows.
+    /// Overwrites some pixels with results that are computed directly from their own windows.
     fn recompute(
         &self,
         cx: &Context,
@@ -139,7 +146,7 @@ impl Dense<'_> {
                 }
             })?;
             let mut sums = cx.allocate(DType::F32, &[pixels.len(), outputs])?;
-            let run = [Run { offset: 0, len: depth }];
+            let run = [ElementRun { offset: 0, len: depth }];
             let (left, single) = (Rows::matrix(&windows, pixels.len(), &run), &[(0, 0)]);
             let filter = &self.filter.packed;
             multiply(cx, &left, filter, Batch::Stacked(single), &mut sums, Epilogue::default())?;
@@ -153,7 +160,8 @@ impl Dense<'_> {
         Ok(())
     }
 
-    /// The matrix product itself, with each window read in place from the padded input.
+    /// Convolves by one matrix multiplication, with each window read in place from the padded
+    /// input.
     pub(super) fn direct(
         &self,
         cx: &Context,
@@ -167,7 +175,7 @@ impl Dense<'_> {
         let [batch, height, width, channels] = dims(&padded)?;
         let line = width * channels;
         let in_row = |row: usize| across.runs(row * down.dilation * line, channels, self.inputs);
-        let runs: SmallVec<[Run; 9]> = (0..down.taps).flat_map(in_row).collect();
+        let runs: SmallVec<[ElementRun; 9]> = (0..down.taps).flat_map(in_row).collect();
         let grid = [
             (batch, height * line),
             (down.output, down.stride * line),

@@ -28,7 +28,7 @@ pub struct Depthwise<'a> {
 }
 
 impl<'a> Depthwise<'a> {
-    /// `None` unless there is a kernel for this window, and the channels fill a vector.
+    /// Returns `None` unless there is a kernel for this window, and the channels fill a vector.
     pub fn new(simd: Simd, x: &'a Tensor, axes: [Axis; 2], weights: &'a Tensor) -> Option<Self> {
         let ([down, across], channels) = (axes, x.shape()[3]);
         let line: fn(Simd, Line) = match (across.taps, across.stride, across.dilation) {
@@ -115,7 +115,8 @@ impl<const TAPS: usize, const STRIDE: usize> SimdOp for Tiles<'_, TAPS, STRIDE> 
                     for pixels in &*table {
                         let taps = Wide::<I, TAPS>::load(isa, weights, channels, lanes);
                         weights = weights.wrapping_add(TAPS * channels);
-                        // Tap by tap, so that each sum has time to complete before its next term.
+                        // The loop goes tap by tap, so that each sum has time to complete before
+                        // its next term.
                         for tap in 0..TAPS {
                             for at in 0..PIXELS {
                                 let pixel = pixels[at * STRIDE + tap].add(channel);

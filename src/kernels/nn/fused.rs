@@ -1,4 +1,4 @@
-//! Matrix products and convolutions whose weights are constant: packed once, with the
+//! Matrix multiplications and convolutions whose weights are constant: packed once, with the
 //! arithmetic after them in their epilogue.
 
 use std::sync::OnceLock;
@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 use super::affine::Affine;
 use super::conv::{Conv, Filter, Kind};
 use super::dense::DenseFilter;
-use super::window::{Layout, Padding};
+use super::window::{DataFormat, Padding};
 use crate::error::Result;
 use crate::kernels::array::read_ahead;
 use crate::kernels::base::{Args, Context, Kernel, Setup, dims, kernel};
@@ -14,7 +14,7 @@ use crate::kernels::linalg::{ChannelTerms, Contraction, Epilogue, MatMul};
 use crate::kernels::math::Activation;
 use crate::tensor::{DType, Tensor};
 
-/// A product node with constant `f32` weights.
+/// A matrix multiplication or convolution with constant `f32` weights.
 pub struct FusedContraction {
     op: Operation,
     /// The size of the result's last axis.
@@ -25,12 +25,15 @@ pub struct FusedContraction {
 
 enum Operation {
     MatMul(MatMul),
-    /// With whether the weights give the result exactly one axis.
-    Einsum(Contraction, bool),
+    Einsum {
+        contraction: Contraction,
+        /// Whether the weights give the result exactly one axis.
+        has_one_axis: bool,
+    },
     Conv(Conv),
 }
 
-/// What follows a product, in this order.
+/// The ops that follow a matrix multiplication or convolution, in this order.
 #[derive(Default)]
 pub struct Fusion {
     pub affine: Affine,
@@ -58,16 +61,18 @@ impl FusedContraction {
             return None;
         }
         if setup.node.op == "Einsum" {
-            let product = Contraction::of(setup.get("equation").ok()?, weights.rank())?;
-            let columns = &weights.shape()[product.depth..];
-            let (op, channels) =
-                (Operation::Einsum(product, columns.len() == 1), columns.iter().product());
-            return Some(Self { op, channels, rank: product.rows.0 + columns.len() });
+            let contraction = Contraction::of(setup.get("equation").ok()?, weights.rank())?;
+            let columns = &weights.shape()[contraction.depth..];
+            let (op, channels) = (
+                Operation::Einsum { contraction, has_one_axis: columns.len() == 1 },
+                columns.iter().product(),
+            );
+            return Some(Self { op, channels, rank: contraction.kept_axes + columns.len() });
         }
         if MatMul::implements(&setup.node.op) {
-            let (product, [rows, columns]) = (MatMul::parse(setup).ok()?, dims(weights).ok()?);
-            let channels = if product.transpose_right { rows } else { columns };
-            return Some(Self { op: Operation::MatMul(product), channels, rank: 2 });
+            let (matmul, [rows, columns]) = (MatMul::parse(setup).ok()?, dims(weights).ok()?);
+            let channels = if matmul.transpose_right { rows } else { columns };
+            return Some(Self { op: Operation::MatMul(matmul), channels, rank: 2 });
         }
         let (conv, [.., inputs, outputs]) = (Conv::parse(setup)?, dims::<4>(weights).ok()?);
         let channels = match conv.kind {
@@ -82,13 +87,14 @@ impl FusedContraction {
     pub fn has_channels_last(&self) -> bool {
         match self.op {
             Operation::MatMul(_) => true,
-            Operation::Einsum(_, has_one_axis) => has_one_axis,
-            Operation::Conv(conv) => conv.window.layout == Layout::Nhwc,
+            Operation::Einsum { has_one_axis, .. } => has_one_axis,
+            Operation::Conv(conv) => conv.window.data_format == DataFormat::Nhwc,
         }
     }
 
-    /// Whether it treats each row of its first input by itself. Such a kernel, if it has no
-    /// residual, can take two more inputs: the list that the first is an item of, and its index.
+    /// Whether the op treats each row of its first input by itself. Such a kernel, if it has no
+    /// residual, can take two more inputs: the list that the first input is an item of, and that
+    /// item's index.
     pub fn keeps_rows_apart(&self) -> bool {
         matches!(self.op, Operation::MatMul(MatMul { transpose_left: false, .. }))
     }
@@ -104,7 +110,7 @@ impl FusedContraction {
             .as_chunks::<2>()
             .0
             .try_into()
-            .map(|pairs| conv.window.layout.channels_last(pairs));
+            .map(|pairs| conv.window.data_format.channels_last(pairs));
         match (conv.kind, conv.window.padding, paddings.shape(), pairs) {
             (
                 Kind::Dense | Kind::Depthwise,
@@ -128,14 +134,15 @@ impl FusedContraction {
         adopt: &mut dyn FnMut(Tensor) -> Result<Tensor>,
     ) -> Result<Kernel> {
         let terms = adopt(fusion.affine.into_matrix(self.channels)?)?;
-        let tail = Tail { terms, residual: fusion.residual, activation: fusion.activation };
+        let tail =
+            EpilogueParts { terms, residual: fusion.residual, activation: fusion.activation };
         match self.op {
-            Operation::MatMul(product) => {
-                let (shape, mut packed) = (dims::<2>(&weights)?, product.pack(cx, &weights)?);
+            Operation::MatMul(matmul) => {
+                let (shape, mut packed) = (dims::<2>(&weights)?, matmul.pack(cx, &weights)?);
                 packed.data = adopt(packed.data)?;
                 kernel(move |args, cx| {
                     let apply = |x: &Tensor| {
-                        product.apply_packed(cx, x, &shape, &packed, tail.epilogue(args))
+                        matmul.apply_packed(cx, x, &shape, &packed, tail.epilogue(args))
                     };
                     let reader = (&raw const packed).addr();
                     let known = (args.len() == 4).then(|| [&args[2], &args[3]]);
@@ -143,11 +150,12 @@ impl FusedContraction {
                     known.map_or_else(|| apply(&args[0]), Ok)
                 })
             }
-            Operation::Einsum(product, _) => {
-                let (shape, mut packed) = (weights.shape().to_vec(), product.pack(cx, &weights)?);
+            Operation::Einsum { contraction, .. } => {
+                let (shape, mut packed) =
+                    (weights.shape().to_vec(), contraction.pack(cx, &weights)?);
                 packed.data = adopt(packed.data)?;
                 kernel(move |args, cx| {
-                    product.apply(cx, &args[0], &shape, &packed, tail.epilogue(args))
+                    contraction.apply(cx, &args[0], &shape, &packed, tail.epilogue(args))
                 })
             }
             Operation::Conv(conv) => {
@@ -175,13 +183,13 @@ impl FusedContraction {
 }
 
 /// What a fused kernel keeps to make its [`Epilogue`] from.
-struct Tail {
+struct EpilogueParts {
     terms: Tensor,
     residual: bool,
     activation: Option<Activation>,
 }
 
-impl Tail {
+impl EpilogueParts {
     fn epilogue<'a>(&'a self, args: &'a Args) -> Epilogue<'a> {
         let residual = self.residual.then(|| &args[args.len() - 1]);
         Epilogue { terms: ChannelTerms::new(&self.terms), residual, activation: self.activation }

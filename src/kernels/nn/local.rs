@@ -1,7 +1,7 @@
 //! Other ops on neighbourhoods: patches, grey-scale dilation and local response normalisation.
 
 use super::floats::doubles;
-use super::volume::{Cover, Volume};
+use super::volume::{Volume, Windows};
 use crate::error::{Result, ensure};
 use crate::kernels::array::strided;
 use crate::kernels::base::{
@@ -25,13 +25,13 @@ fn patches(setup: &Setup) -> Result<Kernel> {
     let volume = parse_with_rates(setup)?;
     let taps @ [_, rows, columns] = volume.attribute(setup, "ksizes")?;
     kernel(move |args, cx| {
-        let cover = volume.cover(volume.channels_last(args[0].shape())?, taps)?;
-        let [n, _, h, w, c] = cover.output(cover.channels);
+        let windows = volume.windows(volume.channels_last(args[0].shape())?, taps)?;
+        let [n, _, h, w, c] = windows.output(windows.channels);
         let shape = [n, h, w, rows, columns, c];
         let patches = if element_count(&shape)? == 0 {
             cx.allocate(args[0].dtype(), &shape)?
         } else {
-            let padded = cover.pad(cx, &args[0].clone().reshape(cover.input())?)?;
+            let padded = windows.pad(cx, &args[0].clone().reshape(windows.input())?)?;
             let ([_, down, across], [_, row, column]) = (padded.per_output, padded.per_tap);
             strided(cx, &padded.data, 0, &shape, &[padded.per_image, down, across, row, column, 1])?
         };
@@ -42,17 +42,17 @@ fn patches(setup: &Setup) -> Result<Kernel> {
 fn dilation(setup: &Setup) -> Result<Kernel> {
     fn dilate<T: Number>(
         cx: &Context,
-        cover: &Cover,
+        windows: &Windows,
         x: &[T],
         filter: &[T],
         out: &mut [T],
     ) -> Result<()> {
-        let channels = cover.channels;
-        cx.fill(out, channels, 2 * cover.span(), &|start, out| {
+        let channels = windows.channels;
+        cx.fill(out, channels, 2 * windows.span(), &|start, out| {
             out.fill(T::MIN);
             for (out, pixel) in out.chunks_mut(channels).zip(start / channels..) {
-                cover.visit(pixel, |[_, row, column], first| {
-                    let heights = &filter[(row * cover.axes[2].taps + column) * channels..];
+                windows.visit(pixel, |[_, row, column], first| {
+                    let heights = &filter[(row * windows.axes[2].taps + column) * channels..];
                     for ((best, value), &height) in out.iter_mut().zip(&x[first..]).zip(heights) {
                         if value.plus(height) > *best {
                             *best = value.plus(height);
@@ -71,10 +71,10 @@ fn dilation(setup: &Setup) -> Result<Kernel> {
         let exact = dtype.is_float() || dtype == x.dtype();
         ensure!(exact, Unimplemented, "dtype {dtype} is not supported by this op");
         let [rows, columns, channels] = dims(&filter)?;
-        let cover = volume.cover(dims(&x)?, [1, rows, columns])?;
-        ensure!(channels == cover.channels, "the filter and the input differ in channels");
-        let mut out = cx.allocate(x.dtype(), &cover.output(channels))?;
-        with_wide!(x.dtype(), T => dilate::<T>(cx, &cover, x.words(), filter.words(), out.words_mut())?);
+        let windows = volume.windows(dims(&x)?, [1, rows, columns])?;
+        ensure!(channels == windows.channels, "the filter and the input differ in channels");
+        let mut out = cx.allocate(x.dtype(), &windows.output(channels))?;
+        with_wide!(x.dtype(), T => dilate::<T>(cx, &windows, x.words(), filter.words(), out.words_mut())?);
         volume.leave(cx, out, dtype)
     })
 }

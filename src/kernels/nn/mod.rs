@@ -7,16 +7,16 @@ mod channelwise;
 mod conv;
 mod conv_3d;
 mod conv_grad;
+#[cfg(test)]
+mod conv_tests;
 mod ctc;
 mod dense;
 mod depthwise;
+mod error_check;
 mod floats;
 mod fused;
-mod guard;
 mod local;
 mod loss;
-#[cfg(test)]
-mod methods;
 mod normalize;
 mod normalize_grad;
 mod pixel_packed;

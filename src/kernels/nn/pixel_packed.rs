@@ -1,4 +1,5 @@
-//! Convolutions with too few output channels to fill a tile, computed several pixels abreast.
+//! Convolutions with too few output channels to fill a tile, computed for several neighbouring
+//! pixels at once.
 //!
 //! Those pixels' channels are the columns of one wider filter, which holds the real one at each
 //! pixel's offset, and zeros elsewhere.
@@ -22,12 +23,12 @@ pub struct PixelPacked<'a> {
     filter: &'a Packed,
     outputs: usize,
     pixels: usize,
-    /// The wider filter's way across.
+    /// How the wider filter moves across the image.
     wide: Axis,
 }
 
 impl<'a> PixelPacked<'a> {
-    /// `None` unless the method applies.
+    /// Returns `None` unless the method applies.
     pub fn new(simd: Simd, x: &'a Tensor, axes: [Axis; 2], filter: &'a Packed) -> Option<Self> {
         let (across, outputs) = (axes[1], filter.columns_of_one()?);
         let pixels = 2 * simd.lanes() / outputs;

@@ -23,14 +23,18 @@ const B: f32 = 1.5;
 const AA: f32 = A * A;
 const BB: f32 = B * B;
 
-/// Something at each point, with the distance from one to the next.
+/// A pointer to the floats at the first point, and the distance from one point's floats to the
+/// next.
 #[derive(Clone, Copy)]
-pub struct Spaced(pub *mut f32, pub usize);
+pub struct PointPtr {
+    pub start: *mut f32,
+    pub stride: usize,
+}
 
-impl Spaced {
+impl PointPtr {
     #[inline(always)]
     pub fn at(self, point: usize) -> *mut f32 {
-        self.0.wrapping_add(point * self.1)
+        self.start.wrapping_add(point * self.stride)
     }
 }
 
@@ -55,7 +59,8 @@ fn of_pixels<I: Isa>(d: [Wide<I>; SIDE]) -> [Wide<I>; SIDE] {
     ]
 }
 
-/// It also divides by those polynomials' values at their own points.
+/// Transforms the sums back to outputs, and divides by the value of each polynomial of
+/// [`of_pixels`] at its own point.
 #[inline(always)]
 fn to_outputs<I: Isa>(m: [Wide<I>; SIDE]) -> [Wide<I>; OUTPUTS] {
     const NEAR: f32 = 0.5 / (AA * (AA - BB));
@@ -81,12 +86,12 @@ macro_rules! array {
     }};
 }
 
-/// `len` weights of each tap, which are whole vectors.
+/// Transforms `len` weights of each tap, which are whole vectors.
 pub struct TransformFilter<'a> {
     pub from: &'a [f32],
     pub per_tap: usize,
     pub len: usize,
-    pub to: Spaced,
+    pub to: PointPtr,
 }
 
 impl SimdOp for TransformFilter<'_> {
@@ -102,11 +107,11 @@ impl SimdOp for TransformFilter<'_> {
                 let columns = array!(3, [zero; SIDE], |x| of_taps(array!(3, zero, |y| {
                     Wide::load(isa, from.add((3 * y + x) * per_tap + at), 0, lanes)
                 })));
-                let mut to = Spaced(to.0.add(at), to.1);
+                let mut to = PointPtr { start: to.start.add(at), ..to };
                 for y in 0..SIDE {
                     for value in of_taps([columns[0][y], columns[1][y], columns[2][y]]) {
-                        value.store(to.0, 0, lanes);
-                        to.0 = to.at(1);
+                        value.store(to.start, 0, lanes);
+                        to.start = to.at(1);
                     }
                 }
             }
@@ -114,12 +119,13 @@ impl SimdOp for TransformFilter<'_> {
     }
 }
 
-/// Each part of `depth` channels goes to the next 36 places of `to`.
+/// Transforms one tile of the input. Each part of `depth` channels goes to the next 36 places of
+/// `to`.
 pub struct TransformTile<'a> {
     pub pixels: &'a [*const f32; POINTS],
     pub channels: usize,
     pub depth: usize,
-    pub to: Spaced,
+    pub to: PointPtr,
 }
 
 impl SimdOp for TransformTile<'_> {
@@ -138,11 +144,11 @@ impl SimdOp for TransformTile<'_> {
                             Wide::load(isa, pixels[SIDE * y + x].add(at), 0, channels - at)
                         }))
                     });
-                    let mut to = Spaced(to.at(part * POINTS).add(at - first), to.1);
+                    let mut to = PointPtr { start: to.at(part * POINTS).add(at - first), ..to };
                     for y in 0..SIDE {
                         for value in of_pixels(array!(SIDE, zero, |x| columns[x][y])) {
-                            value.store(to.0, 0, lanes);
-                            to.0 = to.at(1);
+                            value.store(to.start, 0, lanes);
+                            to.start = to.at(1);
                         }
                     }
                 }
@@ -153,14 +159,14 @@ impl SimdOp for TransformTile<'_> {
 
 /// Finishes the rows and columns of one tile that exist. Gives whether all its sums were finite.
 pub struct FromPoints<'a> {
-    pub sums: Spaced,
+    pub sums: PointPtr,
     pub channels: usize,
     pub size: [usize; 2],
-    /// From one row and one column to the next, in `out` and `residual`.
+    /// The distances from one row and one column to the next, in `out` and `residual`.
     pub strides: [usize; 2],
     pub out: *mut f32,
     pub terms: ChannelTerms<'a>,
-    /// The first of the channels, among the terms'.
+    /// The index in `terms` of the first channel.
     pub first: usize,
     pub residual: Option<*const f32>,
     pub clamp: Option<(f32, f32)>,
@@ -205,14 +211,14 @@ impl SimdOp for FromPoints<'_> {
     }
 }
 
-/// The same transforms along one axis, for a filter of any length, as rows of factors.
-pub struct Recipe {
+/// The three transforms along one axis, for a filter of any length, as matrices.
+pub struct TransformMatrices {
     pub filter: [[f32; SIDE]; SIDE],
     pub pixels: [[f32; SIDE]; SIDE],
     pub outputs: [[f32; SIDE]; SIDE],
 }
 
-impl Recipe {
+impl TransformMatrices {
     pub fn new(taps: usize) -> Self {
         let (finite, infinity) = ([0.0, A, -A, B, -B], SIDE - 1);
         let [mut filter, mut pixels, mut outputs] = [[[0.0; SIDE]; SIDE]; 3];
@@ -236,14 +242,15 @@ impl Recipe {
     }
 }
 
-/// Fills `out` with the sum of the rows, each times its factor. Gives whether all that was finite.
-pub struct Mix<'a> {
+/// Fills `out` with the sum of the rows, each times its factor. Returns whether every sum was
+/// finite.
+pub struct LinearCombination<'a> {
     pub rows: [&'a [f32]; SIDE],
     pub factors: [f32; SIDE],
     pub out: &'a mut [f32],
 }
 
-impl SimdOp for Mix<'_> {
+impl SimdOp for LinearCombination<'_> {
     type Output = bool;
 
     #[inline(always)]

@@ -27,8 +27,8 @@ fn pool(
     x: &Tensor,
 ) -> Result<Tensor> {
     let (dtype, x) = (x.dtype(), volume.enter(cx, x)?);
-    let cover = volume.cover(dims(&x)?, taps)?;
-    let ([n, d, h, w, c], [deep, down, across]) = (cover.input(), cover.axes);
+    let windows = volume.windows(dims(&x)?, taps)?;
+    let ([n, d, h, w, c], [deep, down, across]) = (windows.input(), windows.axes);
     let pass = |x: Tensor, axes: [Axis; 2]| {
         let shape = [x.shape()[0], axes[0].output, axes[1].output, c];
         Epilogue::default()
@@ -41,5 +41,5 @@ fn pool(
             Axis { input: pixels, output: pixels, taps: 1, stride: 1, dilation: 1, before: 0 };
         y = pass(y.reshape([n, d, pixels, c])?, [deep, each])?;
     }
-    volume.leave(cx, y.reshape(cover.output(c))?, dtype)
+    volume.leave(cx, y.reshape(windows.output(c))?, dtype)
 }

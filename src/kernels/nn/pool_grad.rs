@@ -2,7 +2,7 @@
 
 use super::floats::doubles;
 use super::resample::Resampling;
-use super::volume::{Cover, Volume};
+use super::volume::{Volume, Windows};
 use crate::error::{Result, ensure};
 use crate::kernels::array::gather;
 use crate::kernels::base::{
@@ -56,10 +56,10 @@ fn parse(setup: &Setup, rank: usize) -> Result<(Volume, [usize; 3])> {
 fn mean_gradient(setup: &Setup, rank: usize) -> Result<Kernel> {
     let (volume, taps) = parse(setup, rank)?;
     kernel(move |args, cx| {
-        let cover = volume.cover(volume.channels_last(&sizes(&args[0])?)?, taps)?;
+        let windows = volume.windows(volume.channels_last(&sizes(&args[0])?)?, taps)?;
         let mut dy = volume.enter(cx, &args[1])?;
-        cover.check_output(&dy, cover.channels)?;
-        for (index, axis) in cover.axes.iter().enumerate().skip(5 - rank) {
+        windows.check_output(&dy, windows.channels)?;
+        for (index, axis) in windows.axes.iter().enumerate().skip(5 - rank) {
             let span = axis.taps.min(axis.input);
             let mean = Resampling::new(cx, (axis.input, axis.output), span, &|output, terms| {
                 let taps = axis.taps_inside(output);
@@ -73,12 +73,14 @@ fn mean_gradient(setup: &Setup, rank: usize) -> Result<Kernel> {
 }
 
 /// The flat index in `x` of the first maximum of each window.
-fn places_of_maxima(cx: &Context, cover: &Cover, x: &Tensor) -> Result<Tensor> {
-    fn find<T: Number>(cx: &Context, cover: &Cover, x: &[T], places: &mut [i64]) -> Result<()> {
-        cx.fill(places, cover.channels, 2 * cover.span(), &|start, places| {
+fn places_of_maxima(cx: &Context, windows: &Windows, x: &Tensor) -> Result<Tensor> {
+    fn find<T: Number>(cx: &Context, windows: &Windows, x: &[T], places: &mut [i64]) -> Result<()> {
+        cx.fill(places, windows.channels, 2 * windows.span(), &|start, places| {
             places.fill(-1);
-            for (places, pixel) in places.chunks_mut(cover.channels).zip(start / cover.channels..) {
-                cover.visit(pixel, |_, first| {
+            for (places, pixel) in
+                places.chunks_mut(windows.channels).zip(start / windows.channels..)
+            {
+                windows.visit(pixel, |_, first| {
                     for (best, at) in places.iter_mut().zip(first..) {
                         if *best < 0 || x[*best as usize] < x[at] {
                             *best = at as i64;
@@ -88,9 +90,9 @@ fn places_of_maxima(cx: &Context, cover: &Cover, x: &Tensor) -> Result<Tensor> {
             }
         })
     }
-    let mut places = cx.allocate(DType::I64, &cover.output(cover.channels))?;
+    let mut places = cx.allocate(DType::I64, &windows.output(windows.channels))?;
     ensure!(places.is_empty() || !x.is_empty(), "an empty image has no maximum");
-    with_wide!(x.dtype(), T => find::<T>(cx, cover, x.words(), places.words_mut())?);
+    with_wide!(x.dtype(), T => find::<T>(cx, windows, x.words(), places.words_mut())?);
     Ok(places)
 }
 
@@ -100,11 +102,11 @@ fn max_with_places(setup: &Setup) -> Result<Kernel> {
         (setup.get_or("include_batch_in_index", false)?, setup.get_or("Targmax", DType::I64)?);
     kernel_with_outputs(move |args, cx| {
         let x = volume.enter(cx, &args[0])?;
-        let cover = volume.cover(dims(&x)?, taps)?;
-        let (mut places, len) = (places_of_maxima(cx, &cover, &x)?, x.len());
+        let windows = volume.windows(dims(&x)?, taps)?;
+        let (mut places, len) = (places_of_maxima(cx, &windows, &x)?, x.len());
         let y = gather(cx, &x.reshape([len])?, &places, 0, 0)?;
         if !with_batch {
-            places.words_mut::<i64>().iter_mut().for_each(|at| *at %= (len / cover.batch) as i64);
+            places.words_mut::<i64>().iter_mut().for_each(|at| *at %= (len / windows.batch) as i64);
         }
         let outputs =
             [volume.leave(cx, y, args[0].dtype())?, volume.leave(cx, places, index_dtype)?];
@@ -116,16 +118,17 @@ fn max_gradient(cx: &Context, volume: &Volume, taps: [usize; 3], args: &Args) ->
     same_dtype(&args[0], &args[1])?;
     ensure!(args[1].shape() == args[2].shape(), "the output and its gradient differ in shape");
     let (x, dy) = (volume.enter(cx, &args[0])?, volume.enter(cx, &args[2])?);
-    let cover = volume.cover(dims(&x)?, taps)?;
-    cover.check_output(&dy, cover.channels)?;
+    let windows = volume.windows(dims(&x)?, taps)?;
+    windows.check_output(&dy, windows.channels)?;
     if volume.rank == 5 {
         let (x, y, dy) =
             (doubles(cx, &x)?, doubles(cx, &volume.enter(cx, &args[1])?)?, doubles(cx, &dy)?);
         let mut dx = cx.allocate(DType::F64, x.shape())?;
-        share_among_ties(cx, &cover, [x.words(), y.words(), dy.words()], dx.words_mut())?;
+        share_among_ties(cx, &windows, [x.words(), y.words(), dy.words()], dx.words_mut())?;
         return volume.leave(cx, dx, args[2].dtype());
     }
-    let (places, mut dx) = (places_of_maxima(cx, &cover, &x)?, cx.allocate(dy.dtype(), x.shape())?);
+    let (places, mut dx) =
+        (places_of_maxima(cx, &windows, &x)?, cx.allocate(dy.dtype(), x.shape())?);
     with_wide!(dx.dtype(), T => {
         let sums = dx.words_mut::<T>();
         sums.fill(T::ZERO);
@@ -140,24 +143,25 @@ fn max_gradient(cx: &Context, volume: &Volume, taps: [usize; 3], args: &Args) ->
 fn second_gradient(cx: &Context, volume: &Volume, taps: [usize; 3], args: &Args) -> Result<Tensor> {
     ensure!(args[0].shape() == args[2].shape(), "the input and the gradient differ in shape");
     let (x, slopes) = (volume.enter(cx, &args[0])?, volume.enter(cx, &args[2])?);
-    let cover = volume.cover(dims(&x)?, taps)?;
-    cover.check_output(&volume.enter(cx, &args[1])?, cover.channels)?;
-    let picked = gather(cx, &slopes.reshape([x.len()])?, &places_of_maxima(cx, &cover, &x)?, 0, 0)?;
+    let windows = volume.windows(dims(&x)?, taps)?;
+    windows.check_output(&volume.enter(cx, &args[1])?, windows.channels)?;
+    let picked =
+        gather(cx, &slopes.reshape([x.len()])?, &places_of_maxima(cx, &windows, &x)?, 0, 0)?;
     volume.leave(cx, picked, args[2].dtype())
 }
 
 fn share_among_ties(
     cx: &Context,
-    cover: &Cover,
+    windows: &Windows,
     [x, y, dy]: [&[f64]; 3],
     dx: &mut [f64],
 ) -> Result<()> {
-    cx.spend(y.len().saturating_mul(2 * cover.span()))?;
+    cx.spend(y.len().saturating_mul(2 * windows.span()))?;
     dx.fill(0.0);
-    let (channels, progress) = (cover.channels.max(1), cx.progress());
+    let (channels, progress) = (windows.channels.max(1), cx.progress());
     for (pixel, (maxima, dy)) in y.chunks(channels).zip(dy.chunks(channels)).enumerate() {
-        progress.advance(2 * cover.span() * channels)?;
-        cover.visit(pixel, |_, first| {
+        progress.advance(2 * windows.span() * channels)?;
+        windows.visit(pixel, |_, first| {
             for ((maximum, gradient), at) in maxima.iter().zip(dy).zip(first..) {
                 if (x[at] - maximum).abs() < TIE {
                     dx[at] += gradient;

@@ -18,7 +18,7 @@ struct Link {
 pub struct Resampling {
     inputs: usize,
     outputs: usize,
-    /// In the order of their outputs.
+    /// The links are in the order of their outputs.
     links: Vec<Link>,
     _memory: Reservation,
 }

@@ -1,10 +1,10 @@
-//! Transposed convolution: a matrix product gives each input pixel's contribution to a whole
+//! Transposed convolution: a matrix multiplication gives each input pixel's contribution to a whole
 //! window, and each output row then adds up the contributions that reach it.
 
 use super::window::{Axis, Window};
 use crate::error::{Result, bail, ensure};
 use crate::kernels::base::{Context, Number, dims, sizes, with_wide};
-use crate::kernels::linalg::{Batch, Epilogue, Packed, Rows, Run, multiply};
+use crate::kernels::linalg::{Batch, ElementRun, Epilogue, Packed, Rows, multiply};
 use crate::tensor::{DType, Tensor, element_count};
 
 /// `x` is NHWC, and `filter_shape` is `[height, width, result channels, channels of x]`.
@@ -21,7 +21,7 @@ pub fn apply(
         (dims(x)?, filter_shape);
     let shape = match sizes(result_sizes)?[..] {
         [height, width] => [batch, height, width, channels],
-        [a, b, c, d] => window.layout.channels_last([a, b, c, d]),
+        [a, b, c, d] => window.data_format.channels_last([a, b, c, d]),
         _ => bail!(InvalidArgument, "input_sizes must have two or four elements"),
     };
     element_count(&shape)?;
@@ -38,7 +38,7 @@ pub fn apply(
         let pixels = batch * rows * columns;
         let mut windows = cx.allocate(x.dtype(), &[pixels, taps_down, taps_across, channels])?;
         if pixels > 0 {
-            let run = [Run { offset: 0, len: depth }];
+            let run = [ElementRun { offset: 0, len: depth }];
             let (left, single) = (Rows::matrix(x, pixels, &run), Batch::Stacked(&[(0, 0)]));
             multiply(cx, &left, filter, single, &mut windows, Epilogue::default())?;
         }

@@ -1,6 +1,6 @@
 //! A window that slides in three dimensions. Images are volumes of depth one.
 
-use super::window::{Axis, Layout, MAX_ATTRIBUTE, Padding, Window};
+use super::window::{Axis, DataFormat, MAX_ATTRIBUTE, Padding, Window};
 use crate::error::{Result, bail, ensure};
 use crate::kernels::array::{pad_with_zeros, transpose};
 use crate::kernels::base::{Context, Setup, dims, strides_of};
@@ -8,9 +8,9 @@ use crate::tensor::{DType, Shape, Tensor, element_count};
 
 #[derive(Clone, Copy)]
 pub struct Volume {
-    /// That of the op's tensors: 4 for images, and otherwise 5.
+    /// The rank of the op's tensors: 4 for images, and otherwise 5.
     pub rank: usize,
-    layout: Layout,
+    data_format: DataFormat,
     pub padding: Padding,
     pub strides: [usize; 3],
     pub dilations: [usize; 3],
@@ -18,16 +18,19 @@ pub struct Volume {
 
 impl Volume {
     pub fn parse(setup: &Setup, rank: usize) -> Result<Self> {
-        let (layout, padding) = if rank == 4 {
-            Window::parse(setup).map(|window| (window.layout, window.padding))?
+        let (data_format, padding) = if rank == 4 {
+            Window::parse(setup).map(|window| (window.data_format, window.padding))?
         } else {
             let paddings = [("SAME", Padding::Same), ("VALID", Padding::Explicit([[0; 2]; 2]))];
             (
-                setup.choice("data_format", &[("NDHWC", Layout::Nhwc), ("NCDHW", Layout::Nchw)])?,
+                setup.choice(
+                    "data_format",
+                    &[("NDHWC", DataFormat::Nhwc), ("NCDHW", DataFormat::Nchw)],
+                )?,
                 setup.choice("padding", &paddings)?,
             )
         };
-        let plain = Self { rank, layout, padding, strides: [1; 3], dilations: [1; 3] };
+        let plain = Self { rank, data_format, padding, strides: [1; 3], dilations: [1; 3] };
         let (strides, dilations) =
             (plain.attribute(setup, "strides")?, plain.attribute(setup, "dilations")?);
         Ok(Self { strides, dilations, ..plain })
@@ -49,11 +52,11 @@ impl Volume {
 
     /// The batch, depth, height, width and channels of a shape in the op's own layout.
     pub fn channels_last(&self, shape: &[usize]) -> Result<[usize; 5]> {
-        match (self.rank, self.layout, shape) {
-            (4, Layout::Nhwc, &[n, h, w, c]) | (4, Layout::Nchw, &[n, c, h, w]) => {
+        match (self.rank, self.data_format, shape) {
+            (4, DataFormat::Nhwc, &[n, h, w, c]) | (4, DataFormat::Nchw, &[n, c, h, w]) => {
                 Ok([n, 1, h, w, c])
             }
-            (5, Layout::Nhwc, &[n, d, h, w, c]) | (5, Layout::Nchw, &[n, c, d, h, w]) => {
+            (5, DataFormat::Nhwc, &[n, d, h, w, c]) | (5, DataFormat::Nchw, &[n, c, d, h, w]) => {
                 Ok([n, d, h, w, c])
             }
             _ => bail!(InvalidArgument, "expected {} dimensions, got {shape:?}", self.rank),
@@ -72,7 +75,7 @@ impl Volume {
     /// An input as NDHWC, in its wide dtype.
     pub fn enter(&self, cx: &Context, x: &Tensor) -> Result<Tensor> {
         let (shape, mut x) = (self.channels_last(x.shape())?, cx.widen_owned(x.clone())?);
-        if self.layout == Layout::Nchw {
+        if self.data_format == DataFormat::Nchw {
             let order: Shape = [0].into_iter().chain(2..self.rank).chain([1]).collect();
             x = transpose(cx, &x, &order)?;
         }
@@ -83,7 +86,7 @@ impl Volume {
     pub fn leave(&self, cx: &Context, y: Tensor, dtype: DType) -> Result<Tensor> {
         let [n, _, h, w, c] = dims(&y)?;
         let mut y = if self.rank == 4 { y.reshape([n, h, w, c])? } else { y };
-        if self.layout == Layout::Nchw {
+        if self.data_format == DataFormat::Nchw {
             let order: Shape = [0, self.rank - 1].into_iter().chain(1..self.rank - 1).collect();
             y = transpose(cx, &y, &order)?;
         }
@@ -91,11 +94,11 @@ impl Volume {
     }
 
     /// How a window of `taps` covers an NDHWC shape.
-    pub fn cover(&self, shape: [usize; 5], taps: [usize; 3]) -> Result<Cover> {
+    pub fn windows(&self, shape: [usize; 5], taps: [usize; 3]) -> Result<Windows> {
         element_count(&shape)?;
         let [batch, depth, height, width, channels] = shape;
         let window = |padding, [a, b]: [usize; 2]| Window {
-            layout: self.layout,
+            data_format: self.data_format,
             padding,
             strides: [self.strides[a], self.strides[b]],
             dilations: [self.dilations[a], self.dilations[b]],
@@ -107,21 +110,21 @@ impl Volume {
         let [deep, _] = window(in_depth, [0, 0]).axes([depth; 2], [taps[0]; 2])?;
         let [down, across] =
             window(self.padding, [1, 2]).axes([height, width], [taps[1], taps[2]])?;
-        let cover = Cover { batch, axes: [deep, down, across], channels };
-        element_count(&cover.output(channels))?;
-        Ok(cover)
+        let windows = Windows { batch, axes: [deep, down, across], channels };
+        element_count(&windows.output(channels))?;
+        Ok(windows)
     }
 }
 
 /// All the windows over one NDHWC input.
 #[derive(Clone, Copy)]
-pub struct Cover {
+pub struct Windows {
     pub batch: usize,
     pub axes: [Axis; 3],
     pub channels: usize,
 }
 
-impl Cover {
+impl Windows {
     pub fn input(&self) -> [usize; 5] {
         let [depth, height, width] = self.axes.map(|axis| axis.input);
         [self.batch, depth, height, width, self.channels]

@@ -6,19 +6,19 @@ use std::ops::Range;
 use crate::error::{Result, bail, ensure};
 use crate::kernels::array::transpose;
 use crate::kernels::base::{Context, Setup};
-use crate::kernels::linalg::Run;
+use crate::kernels::linalg::ElementRun;
 use crate::tensor::Tensor;
 
 /// Keeps the arithmetic on sizes far from overflow.
 pub const MAX_ATTRIBUTE: usize = i32::MAX as usize;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Layout {
+pub enum DataFormat {
     Nhwc,
     Nchw,
 }
 
-impl Layout {
+impl DataFormat {
     pub fn parse(setup: &Setup) -> Result<Self> {
         setup.choice("data_format", &[("NHWC", Self::Nhwc), ("NCHW", Self::Nchw)])
     }
@@ -60,25 +60,29 @@ impl Layout {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Padding {
     Same,
-    /// Before and after the height, then the width. `VALID` is all zeros.
+    /// The padding before and after the height, then the width. `VALID` is all zeros.
     Explicit([[usize; 2]; 2]),
 }
 
 #[derive(Clone, Copy)]
 pub struct Window {
-    pub layout: Layout,
+    pub data_format: DataFormat,
     pub padding: Padding,
     pub strides: [usize; 2],
     pub dilations: [usize; 2],
 }
 
 impl Padding {
-    pub fn parse(setup: &Setup, layout: Layout) -> Result<Self> {
+    pub fn parse(setup: &Setup, data_format: DataFormat) -> Result<Self> {
         let explicit: Vec<usize> = setup.get_or("explicit_paddings", Vec::new())?;
         Ok(
             match (
                 setup.get("padding")?,
-                explicit.as_chunks::<2>().0.try_into().map(|pairs| layout.channels_last(pairs)),
+                explicit
+                    .as_chunks::<2>()
+                    .0
+                    .try_into()
+                    .map(|pairs| data_format.channels_last(pairs)),
             ) {
                 ("SAME", _) => Self::Same,
                 ("VALID", _) => Self::Explicit([[0; 2]; 2]),
@@ -108,11 +112,11 @@ impl Padding {
 
 impl Window {
     pub fn parse(setup: &Setup) -> Result<Self> {
-        let layout = Layout::parse(setup)?;
-        let spatial = |name| layout.spatial(name, &setup.get_or(name, vec![1; 4])?);
+        let data_format = DataFormat::parse(setup)?;
+        let spatial = |name| data_format.spatial(name, &setup.get_or(name, vec![1; 4])?);
         Ok(Self {
-            layout,
-            padding: Padding::parse(setup, layout)?,
+            data_format,
+            padding: Padding::parse(setup, data_format)?,
             strides: spatial("strides")?,
             dilations: spatial("dilations")?,
         })
@@ -186,10 +190,10 @@ impl Axis {
         start: usize,
         channels: usize,
         len: usize,
-    ) -> impl Iterator<Item = Run> + use<> {
+    ) -> impl Iterator<Item = ElementRun> + use<> {
         let step = self.dilation * channels;
         let (count, len) = if step == len { (1, self.taps * len) } else { (self.taps, len) };
-        (0..count).map(move |tap| Run { offset: start + tap * step, len })
+        (0..count).map(move |tap| ElementRun { offset: start + tap * step, len })
     }
 
     /// The output whose given tap reads an input, if there is one.
@@ -198,7 +202,7 @@ impl Axis {
         (at.is_multiple_of(self.stride) && at / self.stride < self.output).then(|| at / self.stride)
     }
 
-    /// The input that a tap inside it reads.
+    /// Returns the input that a tap reads. The tap must not fall on padding.
     #[inline]
     pub fn position(&self, output: usize, tap: usize) -> usize {
         output * self.stride + tap * self.dilation - self.before

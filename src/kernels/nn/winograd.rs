@@ -1,8 +1,9 @@
 //! 3x3 convolutions by Winograd's F(4x4, 3x3), which needs a quarter of the multiplications.
 //!
-//! Each tile of 6x6 pixels and each filter become their values at 36 points. There a convolution
-//! is 36 matrix products, whose results give 4x4 outputs. The filter is transformed as it is used,
-//! a part at a time, so the weights take no more memory or bandwidth than they otherwise would.
+//! Each tile of 6x6 pixels and each filter become their values at 36 points. There a convolution is
+//! 36 matrix multiplications, whose results give 4x4 outputs. The filter is transformed as it is
+//! used, a part at a time, so the weights take no more memory or bandwidth than they otherwise
+//! would.
 #![allow(unsafe_code)]
 
 use std::ops::Range;
@@ -10,11 +11,13 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 
-use super::points::{FromPoints, OUTPUTS, POINTS, SIDE, Spaced, TransformFilter, TransformTile};
+use super::points::{FromPoints, OUTPUTS, POINTS, PointPtr, SIDE, TransformFilter, TransformTile};
 use super::window::Axis;
 use crate::error::Result;
 use crate::kernels::base::{Context, Loop, Shared};
-use crate::kernels::linalg::{ChannelTerms, Epilogue, Packed, Run, Strip, TILE_ROWS, within};
+use crate::kernels::linalg::{
+    ChannelTerms, ElementRun, Epilogue, Packed, Strip, TILE_ROWS, within,
+};
 use crate::kernels::simd::Simd;
 use crate::tensor::{DType, Tensor};
 
@@ -31,14 +34,14 @@ const FILTER_COST: usize = 130;
 const TILE_COST: usize = 300;
 /// With fewer channels or multiply-adds, the gain does not repay the larger rounding errors.
 const MIN_CHANNELS: usize = 32;
-pub const MIN_PRODUCTS: usize = 32 << 20;
+pub const MIN_MULTIPLY_ADDS: usize = 32 << 20;
 
 pub struct Winograd<'a> {
     simd: Simd,
     image: &'a [f32],
     axes: [Axis; 2],
     filter: &'a [f32],
-    /// That of the filter's panels.
+    /// The width of the filter's panels.
     width: usize,
     inputs: usize,
     outputs: usize,
@@ -48,7 +51,7 @@ pub struct Winograd<'a> {
 }
 
 impl<'a> Winograd<'a> {
-    /// `None` unless the method applies.
+    /// Returns `None` unless the method applies.
     pub fn new(simd: Simd, x: &'a Tensor, axes: [Axis; 2], filter: &'a Packed) -> Option<Self> {
         let (width, outputs) = (filter.panel_width()?, filter.columns_of_one()?);
         let (image, inputs) = (x.as_slice().ok()?, x.shape()[3]);
@@ -61,15 +64,15 @@ impl<'a> Winograd<'a> {
         fits.then_some(Self { simd, image, axes, filter, width, inputs, outputs, tiles, depth })
     }
 
-    /// Whether it beats the direct method by enough, for an output of that many elements.
+    /// Whether this method beats the direct method by enough, for an output of that many elements.
     pub fn is_worthwhile(&self, len: usize) -> bool {
         let direct = len.saturating_mul(9 * self.inputs);
         self.inputs.min(self.outputs) >= MIN_CHANNELS
-            && direct >= MIN_PRODUCTS
+            && direct >= MIN_MULTIPLY_ADDS
             && self.cost(self.tiles) < direct / 5 * 4
     }
 
-    /// In multiply-adds.
+    /// Returns the cost of so many tiles, in multiply-adds.
     fn cost(&self, tiles: usize) -> usize {
         let per_weight = POINTS * tiles + FILTER_COST * tiles.div_ceil(BLOCK_TILES);
         let transforms = TILE_COST * tiles * (self.inputs + self.outputs);
@@ -83,8 +86,8 @@ impl<'a> Winograd<'a> {
     pub fn apply(&self, cx: &Context, out: &mut Tensor, epilogue: Epilogue) -> Result<bool> {
         let (panels, parts) = (self.outputs.div_ceil(self.width), self.inputs.div_ceil(self.depth));
         let most = (cx.threads() * BAND / (POINTS * self.inputs)).max(BLOCK_TILES);
-        // A register tile's sums depend on its height. With whole ones in every band and block,
-        // the results are the same for any number of threads.
+        // A register tile's sums depend on its height. With whole register tiles in every band and
+        // block, the results are the same for any number of threads.
         let band = self.tiles.div_ceil(self.tiles.div_ceil(most)).next_multiple_of(TILE_ROWS);
         let per_point = band * self.depth + GAP;
         let mut points = cx.allocate(DType::F32, &[parts, POINTS, per_point])?;
@@ -110,7 +113,13 @@ impl<'a> Winograd<'a> {
                     let at = transformed.at(tile * self.depth);
                     // SAFETY: the matrices have a row for each tile of the band, and only this
                     // thread has this tile.
-                    unsafe { self.transform(first + tile, &zeros, Spaced(at, per_point)) };
+                    unsafe {
+                        self.transform(
+                            first + tile,
+                            &zeros,
+                            PointPtr { start: at, stride: per_point },
+                        )
+                    };
                 }
             })?;
 
@@ -120,7 +129,8 @@ impl<'a> Winograd<'a> {
             cx.for_each(blocks * panels, self.cost(count) / 16, &|task| {
                 let (tiles, panel) = (share(task / panels, blocks), task % panels);
                 let scratch = spare.lock().pop().expect("there is room for every thread");
-                let left = Spaced(transformed.at(tiles.start * self.depth), per_point);
+                let left =
+                    PointPtr { start: transformed.at(tiles.start * self.depth), stride: per_point };
                 // SAFETY: the band is transformed, and only this thread has this room, and these
                 // channels of these tiles.
                 let is_finite = unsafe {
@@ -151,7 +161,7 @@ impl<'a> Winograd<'a> {
 
     /// # Safety
     /// `to` must have a row of `depth` to write at each point, for each part of the channels.
-    unsafe fn transform(&self, tile: usize, zeros: &[f32], to: Spaced) {
+    unsafe fn transform(&self, tile: usize, zeros: &[f32], to: PointPtr) {
         let ([image, top, left], [down, across]) = (self.locate(tile), self.axes);
         let mut pixels = [zeros; POINTS];
         for (at, pixel) in pixels.iter_mut().enumerate() {
@@ -172,15 +182,18 @@ impl<'a> Winograd<'a> {
     /// `left` must have that many tiles, and `scratch` room for their sums and a part of the filter.
     unsafe fn multiply(
         &self,
-        left: Spaced,
+        left: PointPtr,
         tiles: usize,
         panel: usize,
         scratch: &mut [f32],
-    ) -> Spaced {
+    ) -> PointPtr {
         let (width, per_tap) = (self.width, self.inputs * self.width);
         let (filter, sums) = scratch.split_at_mut(POINTS * (self.depth * width + GAP));
-        let filter = Spaced(filter.as_mut_ptr(), self.depth * width + GAP);
-        let sums = Spaced(sums[..POINTS * (tiles * width + GAP)].as_mut_ptr(), tiles * width + GAP);
+        let filter = PointPtr { start: filter.as_mut_ptr(), stride: self.depth * width + GAP };
+        let sums = PointPtr {
+            start: sums[..POINTS * (tiles * width + GAP)].as_mut_ptr(),
+            stride: tiles * width + GAP,
+        };
         let rows: [usize; BLOCK_TILES] = std::array::from_fn(|tile| tile * self.depth);
         let weights = &self.filter[panel * 9 * per_tap..][..9 * per_tap];
         let (lanes, used) = (self.simd.lanes(), width.min(self.outputs - panel * width));
@@ -196,7 +209,7 @@ impl<'a> Winograd<'a> {
                 let strip = Strip {
                     left: left.at(part * POINTS + point),
                     rows: &rows[..tiles],
-                    runs: &[Run { offset: 0, len }],
+                    runs: &[ElementRun { offset: 0, len }],
                     panel: filter.at(point),
                     width,
                     per_panel: 0,
@@ -226,7 +239,7 @@ impl<'a> Winograd<'a> {
     /// `sums` must have a row for each tile, and no other thread may touch these outputs.
     unsafe fn finish(
         &self,
-        sums: Spaced,
+        sums: PointPtr,
         tiles: Range<usize>,
         panel: usize,
         out: &Shared,
@@ -238,7 +251,7 @@ impl<'a> Winograd<'a> {
             let [image, top, left] = self.locate(tile);
             let at = ((image * down.output + top) * across.output + left) * self.outputs + first;
             is_finite &= self.simd.run(FromPoints {
-                sums: Spaced(sums.0.wrapping_add(row * self.width), sums.1),
+                sums: PointPtr { start: sums.start.wrapping_add(row * self.width), ..sums },
                 channels,
                 size: [OUTPUTS.min(down.output - top), OUTPUTS.min(across.output - left)],
                 strides: [across.output * self.outputs, self.outputs],

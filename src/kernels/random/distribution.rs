@@ -15,7 +15,7 @@ use crate::tensor::{DType, Element, Tensor};
 pub enum Distribution {
     Uniform,
     Normal,
-    /// Normal, but within two standard deviations.
+    /// A normal distribution, cut off at two standard deviations.
     Truncated,
 }
 
@@ -90,7 +90,7 @@ fn fill<T: Element + Copy, const N: usize>(
     stride: usize,
     group: &(dyn Fn(Philox) -> [T; N] + Sync),
 ) -> Result<Tensor> {
-    // Lazy, so that a sequence moves on only once the work is paid for.
+    // The blocks are claimed lazily, so that a sequence moves on only once the work is paid for.
     let blocks = out.len().saturating_mul(BLOCKS_PER_RESULT);
     let first = LazyLock::new(|| stream.claim(blocks));
     cx.fill(out.words_mut::<T>(), N, 16, &|start, out| {

@@ -31,14 +31,15 @@ pub fn register(ops: &mut Registry) {
                     (parameters.words::<f64>(), cx.allocate(DType::F64, &shape)?);
                 let (mut out, len) =
                     (cx.allocate(dtype.unwrap_or(given.dtype()), &shape)?, wide.len());
-                // Lazy, so that a sequence moves on only once the work is paid for.
+                // The blocks are claimed lazily, so that a sequence moves on only once the work is
+                // paid for.
                 let first = LazyLock::new(|| stream.claim(len.saturating_mul(BLOCKS_PER_RESULT)));
                 cx.fill(wide.words_mut::<f64>(), 1, 200, &|start, out| {
                     for (out, at) in out.iter_mut().zip(start..) {
                         // All the results of one parameter are drawn before those of the next.
                         let (sample, which) = (at / parameters.len(), at % parameters.len());
-                        let turn = which * (len / parameters.len()) + sample;
-                        let next = first.skip(turn * BLOCKS_PER_RESULT);
+                        let position = which * (len / parameters.len()) + sample;
+                        let next = first.skip(position * BLOCKS_PER_RESULT);
                         *out = draw(&mut Draws { next, spare: [None; 2] }, parameters[which]);
                     }
                 })?;
@@ -84,7 +85,7 @@ impl Draws {
     }
 }
 
-/// By the method of Marsaglia and Tsang.
+/// Draws a gamma number by the method of Marsaglia and Tsang.
 fn gamma(draws: &mut Draws, alpha: f64) -> f64 {
     if alpha == 1.0 {
         return -(-draws.uniform()).ln_1p();
@@ -108,7 +109,8 @@ fn gamma(draws: &mut Draws, alpha: f64) -> f64 {
     }
 }
 
-/// By Knuth's method for low rates, and by Hörmann's transformed rejection for the others.
+/// Draws a Poisson number by Knuth's method for low rates, and by Hörmann's transformed rejection
+/// for the others.
 fn poisson(draws: &mut Draws, rate: f64) -> f64 {
     if rate < 10.0 {
         let (mut count, mut product) = (0.0, draws.uniform());

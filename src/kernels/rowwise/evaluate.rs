@@ -1,4 +1,4 @@
-//! Runs a formula's passes.
+//! Runs the passes of a [`RowwisePlan`].
 #![allow(unsafe_code)]
 
 use std::cell::RefCell;
@@ -7,7 +7,7 @@ use std::slice::{from_raw_parts, from_raw_parts_mut};
 
 use smallvec::SmallVec;
 
-use super::layout::{Action, Home, Pass, Place, RowwisePlan, Step, TinyValues};
+use super::plan::{Action, Instruction, Pass, Place, RowwisePlan, Storage, TinyValues};
 use super::{FusedRowwise, Term};
 use crate::error::Result;
 use crate::kernels::base::{Args, Context, Shared};
@@ -24,55 +24,57 @@ thread_local! {
 const LINE: usize = 16;
 
 impl FusedRowwise {
-    /// Puts the results in `tensors`, which is empty. The layout is its own, for these inputs.
+    /// Puts the results in `tensors`, which is empty. `plan` must be the plan of these ops for
+    /// these inputs.
     pub fn evaluate(
         &self,
-        layout: &RowwisePlan,
+        plan: &RowwisePlan,
         args: &Args,
         cx: &Context,
         tensors: &mut Vec<Tensor>,
     ) -> Result<()> {
-        for shape in &layout.tensors {
+        for shape in &plan.tensors {
             tensors.push(cx.allocate(DType::F32, shape)?);
         }
         let made: SmallVec<[_; 4]> =
             tensors.iter_mut().map(|tensor| Shared::new(tensor.words_mut())).collect();
-        self.run_passes(layout, args, cx, &made)?;
+        self.run_passes(plan, args, cx, &made)?;
         while tensors.len() > self.results.len() {
             tensors.pop().into_iter().for_each(|tensor| cx.release(tensor));
         }
         Ok(())
     }
 
-    /// Like [`Self::evaluate`] for a [tiny](Layout::is_tiny) layout, whose values need no tensors.
+    /// Like [`Self::evaluate`] for a [tiny](RowwisePlan::is_tiny) plan, whose values need no
+    /// tensors.
     #[inline]
     pub fn evaluate_tiny(
         &self,
-        layout: &RowwisePlan,
+        plan: &RowwisePlan,
         args: &Args,
         cx: &Context,
         values: &mut TinyValues,
     ) -> Result<()> {
-        assert!(layout.is_tiny());
-        self.run_passes(layout, args, cx, &values.each_mut().map(|value| Shared::new(value)))
+        assert!(plan.is_tiny());
+        self.run_passes(plan, args, cx, &values.each_mut().map(|value| Shared::new(value)))
     }
 
-    /// `made` has room for each of the layout's tensors.
+    /// `made` has room for each of the plan's tensors.
     fn run_passes(
         &self,
-        layout: &RowwisePlan,
+        plan: &RowwisePlan,
         args: &Args,
         cx: &Context,
         made: &[Shared],
     ) -> Result<()> {
-        for pass in &layout.passes {
-            let run = Run { simd: cx.simd, rowwise: self, args, made, pass };
+        for pass in &plan.passes {
+            let runner = PassRunner { simd: cx.simd, rowwise: self, args, made, pass };
             match cx.chunks_for(pass.work) {
-                1 => cx.spend(pass.work).map(|()| run.rows(0..pass.rows))?,
+                1 => cx.spend(pass.work).map(|()| runner.rows(0..pass.rows))?,
                 chunks => {
                     let len = pass.rows.div_ceil(chunks).next_multiple_of(pass.block);
                     cx.for_each(pass.rows.div_ceil(len), pass.work, &|chunk| {
-                        run.rows(chunk * len..pass.rows.min((chunk + 1) * len))
+                        runner.rows(chunk * len..pass.rows.min((chunk + 1) * len))
                     })?
                 }
             }
@@ -81,7 +83,7 @@ impl FusedRowwise {
     }
 }
 
-struct Run<'a> {
+struct PassRunner<'a> {
     simd: Simd,
     rowwise: &'a FusedRowwise,
     args: &'a Args<'a>,
@@ -89,8 +91,8 @@ struct Run<'a> {
     pass: &'a Pass,
 }
 
-impl Run<'_> {
-    /// No other thread has these rows.
+impl PassRunner<'_> {
+    /// Computes some rows, which no other thread may have.
     fn rows(&self, rows: Range<usize>) {
         REGISTERS.with_borrow_mut(|registers| {
             let room = self.pass.registers * self.pass.block + LINE;
@@ -102,10 +104,12 @@ impl Run<'_> {
             let mut first = rows.start;
             while first < rows.end {
                 let count = self.pass.block.min(rows.end - first);
-                for step in &self.pass.steps {
-                    // SAFETY: the registers have room for a block, and the layout is for the
-                    // tensors' shapes.
-                    unsafe { self.step(step, start, first..first + count, first == rows.start) };
+                for instruction in &self.pass.instructions {
+                    // SAFETY: the registers have room for a block, and the plan is for the tensors'
+                    // shapes.
+                    unsafe {
+                        self.execute(instruction, start, first..first + count, first == rows.start)
+                    };
                 }
                 first += count;
             }
@@ -114,11 +118,11 @@ impl Run<'_> {
 
     #[inline(always)]
     fn locate(&self, place: &Place, registers: *mut f32, row: usize) -> *mut f32 {
-        let start = match place.home {
-            Home::Register(before) => return registers.wrapping_add(before * self.pass.block),
-            Home::Tensor(index) => self.made[index].at(0),
-            Home::Input(index) => self.args[index].words::<f32>().as_ptr().cast_mut(),
-            Home::Constant(value) => match &self.rowwise.terms[value] {
+        let start = match place.storage {
+            Storage::Register(before) => return registers.wrapping_add(before * self.pass.block),
+            Storage::Tensor(index) => self.made[index].at(0),
+            Storage::Input(index) => self.args[index].words::<f32>().as_ptr().cast_mut(),
+            Storage::Constant(value) => match &self.rowwise.terms[value] {
                 Term::Constant(tensor) => tensor.words::<f32>().as_ptr().cast_mut(),
                 _ => unreachable!("only a constant lives there"),
             },
@@ -127,10 +131,17 @@ impl Run<'_> {
     }
 
     /// # Safety
-    /// The step's places must hold these rows, and no other thread may touch those it writes.
+    /// The instruction's places must hold these rows, and no other thread may touch those it
+    /// writes.
     #[inline(always)]
-    unsafe fn step(&self, step: &Step, registers: *mut f32, rows: Range<usize>, is_first: bool) {
-        let (Step { action, from, to }, simd, count) = (step, self.simd, rows.len());
+    unsafe fn execute(
+        &self,
+        instruction: &Instruction,
+        registers: *mut f32,
+        rows: Range<usize>,
+        is_first: bool,
+    ) {
+        let (Instruction { action, from, to }, simd, count) = (instruction, self.simd, rows.len());
         let [source, target] = [from, to].map(|place| self.locate(place, registers, rows.start));
         let (width, len) = (to.width, count * to.width);
         // SAFETY: the caller's promise. Only inputs and earlier values are read, and only an action

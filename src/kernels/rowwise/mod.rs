@@ -5,12 +5,12 @@
 //! Each op runs the same loop as on its own, but what passes between them stays in the cache.
 
 mod evaluate;
-mod layout;
+mod plan;
 
 use std::borrow::Cow;
 use std::sync::OnceLock;
 
-pub use layout::{RowwisePlan, TinyValues};
+pub use plan::{RowwisePlan, TinyValues};
 
 use super::base::{Args, Setup};
 use super::math::{ADD, Activation, Binary, FloatLoop, MUL, Reduction, SUB};
@@ -18,10 +18,10 @@ use super::nn::{DEFAULT_EPSILON, channel_axis};
 use crate::graph::{Graph, Node, Port};
 use crate::tensor::{DType, Tensor};
 
-/// How many sets of input shapes keep their layout. Any others are laid out on each call.
+/// How many sets of input shapes keep their plan. Any others are planned on each call.
 const REMEMBERED: usize = 4;
-/// With smaller inputs, that would take longer than fusion saves.
-const WORTH_A_LAYOUT: usize = 2048;
+/// With smaller inputs, planning on each call would take longer than fusion saves.
+const WORTH_A_PLAN: usize = 2048;
 
 /// The position of a [`Term`], which stands for its value.
 type Value = usize;
@@ -31,7 +31,7 @@ enum Term {
     Constant(Tensor),
     Unary(Activation, Value),
     Binary(FloatLoop, [Value; 2], Broadcast),
-    /// With its axis, which must turn out to be the last. It keeps that axis.
+    /// A reduction that keeps its axis, which must turn out to be the last one.
     Reduce(Reduction, Value, i64),
     Softmax(Value),
     Columns(Cut, Value),
@@ -40,8 +40,11 @@ enum Term {
 #[derive(Clone, Copy)]
 enum Broadcast {
     Any,
-    /// The right operand has a value for each column, and the left one a rank within these.
-    Channels(usize, usize),
+    /// The right operand has a value for each column, and the left operand's rank is limited.
+    Channels {
+        min_rank: usize,
+        max_rank: usize,
+    },
 }
 
 #[derive(Clone, Copy)]
@@ -51,7 +54,7 @@ enum Cut {
         index: usize,
         of: usize,
     },
-    /// With the rank that it is written for, if it has no ellipsis.
+    /// A strided slice. Without an ellipsis it applies only to tensors of one rank.
     Slice {
         rank: Option<usize>,
         begin: i64,
@@ -74,15 +77,15 @@ impl Term {
 #[derive(Default)]
 pub struct FusedRowwise {
     terms: Vec<Term>,
-    /// The values of the graph that it knows.
+    /// The graph's values that the fused ops read or compute.
     ports: Vec<(Port, Value)>,
     pub inputs: Vec<Port>,
     results: Vec<Value>,
-    layouts: [OnceLock<RowwisePlan>; REMEMBERED],
+    plans: [OnceLock<RowwisePlan>; REMEMBERED],
 }
 
 impl FusedRowwise {
-    /// Takes on one more node, or returns `None` and stays as it was.
+    /// Fuses one more node, or returns `None` and changes nothing.
     pub fn extend(&mut self, graph: &Graph, id: usize) -> Option<()> {
         let node = &graph.nodes[id];
         node.attrs.get("T").ok().filter(|dtype: &DType| *dtype == DType::F32)?;
@@ -98,7 +101,11 @@ impl FusedRowwise {
             }
             ("BiasAdd", &[x, bias]) if channel_axis(&Setup::new(node)).ok()? == -1 => {
                 let operands = [self.read(x), self.read(bias)];
-                Term::Binary(ADD.float_loop()?, operands, Broadcast::Channels(2, usize::MAX))
+                Term::Binary(
+                    ADD.float_loop()?,
+                    operands,
+                    Broadcast::Channels { min_rank: 2, max_rank: usize::MAX },
+                )
             }
             ("FusedBatchNorm" | "FusedBatchNormV2" | "FusedBatchNormV3", &[x, _, _, _, _]) => {
                 self.normalize(x, batch_norm_steps(graph, node)?)
@@ -126,29 +133,29 @@ impl FusedRowwise {
         Some(())
     }
 
-    /// Makes the value one of its results, if it is one that it computes.
+    /// Makes a value one of the results, if the fused ops compute it.
     pub fn give(&mut self, port: Port) -> Option<()> {
         self.find(port).map(|value| self.results.push(value))
     }
 
-    /// How to compute it for these inputs. With `None`, its ops have to run one by one.
+    /// Returns the plan for these inputs. With `None`, the ops have to run one by one.
     #[inline]
-    pub fn layout(&self, args: &Args) -> Option<Cow<'_, RowwisePlan>> {
-        let mut known = self.layouts.iter().map_while(OnceLock::get);
-        let layout = match known.find(|layout| layout.is_for(args)) {
-            Some(layout) => Cow::Borrowed(layout),
-            None => Cow::Owned(self.lay_out(args)?),
+    pub fn plan(&self, args: &Args) -> Option<Cow<'_, RowwisePlan>> {
+        let mut known = self.plans.iter().map_while(OnceLock::get);
+        let plan = match known.find(|plan| plan.is_for(args)) {
+            Some(plan) => Cow::Borrowed(plan),
+            None => Cow::Owned(self.make_plan(args)?),
         };
-        layout.is_usable().then_some(layout)
+        plan.is_usable().then_some(plan)
     }
 
     #[cold]
-    fn lay_out(&self, args: &Args) -> Option<RowwisePlan> {
-        let room = self.layouts.iter().find(|place| place.get().is_none());
-        let repays = room.is_some() || args.iter().any(|input| input.len() >= WORTH_A_LAYOUT);
-        let layout = repays.then(|| RowwisePlan::new(self, args))?;
-        room.map(|room| room.set(layout.clone()));
-        Some(layout)
+    fn make_plan(&self, args: &Args) -> Option<RowwisePlan> {
+        let room = self.plans.iter().find(|place| place.get().is_none());
+        let repays = room.is_some() || args.iter().any(|input| input.len() >= WORTH_A_PLAN);
+        let plan = repays.then(|| RowwisePlan::new(self, args))?;
+        room.map(|room| room.set(plan.clone()));
+        Some(plan)
     }
 
     fn find(&self, port: Port) -> Option<Value> {
@@ -176,7 +183,9 @@ impl FusedRowwise {
     fn normalize(&mut self, x: Port, steps: [(FloatLoop, Tensor); 3]) -> Term {
         let mut value = self.read(x);
         let [first, second, last] = steps.map(|(run, it)| (run, self.add(Term::Constant(it))));
-        let term = |x, (run, channels)| Term::Binary(run, [x, channels], Broadcast::Channels(4, 5));
+        let term = |x, (run, channels)| {
+            Term::Binary(run, [x, channels], Broadcast::Channels { min_rank: 4, max_rank: 5 })
+        };
         for step in [first, second] {
             value = self.add(term(value, step));
         }

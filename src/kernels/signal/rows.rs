@@ -69,16 +69,16 @@ impl Transform<'_, '_> {
     ) -> Result<Tensor> {
         let (cx, len) = (self.cx, height * width);
         let (count, roots) = (z.len() / len, Roots::new(cx, len, direction)?);
-        let turn = |z: Tensor| transpose(cx, &z, &[0, 2, 1]);
+        let transposed = |z: Tensor| transpose(cx, &z, &[0, 2, 1]);
         let mut z =
-            cx.writable(self.rows(turn(z.reshape([count, height, width])?)?, direction)?)?;
+            cx.writable(self.rows(transposed(z.reshape([count, height, width])?)?, direction)?)?;
         cx.fill(z.words_mut::<Double>(), height, 8, &|start, z| {
             for (column, index) in z.chunks_mut(height).zip(start / height..) {
                 let powers = (0..).map(|row| roots.power(index % width * row));
                 column.iter_mut().zip(powers).for_each(|(z, root)| *z *= root);
             }
         })?;
-        turn(self.rows(turn(z)?, direction)?)
+        transposed(self.rows(transposed(z)?, direction)?)
     }
 
     /// Bluestein's method for a prime length: a convolution with a chirp, of an easier length.

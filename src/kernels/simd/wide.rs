@@ -1,6 +1,6 @@
 //! Several vectors treated as one, with arithmetic operators.
 //!
-//! A long formula on one vector waits for each step. On several, the steps overlap.
+//! A long computation on one vector waits for each step. On several vectors, the steps overlap.
 #![allow(clippy::needless_range_loop)]
 
 use std::ops::{Add, Div, Mul, Neg, Sub};
@@ -90,7 +90,7 @@ impl<I: Isa, const N: usize> Wide<I, N> {
         each!(self, |ops, at| ops.abs(self.parts[at]))
     }
 
-    /// Either operand if one is NaN.
+    /// Returns the larger of each lane, or either operand if one is NaN.
     #[inline(always)]
     pub fn max(self, other: Self) -> Self {
         each!(self, |ops, at| ops.max(self.parts[at], other.parts[at]))

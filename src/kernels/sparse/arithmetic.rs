@@ -1,4 +1,4 @@
-//! Sums, products and reductions of sparse tensors.
+//! Addition, multiplication and reductions of sparse tensors.
 
 use std::cmp::Ordering;
 
@@ -15,7 +15,7 @@ use crate::kernels::nn::doubles;
 use crate::tensor::{DType, Tensor};
 
 pub fn register(ops: &mut Registry) {
-    ops.add("SparseTensorDenseMatMul", 4, product);
+    ops.add("SparseTensorDenseMatMul", 4, sparse_dense_matmul);
     ops.add_plain("SparseTensorDenseAdd", 4, |args, cx| {
         let x = Sparse::at(cx, args, 0)?;
         ensure!(args[3].shape() == &x.shape[..], "the dense operand must have shape {:?}", x.shape);
@@ -59,7 +59,7 @@ pub fn register(ops: &mut Registry) {
     }
 }
 
-fn product(setup: &Setup) -> Result<Kernel> {
+fn sparse_dense_matmul(setup: &Setup) -> Result<Kernel> {
     fn typed<T: Number>(
         cx: &Context,
         a: &Sparse,
@@ -155,7 +155,7 @@ fn add(args: &mut Args, cx: &Context) -> Result<Outputs> {
     Sparse { indices, values, shape: a.shape }.select(cx, &kept)?.into_outputs(cx)
 }
 
-/// Over the entries of each row. The results are in row-major order.
+/// Computes the softmax of each row's entries. The results are in row-major order.
 fn softmax(args: &mut Args, cx: &Context) -> Result<Tensor> {
     let x = Sparse::at(cx, args, 0)?.sorted(cx)?;
     ensure!(x.shape.len() >= 2, "the input must have two or more axes");

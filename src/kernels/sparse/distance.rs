@@ -15,7 +15,7 @@ pub fn register(ops: &mut Registry) {
             same_dtype(&args[1], &args[4])?;
             let side = |first| -> Result<Sparse> {
                 let side = Sparse::at(cx, args, first)?;
-                // All else is compared by its bits.
+                // Floats are compared as complex numbers, and every other dtype by its bits.
                 let dtype = side.values.dtype();
                 let compared = if dtype.real().is_float() { DType::Complex128 } else { dtype };
                 Ok(Sparse { values: cx.cast(side.values, compared)?, ..side })
@@ -58,7 +58,7 @@ fn distances<T: Element>(cx: &Context, sides: &[Sparse; 2], normalizes: bool) ->
 }
 
 fn distance<T: PartialEq>(from: &[T], to: &[T], progress: &Progress) -> Result<usize> {
-    // From what has been read of `from`, to each prefix of `to`.
+    // These are the distances from what has been read of `from` to each prefix of `to`.
     let mut costs = Vec::from_iter(0..=to.len());
     for letter in from {
         progress.advance(3 * to.len())?;

@@ -21,11 +21,11 @@ pub fn register(ops: &mut Registry) {
     ]);
 }
 
-/// With no levels it is a dense tensor.
+/// A ragged tensor. With no levels it is a dense tensor.
 struct Ragged {
     levels: Vec<Splits>,
     values: Tensor,
-    /// For the handles. The tensors are charged for themselves.
+    /// The charge covers the handles. Each tensor has a charge of its own.
     _charge: Reservation,
 }
 

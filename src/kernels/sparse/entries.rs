@@ -12,10 +12,10 @@ pub const OUTPUT_NAMES: [&str; 3] = ["output_indices", "output_values", "output_
 
 #[derive(Clone)]
 pub struct Sparse {
-    /// An `int64` row for each value. They need not lie inside the shape.
+    /// An `int64` row for each value. The indices need not lie inside the shape.
     pub indices: Tensor,
     pub values: Tensor,
-    /// It may have more elements than any dense tensor could.
+    /// The shape may have more elements than any dense tensor could.
     pub shape: Shape,
 }
 
@@ -35,7 +35,7 @@ impl Sparse {
         })
     }
 
-    /// From three consecutive inputs.
+    /// Reads a sparse tensor from three consecutive inputs.
     pub fn at(cx: &Context, args: &Args, first: usize) -> Result<Self> {
         Self::new(cx, &args[first], &args[first + 1], &args[first + 2])
     }
@@ -79,7 +79,7 @@ impl Sparse {
         Ok(Self { indices, values: gather(cx, &self.values, entries, 0, 0)?, ..self })
     }
 
-    /// In row-major order. Entries with one index keep their order.
+    /// Sorts the entries into row-major order. Entries with the same index keep their order.
     pub fn sorted(self, cx: &Context) -> Result<Self> {
         if self.each_index().is_sorted() {
             return Ok(self);

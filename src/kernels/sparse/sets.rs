@@ -49,7 +49,7 @@ pub fn register(ops: &mut Registry) {
 }
 
 struct Sets {
-    /// Without the last axis.
+    /// The tensor's shape, without the last axis.
     shape: Shape,
     /// For each value, which set it is in.
     rows: Tensor,

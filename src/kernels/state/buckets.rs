@@ -1,5 +1,6 @@
 //! What a dense table adds to a mutable one: keys that may be vectors, two that are reserved, and
-//! the buckets that it is exported as. TensorFlow probes those as they are, so their order matters.
+//! the buckets that it is exported as. TensorFlow probes the exported buckets as they are, so their
+//! order matters.
 
 use super::cells::{Cell, cells, from_cells};
 use super::table::Table;

@@ -25,7 +25,8 @@ const DECLARING: [&str; 7] = [
     Node::RESERVED_KEYS[1],
 ];
 
-/// Stands for a table that can change. One that cannot is a constant by the time a graph runs.
+/// Stands for a table that can change. A table that cannot change is a constant by the time a graph
+/// runs.
 struct Handle {
     cell: Arc<Variable>,
     /// What an empty cell counts as.

@@ -10,7 +10,7 @@ use crate::kernels::base::{Args, Context, Outputs, Registry, kernel_with_outputs
 use crate::tensor::{DType, Element, Tensor};
 
 /// Each op's inputs, a letter for each: a variable, a scalar, the gradient, its indices, or the
-/// number of the turn.
+/// global step.
 const OPS: [(&str, Rule, &str); 30] = [
     ("ResourceApplyGradientDescent", Rule::GradientDescent, "vsg"),
     ("ResourceApplyProximalGradientDescent", Rule::ProximalGradientDescent, "vsssg"),
@@ -50,7 +50,7 @@ pub fn register(ops: &mut Registry) {
             let option =
                 rule.option().map_or(Ok(false), |(name, default)| setup.get_or(name, default))?;
             kernel_with_outputs(move |args, cx| {
-                let step = Step { rule, option, layout, args };
+                let step = OptimizerStep { rule, option, layout, args };
                 match step.gradient().dtype() {
                     DType::F32 => step.apply::<f32>(cx),
                     DType::F64 => step.apply::<f64>(cx),
@@ -67,14 +67,14 @@ pub fn register(ops: &mut Registry) {
     }
 }
 
-struct Step<'a> {
+struct OptimizerStep<'a> {
     rule: Rule,
     option: bool,
     layout: &'static str,
     args: &'a Args<'a>,
 }
 
-impl Step<'_> {
+impl OptimizerStep<'_> {
     fn inputs(&self, kind: char) -> impl Iterator<Item = &Tensor> {
         self.layout.match_indices(kind).map(|(at, _)| &self.args[at])
     }
@@ -89,9 +89,9 @@ impl Step<'_> {
             Ok(tensor.as_slice::<T>()?[0])
         };
         let mut scalars = self.inputs('s').map(scalar).collect::<Result<Vec<T>>>()?;
-        for turn in self.inputs('t') {
-            ensure!(turn.dtype() == DType::I64, "the global step must be int64");
-            scalars.push(scalar(&turn.cast(T::DTYPE)?)?);
+        for global_step in self.inputs('t') {
+            ensure!(global_step.dtype() == DType::I64, "the global step must be int64");
+            scalars.push(scalar(&global_step.cast(T::DTYPE)?)?);
         }
         if let (Rule::Ftrl | Rule::FtrlV2 | Rule::ProximalAdagrad, &[rate, ref rest @ ..]) =
             (self.rule, &scalars[..])

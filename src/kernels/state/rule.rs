@@ -67,11 +67,11 @@ impl Rule {
                     *x = *x - g * rate / (squares.sqrt() + epsilon);
                 });
             }
-            (Self::DualAveraging, &[rate, l1, l2, turn]) => {
+            (Self::DualAveraging, &[rate, l1, l2, global_step]) => {
                 each(slots, gradient, |[x, sum, squares], g| {
                     (*sum, *squares) = (*sum + g, *squares + g * g);
-                    let kept = shrink(*sum, turn, l1, T::zero());
-                    *x = -rate * kept / (l2 * turn * rate + squares.sqrt());
+                    let kept = shrink(*sum, global_step, l1, T::zero());
+                    *x = -rate * kept / (l2 * global_step * rate + squares.sqrt());
                 })
             }
             (Self::ProximalAdagrad, &[rate, l1, l2]) => each(slots, gradient, |[x, squares], g| {

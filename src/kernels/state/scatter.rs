@@ -53,8 +53,8 @@ pub fn register(ops: &mut Registry) {
     }
 }
 
-/// Without a `merge`, it divides. It works on a copy of the rows that change, so that the variable
-/// is whole if it fails.
+/// Merges updates into some rows, or divides the rows if there is no `merge`. It works on a copy of
+/// the rows that change, so that a failure leaves the variable as it was.
 fn scatter(
     cx: &Context,
     value: &mut Tensor,

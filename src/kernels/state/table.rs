@@ -15,13 +15,13 @@ pub struct Table {
     pub value_dtype: DType,
     pub(super) value_shape: Shape,
     pub(super) buckets: Option<Buckets>,
-    /// If not, it is filled once.
+    /// A table that is not mutable is filled once.
     pub is_mutable: bool,
     pub is_filled: bool,
     pub(super) keys: IndexSet<Cell>,
     /// For each key in order, a cell for each of its strings or one for all its numbers.
     pub(super) values: Vec<Cell>,
-    /// It is never lowered, as the room of removed entries is not given back.
+    /// The charge is never lowered, as the room of removed entries is not given back.
     charge: Option<Reservation>,
     /// The bytes of the charge that removed entries have left for new ones.
     spare: usize,

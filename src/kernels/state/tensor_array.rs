@@ -22,7 +22,7 @@ const MAX_ORDER: usize = 16;
 enum Item {
     Unwritten,
     Written(Tensor),
-    /// With the shape that it had, which its gradient has too.
+    /// An item that was read and cleared. It keeps its shape, which its gradient has too.
     Cleared(Shape),
     /// A gradient that nothing has been added to.
     Zero(Shape),
@@ -35,9 +35,10 @@ struct Array {
     clears: bool,
     has_one_shape: bool,
     items: Vec<Item>,
-    /// How many gradients lead to it. In a gradient, writes to one item add up.
+    /// The order of the gradient that the array holds, or 0 for the original. In a gradient, writes
+    /// to one item add up.
     order: usize,
-    /// The handle of each, by its `source`.
+    /// The handle of each gradient array, by its `source`.
     gradients: HashMap<String, Tensor>,
     charge: Reservation,
 }

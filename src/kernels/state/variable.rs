@@ -129,7 +129,8 @@ pub fn update_in_place<T>(
     update: impl FnOnce(&mut [&mut Tensor]) -> Result<T>,
 ) -> Result<T> {
     let variables = handles.iter().map(|handle| variable(handle)).collect::<Result<Vec<_>>>()?;
-    // Locked in the order of their addresses, so that two steps cannot wait for each other.
+    // The variables are locked in the order of their addresses, so that two steps cannot wait for
+    // each other.
     let mut order = Vec::from_iter(variables.into_iter().enumerate());
     order.sort_by_key(|(_, variable)| std::ptr::from_ref(*variable));
     ensure!(

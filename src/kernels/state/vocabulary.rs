@@ -15,7 +15,7 @@ const WHOLE_LINE: i64 = -2;
 const MAX_LINE: usize = 16 << 20;
 
 pub struct Vocabulary {
-    /// It stands for the [`Assets`].
+    /// An opaque tensor that holds the [`Assets`].
     assets: Tensor,
     /// Where the key and the value are in a line.
     columns: [i64; 2],
@@ -54,7 +54,8 @@ impl Vocabulary {
         ensure!(!table.is_mutable, "only a HashTable can be filled from a file");
         let assets = self.assets.opaque::<Assets>();
         let file = assets.ok_or_else(|| error!(Internal, "the node has no assets"))?.get(name)?;
-        // More than a brief turn has, since even a small file may be slow to come.
+        // This is more work than a brief `Turn` allows, since even a small file may be slow to
+        // arrive.
         cx.spend((1 << 20) + file.len as usize)?;
         file.read_at(0, file.len, |reader| self.read_lines(BufReader::new(reader), table, cx))
     }

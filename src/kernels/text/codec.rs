@@ -17,7 +17,7 @@ pub fn register(ops: &mut Registry) {
     });
     ops.add_plain("DecodeBase64", 1, |args, cx| map(cx, &args[0], 2, decode_base64));
     ops.add("DecodeRaw", 1, |setup| {
-        let layout = Layout::new(setup)?;
+        let layout = RawFormat::new(setup)?;
         kernel(move |args, cx| {
             let strings = read(cx, &args[0], 0)?;
             let len = strings.first().map_or(0, Vec::len);
@@ -26,7 +26,7 @@ pub fn register(ops: &mut Registry) {
         })
     });
     ops.add("DecodePaddedRaw", 2, |setup| {
-        let layout = Layout::new(setup)?;
+        let layout = RawFormat::new(setup)?;
         kernel(move |args, cx| match size(&args[1])? {
             0 => bail!(InvalidArgument, "fixed_length must be above zero"),
             len => layout.decode(cx, &args[0], len),
@@ -44,13 +44,13 @@ fn decode_base64(text: &[u8]) -> Result<Vec<u8>> {
     decoded.ok_or_else(|| error!(InvalidArgument, "{} is not web-safe base64", excerpt(text)))
 }
 
-struct Layout {
+struct RawFormat {
     dtype: DType,
     size: usize,
     little_endian: bool,
 }
 
-impl Layout {
+impl RawFormat {
     fn new(setup: &Setup) -> Result<Self> {
         let dtype: DType = setup.get("out_type")?;
         let Some(size) = dtype.size() else { bail!(InvalidArgument, "{dtype} has no raw form") };

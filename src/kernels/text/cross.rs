@@ -7,7 +7,7 @@ use smallvec::smallvec;
 
 use super::farm::{chain, fingerprint};
 use super::hash::keyed_hasher;
-use super::strings::{Meter, generate, read, scalar, sparse_layout, total};
+use super::strings::{OutputBudget, generate, read, scalar, sparse_layout, total};
 use crate::error::{Result, bail, ensure};
 use crate::kernels::base::{
     ANY, Args, Context, Outputs, Registry, Setup, dims, kernel_with_outputs, size,
@@ -212,12 +212,12 @@ impl<'a> Table<'a> {
             Value::Text(text) => Cow::Borrowed(text),
             Value::Integer(number) => Cow::Owned(number.to_string().into_bytes()),
         };
-        let mut meter = Meter::new(cx);
-        meter.add(self.columns.iter().map(|column| column.values.len() * 48).sum())?;
+        let mut budget = OutputBudget::new(cx);
+        budget.add(self.columns.iter().map(|column| column.values.len() * 48).sum())?;
         let texts: Vec<Vec<_>> =
             self.columns.iter().map(|column| column.values().map(text).collect()).collect();
         self.cross(cx, |taken| {
-            meter.join(texts.iter().zip(taken).map(|(texts, &at)| &texts[at][..]), separator)
+            budget.join(texts.iter().zip(taken).map(|(texts, &at)| &texts[at][..]), separator)
         })
     }
 

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use super::number::parse_all;
-use super::strings::{Meter, generate, read, text_or};
+use super::strings::{OutputBudget, generate, read, text_or};
 use crate::error::{Result, bail, ensure};
 use crate::kernels::base::{ANY, Args, Context, Outputs, Registry, kernel_with_outputs};
 use crate::tensor::{DType, Tensor, with_word};
@@ -32,16 +32,16 @@ struct Dialect {
     quotes: bool,
     /// What stands for no value, as an empty field does.
     missing: Vec<u8>,
-    /// Empty for all the columns.
+    /// The columns to keep. An empty list keeps them all.
     selected: Vec<usize>,
 }
 
 impl Dialect {
     fn decode(&self, args: &Args, cx: &Context) -> Result<Outputs> {
-        let (width, mut fields, mut meter) = (args.len() - 1, Vec::new(), Meter::new(cx));
+        let (width, mut fields, mut budget) = (args.len() - 1, Vec::new(), OutputBudget::new(cx));
         for (row, record) in read(cx, &args[0], 8)?.iter().enumerate() {
             let within = |error: crate::error::Error| error.within(format_args!("record {row}"));
-            meter.add(width * size_of::<Cow<[u8]>>())?;
+            budget.add(width * size_of::<Cow<[u8]>>())?;
             fields.extend(self.fields(record, width).map_err(within)?);
         }
         let column = |(column, default): (usize, &Tensor)| {

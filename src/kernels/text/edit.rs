@@ -1,6 +1,6 @@
 //! Ops that measure, trim, cut or change the case of each string.
 
-use super::strings::{Meter, map, read, trim};
+use super::strings::{OutputBudget, map, read, trim};
 use crate::error::{Result, bail, ensure};
 use crate::kernels::base::{Args, Context, Kernel, Registry, Setup, Walk, broadcast_shape, kernel};
 use crate::tensor::{DType, Tensor};
@@ -56,8 +56,8 @@ fn substrings(args: &Args, cx: &Context, utf8: bool) -> Result<Tensor> {
     if out.is_empty() {
         return Ok(out);
     }
-    let (walk, mut meter) =
-        (Walk::broadcast(&shape, [input.shape(), args[1].shape()]), Meter::new(cx));
+    let (walk, mut budget) =
+        (Walk::broadcast(&shape, [input.shape(), args[1].shape()]), OutputBudget::new(cx));
     for (at, out) in out.words_mut::<Vec<u8>>().iter_mut().enumerate() {
         let mut offsets = [0; 2];
         walk.for_each_run(at, 1, |found, _| offsets = found.map(|offset| offset as usize));
@@ -67,7 +67,7 @@ fn substrings(args: &Args, cx: &Context, utf8: bool) -> Result<Tensor> {
         let Some(part) = cut(text, position, lengths[offsets[1]]) else {
             bail!(InvalidArgument, "position {position} is outside string {}", offsets[0])
         };
-        meter.append(out, part)?;
+        budget.append(out, part)?;
     }
     Ok(out)
 }

@@ -8,7 +8,7 @@ use crate::tensor::{DType, PartialShape, Tensor};
 
 pub fn register(ops: &mut Registry) {
     ops.add("ParseExample", 2..=ANY, |setup| {
-        let wanted = Wanted::new(setup, "Nsparse", PLAIN)?;
+        let wanted = FeatureSpecs::new(setup, "Nsparse", PLAIN)?;
         let (sparse, dense) = (wanted.sparse.len(), wanted.dense.len());
         let fits = setup.get::<usize>("Ndense")? == dense;
         ensure!(fits && setup.node.inputs.len() == 2 + sparse + 2 * dense, "{MISCOUNT}");
@@ -27,7 +27,7 @@ pub fn register(ops: &mut Registry) {
         ("dense_values", "Tdense"),
     ]);
     ops.add("ParseExampleV2", 5..=ANY, |setup| {
-        let wanted = Wanted::new(setup, "num_sparse", PLAIN)?;
+        let wanted = FeatureSpecs::new(setup, "num_sparse", PLAIN)?;
         kernel_with_outputs(move |args, cx| {
             wanted.features(&named_batch(cx, args, false)?, keys(args, 2)?, args, 5)
         })
@@ -41,7 +41,7 @@ pub fn register(ops: &mut Registry) {
         ("ragged_row_splits", "ragged_split_types"),
     ]);
     ops.add("ParseSingleExample", 1..=ANY, |setup| {
-        let wanted = Wanted::new(setup, "num_sparse", PLAIN)?;
+        let wanted = FeatureSpecs::new(setup, "num_sparse", PLAIN)?;
         let keys = |name| -> Result<Vec<_>> {
             Ok(setup.get::<Vec<Text>>(name)?.into_iter().map(|key| key.0).collect())
         };
@@ -58,8 +58,8 @@ pub fn register(ops: &mut Registry) {
         ("dense_values", "Tdense"),
     ]);
     ops.add("ParseSequenceExampleV2", 9..=ANY, |setup| {
-        let context = Wanted::new(setup, "Ncontext_sparse", CONTEXT)?;
-        let lists = Wanted::new(setup, "Nfeature_list_sparse", LISTS)?;
+        let context = FeatureSpecs::new(setup, "Ncontext_sparse", CONTEXT)?;
+        let lists = FeatureSpecs::new(setup, "Nfeature_list_sparse", LISTS)?;
         ensure!(setup.get_or("Nfeature_list_dense", 0usize)? == lists.dense.len(), "{MISCOUNT}");
         kernel_with_outputs(move |args, cx| {
             let batch = named_batch(cx, args, true)?;
@@ -108,7 +108,7 @@ const LISTS: Names = [
     "feature_list_ragged_split_types",
 ];
 
-/// Those of the sparse, the dense and the ragged features.
+/// The keys of the sparse, the dense and the ragged features.
 type Keys<'a> = [&'a [Vec<u8>]; 3];
 
 fn keys<'a>(args: &'a Args, at: usize) -> Result<Keys<'a>> {
@@ -126,14 +126,14 @@ fn named_batch<'a, 'c>(
     Batch::new(cx, &args[0], with_lists)
 }
 
-struct Wanted {
+struct FeatureSpecs {
     sparse: Vec<DType>,
     dense: Vec<(DType, PartialShape)>,
     /// The types of the values and of the splits.
     ragged: Vec<(DType, DType)>,
 }
 
-impl Wanted {
+impl FeatureSpecs {
     fn new(setup: &Setup, sparse_count: &'static str, names: Names) -> Result<Self> {
         let types = |at: usize| setup.get_or(names[at], Vec::<DType>::new());
         let (sparse, dense, values, splits) = (types(0)?, types(1)?, types(3)?, types(4)?);

@@ -33,7 +33,7 @@ fn fold(word: Word) -> Word {
     word ^ (word >> 47)
 }
 
-fn turn(word: Word, bits: u32) -> Word {
+fn rotate(word: Word, bits: u32) -> Word {
     Wrapping(word.0.rotate_right(bits))
 }
 
@@ -54,19 +54,19 @@ fn short(bytes: &[u8]) -> Word {
         4..8 => blend(size + (load(&bytes[..4]) << 3), load(&bytes[len - 4..]), factor),
         8..=16 => {
             let (a, b) = (at(0) + K2, at(len - 8));
-            blend(turn(b, 37) * factor + a, (turn(a, 25) + b) * factor, factor)
+            blend(rotate(b, 37) * factor + a, (rotate(a, 25) + b) * factor, factor)
         }
         _ => {
             let a = at(0) * if len <= 32 { K1 } else { K2 };
             let (b, c) = (at(8), at(len - 8) * factor);
-            let y = turn(a + b, 43) + turn(c, 30) + at(len - 16) * K2;
-            let z = blend(y, a + turn(b + K2, 18) + c, factor);
+            let y = rotate(a + b, 43) + rotate(c, 30) + at(len - 16) * K2;
+            let z = blend(y, a + rotate(b + K2, 18) + c, factor);
             if len <= 32 {
                 return z;
             }
             let (e, f) = (at(16) * factor, at(24));
             let (g, h) = ((y + at(len - 32)) * factor, (z + at(len - 24)) * factor);
-            blend(turn(e + f, 43) + turn(g, 30) + h, e + turn(f + a, 18) + g, factor)
+            blend(rotate(e + f, 43) + rotate(g, 30) + h, e + rotate(f + a, 18) + g, factor)
         }
     }
 }
@@ -87,12 +87,12 @@ impl State {
         let half = |from: usize, a: Word, b: Word| {
             let (first, last) = (a + at(from), at(from + 3));
             let sum = first + at(from + 1) + at(from + 2);
-            (sum + last, turn(b + first + last, 21) + turn(sum, 44) + first)
+            (sum + last, rotate(b + first + last, 21) + rotate(sum, 44) + first)
         };
         let Self { x, y, z, v, w } = self;
-        let x = (turn(x + y + v.0 + at(1), 37) * factor) ^ (w.1 * weight);
-        let y = turn(y + v.1 + at(6), 42) * factor + v.0 * weight + at(5);
-        let z = turn(z + w.0, 33) * factor;
+        let x = (rotate(x + y + v.0 + at(1), 37) * factor) ^ (w.1 * weight);
+        let y = rotate(y + v.1 + at(6), 42) * factor + v.0 * weight + at(5);
+        let z = rotate(z + w.0, 33) * factor;
         Self { x: z, y, z: x, v: half(0, v.1 * factor, x + w.0), w: half(4, z + w.1, y + at(2)) }
     }
 }

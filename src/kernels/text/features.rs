@@ -26,7 +26,7 @@ impl Entries {
         Self(entries)
     }
 
-    /// Of several with one key, the last counts.
+    /// Finds the entry with a key. Of several such entries, the last counts.
     fn get(&self, key: &[u8]) -> Option<&Bytes> {
         let before = &self.0[..self.0.partition_point(|entry| entry.key[..] <= *key)];
         before.last().filter(|entry| entry.key == key).map(|entry| &entry.value)
@@ -35,7 +35,7 @@ impl Entries {
 
 pub struct Batch<'a, 'c> {
     cx: &'a Context<'c>,
-    /// Empty for a single example.
+    /// The batch's shape, which is empty for a single example.
     shape: &'a [usize],
     features: Vec<Entries>,
     lists: Vec<Entries>,
@@ -59,13 +59,13 @@ impl<'a, 'c> Batch<'a, 'c> {
         Ok(Self { cx, shape: serialized.shape(), features, lists, _room })
     }
 
-    /// A row for each example.
+    /// Reads one feature, with a row for each example.
     pub fn feature(&'a self, key: &'a [u8], dtype: DType) -> Result<Column<'a, 'c>> {
         let rows = self.features.iter().map(|entries| entries.get(key));
         Column::new(self, key, dtype, rows, None)
     }
 
-    /// A row for each step of each example.
+    /// Reads one feature list, with a row for each step of each example.
     pub fn feature_list(
         &'a self,
         key: &'a [u8],
@@ -88,7 +88,7 @@ pub struct Column<'a, 'c> {
     batch: &'a Batch<'a, 'c>,
     key: &'a [u8],
     dtype: DType,
-    /// `None` where the feature is absent, or is of no kind.
+    /// A row is `None` where the feature is absent, or is of no kind.
     rows: Vec<Option<Tensor>>,
     lengths: Vec<usize>,
     /// For a feature list, how many rows each example has.

@@ -1,6 +1,6 @@
 //! Ops that write tensors as text.
 
-use super::strings::{Meter, generate, map, text_or};
+use super::strings::{OutputBudget, generate, map, text_or};
 use crate::error::{Result, bail, ensure};
 use crate::kernels::base::{ANY, Context, Registry, kernel};
 use crate::tensor::{DType, Tensor};
@@ -37,13 +37,13 @@ pub fn register(ops: &mut Registry) {
         ensure!(places == inputs, "the template has {places} placeholders for {inputs} inputs");
         let edge = usize::try_from(setup.get_or("summarize", 3i64)?).unwrap_or(usize::MAX);
         kernel(move |args, cx| {
-            let mut page = Page { meter: Meter::new(cx), text: Vec::new() };
-            page.write(&parts[0])?;
+            let mut writer = SummaryWriter { budget: OutputBudget::new(cx), text: Vec::new() };
+            writer.write(&parts[0])?;
             for (input, part) in args.iter().zip(&parts[1..]) {
-                page.summarize(cx, &Elements::new(cx, input)?, 0, 0, edge.min(input.len()))?;
-                page.write(part)?;
+                writer.summarize(cx, &Elements::new(cx, input)?, 0, 0, edge.min(input.len()))?;
+                writer.write(part)?;
             }
-            cx.collect(&[], [page.text])
+            cx.collect(&[], [writer.text])
         })
     });
 }
@@ -68,8 +68,8 @@ impl Style {
         let dtype = input.dtype();
         let plain = self.notation == Notation::Fixed && self.precision.is_none();
         ensure!(plain || dtype.is_float(), "{dtype} takes no precision or notation");
-        let mut meter = Meter::new(cx);
-        meter.add(input.len().saturating_mul(self.width + self.precision.unwrap_or(0)))?;
+        let mut budget = OutputBudget::new(cx);
+        budget.add(input.len().saturating_mul(self.width + self.precision.unwrap_or(0)))?;
         if dtype == DType::String {
             return map(cx, input, 1, |text| Ok(self.pad("", text, false)));
         }
@@ -193,14 +193,14 @@ fn quoted(text: &[u8]) -> Vec<u8> {
     out
 }
 
-struct Page<'a, 'c> {
-    meter: Meter<'a, 'c>,
+struct SummaryWriter<'a, 'c> {
+    budget: OutputBudget<'a, 'c>,
     text: Vec<u8>,
 }
 
-impl Page<'_, '_> {
+impl SummaryWriter<'_, '_> {
     fn write(&mut self, text: impl AsRef<[u8]>) -> Result<()> {
-        self.meter.append(&mut self.text, text.as_ref())
+        self.budget.append(&mut self.text, text.as_ref())
     }
 
     /// Writes slice number `slice` of those that start at `axis`, with `edge` items at each end.

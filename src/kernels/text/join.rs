@@ -2,7 +2,7 @@
 
 use smallvec::smallvec;
 
-use super::strings::{Meter, Text, generate, ragged_rows, read, row_splits, text_or, total};
+use super::strings::{OutputBudget, Text, generate, ragged_rows, read, row_splits, text_or, total};
 use crate::error::{Result, bail, ensure};
 use crate::kernels::array::transpose;
 use crate::kernels::base::{
@@ -46,10 +46,10 @@ fn join_inputs(args: &Args, cx: &Context, separator: &[u8]) -> Result<Tensor> {
     ensure!(fit, "the inputs must be scalars or have shape {shape:?}");
     let inputs = args.iter().map(|input| read(cx, input, 0)).collect::<Result<Vec<_>>>()?;
     cx.spend(inputs.len().saturating_mul(shape.iter().product()))?;
-    let (mut meter, progress) = (Meter::new(cx), cx.progress());
+    let (mut budget, progress) = (OutputBudget::new(cx), cx.progress());
     generate(cx, shape, |at| {
         progress.advance(4 * inputs.len())?;
-        meter.join(inputs.iter().map(|input| &input[at.min(input.len() - 1)][..]), separator)
+        budget.join(inputs.iter().map(|input| &input[at.min(input.len() - 1)][..]), separator)
     })
 }
 
@@ -69,10 +69,10 @@ fn join_axes(args: &Args, cx: &Context, separator: &[u8], keep: bool) -> Result<
         |axis: usize| if joined.contains(&axis) { keep.then_some(1) } else { Some(from[axis]) };
     let shape: Shape = (0..from.len()).filter_map(size).collect();
     let width: usize = joined.iter().map(|&axis| from[axis]).product();
-    let (ordered, mut meter) = (transpose(cx, input, &order)?, Meter::new(cx));
+    let (ordered, mut budget) = (transpose(cx, input, &order)?, OutputBudget::new(cx));
     let strings = ordered.words::<Vec<u8>>();
     generate(cx, &shape, |at| {
-        meter.join(strings[at * width..][..width].iter().map(Vec::as_slice), separator)
+        budget.join(strings[at * width..][..width].iter().map(Vec::as_slice), separator)
     })
 }
 
@@ -83,15 +83,15 @@ fn join_segments(args: &Args, cx: &Context, separator: &[u8]) -> Result<Tensor> 
         bail!(InvalidArgument, "the shape of the segment ids must begin that of the strings")
     };
     let mut out = cx.allocate(DType::String, &[&[count], inner].concat())?;
-    let (width, mut meter): (usize, _) = (inner.iter().product(), Meter::new(cx));
+    let (width, mut budget): (usize, _) = (inner.iter().product(), OutputBudget::new(cx));
     for (row, &id) in args[1].integers()?.iter().enumerate() {
         ensure!((id as u64) < count as u64, "segment {id} is not in [0, {count})");
         let targets = &mut out.words_mut::<Vec<u8>>()[id as usize * width..][..width];
         for (target, text) in targets.iter_mut().zip(&strings[row * width..]) {
             if !target.is_empty() {
-                meter.append(target, separator)?;
+                budget.append(target, separator)?;
             }
-            meter.append(target, text)?;
+            budget.append(target, text)?;
         }
     }
     Ok(out)
@@ -102,14 +102,15 @@ struct NGrams {
     left: Vec<u8>,
     right: Vec<u8>,
     widths: Vec<usize>,
-    /// `None` for as much as each width can use.
+    /// The words of padding at each end, or `None` for as many as each width can use.
     padding: Option<usize>,
     /// A row too short for any width gives one n-gram of all its words.
     keep_short: bool,
 }
 
 impl NGrams {
-    /// For each width that a row of `len` words has n-grams of: it, its padding and their number.
+    /// For each width that a row of `len` words has n-grams of, gives the width, its padding and
+    /// the number of n-grams.
     fn kinds(&self, len: usize) -> impl Iterator<Item = (usize, usize, usize)> {
         let regular = self.widths.iter().filter_map(move |&width| {
             let padding = self.padding.unwrap_or(width).min(width - 1);
@@ -134,7 +135,8 @@ impl NGrams {
             rows.iter().map(|row| progress.advance(self.widths.len()).map(|()| count(row.len())));
         let lengths = lengths.collect::<Result<Vec<usize>>>()?;
         let mut out = cx.allocate(DType::String, &[total(&lengths)])?;
-        let (mut grams, mut meter) = (out.words_mut::<Vec<u8>>().iter_mut(), Meter::new(cx));
+        let (mut grams, mut budget) =
+            (out.words_mut::<Vec<u8>>().iter_mut(), OutputBudget::new(cx));
         for row in rows.into_iter().map(|row| &words[row]) {
             progress.advance(self.widths.len())?;
             for (width, padding, count) in self.kinds(row.len()) {
@@ -144,7 +146,7 @@ impl NGrams {
                 };
                 for (start, gram) in (0..count).zip(&mut grams) {
                     cx.spend(4 * width)?;
-                    *gram = meter.join((start..start + width).map(word), &self.separator)?;
+                    *gram = budget.join((start..start + width).map(word), &self.separator)?;
                 }
             }
         }

@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 
 use super::re2::compile;
 use super::search::Pattern;
-use super::strings::{Meter, Text, map, scalar};
+use super::strings::{OutputBudget, Text, map, scalar};
 use crate::error::Result;
 use crate::kernels::base::{Context, Registry, kernel};
 use crate::tensor::Tensor;
@@ -17,7 +17,7 @@ pub fn register(ops: &mut Registry) {
         kernel(move |args, cx| matches(cx, &args[0], &regex))
     });
     ops.add("RegexFullMatch", 2, |_| {
-        let latest = Latest::default();
+        let latest = PatternCache::default();
         kernel(move |args, cx| matches(cx, &args[0], &*latest.compile(cx, &args[1], true)?))
     });
     ops.add("StaticRegexReplace", 1, |setup| {
@@ -26,7 +26,7 @@ pub fn register(ops: &mut Registry) {
         kernel(move |args, cx| replace(cx, &args[0], &regex, &rewrite, all))
     });
     ops.add("RegexReplace", 3, |setup| {
-        let (latest, all) = (Latest::default(), setup.get_or("replace_global", true)?);
+        let (latest, all) = (PatternCache::default(), setup.get_or("replace_global", true)?);
         kernel(move |args, cx| {
             replace(cx, &args[0], &*latest.compile(cx, &args[1], false)?, scalar(&args[2])?, all)
         })
@@ -35,9 +35,9 @@ pub fn register(ops: &mut Registry) {
 
 /// The last pattern that an input held, which the next run is likely to bring again.
 #[derive(Default)]
-struct Latest(Mutex<Option<(Vec<u8>, Arc<Pattern>)>>);
+struct PatternCache(Mutex<Option<(Vec<u8>, Arc<Pattern>)>>);
 
-impl Latest {
+impl PatternCache {
     fn compile(&self, cx: &Context, pattern: &Tensor, whole: bool) -> Result<Arc<Pattern>> {
         let pattern = scalar(pattern)?;
         if let Some((_, regex)) = self.0.lock().as_ref().filter(|(known, _)| known == pattern) {
@@ -100,7 +100,7 @@ fn replace(
     if last_group >= pattern.regex.captures_len() || !(complete || all) {
         return map(cx, input, 1, |text| Ok(text.to_vec()));
     }
-    let (mut meter, mut searcher) = (Meter::new(cx), pattern.searcher(cx.progress()));
+    let (mut budget, mut searcher) = (OutputBudget::new(cx), pattern.searcher(cx.progress()));
     map(cx, input, work_per_byte(pattern), |text| {
         let (mut out, mut copied, mut from, mut last_end) = (Vec::new(), 0, 0, None);
         while from <= text.len() {
@@ -110,21 +110,21 @@ fn replace(
                 from += first_symbol_len(&text[from..]);
                 continue;
             }
-            meter.append(&mut out, &text[copied..found.start])?;
+            budget.append(&mut out, &text[copied..found.start])?;
             for piece in &pieces {
                 let bytes = match *piece {
                     Piece::Literal(bytes) => bytes,
                     Piece::Group(0) => &text[found.clone()],
                     Piece::Group(group) => &text[searcher.group(group)],
                 };
-                meter.append(&mut out, bytes)?;
+                budget.append(&mut out, bytes)?;
             }
             (copied, from, last_end) = (found.end, found.end, Some(found.end));
             if !all {
                 break;
             }
         }
-        meter.append(&mut out, &text[copied..])?;
+        budget.append(&mut out, &text[copied..])?;
         Ok(out)
     })
 }

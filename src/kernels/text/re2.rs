@@ -30,7 +30,7 @@ fn literal(symbol: char) -> String {
     format!(r"\x{{{:x}}}", u32::from(symbol))
 }
 
-/// Its methods give `None` for bad syntax, unless they say otherwise.
+/// A parser of RE2's syntax. Its methods return `None` for bad syntax, unless they say otherwise.
 struct Reader<'a> {
     rest: &'a str,
 }
@@ -146,7 +146,7 @@ impl<'a> Reader<'a> {
         Some(format!("[{}{members}]", if negated { "^" } else { "" }))
     }
 
-    /// What follows a backslash outside brackets.
+    /// Translates what follows a backslash outside brackets.
     fn escape(&mut self) -> Option<String> {
         let special =
             [("A", r"\A"), ("z", r"\z"), ("b", r"(?-u:\b)"), ("B", r"(?-u:\B)"), ("C", "(?s-u:.)")];
@@ -181,7 +181,7 @@ impl<'a> Reader<'a> {
         })
     }
 
-    /// What follows an opening bracket.
+    /// Translates what follows an opening bracket.
     fn class(&mut self) -> Option<String> {
         const POSIX: &str =
             "alnum alpha ascii blank cntrl digit graph lower print punct space upper word xdigit";

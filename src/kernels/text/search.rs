@@ -32,7 +32,7 @@ fn failure(cause: impl ToString) -> Error {
 pub struct Pattern {
     pub regex: Regex,
     forward: DFA,
-    /// Made when a long search first needs the start of a match.
+    /// The reverse automaton is built when a long search first needs the start of a match.
     reverse: OnceLock<Result<DFA>>,
 }
 
@@ -41,7 +41,7 @@ impl Pattern {
         Ok(Self { forward: automaton(&regex, false)?, regex, reverse: OnceLock::new() })
     }
 
-    /// `progress` is told of all its searches.
+    /// Makes a searcher, which reports the work of all its searches to `progress`.
     pub fn searcher<'a>(&'a self, progress: Progress<'a>) -> Searcher<'a> {
         Searcher {
             pattern: self,
@@ -54,7 +54,7 @@ impl Pattern {
     }
 }
 
-/// With the settings of [`Regex`].
+/// Builds a lazy DFA with the same settings as [`Regex`].
 fn automaton(regex: &Regex, is_reverse: bool) -> Result<DFA> {
     let (captures, kind) = match is_reverse {
         true => (WhichCaptures::None, MatchKind::All),
@@ -73,7 +73,7 @@ pub struct Searcher<'a> {
     pattern: &'a Pattern,
     progress: Progress<'a>,
     max_whole_work: usize,
-    /// Those of the forward and the reverse automaton.
+    /// The caches of the forward and the reverse automaton.
     caches: [Option<Cache>; 2],
     locations: Option<CaptureLocations>,
     slots: Slots,
@@ -136,7 +136,7 @@ impl Searcher<'_> {
         Ok(scan(dfa, cache, &start, bytes, None, &self.progress)?.map(|len| from + len))
     }
 
-    /// That of the longest match within `span` that ends where it does.
+    /// Returns the start of the longest match within `span` that ends where `span` ends.
     fn start_of_match(&mut self, text: &[u8], span: Range<usize>) -> Result<usize> {
         let dfa = self.pattern.reverse.get_or_init(|| automaton(&self.pattern.regex, true));
         let dfa = dfa.as_ref().map_err(Error::clone)?;

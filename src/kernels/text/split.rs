@@ -3,7 +3,7 @@
 use memchr::memmem::Finder;
 use smallvec::smallvec;
 
-use super::strings::{Meter, is_space, read, scalar, sparse_layout, trim_start};
+use super::strings::{OutputBudget, is_space, read, scalar, sparse_layout, trim_start};
 use crate::error::Result;
 use crate::kernels::base::{Context, Outputs, Registry, dims, kernel_with_outputs};
 use crate::tensor::Tensor;
@@ -50,11 +50,11 @@ fn split<'t>(
     cut: &dyn Fn(&'t [u8], &mut Emit<'_, 't>) -> Result<()>,
 ) -> Result<Outputs> {
     dims::<1>(input)?;
-    let (mut parts, mut lengths, mut meter) = (Vec::new(), Vec::new(), Meter::new(cx));
+    let (mut parts, mut lengths, mut budget) = (Vec::new(), Vec::new(), OutputBudget::new(cx));
     for text in read(cx, input, 2 + separator.len() / 16)? {
         let before = parts.len();
         cut(text, &mut |part| {
-            meter.add(size_of::<&[u8]>() + part.len()).map(|()| parts.push(part))
+            budget.add(size_of::<&[u8]>() + part.len()).map(|()| parts.push(part))
         })?;
         lengths.push(parts.len() - before);
     }

@@ -54,7 +54,7 @@ pub fn generate<T: Element>(
     Ok(out)
 }
 
-/// Applies `f` to each string. `work` is that of one byte.
+/// Applies `f` to each string. `work` is the work for one byte.
 pub fn map<T: Element>(
     cx: &Context,
     input: &Tensor,
@@ -70,14 +70,14 @@ pub fn map<T: Element>(
 }
 
 /// Pays in work and memory for results whose size shows only as they are made.
-pub struct Meter<'a, 'c> {
+pub struct OutputBudget<'a, 'c> {
     cx: &'a Context<'c>,
     held: Vec<Reservation>,
-    /// Reserved and not yet used.
+    /// The bytes that are reserved and not yet used.
     spare: usize,
 }
 
-impl<'a, 'c> Meter<'a, 'c> {
+impl<'a, 'c> OutputBudget<'a, 'c> {
     pub fn new(cx: &'a Context<'c>) -> Self {
         Self { cx, held: Vec::new(), spare: 0 }
     }

@@ -2,7 +2,7 @@
 
 use smallvec::smallvec;
 
-use super::strings::{Meter, generate, map, ragged_rows, read, row_splits};
+use super::strings::{OutputBudget, generate, map, ragged_rows, read, row_splits};
 use crate::error::{Result, bail, ensure};
 use crate::kernels::base::{
     Args, Context, Kernel, Outputs, Registry, Setup, dims, kernel, kernel_with_outputs,
@@ -105,9 +105,9 @@ fn transcoder(setup: &Setup) -> Result<Kernel> {
 fn decoder(setup: &Setup, with_offsets: bool) -> Result<Kernel> {
     let (resolve, dtype) = (reader(setup)?, setup.get_or("Tsplits", DType::I64)?);
     kernel_with_outputs(move |args, cx| {
-        let (mut found, mut lengths, mut meter) = (Vec::new(), Vec::new(), Meter::new(cx));
+        let (mut found, mut lengths, mut budget) = (Vec::new(), Vec::new(), OutputBudget::new(cx));
         for text in read(cx, &args[0], 4)? {
-            meter.add(text.len() * size_of::<(char, usize)>())?;
+            budget.add(text.len() * size_of::<(char, usize)>())?;
             let (before, mut offset) = (found.len(), 0);
             for (symbol, len) in symbols(text) {
                 found.extend(resolve(symbol)?.map(|symbol| (symbol, offset)));

@@ -4,7 +4,7 @@ use super::array::Array;
 use super::module::{integers, list};
 use super::rules::{Op, Rules, check_indices};
 use crate::error::{Result, ensure};
-use crate::kernels::{Grid, Setup, python_slice, resolve_axis};
+use crate::kernels::{ResizeGrid, Setup, python_slice, resolve_axis};
 use crate::tensor::{DType, Shape, Tensor};
 
 pub const RULES: Rules = &[
@@ -135,7 +135,7 @@ fn one_hot<'m>(op: &Op<'_, 'm>) -> Result<Vec<Array<'m>>> {
 
 fn resize<'m>(op: &Op<'_, 'm>) -> Result<Vec<Array<'m>>> {
     let (mut x, grid) =
-        (op.input(0)?.convert(op.outputs[0].dtype), Grid::parse(&Setup::new(op.node))?);
+        (op.input(0)?.convert(op.outputs[0].dtype), ResizeGrid::parse(&Setup::new(op.node))?);
     // Blending a pixel with itself would turn infinity into NaN.
     if *x.shape() == *op.shape() {
         return Ok(vec![x]);

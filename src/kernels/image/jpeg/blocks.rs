@@ -1,6 +1,6 @@
 //! Blocks of coefficients, stored so that neighbours are the lanes of a vector.
 //!
-//! A transform is then the plain formula in a loop over lanes, with no transposition.
+//! A transform is then the textbook arithmetic in a loop over lanes, with no transposition.
 
 pub const LANES: usize = 16;
 
@@ -11,9 +11,9 @@ pub type Lanes<T = i16> = [[T; LANES]; 64];
 #[derive(Clone)]
 #[repr(align(32))]
 pub struct Group {
-    /// In zigzag order.
+    /// The coefficients are in zigzag order.
     pub coefficients: Lanes,
-    /// A bit for each AC coefficient that is not zero, where its user keeps track of them.
+    /// A bit for each AC coefficient that is not zero, if the grid's user maintains these masks.
     pub nonzero: [u64; LANES],
 }
 

@@ -113,7 +113,7 @@ pub struct Slot {
 }
 
 impl Slot {
-    /// Its place among its component's blocks.
+    /// Returns the block's row and column among its component's blocks.
     #[inline]
     pub fn place(&self, mcu: [usize; 2]) -> [usize; 2] {
         [mcu[0] * self.step[0] + self.offset[0], mcu[1] * self.step[1] + self.offset[1]]
@@ -121,13 +121,13 @@ impl Slot {
 }
 
 /// The order in which a scan visits blocks.
-pub struct Layout {
+pub struct McuOrder {
     pub mcus: [usize; 2],
     pub rows_per_stripe: usize,
     pub slots: Vec<Slot>,
 }
 
-impl Layout {
+impl McuOrder {
     pub fn new(frame: &Frame, scan: &Scan) -> Self {
         // A component by itself is not interleaved, so its MCUs are single blocks.
         if let [Member { component, .. }] = scan.members[..] {

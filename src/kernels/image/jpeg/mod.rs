@@ -1,7 +1,7 @@
-//! JPEG (ITU-T T.81), with the very pixels and bytes of TensorFlow's.
+//! JPEG (ITU-T T.81), with exactly the pixels and bytes that TensorFlow gives.
 //!
-//! The standard leaves rounding, upsampling and damaged files to each implementation. There this
-//! follows what libjpeg-turbo 2.1 does on x86-64 when TensorFlow drives it.
+//! The standard leaves rounding, upsampling and damaged files to each implementation. On those
+//! points this module follows what libjpeg-turbo 2.1 does on x86-64 when TensorFlow drives it.
 
 mod blocks;
 mod decode;

@@ -13,7 +13,7 @@ pub const ZIGZAG: [usize; 64] = [
     35, 36, 48, 49, 57, 58, 62, 63,
 ];
 
-/// For luminance and then for chrominance, row by row.
+/// The quantization tables for luminance and for chrominance, row by row.
 #[rustfmt::skip]
 pub const QUANTIZATION: [[u8; 64]; 2] = [
     [
@@ -50,7 +50,7 @@ pub enum Class {
 pub struct HuffmanTable {
     /// How many codes there are of each length from 1 to 16.
     pub counts: [u8; 16],
-    /// In the order of their codes.
+    /// The symbols are in the order of their codes.
     pub symbols: Vec<u8>,
 }
 

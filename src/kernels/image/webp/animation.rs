@@ -10,7 +10,7 @@ use crate::tensor::DType;
 
 type Rgba = [u8; 4];
 
-/// Fills `out` with the canvas as it is after each frame. It starts out transparent.
+/// Fills `out` with the canvas as it is after each frame. The canvas starts out transparent.
 pub fn draw(cx: &Context, frames: &[Frame], size: [usize; 2], out: &mut [Rgba]) -> Result<()> {
     let (width, area) = (size[1], size[0] * size[1]);
     let (mut cleared, mut is_blank) = ([0..0, 0..0], true);

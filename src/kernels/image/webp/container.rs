@@ -49,7 +49,8 @@ impl<'a> Bitstream<'a> {
                 let bits = number(&[a, b, c, d]);
                 ([bits >> 14, bits].map(|side| (side & 0x3fff) + 1), bits >> 28 != 0)
             }
-            // It must be a key frame, of one of the four profiles, and meant to be shown.
+            // A lossy image must be a key frame, of one of the four profiles, and meant to be
+            // shown.
             (LOSSY, &[tag, _, _, 0x9d, 0x01, 0x2a, a, b, c, d, ..]) if tag & 0x19 == 0x10 => {
                 ([[c, d], [a, b]].map(|side| number(&side) & 0x3fff), false)
             }
@@ -86,10 +87,10 @@ impl<'a> Bitstream<'a> {
 
 pub struct Frame<'a> {
     pub bitstream: Bitstream<'a>,
-    /// Its top and left on the canvas.
+    /// The frame's top and left on the canvas.
     pub origin: [usize; 2],
     pub blends: bool,
-    /// Whether its place is cleared before the next frame.
+    /// Whether the frame's area is cleared before the next frame.
     pub is_disposed: bool,
 }
 

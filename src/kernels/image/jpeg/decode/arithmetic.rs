@@ -11,7 +11,7 @@ use crate::kernels::image::jpeg::frame::{Band, Member, Pass, Scan};
 const DC_SIZES: usize = 20;
 const LOW_AC_SIZES: usize = 189;
 const HIGH_AC_SIZES: usize = 217;
-/// From the bin for a size to the one for the bits of a magnitude of that size.
+/// The distance from the bin for a size to the bin for the bits of a magnitude of that size.
 const SIZE_TO_BITS: usize = 14;
 
 enum Stop {
@@ -26,14 +26,15 @@ impl From<Fault> for Stop {
     }
 }
 
-/// All that a restart forgets.
+/// The decoder's state, which each restart marker resets.
 #[derive(Default)]
 struct Interval {
     coder: QmDecoder,
-    /// By table.
+    /// The bins of each table.
     dc_bins: Vec<[Bin; 64]>,
     ac_bins: Vec<[Bin; 256]>,
-    /// By member, the last DC coefficient and the bin that its difference selects.
+    /// For each member of the scan, the last DC coefficient and the bin that its difference
+    /// selects.
     predictions: [(i16, usize); 4],
     is_lost: bool,
 }
@@ -123,7 +124,8 @@ impl Model<'_, '_> {
         self.coder.decide_evenly(self.source)
     }
 
-    /// A number of at least `size` bits. Its size is in unary, from `bin` on.
+    /// Decodes a number of at least `size` bits. The number's size is coded in unary, from `bin`
+    /// on.
     fn magnitude(&mut self, mut size: u32, mut bin: usize) -> Result<i32, Stop> {
         while self.decide(bin)? {
             (size, bin) = (size + 1, bin + 1);

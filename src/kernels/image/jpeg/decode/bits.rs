@@ -42,7 +42,7 @@ impl Window {
     }
 }
 
-/// A place in data that is all at hand.
+/// A position in data that is wholly in memory.
 #[derive(Clone, Copy, Default)]
 pub struct Cursor {
     window: Window,
@@ -52,7 +52,7 @@ pub struct Cursor {
 /// Reads data that a marker ends. Its window always holds enough for a look-up, so that fetching
 /// and looking up need not wait for each other.
 pub struct Buffered<'a> {
-    /// Without stuffed bytes, and with `PADDING`.
+    /// The data has no stuffed bytes, and ends with `PADDING`.
     pub data: &'a [u8],
     pub cursor: Cursor,
 }
@@ -133,7 +133,8 @@ pub struct Streamed<'a, 'file> {
 }
 
 impl Streamed<'_, '_> {
-    /// Fetches if there are fewer than `wanted` bits, or if it is eager and they are few.
+    /// Fetches if there are fewer than `wanted` bits, or if the stream is eager and few bits are
+    /// left.
     #[inline(always)]
     fn fetch(&mut self, wanted: u32) -> Result<(), Fault> {
         let Stream { window, is_eager, .. } = &mut self.stream;
@@ -157,7 +158,7 @@ impl Streamed<'_, '_> {
         window.take(count)
     }
 
-    /// A code of more than eight bits, which is fetched for bit by bit.
+    /// Reads a code of more than eight bits, fetching for one bit at a time.
     #[inline(always)]
     fn long_symbol(&mut self, book: &Codebook) -> Result<Entry, Fault> {
         std::hint::cold_path();

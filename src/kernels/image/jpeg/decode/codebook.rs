@@ -14,7 +14,7 @@ pub struct Entry {
     pub length: u8,
     /// The high half of the symbol, which counts the zeros before a coefficient.
     pub run: u8,
-    /// The low half, which counts the bits of its amplitude.
+    /// The low half of the symbol, which counts the bits of the coefficient's amplitude.
     pub size: u8,
 }
 
@@ -25,9 +25,9 @@ impl Entry {
 }
 
 pub struct Codebook {
-    /// By the next bits of the data. Longer codes have a length of zero.
+    /// Indexed by the next bits of the data. Longer codes have a length of zero.
     short: [Entry; 1 << LOOKAHEAD],
-    /// By the next 16 bits, less `first_long`.
+    /// Indexed by the next 16 bits of the data, less `first_long`.
     long: Vec<Entry>,
     first_long: usize,
 }

@@ -1,4 +1,4 @@
-//! From a file's components to grey or RGB.
+//! Conversion from a file's components to grey or RGB.
 
 use super::segments::Definitions;
 use crate::error::{Result, bail};
@@ -38,7 +38,7 @@ impl Conversion {
         })
     }
 
-    /// How many of the components it needs.
+    /// Returns how many of the file's components the conversion needs.
     pub fn inputs(self) -> usize {
         match self {
             Self::Grey | Self::GreyToRgb => 1,

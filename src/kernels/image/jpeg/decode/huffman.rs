@@ -96,7 +96,7 @@ impl EntropyDecoder for HuffmanDecoder {
 
 struct State {
     band: Band,
-    /// By member, if the pass has a use for them.
+    /// One codebook for each member of the scan, if the pass uses that class of table.
     dc: Vec<Codebook>,
     ac: Vec<Codebook>,
     predictions: [i16; 4],
@@ -148,7 +148,8 @@ impl State {
         Ok(())
     }
 
-    /// A run counts only coefficients that are still zero. Each other one on the way gets a bit.
+    /// A run counts only coefficients that are still zero. Each other coefficient on the way gets a
+    /// correction bit.
     #[inline(always)]
     fn refine_ac(&mut self, bits: &mut impl Bits, block: &mut Block) -> Result<(), Fault> {
         let (Band { start, end, shift, .. }, book) = (self.band, &self.ac[0]);

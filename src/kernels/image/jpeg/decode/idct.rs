@@ -12,9 +12,9 @@ use crate::kernels::simd::Simd;
 /// The transform for blocks at full size.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Method {
-    /// Arai, Agui and Nakajima's, in 16 bits.
+    /// Arai, Agui and Nakajima's algorithm, in 16 bits.
     Fast,
-    /// Loeffler, Ligtenberg and Moschytz's, in 32 bits.
+    /// Loeffler, Ligtenberg and Moschytz's algorithm, in 32 bits.
     Accurate,
 }
 
@@ -32,7 +32,7 @@ pub struct Idct {
 impl Idct {
     /// `side` is 1, 2, 4 or 8, and `steps` is a quantization table.
     pub fn new(method: Method, side: usize, steps: &[u16; 64]) -> Self {
-        // The fast transform leaves these to be done with the dequantization.
+        // The fast transform leaves these scale factors to the dequantization.
         const SCALES: [f64; 8] =
             [1.0, 1.387039845, 1.306562965, 1.175875602, 1.0, 0.785694958, 0.5411961, 0.275899379];
         let factors = std::array::from_fn(|at| {
@@ -87,7 +87,7 @@ impl Idct {
     fn averages(&self, group: &Group, out: &mut [u8]) {
         for (out, dc) in out.iter_mut().zip(group.coefficients[0]) {
             let average = (i32::from(dc) * i32::from(self.factors[0]) + 4) >> 3;
-            // Only ten bits of it count.
+            // Only ten bits of the average count.
             *out = to_sample((average as i16) << 6 >> 6);
         }
     }

@@ -1,4 +1,4 @@
-//! Decoding.
+//! The JPEG decoder.
 
 mod arithmetic;
 mod bits;
@@ -38,7 +38,8 @@ pub struct Options {
     pub fancy_upscaling: bool,
     /// Whether to make a whole image of a file that is cut short.
     pub recovers: bool,
-    /// Otherwise, the share of the rows that such a file must have. The others are black.
+    /// Without `recovers`, a file that is cut short must have this share of its rows. The other
+    /// rows are black.
     pub acceptable_fraction: f32,
     /// The top, left, height and width of the part that is wanted, after scaling.
     pub window: Option<[usize; 4]>,

@@ -1,4 +1,4 @@
-//! The samples of one component, and how they are stretched to the size of the image.
+//! The samples of one component, and how they are upsampled to the size of the image.
 
 use std::ops::Range;
 
@@ -12,13 +12,13 @@ use crate::tensor::{DType, Tensor};
 pub struct Plane {
     pub samples: Tensor,
     pub stride: usize,
-    /// The side of one of its blocks.
+    /// The side of one block of the plane.
     pub side: usize,
     height: usize,
     /// The samples under the view.
     columns: Range<usize>,
     /// Pixels for each sample, down and across.
-    stretch: [usize; 2],
+    upsampling: [usize; 2],
     /// Whether to interpolate between samples instead of repeating them.
     is_fancy: bool,
 }
@@ -35,13 +35,13 @@ impl Plane {
         let pixels = most.map(|factor| factor * view.side);
         let divides = |side: usize| (0..2).all(|axis| pixels[axis] % (own[axis] * side) == 0);
         ensure!(divides(view.side), "the JPEG image's sampling factors do not divide each other");
-        // In an image that is scaled down, a larger transform saves stretching.
+        // In an image that is scaled down, a larger transform saves upsampling.
         let side = [8, 4, 2].into_iter().find(|&side| divides(side)).unwrap_or(1);
-        let stretch = [0, 1].map(|axis| pixels[axis] / (own[axis] * side));
-        let columns = view.columns.start / stretch[1]..view.columns.end.div_ceil(stretch[1]);
+        let upsampling = [0, 1].map(|axis| pixels[axis] / (own[axis] * side));
+        let columns = view.columns.start / upsampling[1]..view.columns.end.div_ceil(upsampling[1]);
         let [height, width] = frame.samples(component, side);
         let is_fancy = view.is_fancy
-            && match stretch {
+            && match upsampling {
                 [2, 1] => true,
                 [1 | 2, 2] => (if view.is_sliver { columns.len() } else { width }) > 2,
                 _ => false,
@@ -49,7 +49,7 @@ impl Plane {
         let blocks = frame.blocks(component);
         let stride = blocks[1].next_multiple_of(LANES) * side;
         let samples = cx.allocate(DType::U8, &[blocks[0] * side, stride])?;
-        Ok(Self { samples, stride, side, height, columns, stretch, is_fancy })
+        Ok(Self { samples, stride, side, height, columns, upsampling, is_fancy })
     }
 
     /// The columns of blocks under the view.
@@ -59,12 +59,12 @@ impl Plane {
 
     /// Whether a line of pixels can depend on the next line of samples.
     pub fn looks_down(&self) -> bool {
-        self.is_fancy && self.stretch[0] == 2
+        self.is_fancy && self.upsampling[0] == 2
     }
 
     pub fn scratch(&self) -> Scratch {
         let width = self.columns.len();
-        Scratch { sums: vec![0; width + 2], line: vec![0; width * self.stretch[1]] }
+        Scratch { sums: vec![0; width + 2], line: vec![0; width * self.upsampling[1]] }
     }
 
     /// The samples for the view's pixels in row `y`, and perhaps a few more.
@@ -72,10 +72,10 @@ impl Plane {
     pub fn line<'a>(&'a self, y: usize, Scratch { sums, line }: &'a mut Scratch) -> &'a [u8] {
         let samples = self.samples.words::<u8>();
         let at = |row: usize| &samples[row * self.stride..][self.columns.clone()];
-        let (row, is_upper) = (y / self.stretch[0], y.is_multiple_of(2));
+        let (row, is_upper) = (y / self.upsampling[0], y.is_multiple_of(2));
         let other = if is_upper { row.saturating_sub(1) } else { (row + 1).min(self.height - 1) };
         let near = at(row);
-        match (self.is_fancy, self.stretch) {
+        match (self.is_fancy, self.upsampling) {
             (true, [1, _]) => interpolate(near, near, [4, 8], sums, line),
             (true, [_, 2]) => interpolate(near, at(other), [8, 7], sums, line),
             (true, _) => {

@@ -49,7 +49,7 @@ pub struct Bin {
 
 #[derive(Default)]
 pub struct QmDecoder {
-    /// Zero until the first decision.
+    /// The interval is zero until the first decision.
     interval: u32,
     /// The offset into the interval, followed by `spare` bits that have been read ahead.
     code: u64,
@@ -102,7 +102,8 @@ impl QmDecoder {
         Ok(())
     }
 
-    /// TensorFlow never reads a byte of such data again, and keeps no rows if it is cut short.
+    /// TensorFlow never reads a byte of arithmetic-coded data again, and keeps no rows if that data
+    /// is cut short.
     fn fetch(&mut self, source: &mut Source) -> Result<(), Fault> {
         let byte = source.coded_byte().map_err(|_| Fault::Damaged(CUT_SHORT))?;
         source.commit();

@@ -19,16 +19,16 @@ use crate::tensor::Reservation;
 const MAX_SCANS: usize = 500;
 
 /// Each component's quantization table, as it was at that component's first scan.
-type Steps = [Option<[u16; 64]>; 4];
+type QuantizationTables = [Option<[u16; 64]>; 4];
 
 pub struct Reconstruction<'a, 'cx> {
     cx: &'a Context<'cx>,
     parser: Parser<'a>,
     frame: &'a Frame,
     view: &'a View,
-    /// Those of the first components, as many as are needed.
+    /// The planes of the first components, as many as the conversion needs.
     planes: &'a mut [Plane],
-    steps: Steps,
+    steps: QuantizationTables,
     /// The rows of pixels in a stripe, and how many at its end must wait for the next one.
     stripe_height: usize,
     lag: usize,
@@ -108,7 +108,7 @@ impl<'a, 'cx> Reconstruction<'a, 'cx> {
         Ok(progress)
     }
 
-    /// Returns the next one.
+    /// Reads one scan into the grids, and returns the next scan.
     fn read_scan(
         &mut self,
         scan: &Scan,

@@ -5,7 +5,7 @@ use super::huffman::HuffmanDecoder;
 use super::segments::Parser;
 use super::source::{Fault, Source, require};
 use crate::kernels::image::jpeg::blocks::Grid;
-use crate::kernels::image::jpeg::frame::{Frame, Layout, Scan, Slot};
+use crate::kernels::image::jpeg::frame::{Frame, McuOrder, Scan, Slot};
 
 const MAX_BLOCKS_IN_MCU: usize = 10;
 
@@ -38,7 +38,7 @@ pub trait ScanReader {
 }
 
 pub fn open(parser: &mut Parser, frame: &Frame, scan: &Scan) -> Result<Box<dyn ScanReader>, Fault> {
-    let layout = Layout::new(frame, scan);
+    let layout = McuOrder::new(frame, scan);
     require(layout.slots.len() <= MAX_BLOCKS_IN_MCU, "an MCU has too many blocks")?;
     Ok(if frame.is_arithmetic {
         Box::new(Walk::new(ArithmeticDecoder::new(scan, &parser.defined), layout, parser))
@@ -49,7 +49,7 @@ pub fn open(parser: &mut Parser, frame: &Frame, scan: &Scan) -> Result<Box<dyn S
 
 struct Walk<D> {
     decoder: D,
-    layout: Layout,
+    layout: McuOrder,
     rows_read: usize,
     interval: usize,
     until_restart: usize,
@@ -57,7 +57,7 @@ struct Walk<D> {
 }
 
 impl<D: EntropyDecoder> Walk<D> {
-    fn new(mut decoder: D, layout: Layout, parser: &mut Parser) -> Self {
+    fn new(mut decoder: D, layout: McuOrder, parser: &mut Parser) -> Self {
         decoder.start_interval(&mut parser.source);
         let interval = Some(parser.defined.restart_interval).filter(|&mcus| mcus > 0);
         let interval = interval.unwrap_or(usize::MAX);
@@ -72,7 +72,7 @@ impl<D: EntropyDecoder> ScanReader for Walk<D> {
         grids: &mut [Grid],
         into: usize,
     ) -> Result<bool, Fault> {
-        let Layout { mcus: [height, width], rows_per_stripe, ref slots } = self.layout;
+        let McuOrder { mcus: [height, width], rows_per_stripe, ref slots } = self.layout;
         let (rows, mut had_data) = (rows_per_stripe.min(height - self.rows_read), false);
         for row in (into * rows_per_stripe..).take(rows) {
             for column in 0..width {

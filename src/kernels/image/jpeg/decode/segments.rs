@@ -25,9 +25,9 @@ impl Default for Conditioning {
 /// What the segments so far have defined.
 #[derive(Default)]
 pub struct Definitions {
-    /// In zigzag order.
+    /// The quantization tables, each in zigzag order.
     pub quantization: [Option<[u16; 64]>; 4],
-    /// By class and then by index.
+    /// The Huffman tables, by class and then by index.
     pub huffman: [[Option<HuffmanTable>; 4]; 2],
     pub conditioning: [Conditioning; 16],
     pub restart_interval: usize,
@@ -131,7 +131,8 @@ impl<'a> Parser<'a> {
         Ok(2)
     }
 
-    /// Only two kinds matter, since they say what the components mean.
+    /// Reads an application segment. Only APP0 and APP14 matter, since they say what the components
+    /// mean.
     fn application_data(&mut self, marker: u8) -> Result<(), Fault> {
         let length = usize::from(self.source.word()?.saturating_sub(2));
         let wanted = if matches!(marker, APP0 | APP14) { length.min(14) } else { 0 };

@@ -9,10 +9,11 @@ use crate::kernels::image::jpeg::frame::{Frame, Scan};
 /// How many coefficients can be guessed, in zigzag order.
 const GUESSED: usize = 10;
 
-/// For each of those, how many low bits are missing, if any of it has been read.
+/// For each coefficient that can be guessed, how many low bits are missing, if any of its bits have
+/// been read.
 type Precision = [Option<u8>; GUESSED];
 
-/// In 256ths.
+/// The weights of the 5×5 surrounding blocks, in 256ths.
 type Weights = [[i16; 5]; 5];
 
 const fn transposed(weights: Weights) -> Weights {
@@ -62,7 +63,7 @@ const NONE_KNOWN: [Weights; GUESSED] = {
 
 /// How much of each component the scans so far have given.
 pub struct Progress {
-    /// By component, the precision after its latest scan and before it.
+    /// For each component, the precision after its latest scan and before that scan.
     precision: Vec<[Precision; 2]>,
     pub scans: usize,
     /// The last stripe for which the latest scan had data.

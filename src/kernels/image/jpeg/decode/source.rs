@@ -113,7 +113,8 @@ impl<'a> Source<'a> {
         Ok(self.marker.is_none().then_some(byte))
     }
 
-    /// From one to eight such bytes at the top of a word, and how many there were.
+    /// Returns from one to eight bytes of entropy-coded data at the top of a word, and how many
+    /// there were.
     #[inline]
     pub fn coded_bytes(&mut self, count: u32) -> Result<(u64, u32), Fault> {
         let plain = self.rest.first_chunk().filter(|bytes| bytes.iter().all(|&byte| byte != 0xff));

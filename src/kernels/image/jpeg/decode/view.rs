@@ -9,12 +9,13 @@ use crate::kernels::image::jpeg::frame::Frame;
 
 pub struct View {
     pub method: Method,
-    /// The side of a block of the image, which is 8 unless that is scaled down.
+    /// The side of a block of the image, which is 8 unless the image is scaled down.
     pub side: usize,
     pub rows: Range<usize>,
-    /// They start at the edge of an MCU. Interpolation takes their ends for those of the image.
+    /// The columns start at the edge of an MCU. Interpolation treats their ends as the image's
+    /// edges.
     pub columns: Range<usize>,
-    /// How many of them are to the left of what is wanted.
+    /// How many of the columns lie to the left of the requested window.
     pub margin: usize,
     pub has_last_row: bool,
     pub is_fancy: bool,

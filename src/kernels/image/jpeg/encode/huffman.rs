@@ -6,18 +6,18 @@ use std::collections::BinaryHeap;
 use crate::kernels::image::jpeg::tables::{Class, HuffmanTable};
 
 pub trait Sink {
-    /// A symbol, and `count` bits after it.
+    /// Takes a symbol, and `count` bits that follow it.
     fn symbol(&mut self, class: Class, table: usize, symbol: u8, bits: u32, count: u32);
     fn bits(&mut self, bits: u32, count: u32);
 }
 
-/// By class, table and symbol.
+/// An array that is indexed by class, table and symbol.
 type BySymbol<T> = [[[T; 256]; 2]; 2];
 
 /// Counts how often each symbol occurs.
-pub struct Census(BySymbol<u32>);
+pub struct SymbolCounts(BySymbol<u32>);
 
-impl Sink for Census {
+impl Sink for SymbolCounts {
     #[inline(always)]
     fn symbol(&mut self, class: Class, table: usize, symbol: u8, _: u32, _: u32) {
         self.0[class as usize][table][usize::from(symbol)] += 1;
@@ -26,7 +26,7 @@ impl Sink for Census {
     fn bits(&mut self, _: u32, _: u32) {}
 }
 
-impl Census {
+impl SymbolCounts {
     pub fn new() -> Self {
         Self([[[0; _]; _]; _])
     }

@@ -1,10 +1,10 @@
-//! Encoding, as a JFIF file.
+//! The JPEG encoder, which writes JFIF files.
 
 mod huffman;
 mod symbols;
 mod transform;
 
-use huffman::{Census, Writer};
+use huffman::{SymbolCounts, Writer};
 use symbols::emit_scan;
 
 use super::MAX_SAMPLES;
@@ -21,15 +21,16 @@ const MAX_SEGMENT: usize = u16::MAX as usize - 2;
 
 #[derive(Clone)]
 pub struct Settings {
-    /// From 0 to 100.
+    /// The quality is from 0 to 100.
     pub quality: u8,
     pub is_progressive: bool,
-    /// Whether to fit the Huffman tables to the image. Those of a progressive file always are.
+    /// Whether to fit the Huffman tables to the image. The tables of a progressive file are always
+    /// fitted.
     pub optimizes: bool,
     pub halves_chroma: bool,
-    /// 1 for inches and 2 for centimetres.
+    /// The unit is 1 for inches and 2 for centimetres.
     pub density_unit: u8,
-    /// Pixels in that unit, across and down.
+    /// The pixels in one `density_unit`, across and down.
     pub density: [u16; 2],
     pub xmp: String,
 }
@@ -170,9 +171,9 @@ fn write_header(file: &mut Vec<u8>, frame: &Frame, steps: &[[u8; 64]], settings:
 }
 
 fn write_scan(file: &mut Vec<u8>, frame: &Frame, scan: &Scan, grids: &mut [Grid], optimizes: bool) {
-    let (Band { pass, start, end, shift }, mut census) = (scan.band, Census::new());
+    let (Band { pass, start, end, shift }, mut counts) = (scan.band, SymbolCounts::new());
     if optimizes {
-        emit_scan(frame, scan, grids, &mut census);
+        emit_scan(frame, scan, grids, &mut counts);
     }
     let mut tables = Vec::new();
     // A third member shares the tables of the second.
@@ -181,7 +182,7 @@ fn write_scan(file: &mut Vec<u8>, frame: &Frame, scan: &Scan, grids: &mut [Grid]
         let ac = pass.uses_ac_table().then_some((Class::Ac, member.ac_table));
         for (class, index) in dc.into_iter().chain(ac) {
             let standard = HuffmanTable::standard(class, index).filter(|_| !optimizes);
-            let table = standard.unwrap_or_else(|| census.best_table(class, index));
+            let table = standard.unwrap_or_else(|| counts.best_table(class, index));
             write_segment(
                 file,
                 DHT,

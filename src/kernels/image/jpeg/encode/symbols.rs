@@ -2,7 +2,7 @@
 
 use super::huffman::Sink;
 use crate::kernels::image::jpeg::blocks::{Block, Grid, places, span};
-use crate::kernels::image::jpeg::frame::{Band, Frame, Layout, Pass, Scan};
+use crate::kernels::image::jpeg::frame::{Band, Frame, McuOrder, Pass, Scan};
 use crate::kernels::image::jpeg::tables::Class;
 
 const END_OF_BLOCK: u8 = 0;
@@ -12,7 +12,8 @@ const LONGEST_END_OF_BAND_RUN: u32 = 0x7fff;
 const MOST_WAITING_BITS: usize = 937;
 
 pub fn emit_scan(frame: &Frame, scan: &Scan, grids: &mut [Grid], sink: &mut impl Sink) {
-    let (Layout { mcus: [rows, columns], slots, .. }, band) = (Layout::new(frame, scan), scan.band);
+    let (McuOrder { mcus: [rows, columns], slots, .. }, band) =
+        (McuOrder::new(frame, scan), scan.band);
     let mut coder = Coder { sink, band, table: 0, end_of_band_run: 0, waiting: Vec::new() };
     let mut predictions = [0; 3];
     for mcu in (0..rows).flat_map(|row| (0..columns).map(move |column| [row, column])) {
@@ -42,9 +43,9 @@ struct Coder<'a, S> {
     band: Band,
     /// The AC table of the current block.
     table: usize,
-    /// How many blocks have ended early and not yet been told of.
+    /// How many blocks have ended early and not yet been coded.
     end_of_band_run: u32,
-    /// The correction bits of those blocks.
+    /// The correction bits of the blocks in `end_of_band_run`.
     waiting: Vec<bool>,
 }
 

@@ -81,7 +81,7 @@ impl Sampler<'_> {
         }
         let [upper, lower] = self.pair.each_ref().map(|line| line.as_chunks::<2>().0);
         for (x, ((out, &[a, b]), &[c, d])) in out.iter_mut().zip(upper).zip(lower).enumerate() {
-            // Halves are rounded down and up in turn.
+            // Halves are rounded down and up alternately.
             let sum = u16::from(a) + u16::from(b) + u16::from(c) + u16::from(d);
             *out = ((sum + 1 + x as u16 % 2) / 4) as u8;
         }

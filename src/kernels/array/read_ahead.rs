@@ -1,7 +1,8 @@
 //! Reading ahead in a list that a loop goes through, to multiply many of its items at once.
 //!
-//! A recurrent layer's input product thus reads its weights once for many turns, as if it had been
-//! taken out of the loop, but it needs little memory, and wastes little if the loop ends early.
+//! A recurrent layer's input matrix multiplication thus reads its weights once for many iterations,
+//! as if it had been hoisted out of the loop. Unlike hoisting, this needs little memory, and wastes
+//! little if the loop ends early.
 
 use parking_lot::Mutex;
 
@@ -10,7 +11,7 @@ use crate::error::Result;
 use crate::kernels::base::Context;
 use crate::tensor::Tensor;
 
-/// Enough rows for a product to run at its full rate.
+/// A matrix multiplication needs about this many rows to run at its full rate.
 const ROWS: usize = 60;
 
 /// The tensor that a list was cut from, for as long as the list is unchanged.
@@ -33,13 +34,14 @@ impl Source {
     }
 }
 
-/// The result of `product` for a list's item, unless the caller is to compute that alone. The
-/// product must treat each row of a matrix by itself, and `reader` must be the same only for it.
+/// Returns the result of `multiply` for a list's item, or `None` if the caller must compute that
+/// item alone. `multiply` must treat each row of a matrix by itself, and `reader` must identify it
+/// uniquely.
 pub fn read_ahead(
     cx: &Context,
     [list, index]: [&Tensor; 2],
     reader: usize,
-    product: &dyn Fn(&Tensor) -> Result<Tensor>,
+    multiply: &dyn Fn(&Tensor) -> Result<Tensor>,
 ) -> Option<Tensor> {
     let Source { whole, windows } = list.opaque::<List>()?.source.as_deref()?;
     let &[len, rows @ (1..), depth] = whole.shape() else { return None };
@@ -51,13 +53,13 @@ pub fn read_ahead(
     });
     let window = &mut windows[place];
     if cx.is_dry_run() && window.count > 0 {
-        // A rehearsal skips from the early turns of a long loop to its last.
+        // A dry run skips from the early iterations of a long loop to the last one.
         index = index.min(window.first + window.count - 1);
     }
     if (window.first, window.count) == (index, 0) {
         let count = (ROWS / rows).min(len - index);
         let items = whole.view(index * rows * depth, &[count * rows, depth]).ok()?;
-        (window.results, window.count) = (product(&items).ok()?, count);
+        (window.results, window.count) = (multiply(&items).ok()?, count);
     }
     let offset = index.checked_sub(window.first).filter(|&offset| offset < window.count);
     let result = offset.and_then(|offset| {

@@ -6,7 +6,7 @@ use super::bands::Bands;
 use super::dense::{Dense, DenseFilter};
 use super::depthwise::Depthwise;
 use super::pixel_packed::PixelPacked;
-use super::window::{Axis, Layout, Padding, Window};
+use super::window::{Axis, DataFormat, Padding, Window};
 use super::winograd::Winograd;
 use crate::kernels::base::{Context, dims, for_each_context};
 use crate::kernels::linalg::{ChannelTerms, Epilogue, Matrices, Packed};
@@ -15,7 +15,7 @@ use crate::tensor::Tensor;
 
 struct Case {
     x: Tensor,
-    /// With one input channel if it is depthwise.
+    /// A depthwise filter has one input channel.
     filter: Tensor,
     axes: [Axis; 2],
     /// A bias, a factor and another bias.
@@ -33,7 +33,7 @@ impl Case {
     fn new(rng: &mut Rng, image: [usize; 4], filter: [usize; 4], strides: [usize; 2]) -> Self {
         let margins = [(); 2].map(|()| [rng.usize(..3), rng.usize(..3)]);
         let padding = if rng.bool() { Padding::Same } else { Padding::Explicit(margins) };
-        let window = Window { layout: Layout::Nhwc, padding, strides, dilations: [1, 1] };
+        let window = Window { data_format: DataFormat::Nhwc, padding, strides, dilations: [1, 1] };
         let axes = window.axes([image[1], image[2]], [filter[0], filter[1]]).unwrap();
         let shape = [image[0], axes[0].output, axes[1].output, filter[3]];
         Self {
@@ -112,7 +112,8 @@ impl Case {
         }
     }
 
-    /// In panels of that many vectors, so that every instruction set's are tried on this machine.
+    /// Packs the filter in panels of that many vectors, so that every instruction set's panels are
+    /// tested on this machine.
     fn pack(&self, cx: &Context, vectors: usize) -> Packed {
         let matrix =
             Matrices::stacked(1, self.filter.len() / self.outputs(), self.outputs(), false);
@@ -124,7 +125,7 @@ impl Case {
 fn winograds_tiles_match_the_definition() {
     for_each_context(|cx| {
         let rng = &mut Rng::with_seed(1);
-        // The last has several parts of the filter, blocks of tiles and bands.
+        // The last case has several parts of the filter, blocks of tiles and bands.
         for (image, outputs, vectors, step) in [
             ([1, 3, 3, 1], 1, 1, 1),
             ([2, 7, 9, 19], 35, 2, 1),
@@ -145,7 +146,7 @@ fn winograds_bands_match_the_definition() {
     for_each_context(|cx| {
         let rng = &mut Rng::with_seed(2);
         for number in 0..17 {
-            // The last has several groups of bands.
+            // The last case has several groups of bands.
             let (batch, step) = if number == 16 { (600, 31) } else { (rng.usize(1..3), 1) };
             let image = [batch, rng.usize(7..12), rng.usize(9..14), rng.usize(9..12)];
             let filter = [2 + number % 4, rng.usize(1..8), image[3], rng.usize(1..40)];
@@ -201,7 +202,7 @@ fn a_value_that_is_not_finite_reaches_only_its_own_windows() {
     });
 }
 
-/// One for Winograd's tiles, one for its bands, and one for bands of pixels abreast.
+/// Makes one case for Winograd's tiles, one for its bands, and one for bands of packed pixels.
 fn large_cases(rng: &mut Rng) -> [Case; 3] {
     [
         ([1, 44, 44, 32], [3, 3, 32, 64]),

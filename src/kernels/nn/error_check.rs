@@ -19,7 +19,8 @@ use crate::kernels::linalg::Packed;
 use crate::tensor::{DType, Tensor};
 
 const SMALL: f32 = 1.0 / 64.0;
-/// The fixed factor. Trained ResNets on photographs need about a quarter of it.
+/// The fixed factor that bounds the error. Trained ResNets on photographs need about a quarter of
+/// it.
 const MAX_RATIO: f32 = 1024.0;
 /// These bits of the mantissa are zero in every integer up to 16,384, and in its halves and quarters.
 const LOW_BITS: u32 = (1 << 10) - 1;
@@ -29,14 +30,14 @@ const MIN_SQUARES: f32 = 1e-30;
 pub const COST_PER_PIXEL: usize = 32;
 
 /// What the check needs to know of a filter.
-pub struct Guard {
+pub struct ErrorCheck {
     /// The size of each input channel's weights.
     scales: Vec<f32>,
     /// The largest `‖d‖₂` of any output channel.
     shortfall: f32,
 }
 
-impl Guard {
+impl ErrorCheck {
     /// `filter` is one `f32` matrix, whose rows go through `inputs` channels for each tap.
     pub fn new(cx: &Context, filter: &Packed, inputs: usize) -> Result<Self> {
         cx.spend(filter.data.len())?;
@@ -145,7 +146,8 @@ fn add(sums: &mut [f32], terms: &[f32]) {
     sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += term);
 }
 
-/// A running sum would be quicker, but an outlier would spoil all that came after it.
+/// Sums each window by itself. A running sum would be quicker, but an outlier would spoil every
+/// later sum.
 #[inline(always)]
 fn add_windows(sums: &mut [f32], padded: &[f32], across: Axis, progress: &Progress) -> Result<()> {
     for tap in 0..across.taps {
@@ -181,7 +183,7 @@ fn sum_and_squares(pixel: &[f32], scales: &[f32]) -> [f32; 2] {
 }
 
 /// Adds up each input channel's weights, as shares of their column's largest. Returns the
-/// reciprocals of those, with 0 for a column of zeros.
+/// reciprocals of those largest weights, with 0 for a column of zeros.
 #[inline(always)]
 fn add_channel_sizes(panel: &[f32], width: usize, sizes: &mut [f32]) -> Vec<f32> {
     let mut peaks = vec![0.0f32; width];

@@ -1,4 +1,4 @@
-//! Works out, for some input shapes, where each of a formula's values lives.
+//! Works out, for some input shapes, where each value of a [`FusedRowwise`] is stored.
 //!
 //! Neighbouring terms with the same rows make a pass. A value is a tensor only if a later pass or
 //! the caller reads it. Any other is a register: room for one block of its rows.
@@ -16,15 +16,15 @@ pub const MAX_BLOCK: usize = 64 << 10;
 /// A shorter row that all rows read is first repeated, so that one call covers the block.
 const SHORT_ROW: usize = 64;
 
-/// The elements of all the tensors of a [tiny](Layout::is_tiny) layout.
+/// The elements of all the tensors of a [tiny](RowwisePlan::is_tiny) plan.
 pub type TinyValues = [[f32; Tensor::INLINE_FLOATS]; MAX_TINY];
 const MAX_TINY: usize = 4;
 
 #[derive(Clone, Default)]
 pub struct RowwisePlan {
-    /// `None` for one that is not `f32`.
+    /// The shape of each input, or `None` for an input that is not `f32`.
     inputs: Vec<Option<Shape>>,
-    /// With none, the formula does not apply.
+    /// There are no passes if the ops cannot run fused on these inputs.
     pub(super) passes: Vec<Pass>,
     /// The values that become tensors. The results come first.
     pub(super) tensors: Vec<Shape>,
@@ -36,31 +36,31 @@ pub struct Pass {
     pub rows: usize,
     /// The rows in a block.
     pub block: usize,
-    /// The floats of all its registers, for one row.
+    /// The floats of all the pass's registers, for one row.
     pub registers: usize,
     pub work: usize,
-    pub steps: Vec<Step>,
+    pub instructions: Vec<Instruction>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Home {
+pub enum Storage {
     Input(usize),
     Constant(Value),
     Tensor(usize),
-    /// How many floats of each row lie in the registers before it.
+    /// A register, named by how many floats of each row lie in the registers before it.
     Register(usize),
 }
 
 #[derive(Clone, Copy, PartialEq)]
 pub struct Place {
-    pub home: Home,
+    pub storage: Storage,
     pub width: usize,
-    /// From one row to the next: the width, or 0 if all rows are one.
+    /// The distance from one row to the next: the width, or 0 if all rows are the same row.
     pub stride: usize,
 }
 
 #[derive(Clone)]
-pub struct Step {
+pub struct Instruction {
     pub action: Action,
     pub from: Place,
     pub to: Place,
@@ -72,10 +72,10 @@ pub enum Action {
     Binary(FloatLoop, Place),
     Reduce(Reduction),
     Softmax,
-    /// From this column on.
+    /// Copies the columns from this one on.
     Columns(usize),
-    /// Broadcasts rows. It has each leading axis's size and stride, from the last to the first.
-    /// Its source's stride tells only whether there are several rows.
+    /// Broadcasts rows. The list has each leading axis's size and stride, from the last axis to the
+    /// first. The source's stride tells only whether there are several rows.
     Spread(Vec<(usize, usize)>),
 }
 
@@ -111,19 +111,19 @@ impl RowwisePlan {
     pub(super) fn new(rowwise: &FusedRowwise, args: &Args) -> Self {
         let shapes = args.iter().map(|x| (x.dtype() == DType::F32).then(|| x.shape().into()));
         let inputs = Vec::from_iter(shapes);
-        let layout = Planner::new(rowwise, &inputs).and_then(Planner::finish).unwrap_or_default();
+        let plan = Planner::new(rowwise, &inputs).and_then(Planner::finish).unwrap_or_default();
         let is_inline = |shape: &Shape| shape.iter().product::<usize>() <= Tensor::INLINE_FLOATS;
-        let is_tiny = layout.tensors.len() <= MAX_TINY && layout.tensors.iter().all(is_inline);
-        Self { inputs, is_tiny, ..layout }
+        let is_tiny = plan.tensors.len() <= MAX_TINY && plan.tensors.iter().all(is_inline);
+        Self { inputs, is_tiny, ..plan }
     }
 
-    /// Whether it makes only a few tensors, none of which needs a buffer.
+    /// Whether the plan makes only a few tensors, none of which needs a buffer.
     #[inline]
     pub fn is_tiny(&self) -> bool {
         self.is_tiny
     }
 
-    /// Makes `tensor` one of the results of a tiny layout.
+    /// Makes `tensor` one of the results of a tiny plan.
     #[inline]
     pub fn store(&self, values: &TinyValues, result: usize, tensor: &mut Tensor) {
         let shape = &self.tensors[result][..];
@@ -146,20 +146,20 @@ impl RowwisePlan {
 struct Planner<'a> {
     rowwise: &'a FusedRowwise,
     shapes: Vec<Shape>,
-    homes: Vec<Option<Home>>,
+    storages: Vec<Option<Storage>>,
     /// Each value's last reader.
     ends: Vec<Value>,
     /// The registers that nothing will read again, with their widths.
-    free: Vec<(Home, usize)>,
+    free: Vec<(Storage, usize)>,
     pass: Pass,
-    layout: RowwisePlan,
+    plan: RowwisePlan,
 }
 
 impl<'a> Planner<'a> {
-    /// `None` if an op would fail or is not along the last axis, or if anything is empty.
+    /// Returns `None` if an op would fail or is not along the last axis, or if anything is empty.
     fn new(rowwise: &'a FusedRowwise, inputs: &[Option<Shape>]) -> Option<Self> {
         let count = rowwise.terms.len();
-        let (mut shapes, mut homes) = (Vec::<Shape>::with_capacity(count), vec![None; count]);
+        let (mut shapes, mut storages) = (Vec::<Shape>::with_capacity(count), vec![None; count]);
         let mut ends = vec![0; count];
         for (value, term) in rowwise.terms.iter().enumerate() {
             term.operands().iter().for_each(|&operand| ends[operand] = value);
@@ -170,20 +170,21 @@ impl<'a> Planner<'a> {
             };
             let shape: Shape = match *term {
                 Term::Input(index) => {
-                    homes[value] = Some(Home::Input(index));
+                    storages[value] = Some(Storage::Input(index));
                     inputs[index].clone()?
                 }
                 Term::Constant(ref tensor) => {
-                    homes[value] = Some(Home::Constant(value));
+                    storages[value] = Some(Storage::Constant(value));
                     tensor.as_slice::<f32>().ok().map(|_| tensor.shape().into())?
                 }
                 Term::Unary(_, x) => shapes[x].clone(),
                 Term::Binary(_, [x, y], Broadcast::Any) => {
                     broadcast_shape(&shapes[x], &shapes[y]).ok()?
                 }
-                Term::Binary(_, [x, y], Broadcast::Channels(least, most)) => {
+                Term::Binary(_, [x, y], Broadcast::Channels { min_rank, max_rank }) => {
                     let (x, y) = (&shapes[x], &shapes[y]);
-                    ((least..=most).contains(&x.len()) && y[..] == [width(x)]).then(|| x.clone())?
+                    ((min_rank..=max_rank).contains(&x.len()) && y[..] == [width(x)])
+                        .then(|| x.clone())?
                 }
                 Term::Reduce(_, x, axis) => narrowed(x, 1).filter(|_| is_last(axis, &shapes[x]))?,
                 Term::Softmax(x) => narrowed(x, width(&shapes[x]))?,
@@ -192,12 +193,12 @@ impl<'a> Planner<'a> {
             element_count(&shape).ok().filter(|&len| len > 0)?;
             shapes.push(shape);
         }
-        let (free, pass, layout) = Default::default();
-        Some(Self { rowwise, shapes, homes, ends, free, pass, layout })
+        let (free, pass, plan) = Default::default();
+        Some(Self { rowwise, shapes, storages, ends, free, pass, plan })
     }
 
     fn finish(mut self) -> Option<RowwisePlan> {
-        let computed = (0..self.homes.len()).filter(|&value| self.homes[value].is_none());
+        let computed = (0..self.storages.len()).filter(|&value| self.storages[value].is_none());
         let computed = Vec::from_iter(computed);
         self.rowwise.results.iter().for_each(|&result| self.make_tensor(result));
         let mut rest = &computed[..];
@@ -206,12 +207,12 @@ impl<'a> Planner<'a> {
             let len = rest.iter().take_while(|&&it| leading(&self.shapes[it]) == axes).count();
             self.add_pass(rest.split_off(..len)?)?;
         }
-        Some(self.layout)
+        Some(self.plan)
     }
 
     fn make_tensor(&mut self, value: Value) {
-        self.homes[value] = Some(Home::Tensor(self.layout.tensors.len()));
-        self.layout.tensors.push(self.shapes[value].clone());
+        self.storages[value] = Some(Storage::Tensor(self.plan.tensors.len()));
+        self.plan.tensors.push(self.shapes[value].clone());
     }
 
     fn add_pass(&mut self, values: &[Value]) -> Option<()> {
@@ -230,7 +231,7 @@ impl<'a> Planner<'a> {
         self.pass.rows = if is_flat { &whole[..] } else { leading(&whole) }.iter().product();
 
         for &value in values {
-            if self.homes[value].is_none() && self.ends[value] > values[values.len() - 1] {
+            if self.storages[value].is_none() && self.ends[value] > values[values.len() - 1] {
                 self.make_tensor(value);
             }
             let operands = terms[value].operands();
@@ -246,14 +247,14 @@ impl<'a> Planner<'a> {
                 Term::Columns(cut, x) => (Action::Columns(cut.columns(&self.shapes[x])?.start), 1),
                 Term::Input(_) | Term::Constant(_) => return None,
             };
-            // These overwrite their operand if they can. The others must not.
+            // These actions overwrite their operand if they can. The other actions must not.
             let is_in_place = matches!(action, Action::Unary(_) | Action::Softmax);
             if is_in_place {
                 self.release(operands[0], value, from);
             }
             let width = if is_flat { 1 } else { width(&self.shapes[value]) };
-            let home = self.homes[value].unwrap_or_else(|| self.register(width));
-            self.homes[value] = Some(home);
+            let storage = self.storages[value].unwrap_or_else(|| self.register(width));
+            self.storages[value] = Some(storage);
             if !is_in_place {
                 self.release(operands[0], value, from);
             }
@@ -262,18 +263,24 @@ impl<'a> Planner<'a> {
             }
             let elements = self.pass.rows.saturating_mul(width.max(from.width));
             self.pass.work = self.pass.work.saturating_add(elements.saturating_mul(work));
-            self.pass.steps.push(Step { action, from, to: Place { home, width, stride: width } });
+            self.pass.instructions.push(Instruction {
+                action,
+                from,
+                to: Place { storage, width, stride: width },
+            });
         }
 
         let mut pass = std::mem::take(&mut self.pass);
         // An op by itself would merge such short rows into longer runs.
-        let is_fiddly = |step: &Step| {
-            matches!(step.action, Action::Spread(_)) && step.from.stride > 0 && step.to.width < 16
+        let broadcasts_short_rows = |instruction: &Instruction| {
+            matches!(instruction.action, Action::Spread(_))
+                && instruction.from.stride > 0
+                && instruction.to.width < 16
         };
-        if pass.rows >= 4 * SHORT_ROW && pass.steps.iter().any(is_fiddly) {
+        if pass.rows >= 4 * SHORT_ROW && pass.instructions.iter().any(broadcasts_short_rows) {
             return None;
         }
-        let widest = pass.steps.iter().map(|step| step.to.width).max()?;
+        let widest = pass.instructions.iter().map(|instruction| instruction.to.width).max()?;
         // Softmax takes four rows together, and longer blocks are whole vectors.
         let rows = BLOCK / (pass.registers + widest);
         pass.block = if rows >= 64 { rows / 64 * 64 } else { (rows / 4 * 4).max(4) }.min(pass.rows);
@@ -281,19 +288,19 @@ impl<'a> Planner<'a> {
             pass.block = (pass.registers <= MAX_BLOCK).then_some(1)?;
         }
         self.free.clear();
-        self.layout.passes.push(pass);
+        self.plan.passes.push(pass);
         Some(())
     }
 
     /// Where `reader` finds an operand.
     fn source(&mut self, operand: Value, reader: Value, is_flat: bool) -> Place {
         let (own, rows) = (&self.shapes[operand], leading(&self.shapes[reader]));
-        let home = self.homes[operand].expect("an operand comes before its reader");
+        let storage = self.storages[operand].expect("an operand comes before its reader");
         let (len, width) = (own.iter().product::<usize>(), width(own));
         if is_flat {
-            return Place { home, width: 1, stride: usize::from(len > 1) };
+            return Place { storage, width: 1, stride: usize::from(len > 1) };
         }
-        let place = Place { home, width, stride: if leading(own) == rows { width } else { 0 } };
+        let place = Place { storage, width, stride: if leading(own) == rows { width } else { 0 } };
         let is_short = (2..SHORT_ROW).contains(&width) && self.pass.rows >= SHORT_ROW;
         if leading(own) == rows || (len == width && !is_short) {
             return place;
@@ -304,27 +311,35 @@ impl<'a> Planner<'a> {
             (size, if own == 1 { 0 } else { stride / own })
         });
         let action = Action::Spread(axes.collect());
-        // A register of its own, since one that is the same for every block is filled only once.
-        let to = Place { home: Home::Register(self.pass.registers), width, stride: width };
+        // The result gets a register of its own, since a register that is the same for every block
+        // is filled only once.
+        let to = Place { storage: Storage::Register(self.pass.registers), width, stride: width };
         self.pass.registers += width;
-        self.pass.steps.push(Step { action, from: Place { stride: len - width, ..place }, to });
+        self.pass.instructions.push(Instruction {
+            action,
+            from: Place { stride: len - width, ..place },
+            to,
+        });
         to
     }
 
-    fn register(&mut self, width: usize) -> Home {
+    fn register(&mut self, width: usize) -> Storage {
         match self.free.iter().rposition(|&(_, room)| room == width) {
             Some(index) => self.free.remove(index).0,
             None => {
                 self.pass.registers = self.pass.registers.saturating_add(width);
-                Home::Register(self.pass.registers - width)
+                Storage::Register(self.pass.registers - width)
             }
         }
     }
 
-    fn release(&mut self, operand: Value, reader: Value, Place { home, width, .. }: Place) {
-        let is_dead = self.ends[operand] == reader && self.homes[operand] == Some(home);
-        if is_dead && matches!(home, Home::Register(_)) && !self.free.contains(&(home, width)) {
-            self.free.push((home, width));
+    fn release(&mut self, operand: Value, reader: Value, Place { storage, width, .. }: Place) {
+        let is_dead = self.ends[operand] == reader && self.storages[operand] == Some(storage);
+        if is_dead
+            && matches!(storage, Storage::Register(_))
+            && !self.free.contains(&(storage, width))
+        {
+            self.free.push((storage, width));
         }
     }
 }
