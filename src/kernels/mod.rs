@@ -4,6 +4,7 @@
 
 mod array;
 mod base;
+mod features;
 mod image;
 mod linalg;
 mod math;

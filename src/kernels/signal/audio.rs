@@ -1,17 +1,14 @@
 //! The fused ops of speech models: WAV files, spectrograms and cepstral coefficients.
 
-use std::f64::consts::{PI, TAU};
+use std::f64::consts::PI;
 
-use rustfft::FftDirection::Forward;
-
-use super::rows::transform_rows;
 use crate::error::{Result, bail, ensure};
 use crate::kernels::base::{Kernel, Registry, Setup, dims, kernel, kernel_with_outputs};
-use crate::kernels::math::complex::Double;
 use crate::tensor::{DType, Tensor};
 
 pub fn register(ops: &mut Registry) {
     ops.add("DecodeWav", 1, decode_wav).outputs(&["audio", "sample_rate"]);
+    #[cfg(feature = "fft")]
     ops.add("AudioSpectrogram", 1, spectrogram);
     ops.add("Mfcc", 2, cepstrum);
 }
@@ -61,7 +58,15 @@ fn decode_wav(setup: &Setup) -> Result<Kernel> {
     })
 }
 
+#[cfg(feature = "fft")]
 fn spectrogram(setup: &Setup) -> Result<Kernel> {
+    use std::f64::consts::TAU;
+
+    use rustfft::FftDirection::Forward;
+
+    use super::rows::transform_rows;
+    use crate::kernels::math::complex::Double;
+
     let (width, stride): (usize, usize) = (setup.get("window_size")?, setup.get("stride")?);
     ensure!(
         (2..1 << 30).contains(&width) && stride > 0,

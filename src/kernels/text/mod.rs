@@ -11,10 +11,14 @@ mod format;
 mod hash;
 mod join;
 mod number;
+#[cfg(feature = "regex")]
 mod pattern;
 mod ragged_cross;
+#[cfg(feature = "regex")]
 mod re2;
+#[cfg(feature = "regex")]
 mod script;
+#[cfg(feature = "regex")]
 mod search;
 mod serial;
 mod split;
@@ -25,6 +29,7 @@ pub use hash::{combine_hashes, murmur};
 pub use strings::sparse_layout;
 
 use super::base::Registry;
+use super::features::REGEX;
 
 pub fn register(ops: &mut Registry) {
     ops.begin_family("Strings");
@@ -38,8 +43,10 @@ pub fn register(ops: &mut Registry) {
         hash::register,
         join::register,
         number::register,
+        #[cfg(feature = "regex")]
         pattern::register,
         ragged_cross::register,
+        #[cfg(feature = "regex")]
         script::register,
         serial::register,
         split::register,
@@ -47,4 +54,12 @@ pub fn register(ops: &mut Registry) {
     ] {
         register(ops);
     }
+    REGEX.register_if_disabled(ops);
+}
+
+#[cfg(all(test, feature = "regex"))]
+#[test]
+fn the_feature_lists_its_ops() {
+    REGEX.assert_lists(pattern::register);
+    REGEX.assert_lists(script::register);
 }
