@@ -132,7 +132,6 @@ struct Details {
 enum Reach {
     Run,
     /// The way to a device, so that the same run may succeed if it is tried again.
-    #[cfg_attr(not(feature = "remote"), expect(dead_code))]
     Link,
     Device,
 }
@@ -158,7 +157,6 @@ impl Error {
         self.0.reach == Reach::Device
     }
 
-    #[cfg(feature = "remote")]
     pub(crate) fn interruption(message: String) -> Self {
         Self(Arc::new(Details { code: Code::Unavailable, message, reach: Reach::Link }))
     }
