@@ -13,10 +13,10 @@ use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
-use super::admission::Guest;
+use super::admission::PermitHolder;
 use super::host::{Host, spin_until};
 use super::meters::CallMeter;
-use super::simulator::{News, Simulator};
+use super::simulator::{RunEvent, Simulator};
 use crate::device::Argument;
 use crate::error::{Error, Result, catch_panic, ensure, error};
 use crate::place::Placement;
@@ -25,13 +25,13 @@ const LATE: &str = "the deadline passed before the run had finished";
 const CANCELLED: &str = "the call was cancelled";
 
 /// The outcome of a call that succeeded.
-pub struct Answer {
+pub struct CallOutput {
     /// All tensors or all handles, as the caller asked.
     pub results: Vec<Argument>,
     pub placement: Placement,
 }
 
-pub type Callback = Box<dyn FnOnce(Result<Answer>) + Send>;
+pub type Callback = Box<dyn FnOnce(Result<CallOutput>) + Send>;
 
 pub fn stopped() -> Error {
     error!(Unavailable, "the device stopped before the run had finished")
@@ -51,7 +51,7 @@ pub struct SimulatedCall {
     pub function: Arc<str>,
 }
 
-struct Shared {
+struct CallState {
     simulated: Option<Box<SimulatedCall>>,
     meter: Option<Arc<CallMeter>>,
     callback: Mutex<Option<Callback>>,
@@ -64,29 +64,29 @@ struct Shared {
     imminent: AtomicBool,
 }
 
-impl Shared {
+impl CallState {
     fn cancel(&self) {
         self.cancelled.store(true, Ordering::Release);
         self.on_cancel.wake();
     }
 
-    fn note(&self, news: News) {
+    fn record(&self, event: RunEvent) {
         if let Some(meter) = &self.meter {
-            meter.note(&news);
+            meter.record(&event);
         }
         if let Some(simulated) = &self.simulated {
-            simulated.simulator.note_run(simulated.run, &simulated.function, news);
+            simulated.simulator.record_run(simulated.run, &simulated.function, event);
         }
     }
 
-    fn answer(&self, callback: Option<Callback>, result: Result<Answer>) {
+    fn answer(&self, callback: Option<Callback>, result: Result<CallOutput>) {
         if let Some(callback) = callback {
-            self.note(News::Done(result.as_ref().err()));
+            self.record(RunEvent::Done(result.as_ref().err()));
             call_back(|| callback(result));
         }
     }
 
-    fn fire(&self, result: Result<Answer>) {
+    fn fire(&self, result: Result<CallOutput>) {
         let callback = self.callback.lock().take();
         self.answer(callback, result);
         self.imminent.store(false, Ordering::Release);
@@ -94,15 +94,15 @@ impl Shared {
 }
 
 /// The run's end of a callback. Dropping it reports an error, so no path can lose a caller.
-pub struct Done(Arc<Shared>);
+pub struct DoneCallback(Arc<CallState>);
 
 /// The other end, for whoever may have to stop the run.
-pub struct Ticket {
-    shared: Arc<Shared>,
+pub struct CallHandle {
+    shared: Arc<CallState>,
     cancels_on_drop: bool,
 }
 
-impl Done {
+impl DoneCallback {
     pub fn new(
         callback: Callback,
         deadline: Option<Instant>,
@@ -111,7 +111,7 @@ impl Done {
         meter: Option<Arc<CallMeter>>,
     ) -> Self {
         let callback = Mutex::new(Some(callback));
-        Self(Arc::new(Shared {
+        Self(Arc::new(CallState {
             simulated,
             meter,
             callback,
@@ -123,24 +123,24 @@ impl Done {
         }))
     }
 
-    pub fn ticket(&self) -> Ticket {
-        Ticket { shared: self.0.clone(), cancels_on_drop: false }
+    pub fn call_handle(&self) -> CallHandle {
+        CallHandle { shared: self.0.clone(), cancels_on_drop: false }
     }
 
-    pub fn finish(self, result: Result<Answer>) {
+    pub fn finish(self, result: Result<CallOutput>) {
         self.0.fire(result);
     }
 }
 
-impl Drop for Done {
+impl Drop for DoneCallback {
     fn drop(&mut self) {
         if self.0.callback.lock().is_some() {
-            self.0.fire(Err(self.ticket().check().err().unwrap_or_else(stopped)));
+            self.0.fire(Err(self.call_handle().check().err().unwrap_or_else(stopped)));
         }
     }
 }
 
-impl Ticket {
+impl CallHandle {
     /// Once cancelled, a queued run never starts, and a running one stops, even within an op.
     pub fn cancel_on_drop(mut self) -> Self {
         self.cancels_on_drop = true;
@@ -157,7 +157,7 @@ impl Ticket {
     }
 
     pub(super) fn is_late(&self) -> bool {
-        let Shared { deadline, simulated, .. } = &*self.shared;
+        let CallState { deadline, simulated, .. } = &*self.shared;
         let now =
             || simulated.as_ref().map_or_else(Instant::now, |simulated| simulated.simulator.now());
         deadline.is_some_and(|deadline| now() >= deadline)
@@ -190,8 +190,8 @@ impl Ticket {
         })
     }
 
-    pub(super) fn note(&self, news: News) {
-        self.shared.note(news);
+    pub(super) fn record(&self, event: RunEvent) {
+        self.shared.record(event);
     }
 
     pub(super) fn meter(&self) -> Option<&Arc<CallMeter>> {
@@ -216,18 +216,18 @@ impl Ticket {
     }
 
     /// Waits a moment for an answer that is about to come.
-    pub fn linger(&self) {
+    pub fn spin_for_result(&self) {
         spin_until(|| !self.shared.imminent.load(Ordering::Acquire));
     }
 }
 
-impl Guest for Ticket {
+impl PermitHolder for CallHandle {
     fn evict(self: Arc<Self>, _: usize, reason: &Error) {
         self.fail(reason.clone());
     }
 }
 
-impl Drop for Ticket {
+impl Drop for CallHandle {
     fn drop(&mut self) {
         if self.cancels_on_drop {
             self.shared.cancel();
@@ -240,9 +240,9 @@ mod tests {
     use super::*;
     use crate::error::Code;
 
-    fn outcomes(end: impl FnOnce(Done)) -> Vec<Result<(), Code>> {
+    fn outcomes(end: impl FnOnce(DoneCallback)) -> Vec<Result<(), Code>> {
         let (sender, receiver) = crossbeam_channel::unbounded();
-        end(Done::new(
+        end(DoneCallback::new(
             Box::new(move |result| {
                 sender.send(result.map(drop).map_err(|error| error.code())).unwrap()
             }),
@@ -259,8 +259,8 @@ mod tests {
         let aborted = || Err(error!(Aborted, "no"));
         assert_eq!(outcomes(|done| done.finish(aborted())), [Err(Code::Aborted)]);
         assert_eq!(outcomes(drop), [Err(Code::Unavailable)]);
-        let late = |done: Done| {
-            done.ticket().fail(error!(DeadlineExceeded, "late"));
+        let late = |done: DoneCallback| {
+            done.call_handle().fail(error!(DeadlineExceeded, "late"));
             done.finish(aborted());
         };
         assert_eq!(outcomes(late), [Err(Code::DeadlineExceeded)]);

@@ -9,8 +9,8 @@ use metrics::{Counter, Gauge, Histogram, IntoF64, Label, Unit, counter, gauge, h
 use parking_lot::Mutex;
 
 use super::host::Host;
-use super::simulator::News;
-use super::supervisor::Bulletin;
+use super::simulator::RunEvent;
+use super::supervisor::MembershipWatch;
 use crate::device::{Device, DeviceManager};
 use crate::error::Code;
 
@@ -116,11 +116,11 @@ pub struct CallMeter {
     host: Host,
     /// `None` for a batch, whose calls are counted by themselves.
     called: Option<Instant>,
-    progress: Mutex<Progress>,
+    timing: Mutex<CallTiming>,
 }
 
 #[derive(Clone, Default)]
-struct Progress {
+struct CallTiming {
     /// The first that the latest attempt reached.
     device: Option<Device>,
     started: Option<Instant>,
@@ -132,56 +132,56 @@ struct Progress {
 impl CallMeter {
     pub(super) fn of_call(meters: Arc<Meters>, host: &Host) -> Arc<Self> {
         meters.in_progress.increment(1);
-        let (called, progress) = (Some(host.now()), Mutex::default());
-        Arc::new(Self { meters, host: host.clone(), called, progress })
+        let (called, timing) = (Some(host.now()), Mutex::default());
+        Arc::new(Self { meters, host: host.clone(), called, timing })
     }
 
     /// For a batch that this call is in.
     pub(super) fn of_batch(&self, rows: usize) -> Arc<Self> {
-        let progress = Mutex::new(Progress { batch_rows: Some(rows), ..Progress::default() });
+        let timing = Mutex::new(CallTiming { batch_rows: Some(rows), ..CallTiming::default() });
         let (meters, host) = (self.meters.clone(), self.host.clone());
-        Arc::new(Self { meters, host, called: None, progress })
+        Arc::new(Self { meters, host, called: None, timing })
     }
 
     /// The call is a batch by itself.
     pub(super) fn count_as_batch(&self, rows: usize) {
-        self.progress.lock().batch_rows = Some(rows);
+        self.timing.lock().batch_rows = Some(rows);
     }
 
-    pub(super) fn share_fate_of(&self, batch: &Self) {
-        let progress = Progress { batch_rows: None, ..batch.progress.lock().clone() };
-        *self.progress.lock() = progress;
+    pub(super) fn copy_timing_from(&self, batch: &Self) {
+        let timing = CallTiming { batch_rows: None, ..batch.timing.lock().clone() };
+        *self.timing.lock() = timing;
     }
 
     pub(super) fn add_wait(&self, time: Duration) {
-        self.progress.lock().waited += time;
+        self.timing.lock().waited += time;
     }
 
-    pub(super) fn note(&self, news: &News) {
-        match news {
-            News::Queued(device) => self.progress.lock().device = Some(Device::clone(device)),
-            News::Admitted => {
-                let mut progress = self.progress.lock();
-                (progress.started, progress.waited) = (None, Duration::ZERO);
+    pub(super) fn record(&self, event: &RunEvent) {
+        match event {
+            RunEvent::Queued(device) => self.timing.lock().device = Some(Device::clone(device)),
+            RunEvent::Admitted => {
+                let mut timing = self.timing.lock();
+                (timing.started, timing.waited) = (None, Duration::ZERO);
             }
-            News::PartitionStarted(device) => {
-                let mut progress = self.progress.lock();
-                if progress.started.is_none() {
-                    progress.started = Some(self.host.now());
-                    progress.device = Some(Device::clone(device));
+            RunEvent::PartitionStarted(device) => {
+                let mut timing = self.timing.lock();
+                if timing.started.is_none() {
+                    timing.started = Some(self.host.now());
+                    timing.device = Some(Device::clone(device));
                 }
             }
-            News::Retried(_) => {
-                let device = self.progress.lock().device.clone();
+            RunEvent::Retried(_) => {
+                let device = self.timing.lock().device.clone();
                 counter!(RETRIES, self.meters.on(device.as_ref()).labels.iter()).increment(1);
             }
-            News::Done(error) => self.record(error.map(|error| error.code())),
+            RunEvent::Done(error) => self.finish(error.map(|error| error.code())),
             _ => {}
         }
     }
 
-    fn record(&self, failure: Option<Code>) {
-        let Progress { device, started, waited, batch_rows } = self.progress.lock().clone();
+    fn finish(&self, failure: Option<Code>) {
+        let CallTiming { device, started, waited, batch_rows } = self.timing.lock().clone();
         let meters = self.meters.on(device.as_ref());
         if let Some(rows) = batch_rows.filter(|_| device.is_some()) {
             histogram!(BATCH_ROWS, meters.labels.iter()).record(rows as f64);
@@ -206,43 +206,43 @@ pub(super) fn count_restart(device: &Device) {
 }
 
 /// One runtime's part of a gauge, which several may add to. It is taken back when this is dropped.
-struct Share(Gauge, f64);
+struct GaugeShare(Gauge, f64);
 
-impl Share {
+impl GaugeShare {
     fn set(&mut self, value: f64) {
         self.0.increment(value - std::mem::replace(&mut self.1, value));
     }
 }
 
-impl Drop for Share {
+impl Drop for GaugeShare {
     fn drop(&mut self) {
         self.set(0.0);
     }
 }
 
 /// Keeps the devices' gauges up to date until the runtime ends.
-pub(super) fn watch_devices(host: &Host, bulletin: Arc<Bulletin>) {
-    let (mut count, timers) = (Share(gauge!(DEVICES), 0.0), host.clone());
+pub(super) fn watch_devices(host: &Host, membership: Arc<MembershipWatch>) {
+    let (mut count, timers) = (GaugeShare(gauge!(DEVICES), 0.0), host.clone());
     if !is_recorded(&count.0) {
         return;
     }
     describe();
     host.spawn(async move {
-        let mut memories = BTreeMap::<String, Share>::new();
+        let mut memories = BTreeMap::<String, GaugeShare>::new();
         loop {
-            let (epoch, devices) = (bulletin.epoch(), bulletin.latest().devices.list());
+            let (epoch, devices) = (membership.epoch(), membership.latest().devices.list());
             let mut earlier = std::mem::take(&mut memories);
             count.set(devices.len() as f64);
             for device in devices {
                 let name = device.info().full_name().to_owned();
-                let register = || Share(gauge!(MEMORY, "device" => name.clone()), 0.0);
+                let register = || GaugeShare(gauge!(MEMORY, "device" => name.clone()), 0.0);
                 let mut memory = earlier.remove(&name).unwrap_or_else(register);
                 memory.set(device.memory().used() as f64);
                 memories.insert(name, memory);
             }
             drop(earlier);
             if let Some(Err(_)) =
-                timers.timeout(MEMORY_INTERVAL, bulletin.change_after(epoch)).await
+                timers.timeout(MEMORY_INTERVAL, membership.change_after(epoch)).await
             {
                 return;
             }

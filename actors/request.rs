@@ -7,29 +7,29 @@ use tokio_util::sync::CancellationToken;
 use tracing::Span;
 use uuid::Uuid;
 
-use super::admission::{Bell, Patience};
-use super::calls::CallGuard;
-use super::done::{Answer, Callback, Done, SimulatedCall, Ticket};
-use super::forecast::Forecast;
+use super::admission::{CapacityWaker, QueuePolicy};
+use super::call_counter::CallGuard;
+use super::done::{CallHandle, CallOutput, Callback, DoneCallback, SimulatedCall};
 use super::host::{Host, TaskGuard};
+use super::latency_estimator::LatencyEstimator;
 use super::meters::CallMeter;
-use super::simulator::News;
+use super::simulator::RunEvent;
 use crate::device::Argument;
 use crate::error::{Error, Result};
 use crate::trace::Trace;
 
 /// Finds a request a plan to run by, at first and again whenever its devices fail it.
 pub trait Router: Send + Sync {
-    fn route(self: Arc<Self>, request: Request);
+    fn route(self: Arc<Self>, request: CallRequest);
 
-    fn forecast(&self) -> &Arc<Forecast>;
+    fn latency_estimator(&self) -> &Arc<LatencyEstimator>;
 
     /// Whether a call would not have to queue. If it would, the bell rings when that may have
     /// changed.
-    fn has_room(&self, bell: &Bell) -> bool;
+    fn has_room(&self, waker: &CapacityWaker) -> bool;
 
     /// Whether it has a plan that it avoids, because a device has stopped answering.
-    fn avoids_a_plan(&self) -> bool;
+    fn avoids_a_replica(&self) -> bool;
 }
 
 /// Something that is to be dropped when a request has ended.
@@ -37,7 +37,7 @@ pub type KeepAlive = Arc<dyn Send + Sync>;
 
 /// What a caller asks of a call, beyond its arguments.
 #[derive(Clone, Debug, Default)]
-pub struct Terms {
+pub struct CallOptions {
     pub deadline: Option<Instant>,
     pub token: Option<CancellationToken>,
     pub refuses_to_wait: bool,
@@ -45,10 +45,10 @@ pub struct Terms {
     pub trace: Option<Trace>,
 }
 
-pub struct Request {
+pub struct CallRequest {
     pub arguments: Vec<Argument>,
     pub(super) keeps_results: bool,
-    pub(super) patience: Patience,
+    pub(super) queue_policy: QueuePolicy,
     pub(super) span: Span,
     pub(super) trace: Option<Trace>,
     pub(super) router: Arc<dyn Router>,
@@ -56,17 +56,17 @@ pub struct Request {
     pub(super) is_batch: bool,
     retries_left: u32,
     alarm: Option<TaskGuard>,
-    done: Done,
+    done: DoneCallback,
     pub(super) keep_alive: Option<KeepAlive>,
     /// After the callback, so that a shutdown waits for that.
     _counted: CallGuard,
 }
 
-impl Request {
+impl CallRequest {
     pub(super) fn new(
         function: &str,
         arguments: Vec<Argument>,
-        terms: Terms,
+        options: CallOptions,
         callback: Callback,
         router: Arc<dyn Router>,
         counted: CallGuard,
@@ -82,18 +82,22 @@ impl Request {
         let id = || simulated.as_ref().map_or_else(Uuid::new_v4, |simulated| simulated.run);
         Self {
             arguments,
-            keeps_results: terms.keeps_results,
-            patience: if terms.refuses_to_wait { Patience::None } else { Patience::Bounded },
+            keeps_results: options.keeps_results,
+            queue_policy: if options.refuses_to_wait {
+                QueuePolicy::NoWait
+            } else {
+                QueuePolicy::Bounded
+            },
             span: tracing::info_span!("run", id = %id(), function),
-            trace: terms.trace,
+            trace: options.trace,
             router,
             is_batch: false,
             retries_left: counted.0.retries,
             alarm: None,
-            done: Done::new(
+            done: DoneCallback::new(
                 callback,
-                terms.deadline,
-                terms.token.map(|token| token.child_token()),
+                options.deadline,
+                options.token.map(|token| token.child_token()),
                 simulated,
                 meter,
             ),
@@ -102,11 +106,11 @@ impl Request {
         }
     }
 
-    pub fn ticket(&self) -> Ticket {
-        self.done.ticket()
+    pub fn call_handle(&self) -> CallHandle {
+        self.done.call_handle()
     }
 
-    pub(super) fn finish(mut self, result: Result<Answer>) {
+    pub(super) fn finish(mut self, result: Result<CallOutput>) {
         let _entered = self.span.enter();
         if let Err(error) = &result {
             tracing::debug!(%error, "the run failed");
@@ -122,7 +126,7 @@ impl Request {
 
     /// Sends it on its way again, unless its caller has given up.
     pub(super) fn reroute(self) {
-        match self.ticket().check() {
+        match self.call_handle().check() {
             Ok(()) => self.router.clone().route(self),
             Err(error) => self.fail(error),
         }
@@ -136,9 +140,9 @@ impl Request {
         let Some(left) = self.retries_left.checked_sub(1) else {
             return self.fail(crash.within("no retry is left"));
         };
-        if self.ticket().check().is_ok() {
+        if self.call_handle().check().is_ok() {
             tracing::debug!(parent: &self.span, %crash, "retrying");
-            self.ticket().note(News::Retried(&crash));
+            self.call_handle().record(RunEvent::Retried(&crash));
         }
         self.retries_left = left;
         self.reroute();
@@ -148,9 +152,9 @@ impl Request {
     /// is sure to be quick does without.
     pub(super) fn set_alarm(&mut self, timers: &Host) {
         if self.alarm.is_none()
-            && let Some(ring) = self.ticket().alarm(timers)
+            && let Some(alarm) = self.call_handle().alarm(timers)
         {
-            self.alarm = Some(timers.spawn_guarded(ring));
+            self.alarm = Some(timers.spawn_guarded(alarm));
         }
     }
 }

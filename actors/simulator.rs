@@ -13,7 +13,7 @@ use crate::device::Device;
 use crate::error::{Error, Result};
 
 /// Makes a task on the thread that is to run it.
-pub type Task = Box<dyn FnOnce() -> LocalBoxFuture<'static, ()> + Send>;
+pub type LocalTask = Box<dyn FnOnce() -> LocalBoxFuture<'static, ()> + Send>;
 
 pub trait Simulator: Send + Sync {
     fn now(&self) -> Instant;
@@ -22,7 +22,7 @@ pub trait Simulator: Send + Sync {
 
     fn sleep_until(&self, moment: Instant) -> BoxFuture<'static, ()>;
 
-    fn spawn(&self, owner: Option<&Device>, task: Task);
+    fn spawn(&self, owner: Option<&Device>, task: LocalTask);
 
     /// How long the next piece of blocking work takes.
     fn blocking_time(&self) -> Duration;
@@ -31,32 +31,32 @@ pub trait Simulator: Send + Sync {
     fn occupy(&self, device: &Device, work: usize) -> Instant;
 
     /// Calls `arrive` when a message has crossed its link, or with the reason why it has not.
-    fn carry(self: Arc<Self>, message: Message, arrive: Box<dyn FnOnce(Result<()>) + Send>);
+    fn transmit(self: Arc<Self>, message: LinkMessage, arrive: Box<dyn FnOnce(Result<()>) + Send>);
 
     /// Fails if a fault has been set for this moment.
-    fn allow(&self, device: &Device, occasion: Occasion) -> Result<()>;
+    fn check_fault(&self, device: &Device, point: FaultPoint) -> Result<()>;
 
-    fn note_run(&self, run: Uuid, function: &Arc<str>, news: News);
+    fn record_run(&self, run: Uuid, function: &Arc<str>, event: RunEvent);
 
-    fn note_change(&self, device: &Device, change: &DeviceChange);
+    fn record_change(&self, device: &Device, change: &DeviceChange);
 }
 
 /// A message between the caller's side and a device, or between two devices.
-pub enum Message {
+pub enum LinkMessage {
     Start { to: Device, bytes: usize },
     Tensor { from: Device, to: Device, bytes: usize },
     Results { from: Device, bytes: usize },
     HealthCheck { to: Device },
 }
 
-pub enum Occasion<'a> {
+pub enum FaultPoint<'a> {
     Restart,
     Run,
     /// Fused ops are joined by `+`.
     Op(&'a str),
 }
 
-pub enum News<'a> {
+pub enum RunEvent<'a> {
     Called,
     Queued(&'a Device),
     Admitted,

@@ -10,18 +10,20 @@ use tokio::sync::{broadcast, oneshot};
 use tokio_util::sync::CancellationToken;
 
 use super::admission::{Capacity, Gate};
-use super::calls::Calls;
+use super::call_counter::CallCounter;
 use super::events::BACKLOG;
-use super::fleet::Fleet;
 use super::host::{Arbiter, Host, Hosting, Spawner, shut_down};
 use super::meters::watch_devices;
 use super::supervision::Supervision;
-use super::supervisor::{Bulletin, Close, Drain, Publisher, Settings, Supervisor};
+use super::supervisor::{
+    Close, Drain, MembershipPublisher, MembershipWatch, Supervisor, SupervisorConfig,
+};
+use super::system_handle::SystemHandle;
 use crate::error::{Result, error};
 use crate::pool::{ComputePool, is_runtime_thread};
 
-pub struct System {
-    fleet: Fleet,
+pub struct ActorSystem {
+    handle: SystemHandle,
     /// Taken when shutdown begins.
     threads: Mutex<Option<Threads>>,
     /// The thread that is shutting the others down.
@@ -33,7 +35,7 @@ pub struct System {
 }
 
 /// Closes the system when a shutdown ends or is abandoned.
-struct CloseOnDrop<'a>(&'a System);
+struct CloseOnDrop<'a>(&'a ActorSystem);
 
 impl Drop for CloseOnDrop<'_> {
     fn drop(&mut self) {
@@ -45,13 +47,13 @@ impl Drop for CloseOnDrop<'_> {
 struct Threads {
     _supervisor: Option<Arbiter>,
     _devices: Option<Arbiter>,
-    _workers: ComputePool,
+    _compute_pool: ComputePool,
 }
 
-impl System {
+impl ActorSystem {
     /// Starts a supervisor with no devices.
     pub fn start(
-        workers: ComputePool,
+        compute_pool: ComputePool,
         hosting: Hosting,
         policy: Supervision,
         capacity: Capacity,
@@ -69,26 +71,30 @@ impl System {
             Hosting::CurrentLocalSet => Spawner::on_current_local_set(host.clone())?,
             Hosting::Simulated(_) => own.clone(),
         };
-        let (calls, pool) = (Calls::new(policy.retries, host.clone()), workers.pool().clone());
+        let (calls, pool) =
+            (CallCounter::new(policy.retries, host.clone()), compute_pool.pool().clone());
         let (threads, shared) = (pool.threads(), spawner.clone());
-        let settings = Settings { host: host.clone(), spawner, hosting, pool, policy, capacity };
-        let (bulletin, announcer) = (Arc::<Bulletin>::default(), broadcast::Sender::new(BACKLOG));
-        let (events, is_simulated) = (announcer.downgrade(), control.is_none());
+        let config =
+            SupervisorConfig { host: host.clone(), spawner, hosting, pool, policy, capacity };
+        let (membership, event_sender) =
+            (Arc::<MembershipWatch>::default(), broadcast::Sender::new(BACKLOG));
+        let (events, is_simulated) = (event_sender.downgrade(), control.is_none());
         let supervisor = own.start(
-            Supervisor::new(settings, Publisher(bulletin.clone()), announcer),
+            Supervisor::new(config, MembershipPublisher(membership.clone()), event_sender),
             move |error| {
                 tracing::error!(%error, "the supervisor failed");
                 assert!(!is_simulated, "the supervisor failed: {error}");
             },
         );
-        let (lobby, has_device_threads) = (Gate::lobby(capacity, host.clone()), devices.is_some());
-        watch_devices(&host, bulletin.clone());
+        let (pending_calls, has_device_threads) =
+            (Gate::for_pending_calls(capacity, host.clone()), devices.is_some());
+        watch_devices(&host, membership.clone());
         Ok(Self {
-            fleet: Fleet {
+            handle: SystemHandle {
                 supervisor,
-                bulletin,
+                membership,
                 events,
-                lobby,
+                pending_calls,
                 calls,
                 host,
                 has_device_threads,
@@ -96,16 +102,20 @@ impl System {
                 capacity,
                 threads,
             },
-            threads: Some(Threads { _supervisor: control, _devices: devices, _workers: workers })
-                .into(),
+            threads: Some(Threads {
+                _supervisor: control,
+                _devices: devices,
+                _compute_pool: compute_pool,
+            })
+            .into(),
             closer: Mutex::default(),
             dropped: CancellationToken::new(),
             finished: CancellationToken::new(),
         })
     }
 
-    pub fn fleet(&self) -> &Fleet {
-        &self.fleet
+    pub fn handle(&self) -> &SystemHandle {
+        &self.handle
     }
 
     /// Lets the admitted runs finish, then joins every thread.
@@ -121,12 +131,12 @@ impl System {
         let mut closer = self.closer.lock();
         if let Some(threads) = self.threads.lock().take() {
             let finished = self.finished.clone().drop_guard();
-            let Fleet { supervisor, lobby, calls, .. } = self.fleet.clone();
+            let SystemHandle { supervisor, pending_calls, calls, .. } = self.handle.clone();
             let dropped = self.dropped.clone();
             calls.close();
             let close = async move {
                 select(pin!(calls.ended()), pin!(dropped.cancelled())).await;
-                lobby.end(&shut_down());
+                pending_calls.end(&shut_down());
                 // Each sender is dropped, never used.
                 let ((drain, drained), (close, closed)) = (oneshot::channel(), oneshot::channel());
                 supervisor.do_send(Drain(drain));
@@ -135,7 +145,7 @@ impl System {
                 let _ = closed.await;
                 drop((threads, finished));
             };
-            *closer = self.fleet.host.spawn_thread("tc-shutdown", close);
+            *closer = self.handle.host.spawn_thread("tc-shutdown", close);
         }
     }
 
@@ -143,9 +153,9 @@ impl System {
     fn close(&self) {
         let reason =
             error!(Cancelled, "the runtime was dropped; use Runtime::shutdown to let calls finish");
-        let membership = self.fleet.bulletin.latest();
-        self.fleet.lobby.end(&reason);
-        membership.actors.values().for_each(|actor| actor.site.gate.end(&reason));
+        let membership = self.handle.membership.latest();
+        self.handle.pending_calls.end(&reason);
+        membership.actors.values().for_each(|actor| actor.shared.gate.end(&reason));
         self.dropped.cancel();
         self.begin_shutdown();
         let closer = self.closer.lock().take();
@@ -156,7 +166,7 @@ impl System {
     }
 }
 
-impl Drop for System {
+impl Drop for ActorSystem {
     fn drop(&mut self) {
         self.close();
     }

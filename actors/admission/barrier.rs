@@ -9,7 +9,7 @@ use tokio::sync::{Notify, OwnedMutexGuard};
 use crate::actors::host::{Host, wait_until};
 
 /// How long new runs are held back, at first, for the sake of those in flight.
-const FIRST_PATIENCE: Duration = Duration::from_millis(100);
+const FIRST_HOLD_TIME: Duration = Duration::from_millis(100);
 
 /// What a run, or a pause between runs, does with the variables.
 #[derive(Clone, Copy, PartialEq)]
@@ -27,25 +27,25 @@ impl Access {
 /// Runs pass it freely, and do not exclude each other, until a [pause](Self::pause) is wanted.
 #[derive(Default)]
 pub struct Barrier {
-    ledger: Mutex<Ledger>,
-    turn: Arc<tokio::sync::Mutex<()>>,
+    state: Mutex<BarrierState>,
+    pause_lock: Arc<tokio::sync::Mutex<()>>,
     changed: Notify,
 }
 
-type Resume = Box<dyn FnOnce(Pass) + Send>;
+type OnPermit = Box<dyn FnOnce(BarrierPermit) + Send>;
 
 #[derive(Default)]
-struct Ledger {
+struct BarrierState {
     readers: usize,
     writers: usize,
     wanted: Option<Access>,
     /// The runs of earlier rounds that a wanted pause excludes. It holds none back until they end.
     stragglers: usize,
     round: u64,
-    held: Vec<(Access, Resume)>,
+    held: Vec<(Access, OnPermit)>,
 }
 
-impl Ledger {
+impl BarrierState {
     fn count(&mut self, access: Access) -> &mut usize {
         match access {
             Access::Read => &mut self.readers,
@@ -54,26 +54,26 @@ impl Ledger {
     }
 
     /// How many runs stand in the way of the wanted pause.
-    fn obstacles(&self) -> usize {
+    fn conflicting_runs(&self) -> usize {
         self.writers + if self.wanted == Some(Access::Write) { self.readers } else { 0 }
     }
 
-    fn is_obstacle(&self, access: Access) -> bool {
+    fn conflicts_with_pause(&self, access: Access) -> bool {
         self.wanted.is_some_and(|wanted| wanted.excludes(access))
     }
 }
 
 /// Held by a run from its launch until its last part has ended.
-pub struct Pass {
+pub struct BarrierPermit {
     barrier: Arc<Barrier>,
     access: Access,
     round: u64,
 }
 
 /// While it lives, no run that it excludes is in flight.
-pub struct Pause {
+pub struct PauseGuard {
     barrier: Arc<Barrier>,
-    _turn: OwnedMutexGuard<()>,
+    _pause_lock: OwnedMutexGuard<()>,
 }
 
 impl Barrier {
@@ -81,71 +81,74 @@ impl Barrier {
     pub fn enter(
         self: &Arc<Self>,
         access: Access,
-        resume: impl FnOnce() -> Resume,
-    ) -> Option<Pass> {
-        let mut ledger = self.ledger.lock();
-        if ledger.is_obstacle(access) && ledger.stragglers == 0 {
-            ledger.held.push((access, resume()));
+        resume: impl FnOnce() -> OnPermit,
+    ) -> Option<BarrierPermit> {
+        let mut state = self.state.lock();
+        if state.conflicts_with_pause(access) && state.stragglers == 0 {
+            state.held.push((access, resume()));
             return None;
         }
-        Some(self.pass(&mut ledger, access))
+        Some(self.permit(&mut state, access))
     }
 
-    fn pass(self: &Arc<Self>, ledger: &mut Ledger, access: Access) -> Pass {
-        *ledger.count(access) += 1;
-        Pass { barrier: self.clone(), access, round: ledger.round }
+    fn permit(self: &Arc<Self>, state: &mut BarrierState, access: Access) -> BarrierPermit {
+        *state.count(access) += 1;
+        BarrierPermit { barrier: self.clone(), access, round: state.round }
     }
 
     /// Holds back new runs and waits for those in flight. If they take long, the others go on until
     /// those have ended, so a run that never ends holds up nothing but the pause.
     ///
     /// Only a task of the host may await this.
-    pub async fn pause(self: Arc<Self>, access: Access, host: &Host) -> Pause {
-        let pause = Pause { _turn: self.turn.clone().lock_owned().await, barrier: self.clone() };
-        self.ledger.lock().wanted = Some(access);
-        let mut patience = FIRST_PATIENCE;
+    pub async fn pause(self: Arc<Self>, access: Access, host: &Host) -> PauseGuard {
+        let pause = PauseGuard {
+            _pause_lock: self.pause_lock.clone().lock_owned().await,
+            barrier: self.clone(),
+        };
+        self.state.lock().wanted = Some(access);
+        let mut hold_time = FIRST_HOLD_TIME;
         loop {
             let began = host.now();
-            let cleared = wait_until(&self.changed, || self.ledger.lock().obstacles() == 0);
-            if host.timeout(patience, cleared).await.is_some() {
+            let cleared = wait_until(&self.changed, || self.state.lock().conflicting_runs() == 0);
+            if host.timeout(hold_time, cleared).await.is_some() {
                 return pause;
             }
-            self.release(|ledger| {
-                ledger.stragglers = ledger.obstacles();
-                ledger.round += 1;
+            self.release(|state| {
+                state.stragglers = state.conflicting_runs();
+                state.round += 1;
             });
-            wait_until(&self.changed, || self.ledger.lock().stragglers == 0).await;
+            wait_until(&self.changed, || self.state.lock().stragglers == 0).await;
             // The runs that were let in may take as long as those did.
-            patience = 2 * host.now().duration_since(began);
+            hold_time = 2 * host.now().duration_since(began);
         }
     }
 
     /// Makes a change, and lets the runs that are held go, in their order.
-    fn release(self: &Arc<Self>, change: impl FnOnce(&mut Ledger)) {
-        let mut ledger = self.ledger.lock();
-        change(&mut ledger);
-        let held = std::mem::take(&mut ledger.held).into_iter();
-        let held = Vec::from_iter(held.map(|(access, it)| (self.pass(&mut ledger, access), it)));
-        drop(ledger);
-        held.into_iter().for_each(|(pass, resume)| resume(pass));
+    fn release(self: &Arc<Self>, change: impl FnOnce(&mut BarrierState)) {
+        let mut state = self.state.lock();
+        change(&mut state);
+        let held = std::mem::take(&mut state.held).into_iter();
+        let held = Vec::from_iter(held.map(|(access, it)| (self.permit(&mut state, access), it)));
+        drop(state);
+        held.into_iter().for_each(|(permit, resume)| resume(permit));
     }
 }
 
-impl Drop for Pause {
+impl Drop for PauseGuard {
     fn drop(&mut self) {
-        self.barrier.release(|ledger| (ledger.wanted, ledger.stragglers) = (None, 0));
+        self.barrier.release(|state| (state.wanted, state.stragglers) = (None, 0));
     }
 }
 
-impl Drop for Pass {
+impl Drop for BarrierPermit {
     fn drop(&mut self) {
-        let mut ledger = self.barrier.ledger.lock();
-        *ledger.count(self.access) -= 1;
-        if ledger.is_obstacle(self.access) {
-            if self.round < ledger.round {
-                ledger.stragglers = ledger.stragglers.saturating_sub(1);
+        let mut state = self.barrier.state.lock();
+        *state.count(self.access) -= 1;
+        if state.conflicts_with_pause(self.access) {
+            if self.round < state.round {
+                state.stragglers = state.stragglers.saturating_sub(1);
             }
-            drop(ledger);
+            drop(state);
             self.barrier.changed.notify_waiters();
         }
     }

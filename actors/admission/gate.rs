@@ -10,10 +10,10 @@ use slab::Slab;
 use tokio::sync::Notify;
 use uuid::Uuid;
 
-use super::bell::{Bell, Bells};
-use super::lanes::Lanes;
-use super::pace::Pace;
-use crate::actors::done::Ticket;
+use super::capacity_waker::{CapacityWaker, CapacityWakers};
+use super::model_queues::ModelQueues;
+use super::wait_estimator::WaitEstimator;
+use crate::actors::done::CallHandle;
 use crate::actors::host::{Host, wait_until};
 use crate::error::{Error, Result, ensure};
 
@@ -31,28 +31,28 @@ impl Default for Capacity {
     }
 }
 
-/// What a gate admits. `seat` tells a guest's gates apart. No lock is held during these calls.
-pub trait Guest: Send + Sync {
+/// What a gate admits. `part_index` tells a guest's gates apart. No lock is held during these calls.
+pub trait PermitHolder: Send + Sync {
     /// The gate has ended while the guest held its permit.
-    fn evict(self: Arc<Self>, seat: usize, reason: &Error);
+    fn evict(self: Arc<Self>, part_index: usize, reason: &Error);
 }
 
 /// A guest that can queue. One of these is called, once.
-pub trait Waiter: Guest {
-    fn admit(self: Arc<Self>, seat: usize, permit: Permit);
+pub trait Waiter: PermitHolder {
+    fn admit(self: Arc<Self>, part_index: usize, permit: Permit);
 
     /// The gate has closed, or the waiter's caller has given up.
-    fn turn_away(self: Arc<Self>);
+    fn reject(self: Arc<Self>);
 }
 
 /// On what terms a call queues.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Patience {
-    None,
+pub enum QueuePolicy {
+    NoWait,
     /// If there is room in the queue, and time before its deadline.
     Bounded,
     /// It has been accepted before, and must not fail because a device did.
-    Assured,
+    Unbounded,
 }
 
 pub enum Refusal {
@@ -64,7 +64,7 @@ pub enum Refusal {
 pub struct Gate {
     capacity: Capacity,
     host: Host,
-    ledger: Mutex<Ledger>,
+    state: Mutex<GateState>,
     /// Copies for readers that take no lock: the runs and waiters, and whether it is open.
     load: Arc<AtomicUsize>,
     is_open: AtomicBool,
@@ -72,16 +72,16 @@ pub struct Gate {
     emptied: Notify,
 }
 
-struct Ledger {
+struct GateState {
     ended: Option<Error>,
-    runs: Slab<(Arc<dyn Guest>, usize)>,
+    runs: Slab<(Arc<dyn PermitHolder>, usize)>,
     /// Those of them that count against the capacity, and the waiters.
-    lanes: Lanes<(Arc<dyn Waiter>, usize)>,
-    bells: Bells,
+    queues: ModelQueues<(Arc<dyn Waiter>, usize)>,
+    wakers: CapacityWakers,
     /// Some thread is admitting from the queue. One at a time keeps the order, and the stack flat.
-    is_calling: bool,
+    is_admitting: bool,
     finished: u64,
-    pace: Pace,
+    wait_estimator: WaitEstimator,
 }
 
 /// A place on the device, which is given back when this is dropped.
@@ -93,20 +93,20 @@ pub struct Permit {
 }
 
 /// A waiter's place in a queue. It is given up when the call is cancelled.
-pub struct QueuePlace(Weak<Gate>, Uuid, u64);
+pub struct QueueEntry(Weak<Gate>, Uuid, u64);
 
-impl QueuePlace {
+impl QueueEntry {
     /// Has no effect once the waiter has been admitted or turned away.
     pub fn give_up(&self) {
         let Some(gate) = self.0.upgrade() else { return };
-        let mut ledger = gate.ledger.lock();
-        let withdrawn = ledger.lanes.remove(self.1, self.2);
-        gate.call_next(ledger, self.1);
-        withdrawn.into_iter().for_each(|(waiter, _)| waiter.turn_away());
+        let mut state = gate.state.lock();
+        let withdrawn = state.queues.remove(self.1, self.2);
+        gate.admit_queued(state, self.1);
+        withdrawn.into_iter().for_each(|(waiter, _)| waiter.reject());
     }
 }
 
-impl Wake for QueuePlace {
+impl Wake for QueueEntry {
     fn wake(self: Arc<Self>) {
         self.give_up();
     }
@@ -119,7 +119,7 @@ impl Gate {
     }
 
     /// For the calls that wait for a device, of which there may be as many as on one.
-    pub fn lobby(device: Capacity, host: Host) -> Arc<Self> {
+    pub fn for_pending_calls(device: Capacity, host: Host) -> Arc<Self> {
         let in_flight = device.in_flight.saturating_add(device.queued);
         Self::with_share(Capacity { in_flight, queued: 0 }, in_flight, host, Arc::default())
     }
@@ -130,14 +130,22 @@ impl Gate {
         host: Host,
         load: Arc<AtomicUsize>,
     ) -> Arc<Self> {
-        let (ended, runs, bells, is_calling, finished, pace) = Default::default();
-        let lanes = Lanes::new(capacity.in_flight, share);
-        let ledger = Mutex::new(Ledger { ended, runs, lanes, bells, is_calling, finished, pace });
+        let (ended, runs, wakers, is_admitting, finished, wait_estimator) = Default::default();
+        let queues = ModelQueues::new(capacity.in_flight, share);
+        let state = Mutex::new(GateState {
+            ended,
+            runs,
+            queues,
+            wakers,
+            is_admitting,
+            finished,
+            wait_estimator,
+        });
         let (arrivals, emptied) = Default::default();
         Arc::new(Self {
             capacity,
             host,
-            ledger,
+            state,
             load,
             is_open: AtomicBool::new(true),
             arrivals,
@@ -149,67 +157,70 @@ impl Gate {
     /// admitted past the capacity and the queue.
     pub fn enter(
         self: &Arc<Self>,
-        guest: Arc<dyn Guest>,
-        seat: usize,
+        holder: Arc<dyn PermitHolder>,
+        part_index: usize,
         model: Option<Uuid>,
     ) -> Result<Permit, Refusal> {
-        let mut ledger = self.ledger.lock();
+        let mut state = self.state.lock();
         if !self.is_open() {
-            return Err(Refusal::Closed(ledger.ended.clone()));
+            return Err(Refusal::Closed(state.ended.clone()));
         }
-        if model.is_some_and(|model| ledger.is_calling || ledger.lanes.ahead(model).is_some()) {
+        if model.is_some_and(|model| state.is_admitting || state.queues.ahead(model).is_some()) {
             return Err(Refusal::Full);
         }
-        Ok(self.permit(&mut ledger, guest, seat, model))
+        Ok(self.permit(&mut state, holder, part_index, model))
     }
 
     /// Queues a waiter that [`enter`](Self::enter) found no room for.
     pub fn queue(
         self: &Arc<Self>,
         waiter: Arc<dyn Waiter>,
-        (model, seat): (Uuid, usize),
-        ticket: &Ticket,
-        patience: Patience,
-    ) -> Result<Arc<QueuePlace>> {
+        (model, part_index): (Uuid, usize),
+        call: &CallHandle,
+        queue_policy: QueuePolicy,
+    ) -> Result<Arc<QueueEntry>> {
         let arrival = self.arrivals.fetch_add(1, Relaxed);
-        let place = Arc::new(QueuePlace(Arc::downgrade(self), model, arrival));
-        ticket.on_cancel(&Waker::from(place.clone()));
-        let mut ledger = self.ledger.lock();
-        if !self.is_open() || ticket.is_cancelled() {
-            drop(ledger);
-            waiter.turn_away();
-            return Ok(place);
+        let queue_entry = Arc::new(QueueEntry(Arc::downgrade(self), model, arrival));
+        call.on_cancel(&Waker::from(queue_entry.clone()));
+        let mut state = self.state.lock();
+        if !self.is_open() || call.is_cancelled() {
+            drop(state);
+            waiter.reject();
+            return Ok(queue_entry);
         }
-        self.check_wait(&ledger, model, ticket, patience)?;
-        ledger.lanes.push(model, arrival, (waiter, seat));
-        self.call_next(ledger, model);
-        Ok(place)
+        self.check_wait(&state, model, call, queue_policy)?;
+        state.queues.push(model, arrival, (waiter, part_index));
+        self.admit_queued(state, model);
+        Ok(queue_entry)
     }
 
     /// Fails if a call that would have to wait may not.
     fn check_wait(
         &self,
-        ledger: &Ledger,
+        state: &GateState,
         model: Uuid,
-        ticket: &Ticket,
-        patience: Patience,
+        call: &CallHandle,
+        queue_policy: QueuePolicy,
     ) -> Result<()> {
-        let Some(ahead) = ledger.lanes.ahead(model).filter(|_| patience != Patience::Assured)
+        let Some(ahead) =
+            state.queues.ahead(model).filter(|_| queue_policy != QueuePolicy::Unbounded)
         else {
             return Ok(());
         };
         let Capacity { in_flight, queued } = self.capacity;
         ensure!(
-            patience != Patience::None,
+            queue_policy != QueuePolicy::NoWait,
             ResourceExhausted,
             "its model has all that it can get of the {in_flight} places (max_in_flight), and this call may not wait"
         );
         ensure!(
-            ledger.lanes.queued(model) < queued,
+            state.queues.queued(model) < queued,
             ResourceExhausted,
             "{queued} calls are waiting already; retry later, or raise max_queued"
         );
-        if let Some((deadline, wait)) = ticket.deadline().zip(ledger.pace.time_for(ahead + 1)) {
+        if let Some((deadline, wait)) =
+            call.deadline().zip(state.wait_estimator.time_for(ahead + 1))
+        {
             let left = deadline.saturating_duration_since(self.host.now());
             ensure!(
                 wait < left,
@@ -222,58 +233,64 @@ impl Gate {
 
     /// Whether a call of the model would not have to queue. If it would, the bell rings when that
     /// may have changed.
-    pub fn has_room(&self, model: Uuid, bell: &Bell) -> bool {
-        self.check_or_ring(bell, |ledger| !self.is_open() || ledger.lanes.ahead(model).is_none())
+    pub fn has_room(&self, model: Uuid, waker: &CapacityWaker) -> bool {
+        self.check_or_register(waker, |state| {
+            !self.is_open() || state.queues.ahead(model).is_none()
+        })
     }
 
-    pub fn is_idle(&self, bell: &Bell) -> bool {
-        self.check_or_ring(bell, |ledger| ledger.runs.is_empty())
+    pub fn is_idle(&self, waker: &CapacityWaker) -> bool {
+        self.check_or_register(waker, |state| state.runs.is_empty())
     }
 
-    fn check_or_ring(&self, bell: &Bell, check: impl FnOnce(&Ledger) -> bool) -> bool {
-        let mut ledger = self.ledger.lock();
-        let holds = check(&ledger);
-        if !holds {
-            ledger.bells.add(bell);
+    fn check_or_register(
+        &self,
+        waker: &CapacityWaker,
+        check: impl FnOnce(&GateState) -> bool,
+    ) -> bool {
+        let mut state = self.state.lock();
+        let is_true = check(&state);
+        if !is_true {
+            state.wakers.add(waker);
         }
-        holds
+        is_true
     }
 
     fn permit(
         self: &Arc<Self>,
-        ledger: &mut Ledger,
-        guest: Arc<dyn Guest>,
-        seat: usize,
+        state: &mut GateState,
+        holder: Arc<dyn PermitHolder>,
+        part_index: usize,
         model: Option<Uuid>,
     ) -> Permit {
-        let key = ledger.runs.insert((guest, seat));
+        let key = state.runs.insert((holder, part_index));
         if let Some(model) = model {
-            ledger.lanes.take_place(model);
-            if ledger.lanes.is_full(model) {
-                ledger.pace.filled(self.host.now());
+            state.queues.acquire(model);
+            if state.queues.is_full(model) {
+                state.wait_estimator.filled(self.host.now());
             }
         }
-        self.load.store(ledger.runs.len() + ledger.lanes.waiting(), Relaxed);
+        self.load.store(state.runs.len() + state.queues.waiting(), Relaxed);
         Permit { gate: self.clone(), key, model }
     }
 
     /// Admits from the queue while there is room, and unlocks. `changed` is the model that has had
     /// a call come or go.
-    fn call_next(self: &Arc<Self>, mut ledger: MutexGuard<Ledger>, changed: Uuid) {
-        if !std::mem::replace(&mut ledger.is_calling, true) {
+    fn admit_queued(self: &Arc<Self>, mut state: MutexGuard<GateState>, changed: Uuid) {
+        if !std::mem::replace(&mut state.is_admitting, true) {
             while self.is_open()
-                && let Some((model, (waiter, seat))) = ledger.lanes.pop()
+                && let Some((model, (waiter, part_index))) = state.queues.pop()
             {
-                let permit = self.permit(&mut ledger, waiter.clone(), seat, Some(model));
-                MutexGuard::unlocked(&mut ledger, || waiter.admit(seat, permit));
+                let permit = self.permit(&mut state, waiter.clone(), part_index, Some(model));
+                MutexGuard::unlocked(&mut state, || waiter.admit(part_index, permit));
             }
-            ledger.is_calling = false;
+            state.is_admitting = false;
         }
-        self.load.store(ledger.runs.len() + ledger.lanes.waiting(), Relaxed);
-        if !ledger.bells.is_empty() && ledger.lanes.ahead(changed).is_none() {
-            let bells = std::mem::take(&mut ledger.bells);
-            drop(ledger);
-            bells.ring();
+        self.load.store(state.runs.len() + state.queues.waiting(), Relaxed);
+        if !state.wakers.is_empty() && state.queues.ahead(changed).is_none() {
+            let wakers = std::mem::take(&mut state.wakers);
+            drop(state);
+            wakers.wake_all();
         }
     }
 
@@ -287,53 +304,53 @@ impl Gate {
 
     /// How many runs have ended, which shows whether a busy device is making progress.
     pub fn finished(&self) -> u64 {
-        self.ledger.lock().finished
+        self.state.lock().finished
     }
 
     /// Has no effect once the gate has ended.
     pub fn open(&self) {
-        let ledger = self.ledger.lock();
-        self.is_open.store(ledger.ended.is_none(), Relaxed);
+        let state = self.state.lock();
+        self.is_open.store(state.ended.is_none(), Relaxed);
     }
 
     /// Admits no more, and has `explain` note why before anyone can be refused. It must be
     /// [ended](Self::end) next.
-    pub fn bar<T>(&self, explain: impl FnOnce() -> T) -> T {
-        let _ledger = self.ledger.lock();
+    pub fn refuse_with<T>(&self, explain: impl FnOnce() -> T) -> T {
+        let _ledger = self.state.lock();
         self.is_open.store(false, Relaxed);
         explain()
     }
 
     /// Admits no more, and turns the queue away.
     pub fn close(&self) {
-        let (queue, bells) = {
-            let mut ledger = self.ledger.lock();
+        let (queue, wakers) = {
+            let mut state = self.state.lock();
             self.is_open.store(false, Relaxed);
-            self.load.store(ledger.runs.len(), Relaxed);
-            (ledger.lanes.drain(), std::mem::take(&mut ledger.bells))
+            self.load.store(state.runs.len(), Relaxed);
+            (state.queues.drain(), std::mem::take(&mut state.wakers))
         };
-        queue.for_each(|(waiter, _)| waiter.turn_away());
-        bells.ring();
+        queue.for_each(|(waiter, _)| waiter.reject());
+        wakers.wake_all();
     }
 
     /// Waits until a closed gate has no run in flight.
     pub async fn drained(&self) {
-        wait_until(&self.emptied, || self.ledger.lock().runs.is_empty()).await;
+        wait_until(&self.emptied, || self.state.lock().runs.is_empty()).await;
     }
 
     /// Closes for good, and evicts every run in flight. They stop when they next look.
     pub fn end(&self, reason: &Error) {
-        let (runs, queue, bells) = {
-            let mut ledger = self.ledger.lock();
-            ledger.ended.get_or_insert_with(|| reason.clone());
+        let (runs, queue, wakers) = {
+            let mut state = self.state.lock();
+            state.ended.get_or_insert_with(|| reason.clone());
             self.is_open.store(false, Relaxed);
             self.load.store(0, Relaxed);
-            let bells = std::mem::take(&mut ledger.bells);
-            (std::mem::take(&mut ledger.runs), ledger.lanes.drain(), bells)
+            let wakers = std::mem::take(&mut state.wakers);
+            (std::mem::take(&mut state.runs), state.queues.drain(), wakers)
         };
-        runs.into_iter().for_each(|(_, (guest, seat))| guest.evict(seat, reason));
-        queue.for_each(|(waiter, _)| waiter.turn_away());
-        bells.ring();
+        runs.into_iter().for_each(|(_, (holder, part_index))| holder.evict(part_index, reason));
+        queue.for_each(|(waiter, _)| waiter.reject());
+        wakers.wake_all();
         self.emptied.notify_waiters();
     }
 }
@@ -341,18 +358,18 @@ impl Gate {
 impl Drop for Permit {
     fn drop(&mut self) {
         let gate = &self.gate;
-        let mut ledger = gate.ledger.lock();
+        let mut state = gate.state.lock();
         if let Some(model) = self.model {
-            if ledger.lanes.is_full(model) {
-                ledger.pace.freed(gate.host.now());
+            if state.queues.is_full(model) {
+                state.wait_estimator.freed(gate.host.now());
             }
-            ledger.lanes.free_place(model);
+            state.queues.release(model);
         }
         // Dropped after the lock is released.
-        let _guest = ledger.runs.try_remove(self.key);
-        ledger.finished += 1;
-        let is_drained = !gate.is_open() && ledger.runs.is_empty();
-        gate.call_next(ledger, self.model.unwrap_or_default());
+        let _holder = state.runs.try_remove(self.key);
+        state.finished += 1;
+        let is_drained = !gate.is_open() && state.runs.is_empty();
+        gate.admit_queued(state, self.model.unwrap_or_default());
         if is_drained {
             gate.emptied.notify_waiters();
         }

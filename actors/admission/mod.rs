@@ -1,11 +1,11 @@
 //! Which calls a device takes now, which wait, and which are refused.
 
 mod barrier;
-mod bell;
+mod capacity_waker;
 mod gate;
-mod lanes;
-mod pace;
+mod model_queues;
+mod wait_estimator;
 
-pub use barrier::{Access, Barrier, Pass};
-pub use bell::{Bell, Bells};
-pub use gate::{Capacity, Gate, Guest, Patience, Permit, QueuePlace, Refusal, Waiter};
+pub use barrier::{Access, Barrier, BarrierPermit};
+pub use capacity_waker::{CapacityWaker, CapacityWakers};
+pub use gate::{Capacity, Gate, Permit, PermitHolder, QueueEntry, QueuePolicy, Refusal, Waiter};

@@ -8,64 +8,64 @@ use std::time::{Duration, Instant};
 
 use actix::{Actor, Addr, AsyncContext, Context, Handler};
 
-use super::class::Class;
-use super::joined::{Batch, Member};
-use super::{Batcher, Desk, Evidence, Waiting};
-use crate::actors::admission::Bell;
+use super::key::BatchKey;
+use super::running::{BatchMember, RunningBatch};
+use super::{Batcher, BatcherShared, QueuedCall, RowIndependence};
+use crate::actors::admission::CapacityWaker;
 use crate::actors::host::{TaskGuard, one_way};
-use crate::actors::request::Request;
+use crate::actors::request::CallRequest;
 use crate::error::Result;
 use crate::rows::Layout;
 
 /// Verdicts are forgotten when there are this many.
-const MAX_VERDICTS: usize = 4096;
+const MAX_PROOFS: usize = 4096;
 /// How late a timer may fire.
 const TIMER_SLACK: Duration = Duration::from_millis(2);
 const FOREVER: Duration = Duration::from_hours(24 * 365);
 
-pub struct Join {
-    pub request: Request,
-    pub class: Class,
-    pub waiting: Waiting,
+pub struct Enqueue {
+    pub request: CallRequest,
+    pub key: BatchKey,
+    pub queued: QueuedCall,
     /// It has the address. Once none is left, actix stops the actor whatever is in its mailbox.
     pub _batcher: Arc<Batcher>,
 }
 
 #[derive(Clone, Copy)]
-enum Notice {
+enum BatcherEvent {
     /// A device may have become idle.
-    Room,
+    CapacityFreed,
     Timer,
     /// A call of that group has been given up.
-    Left(u64),
-    Landed,
+    CallCancelled(u64),
+    BatchFinished,
 }
 
-struct Verdict(Class, Result<Layout>);
+struct ProofFinished(BatchKey, Result<Layout>);
 
-one_way!(Join, Notice, Verdict);
+one_way!(Enqueue, BatcherEvent, ProofFinished);
 
-struct NoticeOnWake(Addr<BatchActor>, Notice);
+struct SendOnWake(Addr<BatchActor>, BatcherEvent);
 
-impl Wake for NoticeOnWake {
+impl Wake for SendOnWake {
     fn wake(self: Arc<Self>) {
         self.0.do_send(self.1);
     }
 }
 
 /// Lives as long as anything of a batch is running.
-struct InFlight(Addr<BatchActor>);
+struct InFlightGuard(Addr<BatchActor>);
 
-impl Drop for InFlight {
+impl Drop for InFlightGuard {
     fn drop(&mut self) {
-        self.0.do_send(Notice::Landed);
+        self.0.do_send(BatcherEvent::BatchFinished);
     }
 }
 
 /// A batch that has not left.
-struct Group {
-    class: Class,
-    members: Vec<(Request, Waiting)>,
+struct PendingBatch {
+    key: BatchKey,
+    members: Vec<(CallRequest, QueuedCall)>,
     rows: usize,
     /// `None` once it takes no more calls.
     due: Option<Instant>,
@@ -73,20 +73,20 @@ struct Group {
 }
 
 pub struct BatchActor {
-    desk: Arc<Desk>,
-    evidence: Evidence,
+    shared: Arc<BatcherShared>,
+    independence: RowIndependence,
     /// `None` is for calls that cannot be joined.
-    verdicts: HashMap<Class, Option<Arc<Layout>>>,
+    proofs: HashMap<BatchKey, Option<Arc<Layout>>>,
     is_proving: bool,
     has_warned: bool,
     /// The oldest first.
-    groups: BTreeMap<u64, Group>,
+    batches: BTreeMap<u64, PendingBatch>,
     /// The group that takes the next call of each class.
-    open: HashMap<Class, u64>,
-    groups_made: u64,
+    open: HashMap<BatchKey, u64>,
+    batches_made: u64,
     in_flight: usize,
     timer: Option<(Instant, TaskGuard)>,
-    bell: Bell,
+    waker: CapacityWaker,
 }
 
 impl Actor for BatchActor {
@@ -95,181 +95,188 @@ impl Actor for BatchActor {
 
 impl BatchActor {
     pub(super) fn new(
-        desk: Arc<Desk>,
-        evidence: Evidence,
-        proved: Option<(Class, Layout)>,
+        shared: Arc<BatcherShared>,
+        independence: RowIndependence,
+        proved: Option<(BatchKey, Layout)>,
     ) -> Self {
         Self {
-            desk,
-            evidence,
-            verdicts: proved.into_iter().map(|(class, it)| (class, Some(Arc::new(it)))).collect(),
+            shared,
+            independence,
+            proofs: proved.into_iter().map(|(key, it)| (key, Some(Arc::new(it)))).collect(),
             is_proving: false,
             has_warned: false,
-            groups: BTreeMap::new(),
+            batches: BTreeMap::new(),
             open: HashMap::new(),
-            groups_made: 0,
+            batches_made: 0,
             in_flight: 0,
             timer: None,
-            bell: Bell::default(),
+            waker: CapacityWaker::default(),
         }
     }
 
     /// When a call that comes now stops waiting for others.
-    fn due(&self, request: &Request) -> Instant {
-        let now = self.desk.fleet.host.now();
-        let spare = request.ticket().deadline().map_or(FOREVER, |deadline| {
+    fn due(&self, request: &CallRequest) -> Instant {
+        let now = self.shared.system.host.now();
+        let spare = request.call_handle().deadline().map_or(FOREVER, |deadline| {
             let left = deadline.saturating_duration_since(now);
-            left.saturating_sub(self.desk.forecast.time_alone() + TIMER_SLACK) / 2
+            left.saturating_sub(self.shared.latency_estimator.time_alone() + TIMER_SLACK) / 2
         });
-        now + self.desk.options.max_delay.min(spare)
+        now + self.shared.options.max_delay.min(spare)
     }
 
     /// The group takes no more calls.
     fn close(&mut self, id: u64) {
-        if let Some(group) = self.groups.get_mut(&id)
-            && group.due.take().is_some()
+        if let Some(batch) = self.batches.get_mut(&id)
+            && batch.due.take().is_some()
         {
-            self.open.remove(&group.class);
+            self.open.remove(&batch.key);
         }
     }
 
     /// More batches than this would only queue, and are better off growing here.
     fn may_launch(&self) -> bool {
-        self.in_flight < self.desk.fleet.threads.max(2 * self.desk.destination.replicas().max(1))
+        self.in_flight < self.shared.system.threads.max(2 * self.shared.target.replicas().max(1))
     }
 
     /// Sends off the groups that should go, and arranges to hear when another should.
     fn dispatch(&mut self, context: &Context<Self>) {
-        let (desk, mut next) = (self.desk.clone(), None);
+        let (shared, mut next) = (self.shared.clone(), None);
         while self.may_launch()
-            && let Some(&oldest) = self.groups.keys().next()
+            && let Some(&oldest) = self.batches.keys().next()
         {
-            let now = desk.fleet.host.now();
-            let is_ready = |(_, group): &(_, &Group)| group.due.is_none_or(|due| due <= now);
-            let ready = self.groups.iter().find(is_ready).map(|(&id, _)| id);
+            let now = shared.system.host.now();
+            let is_ready = |(_, batch): &(_, &PendingBatch)| batch.due.is_none_or(|due| due <= now);
+            let ready = self.batches.iter().find(is_ready).map(|(&id, _)| id);
             let is_idle = || {
-                self.bell.register(&Arc::new(NoticeOnWake(context.address(), Notice::Room)).into());
-                desk.destination.is_idle(&self.bell)
+                self.waker.register(
+                    &Arc::new(SendOnWake(context.address(), BatcherEvent::CapacityFreed)).into(),
+                );
+                shared.target.is_idle(&self.waker)
             };
             // A call in the mailbox can be had with no wait, and handling it leads back here.
-            if ready.is_none() && desk.in_mail.load(SeqCst) > 0 {
+            if ready.is_none() && shared.in_mailbox.load(SeqCst) > 0 {
                 break;
             }
             let Some(id) = ready.or_else(|| is_idle().then_some(oldest)) else {
-                next = self.groups.values().filter_map(|group| group.due).min();
+                next = self.batches.values().filter_map(|batch| batch.due).min();
                 break;
             };
             self.launch(id, context);
         }
-        if self.groups.is_empty() {
+        if self.batches.is_empty() {
             // Both hold the actor's address, which would keep it alive.
-            (self.timer, _) = (None, self.bell.take());
+            (self.timer, _) = (None, self.waker.take());
         }
         if let Some(due) = next.filter(|due| self.timer.as_ref().is_none_or(|(set, _)| due < set)) {
-            let (host, address) = (desk.fleet.spawner.host.clone(), context.address());
-            let ring = async move {
+            let (host, address) = (shared.system.spawner.host.clone(), context.address());
+            let fire = async move {
                 host.sleep_until(due).await;
-                address.do_send(Notice::Timer);
+                address.do_send(BatcherEvent::Timer);
             };
-            self.timer = Some((due, desk.fleet.spawner.host.spawn_guarded(ring)));
+            self.timer = Some((due, shared.system.spawner.host.spawn_guarded(fire)));
         }
     }
 
     fn launch(&mut self, id: u64, context: &Context<Self>) {
         self.close(id);
-        let Some(Group { class, members, .. }) = self.groups.remove(&id) else { return };
+        let Some(PendingBatch { key, members, .. }) = self.batches.remove(&id) else { return };
         let members =
-            members.into_iter().map(|(request, waiting)| Member::new(request, waiting.rows));
+            members.into_iter().map(|(request, queued)| BatchMember::new(request, queued.rows));
         let members = Vec::from_iter(members);
-        let layout = self.layout(&class, &members, context);
+        let layout = self.layout(&key, &members, context);
         self.in_flight += 1;
-        let keep_alive = Arc::new(InFlight(context.address()));
-        Batch { desk: self.desk.clone(), class, layout, members, keep_alive }.depart();
+        let keep_alive = Arc::new(InFlightGuard(context.address()));
+        RunningBatch { shared: self.shared.clone(), key, layout, members, keep_alive }.launch();
     }
 
     /// Calls go one by one until there is a verdict. One that comes alone does not ask for it.
     fn layout(
         &mut self,
-        class: &Class,
-        members: &[Member],
+        key: &BatchKey,
+        members: &[BatchMember],
         context: &Context<Self>,
     ) -> Option<Arc<Layout>> {
-        let (prover, example) = match (&self.evidence, self.verdicts.get(class), members) {
-            (Evidence::Assumed(layout), ..) => return Some(layout.clone()),
-            (_, Some(verdict), _) => return verdict.clone(),
-            (Evidence::Proof(prover), _, [first, _, ..]) if !self.is_proving => {
+        let (prover, example) = match (&self.independence, self.proofs.get(key), members) {
+            (RowIndependence::Assumed(layout), ..) => return Some(layout.clone()),
+            (_, Some(proof), _) => return proof.clone(),
+            (RowIndependence::Proof(prover), _, [first, _, ..]) if !self.is_proving => {
                 (prover.clone(), &first.request)
             }
             _ => return None,
         };
         let tensors = example.arguments.iter().filter_map(|argument| argument.tensor().cloned());
-        let arguments = Vec::from_iter(tensors.zip(class.has_rows.clone()));
-        let (host, address, class) = (&self.desk.fleet.host, context.address(), class.clone());
-        let verdict = host.blocking(move || prover(&arguments));
-        host.spawn(async move { address.do_send(Verdict(class, verdict.await)) });
+        let arguments = Vec::from_iter(tensors.zip(key.has_rows.clone()));
+        let (host, address, key) = (&self.shared.system.host, context.address(), key.clone());
+        let proof = host.blocking(move || prover(&arguments));
+        host.spawn(async move { address.do_send(ProofFinished(key, proof.await)) });
         self.is_proving = true;
         None
     }
 }
 
-impl Handler<Join> for BatchActor {
+impl Handler<Enqueue> for BatchActor {
     type Result = ();
 
-    fn handle(&mut self, Join { request, class, waiting, .. }: Join, context: &mut Context<Self>) {
-        self.desk.in_mail.fetch_sub(1, SeqCst);
-        if let Some(None) = self.verdicts.get(&class) {
+    fn handle(
+        &mut self,
+        Enqueue { request, key, queued, .. }: Enqueue,
+        context: &mut Context<Self>,
+    ) {
+        self.shared.in_mailbox.fetch_sub(1, SeqCst);
+        if let Some(None) = self.proofs.get(&key) {
             request.reroute();
             return self.dispatch(context);
         }
-        let (max_rows, due) = (self.desk.options.max_rows, self.due(&request));
-        let mut open = self.open.get(&class).copied();
-        if let Some(full) = open.take_if(|id| self.groups[id].rows + waiting.rows > max_rows) {
+        let (max_rows, due) = (self.shared.options.max_rows, self.due(&request));
+        let mut open = self.open.get(&key).copied();
+        if let Some(full) = open.take_if(|id| self.batches[id].rows + queued.rows > max_rows) {
             self.close(full);
         }
         let id = open.unwrap_or_else(|| {
-            self.groups_made += 1;
-            self.open.insert(class.clone(), self.groups_made);
-            self.groups_made
+            self.batches_made += 1;
+            self.open.insert(key.clone(), self.batches_made);
+            self.batches_made
         });
-        let group = self.groups.entry(id).or_insert_with(|| Group {
-            class,
+        let batch = self.batches.entry(id).or_insert_with(|| PendingBatch {
+            key,
             members: Vec::new(),
             rows: 0,
             due: Some(due),
-            on_cancel: Arc::new(NoticeOnWake(context.address(), Notice::Left(id))).into(),
+            on_cancel: Arc::new(SendOnWake(context.address(), BatcherEvent::CallCancelled(id)))
+                .into(),
         });
-        let ticket = request.ticket();
-        ticket.on_cancel(&group.on_cancel);
-        if ticket.is_cancelled() {
-            group.on_cancel.wake_by_ref();
+        let call = request.call_handle();
+        call.on_cancel(&batch.on_cancel);
+        if call.is_cancelled() {
+            batch.on_cancel.wake_by_ref();
         }
-        (group.rows, group.due) = (group.rows + waiting.rows, group.due.min(Some(due)));
-        group.members.push((request, waiting));
-        if group.rows == max_rows {
+        (batch.rows, batch.due) = (batch.rows + queued.rows, batch.due.min(Some(due)));
+        batch.members.push((request, queued));
+        if batch.rows == max_rows {
             self.close(id);
         }
         self.dispatch(context);
-        if let Some((request, _)) = self.groups.get_mut(&id).and_then(|it| it.members.last_mut()) {
-            request.set_alarm(&self.desk.fleet.spawner.host);
+        if let Some((request, _)) = self.batches.get_mut(&id).and_then(|it| it.members.last_mut()) {
+            request.set_alarm(&self.shared.system.spawner.host);
         }
     }
 }
 
-impl Handler<Notice> for BatchActor {
+impl Handler<BatcherEvent> for BatchActor {
     type Result = ();
 
-    fn handle(&mut self, notice: Notice, context: &mut Context<Self>) {
-        match notice {
-            Notice::Room => {}
-            Notice::Timer => self.timer = None,
-            Notice::Landed => self.in_flight -= 1,
-            Notice::Left(id) => {
-                let Some(group) = self.groups.get_mut(&id) else { return };
-                group.members.retain(|(request, _)| !request.ticket().is_cancelled());
-                group.rows = group.members.iter().map(|(_, waiting)| waiting.rows).sum();
-                if group.members.is_empty() {
+    fn handle(&mut self, event: BatcherEvent, context: &mut Context<Self>) {
+        match event {
+            BatcherEvent::CapacityFreed => {}
+            BatcherEvent::Timer => self.timer = None,
+            BatcherEvent::BatchFinished => self.in_flight -= 1,
+            BatcherEvent::CallCancelled(id) => {
+                let Some(batch) = self.batches.get_mut(&id) else { return };
+                batch.members.retain(|(request, _)| !request.call_handle().is_cancelled());
+                batch.rows = batch.members.iter().map(|(_, queued)| queued.rows).sum();
+                if batch.members.is_empty() {
                     self.close(id);
-                    self.groups.remove(&id);
+                    self.batches.remove(&id);
                 }
             }
         }
@@ -277,19 +284,19 @@ impl Handler<Notice> for BatchActor {
     }
 }
 
-impl Handler<Verdict> for BatchActor {
+impl Handler<ProofFinished> for BatchActor {
     type Result = ();
 
-    fn handle(&mut self, Verdict(class, verdict): Verdict, _: &mut Context<Self>) {
-        if let Err(error) = &verdict
+    fn handle(&mut self, ProofFinished(key, proof): ProofFinished, _: &mut Context<Self>) {
+        if let Err(error) = &proof
             && !std::mem::replace(&mut self.has_warned, true)
         {
-            tracing::warn!(function = self.desk.name, %error, "some calls cannot be batched");
+            tracing::warn!(function = self.shared.name, %error, "some calls cannot be batched");
         }
-        if self.verdicts.len() == MAX_VERDICTS {
-            self.verdicts.clear();
+        if self.proofs.len() == MAX_PROOFS {
+            self.proofs.clear();
         }
-        self.verdicts.insert(class, verdict.ok().map(Arc::new));
+        self.proofs.insert(key, proof.ok().map(Arc::new));
         self.is_proving = false;
     }
 }

@@ -4,9 +4,10 @@
 //! request, with its own deadline and its one answer.
 
 mod actor;
-mod class;
-mod joined;
+mod key;
 mod options;
+mod rows;
+mod running;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
@@ -14,16 +15,16 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use actix::Addr;
 use parking_lot::Mutex;
 
-use super::admission::{Bell, Bells, Patience};
-use super::fleet::Fleet;
-use super::forecast::Forecast;
-use super::request::{Request, Router};
+use super::admission::{CapacityWaker, CapacityWakers, QueuePolicy};
+use super::latency_estimator::LatencyEstimator;
+use super::request::{CallRequest, Router};
+use super::system_handle::SystemHandle;
 use crate::device::Argument;
 use crate::error::{Result, error};
 use crate::rows::Layout;
 use crate::tensor::Tensor;
-use actor::{BatchActor, Join};
-use class::Class;
+use actor::{BatchActor, Enqueue};
+use key::BatchKey;
 
 pub use options::Batching;
 
@@ -32,146 +33,147 @@ pub use options::Batching;
 pub type Prover = dyn Fn(&[(Tensor, bool)]) -> Result<Layout> + Send + Sync;
 
 /// How it is known that calls can be joined.
-pub enum Evidence {
+pub enum RowIndependence {
     Assumed(Arc<Layout>),
     Proof(Arc<Prover>),
 }
 
 /// Where batches go.
-pub trait Destination: Router {
+pub trait BatchTarget: Router {
     /// Whether some replica has nothing to do. If none, the bell rings when that may have changed.
-    fn is_idle(&self, bell: &Bell) -> bool;
+    fn is_idle(&self, waker: &CapacityWaker) -> bool;
 
     fn replicas(&self) -> usize;
 }
 
 /// What a batcher is told of its function.
-pub struct Subject {
+pub struct BatchedFunction {
     pub name: String,
-    pub destination: Arc<dyn Destination>,
+    pub target: Arc<dyn BatchTarget>,
     /// For each input, whether its first axis may have any size.
     pub open_inputs: Vec<bool>,
-    pub evidence: Evidence,
+    pub independence: RowIndependence,
     /// Arguments that have been proved already.
     pub proved: Option<(Vec<Tensor>, Layout)>,
 }
 
 /// What the actor shares with its callers and its batches.
-struct Desk {
+struct BatcherShared {
     name: String,
-    destination: Arc<dyn Destination>,
-    fleet: Fleet,
+    target: Arc<dyn BatchTarget>,
+    system: SystemHandle,
     options: Batching,
-    forecast: Arc<Forecast>,
+    latency_estimator: Arc<LatencyEstimator>,
     /// The calls that are waiting for a batch to leave, and their rows.
     calls: AtomicUsize,
     rows: AtomicUsize,
     /// Those of them that the actor has yet to hear of.
-    in_mail: AtomicUsize,
-    bells: Mutex<Bells>,
+    in_mailbox: AtomicUsize,
+    wakers: Mutex<CapacityWakers>,
 }
 
 /// A call's part of those counts.
-struct Waiting {
-    desk: Arc<Desk>,
+struct QueuedCall {
+    shared: Arc<BatcherShared>,
     rows: usize,
 }
 
-impl Drop for Waiting {
+impl Drop for QueuedCall {
     fn drop(&mut self) {
-        let Desk { calls, rows, options, bells, .. } = &*self.desk;
+        let BatcherShared { calls, rows, options, wakers, .. } = &*self.shared;
         calls.fetch_sub(1, SeqCst);
         let before = rows.fetch_sub(self.rows, SeqCst);
         if before >= options.max_rows && before - self.rows < options.max_rows {
-            let bells = std::mem::take(&mut *bells.lock());
-            bells.ring();
+            let wakers = std::mem::take(&mut *wakers.lock());
+            wakers.wake_all();
         }
     }
 }
 
 pub struct Batcher {
-    desk: Arc<Desk>,
+    shared: Arc<BatcherShared>,
     open_inputs: Vec<bool>,
     actor: Addr<BatchActor>,
 }
 
 impl Batcher {
     /// The actor stops when this has been dropped and its calls have ended.
-    pub fn start(fleet: &Fleet, options: Batching, subject: Subject) -> Arc<Self> {
-        let Subject { name, destination, open_inputs, evidence, proved } = subject;
-        let (forecast, calls, rows, in_mail, bells) = Default::default();
-        let desk = Desk {
+    pub fn start(system: &SystemHandle, options: Batching, function: BatchedFunction) -> Arc<Self> {
+        let BatchedFunction { name, target, open_inputs, independence, proved } = function;
+        let (latency_estimator, calls, rows, in_mailbox, wakers) = Default::default();
+        let shared = BatcherShared {
             name,
-            destination,
-            fleet: fleet.clone(),
+            target,
+            system: system.clone(),
             options,
-            forecast,
+            latency_estimator,
             calls,
             rows,
-            in_mail,
-            bells,
+            in_mailbox,
+            wakers,
         };
-        let desk = Arc::new(desk);
+        let shared = Arc::new(shared);
         let proved = proved.and_then(|(tensors, layout)| {
             let arguments = Vec::from_iter(tensors.into_iter().map(Argument::Tensor));
-            Some((Class::of(&arguments, &open_inputs)?.0, layout))
+            Some((BatchKey::of(&arguments, &open_inputs)?.0, layout))
         });
-        let actor = fleet.spawner.start(BatchActor::new(desk.clone(), evidence, proved), |error| {
-            tracing::error!(%error, "a batcher failed");
-        });
-        Arc::new(Self { desk, open_inputs, actor })
+        let actor =
+            system.spawner.start(BatchActor::new(shared.clone(), independence, proved), |error| {
+                tracing::error!(%error, "a batcher failed");
+            });
+        Arc::new(Self { shared, open_inputs, actor })
     }
 
     /// Whether a whole batch is waiting already.
     fn is_full(&self) -> bool {
-        self.desk.rows.load(SeqCst) >= self.desk.options.max_rows
+        self.shared.rows.load(SeqCst) >= self.shared.options.max_rows
     }
 }
 
 impl Router for Batcher {
-    fn route(self: Arc<Self>, mut request: Request) {
-        let desk = &self.desk;
+    fn route(self: Arc<Self>, mut request: CallRequest) {
+        let shared = &self.shared;
         // From here on, a retry is of this call alone.
-        request.router = desk.destination.clone();
-        let class = Class::of(&request.arguments, &self.open_inputs);
-        let Some((class, rows)) = class.filter(|(_, rows)| {
-            *rows <= desk.options.max_rows && !request.keeps_results && request.trace.is_none()
+        request.router = shared.target.clone();
+        let key = BatchKey::of(&request.arguments, &self.open_inputs);
+        let Some((key, rows)) = key.filter(|(_, rows)| {
+            *rows <= shared.options.max_rows && !request.keeps_results && request.trace.is_none()
         }) else {
             return request.reroute();
         };
-        if request.patience == Patience::None && self.is_full() {
+        if request.queue_policy == QueuePolicy::NoWait && self.is_full() {
             return request.fail(error!(
                 ResourceExhausted,
                 "a full batch is waiting already, and this call may not wait"
             ));
         }
         // Those in the next batch are not queueing.
-        let limit = desk.fleet.capacity.queued;
-        if self.is_full() && desk.calls.load(SeqCst) >= limit {
+        let limit = shared.system.capacity.queued;
+        if self.is_full() && shared.calls.load(SeqCst) >= limit {
             return request.fail(error!(
                 ResourceExhausted,
                 "{limit} calls are waiting already; retry later, or raise max_queued"
             ));
         }
-        desk.calls.fetch_add(1, SeqCst);
-        desk.rows.fetch_add(rows, SeqCst);
-        desk.in_mail.fetch_add(1, SeqCst);
-        let waiting = Waiting { desk: desk.clone(), rows };
-        self.actor.do_send(Join { request, class, waiting, _batcher: self.clone() });
+        shared.calls.fetch_add(1, SeqCst);
+        shared.rows.fetch_add(rows, SeqCst);
+        shared.in_mailbox.fetch_add(1, SeqCst);
+        let queued = QueuedCall { shared: shared.clone(), rows };
+        self.actor.do_send(Enqueue { request, key, queued, _batcher: self.clone() });
     }
 
-    fn forecast(&self) -> &Arc<Forecast> {
-        &self.desk.forecast
+    fn latency_estimator(&self) -> &Arc<LatencyEstimator> {
+        &self.shared.latency_estimator
     }
 
-    fn has_room(&self, bell: &Bell) -> bool {
+    fn has_room(&self, waker: &CapacityWaker) -> bool {
         if self.is_full() {
-            self.desk.bells.lock().add(bell);
+            self.shared.wakers.lock().add(waker);
         }
         !self.is_full()
     }
 
-    fn avoids_a_plan(&self) -> bool {
-        self.desk.destination.avoids_a_plan()
+    fn avoids_a_replica(&self) -> bool {
+        self.shared.target.avoids_a_replica()
     }
 }

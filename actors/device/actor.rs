@@ -7,27 +7,27 @@ use actix::{Actor, ActorContext, AsyncContext, Context, Handler};
 use uuid::Uuid;
 
 use super::messages::{CheckHealth, Compile, Compiled, Deliver, Execute, Release, Stop};
-use super::site::Site;
-use crate::actors::run::{Part, Programs, Receipt};
+use super::shared::DeviceShared;
+use crate::actors::run::{Part, Programs, RecvOutcome};
 use crate::backend::Backend;
 use crate::error::catch_panic;
 use crate::tensor::Tensor;
 
 pub struct DeviceActor {
-    site: Arc<Site>,
+    shared: Arc<DeviceShared>,
     /// Before the backend, since they may need it as they are dropped.
     programs: HashMap<Uuid, Box<Programs>>,
     backend: Arc<dyn Backend>,
 }
 
 impl DeviceActor {
-    pub fn new(site: Arc<Site>, backend: Arc<dyn Backend>) -> Self {
-        Self { site, programs: HashMap::new(), backend }
+    pub fn new(shared: Arc<DeviceShared>, backend: Arc<dyn Backend>) -> Self {
+        Self { shared, programs: HashMap::new(), backend }
     }
 
     fn proceed(&self, part: Box<Part>, arrived: Option<Tensor>) {
         // A part holds its instance, so the programs have not been released.
-        let programs = &self.programs[&part.instance().id];
+        let programs = &self.programs[&part.compiled().id];
         part.proceed(arrived, Some(programs));
     }
 }
@@ -48,7 +48,7 @@ impl Handler<Deliver> for DeviceActor {
     type Result = ();
 
     fn handle(&mut self, Deliver { run, to, channel, tensor }: Deliver, _: &mut Context<Self>) {
-        if let Receipt::Arrived(part, tensor) = run.deliver(to, channel, tensor) {
+        if let RecvOutcome::Arrived(part, tensor) = run.deliver(to, channel, tensor) {
             self.proceed(part, Some(tensor));
         }
     }
@@ -62,11 +62,12 @@ impl Handler<Compile> for DeviceActor {
         Compile { id, segments, reply, permit }: Compile,
         context: &mut Context<Self>,
     ) {
-        let (site, backend, address) = (self.site.clone(), self.backend.clone(), context.address());
-        self.site.spawner.host.spawn_blocking(move || {
+        let (shared, backend, address) =
+            (self.shared.clone(), self.backend.clone(), context.address());
+        self.shared.spawner.host.spawn_blocking(move || {
             let compile = || segments.into_iter().map(|segment| backend.compile(segment)).collect();
             // A panic over one graph fails that load, and is no reason to end others' runs.
-            let programs = site.guard(|| catch_panic(compile).flatten());
+            let programs = shared.guard(|| catch_panic(compile).flatten());
             drop(backend);
             address.do_send(Compiled { id, programs, reply, permit });
         });
@@ -84,7 +85,7 @@ impl Handler<Compiled> for DeviceActor {
         let kept = programs.map(|programs| drop(self.programs.insert(id, programs)));
         drop(permit);
         // A caller that gave up may have sent its `Release` already, so nothing is kept for it.
-        if !reply.send(kept.map_err(|error| error.within(self.site.device.name()))) {
+        if !reply.send(kept.map_err(|error| error.within(self.shared.device.name()))) {
             self.programs.remove(&id);
         }
     }
@@ -103,7 +104,7 @@ impl Handler<CheckHealth> for DeviceActor {
 
     fn handle(&mut self, CheckHealth(_answered): CheckHealth, _: &mut Context<Self>) {
         if let Err(cause) = self.backend.check_health() {
-            self.site.crash(&cause.within("its health check failed"));
+            self.shared.crash(&cause.within("its health check failed"));
         }
     }
 }

@@ -16,9 +16,9 @@ use crate::pool::Pool;
 type Job = Box<dyn FnOnce() + Send>;
 
 #[derive(Default)]
-pub struct FairQueue(Mutex<Vec<Lane>>);
+pub struct FairQueue(Mutex<Vec<ModelJobs>>);
 
-struct Lane {
+struct ModelJobs {
     model: Uuid,
     jobs: VecDeque<Job>,
     running: usize,
@@ -30,34 +30,34 @@ struct Token(Option<Arc<FairQueue>>);
 
 impl FairQueue {
     pub fn spawn(self: &Arc<Self>, pool: &Pool, model: Uuid, job: Job) {
-        let mut lanes = self.0.lock();
-        match lanes.iter_mut().find(|lane| lane.model == model) {
-            Some(lane) => lane.jobs.push_back(job),
+        let mut models = self.0.lock();
+        match models.iter_mut().find(|entry| entry.model == model) {
+            Some(entry) => entry.jobs.push_back(job),
             None => {
                 // A newcomer goes first, but gets no credit for the time that it was away.
-                let served = lanes.iter().map(|lane| lane.served).min().unwrap_or_default();
-                lanes.insert(0, Lane { model, jobs: [job].into(), running: 0, served });
+                let served = models.iter().map(|entry| entry.served).min().unwrap_or_default();
+                models.insert(0, ModelJobs { model, jobs: [job].into(), running: 0, served });
             }
         }
-        drop(lanes);
+        drop(models);
         let token = Token(Some(self.clone()));
         pool.spawn(move || token.redeem());
     }
 
     fn with_next(&self, handle: impl FnOnce(Job)) {
-        let mut lanes = self.0.lock();
-        let waiting = lanes.iter_mut().filter(|lane| !lane.jobs.is_empty());
-        let Some(lane) = waiting.min_by_key(|lane| lane.served) else { return };
-        let (model, job, start) = (lane.model, lane.jobs.pop_front(), Instant::now());
-        lane.running += 1;
-        drop(lanes);
+        let mut models = self.0.lock();
+        let waiting = models.iter_mut().filter(|entry| !entry.jobs.is_empty());
+        let Some(entry) = waiting.min_by_key(|entry| entry.served) else { return };
+        let (model, job, start) = (entry.model, entry.jobs.pop_front(), Instant::now());
+        entry.running += 1;
+        drop(models);
         // A job drops its callback while unwinding, which reports the failure.
         let _ = catch_panic(|| job.map(handle));
-        self.0.lock().retain_mut(|lane| {
-            if lane.model == model {
-                (lane.running, lane.served) = (lane.running - 1, lane.served + start.elapsed());
+        self.0.lock().retain_mut(|entry| {
+            if entry.model == model {
+                (entry.running, entry.served) = (entry.running - 1, entry.served + start.elapsed());
             }
-            lane.running > 0 || !lane.jobs.is_empty()
+            entry.running > 0 || !entry.jobs.is_empty()
         });
     }
 }

@@ -9,8 +9,8 @@ use uuid::Uuid;
 
 use super::actor::DeviceActor;
 use super::messages::{Compile, Release};
-use super::site::Site;
-use crate::actors::admission::Guest;
+use super::shared::DeviceShared;
+use crate::actors::admission::PermitHolder;
 use crate::actors::host::shut_down;
 use crate::backend::Partition;
 use crate::error::{Error, Result};
@@ -19,21 +19,21 @@ use crate::partition::Script;
 /// One incarnation's actor.
 #[derive(Clone)]
 pub struct DeviceHandle {
-    pub(in crate::actors) site: Arc<Site>,
+    pub(in crate::actors) shared: Arc<DeviceShared>,
     pub(in crate::actors) address: Addr<DeviceActor>,
 }
 
 /// The answer to a [`Compile`], from the device or from its crash, whichever is first.
-pub struct Reply(Mutex<Option<oneshot::Sender<Result<()>>>>);
+pub struct CompileReply(Mutex<Option<oneshot::Sender<Result<()>>>>);
 
-impl Reply {
+impl CompileReply {
     /// Returns whether anyone was still waiting.
     pub fn send(&self, outcome: Result<()>) -> bool {
         self.0.lock().take().is_some_and(|sender| sender.send(outcome).is_ok())
     }
 }
 
-impl Guest for Reply {
+impl PermitHolder for CompileReply {
     fn evict(self: Arc<Self>, _: usize, reason: &Error) {
         self.send(Err(reason.clone()));
     }
@@ -45,28 +45,28 @@ impl DeviceHandle {
         &self,
         script: Script,
         segments: Vec<Partition>,
-    ) -> Result<Option<Instance>> {
-        let instance = Instance { device: self.clone(), id: Uuid::new_v4(), script };
+    ) -> Result<Option<CompiledPart>> {
+        let compiled = CompiledPart { device: self.clone(), id: Uuid::new_v4(), script };
         let (sender, replied) = oneshot::channel();
-        let reply = Arc::new(Reply(Mutex::new(Some(sender))));
-        let Ok(permit) = self.site.gate.enter(reply.clone(), 0, None) else {
+        let reply = Arc::new(CompileReply(Mutex::new(Some(sender))));
+        let Ok(permit) = self.shared.gate.enter(reply.clone(), 0, None) else {
             return Ok(None);
         };
-        self.address.do_send(Compile { id: instance.id, segments, reply, permit });
-        replied.await.map_err(|_| shut_down())?.map(|()| Some(instance))
+        self.address.do_send(Compile { id: compiled.id, segments, reply, permit });
+        replied.await.map_err(|_| shut_down())?.map(|()| Some(compiled))
     }
 }
 
 /// One device's part of a compiled function. Dropping it frees the programs.
-pub struct Instance {
+pub struct CompiledPart {
     device: DeviceHandle,
     pub(in crate::actors) id: Uuid,
     pub(in crate::actors) script: Script,
 }
 
-impl Instance {
-    pub(in crate::actors) fn site(&self) -> &Site {
-        &self.device.site
+impl CompiledPart {
+    pub(in crate::actors) fn device_shared(&self) -> &DeviceShared {
+        &self.device.shared
     }
 
     pub(in crate::actors) fn address(&self) -> &Addr<DeviceActor> {
@@ -74,7 +74,7 @@ impl Instance {
     }
 }
 
-impl Drop for Instance {
+impl Drop for CompiledPart {
     fn drop(&mut self) {
         self.device.address.do_send(Release(self.id));
     }

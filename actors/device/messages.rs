@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tokio::sync::oneshot;
 use uuid::Uuid;
 
-use super::handle::Reply;
+use super::handle::CompileReply;
 use crate::actors::admission::Permit;
 use crate::actors::host::one_way;
 use crate::actors::run::{Part, Programs, Run};
@@ -17,7 +17,7 @@ use crate::tensor::Tensor;
 pub struct Compile {
     pub id: Uuid,
     pub segments: Vec<Partition>,
-    pub reply: Arc<Reply>,
+    pub reply: Arc<CompileReply>,
     pub permit: Permit,
 }
 
@@ -25,7 +25,7 @@ pub struct Compile {
 pub struct Compiled {
     pub id: Uuid,
     pub programs: Result<Box<Programs>>,
-    pub reply: Arc<Reply>,
+    pub reply: Arc<CompileReply>,
     pub permit: Permit,
 }
 

@@ -4,9 +4,9 @@ mod actor;
 mod fair_queue;
 mod handle;
 mod messages;
-mod site;
+mod shared;
 
 pub use actor::DeviceActor;
-pub use handle::{DeviceHandle, Instance};
+pub use handle::{CompiledPart, DeviceHandle};
 pub use messages::{CheckHealth, Deliver, Execute, Stop};
-pub use site::Site;
+pub use shared::DeviceShared;

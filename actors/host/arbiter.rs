@@ -1,6 +1,6 @@
 //! Where actors run: on a thread of ours, on the caller's `LocalSet`, or in a simulation.
 //!
-//! Ours is a plain thread with a `LocalSet`, not an actix `Arbiter`: that needs a `System`, cannot
+//! Ours is a plain thread with a `LocalSet`, not an actix `Arbiter`: that needs a `ActorSystem`, cannot
 //! be started from inside tokio, and leaves no room for the spin.
 
 use std::panic::AssertUnwindSafe;
@@ -16,7 +16,7 @@ use tokio::task::{LocalSet, spawn_local};
 
 use super::Host;
 use super::spin::{Spinner, giving_way};
-use crate::actors::simulator::Task;
+use crate::actors::simulator::LocalTask;
 use crate::error::{Error, Result, catch_panic, error};
 use crate::pool::mark_runtime_thread;
 
@@ -42,13 +42,13 @@ pub struct Arbiter {
 #[derive(Clone)]
 pub struct Spawner {
     /// A simulation takes them itself.
-    tasks: Option<mpsc::UnboundedSender<Task>>,
+    tasks: Option<mpsc::UnboundedSender<LocalTask>>,
     pub spinner: Arc<Spinner>,
     /// For those actors' timers and blocking work.
     pub host: Host,
 }
 
-async fn serve(mut tasks: mpsc::UnboundedReceiver<Task>) {
+async fn serve(mut tasks: mpsc::UnboundedReceiver<LocalTask>) {
     while let Some(task) = tasks.recv().await {
         spawn_local(task());
     }
@@ -131,7 +131,7 @@ impl Spawner {
             catch_panic(|| drop(running)).unwrap_or_else(on_panic);
         };
         // If the host is gone the task is dropped here, and with it every message to the actor.
-        let task: Task = Box::new(move || guarded().boxed_local());
+        let task: LocalTask = Box::new(move || guarded().boxed_local());
         match &self.host {
             Host::Simulated(simulator, owner) => simulator.spawn(owner.as_ref(), task),
             Host::Real(_) => drop(self.tasks.as_ref().map(|tasks| tasks.send(task))),
@@ -189,11 +189,11 @@ mod tests {
         let arbiter = Arbiter::start("flooded").unwrap();
         let (actor, host) =
             (arbiter.spawner().start(Servant, drop), arbiter.spawner().host.clone());
-        let ((ring, alarm), (report, reported)) = (oneshot::channel(), oneshot::channel());
+        let ((fire, alarm), (report, reported)) = (oneshot::channel(), oneshot::channel());
         actor.do_send(Do(Box::new(move |context| {
             host.clone().spawn(async move {
                 host.sleep(Duration::from_millis(1)).await;
-                let _ = ring.send(());
+                let _ = fire.send(());
             });
             context.address().do_send(flood(0, alarm, report));
         })));

@@ -8,23 +8,23 @@ use std::time::Instant;
 use futures::FutureExt;
 
 use super::Run;
-use super::rendezvous::Receipt;
-use crate::actors::device::Site;
+use super::rendezvous::RecvOutcome;
+use crate::actors::device::DeviceShared;
 use crate::device::{DeviceBuffer, Pending};
 use crate::error::Result;
-use crate::partition::Step;
+use crate::partition::ScriptStep;
 use crate::tensor::Tensor;
 use crate::trace::Activity;
 
 pub struct DeferredWork {
-    pub purpose: Purpose,
+    pub kind: DeferredKind,
     values: Pending<Vec<Tensor>>,
     waker: Waker,
     /// Only in a run that is traced.
     began: Option<Instant>,
 }
 
-pub enum Purpose {
+pub enum DeferredKind {
     /// The results of the segment that the part is at.
     Segment,
     /// The values of these slots.
@@ -32,13 +32,13 @@ pub enum Purpose {
 }
 
 /// Goes on with a parked part, on the thread that has the news for it.
-struct Resume(Weak<Run>, usize);
+struct ResumeWaker(Weak<Run>, usize);
 
-impl Wake for Resume {
+impl Wake for ResumeWaker {
     fn wake(self: Arc<Self>) {
-        let (Some(run), seat) = (self.0.upgrade(), self.1) else { return };
-        let channel = run.plan.instances[seat].script.wake_channel();
-        if let Receipt::Arrived(part, _) = run.deliver(seat, channel, Tensor::default()) {
+        let (Some(run), part_index) = (self.0.upgrade(), self.1) else { return };
+        let channel = run.executable.parts[part_index].script.wake_channel();
+        if let RecvOutcome::Arrived(part, _) = run.deliver(part_index, channel, Tensor::default()) {
             part.proceed(None, None);
         }
     }
@@ -46,31 +46,42 @@ impl Wake for Resume {
 
 impl DeferredWork {
     pub fn new(
-        purpose: Purpose,
+        kind: DeferredKind,
         values: Pending<Vec<Tensor>>,
         run: &Arc<Run>,
-        seat: usize,
+        part_index: usize,
     ) -> Self {
-        run.expect_delay(seat);
+        run.expect_delay(part_index);
         run.watch_for_cancel();
-        let began = run.tracer.as_ref().map(|_| run.site(seat).spawner.host.now());
-        Self { purpose, values, began, waker: Arc::new(Resume(Arc::downgrade(run), seat)).into() }
+        let began = run.tracer.as_ref().map(|_| run.device_shared(part_index).spawner.host.now());
+        Self {
+            kind,
+            values,
+            began,
+            waker: Arc::new(ResumeWaker(Arc::downgrade(run), part_index)).into(),
+        }
     }
 
     /// Fetches the distant values that a step needs on the host, if there are any.
     #[inline]
-    pub fn before(step: &Step, slots: &[Tensor], run: &Arc<Run>, seat: usize) -> Option<Self> {
-        let device = &run.site(seat).device;
+    pub fn before(
+        step: &ScriptStep,
+        slots: &[Tensor],
+        run: &Arc<Run>,
+        part_index: usize,
+    ) -> Option<Self> {
+        let device = &run.device_shared(part_index).device;
         let (operands, may_stay) = match step {
-            Step::Run { inputs, on_host, .. } => (&inputs[..], !on_host),
-            Step::Branch { selector, .. } => (std::slice::from_ref(selector), false),
-            Step::Return(results) => (&results[..], run.keeps_results),
+            ScriptStep::RunSegment { inputs, on_host, .. } => (&inputs[..], !on_host),
+            ScriptStep::Branch { selector, .. } => (std::slice::from_ref(selector), false),
+            ScriptStep::Return(results) => (&results[..], run.keeps_results),
             _ => return None,
         };
         // A worker gets what another worker holds by itself.
-        let is_for_worker = matches!(step, Step::Run { .. }) && !device.info().is_local();
+        let is_for_worker =
+            matches!(step, ScriptStep::RunSegment { .. }) && !device.info().is_local();
         let is_in_reach = |value: &Arc<dyn DeviceBuffer>| {
-            value.is_beside(device) || (is_for_worker && !value.is_local())
+            value.is_colocated_with(device) || (is_for_worker && !value.is_local())
         };
         let must_come = |&slot: &usize| {
             slots[slot].device_buffer().is_some_and(|value| !(may_stay && is_in_reach(value)))
@@ -94,16 +105,16 @@ impl DeferredWork {
             }
             Ok(values)
         };
-        Some(Self::new(Purpose::Fetch(wanted), values.boxed(), run, seat))
+        Some(Self::new(DeferredKind::Fetch(wanted), values.boxed(), run, part_index))
     }
 
-    pub fn poll(&mut self, run: &Run, site: &Site) -> Result<Option<Vec<Tensor>>> {
+    pub fn poll(&mut self, run: &Run, shared: &DeviceShared) -> Result<Option<Vec<Tensor>>> {
         match self.values.poll_unpin(&mut Context::from_waker(&self.waker)) {
             Poll::Ready(values) => {
                 if let Some((tracer, began)) = run.tracer.as_ref().zip(self.began) {
-                    tracer.record(site, began, || Activity::Turn);
+                    tracer.record(shared, began, || Activity::Turn);
                 }
-                site.guard(|| values).map(Some)
+                shared.guard(|| values).map(Some)
             }
             Poll::Pending => Ok(None),
         }

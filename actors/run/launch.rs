@@ -6,50 +6,60 @@ use parking_lot::MutexGuard;
 use smallvec::SmallVec;
 
 use super::part::Part;
-use super::{Progress, Run};
-use crate::actors::admission::{Guest, Pass, Patience, Permit, Refusal, Waiter};
-use crate::actors::request::Request;
-use crate::actors::simulator::News;
+use super::{Run, RunState};
+use crate::actors::admission::{BarrierPermit, Permit, PermitHolder, QueuePolicy, Refusal, Waiter};
+use crate::actors::request::CallRequest;
+use crate::actors::simulator::RunEvent;
 use crate::device::Argument;
 use crate::error::{Error, Result};
 
 impl Run {
     /// Every run takes its permits in the order of the devices' names, so none can wait for a run
     /// that waits for it.
-    pub(super) fn seek_admission(self: Arc<Self>, seat: usize) {
-        match self.site(seat).gate.enter(self.clone(), seat, Some(self.plan.model)) {
-            Ok(permit) => self.admit(seat, permit),
-            Err(Refusal::Closed(_)) => self.turn_away(),
-            Err(Refusal::Full) => self.queue(seat),
+    pub(super) fn request_permit(self: Arc<Self>, part_index: usize) {
+        match self.device_shared(part_index).gate.enter(
+            self.clone(),
+            part_index,
+            Some(self.executable.model),
+        ) {
+            Ok(permit) => self.admit(part_index, permit),
+            Err(Refusal::Closed(_)) => self.reject(),
+            Err(Refusal::Full) => self.queue(part_index),
         }
     }
 
-    fn queue(self: Arc<Self>, seat: usize) {
-        let site = self.site(seat);
-        let Some(patience) = self.progress.lock().request.as_mut().map(|request| {
-            request.set_alarm(site.timers());
-            match request.patience {
-                Patience::Bounded => std::mem::replace(&mut request.patience, Patience::Assured),
+    fn queue(self: Arc<Self>, part_index: usize) {
+        let shared = self.device_shared(part_index);
+        let Some(queue_policy) = self.state.lock().request.as_mut().map(|request| {
+            request.set_alarm(shared.timers());
+            match request.queue_policy {
+                QueuePolicy::Bounded => {
+                    std::mem::replace(&mut request.queue_policy, QueuePolicy::Unbounded)
+                }
                 other => other,
             }
         }) else {
             return;
         };
-        let queued = self.ticket.check().and_then(|()| {
-            self.ticket.note(News::Queued(&site.device));
-            let queued =
-                site.gate.queue(self.clone(), (self.plan.model, seat), &self.ticket, patience);
-            queued.map_err(|error| error.within(site.device.name()))
+        let queued = self.call.check().and_then(|()| {
+            self.call.record(RunEvent::Queued(&shared.device));
+            let queued = shared.gate.queue(
+                self.clone(),
+                (self.executable.model, part_index),
+                &self.call,
+                queue_policy,
+            );
+            queued.map_err(|error| error.within(shared.device.name()))
         });
         match queued {
-            Ok(place) => {
-                let mut progress = self.progress.lock();
-                if let Some(seat) = progress.seats.get_mut(seat) {
-                    seat.place = Some(place);
+            Ok(queue_entry) => {
+                let mut state = self.state.lock();
+                if let Some(part_state) = state.parts.get_mut(part_index) {
+                    part_state.queue_entry = Some(queue_entry);
                 } else {
                     // The run was withdrawn meanwhile.
-                    drop(progress);
-                    place.give_up();
+                    drop(state);
+                    queue_entry.give_up();
                 }
             }
             Err(error) => {
@@ -59,88 +69,96 @@ impl Run {
     }
 
     /// Ends an attempt that has not been launched.
-    fn withdraw(&self) -> Option<Request> {
-        let mut progress = self.progress.lock();
-        if progress.is_launched {
+    fn withdraw(&self) -> Option<CallRequest> {
+        let mut state = self.state.lock();
+        if state.is_launched {
             return None;
         }
-        let (request, seats) = (progress.request.take(), std::mem::take(&mut progress.seats));
-        drop(progress);
-        seats.iter().flat_map(|seat| &seat.place).for_each(|place| place.give_up());
+        let (request, parts) = (state.request.take(), std::mem::take(&mut state.parts));
+        drop(state);
+        parts
+            .iter()
+            .flat_map(|part| &part.queue_entry)
+            .for_each(|queue_entry| queue_entry.give_up());
         request
     }
 
     /// The run keeps its permits while it is held, so the gates still bound and order the calls.
-    fn pass_barrier(self: &Arc<Self>, mut progress: MutexGuard<Progress>) {
-        let Some(access) = self.plan.access() else { return self.launch(progress, None) };
+    fn pass_barrier(self: &Arc<Self>, mut state: MutexGuard<RunState>) {
+        let Some(access) = self.executable.access() else { return self.launch(state, None) };
         let resume = || {
             let run = self.clone();
-            Box::new(move |pass| run.launch(run.progress.lock(), Some(pass))) as _
+            Box::new(move |barrier_permit| run.launch(run.state.lock(), Some(barrier_permit))) as _
         };
-        match (self.plan.barrier.enter(access, resume), &mut progress.request) {
-            (None, Some(request)) => request.set_alarm(self.site(0).timers()),
-            (pass, _) => self.launch(progress, pass),
+        match (self.executable.barrier.enter(access, resume), &mut state.request) {
+            (None, Some(request)) => request.set_alarm(self.device_shared(0).timers()),
+            (barrier_permit, _) => self.launch(state, barrier_permit),
         }
     }
 
     /// Sends each device its part.
-    fn launch(self: &Arc<Self>, mut progress: MutexGuard<Progress>, pass: Option<Pass>) {
-        let Some(request) = &mut progress.request else { return };
-        let instances = &self.plan.instances;
+    fn launch(
+        self: &Arc<Self>,
+        mut state: MutexGuard<RunState>,
+        barrier_permit: Option<BarrierPermit>,
+    ) {
+        let Some(request) = &mut state.request else { return };
+        let parts = &self.executable.parts;
         let arguments =
             request.arguments.iter().map(Argument::value).collect::<Result<SmallVec<[_; 4]>>>();
         let arguments = match arguments {
-            Ok(arguments) if !self.plan.is_outdated() => arguments,
+            Ok(arguments) if !self.executable.is_outdated() => arguments,
             unusable => {
-                drop((progress, pass));
+                drop((state, barrier_permit));
                 return match (self.withdraw(), unusable) {
                     (Some(request), Err(error)) => request.fail(error),
-                    (request, _) => request.into_iter().for_each(Request::reroute),
+                    (request, _) => request.into_iter().for_each(CallRequest::reroute),
                 };
             }
         };
-        request.patience = Patience::Assured;
+        request.queue_policy = QueuePolicy::Unbounded;
         if let Some(timers) =
-            instances.iter().find_map(|instance| instance.site().outside_timers.as_ref())
+            parts.iter().find_map(|compiled| compiled.device_shared().outside_timers.as_ref())
         {
             request.set_alarm(timers);
         }
         let span = request.span.clone();
-        (progress.is_launched, progress.pass) = (true, pass);
-        drop(progress);
-        self.ticket.note(News::Admitted);
-        if instances.len() > 1 {
+        (state.is_launched, state.barrier_permit) = (true, barrier_permit);
+        drop(state);
+        self.call.record(RunEvent::Admitted);
+        if parts.len() > 1 {
             self.watch_for_cancel();
         }
-        let first = self.site(0);
-        self.ticket.set_imminent(first.gate.load() == 1 && first.spawner.spinner.is_awake());
-        (0..instances.len())
-            .for_each(|seat| Part::new(self.clone(), seat, &arguments, &span).depart());
+        let first = self.device_shared(0);
+        self.call.set_imminent(first.gate.load() == 1 && first.spawner.spinner.is_awake());
+        (0..parts.len()).for_each(|part_index| {
+            Part::new(self.clone(), part_index, &arguments, &span).dispatch()
+        });
     }
 }
 
 impl Waiter for Run {
-    fn admit(self: Arc<Self>, seat: usize, permit: Permit) {
-        let mut progress = self.progress.lock();
-        let Some(own) = progress.seats.get_mut(seat) else { return drop(progress) };
+    fn admit(self: Arc<Self>, part_index: usize, permit: Permit) {
+        let mut state = self.state.lock();
+        let Some(own) = state.parts.get_mut(part_index) else { return drop(state) };
         own.permit = Some(permit);
-        if seat + 1 == progress.seats.len() {
-            return self.pass_barrier(progress);
+        if part_index + 1 == state.parts.len() {
+            return self.pass_barrier(state);
         }
-        drop(progress);
-        self.seek_admission(seat + 1);
+        drop(state);
+        self.request_permit(part_index + 1);
     }
 
-    fn turn_away(self: Arc<Self>) {
-        self.withdraw().into_iter().for_each(Request::reroute);
+    fn reject(self: Arc<Self>) {
+        self.withdraw().into_iter().for_each(CallRequest::reroute);
     }
 }
 
-impl Guest for Run {
-    fn evict(self: Arc<Self>, seat: usize, reason: &Error) {
+impl PermitHolder for Run {
+    fn evict(self: Arc<Self>, part_index: usize, reason: &Error) {
         match self.withdraw() {
             Some(request) => request.reroute(),
-            None => self.conclude(seat, Err(reason.clone())),
+            None => self.finish_part(part_index, Err(reason.clone())),
         }
     }
 }

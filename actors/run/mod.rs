@@ -19,49 +19,49 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
-use super::admission::{Pass, Permit, QueuePlace};
-use super::device::Site;
-use super::done::Ticket;
-use super::plan::Plan;
-use super::request::Request;
+use super::admission::{BarrierPermit, Permit, QueueEntry};
+use super::device::DeviceShared;
+use super::done::CallHandle;
+use super::executable::Executable;
+use super::request::CallRequest;
 use crate::device::Argument;
 use crate::error::{Result, ensure};
 use crate::tensor::Tensor;
-use outcome::Failure;
-use tracer::Tracer;
+use outcome::RunFailure;
+use tracer::RunTracer;
 
 pub use part::{Part, Programs};
-pub use rendezvous::Receipt;
+pub use rendezvous::RecvOutcome;
 
 pub struct Run {
-    pub plan: Arc<Plan>,
-    pub ticket: Ticket,
+    pub executable: Arc<Executable>,
+    pub call: CallHandle,
     pub keeps_results: bool,
-    pub tracer: Option<Tracer>,
+    pub tracer: Option<RunTracer>,
     /// Some device has begun to compute.
     has_started: AtomicBool,
     has_failed: AtomicBool,
-    progress: Mutex<Progress>,
+    state: Mutex<RunState>,
 }
 
 /// Nothing is called or dropped while this is locked.
-struct Progress {
+struct RunState {
     /// Taken by whoever ends the attempt.
-    request: Option<Request>,
+    request: Option<CallRequest>,
     is_launched: bool,
     /// From the launch on, if it uses variables.
-    pass: Option<Pass>,
+    barrier_permit: Option<BarrierPermit>,
     /// One for each of the plan's instances.
-    seats: SmallVec<[Seat; 1]>,
+    parts: SmallVec<[PartState; 1]>,
     /// The first, and the cause of any others.
-    failure: Option<Failure>,
+    failure: Option<RunFailure>,
 }
 
 /// One device's place in the run.
 #[derive(Default)]
-struct Seat {
+struct PartState {
     /// If it has had to queue.
-    place: Option<Arc<QueuePlace>>,
+    queue_entry: Option<Arc<QueueEntry>>,
     /// Held from admission until the part ends.
     permit: Option<Permit>,
     /// Tensors that came before the part asked for them, by channel.
@@ -72,41 +72,41 @@ struct Seat {
 }
 
 impl Run {
-    pub fn begin(plan: Arc<Plan>, request: Request) {
-        let seats = plan.instances.iter().map(|_| Seat::default()).collect();
+    pub fn begin(executable: Arc<Executable>, request: CallRequest) {
+        let parts = executable.parts.iter().map(|_| PartState::default()).collect();
         let run = Self {
-            plan,
-            ticket: request.ticket(),
+            executable,
+            call: request.call_handle(),
             keeps_results: request.keeps_results,
-            tracer: request.trace.clone().map(Tracer::new),
+            tracer: request.trace.clone().map(RunTracer::new),
             has_started: AtomicBool::new(false),
             has_failed: AtomicBool::new(false),
-            progress: Mutex::new(Progress {
+            state: Mutex::new(RunState {
                 request: Some(request),
                 is_launched: false,
-                pass: None,
-                seats,
+                barrier_permit: None,
+                parts,
                 failure: None,
             }),
         };
-        Arc::new(run).seek_admission(0);
+        Arc::new(run).request_permit(0);
     }
 
-    fn site(&self, seat: usize) -> &Site {
-        self.plan.instances[seat].site()
+    fn device_shared(&self, part_index: usize) -> &DeviceShared {
+        self.executable.parts[part_index].device_shared()
     }
 
     /// Fails if the run should go no further.
     pub fn check(&self) -> Result<()> {
         ensure!(!self.has_failed.load(SeqCst), Cancelled, "another part of the run has failed");
-        self.ticket.check()
+        self.call.check()
     }
 
     /// Comes before any device computes.
     pub fn start(&self) -> Result<()> {
         self.check()?;
         if !self.has_started.load(SeqCst) {
-            self.plan.writes.iter().for_each(|stay| stay.set_written(true));
+            self.executable.writes.iter().for_each(|lease| lease.set_written(true));
             self.has_started.store(true, SeqCst);
             // Either this sees a crash, or the crash sees that the run has started.
             ensure!(!self.has_failed.load(SeqCst), Cancelled, "a device of the run has failed");
@@ -115,10 +115,10 @@ impl Run {
     }
 
     /// The run will not be over in a moment.
-    pub fn expect_delay(&self, seat: usize) {
-        self.ticket.set_imminent(false);
-        if let Some(request) = &mut self.progress.lock().request {
-            request.set_alarm(self.site(seat).timers());
+    pub fn expect_delay(&self, part_index: usize) {
+        self.call.set_imminent(false);
+        if let Some(request) = &mut self.state.lock().request {
+            request.set_alarm(self.device_shared(part_index).timers());
         }
     }
 }

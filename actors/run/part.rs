@@ -9,20 +9,20 @@ use smallvec::SmallVec;
 use tracing::Span;
 
 use super::Run;
-use super::deferred::{DeferredWork, Purpose};
-use super::rendezvous::Receipt;
-use super::turn::{FirstTurn, LongTurn, TurnWatcher};
-use crate::actors::device::{Deliver, Execute, Instance, Site};
+use super::deferred::{DeferredKind, DeferredWork};
+use super::rendezvous::RecvOutcome;
+use super::turn::{FirstTurn, LongTurn, TurnObserver};
+use crate::actors::device::{CompiledPart, Deliver, DeviceShared, Execute};
 use crate::actors::done::stopped;
-use crate::actors::simulator::{Message, News, Occasion};
+use crate::actors::simulator::{FaultPoint, LinkMessage, RunEvent};
 use crate::backend::{Execution, Program};
 use crate::error::{Result, ensure};
 use crate::kernels::Operand;
-use crate::partition::Step;
+use crate::partition::ScriptStep;
 use crate::tensor::Tensor;
 
 /// The segments and jumps back that a part takes before it lets others have its actor's thread.
-const STEPS_PER_VISIT: usize = 16;
+const STEPS_PER_MESSAGE: usize = 16;
 
 /// The compiled segments. Only the device's actor has them.
 pub type Programs = [Arc<dyn Program>];
@@ -30,7 +30,7 @@ pub type Programs = [Arc<dyn Program>];
 pub struct Part {
     /// Taken when the part ends. A part that is dropped before that ends with an error.
     run: Option<Arc<Run>>,
-    pub seat: usize,
+    pub part_index: usize,
     slots: Vec<Tensor>,
     next: usize,
     has_begun: bool,
@@ -39,31 +39,31 @@ pub struct Part {
 }
 
 /// Why a part cannot go on where it is.
-enum Halt {
+enum Suspension {
     /// It needs its actor.
     AtSegment,
     /// With the work of the first turn.
     Long(Box<dyn Execution>, usize),
     /// A simulated device takes time for this work.
     Busy(usize),
-    /// It has had its [`STEPS_PER_VISIT`].
+    /// It has had its [`STEPS_PER_MESSAGE`].
     OutOfSteps,
     Receiving(usize),
     Finished(Vec<Tensor>),
 }
 
 impl Part {
-    pub fn new(run: Arc<Run>, seat: usize, arguments: &[Tensor], parent: &Span) -> Box<Self> {
-        let instance = &run.plan.instances[seat];
-        let mut slots = vec![Tensor::default(); instance.script.slots];
-        for &(argument, slot) in &instance.script.arguments {
+    pub fn new(run: Arc<Run>, part_index: usize, arguments: &[Tensor], parent: &Span) -> Box<Self> {
+        let compiled = &run.executable.parts[part_index];
+        let mut slots = vec![Tensor::default(); compiled.script.slots];
+        for &(argument, slot) in &compiled.script.arguments {
             slots[slot] = arguments[argument].clone();
         }
-        let device = instance.site().device.info().full_name();
+        let device = compiled.device_shared().device.info().full_name();
         let span = tracing::info_span!(parent: parent, "partition", device);
         Box::new(Self {
             run: Some(run),
-            seat,
+            part_index,
             slots,
             next: 0,
             has_begun: false,
@@ -76,69 +76,72 @@ impl Part {
         self.run.as_ref().expect("a part that has ended is dropped")
     }
 
-    pub fn instance(&self) -> &Instance {
-        &self.run().plan.instances[self.seat]
+    pub fn compiled(&self) -> &CompiledPart {
+        &self.run().executable.parts[self.part_index]
     }
 
     /// Sends it from the caller to its device.
-    pub fn depart(self: Box<Self>) {
-        let site = self.instance().site();
-        let Some(simulator) = site.simulator().cloned() else { return self.hand_over() };
-        let message = Message::Start { to: site.device.clone(), bytes: bytes_of(&self.slots) };
-        simulator.carry(message, Box::new(|_| self.hand_over()));
+    pub fn dispatch(self: Box<Self>) {
+        let shared = self.compiled().device_shared();
+        let Some(simulator) = shared.simulator().cloned() else { return self.send_to_actor() };
+        let message =
+            LinkMessage::Start { to: shared.device.clone(), bytes: bytes_of(&self.slots) };
+        simulator.transmit(message, Box::new(|_| self.send_to_actor()));
     }
 
     fn finish(self: Box<Self>, results: Vec<Tensor>) {
-        let site = self.instance().site();
-        let Some(simulator) = site.simulator().cloned() else { return self.end(Ok(results)) };
+        let shared = self.compiled().device_shared();
+        let Some(simulator) = shared.simulator().cloned() else { return self.end(Ok(results)) };
         let bytes = if self.run().keeps_results { 0 } else { bytes_of(&results) };
-        simulator.carry(
-            Message::Results { from: site.device.clone(), bytes },
+        simulator.transmit(
+            LinkMessage::Results { from: shared.device.clone(), bytes },
             Box::new(|_| self.end(Ok(results))),
         );
     }
 
     /// Sends it to its device's actor.
-    fn hand_over(self: Box<Self>) {
+    fn send_to_actor(self: Box<Self>) {
         let run = self.run().clone();
-        run.plan.instances[self.seat].address().do_send(Execute(self));
+        run.executable.parts[self.part_index].address().do_send(Execute(self));
     }
 
     pub fn end(mut self: Box<Self>, outcome: Result<Vec<Tensor>>) {
-        let (Some(run), seat) = (self.run.take(), self.seat) else { return };
+        let (Some(run), part_index) = (self.run.take(), self.part_index) else { return };
         // Freed before the callback, so that a caller who has its answer sees the memory back.
         drop(self);
         outcome.iter().for_each(|results| Tensor::leave_device(results.iter()));
-        run.end_part(seat, outcome);
+        run.end_part(part_index, outcome);
     }
 
     /// Goes on as far as it can, with the tensor that it was waiting for if it was.
     pub fn proceed(mut self: Box<Self>, mut arrived: Option<Tensor>, programs: Option<&Programs>) {
-        let (run, mut steps_left) = (self.run().clone(), STEPS_PER_VISIT);
-        let (instance, span) = (&run.plan.instances[self.seat], self.span.clone());
+        let (run, mut steps_left) = (self.run().clone(), STEPS_PER_MESSAGE);
+        let (compiled, span) = (&run.executable.parts[self.part_index], self.span.clone());
         loop {
-            let halt = run.start().and_then(|()| {
-                let halt = span
+            let suspension = run.start().and_then(|()| {
+                let suspension = span
                     .in_scope(|| self.take_steps(&run, arrived.take(), programs, &mut steps_left));
-                halt.map_err(|error| error.within(instance.site().device.name()))
+                suspension.map_err(|error| error.within(compiled.device_shared().device.name()))
             });
-            return match halt {
+            return match suspension {
                 Err(error) => self.end(Err(error)),
-                Ok(Halt::Finished(results)) => self.finish(results),
-                Ok(Halt::Busy(work)) => instance.site().compute(work, || self.proceed(None, None)),
-                Ok(Halt::AtSegment) => self.hand_over(),
-                Ok(Halt::Long(execution, work)) => {
-                    run.expect_delay(self.seat);
+                Ok(Suspension::Finished(results)) => self.finish(results),
+                Ok(Suspension::Busy(work)) => {
+                    compiled.device_shared().compute(work, || self.proceed(None, None))
+                }
+                Ok(Suspension::AtSegment) => self.send_to_actor(),
+                Ok(Suspension::Long(execution, work)) => {
+                    run.expect_delay(self.part_index);
                     LongTurn { execution, part: self }.queue(work);
                 }
                 // A message to itself would not let the other actors on this thread run.
-                Ok(Halt::OutOfSteps) => {
-                    run.expect_delay(self.seat);
-                    instance.site().compute(0, || self.hand_over());
+                Ok(Suspension::OutOfSteps) => {
+                    run.expect_delay(self.part_index);
+                    compiled.device_shared().compute(0, || self.send_to_actor());
                 }
-                Ok(Halt::Receiving(channel)) => match run.receive(self, channel) {
-                    Receipt::Parked => {}
-                    Receipt::Arrived(part, tensor) => {
+                Ok(Suspension::Receiving(channel)) => match run.receive(self, channel) {
+                    RecvOutcome::Parked => {}
+                    RecvOutcome::Arrived(part, tensor) => {
                         (self, arrived) = (part, Some(tensor));
                         continue;
                     }
@@ -153,40 +156,40 @@ impl Part {
         mut arrived: Option<Tensor>,
         programs: Option<&Programs>,
         steps_left: &mut usize,
-    ) -> Result<Halt> {
-        let instance = &run.plan.instances[self.seat];
-        let site = instance.site();
+    ) -> Result<Suspension> {
+        let compiled = &run.executable.parts[self.part_index];
+        let shared = compiled.device_shared();
         if !std::mem::replace(&mut self.has_begun, true) {
-            run.ticket.note(News::PartitionStarted(&site.device));
-            site.guard(|| site.allow(Occasion::Run))?;
+            run.call.record(RunEvent::PartitionStarted(&shared.device));
+            shared.guard(|| shared.check_fault(FaultPoint::Run))?;
         }
         loop {
             if self.deferred.is_some() {
                 // What arrived was only the news that the wait may be over.
                 arrived = None;
                 if !self.collect_deferred(run)? {
-                    return Ok(Halt::Receiving(instance.script.wake_channel()));
+                    return Ok(Suspension::Receiving(compiled.script.wake_channel()));
                 }
             }
-            let step = &instance.script.steps[self.next];
-            if let Some(fetch) = DeferredWork::before(step, &self.slots, run, self.seat) {
+            let step = &compiled.script.steps[self.next];
+            if let Some(fetch) = DeferredWork::before(step, &self.slots, run, self.part_index) {
                 self.deferred = Some(fetch);
-            } else if let Some(halt) =
+            } else if let Some(suspension) =
                 self.take_step(run, step, &mut arrived, programs, steps_left)?
             {
-                return Ok(halt);
+                return Ok(suspension);
             }
         }
     }
 
     /// Keeps what a worker or a plugin has answered. Returns whether it has.
     fn collect_deferred(&mut self, run: &Run) -> Result<bool> {
-        let instance = &run.plan.instances[self.seat];
+        let compiled = &run.executable.parts[self.part_index];
         let Some(deferred) = &mut self.deferred else { return Ok(true) };
-        let Some(values) = deferred.poll(run, instance.site())? else { return Ok(false) };
-        match self.deferred.take().expect("it was just polled").purpose {
-            Purpose::Segment => self.store(instance, values)?,
-            Purpose::Fetch(slots) => self.fill(&slots, values),
+        let Some(values) = deferred.poll(run, compiled.device_shared())? else { return Ok(false) };
+        match self.deferred.take().expect("it was just polled").kind {
+            DeferredKind::Segment => self.store(compiled, values)?,
+            DeferredKind::Fetch(slots) => self.fill(&slots, values),
         }
         Ok(true)
     }
@@ -196,47 +199,51 @@ impl Part {
     fn take_step(
         &mut self,
         run: &Arc<Run>,
-        step: &Step,
+        step: &ScriptStep,
         arrived: &mut Option<Tensor>,
         programs: Option<&Programs>,
         steps_left: &mut usize,
-    ) -> Result<Option<Halt>> {
-        let (site, mut jump) = (run.site(self.seat), 1);
+    ) -> Result<Option<Suspension>> {
+        let (shared, mut jump) = (run.device_shared(self.part_index), 1);
         match step {
-            Step::Run { .. } | Step::Jump(..0) if *steps_left == 0 => {
-                return Ok(Some(Halt::OutOfSteps));
+            ScriptStep::RunSegment { .. } | ScriptStep::Jump(..0) if *steps_left == 0 => {
+                return Ok(Some(Suspension::OutOfSteps));
             }
-            Step::Run { segment, inputs, stays, .. } => {
-                let Some(programs) = programs else { return Ok(Some(Halt::AtSegment)) };
+            ScriptStep::RunSegment { segment, inputs, stays, .. } => {
+                let Some(programs) = programs else { return Ok(Some(Suspension::AtSegment)) };
                 *steps_left -= 1;
                 return self.start_segment(run, &programs[*segment], inputs, *stays);
             }
-            Step::Send { value, to, channel } => {
+            ScriptStep::Send { value, to, channel } => {
                 let (tensor, to, channel) = (value.take(&mut self.slots), *to, *channel);
-                run.tracer.as_ref().inspect(|tracer| tracer.sent(site, to, channel));
-                send(site, Deliver { run: run.clone(), to, channel, tensor });
+                run.tracer.as_ref().inspect(|tracer| tracer.sent(shared, to, channel));
+                send(shared, Deliver { run: run.clone(), to, channel, tensor });
             }
-            Step::Receive { channel, slot } => {
+            ScriptStep::Receive { channel, slot } => {
                 let Some(mut tensor) = arrived.take() else {
-                    return Ok(Some(Halt::Receiving(*channel)));
+                    return Ok(Some(Suspension::Receiving(*channel)));
                 };
-                run.tracer.as_ref().inspect(|it| it.received(site, self.seat, *channel, &tensor));
-                tensor.charge_to(site.device.memory())?;
+                run.tracer
+                    .as_ref()
+                    .inspect(|it| it.received(shared, self.part_index, *channel, &tensor));
+                tensor.charge_to(shared.device.memory())?;
                 self.slots[*slot] = tensor;
             }
-            Step::Assign { inputs, outputs } => {
+            ScriptStep::Assign { inputs, outputs } => {
                 let values: SmallVec<[_; 4]> = self.take(inputs);
                 self.fill(outputs, values);
             }
-            Step::Jump(distance) => {
+            ScriptStep::Jump(distance) => {
                 *steps_left -= usize::from(*distance < 0);
                 jump = *distance;
             }
-            Step::Branch { flow, selector, jumps, about } => {
+            ScriptStep::Branch { flow, selector, jumps, about } => {
                 let way = flow.choose(&selector.take(&mut self.slots), jumps.len());
                 jump = jumps[way.map_err(|error| error.within(about))?];
             }
-            Step::Return(results) => return Ok(Some(Halt::Finished(self.take(results)))),
+            ScriptStep::Return(results) => {
+                return Ok(Some(Suspension::Finished(self.take(results))));
+            }
         }
         self.next = self.next.wrapping_add_signed(jump);
         Ok(None)
@@ -250,17 +257,20 @@ impl Part {
         program: &Arc<dyn Program>,
         inputs: &[Operand],
         stays: bool,
-    ) -> Result<Option<Halt>> {
-        let instance = &run.plan.instances[self.seat];
-        let watcher = TurnWatcher::new(instance.site(), run.tracer.as_ref());
-        match watcher.first_turn(program, self.take(inputs), stays || run.keeps_results)? {
-            FirstTurn::Finished(results) => self.store(instance, results)?,
-            FirstTurn::Paused(execution) => return Ok(Some(Halt::Long(execution, watcher.work()))),
+    ) -> Result<Option<Suspension>> {
+        let compiled = &run.executable.parts[self.part_index];
+        let observer = TurnObserver::new(compiled.device_shared(), run.tracer.as_ref());
+        match observer.first_turn(program, self.take(inputs), stays || run.keeps_results)? {
+            FirstTurn::Finished(results) => self.store(compiled, results)?,
+            FirstTurn::Paused(execution) => {
+                return Ok(Some(Suspension::Long(execution, observer.work())));
+            }
             FirstTurn::Deferred(results) => {
-                self.deferred = Some(DeferredWork::new(Purpose::Segment, results, run, self.seat));
+                self.deferred =
+                    Some(DeferredWork::new(DeferredKind::Segment, results, run, self.part_index));
             }
         }
-        Ok(instance.site().simulator().map(|_| Halt::Busy(watcher.work())))
+        Ok(compiled.device_shared().simulator().map(|_| Suspension::Busy(observer.work())))
     }
 
     fn fill(&mut self, slots: &[usize], values: impl IntoIterator<Item = Tensor>) {
@@ -272,15 +282,15 @@ impl Part {
     }
 
     /// Keeps the results of the segment that it is at, and steps past it.
-    pub fn store(&mut self, instance: &Instance, results: Vec<Tensor>) -> Result<()> {
-        let Step::Run { outputs, .. } = &instance.script.steps[self.next] else {
+    pub fn store(&mut self, compiled: &CompiledPart, results: Vec<Tensor>) -> Result<()> {
+        let ScriptStep::RunSegment { outputs, .. } = &compiled.script.steps[self.next] else {
             unreachable!("only a segment has results")
         };
         let (given, wanted) = (results.len(), outputs.len());
         ensure!(given == wanted, Internal, "the backend returned {given} results, not {wanted}");
         for (&slot, mut result) in outputs.iter().zip(results) {
-            if instance.script.holds_values() {
-                result.charge_to(instance.site().device.memory())?;
+            if compiled.script.holds_values() {
+                result.charge_to(compiled.device_shared().device.memory())?;
             }
             self.slots[slot] = result;
         }
@@ -294,7 +304,7 @@ impl Drop for Part {
         if let Some(run) = self.run.take() {
             self.slots.clear();
             self.deferred = None;
-            run.end_part(self.seat, Err(run.check().err().unwrap_or_else(stopped)));
+            run.end_part(self.part_index, Err(run.check().err().unwrap_or_else(stopped)));
         }
     }
 }
@@ -303,18 +313,18 @@ fn bytes_of(tensors: &[Tensor]) -> usize {
     tensors.iter().map(Tensor::footprint).sum()
 }
 
-fn send(from: &Site, message: Deliver) {
+fn send(from: &DeviceShared, message: Deliver) {
     let run = message.run.clone();
-    let to = &run.plan.instances[message.to];
+    let to = &run.executable.parts[message.to];
     let Some(simulator) = from.simulator().cloned() else {
         return to.address().do_send(message);
     };
     let (from, to, bytes) =
-        (from.device.clone(), to.site().device.clone(), message.tensor.footprint());
-    run.ticket.note(News::TensorSent { from: &from, to: &to, bytes });
+        (from.device.clone(), to.device_shared().device.clone(), message.tensor.footprint());
+    run.call.record(RunEvent::TensorSent { from: &from, to: &to, bytes });
     let arrive = move |outcome| match outcome {
-        Ok(()) => run.plan.instances[message.to].address().do_send(message),
+        Ok(()) => run.executable.parts[message.to].address().do_send(message),
         Err(error) => run.lose_link(error),
     };
-    simulator.carry(Message::Tensor { from, to, bytes }, Box::new(arrive));
+    simulator.transmit(LinkMessage::Tensor { from, to, bytes }, Box::new(arrive));
 }

@@ -7,40 +7,40 @@ use super::part::Part;
 use crate::tensor::Tensor;
 
 /// What a part gets when it asks for a tensor.
-pub enum Receipt {
+pub enum RecvOutcome {
     Arrived(Box<Part>, Tensor),
     Parked,
 }
 
 impl Run {
     /// Takes a tensor for a part, or else keeps the part until one comes.
-    pub fn receive(&self, part: Box<Part>, channel: usize) -> Receipt {
-        let mut progress = self.progress.lock();
-        if progress.failure.is_some() {
-            drop(progress);
-            return Receipt::Parked;
+    pub fn receive(&self, part: Box<Part>, channel: usize) -> RecvOutcome {
+        let mut state = self.state.lock();
+        if state.failure.is_some() {
+            drop(state);
+            return RecvOutcome::Parked;
         }
-        let seat = &mut progress.seats[part.seat];
-        if let Some(tensor) = seat.inbox.get_mut(channel).and_then(VecDeque::pop_front) {
-            return Receipt::Arrived(part, tensor);
+        let part_state = &mut state.parts[part.part_index];
+        if let Some(tensor) = part_state.inbox.get_mut(channel).and_then(VecDeque::pop_front) {
+            return RecvOutcome::Arrived(part, tensor);
         }
-        seat.parked = Some((channel, part));
-        Receipt::Parked
+        part_state.parked = Some((channel, part));
+        RecvOutcome::Parked
     }
 
     /// Hands over a tensor that has reached its device. Returns the part if it was waiting for it.
-    pub fn deliver(&self, to: usize, channel: usize, tensor: Tensor) -> Receipt {
-        let mut progress = self.progress.lock();
-        if progress.failure.is_none()
-            && let Some(seat) = progress.seats.get_mut(to)
+    pub fn deliver(&self, to: usize, channel: usize, tensor: Tensor) -> RecvOutcome {
+        let mut state = self.state.lock();
+        if state.failure.is_none()
+            && let Some(part_state) = state.parts.get_mut(to)
         {
-            if let Some((_, part)) = seat.parked.take_if(|(awaited, _)| *awaited == channel) {
-                return Receipt::Arrived(part, tensor);
+            if let Some((_, part)) = part_state.parked.take_if(|(awaited, _)| *awaited == channel) {
+                return RecvOutcome::Arrived(part, tensor);
             }
-            let channels = self.plan.instances[to].script.wake_channel() + 1;
-            seat.inbox.resize_with(channels, VecDeque::new);
-            seat.inbox[channel].push_back(tensor);
+            let channels = self.executable.parts[to].script.wake_channel() + 1;
+            part_state.inbox.resize_with(channels, VecDeque::new);
+            part_state.inbox[channel].push_back(tensor);
         }
-        Receipt::Parked
+        RecvOutcome::Parked
     }
 }

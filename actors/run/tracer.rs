@@ -2,17 +2,17 @@
 
 use std::time::Instant;
 
-use crate::actors::device::Site;
+use crate::actors::device::DeviceShared;
 use crate::tensor::Tensor;
 use crate::trace::{Activity, Trace};
 
-pub struct Tracer {
+pub struct RunTracer {
     trace: Trace,
     /// Its address tells this run from others in the trace.
     identity: Box<u8>,
 }
 
-impl Tracer {
+impl RunTracer {
     pub fn new(trace: Trace) -> Self {
         Self { trace, identity: Box::default() }
     }
@@ -22,22 +22,33 @@ impl Tracer {
     }
 
     /// Something that ends now.
-    pub fn record(&self, site: &Site, start: Instant, activity: impl FnOnce() -> Activity) {
-        let end = site.spawner.host.now();
-        self.trace.record(activity(), &site.device, start, end);
+    pub fn record(
+        &self,
+        shared: &DeviceShared,
+        start: Instant,
+        activity: impl FnOnce() -> Activity,
+    ) {
+        let end = shared.spawner.host.now();
+        self.trace.record(activity(), &shared.device, start, end);
     }
 
-    pub fn sent(&self, site: &Site, to: usize, channel: usize) {
-        self.trace.sent((self.run(), to, channel), &site.device, site.spawner.host.now());
+    pub fn sent(&self, shared: &DeviceShared, to: usize, channel: usize) {
+        self.trace.sent((self.run(), to, channel), &shared.device, shared.spawner.host.now());
     }
 
-    pub fn received(&self, site: &Site, seat: usize, channel: usize, tensor: &Tensor) {
-        let (channel, now) = ((self.run(), seat, channel), site.spawner.host.now());
-        self.trace.received(channel, &site.device, tensor.footprint(), now);
+    pub fn received(
+        &self,
+        shared: &DeviceShared,
+        part_index: usize,
+        channel: usize,
+        tensor: &Tensor,
+    ) {
+        let (channel, now) = ((self.run(), part_index, channel), shared.spawner.host.now());
+        self.trace.received(channel, &shared.device, tensor.footprint(), now);
     }
 }
 
-impl Drop for Tracer {
+impl Drop for RunTracer {
     fn drop(&mut self) {
         self.trace.end_run(self.run());
     }

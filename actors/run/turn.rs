@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::part::Part;
-use super::tracer::Tracer;
-use crate::actors::device::Site;
-use crate::actors::simulator::Occasion;
-use crate::backend::{Deferral, Execution, Program, Turn, Watcher};
+use super::tracer::RunTracer;
+use crate::actors::device::DeviceShared;
+use crate::actors::simulator::FaultPoint;
+use crate::backend::{Deferral, Execution, OpObserver, Program, Turn};
 use crate::device::Pending;
 use crate::error::{Code, Result};
 use crate::tensor::Tensor;
@@ -27,16 +27,16 @@ pub enum FirstTurn {
 }
 
 /// Counts a turn's work for a simulation, and lets that fail its ops. It times them for a trace.
-pub struct TurnWatcher<'a> {
-    site: &'a Site,
+pub struct TurnObserver<'a> {
+    shared: &'a DeviceShared,
     work: Cell<usize>,
-    tracer: Option<&'a Tracer>,
+    tracer: Option<&'a RunTracer>,
     op_started: Cell<Option<Instant>>,
 }
 
-impl<'a> TurnWatcher<'a> {
-    pub fn new(site: &'a Site, tracer: Option<&'a Tracer>) -> Self {
-        Self { site, work: Cell::new(0), tracer, op_started: Cell::new(None) }
+impl<'a> TurnObserver<'a> {
+    pub fn new(shared: &'a DeviceShared, tracer: Option<&'a RunTracer>) -> Self {
+        Self { shared, work: Cell::new(0), tracer, op_started: Cell::new(None) }
     }
 
     pub fn work(&self) -> usize {
@@ -45,12 +45,12 @@ impl<'a> TurnWatcher<'a> {
 
     fn advance(&self, execution: &mut dyn Execution, turn: Turn) -> Result<Option<Vec<Tensor>>> {
         let Some(tracer) = self.tracer else {
-            let is_watched = self.site.simulator().is_some();
-            return execution.advance(if is_watched { turn.watched_by(self) } else { turn });
+            let is_watched = self.shared.simulator().is_some();
+            return execution.advance(if is_watched { turn.observed_by(self) } else { turn });
         };
-        let start = self.site.spawner.host.now();
-        let outcome = execution.advance(turn.watched_by(self));
-        tracer.record(self.site, start, || Activity::Turn);
+        let start = self.shared.spawner.host.now();
+        let outcome = execution.advance(turn.observed_by(self));
+        tracer.record(self.shared, start, || Activity::Turn);
         outcome
     }
 
@@ -60,7 +60,7 @@ impl<'a> TurnWatcher<'a> {
         arguments: Vec<Tensor>,
         keeps_results: bool,
     ) -> Result<FirstTurn> {
-        self.site.guard(|| {
+        self.shared.guard(|| {
             let mut execution = program.clone().start(arguments)?;
             let deferral = Deferral { keeps_results, ..Deferral::default() };
             let results = self.advance(&mut *execution, Turn::first(&deferral))?;
@@ -73,15 +73,15 @@ impl<'a> TurnWatcher<'a> {
     }
 }
 
-impl Watcher for TurnWatcher<'_> {
+impl OpObserver for TurnObserver<'_> {
     fn allow_op(&self, op: &str) -> Result<()> {
-        self.op_started.set(self.tracer.map(|_| self.site.spawner.host.now()));
-        self.site.allow(Occasion::Op(op))
+        self.op_started.set(self.tracer.map(|_| self.shared.spawner.host.now()));
+        self.shared.check_fault(FaultPoint::Op(op))
     }
 
     fn end_op(&self, op: &str, node: &str) {
         if let Some((tracer, start)) = self.tracer.zip(self.op_started.get()) {
-            tracer.record(self.site, start, || Activity::Op { op: op.into(), node: node.into() });
+            tracer.record(self.shared, start, || Activity::Op { op: op.into(), node: node.into() });
         }
     }
 
@@ -100,50 +100,52 @@ impl LongTurn {
     /// Queues it for the compute threads. `work` is that of the turn before.
     pub fn queue(self, work: usize) {
         let run = self.part.run().clone();
-        let site = run.site(self.part.seat);
-        if site.simulator().is_some() {
-            return site.compute(work, || self.take());
+        let shared = run.device_shared(self.part.part_index);
+        if shared.simulator().is_some() {
+            return shared.compute(work, || self.take());
         }
-        let timed = run.ticket.meter().map(|meter| (meter.clone(), Instant::now()));
+        let timed = run.call.meter().map(|meter| (meter.clone(), Instant::now()));
         let job = move || {
             timed.inspect(|(meter, since)| meter.add_wait(since.elapsed()));
             self.take();
         };
-        site.long_turns.spawn(&site.pool, run.plan.model, Box::new(job));
+        shared.long_turns.spawn(&shared.pool, run.executable.model, Box::new(job));
     }
 
     fn take(mut self) {
-        let (started, run, questions) = (Instant::now(), self.part.run().clone(), Cell::new(0));
-        let instance = &run.plan.instances[self.part.seat];
-        let (site, watcher) =
-            (instance.site(), TurnWatcher::new(instance.site(), run.tracer.as_ref()));
-        let has_had_its_share = || match site.simulator() {
-            Some(_) => questions.replace(questions.get() + 1) >= SIMULATED_SLICE,
-            None => site.pool.has_backlog() && started.elapsed() > TIME_SLICE,
+        let (started, run, checks) = (Instant::now(), self.part.run().clone(), Cell::new(0));
+        let compiled = &run.executable.parts[self.part.part_index];
+        let (shared, observer) = (
+            compiled.device_shared(),
+            TurnObserver::new(compiled.device_shared(), run.tracer.as_ref()),
+        );
+        let has_had_its_share = || match shared.simulator() {
+            Some(_) => checks.replace(checks.get() + 1) >= SIMULATED_SLICE,
+            None => shared.pool.has_backlog() && started.elapsed() > TIME_SLICE,
         };
         let is_cancelled = || run.check().is_err();
         let should_pause = || is_cancelled() || has_had_its_share();
         let outcome = run.check().and_then(|()| {
             let turn = Turn::until(&should_pause, &is_cancelled);
-            let turn = || watcher.advance(&mut *self.execution, turn);
-            self.part.span.in_scope(|| site.guard(turn)).map_err(|error| match run.check() {
+            let turn = || observer.advance(&mut *self.execution, turn);
+            self.part.span.in_scope(|| shared.guard(turn)).map_err(|error| match run.check() {
                 // A kernel that was stopped does not know why.
                 Err(reason) if error.code() == Code::Cancelled => reason,
-                _ => error.within(site.device.name()),
+                _ => error.within(shared.device.name()),
             })
         });
         let Some(outcome) = outcome.transpose().or_else(|| run.check().err().map(Err)) else {
-            return self.queue(watcher.work());
+            return self.queue(observer.work());
         };
         let Self { execution, mut part } = self;
-        let freed = site.guard(|| {
+        let freed = shared.guard(|| {
             drop(execution);
             Ok(())
         });
-        match freed.and(outcome).and_then(|results| part.store(instance, results)) {
+        match freed.and(outcome).and_then(|results| part.store(compiled, results)) {
             Err(error) => part.end(Err(error)),
-            Ok(()) if site.simulator().is_some() => {
-                site.compute(watcher.work(), || part.proceed(None, None))
+            Ok(()) if shared.simulator().is_some() => {
+                shared.compute(observer.work(), || part.proceed(None, None))
             }
             Ok(()) => part.proceed(None, None),
         }

@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use tokio::sync::oneshot;
 
-use crate::actors::device::{CheckHealth, DeviceActor, DeviceHandle, Site, Stop};
+use crate::actors::device::{CheckHealth, DeviceActor, DeviceHandle, DeviceShared, Stop};
 use crate::actors::host::{Arbiter, Host, TaskGuard};
-use crate::actors::simulator::Message;
+use crate::actors::simulator::LinkMessage;
 use crate::actors::supervision::Supervision;
 use crate::backend::Backend;
 use crate::device::DeviceState;
@@ -24,20 +24,20 @@ pub struct Incarnation {
 }
 
 /// Lives exactly as long as the actor. An actor that ends before its device has crashed.
-struct Lifeline {
-    site: Arc<Site>,
+struct ActorGuard {
+    shared: Arc<DeviceShared>,
     _dropped: oneshot::Sender<()>,
 }
 
-impl Lifeline {
-    fn cut(&self, cause: Error) {
-        self.site.crash(&cause);
+impl ActorGuard {
+    fn crash(&self, cause: Error) {
+        self.shared.crash(&cause);
     }
 }
 
-impl Drop for Lifeline {
+impl Drop for ActorGuard {
     fn drop(&mut self) {
-        self.cut(error!(
+        self.crash(error!(
             Unavailable,
             "its actor stopped, as when the LocalSet that hosts it is dropped"
         ));
@@ -46,43 +46,43 @@ impl Drop for Lifeline {
 
 impl Incarnation {
     pub fn start(
-        site: Site,
+        shared: DeviceShared,
         backend: Arc<dyn Backend>,
         own_thread: Option<Arbiter>,
         health: Option<Supervision>,
         host: &Host,
     ) -> Self {
-        let (site, (_dropped, actor_dropped)) = (Arc::new(site), oneshot::channel());
-        let lifeline = Lifeline { site: site.clone(), _dropped };
-        let address = site
+        let (shared, (_dropped, actor_dropped)) = (Arc::new(shared), oneshot::channel());
+        let guard = ActorGuard { shared: shared.clone(), _dropped };
+        let address = shared
             .spawner
-            .start(DeviceActor::new(site.clone(), backend), move |panic| lifeline.cut(panic));
-        let handle = DeviceHandle { site, address };
+            .start(DeviceActor::new(shared.clone(), backend), move |panic| guard.crash(panic));
+        let handle = DeviceHandle { shared, address };
         let health_checks = health
             .map(|policy| host.spawn_guarded(watch_health(handle.clone(), policy, host.clone())));
         Self { handle, own_thread, health_checks, actor_dropped }
     }
 
     /// Ends the device if it has not crashed. The future says when its memory has been freed, or
-    /// gives up on an actor that is stuck after `patience`.
+    /// gives up on an actor that is stuck after `timeout`.
     pub fn retire(
         self,
         reason: &Error,
-        patience: Duration,
+        timeout: Duration,
         host: Host,
     ) -> impl Future<Output = ()> + use<> {
-        let DeviceHandle { site, address } = self.handle;
+        let DeviceHandle { shared, address } = self.handle;
         drop(self.health_checks);
-        site.device.end(DeviceState::Removed, reason);
-        let reason = site.device.check().err().unwrap_or_else(|| reason.clone());
-        site.gate.end(&reason);
+        shared.device.end(DeviceState::Removed, reason);
+        let reason = shared.device.check().err().unwrap_or_else(|| reason.clone());
+        shared.gate.end(&reason);
         let (resources, (freed, on_freed)) =
-            (site.device.resources().close(reason), oneshot::channel::<()>());
+            (shared.device.resources().close(reason), oneshot::channel::<()>());
         // Any of these steps may be stuck in users' code, so they get a thread that can be left
         // behind.
-        let device = site.device.clone();
+        let device = shared.device.clone();
         let free = async move {
-            device.tenants().iter().for_each(|tenant| tenant.evict(&device));
+            device.migratables().iter().for_each(|migratable| migratable.release(&device));
             // Resources go first, because dropping one may need the backend.
             if let Err(error) = catch_panic(|| drop(resources)) {
                 tracing::error!(%error, "a resource failed as it was dropped");
@@ -94,17 +94,17 @@ impl Incarnation {
         };
         let thread = host.spawn_thread("tc-retire", free);
         async move {
-            match host.timeout(patience, on_freed).await {
+            match host.timeout(timeout, on_freed).await {
                 Some(_) => drop(thread.map(JoinHandle::join)),
-                _ if patience.is_zero() => {}
-                _ => tracing::warn!(device = %site.device.name(), "stuck, and left behind"),
+                _ if timeout.is_zero() => {}
+                _ => tracing::warn!(device = %shared.device.name(), "stuck, and left behind"),
             }
         }
     }
 }
 
 async fn watch_health(
-    DeviceHandle { site, address }: DeviceHandle,
+    DeviceHandle { shared, address }: DeviceHandle,
     policy: Supervision,
     host: Host,
 ) {
@@ -114,18 +114,17 @@ async fn watch_health(
         let address = address.clone();
         let ask = move |_| address.do_send(CheckHealth(answer));
         match host.simulator().cloned() {
-            Some(simulator) => {
-                simulator.carry(Message::HealthCheck { to: site.device.clone() }, Box::new(ask))
-            }
+            Some(simulator) => simulator
+                .transmit(LinkMessage::HealthCheck { to: shared.device.clone() }, Box::new(ask)),
             None => ask(Ok(())),
         }
         // A mailbox has no priorities, so the question may be behind many runs. Those show life
         // too.
-        let mut finished = site.gate.finished();
+        let mut finished = shared.gate.finished();
         while host.timeout(policy.health_timeout, &mut answered).await.is_none() {
-            let before = std::mem::replace(&mut finished, site.gate.finished());
+            let before = std::mem::replace(&mut finished, shared.gate.finished());
             if finished == before {
-                return site.crash(&error!(
+                return shared.crash(&error!(
                     Unavailable,
                     "it has not responded for {:?}", policy.health_timeout
                 ));

@@ -23,7 +23,7 @@ pub struct Membership {
 /// The latest membership. tokio's `watch` would wake its readers in a random order, which a
 /// simulation could not replay.
 #[derive(Default)]
-pub struct Bulletin {
+pub struct MembershipWatch {
     latest: ArcSwap<Membership>,
     /// A copy, for the path of a call.
     epoch: AtomicU64,
@@ -32,9 +32,9 @@ pub struct Bulletin {
 }
 
 /// The supervisor's end. Dropping it tells the readers that nothing more will come.
-pub struct Publisher(pub Arc<Bulletin>);
+pub struct MembershipPublisher(pub Arc<MembershipWatch>);
 
-impl Publisher {
+impl MembershipPublisher {
     pub fn publish(&self, membership: Membership) {
         let epoch = membership.devices.epoch();
         self.0.latest.store(Arc::new(membership));
@@ -43,14 +43,14 @@ impl Publisher {
     }
 }
 
-impl Drop for Publisher {
+impl Drop for MembershipPublisher {
     fn drop(&mut self) {
         self.0.is_final.store(true, SeqCst);
         self.0.changed.notify_waiters();
     }
 }
 
-impl Bulletin {
+impl MembershipWatch {
     pub fn latest(&self) -> Arc<Membership> {
         self.latest.load_full()
     }

@@ -18,12 +18,12 @@ use futures::future::{BoxFuture, Shared};
 use tokio::sync::{broadcast, oneshot};
 
 use super::admission::{Capacity, Gate};
-use super::device::Site;
+use super::device::DeviceShared;
 use super::events::{DeviceChange, DeviceEvent};
 use super::host::{Arbiter, Host, Hosting, Spawner, TaskGuard, one_way, shut_down};
 use super::meters::count_restart;
 use super::supervision::Supervision;
-use crate::backend::{Backend, Blueprint};
+use crate::backend::{Backend, BackendSpec};
 use crate::device::{Device, DeviceName, DeviceState, StaticDeviceManager};
 use crate::error::{Error, Result, catch_panic, error};
 use crate::pool::Pool;
@@ -31,11 +31,11 @@ use incarnation::Incarnation;
 use membership::Membership;
 use restart::Crashed;
 
-pub use membership::{Bulletin, Publisher};
+pub use membership::{MembershipPublisher, MembershipWatch};
 pub use removal::{Close, Drain, Remove};
 
 /// How the supervisor runs its devices.
-pub struct Settings {
+pub struct SupervisorConfig {
     /// The supervisor's own.
     pub host: Host,
     /// Where device actors run, unless they have a thread of their own.
@@ -47,22 +47,22 @@ pub struct Settings {
 }
 
 pub struct Supervisor {
-    settings: Settings,
+    config: SupervisorConfig,
     devices: StaticDeviceManager,
-    slots: BTreeMap<DeviceName, Slot>,
+    supervised: BTreeMap<DeviceName, SupervisedDevice>,
     /// Incarnations whose memory and threads are still being given back.
     retiring: Vec<Retirement>,
     closing: bool,
-    membership: Publisher,
+    membership: MembershipPublisher,
     events: broadcast::Sender<DeviceEvent>,
 }
 
 type Retirement = Shared<BoxFuture<'static, ()>>;
 
 /// A device through all its incarnations.
-struct Slot {
+struct SupervisedDevice {
     device: Device,
-    blueprint: Blueprint,
+    backend_spec: BackendSpec,
     /// `None` from a crash until the restart.
     actor: Option<Incarnation>,
     /// For that time: the task that restarts it, and the end of the incarnation before.
@@ -80,7 +80,7 @@ impl Actor for Supervisor {
 pub struct NewDevice {
     unstarted: Unstarted,
     device: Device,
-    blueprint: Blueprint,
+    backend_spec: BackendSpec,
     backend: Arc<dyn Backend>,
     own_thread: Option<Arbiter>,
 }
@@ -101,29 +101,41 @@ impl Drop for Unstarted {
 
 impl NewDevice {
     /// All that can block or fail, so that the supervisor's own step can do neither.
-    pub fn create(device: Device, blueprint: Blueprint, has_device_threads: bool) -> Result<Self> {
+    pub fn create(
+        device: Device,
+        backend_spec: BackendSpec,
+        has_device_threads: bool,
+    ) -> Result<Self> {
         let unstarted = Unstarted(Some(device.clone()));
-        let backend = catch_panic(|| (blueprint.create)(&device)).flatten()?;
-        let own_thread = (!blueprint.is_builtin && has_device_threads)
+        let backend = catch_panic(|| (backend_spec.create)(&device)).flatten()?;
+        let own_thread = (!backend_spec.is_builtin && has_device_threads)
             .then(|| Arbiter::start("tc-device"))
             .transpose()?;
-        Ok(Self { unstarted, device, blueprint, backend, own_thread })
+        Ok(Self { unstarted, device, backend_spec, backend, own_thread })
     }
 }
 
 impl Supervisor {
     pub fn new(
-        settings: Settings,
-        membership: Publisher,
+        config: SupervisorConfig,
+        membership: MembershipPublisher,
         events: broadcast::Sender<DeviceEvent>,
     ) -> Self {
-        let (devices, slots) = Default::default();
-        Self { settings, devices, slots, retiring: Vec::new(), closing: false, membership, events }
+        let (devices, supervised) = Default::default();
+        Self {
+            config,
+            devices,
+            supervised,
+            retiring: Vec::new(),
+            closing: false,
+            membership,
+            events,
+        }
     }
 
     fn start_actor(&self, new: NewDevice, supervisor: Addr<Self>) -> Incarnation {
-        let NewDevice { device, blueprint, backend, own_thread, mut unstarted } = new;
-        let Settings { host, spawner, hosting, pool, policy, capacity } = &self.settings;
+        let NewDevice { device, backend_spec, backend, own_thread, mut unstarted } = new;
+        let SupervisorConfig { host, spawner, hosting, pool, policy, capacity } = &self.config;
         unstarted.0 = None;
         let (spawner, may_freeze) = match hosting {
             Hosting::Simulated(simulator) => {
@@ -131,10 +143,10 @@ impl Supervisor {
             }
             _ => (
                 own_thread.as_ref().map_or(spawner, Arbiter::spawner).clone(),
-                !blueprint.is_builtin,
+                !backend_spec.is_builtin,
             ),
         };
-        let site = Site {
+        let shared = DeviceShared {
             gate: Gate::new(*capacity, host.clone(), device.in_flight_counter()),
             device,
             pool: pool.clone(),
@@ -149,24 +161,23 @@ impl Supervisor {
         let timeout =
             if self.is_on_callers_thread() { Duration::MAX } else { policy.health_timeout };
         let health = policy.clone().health_checks(policy.health_interval, timeout);
-        Incarnation::start(site, backend, own_thread, may_freeze.then_some(health), host)
+        Incarnation::start(shared, backend, own_thread, may_freeze.then_some(health), host)
     }
 
     fn is_on_callers_thread(&self) -> bool {
-        matches!(self.settings.hosting, Hosting::CurrentLocalSet)
+        matches!(self.config.hosting, Hosting::CurrentLocalSet)
     }
 
     fn retire(&mut self, actor: Incarnation, reason: &Error) -> Retirement {
         // The thread that drops a runtime may be the one that hosts its actors.
         let cannot_wait = self.closing && self.is_on_callers_thread();
-        let patience = if cannot_wait {
+        let timeout = if cannot_wait {
             Duration::ZERO
         } else {
-            self.settings.policy.health_timeout.max(Duration::from_secs(1))
+            self.config.policy.health_timeout.max(Duration::from_secs(1))
         };
-        let retirement =
-            actor.retire(reason, patience, self.settings.host.clone()).boxed().shared();
-        self.settings.host.spawn(retirement.clone());
+        let retirement = actor.retire(reason, timeout, self.config.host.clone()).boxed().shared();
+        self.config.host.spawn(retirement.clone());
         self.retiring.retain(|earlier| earlier.peek().is_none());
         self.retiring.push(retirement.clone());
         retirement
@@ -174,7 +185,7 @@ impl Supervisor {
 
     /// Drops a device that will not be started, away from the supervisor: that runs users' code.
     fn discard(&self, unused: impl Send + 'static) {
-        self.settings.host.spawn_blocking(|| drop(unused));
+        self.config.host.spawn_blocking(|| drop(unused));
     }
 
     /// Makes a change known, first as a snapshot and then as events.
@@ -186,8 +197,8 @@ impl Supervisor {
         let epoch = self.devices.epoch() + 1;
         let _span = tracing::info_span!("membership", epoch).entered();
         self.devices = self.devices.clone().at_epoch(epoch);
-        let actors = self.slots.values().filter_map(|slot| {
-            Some((slot.device.info().incarnation(), slot.actor.as_ref()?.handle.clone()))
+        let actors = self.supervised.values().filter_map(|entry| {
+            Some((entry.device.info().incarnation(), entry.actor.as_ref()?.handle.clone()))
         });
         self.membership
             .publish(Membership { devices: self.devices.clone(), actors: actors.collect() });
@@ -201,10 +212,10 @@ impl Supervisor {
             if let DeviceChange::Restarted = change {
                 count_restart(device);
             }
-            self.settings
+            self.config
                 .host
                 .simulator()
-                .inspect(|simulator| simulator.note_change(device, &change));
+                .inspect(|simulator| simulator.record_change(device, &change));
             // An error means that nobody is listening.
             let _ = self.events.send(DeviceEvent {
                 epoch,
@@ -246,13 +257,13 @@ impl Supervisor {
             }
         };
         for new in batch {
-            let (device, blueprint) = (new.device.clone(), new.blueprint.clone());
+            let (device, backend_spec) = (new.device.clone(), new.backend_spec.clone());
             let actor = Some(self.start_actor(new, context.address()));
-            self.slots.insert(
+            self.supervised.insert(
                 device.name().clone(),
-                Slot {
+                SupervisedDevice {
                     device,
-                    blueprint,
+                    backend_spec,
                     actor,
                     restart: None,
                     recent_restarts: VecDeque::new(),

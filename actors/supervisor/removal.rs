@@ -8,7 +8,7 @@ use futures::FutureExt;
 use futures::future::join_all;
 use tokio::sync::oneshot;
 
-use super::{Bulletin, Retirement, Slot, Supervisor};
+use super::{MembershipWatch, Retirement, SupervisedDevice, Supervisor};
 use crate::actors::admission::Gate;
 use crate::actors::events::DeviceChange;
 use crate::actors::host::{Host, one_way, shut_down};
@@ -26,20 +26,22 @@ pub struct Remove {
 /// From the supervisor to itself, when a removal's drain has finished or run out of time.
 struct Drained {
     removal: u64,
-    verdict: Result<()>,
+    outcome: Result<()>,
     reply: oneshot::Sender<Result<()>>,
 }
 
 one_way!(Remove, Drained, Drain, Close);
 
 /// The attempts to take state off a device that is going, since a connection may break meanwhile.
-const WITHDRAWALS: usize = 3;
+const SPILL_ATTEMPTS: usize = 3;
 
 /// Moves the variables and tensors off drained devices. What has moved stays moved.
 fn evacuate(devices: &[Device], others: &StaticDeviceManager) -> Result<()> {
     for device in devices {
-        let moved =
-            device.tenants().into_iter().try_for_each(|tenant| tenant.move_out(device, others));
+        let moved = device
+            .migratables()
+            .into_iter()
+            .try_for_each(|migratable| migratable.migrate(device, others));
         moved.map_err(|cause| {
             error!(
                 FailedPrecondition,
@@ -53,12 +55,12 @@ fn evacuate(devices: &[Device], others: &StaticDeviceManager) -> Result<()> {
 }
 
 /// Like [`evacuate`], but the host keeps what no device can take.
-fn salvage(devices: &[Device], others: &StaticDeviceManager) {
+fn evacuate_or_spill(devices: &[Device], others: &StaticDeviceManager) {
     for device in devices {
-        for tenant in device.tenants() {
-            let mut outcome = tenant.clone().move_out(device, others);
-            for _ in 0..WITHDRAWALS {
-                outcome = outcome.or_else(|_| tenant.withdraw(device));
+        for migratable in device.migratables() {
+            let mut outcome = migratable.clone().migrate(device, others);
+            for _ in 0..SPILL_ATTEMPTS {
+                outcome = outcome.or_else(|_| migratable.spill_to_host(device));
             }
             if let Err(error) = outcome {
                 tracing::error!(%error, device = %device.name(), "state goes with its device");
@@ -69,27 +71,27 @@ fn salvage(devices: &[Device], others: &StaticDeviceManager) {
 
 /// Empties devices that have only this long left. The state matters more than the runs, so a quarter of
 /// the time is kept for it.
-async fn vacate(
+async fn drain_within_notice(
     devices: Vec<Device>,
     gates: Vec<Arc<Gate>>,
     notice: Duration,
-    (host, bulletin): (&Host, Arc<Bulletin>),
+    (host, membership): (&Host, Arc<MembershipWatch>),
 ) -> Result<()> {
-    let has_state = devices.iter().any(|device| !device.tenants().is_empty());
+    let has_state = devices.iter().any(|device| !device.migratables().is_empty());
     let limit = if has_state { notice / 4 * 3 } else { notice };
     if host.timeout(limit, drained(gates.clone())).await.is_none() {
         let task = devices[0].name().address_space();
         let reason = Error::interruption(format!("{task} shut down before the call had ended"));
         gates.iter().for_each(|gate| gate.end(&reason));
     }
-    let salvaged = move || {
-        salvage(&devices, &bulletin.latest().devices);
+    let evacuated = move || {
+        evacuate_or_spill(&devices, &membership.latest().devices);
         Ok(())
     };
-    host.blocking(salvaged).await
+    host.blocking(evacuated).await
 }
 
-fn outlasted(devices: &[Device], limit: Duration) -> Error {
+fn drain_timeout_error(devices: &[Device], limit: Duration) -> Error {
     let busiest = devices.iter().map(|device| (device.status().in_flight, device.name())).max();
     let (runs, name) = busiest.expect("a removal has a device");
     error!(DeadlineExceeded, "{name} still has {runs} runs after {limit:?}, so it serves on")
@@ -99,11 +101,11 @@ async fn drained(gates: Vec<Arc<Gate>>) {
     join_all(gates.iter().map(|gate| gate.drained())).await;
 }
 
-impl Slot {
+impl SupervisedDevice {
     fn set_draining(&self, draining: bool) -> Option<Arc<Gate>> {
-        let site = &self.actor.as_ref()?.handle.site;
-        site.set_draining(draining);
-        Some(site.gate.clone())
+        let shared = &self.actor.as_ref()?.handle.shared;
+        shared.set_draining(draining);
+        Some(shared.gate.clone())
     }
 }
 
@@ -115,7 +117,7 @@ impl Supervisor {
         let devices = self.devices.removable(selectors)?;
         for device in &devices {
             ensure!(
-                self.slots[device.name()].removal.is_none(),
+                self.supervised[device.name()].removal.is_none(),
                 FailedPrecondition,
                 "{} is being removed already",
                 device.name()
@@ -124,10 +126,14 @@ impl Supervisor {
         Ok(devices)
     }
 
-    fn let_go(&mut self, devices: &[Device], reason: impl Fn(&Device) -> Error) -> Vec<Retirement> {
+    fn remove_devices(
+        &mut self,
+        devices: &[Device],
+        reason: impl Fn(&Device) -> Error,
+    ) -> Vec<Retirement> {
         self.devices = self.devices.without(devices);
         let mut retire = |device: &Device| {
-            let Slot { actor, restart, .. } = self.slots.remove(device.name())?;
+            let SupervisedDevice { actor, restart, .. } = self.supervised.remove(device.name())?;
             actor.map(|actor| self.retire(actor, &reason(device))).or_else(|| restart?.1)
         };
         let retirements = devices.iter().filter_map(&mut retire).collect();
@@ -146,26 +152,27 @@ impl Handler<Remove> for Supervisor {
             nothing_to_do => return drop(reply.send(nothing_to_do.map(drop))),
         };
         let (removal, mut gates) = (self.devices.epoch(), Vec::new());
-        for slot in self.slots.values_mut().filter(|slot| devices.contains(&slot.device)) {
-            slot.removal = Some(removal);
-            gates.extend(slot.set_draining(true));
+        for entry in self.supervised.values_mut().filter(|entry| devices.contains(&entry.device)) {
+            entry.removal = Some(removal);
+            gates.extend(entry.set_draining(true));
         }
         self.publish(DeviceChange::Draining, &devices);
-        let (limit, supervisor) = (self.settings.policy.drain_timeout, context.address());
-        let (bulletin, host) = (self.membership.0.clone(), self.settings.host.clone());
-        self.settings.host.spawn(async move {
+        let (limit, supervisor) = (self.config.policy.drain_timeout, context.address());
+        let (membership, host) = (self.membership.0.clone(), self.config.host.clone());
+        self.config.host.spawn(async move {
             if let Some(notice) = notice {
-                let verdict = vacate(devices, gates, notice, (&host, bulletin)).await;
-                return supervisor.do_send(Drained { removal, verdict, reply });
+                let outcome =
+                    drain_within_notice(devices, gates, notice, (&host, membership)).await;
+                return supervisor.do_send(Drained { removal, outcome, reply });
             }
-            let verdict = match host.timeout(limit, drained(gates)).await {
-                None => Err(outlasted(&devices, limit)),
-                Some(()) if devices.iter().all(|device| device.tenants().is_empty()) => Ok(()),
+            let outcome = match host.timeout(limit, drained(gates)).await {
+                None => Err(drain_timeout_error(&devices, limit)),
+                Some(()) if devices.iter().all(|device| device.migratables().is_empty()) => Ok(()),
                 Some(()) => {
-                    host.blocking(move || evacuate(&devices, &bulletin.latest().devices)).await
+                    host.blocking(move || evacuate(&devices, &membership.latest().devices)).await
                 }
             };
-            supervisor.do_send(Drained { removal, verdict, reply });
+            supervisor.do_send(Drained { removal, outcome, reply });
         });
     }
 }
@@ -173,23 +180,23 @@ impl Handler<Remove> for Supervisor {
 impl Handler<Drained> for Supervisor {
     type Result = ();
 
-    fn handle(&mut self, Drained { removal, verdict, reply }: Drained, _: &mut Context<Self>) {
+    fn handle(&mut self, Drained { removal, outcome, reply }: Drained, _: &mut Context<Self>) {
         // By slot rather than by incarnation: a device may have crashed and come back meanwhile.
-        let slots = self.slots.values().filter(|slot| slot.removal == Some(removal));
-        let devices: Vec<_> = slots.map(|slot| slot.device.clone()).collect();
-        if verdict.is_ok() {
-            let retirements = self.let_go(&devices, |device| {
+        let supervised = self.supervised.values().filter(|entry| entry.removal == Some(removal));
+        let devices: Vec<_> = supervised.map(|entry| entry.device.clone()).collect();
+        if outcome.is_ok() {
+            let retirements = self.remove_devices(&devices, |device| {
                 error!(Unavailable, "{} has been removed", device.name())
             });
-            self.settings.host.spawn(join_all(retirements).map(|_| drop(reply.send(verdict))));
+            self.config.host.spawn(join_all(retirements).map(|_| drop(reply.send(outcome))));
             return;
         }
-        for slot in self.slots.values_mut().filter(|slot| slot.removal == Some(removal)) {
-            slot.removal = None;
-            slot.set_draining(self.closing);
+        for entry in self.supervised.values_mut().filter(|entry| entry.removal == Some(removal)) {
+            entry.removal = None;
+            entry.set_draining(self.closing);
         }
         self.publish(DeviceChange::Resumed, &devices);
-        drop(reply.send(verdict));
+        drop(reply.send(outcome));
     }
 }
 
@@ -201,8 +208,8 @@ impl Handler<Drain> for Supervisor {
 
     fn handle(&mut self, Drain(reply): Drain, _: &mut Context<Self>) {
         self.closing = true;
-        let gates = self.slots.values().filter_map(|slot| slot.set_draining(true)).collect();
-        self.settings.host.spawn(drained(gates).map(|()| drop(reply)));
+        let gates = self.supervised.values().filter_map(|entry| entry.set_draining(true)).collect();
+        self.config.host.spawn(drained(gates).map(|()| drop(reply)));
     }
 }
 
@@ -213,8 +220,8 @@ impl Handler<Close> for Supervisor {
     type Result = ();
 
     fn handle(&mut self, Close(reply): Close, context: &mut Context<Self>) {
-        self.let_go(&self.devices.list(), |_| shut_down());
-        self.settings.host.spawn(join_all(std::mem::take(&mut self.retiring)).map(|_| drop(reply)));
+        self.remove_devices(&self.devices.list(), |_| shut_down());
+        self.config.host.spawn(join_all(std::mem::take(&mut self.retiring)).map(|_| drop(reply)));
         context.stop();
     }
 }

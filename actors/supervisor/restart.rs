@@ -6,7 +6,7 @@ use futures::future::OptionFuture;
 use super::{NewDevice, Supervisor};
 use crate::actors::events::DeviceChange;
 use crate::actors::host::{Hosting, one_way};
-use crate::actors::simulator::Occasion;
+use crate::actors::simulator::FaultPoint;
 use crate::device::Device;
 use crate::error::{Error, Result};
 
@@ -26,42 +26,43 @@ one_way!(Crashed, Rebuilt);
 
 impl Supervisor {
     fn recover(&mut self, device: Device, reason: Error, supervisor: Addr<Self>) {
-        let Some(slot) = self.slots.get_mut(device.name()).filter(|slot| slot.device == device)
+        let Some(entry) =
+            self.supervised.get_mut(device.name()).filter(|entry| entry.device == device)
         else {
             return;
         };
-        let (policy, now) = (&self.settings.policy, self.settings.host.now());
-        slot.recent_restarts.retain(|&restart| now - restart < policy.restart_window);
-        let recent = slot.recent_restarts.len();
-        slot.recent_restarts.push_back(now);
+        let (policy, now) = (&self.config.policy, self.config.host.now());
+        entry.recent_restarts.retain(|&restart| now - restart < policy.restart_window);
+        let recent = entry.recent_restarts.len();
+        entry.recent_restarts.push_back(now);
         let backoff = (recent < policy.max_restarts as usize).then(|| policy.backoff_after(recent));
-        let (actor, blueprint) = (slot.actor.take(), slot.blueprint.clone());
+        let (actor, backend_spec) = (entry.actor.take(), entry.backend_spec.clone());
 
         let retirement = actor.map(|actor| self.retire(actor, &reason));
         self.publish(DeviceChange::Crashed(reason), [&device]);
         let Some(backoff) = backoff else {
-            self.slots.remove(device.name());
+            self.supervised.remove(device.name());
             self.devices = self.devices.without(std::slice::from_ref(&device));
             return self.publish(DeviceChange::GivenUp, [&device]);
         };
         let (host, has_threads) =
-            (self.settings.host.clone(), matches!(self.settings.hosting, Hosting::Threads));
+            (self.config.host.clone(), matches!(self.config.hosting, Hosting::Threads));
         let (name, freed) = (device.name().clone(), OptionFuture::from(retirement.clone()));
-        let restart = self.settings.host.spawn_guarded(async move {
+        let restart = self.config.host.spawn_guarded(async move {
             // The old backend goes first, since hardware may allow only one at a time.
             freed.await;
             host.sleep(backoff).await;
             let successor = device.successor(host.new_id());
             let allowed = host
                 .simulator()
-                .map_or(Ok(()), |simulator| simulator.allow(&successor, Occasion::Restart));
+                .map_or(Ok(()), |simulator| simulator.check_fault(&successor, FaultPoint::Restart));
             host.spawn_blocking(move || {
                 let successor =
-                    allowed.and_then(|()| NewDevice::create(successor, blueprint, has_threads));
+                    allowed.and_then(|()| NewDevice::create(successor, backend_spec, has_threads));
                 supervisor.do_send(Rebuilt { predecessor: device, successor });
             });
         });
-        self.slots.entry(name).and_modify(|slot| slot.restart = Some((restart, retirement)));
+        self.supervised.entry(name).and_modify(|entry| entry.restart = Some((restart, retirement)));
     }
 }
 
@@ -78,7 +79,10 @@ impl Handler<Rebuilt> for Supervisor {
 
     fn handle(&mut self, Rebuilt { predecessor, successor }: Rebuilt, context: &mut Context<Self>) {
         let is_wanted = !self.closing
-            && self.slots.get(predecessor.name()).is_some_and(|slot| slot.device == predecessor);
+            && self
+                .supervised
+                .get(predecessor.name())
+                .is_some_and(|entry| entry.device == predecessor);
         let new = match successor {
             Ok(new) if is_wanted => new,
             Ok(unwanted) => return self.discard(unwanted),
@@ -86,9 +90,9 @@ impl Handler<Rebuilt> for Supervisor {
         };
         let device = new.device.clone();
         let actor = self.start_actor(new, context.address());
-        if let Some(slot) = self.slots.get_mut(device.name()) {
-            actor.handle.site.set_draining(slot.removal.is_some());
-            (slot.device, slot.actor, slot.restart) = (device.clone(), Some(actor), None);
+        if let Some(entry) = self.supervised.get_mut(device.name()) {
+            actor.handle.shared.set_draining(entry.removal.is_some());
+            (entry.device, entry.actor, entry.restart) = (device.clone(), Some(actor), None);
         }
         self.devices = self.devices.replacing(&device);
         self.publish(DeviceChange::Restarted, [&device]);

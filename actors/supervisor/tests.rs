@@ -9,11 +9,11 @@ use crossbeam_channel::{Sender, unbounded};
 use serde_json::{Value, json};
 
 use crate::actors::admission::Capacity;
-use crate::actors::fleet::Fleet;
 use crate::actors::host::Hosting;
 use crate::actors::supervision::Supervision;
-use crate::actors::system::System;
-use crate::backend::{Backend, Blueprint, Partition, Program};
+use crate::actors::system::ActorSystem;
+use crate::actors::system_handle::SystemHandle;
+use crate::backend::{Backend, BackendSpec, Partition, Program};
 use crate::device::{Device, DeviceInfo, DeviceManager, StaticDeviceManager};
 use crate::error::{Result, bail};
 use crate::pool::ComputePool;
@@ -27,8 +27,8 @@ impl Backend for Idle {
 }
 
 /// Real incarnations are random, so this maps the script's numbers to devices.
-struct Script {
-    fleet: Fleet,
+struct Replay {
+    handle: SystemHandle,
     devices: HashMap<u64, Device>,
 }
 
@@ -44,7 +44,7 @@ fn status<T>(result: Result<T>) -> Value {
     json!({ "code": result.err().map_or("OK", |error| error.code().name()) })
 }
 
-impl Script {
+impl Replay {
     fn make(&mut self, list: &Value) -> Result<Vec<Device>> {
         let make = |spec: &Value| {
             let info = DeviceInfo::new(spec["name"].as_str().unwrap().parse()?)?;
@@ -57,14 +57,14 @@ impl Script {
     }
 
     async fn add(&self, devices: Result<Vec<Device>>) -> Result<Vec<Device>> {
-        let blueprint = Blueprint {
+        let backend_spec = BackendSpec {
             create: Arc::new(|_| Ok(Arc::new(Idle))),
             is_builtin: true,
             physical_index: 0,
         };
-        self.fleet
+        self.handle
             .add(move || {
-                Ok(devices?.into_iter().map(|device| (device, blueprint.clone())).collect())
+                Ok(devices?.into_iter().map(|device| (device, backend_spec.clone())).collect())
             })
             .await
     }
@@ -79,7 +79,7 @@ impl Script {
     }
 
     async fn step(&mut self, step: &Value) -> Value {
-        let (manager, text) = (self.fleet.snapshot(), |key: &str| step[key].as_str().unwrap());
+        let (manager, text) = (self.handle.snapshot(), |key: &str| step[key].as_str().unwrap());
         let device =
             step["incarnation"].as_u64().and_then(|number| self.devices.get(&number)).cloned();
         let resources = || device.as_ref().unwrap().resources();
@@ -89,14 +89,14 @@ impl Script {
                 status(self.add(devices).await)
             }
             "remove_by_name" => status(
-                self.fleet
+                self.handle
                     .remove(texts(&step["names"]).into_iter().map(Into::into).collect())
                     .await,
             ),
             "remove" => {
                 let devices = items(&step["incarnations"])
                     .map(|number| (&self.devices[&number.as_u64().unwrap()]).into());
-                status(self.fleet.remove(devices.collect()).await)
+                status(self.handle.remove(devices.collect()).await)
             }
             "lookup" => match manager.lookup(text("name")) {
                 Ok(found) => {
@@ -139,9 +139,9 @@ impl Script {
     }
 }
 
-fn start() -> System {
+fn start() -> ActorSystem {
     let threads = ComputePool::new(1).unwrap();
-    System::start(threads, Hosting::Threads, Supervision::new(), Capacity::default()).unwrap()
+    ActorSystem::start(threads, Hosting::Threads, Supervision::new(), Capacity::default()).unwrap()
 }
 
 #[tokio::test]
@@ -151,12 +151,12 @@ async fn device_cases_of_the_manager() {
     assert!(items(&file["cases"]).count() > 0);
     for case in items(&file["cases"]) {
         let system = start();
-        let mut script = Script { fleet: system.fleet().clone(), devices: HashMap::new() };
+        let mut script = Replay { handle: system.handle().clone(), devices: HashMap::new() };
         if case["initial"].is_array() {
             let devices = script.make(&case["initial"]).unwrap();
             let fixed = StaticDeviceManager::new(devices.clone()).unwrap();
             script.add(Ok(devices)).await.unwrap();
-            let dynamic = script.fleet.snapshot();
+            let dynamic = script.handle.snapshot();
             assert_eq!((fixed.list(), fixed.host_cpu()), (dynamic.list(), dynamic.host_cpu()));
         }
         for step in items(&case["steps"]) {
@@ -166,23 +166,23 @@ async fn device_cases_of_the_manager() {
 }
 
 /// Tells on which thread it is dropped.
-struct Telltale(Sender<String>);
+struct DropReporter(Sender<String>);
 
-impl Backend for Telltale {
+impl Backend for DropReporter {
     fn compile(&self, partition: Partition) -> Result<Arc<dyn Program>> {
         Idle.compile(partition)
     }
 }
 
-impl Drop for Telltale {
+impl Drop for DropReporter {
     fn drop(&mut self) {
         self.0.send(std::thread::current().name().unwrap().to_owned()).unwrap();
     }
 }
 
-struct Signal(Sender<()>);
+struct SendOnWakeUp(Sender<()>);
 
-impl Wake for Signal {
+impl Wake for SendOnWakeUp {
     fn wake(self: Arc<Self>) {
         let _ = self.0.send(());
     }
@@ -191,22 +191,22 @@ impl Wake for Signal {
 #[test]
 fn an_addition_that_is_given_up_adds_nothing_and_runs_no_users_code_on_the_supervisor() {
     let system = start();
-    let (fleet, (dropped, dropped_on)) = (system.fleet(), unbounded());
+    let (handle, (dropped, dropped_on)) = (system.handle(), unbounded());
     let [(busy, is_busy), (release, released), (go, may_go), (wake, woken)] =
         [(); 4].map(|()| unbounded::<()>());
-    fleet.host.spawn(async move {
+    handle.host.spawn(async move {
         busy.send(()).unwrap();
         let _ = released.recv();
     });
     is_busy.recv().unwrap();
 
-    let create = Arc::new(move |_: &Device| Ok(Arc::new(Telltale(dropped.clone())) as _));
-    let mut addition = Box::pin(fleet.add(move || {
+    let create = Arc::new(move |_: &Device| Ok(Arc::new(DropReporter(dropped.clone())) as _));
+    let mut addition = Box::pin(handle.add(move || {
         may_go.recv().unwrap();
         let info = DeviceInfo::new("/job:localhost/replica:0/task:0/device:CPU:0".parse()?)?;
-        Ok(vec![(Device::new(info), Blueprint { create, is_builtin: true, physical_index: 0 })])
+        Ok(vec![(Device::new(info), BackendSpec { create, is_builtin: true, physical_index: 0 })])
     }));
-    let waker = Waker::from(Arc::new(Signal(wake)));
+    let waker = Waker::from(Arc::new(SendOnWakeUp(wake)));
     let mut poll =
         || assert!(addition.as_mut().poll(&mut Context::from_waker(&waker)).is_pending());
     // The first poll has the backend made, and the second leaves it in the supervisor's mailbox.
@@ -216,5 +216,5 @@ fn an_addition_that_is_given_up_adds_nothing_and_runs_no_users_code_on_the_super
     poll();
     drop((addition, release));
     assert_ne!(dropped_on.recv().unwrap(), "tc-supervisor");
-    assert_eq!(fleet.snapshot().count(), 0);
+    assert_eq!(handle.snapshot().count(), 0);
 }

@@ -22,7 +22,7 @@ type Create = dyn Fn(&Device) -> Result<Arc<dyn Backend>> + Send + Sync;
 
 /// How to make a device's backend, for its first incarnation and every later one.
 #[derive(Clone)]
-pub(crate) struct Blueprint {
+pub(crate) struct BackendSpec {
     pub create: Arc<Create>,
     /// The built-in backend never blocks and has no health to check.
     pub is_builtin: bool,
@@ -40,7 +40,7 @@ pub(crate) struct Factories {
     budget: Memory,
     by_type: Mutex<BTreeMap<String, Arc<dyn DeviceFactory>>>,
     /// A name that options have put on some hardware is never put on other hardware by them.
-    carved: Mutex<BTreeMap<DeviceName, usize>>,
+    physical_indices: Mutex<BTreeMap<DeviceName, usize>>,
 }
 
 impl Factories {
@@ -53,8 +53,8 @@ impl Factories {
         new_id: NewId,
     ) -> Self {
         let by_type = Mutex::new(BTreeMap::from([(CPU.to_owned(), cpu.clone())]));
-        let carved = Mutex::default();
-        Self { host, pool, new_id, builtin: cpu, cpu_limit, budget, by_type, carved }
+        let physical_indices = Mutex::default();
+        Self { host, pool, new_id, builtin: cpu, cpu_limit, budget, by_type, physical_indices }
     }
 
     /// Returns whether the factory is now the one for its type.
@@ -125,18 +125,19 @@ impl Factories {
     }
 
     /// The devices that `options` ask for, all or none.
-    pub fn carve(
+    pub fn logical_devices(
         &self,
         device_type: &str,
         options: &DeviceOptions,
-    ) -> Result<Vec<(Device, Blueprint)>> {
+    ) -> Result<Vec<(Device, BackendSpec)>> {
         let factory = self.get(device_type)?;
         let physical = list(&*factory)?;
-        let logical =
-            options.carve(device_type, physical.len(), &|index| memory(&*factory, index))?;
-        let carved = self.carved.lock();
+        let logical = options
+            .logical_devices(device_type, physical.len(), &|index| memory(&*factory, index))?;
+        let physical_indices = self.physical_indices.lock();
         let describe = |(name, index, limit): (DeviceName, usize, _)| {
-            if let Some(earlier) = carved.get(&name).filter(|earlier| **earlier != index) {
+            if let Some(earlier) = physical_indices.get(&name).filter(|earlier| **earlier != index)
+            {
                 bail!(
                     AlreadyExists,
                     "{name} was created on physical device {earlier}, and cannot move to {index}"
@@ -147,9 +148,9 @@ impl Factories {
         logical.into_iter().map(describe).collect()
     }
 
-    /// Records where devices from [`Self::carve`] went, once they have joined.
+    /// Records where devices from [`Self::logical_devices`] went, once they have joined.
     pub fn remember(&self, devices: impl IntoIterator<Item = (DeviceName, usize)>) {
-        self.carved.lock().extend(devices);
+        self.physical_indices.lock().extend(devices);
     }
 
     /// One device. Without a limit of its own it gets the default for its hardware.
@@ -158,7 +159,7 @@ impl Factories {
         name: DeviceName,
         index: usize,
         limit: Option<u64>,
-    ) -> Result<(Device, Blueprint)> {
+    ) -> Result<(Device, BackendSpec)> {
         ensure!(
             name.is_fully_specified(),
             "{name:?} cannot name a device: it must set the type and id"
@@ -192,7 +193,7 @@ impl Factories {
         hardware: &PhysicalDevice,
         name: DeviceName,
         limit: Option<u64>,
-    ) -> Result<(Device, Blueprint)> {
+    ) -> Result<(Device, BackendSpec)> {
         let (info, physical_index) =
             (hardware.logical(name, limit.or(self.cpu_limit))?, hardware.index());
         let (is_builtin, factory, host, pool) =
@@ -214,7 +215,7 @@ impl Factories {
             Some(_) => Device::new(info),
             None => Device::sharing(info, &self.budget),
         };
-        Ok((device, Blueprint { create: Arc::new(create), is_builtin, physical_index }))
+        Ok((device, BackendSpec { create: Arc::new(create), is_builtin, physical_index }))
     }
 }
 

@@ -22,7 +22,7 @@ use std::sync::Arc;
 
 pub(crate) use custom::CustomKernels;
 pub use custom::{Kernel, KernelCreator, OpDef};
-pub(crate) use factories::{Blueprint, Factories};
+pub(crate) use factories::{BackendSpec, Factories};
 pub use factory::{DeviceContext, DeviceFactory};
 pub use partition::{Node, Partition};
 
@@ -64,7 +64,7 @@ pub struct Turn<'a> {
     should_pause: Option<&'a dyn Fn() -> bool>,
     /// Lets the host's kernels stop in the middle, after which the run cannot go on.
     pub(crate) is_cancelled: Option<&'a IsCancelled<'a>>,
-    pub(crate) watcher: Option<&'a dyn Watcher>,
+    pub(crate) observer: Option<&'a dyn OpObserver>,
     /// On the first turn only.
     #[cfg_attr(not(any(feature = "remote", feature = "pjrt")), expect(dead_code))]
     pub(crate) deferral: Option<&'a Deferral>,
@@ -80,7 +80,7 @@ pub(crate) struct Deferral {
 }
 
 /// Follows the host backend through a turn.
-pub(crate) trait Watcher {
+pub(crate) trait OpObserver {
     /// An error fails the op before it runs.
     fn allow_op(&self, op: &str) -> Result<()>;
 
@@ -93,7 +93,7 @@ pub(crate) trait Watcher {
 
 impl<'a> Turn<'a> {
     pub(crate) fn first(deferral: &'a Deferral) -> Self {
-        Self { should_pause: None, is_cancelled: None, watcher: None, deferral: Some(deferral) }
+        Self { should_pause: None, is_cancelled: None, observer: None, deferral: Some(deferral) }
     }
 
     pub(crate) fn until(
@@ -103,13 +103,13 @@ impl<'a> Turn<'a> {
         Self {
             should_pause: Some(should_pause),
             is_cancelled: Some(is_cancelled),
-            watcher: None,
+            observer: None,
             deferral: None,
         }
     }
 
-    pub(crate) fn watched_by(self, watcher: &'a dyn Watcher) -> Self {
-        Self { watcher: Some(watcher), ..self }
+    pub(crate) fn observed_by(self, observer: &'a dyn OpObserver) -> Self {
+        Self { observer: Some(observer), ..self }
     }
 
     /// The first turn is brief: it is on the device actor's thread, and should take 100 µs at most.

@@ -139,8 +139,8 @@ impl Execution for CpuExecution {
         }
         // A step that ran out of allowance has done nothing, and is the first of the next turn.
         let outcome = if cx.is_exhausted() { Ok(false) } else { outcome };
-        turn.watcher.inspect(|watcher| {
-            watcher.count_work(if cx.is_exhausted() { BRIEF_WORK } else { cx.spent() })
+        turn.observer.inspect(|observer| {
+            observer.count_work(if cx.is_exhausted() { BRIEF_WORK } else { cx.spent() })
         });
         if let Ok(true) = outcome {
             arena.trim();
@@ -184,24 +184,24 @@ impl State {
             let mut next = self.next + 1;
             match &step.action {
                 Action::Call(kernel, op, scalar) => {
-                    turn.watcher.map_or(Ok(()), |watcher| watcher.allow_op(op))?;
+                    turn.observer.map_or(Ok(()), |observer| observer.allow_op(op))?;
                     if !scalar.is_some_and(|scalar| self.compute_scalar(step, scalar)) {
                         self.call(step, kernel, cx, turn.is_brief())?;
                     }
-                    turn.watcher.inspect(|watcher| watcher.end_op(op, &step.about));
+                    turn.observer.inspect(|observer| observer.end_op(op, &step.about));
                 }
                 Action::FusedStep(rowwise, ops, target) => {
                     let Some(layout) = rowwise.plan(&self.args(step, true)) else {
                         self.next = next;
                         continue;
                     };
-                    turn.watcher.map_or(Ok(()), |watcher| watcher.allow_op(ops))?;
+                    turn.observer.map_or(Ok(()), |observer| observer.allow_op(ops))?;
                     // Without room for all its results, the steps may yet fit one by one.
                     if self.evaluate(step, rowwise, &layout, cx, &mut moving).is_err() {
                         moving.clear();
                         cx.spend(0)?;
                     } else {
-                        turn.watcher.inspect(|watcher| watcher.end_op(ops, &step.about));
+                        turn.observer.inspect(|observer| observer.end_op(ops, &step.about));
                         next = *target;
                     }
                     self.next = next;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use futures::executor::block_on;
 use parking_lot::Mutex;
 
-use super::{Device, DeviceManager, DeviceState, StaticDeviceManager, Tenancy, Tenant};
+use super::{Device, DeviceManager, DeviceState, Migratable, Registration, StaticDeviceManager};
 use crate::error::{Error, Result, error};
 use crate::tensor::{DType, Reservation, Shape, Tensor, element_count};
 
@@ -31,31 +31,32 @@ use crate::tensor::{DType, Reservation, Shape, Tensor, element_count};
 /// # }).unwrap();
 /// ```
 #[derive(Clone)]
-pub struct TensorHandle(Arc<Resident>);
+pub struct TensorHandle(Arc<HandleInner>);
 
-struct Resident {
+struct HandleInner {
     dtype: DType,
     shape: Shape,
-    place: Mutex<Place>,
+    location: Mutex<TensorLocation>,
 }
 
-struct Place {
+struct TensorLocation {
     device: Device,
     /// `None` once the device has ended.
-    held: Option<(Tensor, Reservation, Tenancy)>,
+    held: Option<(Tensor, Reservation, Registration)>,
     /// The tensor, if its device had to go and no other had room.
-    withdrawn: Option<Tensor>,
+    spilled: Option<Tensor>,
 }
 
 impl TensorHandle {
     pub(crate) fn new(device: &Device, tensor: Tensor, from_run: bool) -> Result<Self> {
-        let place = Mutex::new(Place { device: device.clone(), held: None, withdrawn: None });
+        let location =
+            Mutex::new(TensorLocation { device: device.clone(), held: None, spilled: None });
         let (dtype, shape) = tensor
             .device_buffer()
             .map_or((tensor.dtype(), tensor.shape()), |value| value.dtype_and_shape());
-        let resident = Arc::new(Resident { dtype, shape: shape.into(), place });
-        resident.settle(&mut resident.place.lock(), device, tensor, from_run)?;
-        Ok(Self(resident))
+        let inner = Arc::new(HandleInner { dtype, shape: shape.into(), location });
+        inner.store_on(&mut inner.location.lock(), device, tensor, from_run)?;
+        Ok(Self(inner))
     }
 
     /// The type of the elements.
@@ -70,18 +71,18 @@ impl TensorHandle {
 
     /// Where it is now, or was last.
     pub fn device(&self) -> Device {
-        self.0.place.lock().device.clone()
+        self.0.location.lock().device.clone()
     }
 
     /// Brings the value to the caller. From a device in this process that copies nothing.
     pub async fn fetch(&self) -> Result<Tensor> {
         // If a worker is lost meanwhile, that is the better explanation.
-        self.value()?.bring().await.or_else(|error| self.value().and(Err(error)))
+        self.value()?.fetch_to_host().await.or_else(|error| self.value().and(Err(error)))
     }
 
     fn value(&self) -> Result<Tensor> {
-        let Place { device, held, withdrawn } = &*self.0.place.lock();
-        if let Some(tensor) = withdrawn {
+        let TensorLocation { device, held, spilled } = &*self.0.location.lock();
+        if let Some(tensor) = spilled {
             return Ok(tensor.clone());
         }
         device.check().map_err(|cause| match device.state() {
@@ -94,10 +95,10 @@ impl TensorHandle {
     }
 }
 
-impl Resident {
-    fn settle(
+impl HandleInner {
+    fn store_on(
         self: &Arc<Self>,
-        place: &mut Place,
+        location: &mut TensorLocation,
         device: &Device,
         tensor: Tensor,
         from_run: bool,
@@ -108,33 +109,35 @@ impl Resident {
             None => tensor.footprint(),
         };
         let charge = device.memory().reserve(bytes as u64)?;
-        let tenancy = device.lodge(Arc::downgrade(self) as _, from_run);
-        let tenancy =
-            tenancy.ok_or_else(|| error!(Unavailable, "{} is not serving", device.name()))?;
-        (place.device, place.held) = (device.clone(), Some((tensor, charge, tenancy)));
+        let registration = device.register(Arc::downgrade(self) as _, from_run);
+        let registration =
+            registration.ok_or_else(|| error!(Unavailable, "{} is not serving", device.name()))?;
+        (location.device, location.held) = (device.clone(), Some((tensor, charge, registration)));
         Ok(())
     }
 
     /// `None` if it is no longer on that device.
-    fn bring_from(&self, from: &Device) -> Result<Option<Tensor>> {
-        let held = match &*self.place.lock() {
-            place @ Place { held: Some((tensor, ..)), .. } if place.is_on(from) => tensor.clone(),
+    fn fetch_from(&self, from: &Device) -> Result<Option<Tensor>> {
+        let held = match &*self.location.lock() {
+            location @ TensorLocation { held: Some((tensor, ..)), .. } if location.is_on(from) => {
+                tensor.clone()
+            }
             _ => return Ok(None),
         };
         // Calls take the lock, so it is not held while the network is waited for.
-        block_on(held.bring()).map(Some)
+        block_on(held.fetch_to_host()).map(Some)
     }
 }
 
-impl Place {
+impl TensorLocation {
     fn is_on(&self, device: &Device) -> bool {
         self.device == *device && device.check().is_ok()
     }
 }
 
-impl Tenant for Resident {
-    fn move_out(self: Arc<Self>, from: &Device, devices: &StaticDeviceManager) -> Result<()> {
-        let Some(tensor) = self.bring_from(from)? else { return Ok(()) };
+impl Migratable for HandleInner {
+    fn migrate(self: Arc<Self>, from: &Device, devices: &StaticDeviceManager) -> Result<()> {
+        let Some(tensor) = self.fetch_from(from)? else { return Ok(()) };
         let mut others = devices.list();
         others.retain(Device::is_serving);
         others.sort_by_key(|other| {
@@ -143,9 +146,13 @@ impl Tenant for Resident {
         });
         let mut refusal: Error = error!(Unavailable, "no other device is serving");
         for other in &others {
-            let moved = block_on(other.keep(tensor.clone())).and_then(|kept| {
-                let mut place = self.place.lock();
-                if place.is_on(from) { self.settle(&mut place, other, kept, false) } else { Ok(()) }
+            let moved = block_on(other.upload(tensor.clone())).and_then(|kept| {
+                let mut location = self.location.lock();
+                if location.is_on(from) {
+                    self.store_on(&mut location, other, kept, false)
+                } else {
+                    Ok(())
+                }
             });
             match moved {
                 Ok(()) => return Ok(()),
@@ -155,18 +162,18 @@ impl Tenant for Resident {
         Err(refusal.within(format_args!("a handle's tensor, {}", tensor.summary())))
     }
 
-    fn withdraw(&self, from: &Device) -> Result<()> {
-        if let Some(tensor) = self.bring_from(from)? {
-            let mut place = self.place.lock();
-            (place.held, place.withdrawn) = (None, Some(tensor));
+    fn spill_to_host(&self, from: &Device) -> Result<()> {
+        if let Some(tensor) = self.fetch_from(from)? {
+            let mut location = self.location.lock();
+            (location.held, location.spilled) = (None, Some(tensor));
         }
         Ok(())
     }
 
-    fn evict(&self, from: &Device) {
-        let mut place = self.place.lock();
-        if place.device == *from {
-            place.held = None;
+    fn release(&self, from: &Device) {
+        let mut location = self.location.lock();
+        if location.device == *from {
+            location.held = None;
         }
     }
 }

@@ -6,6 +6,7 @@
 pub(crate) mod handle;
 mod info;
 mod manager;
+mod migration;
 mod name;
 mod options;
 mod physical;
@@ -13,13 +14,13 @@ mod reference;
 mod resources;
 mod set;
 mod store;
-mod tenant;
 #[cfg(any(feature = "remote", feature = "pjrt"))]
 mod uploads;
 
 pub(crate) use handle::{Argument, TensorHandle};
 pub use info::{DeviceInfo, Locality};
 pub use manager::{DeviceManager, DeviceSelector, StaticDeviceManager};
+pub(crate) use migration::{Migratable, Registration, VariableLease};
 pub use name::{DeviceName, Merge};
 pub use options::DeviceOptions;
 pub use physical::{MemoryInfo, PhysicalDevice};
@@ -27,7 +28,6 @@ pub use reference::{Device, DeviceState, DeviceStatus};
 pub use resources::Resources;
 pub use set::DeviceSet;
 pub(crate) use store::{DeviceBuffer, DeviceStore, Pending};
-pub(crate) use tenant::{Stay, Tenancy, Tenant};
 #[cfg(any(feature = "remote", feature = "pjrt"))]
 pub(crate) use uploads::Uploads;
 

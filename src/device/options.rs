@@ -58,7 +58,7 @@ impl DeviceOptions {
     }
 
     /// The name, physical index and memory limit of each logical device.
-    pub(crate) fn carve(
+    pub(crate) fn logical_devices(
         &self,
         device_type: &str,
         physical: usize,

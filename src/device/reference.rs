@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 use uuid::Uuid;
 
-use super::tenant::Tenants;
+use super::migration::Migratables;
 use super::{DeviceInfo, DeviceName, DeviceStore, Memory, Resources};
 use crate::error::{Error, Result};
 
@@ -16,9 +16,9 @@ use crate::error::{Error, Result};
 /// Holding it keeps none of the device's memory alive. Once the device is removed or has crashed,
 /// [`check`](Self::check) says so.
 #[derive(Clone)]
-pub struct Device(Arc<Shared>);
+pub struct Device(Arc<DeviceInner>);
 
-struct Shared {
+struct DeviceInner {
     info: DeviceInfo,
     memory: Memory,
     resources: Resources,
@@ -26,7 +26,7 @@ struct Shared {
     in_flight: Arc<AtomicUsize>,
     /// With the reason, once the incarnation has ended.
     state: Mutex<(DeviceState, Option<Error>)>,
-    tenants: Tenants,
+    migratables: Migratables,
     store: OnceLock<Arc<dyn DeviceStore>>,
 }
 
@@ -76,14 +76,14 @@ impl Device {
     }
 
     fn after_restarts(info: DeviceInfo, memory: Memory, restarts: u32) -> Self {
-        Self(Arc::new(Shared {
+        Self(Arc::new(DeviceInner {
             memory,
             resources: Resources::new(info.name().job().unwrap_or_default()),
             info,
             restarts,
             in_flight: Arc::default(),
             state: Mutex::new((DeviceState::Serving, None)),
-            tenants: Tenants::default(),
+            migratables: Migratables::default(),
             store: OnceLock::new(),
         }))
     }
@@ -160,8 +160,8 @@ impl Device {
         self.0.in_flight.clone()
     }
 
-    pub(super) fn tenant_list(&self) -> &Tenants {
-        &self.0.tenants
+    pub(super) fn migratable_list(&self) -> &Migratables {
+        &self.0.migratables
     }
 
     /// Where its values are kept, unless that is in the host's memory.

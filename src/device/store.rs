@@ -22,7 +22,7 @@ pub(crate) trait DeviceBuffer: Any + Send + Sync {
     fn is_local(&self) -> bool;
 
     /// Whether it is on that device, or on that device's worker.
-    fn is_beside(&self, device: &Device) -> bool;
+    fn is_colocated_with(&self, device: &Device) -> bool;
 
     /// The value, which a variable may lack.
     fn fetch(self: Arc<Self>) -> Pending<Option<Tensor>>;
@@ -58,7 +58,7 @@ impl Tensor {
     }
 
     /// The value itself, if this only stands for it.
-    pub(crate) async fn bring(self) -> Result<Self> {
+    pub(crate) async fn fetch_to_host(self) -> Result<Self> {
         let Some(value) = self.device_buffer() else { return Ok(self) };
         value.clone().fetch().await?.ok_or_else(|| error!(FailedPrecondition, "it has no value"))
     }
@@ -72,7 +72,7 @@ impl Device {
     }
 
     /// A tensor in the form in which this device holds it.
-    pub(crate) async fn keep(&self, tensor: Tensor) -> Result<Tensor> {
+    pub(crate) async fn upload(&self, tensor: Tensor) -> Result<Tensor> {
         match self.store() {
             Some(store) => store.put(tensor).await,
             None => Ok(tensor),

@@ -3,21 +3,21 @@
 
 use std::collections::HashMap;
 
-use super::Step;
-use super::frame::{Devices, Frame, Parts, Slots, Steps};
+use super::ScriptStep;
+use super::partitioner::{DeviceIndices, PartSpecs, Partitioner, SlotsByDevice, StepsByDevice};
 use crate::graph::{Flow, Graph, Node, NodeId, Port};
 use crate::kernels::Operand;
 use crate::place::Spot;
 
 /// For each of a graph's parameters, the devices that read it.
-pub fn readers(graph: &Graph, spots: &[Spot]) -> Vec<Devices> {
+pub fn readers(graph: &Graph, spots: &[Spot]) -> Vec<DeviceIndices> {
     let positions: HashMap<_, _> = graph.parameters.iter().zip(0..).collect();
-    let mut readers = vec![Devices::new(); positions.len()];
+    let mut readers = vec![DeviceIndices::new(); positions.len()];
     for (node, spot) in graph.nodes.iter().zip(spots) {
         let needs = if spot.is_split { needs(node, spot) } else { Vec::new() };
         for (index, port) in node.inputs.iter().enumerate() {
             if let Some(&parameter) = positions.get(&port.node) {
-                let readers: &mut Devices = &mut readers[parameter];
+                let readers: &mut DeviceIndices = &mut readers[parameter];
                 readers.extend(needs.get(index).unwrap_or(&[spot.device].into()));
             }
         }
@@ -29,16 +29,16 @@ fn flow_of(node: &Node) -> Flow {
     Flow::of(&node.op).expect("only a node with bodies is split")
 }
 
-fn participants(spot: &Spot) -> Devices {
-    let mut devices = Devices::new();
+fn participants(spot: &Spot) -> DeviceIndices {
+    let mut devices = DeviceIndices::new();
     spot.collect_devices(&mut devices);
     devices
 }
 
 /// For each input of a split node, the devices that take it. There is at least one.
-fn needs(node: &Node, spot: &Spot) -> Vec<Devices> {
+fn needs(node: &Node, spot: &Spot) -> Vec<DeviceIndices> {
     let (flow, first) = (flow_of(node), flow_of(node).first_argument());
-    let mut needs = vec![Devices::new(); node.inputs.len()];
+    let mut needs = vec![DeviceIndices::new(); node.inputs.len()];
     needs[..first].fill(participants(spot));
     for (body, spots) in node.bodies.iter().zip(&spot.bodies) {
         needs[first..]
@@ -61,7 +61,7 @@ fn producer(node: &Node, spot: &Spot, body: usize, result: usize) -> usize {
     spot.bodies[body][node.bodies[body].results[result].node].device
 }
 
-pub fn split(outer: &mut Frame, id: NodeId, node: &Node, spot: &Spot) {
+pub fn split(outer: &mut Partitioner, id: NodeId, node: &Node, spot: &Spot) {
     let (flow, devices) = (flow_of(node), participants(spot));
     let (first, needs) = (flow.first_argument(), needs(node, spot));
     outer.begin_stage(&devices);
@@ -70,7 +70,7 @@ pub fn split(outer: &mut Frame, id: NodeId, node: &Node, spot: &Spot) {
     assign(outer, &node.inputs[first..], &parameters, &devices);
     devices.iter().for_each(|&device| outer.wait_for(&node.after, device));
 
-    let split = Split { node, spot, devices: &devices, parameters: &parameters };
+    let split = SplitNode { node, spot, devices: &devices, parameters: &parameters };
     let holders = |index: usize| match flow {
         Flow::While => needs[index].clone(),
         _ => [producer(node, spot, 0, index)].into(),
@@ -89,31 +89,36 @@ pub fn split(outer: &mut Frame, id: NodeId, node: &Node, spot: &Spot) {
 }
 
 /// Puts each value in its slot on every device that has one for it.
-fn assign(frame: &mut Frame, values: &[Port], slots: &[Slots], devices: &Devices) {
+fn assign(
+    partitioner: &mut Partitioner,
+    values: &[Port],
+    slots: &[SlotsByDevice],
+    devices: &DeviceIndices,
+) {
     for &device in devices {
         let wanted = values
             .iter()
             .zip(slots)
             .filter_map(|(&port, slots)| Some((port, *slots.get(&device)?)));
         let (inputs, outputs): (Vec<_>, _) =
-            wanted.map(|(port, slot)| (frame.operand(port, device), slot)).unzip();
+            wanted.map(|(port, slot)| (partitioner.operand(port, device), slot)).unzip();
         if !inputs.is_empty() {
-            frame.push(device, Step::Assign { inputs, outputs });
+            partitioner.push(device, ScriptStep::Assign { inputs, outputs });
         }
     }
 }
 
-struct Split<'a> {
+struct SplitNode<'a> {
     node: &'a Node,
     spot: &'a Spot,
-    devices: &'a Devices,
+    devices: &'a DeviceIndices,
     /// Shared by all the bodies. A loop's variables live here throughout.
-    parameters: &'a [Slots],
+    parameters: &'a [SlotsByDevice],
 }
 
-impl<'a> Split<'a> {
-    fn cut(&self, parts: &'a mut Parts, body: usize) -> Frame<'a> {
-        Frame::cut(
+impl<'a> SplitNode<'a> {
+    fn cut(&self, parts: &'a mut PartSpecs, body: usize) -> Partitioner<'a> {
+        Partitioner::cut(
             parts,
             &self.node.bodies[body],
             &self.spot.bodies[body],
@@ -122,28 +127,33 @@ impl<'a> Split<'a> {
         )
     }
 
-    fn body(&self, parts: &mut Parts, body: usize, outputs: &[Slots]) -> Steps {
-        let mut frame = self.cut(parts, body);
-        assign(&mut frame, &self.node.bodies[body].results, outputs, self.devices);
-        frame.finish(self.parameters)
+    fn body(&self, parts: &mut PartSpecs, body: usize, outputs: &[SlotsByDevice]) -> StepsByDevice {
+        let mut partitioner = self.cut(parts, body);
+        assign(&mut partitioner, &self.node.bodies[body].results, outputs, self.devices);
+        partitioner.finish(self.parameters)
     }
 
-    fn test(&self, selector: Operand, jumps: Vec<isize>) -> Step {
-        Step::Branch { flow: flow_of(self.node), selector, jumps, about: self.node.describe() }
+    fn test(&self, selector: Operand, jumps: Vec<isize>) -> ScriptStep {
+        ScriptStep::Branch {
+            flow: flow_of(self.node),
+            selector,
+            jumps,
+            about: self.node.describe(),
+        }
     }
 
-    fn branch(&self, outer: &mut Frame, outputs: &[Slots]) -> Steps {
+    fn branch(&self, outer: &mut Partitioner, outputs: &[SlotsByDevice]) -> StepsByDevice {
         let bodies = 0..self.node.bodies.len();
         let mut bodies: Vec<_> = bodies.map(|body| self.body(outer.parts, body, outputs)).collect();
         let script = |&device: &usize| {
             let branches: Vec<_> =
                 bodies.iter_mut().flat_map(|body| body.remove(&device)).collect();
             let end = 1 + branches.iter().map(|branch| branch.len() as isize + 1).sum::<isize>();
-            let (mut steps, mut starts) = (vec![Step::Jump(0)], Vec::new());
+            let (mut steps, mut starts) = (vec![ScriptStep::Jump(0)], Vec::new());
             for branch in branches {
                 starts.push(steps.len() as isize);
                 steps.extend(branch);
-                steps.push(Step::Jump(end - steps.len() as isize));
+                steps.push(ScriptStep::Jump(end - steps.len() as isize));
             }
             steps[0] = self.test(outer.operand(self.node.inputs[0], device), starts);
             (device, steps)
@@ -151,36 +161,45 @@ impl<'a> Split<'a> {
         self.devices.iter().map(script).collect()
     }
 
-    fn repeat(&self, parts: &mut Parts, outputs: &[Slots]) -> Steps {
+    fn repeat(&self, parts: &mut PartSpecs, outputs: &[SlotsByDevice]) -> StepsByDevice {
         let leader = producer(self.node, self.spot, 0, 0);
-        let mut frame = self.cut(parts, 1);
-        assign(&mut frame, &self.node.bodies[1].results, self.parameters, self.devices);
+        let mut partitioner = self.cut(parts, 1);
+        assign(&mut partitioner, &self.node.bodies[1].results, self.parameters, self.devices);
         // The leader must not run far ahead, or what it sends would pile up. Where a turn has
         // effects, the next one waits for all of it.
         for &follower in self.devices {
-            let moment = if self.node.has_effects { frame.now(follower) } else { (follower, 0) };
-            frame.signal(moment, leader);
+            let stage = if self.node.has_effects {
+                partitioner.current_stage(follower)
+            } else {
+                (follower, 0)
+            };
+            partitioner.signal(stage, leader);
         }
-        let mut bodies = frame.finish(self.parameters);
+        let mut bodies = partitioner.finish(self.parameters);
 
-        let mut frame = self.cut(parts, 0);
-        let verdict = frame.operand(self.node.bodies[0].results[0], leader);
+        let mut partitioner = self.cut(parts, 0);
+        let condition = partitioner.operand(self.node.bodies[0].results[0], leader);
         for &device in self.devices.iter().filter(|&&device| device != leader).chain([&leader]) {
             let selector = match device == leader {
-                true => verdict.clone(),
-                false => Operand::Slot(frame.transfer(verdict.clone(), frame.now(leader), device)),
+                true => condition.clone(),
+                false => Operand::Slot(partitioner.transfer(
+                    condition.clone(),
+                    partitioner.current_stage(leader),
+                    device,
+                )),
             };
-            frame.push(device, self.test(selector, vec![1, bodies[&device].len() as isize + 2]));
+            partitioner
+                .push(device, self.test(selector, vec![1, bodies[&device].len() as isize + 2]));
         }
-        let mut scripts = frame.finish(&[]);
+        let mut scripts = partitioner.finish(&[]);
         for (device, steps) in &mut scripts {
             steps.extend(bodies.remove(device).into_iter().flatten());
-            steps.push(Step::Jump(-(steps.len() as isize)));
+            steps.push(ScriptStep::Jump(-(steps.len() as isize)));
             let moves = self.parameters.iter().zip(outputs);
             let moves = moves
                 .filter_map(|(from, to)| Some((Operand::LastUse(*from.get(device)?), to[device])));
             let (inputs, outputs) = moves.unzip();
-            steps.push(Step::Assign { inputs, outputs });
+            steps.push(ScriptStep::Assign { inputs, outputs });
         }
         scripts
     }

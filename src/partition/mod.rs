@@ -8,11 +8,11 @@
 //! Each edge is a queue, so a loop's turns need no numbers.
 
 mod flow;
-mod frame;
+mod partitioner;
 mod script;
 
-use frame::{Frame, Parts};
-pub use script::{Script, Step};
+use partitioner::{PartSpecs, Partitioner};
+pub use script::{Script, ScriptStep};
 
 use crate::graph::Graph;
 use crate::place::Assignment;
@@ -24,26 +24,26 @@ pub struct Segment {
 
 /// One device's share of a function.
 #[derive(Default)]
-pub struct Part {
+pub struct PartSpec {
     pub script: Script,
     pub segments: Vec<Segment>,
 }
 
 /// Returns a part for each of the assignment's devices.
-pub fn partition(graph: Graph, assignment: &Assignment) -> Vec<Part> {
+pub fn partition(graph: Graph, assignment: &Assignment) -> Vec<PartSpec> {
     let Assignment { devices, spots, inputs, outputs } = assignment;
     if devices.len() == 1 && spots.iter().all(|spot| !spot.is_split && !spot.on_host) {
         let script = Script::of_one_segment(graph.parameters.len(), graph.results.len());
-        return vec![Part { script, segments: vec![Segment { graph, on_host: false }] }];
+        return vec![PartSpec { script, segments: vec![Segment { graph, on_host: false }] }];
     }
-    let mut parts = Parts(devices.iter().map(|_| Part::default()).collect());
-    let mut homes = flow::readers(&graph, spots);
+    let mut parts = PartSpecs(devices.iter().map(|_| PartSpec::default()).collect());
+    let mut holders = flow::readers(&graph, spots);
     for (port, &device) in graph.results.iter().zip(outputs) {
         let returned = graph.parameters.iter().position(|&node| node == port.node);
-        returned.map(|index| homes[index].insert(device));
+        returned.map(|index| holders[index].insert(device));
     }
     let mut parameters = Vec::new();
-    for (index, (readers, pinned)) in homes.into_iter().zip(inputs).enumerate() {
+    for (index, (readers, pinned)) in holders.into_iter().zip(inputs).enumerate() {
         let slots = parts.slots(&pinned.map_or(readers, |device| [device].into()));
         slots
             .iter()
@@ -51,16 +51,16 @@ pub fn partition(graph: Graph, assignment: &Assignment) -> Vec<Part> {
         parameters.push(slots);
     }
     let everyone = (0..devices.len()).collect();
-    let mut frame = Frame::cut(&mut parts, &graph, spots, &everyone, &parameters);
+    let mut partitioner = Partitioner::cut(&mut parts, &graph, spots, &everyone, &parameters);
     let mut results = vec![Vec::new(); devices.len()];
     for (&port, &device) in graph.results.iter().zip(outputs) {
-        results[device].push(frame.operand(port, device));
+        results[device].push(partitioner.operand(port, device));
     }
     for (device, inputs) in results.into_iter().enumerate() {
-        frame.push(device, Step::Return(inputs));
+        partitioner.push(device, ScriptStep::Return(inputs));
     }
     let is_remote = |device: usize| !devices[device].info().is_local();
-    for (device, steps) in frame.finish(&parameters) {
+    for (device, steps) in partitioner.finish(&parameters) {
         parts.0[device].script.steps = steps;
         if devices[device].store().is_some() {
             parts.0[device].script.mark_staying_results(|to| is_remote(device) && is_remote(to));

@@ -5,8 +5,8 @@ use crate::kernels::Operand;
 
 #[derive(Default)]
 pub struct Script {
-    /// The last is the only [`Step::Return`].
-    pub steps: Vec<Step>,
+    /// The last is the only [`ScriptStep::Return`].
+    pub steps: Vec<ScriptStep>,
     pub slots: usize,
     /// The edges that lead to this device.
     pub channels: usize,
@@ -15,8 +15,8 @@ pub struct Script {
 }
 
 /// Jumps are counted from the step that makes them.
-pub enum Step {
-    Run {
+pub enum ScriptStep {
+    RunSegment {
         segment: usize,
         inputs: Vec<Operand>,
         outputs: Vec<usize>,
@@ -59,7 +59,7 @@ impl Script {
 
     pub(super) fn of_one_segment(parameters: usize, results: usize) -> Self {
         let taken = |count: usize| (0..count).map(Operand::LastUse).collect();
-        let run = Step::Run {
+        let run = ScriptStep::RunSegment {
             segment: 0,
             inputs: taken(parameters),
             outputs: (0..results).collect(),
@@ -67,7 +67,7 @@ impl Script {
             on_host: false,
         };
         Self {
-            steps: vec![run, Step::Return(taken(results))],
+            steps: vec![run, ScriptStep::Return(taken(results))],
             slots: parameters.max(results),
             channels: 0,
             arguments: (0..parameters).zip(0..).collect(),
@@ -78,8 +78,8 @@ impl Script {
     pub(super) fn mark_staying_results(&mut self, reaches: impl Fn(usize) -> bool) {
         let mut may_stay = vec![false; self.slots];
         for step in &mut self.steps {
-            if matches!(*step, Step::Run { .. })
-                || matches!(*step, Step::Send { to, .. } if reaches(to))
+            if matches!(*step, ScriptStep::RunSegment { .. })
+                || matches!(*step, ScriptStep::Send { to, .. } if reaches(to))
             {
                 step.reads()
                     .iter()
@@ -88,7 +88,7 @@ impl Script {
             }
         }
         for step in &mut self.steps {
-            if let Step::Run { outputs, stays, .. } = step {
+            if let ScriptStep::RunSegment { outputs, stays, .. } = step {
                 *stays = outputs.iter().any(|&slot| may_stay[slot]);
             }
         }
@@ -100,10 +100,12 @@ impl Script {
     }
 }
 
-impl Step {
+impl ScriptStep {
     pub(super) fn reads(&mut self) -> &mut [Operand] {
         match self {
-            Self::Run { inputs, .. } | Self::Assign { inputs, .. } | Self::Return(inputs) => inputs,
+            Self::RunSegment { inputs, .. }
+            | Self::Assign { inputs, .. }
+            | Self::Return(inputs) => inputs,
             Self::Send { value, .. } | Self::Branch { selector: value, .. } => {
                 std::slice::from_mut(value)
             }

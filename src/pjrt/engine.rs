@@ -148,7 +148,7 @@ impl DeviceBuffer for DeviceArray {
         true
     }
 
-    fn is_beside(&self, device: &Device) -> bool {
+    fn is_colocated_with(&self, device: &Device) -> bool {
         self.incarnation == device.info().incarnation()
     }
 

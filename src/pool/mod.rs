@@ -1,7 +1,7 @@
 //! The compute threads: a queue of jobs, and a board where a running job asks idle threads for
 //! help.
 
-mod shared;
+mod compute_pool;
 
 use std::cell::Cell;
 use std::sync::Arc;
@@ -9,9 +9,9 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+pub use compute_pool::ComputePool;
 use crossbeam_channel::{Receiver, Sender};
 use parking_lot::Mutex;
-pub use shared::ComputePool;
 use smallvec::SmallVec;
 
 use crate::error::{Result, catch_panic, error};
@@ -36,9 +36,9 @@ pub fn thread_index() -> usize {
 /// A wait for another thread. A yield takes longer than most such waits, so it begins without. But
 /// it soon yields, which keeps it harmless when threads outnumber cores.
 #[derive(Default)]
-pub struct Patience(Option<Instant>);
+pub struct Backoff(Option<Instant>);
 
-impl Patience {
+impl Backoff {
     /// Lets a moment pass, and returns how long the wait has lasted.
     pub fn wait(&mut self) -> Duration {
         let waited = self.0.get_or_insert_with(Instant::now).elapsed();
@@ -66,26 +66,26 @@ pub trait Shareable: Send + Sync {
     fn help(&self);
 }
 
-enum Work {
+enum PoolMessage {
     Job(Box<dyn FnOnce() + Send>),
     /// Wakes a thread to look at the board.
-    Look,
+    Help,
     Stop,
 }
 
 /// A handle to the compute threads.
 #[derive(Clone)]
-pub struct Pool(Arc<Shared>);
+pub struct Pool(Arc<PoolInner>);
 
-struct Shared {
+struct PoolInner {
     threads: usize,
-    sender: Sender<Work>,
-    receiver: Receiver<Work>,
-    board: Board,
+    sender: Sender<PoolMessage>,
+    receiver: Receiver<PoolMessage>,
+    shared_work: SharedWork,
     /// Threads blocked on the queue.
     sleeping: AtomicUsize,
-    /// [`Work::Look`]s in the queue.
-    looks: AtomicUsize,
+    /// [`PoolMessage::Help`]s in the queue.
+    help_requests: AtomicUsize,
     queued: AtomicUsize,
     running: AtomicUsize,
 }
@@ -93,38 +93,38 @@ struct Shared {
 /// It has one cache line to itself: each that passes between cores can take as long as a small op.
 #[derive(Default)]
 #[repr(align(64))]
-struct Board {
-    posted: Mutex<Posted>,
+struct SharedWork {
+    items: Mutex<SharedItems>,
     /// Counts postings, so that a spinning thread need not take the lock to notice one.
-    postings: AtomicUsize,
+    version: AtomicUsize,
 }
 
-type Posted = SmallVec<[Arc<dyn Shareable>; 2]>;
+type SharedItems = SmallVec<[Arc<dyn Shareable>; 2]>;
 
 /// Owns the threads. Dropping it runs the jobs already queued, then joins them.
-pub struct Workers {
+pub struct ComputeThreads {
     pool: Pool,
     handles: Vec<JoinHandle<()>>,
 }
 
-impl Workers {
+impl ComputeThreads {
     /// Each thread first calls `setup` with its index. With none, no job ever runs, and no kernel is
     /// split.
     pub fn start(threads: usize, setup: Arc<dyn Fn(usize) + Send + Sync>) -> Result<Self> {
         let (sender, receiver) = crossbeam_channel::unbounded();
-        let pool = Pool(Arc::new(Shared {
+        let pool = Pool(Arc::new(PoolInner {
             threads: threads.max(1),
             sender,
             receiver,
-            board: Board::default(),
+            shared_work: SharedWork::default(),
             sleeping: AtomicUsize::new(0),
-            looks: AtomicUsize::new(0),
+            help_requests: AtomicUsize::new(0),
             queued: AtomicUsize::new(0),
             running: AtomicUsize::new(0),
         }));
-        let mut workers = Self { pool, handles: Vec::new() };
+        let mut owner = Self { pool, handles: Vec::new() };
         for index in 0..threads {
-            let (shared, setup) = (workers.pool.0.clone(), setup.clone());
+            let (shared, setup) = (owner.pool.0.clone(), setup.clone());
             let builder = thread::Builder::new().name(format!("tc-compute-{index}"));
             let handle = builder.spawn(move || {
                 if let Err(error) = catch_panic(|| setup(index)) {
@@ -133,11 +133,11 @@ impl Workers {
                 INDEX.set(index);
                 shared.serve();
             });
-            workers.handles.push(handle.map_err(|cause| {
+            owner.handles.push(handle.map_err(|cause| {
                 error!(ResourceExhausted, "cannot start a compute thread: {cause}")
             })?);
         }
-        Ok(workers)
+        Ok(owner)
     }
 
     pub fn pool(&self) -> &Pool {
@@ -145,9 +145,9 @@ impl Workers {
     }
 }
 
-impl Drop for Workers {
+impl Drop for ComputeThreads {
     fn drop(&mut self) {
-        self.handles.iter().for_each(|_| self.pool.0.send(Work::Stop));
+        self.handles.iter().for_each(|_| self.pool.0.send(PoolMessage::Stop));
         // Dropped from a callback, it cannot wait for the thread that it is on.
         if self.handles.iter().any(|handle| handle.thread().id() == thread::current().id()) {
             return;
@@ -169,7 +169,7 @@ impl Pool {
     /// Queues a job. Jobs start in the order they were queued.
     pub fn spawn(&self, job: impl FnOnce() + Send + 'static) {
         self.0.queued.fetch_add(1, SeqCst);
-        self.0.send(Work::Job(Box::new(job)));
+        self.0.send(PoolMessage::Job(Box::new(job)));
     }
 
     /// Whether some job is waiting for a thread.
@@ -181,20 +181,21 @@ impl Pool {
     pub fn share(&self, work: Arc<dyn Shareable>, helpers: usize, own_part: impl FnOnce()) {
         let shared = &*self.0;
         let copy = work.clone();
-        shared.board.posted.lock().push(copy);
-        shared.board.postings.fetch_add(1, SeqCst);
-        let unwoken = shared.sleeping.load(SeqCst).saturating_sub(shared.looks.load(SeqCst));
+        shared.shared_work.items.lock().push(copy);
+        shared.shared_work.version.fetch_add(1, SeqCst);
+        let unwoken =
+            shared.sleeping.load(SeqCst).saturating_sub(shared.help_requests.load(SeqCst));
         for _ in 0..helpers.min(unwoken) {
-            shared.looks.fetch_add(1, SeqCst);
-            shared.send(Work::Look);
+            shared.help_requests.fetch_add(1, SeqCst);
+            shared.send(PoolMessage::Help);
         }
         own_part();
-        shared.board.posted.lock().retain(|posted| !Arc::ptr_eq(posted, &work));
+        shared.shared_work.items.lock().retain(|items| !Arc::ptr_eq(items, &work));
     }
 }
 
-impl Shared {
-    fn send(&self, work: Work) {
+impl PoolInner {
+    fn send(&self, work: PoolMessage) {
         // Cannot fail: `self` holds a receiver.
         let _ = self.sender.send(work);
     }
@@ -204,45 +205,45 @@ impl Shared {
         let mut seen = 0;
         loop {
             match self.spin(&mut seen).unwrap_or_else(|| self.sleep()) {
-                Work::Job(job) => {
+                PoolMessage::Job(job) => {
                     self.queued.fetch_sub(1, SeqCst);
                     self.running.fetch_add(1, SeqCst);
                     // The job has dropped its callback while unwinding, which reports the failure.
                     let _ = catch_panic(job);
                     self.running.fetch_sub(1, SeqCst);
                 }
-                Work::Look => drop(self.looks.fetch_sub(1, SeqCst)),
-                Work::Stop => return,
+                PoolMessage::Help => drop(self.help_requests.fetch_sub(1, SeqCst)),
+                PoolMessage::Stop => return,
             }
         }
     }
 
     /// Helps with posted work until something is queued, or until nothing has come for a while.
-    fn spin(&self, seen: &mut usize) -> Option<Work> {
-        let mut patience = Patience::default();
+    fn spin(&self, seen: &mut usize) -> Option<PoolMessage> {
+        let mut backoff = Backoff::default();
         loop {
             if let Ok(work) = self.receiver.try_recv() {
                 return Some(work);
             }
-            let postings = self.board.postings.load(SeqCst);
-            if postings != *seen {
-                *seen = postings;
-                let posted = Posted::clone(&self.board.posted.lock());
-                posted.iter().for_each(|work| work.help());
-                patience = Patience::default();
+            let version = self.shared_work.version.load(SeqCst);
+            if version != *seen {
+                *seen = version;
+                let items = SharedItems::clone(&self.shared_work.items.lock());
+                items.iter().for_each(|work| work.help());
+                backoff = Backoff::default();
                 continue;
             }
             let busy = self.running.load(SeqCst) > 0;
-            if patience.wait() > if busy { SPIN_WITHIN_JOB } else { SPIN_BETWEEN_JOBS } {
+            if backoff.wait() > if busy { SPIN_WITHIN_JOB } else { SPIN_BETWEEN_JOBS } {
                 return None;
             }
         }
     }
 
     /// A posting that races with this misses one helper, which costs time but never progress.
-    fn sleep(&self) -> Work {
+    fn sleep(&self) -> PoolMessage {
         self.sleeping.fetch_add(1, SeqCst);
-        let work = self.receiver.recv().unwrap_or(Work::Stop);
+        let work = self.receiver.recv().unwrap_or(PoolMessage::Stop);
         self.sleeping.fetch_sub(1, SeqCst);
         work
     }

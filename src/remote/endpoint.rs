@@ -9,7 +9,7 @@ use tokio::time::{sleep, timeout};
 
 use super::backend::{RemoteBackend, RemoteDevice};
 use super::{Address, ClusterState, Credentials, NetworkThread, Session};
-use crate::backend::{Backend, Blueprint};
+use crate::backend::{Backend, BackendSpec};
 use crate::device::{CPU, Device, DeviceInfo, DeviceName, Pending};
 use crate::error::{Error, Result, error};
 
@@ -80,7 +80,7 @@ impl Endpoint {
     }
 
     /// Returns a session's devices, ready to join a runtime.
-    pub fn devices(self: &Arc<Self>, session: &Session) -> Result<Vec<(Device, Blueprint)>> {
+    pub fn devices(self: &Arc<Self>, session: &Session) -> Result<Vec<(Device, BackendSpec)>> {
         let flavour = if session.is_tensorcast { "tensorcast" } else { "TensorFlow" };
         let mut devices = Vec::new();
         for attributes in &session.devices {
@@ -93,7 +93,7 @@ impl Endpoint {
             let (device, endpoint) =
                 (Device::new(info.with_description(description).on_worker(kind)), self.clone());
             let create = Arc::new(move |device: &Device| endpoint.backend_for(device));
-            devices.push((device, Blueprint { create, is_builtin: false, physical_index: 0 }));
+            devices.push((device, BackendSpec { create, is_builtin: false, physical_index: 0 }));
         }
         Ok(devices)
     }

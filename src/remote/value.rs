@@ -279,7 +279,7 @@ impl DeviceBuffer for Value {
         false
     }
 
-    fn is_beside(&self, device: &Device) -> bool {
+    fn is_colocated_with(&self, device: &Device) -> bool {
         self.session.task.matches(device.name())
     }
 

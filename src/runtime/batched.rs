@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::function::{Function, Route, Target};
 use super::info::TensorSpec;
 use super::interface::Interface;
-use crate::actors::{Batcher, Batching, Evidence, Prover, Subject};
+use crate::actors::{BatchedFunction, Batcher, Batching, Prover, RowIndependence};
 use crate::error::{Code, Error, Result, ensure};
 use crate::rows::Skeleton;
 use crate::tensor::Tensor;
@@ -40,14 +40,22 @@ fn unproved(error: Error) -> Error {
 
 impl Route {
     pub async fn batched(&self, interface: &Arc<Interface>, batching: Batching) -> Result<Self> {
-        let subject = self.subject(interface.clone(), &batching).await;
-        let subject = subject.map_err(|it| interface.locate(it.within("it cannot be batched")))?;
-        Ok(Self { router: Batcher::start(self.routine.fleet(), batching, subject), ..self.clone() })
+        let function = self.for_batcher(interface.clone(), &batching).await;
+        let function =
+            function.map_err(|it| interface.locate(it.within("it cannot be batched")))?;
+        Ok(Self {
+            router: Batcher::start(self.replica_set.system(), batching, function),
+            ..self.clone()
+        })
     }
 
-    async fn subject(&self, interface: Arc<Interface>, batching: &Batching) -> Result<Subject> {
+    async fn for_batcher(
+        &self,
+        interface: Arc<Interface>,
+        batching: &Batching,
+    ) -> Result<BatchedFunction> {
         ensure!(batching.max_rows > 0, "a batch must have at least 1 row");
-        let (compiler, destination) = (self.routine.compiler().clone(), self.routine.clone());
+        let (compiler, target) = (self.replica_set.compiler().clone(), self.replica_set.clone());
         compiler.ensure_pure()?;
         let (name, info) = (interface.info.name.clone(), &interface.info);
         let open_inputs = Vec::from_iter(info.inputs.iter().map(is_open));
@@ -57,11 +65,12 @@ impl Route {
             "none of its inputs has a first axis of any size"
         );
         if batching.assumes_independence {
-            let evidence = Evidence::Assumed(Arc::new(vec![Some(1); info.outputs.len()]));
-            return Ok(Subject { name, destination, open_inputs, evidence, proved: None });
+            let independence =
+                RowIndependence::Assumed(Arc::new(vec![Some(1); info.outputs.len()]));
+            return Ok(BatchedFunction { name, target, open_inputs, independence, proved: None });
         }
         let prove = move || {
-            let cpu = compiler.state.devices.cpu.clone();
+            let cpu = compiler.variable_store.devices.cpu.clone();
             let skeleton = Skeleton::new(compiler.graph()?);
             let prover: Arc<Prover> =
                 Arc::new(move |arguments| skeleton.prove(&cpu, arguments).map_err(unproved));
@@ -75,14 +84,14 @@ impl Route {
                     verdict => Some((inputs, verdict?)),
                 };
             }
-            Ok(Subject {
+            Ok(BatchedFunction {
                 name,
-                destination,
+                target,
                 open_inputs,
-                evidence: Evidence::Proof(prover),
+                independence: RowIndependence::Proof(prover),
                 proved,
             })
         };
-        self.routine.fleet().blocking(prove).await
+        self.replica_set.system().blocking(prove).await
     }
 }

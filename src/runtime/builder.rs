@@ -5,9 +5,9 @@ use std::fmt;
 use std::num::NonZero;
 use std::sync::Arc;
 
-use super::planning::calibrate::Knowledge;
+use super::planning::calibrate::HardwareProfiles;
 use super::{Devices, Runtime};
-use crate::actors::{Capacity, Hosting, Supervision, System};
+use crate::actors::{ActorSystem, Capacity, Hosting, Supervision};
 use crate::backend::{Backend, CustomKernels, DeviceFactory, Factories, KernelCreator, OpDef};
 use crate::cpu::{CpuBackend, CpuContext, CpuFactory};
 use crate::device::{CPU, Device, DeviceManager, DeviceName, DeviceOptions, MemoryInfo};
@@ -192,14 +192,15 @@ impl RuntimeBuilder {
         ensure!(self.cpus > 0, "cpus must be at least 1");
         ensure!(self.max_in_flight != Some(0), "max_in_flight must be at least 1");
         let budget = Memory::budget(self.memory_budget.unwrap_or_else(|| self.default_budget()));
-        let knowledge = Knowledge::new(self.auto_place, self.cluster)?;
-        let workers = self.pool.map_or_else(|| ComputePool::new(self.threads), Ok)?;
-        let in_flight =
-            self.max_in_flight.unwrap_or(Capacity::default().in_flight.max(4 * workers.threads()));
+        let hardware = HardwareProfiles::new(self.auto_place, self.cluster)?;
+        let compute_pool = self.pool.map_or_else(|| ComputePool::new(self.threads), Ok)?;
+        let in_flight = self
+            .max_in_flight
+            .unwrap_or(Capacity::default().in_flight.max(4 * compute_pool.threads()));
         let capacity = Capacity { in_flight, queued: self.max_queued };
-        let cpu = Arc::new(CpuContext::new(workers.pool().clone(), self.custom, budget)?);
-        let system = System::start(workers, hosting, self.supervision, capacity)?;
-        let (host, ids) = (cpu.clone(), system.fleet().host.clone());
+        let cpu = Arc::new(CpuContext::new(compute_pool.pool().clone(), self.custom, budget)?);
+        let system = ActorSystem::start(compute_pool, hosting, self.supervision, capacity)?;
+        let (host, ids) = (cpu.clone(), system.handle().host.clone());
         let host = Arc::new(move |device: &Device| -> Arc<dyn Backend> {
             Arc::new(CpuBackend::new(host.clone(), device.clone()))
         });
@@ -224,8 +225,8 @@ impl RuntimeBuilder {
         self.device_options.retain(|device_type, _| {
             device_type == CPU || named.is_empty() || named.contains(&device_type.as_str())
         });
-        let mut devices = Devices::new(system.fleet().clone(), factories, cpu);
-        devices.knowledge = knowledge;
+        let mut devices = Devices::new(system.handle().clone(), factories, cpu);
+        devices.hardware = hardware;
         devices.create_types(self.device_options).await?;
         ensure!(
             devices.host_cpu().is_some(),

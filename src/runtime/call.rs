@@ -10,7 +10,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::function::Function;
 use super::outputs::{Outputs, Unwrap};
-use crate::actors::{Terms, Ticket, call_back};
+use crate::actors::{CallHandle, CallOptions, call_back};
 use crate::device::{Argument, TensorHandle};
 use crate::error::{Error, Result, error};
 use crate::tensor::Tensor;
@@ -42,23 +42,23 @@ use crate::trace::Trace;
 #[must_use = "a call does nothing until it is awaited or given a callback"]
 pub struct Call<T = Tensor> {
     function: Function,
-    terms: Terms,
+    options: CallOptions,
     unwrap: Unwrap<T>,
-    stage: Stage<T>,
+    stage: CallStage<T>,
 }
 
-enum Stage<T> {
+enum CallStage<T> {
     Ready(Vec<Argument>),
     /// Its inputs do not fit the function.
     Refused(Error),
     Running {
         answer: oneshot::Receiver<Result<Outputs<T>>>,
         /// Cancels the run when it is dropped.
-        ticket: Ticket,
+        call: CallHandle,
     },
 }
 
-impl<T> Stage<T> {
+impl<T> CallStage<T> {
     fn new(arguments: Result<Vec<Argument>>) -> Self {
         arguments.map_or_else(Self::Refused, Self::Ready)
     }
@@ -76,18 +76,18 @@ impl Call {
     pub(super) fn new(function: Function, arguments: Result<Vec<Argument>>) -> Self {
         let unwrap =
             |result| if let Argument::Tensor(tensor) = result { Some(tensor) } else { None };
-        Self { function, terms: Terms::default(), unwrap, stage: Stage::new(arguments) }
+        Self { function, options: CallOptions::default(), unwrap, stage: CallStage::new(arguments) }
     }
 
     /// Leaves the results on the devices that make them, and returns handles to them.
     pub fn keep_on_device(mut self) -> Call<TensorHandle> {
         Call {
             function: self.function,
-            terms: Terms { keeps_results: true, ..self.terms },
+            options: CallOptions { keeps_results: true, ..self.options },
             unwrap: |result| {
                 if let Argument::Handle(handle) = result { Some(handle) } else { None }
             },
-            stage: Stage::new(self.stage.take_arguments()),
+            stage: CallStage::new(self.stage.take_arguments()),
         }
     }
 }
@@ -96,35 +96,35 @@ impl<T: Send + 'static> Call<T> {
     /// Fails the call with [`Code::DeadlineExceeded`](crate::Code::DeadlineExceeded) if it has not
     /// finished this long from now.
     pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.terms.deadline = self.function.now().checked_add(timeout);
+        self.options.deadline = self.function.now().checked_add(timeout);
         self
     }
 
     /// Like [`timeout`](Self::timeout), with a moment that several calls can share. tokio's
     /// `Instant` will do too, and unlike the standard one it follows a simulation's clock.
     pub fn deadline(mut self, deadline: impl Into<Instant>) -> Self {
-        self.terms.deadline = Some(deadline.into());
+        self.options.deadline = Some(deadline.into());
         self
     }
 
     /// Fails the call with [`Code::Cancelled`](crate::Code::Cancelled) if the token is cancelled.
     /// The call only listens: however it ends, it cancels no other that shares the token.
     pub fn cancel_with(mut self, token: &CancellationToken) -> Self {
-        self.terms.token = Some(token.clone());
+        self.options.token = Some(token.clone());
         self
     }
 
     /// Fails the call with [`Code::ResourceExhausted`](crate::Code::ResourceExhausted) rather than
     /// queue it for a device that is full.
     pub fn no_wait(mut self) -> Self {
-        self.terms.refuses_to_wait = true;
+        self.options.refuses_to_wait = true;
         self
     }
 
     /// Records the call's turns, ops and transfers in a trace. That adds a fraction of a microsecond
     /// to each.
     pub fn trace(mut self, trace: &Trace) -> Self {
-        self.terms.trace = Some(trace.clone());
+        self.options.trace = Some(trace.clone());
         self
     }
 
@@ -141,10 +141,10 @@ impl<T: Send + 'static> Call<T> {
 
     /// Starts it as a future, unless it has started or been refused. Returns whether it did.
     pub(super) fn begin(&mut self) -> bool {
-        let Stage::Ready(arguments) = &mut self.stage else { return false };
+        let CallStage::Ready(arguments) = &mut self.stage else { return false };
         let (arguments, (sender, answer)) = (std::mem::take(arguments), oneshot::channel());
-        let ticket = self.start(arguments, |result| drop(sender.send(result)));
-        self.stage = Stage::Running { answer, ticket: ticket.cancel_on_drop() };
+        let call = self.start(arguments, |result| drop(sender.send(result)));
+        self.stage = CallStage::Running { answer, call: call.cancel_on_drop() };
         true
     }
 
@@ -152,9 +152,9 @@ impl<T: Send + 'static> Call<T> {
         &mut self,
         arguments: Vec<Argument>,
         done: impl FnOnce(Result<Outputs<T>>) + Send + 'static,
-    ) -> Ticket {
-        let (terms, unwrap) = (std::mem::take(&mut self.terms), self.unwrap);
-        self.function.start(arguments, terms, move |interface, answer| {
+    ) -> CallHandle {
+        let (options, unwrap) = (std::mem::take(&mut self.options), self.unwrap);
+        self.function.start(arguments, options, move |interface, answer| {
             done(Outputs::new(interface, answer, unwrap))
         })
     }
@@ -165,13 +165,13 @@ impl<T: Send + 'static> Future for Call<T> {
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         let is_new = self.begin();
-        let (answer, ticket) = match &mut self.stage {
-            Stage::Running { answer, ticket } => (answer, ticket),
-            Stage::Refused(error) => return Poll::Ready(Err(error.clone())),
-            Stage::Ready(_) => unreachable!("it has just begun"),
+        let (answer, call) = match &mut self.stage {
+            CallStage::Running { answer, call } => (answer, call),
+            CallStage::Refused(error) => return Poll::Ready(Err(error.clone())),
+            CallStage::Ready(_) => unreachable!("it has just begun"),
         };
         if is_new {
-            ticket.linger();
+            call.spin_for_result();
         }
         // This also takes from tokio's budget, so a loop of quick calls still lets other tasks run.
         let answer = std::task::ready!(Pin::new(answer).poll(context));

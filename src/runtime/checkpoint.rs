@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use super::state::{Snapshot, State};
+use super::variable_store::{VariableStore, VariableValues};
 use crate::error::{Result, ensure};
 use crate::kernels::Table;
 use crate::saved_model::{Bundle, write_bundle};
@@ -11,12 +11,12 @@ use crate::tensor::Tensor;
 
 /// Whatever else the model's own checkpoint holds is carried over, such as the object graph that
 /// `tf.train.Checkpoint` needs. A variable that it lacks is saved under its name.
-pub fn save(state: &State, snapshot: Snapshot, prefix: &Path) -> Result<()> {
-    let source = state.source.as_deref();
+pub fn save(variable_store: &VariableStore, snapshot: VariableValues, prefix: &Path) -> Result<()> {
+    let source = variable_store.source.as_deref();
     let original = source.and_then(|source| source.bundle());
     let mut changes: BTreeMap<Vec<u8>, Vec<(&str, Tensor)>> =
         original.into_iter().flat_map(Bundle::keys).map(|key| (key.to_vec(), Vec::new())).collect();
-    for (name, value) in state.with_initial_values(snapshot)? {
+    for (name, value) in variable_store.with_initial_values(snapshot)? {
         match source.and_then(|source| source.saved(&name)) {
             Some(saved) => {
                 for (part, tensor) in saved.stored(value)? {
@@ -41,7 +41,7 @@ pub fn save(state: &State, snapshot: Snapshot, prefix: &Path) -> Result<()> {
             (_, original) => original.expect("a key has a value or an original").read_with(
                 &key,
                 &parts,
-                state.budget(),
+                variable_store.budget(),
             )?,
         };
         Ok((key, tensor))
@@ -50,16 +50,16 @@ pub fn save(state: &State, snapshot: Snapshot, prefix: &Path) -> Result<()> {
 }
 
 /// Reads and checks the values that a restore sets.
-pub fn read(state: &State, prefix: &Path) -> Result<Vec<(String, Tensor)>> {
-    let (bundle, source) = (Bundle::find(prefix)?, state.source.as_deref());
+pub fn read(variable_store: &VariableStore, prefix: &Path) -> Result<Vec<(String, Tensor)>> {
+    let (bundle, source) = (Bundle::find(prefix)?, variable_store.source.as_deref());
     let mut values = Vec::new();
-    for name in state.names() {
+    for name in variable_store.names() {
         let value = match source.and_then(|source| source.saved(&name)) {
-            Some(saved) => saved.read(&bundle, state.budget())?,
+            Some(saved) => saved.read(&bundle, variable_store.budget())?,
             None if source.is_some() && !bundle.keys().any(|key| key == name.as_bytes()) => {
                 continue;
             }
-            None => bundle.read(name.as_bytes(), "", state.budget())?,
+            None => bundle.read(name.as_bytes(), "", variable_store.budget())?,
         };
         match source.filter(|source| source.is_frozen(&name)) {
             None => values.push((name, value)),

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
-use super::planning::calibrate::Knowledge;
-use crate::actors::{DeviceEvents, Fleet};
+use super::planning::calibrate::HardwareProfiles;
+use crate::actors::{DeviceEvents, SystemHandle};
 use crate::backend::{DeviceFactory, Factories};
 use crate::cpu::CpuContext;
 use crate::device::{
@@ -37,28 +37,28 @@ const REMOTE_ACCELERATOR: i32 = 210;
 /// ```
 #[derive(Clone)]
 pub struct Devices {
-    pub(super) fleet: Fleet,
+    pub(super) system: SystemHandle,
     pub(super) factories: Arc<Factories>,
     pub(super) cpu: Arc<CpuContext>,
     #[cfg(feature = "remote")]
     pub(super) connections: Arc<super::connect::Connections>,
-    pub(super) knowledge: Arc<Knowledge>,
+    pub(super) hardware: Arc<HardwareProfiles>,
     pub(super) spool: Arc<Spool>,
 }
 
 impl DeviceManager for Devices {
     fn snapshot(&self) -> StaticDeviceManager {
-        self.fleet.snapshot()
+        self.system.snapshot()
     }
 }
 
 impl Devices {
-    pub(super) fn new(fleet: Fleet, factories: Factories, cpu: Arc<CpuContext>) -> Self {
+    pub(super) fn new(system: SystemHandle, factories: Factories, cpu: Arc<CpuContext>) -> Self {
         Self {
-            fleet,
+            system,
             factories: Arc::new(factories),
             cpu,
-            knowledge: Arc::default(),
+            hardware: Arc::default(),
             spool: Arc::default(),
             #[cfg(feature = "remote")]
             connections: Arc::default(),
@@ -105,7 +105,7 @@ impl Devices {
                 spec.memory_limit,
             )
         };
-        self.fleet.add(move || specs.into_iter().map(describe).collect()).await
+        self.system.add(move || specs.into_iter().map(describe).collect()).await
     }
 
     /// Carves logical devices from the hardware of one type, and adds all of them or none.
@@ -121,18 +121,18 @@ impl Devices {
         options: BTreeMap<String, DeviceOptions>,
     ) -> Result<Vec<Device>> {
         let factories = self.factories.clone();
-        let carve = move || {
+        let logical_devices = move || {
             options
                 .iter()
-                .map(|(device_type, options)| factories.carve(device_type, options))
+                .map(|(device_type, options)| factories.logical_devices(device_type, options))
                 .collect::<Result<Vec<_>>>()
         };
-        let batch = self.fleet.blocking(carve).await?.concat();
+        let batch = self.system.blocking(logical_devices).await?.concat();
         let hardware: Vec<_> = batch
             .iter()
-            .map(|(device, blueprint)| (device.name().clone(), blueprint.physical_index))
+            .map(|(device, backend_spec)| (device.name().clone(), backend_spec.physical_index))
             .collect();
-        self.fleet.add(|| Ok(batch)).await.inspect(|_| self.factories.remember(hardware))
+        self.system.add(|| Ok(batch)).await.inspect(|_| self.factories.remember(hardware))
     }
 
     /// Removes a device, by any of its aliases or by reference. See
@@ -153,13 +153,13 @@ impl Devices {
         devices: impl IntoIterator<Item = S>,
     ) -> Result<()> {
         let selectors = devices.into_iter().map(Into::into).collect();
-        self.fleet.remove(selectors).await
+        self.system.remove(selectors).await
     }
 
     /// Ends a device's incarnation as a fault in it would, with all that follows a crash. This is
     /// for a watchdog of your own, or for a drill.
     pub fn crash(&self, device: impl Into<DeviceSelector>, cause: &str) -> Result<()> {
-        self.fleet.crash(&self.snapshot().select(&device.into())?, &Error::fatal(cause))
+        self.system.crash(&self.snapshot().select(&device.into())?, &Error::fatal(cause))
     }
 
     /// Puts a tensor on a device, for calls to take by its handle.
@@ -169,13 +169,13 @@ impl Devices {
         tensor: Tensor,
     ) -> Result<TensorHandle> {
         let device = self.snapshot().select(&device.into())?;
-        TensorHandle::new(&device, device.keep(tensor).await?, false)
+        TensorHandle::new(&device, device.upload(tensor).await?, false)
     }
 
     /// The changes from now on. Take a [snapshot](DeviceManager::snapshot) afterwards, and its
     /// epoch tells which events it already shows.
     pub fn events(&self) -> DeviceEvents {
-        self.fleet.events()
+        self.system.events()
     }
 
     /// Adds a type of device, without creating any. Returns `false` if the type keeps a factory of
@@ -194,13 +194,13 @@ impl Devices {
                 .map(|(device_type, _)| factories.physical(device_type))
                 .collect::<Result<Vec<_>>>()
         };
-        Ok(self.fleet.blocking(list).await?.concat())
+        Ok(self.system.blocking(list).await?.concat())
     }
 
     /// One physical device. As in TensorFlow, an index out of range is an internal error.
     pub async fn physical_device(&self, device_type: &str, index: usize) -> Result<PhysicalDevice> {
         let (factories, device_type) = (self.factories.clone(), device_type.to_owned());
-        self.fleet.blocking(move || factories.physical_device(&device_type, index)).await
+        self.system.blocking(move || factories.physical_device(&device_type, index)).await
     }
 
     /// The devices as they are now, with their factories' priorities and the host CPU as client.

@@ -8,8 +8,8 @@ use super::call::Call;
 use super::info::SignatureInfo;
 use super::interface::Interface;
 use super::live::Versions;
-use super::routine::Routine;
-use crate::actors::{Answer, Meters, Router, Terms, Ticket};
+use super::replica_set::ReplicaSet;
+use crate::actors::{CallHandle, CallOptions, CallOutput, Meters, Router};
 use crate::device::Argument;
 use crate::error::{Error, Result};
 use crate::place::Placement;
@@ -33,9 +33,9 @@ use crate::tensor::Tensor;
 /// # }).unwrap();
 /// ```
 #[derive(Clone)]
-pub struct Function(pub(super) Arc<Handle>);
+pub struct Function(pub(super) Arc<FunctionInner>);
 
-pub(super) struct Handle {
+pub(super) struct FunctionInner {
     pub interface: Arc<Interface>,
     pub target: Target,
 }
@@ -49,7 +49,7 @@ pub(super) enum Target {
 /// Where calls go.
 #[derive(Clone)]
 pub(super) struct Route {
-    pub routine: Arc<Routine>,
+    pub replica_set: Arc<ReplicaSet>,
     /// The routine, or a batcher in front of it.
     pub router: Arc<dyn Router>,
     pub meters: Option<Arc<Meters>>,
@@ -57,21 +57,25 @@ pub(super) struct Route {
 
 impl Function {
     /// One whose calls the metrics leave out.
-    pub(super) fn new(interface: Arc<Interface>, routine: Arc<Routine>) -> Self {
-        let route = Route { router: routine.clone(), routine, meters: None };
+    pub(super) fn new(interface: Arc<Interface>, replica_set: Arc<ReplicaSet>) -> Self {
+        let route = Route { router: replica_set.clone(), replica_set, meters: None };
         Self::with_target(interface, Target::Fixed(route))
     }
 
-    pub(super) fn of_model(model: &str, interface: Arc<Interface>, routine: Arc<Routine>) -> Self {
+    pub(super) fn of_model(
+        model: &str,
+        interface: Arc<Interface>,
+        replica_set: Arc<ReplicaSet>,
+    ) -> Self {
         let meters = Meters::new(model, interface.info.name());
         Self::with_target(
             interface,
-            Target::Fixed(Route { router: routine.clone(), routine, meters }),
+            Target::Fixed(Route { router: replica_set.clone(), replica_set, meters }),
         )
     }
 
     pub(super) fn with_target(interface: Arc<Interface>, target: Target) -> Self {
-        Self(Arc::new(Handle { interface, target }))
+        Self(Arc::new(FunctionInner { interface, target }))
     }
 
     pub(super) fn with_route<T>(&self, then: impl FnOnce(&Route) -> T) -> T {
@@ -118,24 +122,31 @@ impl Function {
     /// A function that is spread has others too: [`Outputs::placement`](crate::Outputs::placement)
     /// has that of each call.
     pub async fn placement(&self) -> Result<Placement> {
-        let routine = self.with_route(|route| route.routine.clone());
-        routine.placement().await.map_err(|error| self.0.interface.locate(error))
+        let replica_set = self.with_route(|route| route.replica_set.clone());
+        replica_set.placement().await.map_err(|error| self.0.interface.locate(error))
     }
 
     pub(super) fn now(&self) -> Instant {
-        self.with_route(|route| route.routine.fleet().host.now())
+        self.with_route(|route| route.replica_set.system().host.now())
     }
 
     pub(super) fn start(
         &self,
         arguments: Vec<Argument>,
-        terms: Terms,
-        done: impl FnOnce(Arc<Interface>, Result<Answer>) + Send + 'static,
-    ) -> Ticket {
+        options: CallOptions,
+        done: impl FnOnce(Arc<Interface>, Result<CallOutput>) + Send + 'static,
+    ) -> CallHandle {
         let (name, interface) = (self.info().name(), self.0.interface.clone());
         let callback = Box::new(|result| done(interface, result));
-        self.with_route(|Route { routine, router, meters }| {
-            routine.fleet().call(name, arguments, terms, callback, router.clone(), meters.clone())
+        self.with_route(|Route { replica_set, router, meters }| {
+            replica_set.system().call(
+                name,
+                arguments,
+                options,
+                callback,
+                router.clone(),
+                meters.clone(),
+            )
         })
     }
 }

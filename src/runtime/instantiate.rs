@@ -7,17 +7,17 @@ use futures::future::BoxFuture;
 use prost::Message;
 use tracing::Instrument;
 
+use super::device_snapshot::DeviceSnapshot;
 use super::function::Function;
 use super::info::TensorSpec;
 use super::interface::Interface;
 use super::library::{Functions, Library};
 use super::planning::sample::{Examples, examples};
 use super::prepare::{Preparer, ensure_supported};
+use super::replica_set::ReplicaSet;
 use super::replicas::Compiler;
 use super::replicas::automatic::Automatic;
-use super::replicas::scene::Scene;
-use super::routine::Routine;
-use super::state::State;
+use super::variable_store::VariableStore;
 use crate::builder::Attribute;
 use crate::device::DeviceName;
 use crate::error::{Error, Result, bail, choices, ensure, error};
@@ -29,7 +29,7 @@ use crate::tensor::{DType, Tensor};
 
 /// All that tells one instance of a library's functions from another.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub(super) struct Key {
+pub(super) struct InstanceKey {
     /// The function's name and attributes, encoded.
     function: Vec<u8>,
     policy: Policy,
@@ -50,7 +50,7 @@ pub struct Instantiate {
     attributes: BTreeMap<String, Attribute>,
     examples: Examples,
     /// The first mistake in the options takes its place.
-    key: Result<Key>,
+    key: Result<InstanceKey>,
 }
 
 /// A device by its full name, or by its local one in this process. The empty name is none.
@@ -78,11 +78,11 @@ impl Instantiate {
             name: name.to_owned(),
             attributes: BTreeMap::new(),
             examples: Examples::default(),
-            key: Ok(Key::default()),
+            key: Ok(InstanceKey::default()),
         }
     }
 
-    fn with<T>(mut self, value: Result<T>, set: impl FnOnce(&mut Key, T)) -> Self {
+    fn with<T>(mut self, value: Result<T>, set: impl FnOnce(&mut InstanceKey, T)) -> Self {
         self.key = self.key.and_then(|mut key| {
             set(&mut key, value?);
             Ok(key)
@@ -156,28 +156,34 @@ impl Instantiate {
     async fn run(self) -> Result<Function> {
         let Self { library, name, attributes, examples, key } = self;
         let function = NameAttrList { name, attr: Attribute::encode(attributes)? };
-        let key = Key { function: function.encode_to_vec(), ..key? };
+        let key = InstanceKey { function: function.encode_to_vec(), ..key? };
         if let Some(function) = library.cached(&key) {
             return Ok(function);
         }
-        let state = library.state().clone();
-        Scene::ensure_listed(&state.devices, &key.policy.pattern)?;
+        let variable_store = library.variable_store().clone();
+        DeviceSnapshot::ensure_listed(&variable_store.devices, &key.policy.pattern)?;
         let attrs = Attrs::decode(&function.attr, &Attrs::default());
         let function = FunctionRef { name: function.name, attrs };
         let template =
-            Template { functions: library.functions(), function, key: key.clone(), state };
+            Template { functions: library.functions(), function, key: key.clone(), variable_store };
         let prepare = move || {
             let (interface, graph) = template.prepare()?;
-            let (state, Key { policy, optimizer, .. }) =
-                (template.state.clone(), template.key.clone());
-            let recipe = Box::new(move || template.prepare().map(|(_, graph)| graph));
+            let (variable_store, InstanceKey { policy, optimizer, .. }) =
+                (template.variable_store.clone(), template.key.clone());
+            let reload = Box::new(move || template.prepare().map(|(_, graph)| graph));
             let fuses = optimizer.fuses;
-            let automatic = Automatic::of(&state, (&graph, fuses), &policy, &interface, &examples)?;
-            Ok((interface, Compiler::new(state, &graph, recipe, policy, fuses, automatic), graph))
+            let automatic =
+                Automatic::of(&variable_store, (&graph, fuses), &policy, &interface, &examples)?;
+            Ok((
+                interface,
+                Compiler::new(variable_store, &graph, reload, policy, fuses, automatic),
+                graph,
+            ))
         };
-        let (interface, compiler, graph) = library.state().devices.fleet.blocking(prepare).await?;
-        let routine = Routine::new(compiler, graph).await?;
-        let function = Function::of_model("library", Arc::new(interface), routine);
+        let (interface, compiler, graph) =
+            library.variable_store().devices.system.blocking(prepare).await?;
+        let replica_set = ReplicaSet::new(compiler, graph).await?;
+        let function = Function::of_model("library", Arc::new(interface), replica_set);
         Ok(library.cache(key, function))
     }
 }
@@ -197,8 +203,8 @@ impl IntoFuture for Instantiate {
 struct Template {
     functions: Functions,
     function: FunctionRef,
-    key: Key,
-    state: Arc<State>,
+    key: InstanceKey,
+    variable_store: Arc<VariableStore>,
 }
 
 impl Template {
@@ -212,11 +218,11 @@ impl Template {
         );
         let library = graph::Library::from_iter(BTreeMap::clone(&self.functions));
         let (interface, arguments) = self.interface(library.signature(name)?)?;
-        let preparer = Preparer::new(&self.state.devices, self.key.optimizer);
+        let preparer = Preparer::new(&self.variable_store.devices, self.key.optimizer);
         let (graph, missing) =
             preparer.draft(&library, |inliner| inliner.function(&self.function, &arguments))?;
         ensure_supported(&missing)?;
-        let graph = match &self.state.source {
+        let graph = match &self.variable_store.source {
             Some(source) => source.freeze(&preparer, graph)?,
             None => graph,
         };
@@ -225,7 +231,7 @@ impl Template {
 
     /// The inputs and outputs, and a node for each argument.
     fn interface(&self, signature: &OpDef) -> Result<(Interface, Vec<Node>)> {
-        let (attrs, Key { policy, variables, .. }) = (&self.function.attrs, &self.key);
+        let (attrs, InstanceKey { policy, variables, .. }) = (&self.function.attrs, &self.key);
         if let Some(missing) = signature.attr.iter().find(|attr| attrs.raw(&attr.name).is_none()) {
             bail!(NotFound, "it needs a value for the attribute {:?}", missing.name);
         }
@@ -257,7 +263,7 @@ impl Template {
             );
         }
         let argument = |spec: &TensorSpec| match variables.get(&spec.name) {
-            Some(variable) => Ok(self.state.handle(variable)),
+            Some(variable) => Ok(self.variable_store.handle(variable)),
             None if is_variable(spec) => Err(error!(
                 InvalidArgument,
                 "argument {:?} needs a variable; name one with `variable`", spec.name

@@ -9,9 +9,9 @@ use parking_lot::Mutex;
 use prost::Message;
 
 use super::Variables;
-use super::function::{Function, Handle};
-use super::instantiate::{Instantiate, Key};
-use super::state::State;
+use super::function::{Function, FunctionInner};
+use super::instantiate::{InstanceKey, Instantiate};
+use super::variable_store::VariableStore;
 use crate::builder::Definition;
 use crate::error::{Result, ensure, error};
 use crate::graph::{self, Flow};
@@ -27,18 +27,21 @@ pub(super) type Functions = Arc<BTreeMap<String, Bytes>>;
 /// It comes from [`Runtime::new_library`](crate::Runtime::new_library) or
 /// [`Model::library`](crate::Model::library). A function never changes once it has been added.
 #[derive(Clone)]
-pub struct Library(Arc<Shelf>);
+pub struct Library(Arc<LibraryInner>);
 
-struct Shelf {
-    state: Arc<State>,
+struct LibraryInner {
+    variable_store: Arc<VariableStore>,
     functions: Mutex<Functions>,
-    instances: Mutex<HashMap<Key, Weak<Handle>>>,
+    instances: Mutex<HashMap<InstanceKey, Weak<FunctionInner>>>,
 }
 
 impl Library {
-    pub(super) fn new(state: Arc<State>, functions: BTreeMap<String, Bytes>) -> Self {
+    pub(super) fn new(
+        variable_store: Arc<VariableStore>,
+        functions: BTreeMap<String, Bytes>,
+    ) -> Self {
         let functions = Mutex::new(Arc::new(functions));
-        Self(Arc::new(Shelf { state, functions, instances: Mutex::default() }))
+        Self(Arc::new(LibraryInner { variable_store, functions, instances: Mutex::default() }))
     }
 
     /// Adds a function that was [written in Rust](crate::builder). A different one of the same name
@@ -64,8 +67,8 @@ impl Library {
         let (mut functions, mut added) = (self.0.functions.lock(), BTreeMap::new());
         for entry in graph::Library::entries(library) {
             let (name, bytes) = entry?;
-            let is_op =
-                self.state().devices.cpu.ops.get(&name).is_some() || Flow::of(&name).is_some();
+            let is_op = self.variable_store().devices.cpu.ops.get(&name).is_some()
+                || Flow::of(&name).is_some();
             ensure!(
                 !name.is_empty() && !is_op,
                 "a function cannot be named {name:?}: that is an op, or no name"
@@ -78,7 +81,7 @@ impl Library {
             );
             added.insert(name, bytes);
         }
-        self.state().define(variables)?;
+        self.variable_store().define(variables)?;
         Arc::make_mut(&mut functions).extend(added);
         Ok(())
     }
@@ -90,7 +93,7 @@ impl Library {
 
     /// The variables of its functions.
     pub fn variables(&self) -> Variables {
-        Variables(self.state().clone())
+        Variables(self.variable_store().clone())
     }
 
     /// Begins to make a function callable. Set any attributes and options, then await it.
@@ -100,20 +103,20 @@ impl Library {
         Instantiate::new(self.clone(), name)
     }
 
-    pub(super) fn state(&self) -> &Arc<State> {
-        &self.0.state
+    pub(super) fn variable_store(&self) -> &Arc<VariableStore> {
+        &self.0.variable_store
     }
 
     pub(super) fn functions(&self) -> Functions {
         self.0.functions.lock().clone()
     }
 
-    pub(super) fn cached(&self, key: &Key) -> Option<Function> {
+    pub(super) fn cached(&self, key: &InstanceKey) -> Option<Function> {
         self.0.instances.lock().get(key)?.upgrade().map(Function)
     }
 
     /// Of two instantiations that race, both get the first to finish.
-    pub(super) fn cache(&self, key: Key, function: Function) -> Function {
+    pub(super) fn cache(&self, key: InstanceKey, function: Function) -> Function {
         let mut instances = self.0.instances.lock();
         if instances.len() == instances.capacity() {
             instances.retain(|_, instance| instance.strong_count() > 0);

@@ -11,7 +11,7 @@ use tracing::Instrument;
 use super::function::{Function, Route, Target};
 use super::interface::Interface;
 use super::model::Model;
-use crate::actors::{Batching, Destination};
+use crate::actors::{BatchTarget, Batching};
 use crate::error::{Result, ensure, error};
 
 /// How long a swap lets a call on made-up inputs take.
@@ -133,14 +133,14 @@ impl Versions {
         let old = self.current.load_full();
         for (function, before) in functions.iter().zip(&old.routes) {
             let route = function.with_route(Route::clone);
-            route.routine.grow_to(before.routine.replicas()).await;
+            route.replica_set.grow_to(before.replica_set.replicas()).await;
             warm_up(function, &route, &model).await?;
             routes.push(route);
         }
         for (index, batching) in batched.iter().cloned() {
             routes.push(routes[index].batched(&self.signatures[index], batching).await?);
         }
-        let fleet = model.origin().state.devices.fleet.clone();
+        let system = model.context().variable_store.devices.system.clone();
         self.current.store(Arc::new(Version { model, routes }));
         self.swapped.notify_waiters();
         // Freeing takes time. If the runtime has shut down, it happens here instead.
@@ -148,7 +148,7 @@ impl Versions {
             drop(old);
             Ok(())
         };
-        let _ = fleet.blocking(free).await;
+        let _ = system.blocking(free).await;
         Ok(())
     }
 }
@@ -180,12 +180,12 @@ fn counterpart(interface: &Interface, model: &Model) -> Result<Function> {
 }
 
 async fn warm_up(function: &Function, route: &Route, model: &Model) -> Result<()> {
-    if route.routine.compiler().ensure_pure().is_err() {
+    if route.replica_set.compiler().ensure_pure().is_err() {
         return Ok(());
     }
     let interface = &function.0.interface;
-    let unmetered = Function::new(interface.clone(), route.routine.clone());
-    let samples = interface.own_examples(&model.origin().examples);
+    let unmetered = Function::new(interface.clone(), route.replica_set.clone());
+    let samples = interface.own_examples(&model.context().examples);
     if !samples.is_empty() && interface.bind_some(&samples)?.iter().all(Option::is_some) {
         unmetered.call(samples).await?;
     } else if let Ok(inputs) = interface.make_up(1) {

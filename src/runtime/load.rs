@@ -7,17 +7,17 @@ use std::sync::Arc;
 use futures::future::BoxFuture;
 use tracing::Instrument;
 
-use super::analysis::{Analysis, Draft, Selection};
+use super::analysis::{Analysis, ImportedFunction, Selection};
+use super::device_snapshot::DeviceSnapshot;
 use super::devices::Devices;
 use super::function::Function;
 use super::info::ModelInfo;
 use super::model::{Model, unknown_signature};
-use super::origin::Origin;
+use super::model_context::ModelContext;
 use super::planning::sample::{Examples, examples};
 use super::prepare::Preparer;
-use super::replicas::scene::Scene;
-use super::routine::Routine;
-use super::state::State;
+use super::replica_set::ReplicaSet;
+use super::variable_store::VariableStore;
 use crate::device::DeviceName;
 use crate::error::{Code, Result, error};
 use crate::files::Snapshot;
@@ -182,8 +182,8 @@ impl Load {
             examples,
         } = self;
         let policy = Policy { pattern: device?, is_soft, is_exported: true, ..Policy::default() };
-        let fleet = devices.fleet.clone();
-        Scene::ensure_listed(&devices, &policy.pattern)?;
+        let system = devices.system.clone();
+        DeviceSnapshot::ensure_listed(&devices, &policy.pattern)?;
         let budget = devices.cpu.budget.clone();
         let mut snapshot = Snapshot::new(devices.spool.clone(), budget, copies_files);
         let analyse = move |snapshot: &mut Snapshot| {
@@ -191,35 +191,39 @@ impl Load {
             let Analysis { source, info, signatures, init } =
                 Analysis::of(preparer, selection, snapshot)?;
             let source = Arc::new(source);
-            let state = State::new(devices, Some(source.clone()));
+            let variable_store = VariableStore::new(devices, Some(source.clone()));
             let graphs = signatures.iter().flat_map(|draft| &draft.graph);
-            graphs.for_each(|graph| state.declare(graph, &policy, true));
-            let origin = Origin { name: name.into(), source, state, policy, examples };
-            Ok((origin, info, signatures, init))
+            graphs.for_each(|graph| variable_store.declare(graph, &policy, true));
+            let context =
+                ModelContext { name: name.into(), source, variable_store, policy, examples };
+            Ok((context, info, signatures, init))
         };
         let (analysis, snapshot) =
-            fleet.blocking(move || Ok((analyse(&mut snapshot), snapshot))).await?;
+            system.blocking(move || Ok((analyse(&mut snapshot), snapshot))).await?;
         let model = async {
-            let (origin, info, signatures, init) = analysis?;
+            let (context, info, signatures, init) = analysis?;
             wanted
                 .iter()
                 .flatten()
                 .try_for_each(|name| ensure_runnable(name, &signatures, &info))?;
             if let Some(init) = init {
-                origin.initialize(init).await.map_err(|error| error.within("the init op"))?;
+                context.initialize(init).await.map_err(|error| error.within("the init op"))?;
             }
-            let functions = compile(&origin, signatures, wanted.as_ref()).await?;
+            let functions = compile(&context, signatures, wanted.as_ref()).await?;
             for function in functions.values().flatten() {
-                function.with_route(|route| route.routine.clone()).keep_replicas(replicas).await;
+                function
+                    .with_route(|route| route.replica_set.clone())
+                    .keep_replicas(replicas)
+                    .await;
             }
-            Ok(Model::new(info, functions, origin))
+            Ok(Model::new(info, functions, context))
         };
         let model = model.await;
-        fleet.blocking(|| snapshot.finish(model)).await
+        system.blocking(|| snapshot.finish(model)).await
     }
 }
 
-fn ensure_runnable(name: &str, signatures: &[Draft], info: &ModelInfo) -> Result<()> {
+fn ensure_runnable(name: &str, signatures: &[ImportedFunction], info: &ModelInfo) -> Result<()> {
     let draft = signatures.iter().find(|draft| draft.interface.info.name == name);
     let draft = draft.ok_or_else(|| unknown_signature(info, name))?;
     draft.graph.as_ref().map(drop).map_err(Clone::clone)
@@ -227,12 +231,12 @@ fn ensure_runnable(name: &str, signatures: &[Draft], info: &ModelInfo) -> Result
 
 /// Each signature by name, or why it cannot be called. Without `wanted`, every one is compiled.
 async fn compile(
-    origin: &Origin,
-    signatures: Vec<Draft>,
+    context: &ModelContext,
+    signatures: Vec<ImportedFunction>,
     wanted: Option<&BTreeSet<String>>,
 ) -> Result<BTreeMap<String, Result<Function>>> {
-    let (mut compiled, mut functions) = (Vec::<(Graph, Arc<Routine>)>::new(), BTreeMap::new());
-    for Draft { interface, graph } in signatures {
+    let (mut compiled, mut functions) = (Vec::<(Graph, Arc<ReplicaSet>)>::new(), BTreeMap::new());
+    for ImportedFunction { interface, graph } in signatures {
         let (name, interface) = (interface.info.name.clone(), Arc::new(interface));
         let is_wanted = wanted.is_none_or(|wanted| wanted.contains(&name));
         let function = match graph {
@@ -247,12 +251,13 @@ async fn compile(
             )),
             Ok(graph) => {
                 // Keras exports one function under two names.
-                let routine = match compiled.iter().find(|(known, _)| known.computes_same(&graph)) {
-                    Some((_, twin)) => twin.clone(),
-                    None => origin.compile(interface.clone(), graph.clone()).await?,
-                };
-                compiled.push((graph, routine.clone()));
-                Ok(Function::of_model(&origin.name, interface, routine))
+                let replica_set =
+                    match compiled.iter().find(|(known, _)| known.computes_same(&graph)) {
+                        Some((_, twin)) => twin.clone(),
+                        None => context.compile(interface.clone(), graph.clone()).await?,
+                    };
+                compiled.push((graph, replica_set.clone()));
+                Ok(Function::of_model(&context.name, interface, replica_set))
             }
         };
         functions.insert(name, function);

@@ -1,14 +1,13 @@
 //! The public face: a runtime, the models loaded into it, and calls of their functions.
 
 mod analysis;
-#[cfg(feature = "remote")]
-mod bare;
 mod batched;
 mod builder;
 mod call;
 mod checkpoint;
 #[cfg(feature = "remote")]
 mod connect;
+mod device_snapshot;
 mod devices;
 mod function;
 mod info;
@@ -19,22 +18,22 @@ mod live;
 mod load;
 mod made_up_inputs;
 mod model;
-mod origin;
+mod model_context;
 mod outputs;
 mod planning;
 mod prepare;
+mod replica_set;
 mod replicas;
-mod routine;
 mod service;
-mod state;
+mod variable_store;
 mod variables;
+#[cfg(feature = "remote")]
+mod worker_function;
 
 use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-#[cfg(feature = "remote")]
-pub(crate) use bare::Bare;
 pub use builder::RuntimeBuilder;
 pub use call::Call;
 #[cfg(feature = "remote")]
@@ -52,10 +51,12 @@ pub use model::Model;
 pub use outputs::Outputs;
 pub use planning::planner::Planner;
 pub use service::FunctionService;
-use state::State;
+use variable_store::VariableStore;
 pub use variables::Variables;
+#[cfg(feature = "remote")]
+pub(crate) use worker_function::WorkerFunction;
 
-use crate::actors::System;
+use crate::actors::ActorSystem;
 
 /// A supervisor, its device actors and the compute threads, all on threads of the runtime's own.
 ///
@@ -77,7 +78,7 @@ use crate::actors::System;
 /// ```
 #[derive(Clone)]
 pub struct Runtime {
-    system: Arc<System>,
+    system: Arc<ActorSystem>,
     devices: Devices,
 }
 
@@ -98,7 +99,7 @@ impl Runtime {
     /// An empty library, for functions that are [written in Rust](crate::builder) or come as
     /// protobufs.
     pub fn new_library(&self) -> Library {
-        Library::new(State::new(self.devices.clone(), None), Default::default())
+        Library::new(VariableStore::new(self.devices.clone(), None), Default::default())
     }
 
     /// Connects to a worker at `HOST:PORT`: a stock `tf.distribute.Server` or a

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::function::Function;
 use super::info::{ModelInfo, SignatureInfo};
 use super::interface::DEFAULT_SIGNATURE;
-use super::origin::Origin;
+use super::model_context::ModelContext;
 use super::{Library, Planner, Variables};
 use crate::error::{Error, Result, choices, error};
 
@@ -28,12 +28,12 @@ use crate::error::{Error, Result, choices, error};
 /// # }).unwrap();
 /// ```
 #[derive(Clone)]
-pub struct Model(Arc<Loaded>);
+pub struct Model(Arc<ModelInner>);
 
-struct Loaded {
+struct ModelInner {
     info: ModelInfo,
     functions: BTreeMap<String, Result<Function>>,
-    origin: Origin,
+    context: ModelContext,
 }
 
 pub(super) fn unknown_signature(info: &ModelInfo, name: &str) -> Error {
@@ -49,9 +49,9 @@ impl Model {
     pub(super) fn new(
         info: ModelInfo,
         functions: BTreeMap<String, Result<Function>>,
-        origin: Origin,
+        context: ModelContext,
     ) -> Self {
-        Self(Arc::new(Loaded { info, functions, origin }))
+        Self(Arc::new(ModelInner { info, functions, context }))
     }
 
     /// The model's signatures and variables.
@@ -80,7 +80,7 @@ impl Model {
     pub fn plan(&self, signature: &str) -> Planner {
         let known = self.0.functions.get(signature).map(drop);
         let check = known.ok_or_else(|| unknown_signature(self.info(), signature));
-        Planner::of_signature(&self.0.origin, signature, check)
+        Planner::of_signature(&self.0.context, signature, check)
     }
 
     /// Compiles a function between any tensors of the graph, named like `dense/Relu:0`.
@@ -95,28 +95,30 @@ impl Model {
             feeds.into_iter().map(Into::into).collect(),
             fetches.into_iter().map(Into::into).collect(),
         );
-        let source = self.0.origin.source.clone();
-        let draft = move || source.draft_subgraph(feeds, fetches);
-        let (interface, graph) = self.0.origin.state.devices.fleet.blocking(draft).await?;
+        let source = self.0.context.source.clone();
+        let draft = move || source.import_subgraph(feeds, fetches);
+        let (interface, graph) =
+            self.0.context.variable_store.devices.system.blocking(draft).await?;
         let interface = Arc::new(interface);
-        let routine = self.0.origin.compile(interface.clone(), graph).await?;
-        Ok(Function::of_model(&self.0.origin.name, interface, routine))
+        let replica_set = self.0.context.compile(interface.clone(), graph).await?;
+        Ok(Function::of_model(&self.0.context.name, interface, replica_set))
     }
 
-    pub(super) fn origin(&self) -> &Origin {
-        &self.0.origin
+    pub(super) fn context(&self) -> &ModelContext {
+        &self.0.context
     }
 
     /// The model's variables, by the names in [`ModelInfo::variables`].
     pub fn variables(&self) -> Variables {
-        Variables(self.0.origin.state.clone())
+        Variables(self.0.context.variable_store.clone())
     }
 
     /// A new library that has all of the model's functions, and shares its variables.
     pub async fn library(&self) -> Result<Library> {
-        let (state, source) = (self.0.origin.state.clone(), self.0.origin.source.clone());
-        let functions = state.devices.fleet.blocking(move || source.functions()).await?;
-        Ok(Library::new(state, functions))
+        let (variable_store, source) =
+            (self.0.context.variable_store.clone(), self.0.context.source.clone());
+        let functions = variable_store.devices.system.blocking(move || source.functions()).await?;
+        Ok(Library::new(variable_store, functions))
     }
 }
 

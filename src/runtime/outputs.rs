@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::info::TensorSpec;
 use super::interface::{Interface, position};
-use crate::actors::Answer;
+use crate::actors::CallOutput;
 use crate::device::Argument;
 use crate::error::{Result, choices};
 use crate::place::Placement;
@@ -27,10 +27,10 @@ pub struct Outputs<T = Tensor> {
 impl<T> Outputs<T> {
     pub(super) fn new(
         interface: Arc<Interface>,
-        answer: Result<Answer>,
+        answer: Result<CallOutput>,
         unwrap: Unwrap<T>,
     ) -> Result<Self> {
-        let Answer { results, placement } = answer.map_err(|error| interface.locate(error))?;
+        let CallOutput { results, placement } = answer.map_err(|error| interface.locate(error))?;
         Ok(Self { interface, values: results.into_iter().filter_map(unwrap).collect(), placement })
     }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::Devices;
-use crate::actors::Fleet;
+use crate::actors::SystemHandle;
 use crate::cpu::CpuContext;
 use crate::device::{Device, DeviceManager};
 use crate::error::{Result, ensure};
@@ -16,12 +16,12 @@ pub struct Preparer {
     pub cpu: Arc<CpuContext>,
     pub optimizer: Optimizer,
     /// Its workers and plugins may have other ops.
-    fleet: Fleet,
+    system: SystemHandle,
 }
 
 impl Preparer {
     pub fn new(devices: &Devices, optimizer: Optimizer) -> Self {
-        Self { cpu: devices.cpu.clone(), optimizer, fleet: devices.fleet.clone() }
+        Self { cpu: devices.cpu.clone(), optimizer, system: devices.system.clone() }
     }
 
     pub fn with_optimizer(&self, optimizer: Optimizer) -> Self {
@@ -44,7 +44,7 @@ impl Preparer {
                 }
             }
         }
-        let devices = self.fleet.snapshot().list();
+        let devices = self.system.snapshot().list();
         let has_other_kernel = |node: &Node| {
             custom.has_any(node)
                 || devices.iter().filter_map(Device::store).any(|store| store.supports(node))

@@ -11,7 +11,7 @@ use tower_service::Service;
 use super::call::Call;
 use super::function::{Function, Target};
 use super::outputs::Outputs;
-use crate::actors::Bell;
+use crate::actors::CapacityWaker;
 use crate::error::{Code, Error, Result};
 use crate::tensor::Tensor;
 
@@ -24,7 +24,7 @@ use crate::tensor::Tensor;
 #[derive(Debug)]
 pub struct FunctionService {
     function: Function,
-    bell: Bell,
+    waker: CapacityWaker,
     /// The wait for a device. `Shared` makes it `Sync`.
     placing: Option<Shared<BoxFuture<'static, ()>>>,
 }
@@ -32,22 +32,23 @@ pub struct FunctionService {
 impl Function {
     /// This function as a `tower::Service`.
     pub fn service(&self) -> FunctionService {
-        FunctionService { function: self.clone(), bell: Bell::default(), placing: None }
+        FunctionService { function: self.clone(), waker: CapacityWaker::default(), placing: None }
     }
 
     /// Ends once it has a device, or a call would fail for another reason than the lack of one.
     async fn until_placed(self) {
         loop {
-            let routine = self.with_route(|route| route.routine.clone());
-            let mut changes = routine.fleet().events();
+            let replica_set = self.with_route(|route| route.replica_set.clone());
+            let mut changes = replica_set.system().events();
             let swapped = match &self.0.target {
                 Target::Live(versions, _) => versions.swapped.notified().left_future(),
                 Target::Fixed(_) => pending().right_future(),
             };
-            if !routine.placement().await.is_err_and(|error| error.code() == Code::Unavailable) {
+            if !replica_set.placement().await.is_err_and(|error| error.code() == Code::Unavailable)
+            {
                 return;
             }
-            let is_current = self.with_route(|route| Arc::ptr_eq(&route.routine, &routine));
+            let is_current = self.with_route(|route| Arc::ptr_eq(&route.replica_set, &replica_set));
             if is_current
                 && let Either::Left((None, _)) = select(changes.next(), pin!(swapped)).await
             {
@@ -70,15 +71,15 @@ impl Service<Vec<(String, Tensor)>> for FunctionService {
 
     /// Fails only once the runtime has shut down.
     fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<()>> {
-        if !self.function.with_route(|route| route.routine.has_usable_replica()) {
+        if !self.function.with_route(|route| route.replica_set.has_usable_replica()) {
             let start = || self.function.clone().until_placed().boxed().shared();
             ready!(self.placing.get_or_insert_with(start).poll_unpin(context));
         }
         self.placing = None;
-        self.bell.register(context.waker());
+        self.waker.register(context.waker());
         self.function.with_route(|route| {
-            route.routine.fleet().check()?;
-            if route.router.has_room(&self.bell) { Poll::Ready(Ok(())) } else { Poll::Pending }
+            route.replica_set.system().check()?;
+            if route.router.has_room(&self.waker) { Poll::Ready(Ok(())) } else { Poll::Pending }
         })
     }
 

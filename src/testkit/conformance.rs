@@ -67,8 +67,8 @@ pub async fn run(runtime: &Runtime, device: impl Into<DeviceSelector>) -> Result
     let mut verdicts = Vec::new();
     macro_rules! check {
         ($($check:ident),+) => {$(
-            let subject = Subject { runtime, device: device.clone(), library: runtime.new_library() };
-            verdicts.push((stringify!($check), match subject.$check().await {
+            let suite = Suite { runtime, device: device.clone(), library: runtime.new_library() };
+            verdicts.push((stringify!($check), match suite.$check().await {
                 Ok(()) => Verdict::Passed,
                 Err(error) if error.message() == UNSUPPORTED => Verdict::Skipped,
                 Err(error) => Verdict::Failed(error.to_string()),
@@ -82,9 +82,9 @@ pub async fn run(runtime: &Runtime, device: impl Into<DeviceSelector>) -> Result
 
 const UNSUPPORTED: &str = "the device takes none of the function's nodes";
 /// Long enough for any device, and it keeps a broken one from hanging the suite.
-const PATIENCE: Duration = Duration::from_secs(30);
+const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 
-struct Subject<'a> {
+struct Suite<'a> {
     runtime: &'a Runtime,
     device: Device,
     library: Library,
@@ -95,7 +95,7 @@ fn floats(shape: &[usize], values: impl IntoIterator<Item = i16>) -> Result<Tens
 }
 
 async fn expect(function: &Function, inputs: Vec<Tensor>, expected: &[Tensor]) -> Result<()> {
-    let outputs = function.call_positional(inputs.clone()).timeout(PATIENCE).await?.into_vec();
+    let outputs = function.call_positional(inputs.clone()).timeout(CALL_TIMEOUT).await?.into_vec();
     ensure!(outputs == expected, Internal, "{inputs:?} gave {outputs:?}, not {expected:?}");
     Ok(())
 }
@@ -115,7 +115,7 @@ fn triangle(f: &mut FunctionBuilder) -> Vec<Value<f32>> {
     vec![f.while_loop((zero, zero), goes_on, |f, (i, sum)| (f.add(i, one), f.add(sum, i))).1]
 }
 
-impl Subject<'_> {
+impl Suite<'_> {
     async fn compile<T: Element>(
         &self,
         write: impl FnOnce(&mut FunctionBuilder) -> Vec<Value<T>>,
@@ -229,7 +229,7 @@ impl Subject<'_> {
     async fn kernel_errors(&self) -> Result<()> {
         let (function, [two, three]) =
             (self.compile(affine::<f32>).await?, [floats(&[2], [1; 2])?, floats(&[3], [1; 3])?]);
-        let outcome = function.call_positional([two.clone(), three]).timeout(PATIENCE).await;
+        let outcome = function.call_positional([two.clone(), three]).timeout(CALL_TIMEOUT).await;
         let code = outcome.as_ref().err().map(|error| error.code());
         ensure!(
             code == Some(Code::InvalidArgument),
@@ -304,7 +304,7 @@ impl Subject<'_> {
         let mut handles = vec![self.runtime.devices().put(&self.device, ones).await?];
         for step in 0..3 {
             let outputs = function.call_positional([&handles[step], &handles[0]]).keep_on_device();
-            handles.push(outputs.timeout(PATIENCE).await?.into_vec().remove(0));
+            handles.push(outputs.timeout(CALL_TIMEOUT).await?.into_vec().remove(0));
         }
         for (handle, value) in handles.iter().zip([1, 3, 7, 15]) {
             let held = handle.fetch().await?;

@@ -15,52 +15,52 @@ use futures::future::LocalBoxFuture;
 use parking_lot::Mutex;
 
 use super::clock::Clock;
-use crate::actors::simulator::Task;
+use crate::actors::simulator::LocalTask;
 
 /// The most polls before tokio's own tasks get a turn.
-const POLLS_PER_VISIT: usize = 32;
+const POLLS_PER_YIELD: usize = 32;
 /// With this many polls at one moment, some task is spinning and time would never move.
 const MAX_POLLS_AT_ONCE: u64 = 50_000_000;
 
 /// The side of the executor that tasks and wakers reach.
 #[derive(Default)]
-pub struct Agenda(Mutex<Items>);
+pub struct TaskQueue(Mutex<TaskQueueState>);
 
 #[derive(Default)]
-struct Items {
+struct TaskQueueState {
     /// Each with the incarnation that owns it.
-    spawned: Vec<(Option<u64>, Task)>,
+    spawned: Vec<(Option<u64>, LocalTask)>,
     woken: Vec<u64>,
     frozen: BTreeSet<u64>,
     /// Tasks that were woken while their owner was frozen.
     stalled: Vec<u64>,
     live: usize,
     executor: Option<Waker>,
-    quiet: Quiet,
+    tokio_idle: TokioIdle,
     is_over: bool,
 }
 
 /// Whether tokio has run out of tasks.
 #[derive(Default, PartialEq)]
-enum Quiet {
+enum TokioIdle {
     #[default]
     Unknown,
     Asked,
     Yes,
 }
 
-impl Agenda {
-    fn change(&self, change: impl FnOnce(&mut Items)) {
-        let mut items = self.0.lock();
-        change(&mut items);
-        items.executor.take().into_iter().for_each(Waker::wake);
+impl TaskQueue {
+    fn change(&self, change: impl FnOnce(&mut TaskQueueState)) {
+        let mut state = self.0.lock();
+        change(&mut state);
+        state.executor.take().into_iter().for_each(Waker::wake);
     }
 
-    pub fn spawn(&self, owner: Option<u64>, task: Task) {
+    pub fn spawn(&self, owner: Option<u64>, task: LocalTask) {
         if !self.0.lock().is_over {
-            self.change(|items| {
-                items.live += 1;
-                items.spawned.push((owner, task));
+            self.change(|state| {
+                state.live += 1;
+                state.spawned.push((owner, task));
             });
         }
     }
@@ -70,9 +70,9 @@ impl Agenda {
     }
 
     pub fn thaw(&self, should_thaw: impl Fn(u64) -> bool) {
-        self.change(|items| {
-            items.frozen.retain(|&incarnation| !should_thaw(incarnation));
-            items.woken.append(&mut items.stalled);
+        self.change(|state| {
+            state.frozen.retain(|&incarnation| !should_thaw(incarnation));
+            state.woken.append(&mut state.stalled);
         });
     }
 
@@ -82,22 +82,22 @@ impl Agenda {
     }
 
     /// For tokio to call when it has nothing to run.
-    pub fn notice_quiet(&self) {
-        if self.0.lock().quiet == Quiet::Asked {
-            self.change(|items| items.quiet = Quiet::Yes);
+    pub fn on_tokio_idle(&self) {
+        if self.0.lock().tokio_idle == TokioIdle::Asked {
+            self.change(|state| state.tokio_idle = TokioIdle::Yes);
         }
     }
 }
 
-struct TaskWaker(Arc<Agenda>, u64);
+struct TaskWaker(Arc<TaskQueue>, u64);
 
 impl Wake for TaskWaker {
     fn wake(self: Arc<Self>) {
-        self.0.change(|items| items.woken.push(self.1));
+        self.0.change(|state| state.woken.push(self.1));
     }
 }
 
-struct Entry<'a> {
+struct TaskEntry<'a> {
     future: LocalBoxFuture<'a, ()>,
     waker: Waker,
     owner: Option<u64>,
@@ -105,10 +105,10 @@ struct Entry<'a> {
 }
 
 pub struct Executor<'a> {
-    agenda: Arc<Agenda>,
+    task_queue: Arc<TaskQueue>,
     clock: Arc<Clock>,
     rng: Rng,
-    tasks: BTreeMap<u64, Entry<'a>>,
+    tasks: BTreeMap<u64, TaskEntry<'a>>,
     ready: Vec<u64>,
     made: u64,
     /// The polls since time last moved, and when that was.
@@ -116,21 +116,21 @@ pub struct Executor<'a> {
 }
 
 impl<'a> Executor<'a> {
-    pub fn new(agenda: Arc<Agenda>, clock: Arc<Clock>, rng: Rng) -> Self {
+    pub fn new(task_queue: Arc<TaskQueue>, clock: Arc<Clock>, rng: Rng) -> Self {
         let (tasks, ready, made, streak) = Default::default();
-        Self { agenda, clock, rng, tasks, ready, made, streak }
+        Self { task_queue, clock, rng, tasks, ready, made, streak }
     }
 
     /// Adds a task that may borrow.
     pub fn spawn(&mut self, future: LocalBoxFuture<'a, ()>) {
-        self.agenda.0.lock().live += 1;
+        self.task_queue.0.lock().live += 1;
         self.insert(None, future);
     }
 
     fn insert(&mut self, owner: Option<u64>, future: LocalBoxFuture<'a, ()>) {
         self.made += 1;
-        let waker = Waker::from(Arc::new(TaskWaker(self.agenda.clone(), self.made)));
-        self.tasks.insert(self.made, Entry { future, waker, owner, is_ready: true });
+        let waker = Waker::from(Arc::new(TaskWaker(self.task_queue.clone(), self.made)));
+        self.tasks.insert(self.made, TaskEntry { future, waker, owner, is_ready: true });
         self.ready.push(self.made);
     }
 
@@ -139,7 +139,7 @@ impl<'a> Executor<'a> {
     pub async fn run(&mut self, limit: Duration, is_done: impl Fn() -> bool) -> bool {
         let mut coarse_wait = pin!(tokio::time::sleep(Duration::ZERO));
         poll_fn(|context| {
-            for _ in 0..POLLS_PER_VISIT {
+            for _ in 0..POLLS_PER_YIELD {
                 if is_done() {
                     return Poll::Ready(true);
                 }
@@ -156,8 +156,8 @@ impl<'a> Executor<'a> {
     /// Returns whether any task was ready.
     fn poll_one(&mut self) -> bool {
         let (spawned, mut woken) = {
-            let mut items = self.agenda.0.lock();
-            (std::mem::take(&mut items.spawned), std::mem::take(&mut items.woken))
+            let mut state = self.task_queue.0.lock();
+            (std::mem::take(&mut state.spawned), std::mem::take(&mut state.woken))
         };
         spawned.into_iter().for_each(|(owner, task)| self.insert(owner, task()));
         // The order in which a channel wakes its waiters must not matter.
@@ -175,16 +175,16 @@ impl<'a> Executor<'a> {
         let id = self.ready.swap_remove(self.rng.u64(..self.ready.len() as u64) as usize);
         let task = self.tasks.get_mut(&id).expect("a task is ready at most once");
         task.is_ready = false;
-        let mut items = self.agenda.0.lock();
-        items.quiet = Quiet::Unknown;
-        if task.owner.is_some_and(|owner| items.frozen.contains(&owner)) {
-            items.stalled.push(id);
+        let mut state = self.task_queue.0.lock();
+        state.tokio_idle = TokioIdle::Unknown;
+        if task.owner.is_some_and(|owner| state.frozen.contains(&owner)) {
+            state.stalled.push(id);
             return true;
         }
-        drop(items);
+        drop(state);
         if task.future.as_mut().poll(&mut Context::from_waker(&task.waker)).is_ready() {
             self.tasks.remove(&id);
-            self.agenda.0.lock().live -= 1;
+            self.task_queue.0.lock().live -= 1;
         }
         self.watch_for_spinning();
         true
@@ -208,19 +208,21 @@ impl<'a> Executor<'a> {
         mut coarse_wait: Pin<&mut tokio::time::Sleep>,
         limit: Duration,
     ) -> Poll<bool> {
-        self.agenda.0.lock().executor = Some(context.waker().clone());
+        self.task_queue.0.lock().executor = Some(context.waker().clone());
         let next = self.clock.next(context.waker()).filter(|&next| next <= limit);
         // tokio's own timers up to the millisecond of ours come first.
         let millisecond =
             self.clock.at(Duration::from_millis(next.unwrap_or(limit).as_millis() as u64)).into();
         if tokio::time::Instant::now() < millisecond {
-            self.agenda.0.lock().quiet = Quiet::Unknown;
+            self.task_queue.0.lock().tokio_idle = TokioIdle::Unknown;
             coarse_wait.as_mut().reset(millisecond);
             if coarse_wait.poll(context).is_pending() {
                 return Poll::Pending;
             }
         }
-        if std::mem::replace(&mut self.agenda.0.lock().quiet, Quiet::Asked) != Quiet::Yes {
+        if std::mem::replace(&mut self.task_queue.0.lock().tokio_idle, TokioIdle::Asked)
+            != TokioIdle::Yes
+        {
             return Poll::Pending;
         }
         let Some(next) = next else { return Poll::Ready(false) };
@@ -233,9 +235,9 @@ impl<'a> Executor<'a> {
 impl Drop for Executor<'_> {
     /// Tasks refer to the agenda, so it must not keep any.
     fn drop(&mut self) {
-        let mut items = self.agenda.0.lock();
-        items.is_over = true;
-        let _unstarted = std::mem::take(&mut items.spawned);
-        drop(items);
+        let mut state = self.task_queue.0.lock();
+        state.is_over = true;
+        let _unstarted = std::mem::take(&mut state.spawned);
+        drop(state);
     }
 }

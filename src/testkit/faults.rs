@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::actors::simulator::Occasion;
+use crate::actors::simulator::FaultPoint;
 use crate::device::{Device, Reservation};
 use crate::error::{Error, Result, ensure};
 
@@ -11,7 +11,7 @@ use crate::error::{Error, Result, ensure};
 const OVERHEAD: usize = 2000;
 
 /// Of a device's name, through all its incarnations.
-pub struct Condition {
+pub struct SimDeviceState {
     pub speed: f64,
     /// The incarnation that last had work, and when it will have done it.
     busy: (u64, Duration),
@@ -30,13 +30,13 @@ pub struct Faults {
     pub filling: Vec<Reservation>,
 }
 
-impl Default for Condition {
+impl Default for SimDeviceState {
     fn default() -> Self {
         Self { speed: 1.0, busy: Default::default(), faults: Faults::default() }
     }
 }
 
-impl Condition {
+impl SimDeviceState {
     /// Returns when the work will be done.
     pub fn occupy(&mut self, device: &Device, work: usize, now: Duration) -> Duration {
         let nanoseconds =
@@ -53,20 +53,20 @@ impl Condition {
 }
 
 impl Faults {
-    pub fn allow(&mut self, occasion: Occasion) -> Result<()> {
-        let fault = match occasion {
-            Occasion::Restart => {
+    pub fn check_fault(&mut self, point: FaultPoint) -> Result<()> {
+        let fault = match point {
+            FaultPoint::Restart => {
                 ensure!(!self.is_unplugged, Unavailable, "it is unplugged");
                 None
             }
-            Occasion::Run => {
+            FaultPoint::Run => {
                 let due = self.failing_runs.iter().find(|(before, _)| *before == 0).cloned();
                 self.failing_runs.retain_mut(|(before, _)| {
                     before.checked_sub(1).map(|fewer| *before = fewer).is_some()
                 });
                 due.map(|(_, error)| error)
             }
-            Occasion::Op(ops) => {
+            FaultPoint::Op(ops) => {
                 ops.split(['+', ',']).find_map(|op| self.failing_ops.get(op).cloned())
             }
         };

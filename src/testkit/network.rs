@@ -8,7 +8,7 @@ use std::time::Duration;
 use tokio::sync::oneshot;
 
 use super::world::World;
-use crate::actors::simulator::Message;
+use crate::actors::simulator::LinkMessage;
 use crate::device::DeviceName;
 use crate::error::{Result, error};
 use crate::plan::Link;
@@ -35,14 +35,14 @@ fn joins([a, b]: &Pair, [from, to]: &Pair) -> bool {
     from != to && ((a.matches(from) && b.matches(to)) || (a.matches(to) && b.matches(from)))
 }
 
-pub struct Route {
+pub struct MessageRoute {
     /// A health check has none.
     point: Option<Point>,
     /// From and to. Callers and the supervisor are at the host CPU.
     ends: Pair,
 }
 
-impl Route {
+impl MessageRoute {
     fn is_held_by(&self, (point, pattern, _): &(Point, DeviceName, usize)) -> bool {
         self.point == Some(*point)
             && pattern.matches(&self.ends[usize::from(*point != Point::Finish)])
@@ -82,15 +82,21 @@ impl Network {
     }
 }
 
-pub fn carry(world: Arc<World>, message: Message, arrive: Box<dyn FnOnce(Result<()>) + Send>) {
+pub fn transmit(
+    world: Arc<World>,
+    message: LinkMessage,
+    arrive: Box<dyn FnOnce(Result<()>) + Send>,
+) {
     let (point, from, to, bytes) = match message {
-        Message::Start { to, bytes } => (Some(Point::Start), None, Some(to), bytes),
-        Message::Tensor { from, to, bytes } => (Some(Point::Transfer), Some(from), Some(to), bytes),
-        Message::Results { from, bytes } => (Some(Point::Finish), Some(from), None, bytes),
-        Message::HealthCheck { to } => (None, None, Some(to), 0),
+        LinkMessage::Start { to, bytes } => (Some(Point::Start), None, Some(to), bytes),
+        LinkMessage::Tensor { from, to, bytes } => {
+            (Some(Point::Transfer), Some(from), Some(to), bytes)
+        }
+        LinkMessage::Results { from, bytes } => (Some(Point::Finish), Some(from), None, bytes),
+        LinkMessage::HealthCheck { to } => (None, None, Some(to), 0),
     };
     let ends = [from, to].map(|end| end.map_or_else(host, |device| device.name().clone()));
-    let (route, (arrived, arrival)) = (Route { point, ends }, oneshot::channel());
+    let (route, (arrived, arrival)) = (MessageRoute { point, ends }, oneshot::channel());
     let mut network = world.network.lock();
     let due = network.arrival(&route.ends, bytes, world.clock.elapsed());
     let is_tensor = point == Some(Point::Transfer);
@@ -107,7 +113,7 @@ pub fn carry(world: Arc<World>, message: Message, arrive: Box<dyn FnOnce(Result<
 }
 
 /// Waits until nothing is in a message's way.
-async fn pass(world: &World, route: &Route) -> Result<()> {
+async fn pass(world: &World, route: &MessageRoute) -> Result<()> {
     let mut is_held = false;
     for hold in world.network.lock().holds.values_mut().filter(|hold| route.is_held_by(hold)) {
         hold.2 += 1;
@@ -119,9 +125,9 @@ async fn pass(world: &World, route: &Route) -> Result<()> {
             .until(|| !world.network.lock().holds.values().any(|hold| route.is_held_by(hold)))
             .await;
     }
-    let patience = if route.point == Some(Point::Transfer) { LINK_TIMEOUT } else { Duration::MAX };
+    let timeout = if route.point == Some(Point::Transfer) { LINK_TIMEOUT } else { Duration::MAX };
     let repaired =
-        world.timeout(patience, world.until(|| !world.network.lock().is_cut(&route.ends)));
+        world.timeout(timeout, world.until(|| !world.network.lock().is_cut(&route.ends)));
     let [from, to] = &route.ends;
     repaired.await.ok_or_else(|| {
         error!(Unavailable, "the link from {from} to {to} has been cut for {LINK_TIMEOUT:?}")
@@ -168,7 +174,7 @@ impl Drop for Hold {
     fn drop(&mut self) {
         let hold = self.world.network.lock().holds.remove(&self.number);
         if let Some((point, devices, _)) = hold {
-            self.world.note_fault(&devices, format_args!("release {point:?}"));
+            self.world.record_fault(&devices, format_args!("release {point:?}"));
         }
     }
 }

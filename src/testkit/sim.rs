@@ -65,7 +65,7 @@ impl Sim {
     /// The simulation's tasks that have not ended: the test itself, those that it has
     /// [spawned](Self::spawn), messages on their way, and the runtime's own.
     pub fn tasks(&self) -> usize {
-        self.world.agenda.live()
+        self.world.task_queue.live()
     }
 
     /// Adds a device.
@@ -107,7 +107,7 @@ impl Sim {
 
     /// For the simulation, and for the cost model.
     pub(super) fn set_speed(&self, device: &DeviceName, speed: f64) {
-        self.world.with_condition(device, |condition| condition.speed = speed);
+        self.world.with_device_state(device, |device_state| device_state.speed = speed);
         let device_type = device.device_type().unwrap_or_default();
         self.devices
             .describe_device(device.clone(), DeviceProperties::simulated(device_type, speed));
@@ -132,16 +132,17 @@ impl Sim {
             snapshot.names()
         );
         for device in &matching {
-            self.world.note_fault(device.name(), what);
+            self.world.record_fault(device.name(), what);
             act(device);
         }
     }
 
     #[track_caller]
-    fn afflict(&self, devices: &str, what: fmt::Arguments, change: impl Fn(&mut Faults, &Device)) {
+    fn inject(&self, devices: &str, what: fmt::Arguments, change: impl Fn(&mut Faults, &Device)) {
         self.each(devices, what, |device| {
-            self.world
-                .with_condition(device.name(), |condition| change(&mut condition.faults, device))
+            self.world.with_device_state(device.name(), |device_state| {
+                change(&mut device_state.faults, device)
+            })
         });
     }
 
@@ -157,7 +158,7 @@ impl Sim {
     /// Crashes them, and fails every restart until they are [healed](Self::heal) or given up.
     #[track_caller]
     pub fn unplug(&self, devices: &str) {
-        self.afflict(devices, format_args!("unplug"), |faults, _| faults.is_unplugged = true);
+        self.inject(devices, format_args!("unplug"), |faults, _| faults.is_unplugged = true);
         self.crash(devices);
     }
 
@@ -165,10 +166,10 @@ impl Sim {
     #[track_caller]
     pub fn freeze(&self, devices: &str) {
         self.each(devices, format_args!("freeze"), |device| {
-            self.world.with_condition(device.name(), |condition| {
-                condition.faults.frozen.push(device.info().incarnation())
+            self.world.with_device_state(device.name(), |device_state| {
+                device_state.faults.frozen.push(device.info().incarnation())
             });
-            self.world.agenda.freeze(device.info().incarnation());
+            self.world.task_queue.freeze(device.info().incarnation());
         });
     }
 
@@ -176,7 +177,7 @@ impl Sim {
     #[track_caller]
     pub fn slow_down(&self, devices: &str, factor: f64) {
         assert!(factor > 0.0, "the factor must be more than 0, not {factor}");
-        self.afflict(devices, format_args!("slow down {factor} times"), |faults, _| {
+        self.inject(devices, format_args!("slow down {factor} times"), |faults, _| {
             faults.slowdown = Some(factor)
         });
     }
@@ -184,7 +185,7 @@ impl Sim {
     /// Takes all of their free memory but `leave` bytes. They must have a limit of their own.
     #[track_caller]
     pub fn fill_memory(&self, devices: &str, leave: u64) {
-        self.afflict(
+        self.inject(
             devices,
             format_args!("fill memory, leaving {leave} bytes"),
             |faults, device| {
@@ -203,7 +204,7 @@ impl Sim {
     #[track_caller]
     pub fn fail_run(&self, devices: &str, nth: usize, error: Error) {
         assert!(nth > 0, "runs are counted from 1");
-        self.afflict(devices, format_args!("fail run {nth}"), |faults, _| {
+        self.inject(devices, format_args!("fail run {nth}"), |faults, _| {
             faults.failing_runs.push((nth - 1, error.clone()))
         });
     }
@@ -211,7 +212,7 @@ impl Sim {
     /// Fails every node of an op, such as `MatMul`, as a run reaches it.
     #[track_caller]
     pub fn fail_op(&self, devices: &str, op: &str, error: Error) {
-        self.afflict(devices, format_args!("fail op {op:?}"), |faults, _| {
+        self.inject(devices, format_args!("fail op {op:?}"), |faults, _| {
             drop(faults.failing_ops.insert(op.to_owned(), error.clone()))
         });
     }
@@ -221,13 +222,13 @@ impl Sim {
     #[track_caller]
     pub fn heal(&self, devices: &str) {
         let (pattern, mut frozen) = (devices_named(devices), Vec::new());
-        for (_, condition) in
-            self.world.conditions.lock().iter_mut().filter(|(name, _)| pattern.matches(name))
+        for (_, device_state) in
+            self.world.device_states.lock().iter_mut().filter(|(name, _)| pattern.matches(name))
         {
-            frozen.extend(std::mem::take(&mut condition.faults).frozen);
+            frozen.extend(std::mem::take(&mut device_state.faults).frozen);
         }
-        self.world.agenda.thaw(|incarnation| frozen.contains(&incarnation));
-        self.world.note_fault(&pattern, format_args!("heal"));
+        self.world.task_queue.thaw(|incarnation| frozen.contains(&incarnation));
+        self.world.record_fault(&pattern, format_args!("heal"));
     }
 
     /// Stops all messages between the devices of two patterns until the link is repaired. A tensor
@@ -236,7 +237,7 @@ impl Sim {
     #[track_caller]
     pub fn cut(&self, one: &str, other: &str) {
         self.world.network.lock().cuts.push([devices_named(one), devices_named(other)]);
-        self.world.note_fault(&devices_named(one), format_args!("cut from {other}"));
+        self.world.record_fault(&devices_named(one), format_args!("cut from {other}"));
     }
 
     /// Ends the cuts that these two patterns cover.
@@ -248,13 +249,13 @@ impl Sim {
             .lock()
             .cuts
             .retain(|[x, y]| !(a.matches(x) && b.matches(y) || a.matches(y) && b.matches(x)));
-        self.world.note_fault(&a, format_args!("repair the link to {other}"));
+        self.world.record_fault(&a, format_args!("repair the link to {other}"));
     }
 
     /// Stops runs at a point, on all devices that match now or later.
     #[track_caller]
     pub fn hold(&self, point: Point, devices: &str) -> Hold {
-        self.world.note_fault(&devices_named(devices), format_args!("hold {point:?}"));
+        self.world.record_fault(&devices_named(devices), format_args!("hold {point:?}"));
         Hold::new(self.world.clone(), point, devices_named(devices))
     }
 

@@ -9,7 +9,7 @@ use fastrand::Rng;
 use futures::FutureExt;
 use tokio::task::coop::unconstrained;
 
-use super::executor::{Agenda, Executor};
+use super::executor::{Executor, TaskQueue};
 use super::flow::Flow;
 use super::hardware::SimDevice;
 use super::network::host;
@@ -145,15 +145,16 @@ impl Simulation {
     }
 
     fn simulate<T>(&self, seed: u64, test: impl AsyncFnOnce(Sim, Runtime) -> T) -> T {
-        let (agenda, mut rng) = (Arc::<Agenda>::default(), Rng::with_seed(seed));
-        let (mut tokio, watcher) = (tokio::runtime::Builder::new_current_thread(), agenda.clone());
-        tokio.enable_time().start_paused(true).on_thread_park(move || watcher.notice_quiet());
+        let (task_queue, mut rng) = (Arc::<TaskQueue>::default(), Rng::with_seed(seed));
+        let (mut tokio, watcher) =
+            (tokio::runtime::Builder::new_current_thread(), task_queue.clone());
+        tokio.enable_time().start_paused(true).on_thread_park(move || watcher.on_tokio_idle());
         tokio.build().expect("cannot start tokio").block_on(unconstrained(async {
             let (world, outcome) = (
-                World::new(agenda.clone(), rng.fork(), self.records, self.compile_time),
+                World::new(task_queue.clone(), rng.fork(), self.records, self.compile_time),
                 RefCell::new(None),
             );
-            let mut executor = Executor::new(agenda.clone(), world.clock.clone(), rng);
+            let mut executor = Executor::new(task_queue.clone(), world.clock.clone(), rng);
             let main = async {
                 let started = self.start(world.clone(), seed).await;
                 let (sim, runtime) =
@@ -173,7 +174,7 @@ impl Simulation {
                     flow.excerpt(|_, _| false)
                 );
             }
-            executor.run(world.clock.elapsed() + WIND_DOWN, || agenda.live() == 0).await;
+            executor.run(world.clock.elapsed() + WIND_DOWN, || task_queue.live() == 0).await;
             drop(executor);
             outcome.take().expect("the test has ended")
         }))

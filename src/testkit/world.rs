@@ -14,12 +14,12 @@ use tokio::sync::Notify;
 use uuid::Uuid;
 
 use super::clock::{Clock, Sleep};
-use super::executor::Agenda;
-use super::faults::Condition;
+use super::executor::TaskQueue;
+use super::faults::SimDeviceState;
 use super::flow::{Event, Kind};
 use super::network::{self, Network};
 use crate::actors::DeviceChange;
-use crate::actors::simulator::{Message, News, Occasion, Simulator, Task};
+use crate::actors::simulator::{FaultPoint, LinkMessage, LocalTask, RunEvent, Simulator};
 use crate::device::{Device, DeviceName};
 use crate::error::{Result, ensure};
 
@@ -27,10 +27,10 @@ use crate::error::{Result, ensure};
 const NEVER: Duration = Duration::from_secs(1 << 32);
 
 pub struct World {
-    pub agenda: Arc<Agenda>,
+    pub task_queue: Arc<TaskQueue>,
     pub clock: Arc<Clock>,
     pub network: Mutex<Network>,
-    pub conditions: Mutex<BTreeMap<DeviceName, Condition>>,
+    pub device_states: Mutex<BTreeMap<DeviceName, SimDeviceState>>,
     /// `None` if nothing is recorded.
     pub events: Option<Mutex<Vec<Event>>>,
     /// Rung when the network changes.
@@ -41,14 +41,19 @@ pub struct World {
 }
 
 impl World {
-    pub fn new(agenda: Arc<Agenda>, rng: Rng, records: bool, compile_time: Duration) -> Arc<Self> {
-        let (network, conditions, changed, recorded) = Default::default();
+    pub fn new(
+        task_queue: Arc<TaskQueue>,
+        rng: Rng,
+        records: bool,
+        compile_time: Duration,
+    ) -> Arc<Self> {
+        let (network, device_states, changed, recorded) = Default::default();
         let (clock, events, rng) = (Clock::new(), records.then(Mutex::default), Mutex::new(rng));
         Arc::new(Self {
-            agenda,
+            task_queue,
             clock,
             network,
-            conditions,
+            device_states,
             events,
             changed,
             recorded,
@@ -58,7 +63,7 @@ impl World {
     }
 
     pub fn spawn_task(&self, task: impl Future<Output = ()> + Send + 'static) {
-        self.agenda.spawn(None, Box::new(|| task.boxed_local()));
+        self.task_queue.spawn(None, Box::new(|| task.boxed_local()));
     }
 
     pub fn sleep_until_elapsed(&self, elapsed: Duration) -> Sleep {
@@ -83,15 +88,15 @@ impl World {
         }
     }
 
-    pub fn with_condition<T>(
+    pub fn with_device_state<T>(
         &self,
         device: &DeviceName,
-        access: impl FnOnce(&mut Condition) -> T,
+        access: impl FnOnce(&mut SimDeviceState) -> T,
     ) -> T {
-        let mut conditions = self.conditions.lock();
-        match conditions.get_mut(device) {
-            Some(condition) => access(condition),
-            None => access(conditions.entry(device.clone()).or_default()),
+        let mut device_states = self.device_states.lock();
+        match device_states.get_mut(device) {
+            Some(device_state) => access(device_state),
+            None => access(device_states.entry(device.clone()).or_default()),
         }
     }
 
@@ -104,7 +109,7 @@ impl World {
         }
     }
 
-    pub fn note_fault(&self, device: &DeviceName, what: fmt::Arguments) {
+    pub fn record_fault(&self, device: &DeviceName, what: fmt::Arguments) {
         self.record(Kind::Fault, |event| {
             (event.device, event.note) = (Some(device.clone()), what.to_string())
         });
@@ -125,8 +130,8 @@ impl Simulator for World {
         self.clock.sleep_until(moment).boxed()
     }
 
-    fn spawn(&self, owner: Option<&Device>, task: Task) {
-        self.agenda.spawn(owner.map(|device| device.info().incarnation()), task);
+    fn spawn(&self, owner: Option<&Device>, task: LocalTask) {
+        self.task_queue.spawn(owner.map(|device| device.info().incarnation()), task);
     }
 
     fn blocking_time(&self) -> Duration {
@@ -136,44 +141,44 @@ impl Simulator for World {
     fn occupy(&self, device: &Device, work: usize) -> Instant {
         let now = self.clock.elapsed();
         self.clock.at(self
-            .with_condition(device.name(), |condition| condition.occupy(device, work, now))
+            .with_device_state(device.name(), |device_state| device_state.occupy(device, work, now))
             .min(NEVER))
     }
 
-    fn carry(self: Arc<Self>, message: Message, arrive: Box<dyn FnOnce(Result<()>) + Send>) {
-        network::carry(self, message, arrive);
+    fn transmit(self: Arc<Self>, message: LinkMessage, arrive: Box<dyn FnOnce(Result<()>) + Send>) {
+        network::transmit(self, message, arrive);
     }
 
-    fn allow(&self, device: &Device, occasion: Occasion) -> Result<()> {
-        if let Occasion::Restart = occasion {
+    fn check_fault(&self, device: &Device, point: FaultPoint) -> Result<()> {
+        if let FaultPoint::Restart = point {
             let is_cut = self.network.lock().is_cut(&[network::host(), device.name().clone()]);
             ensure!(!is_cut, Unavailable, "its link is cut");
         }
-        self.with_condition(device.name(), |condition| condition.faults.allow(occasion))
+        self.with_device_state(device.name(), |device_state| device_state.faults.check_fault(point))
     }
 
-    fn note_run(&self, run: Uuid, function: &Arc<str>, news: News) {
-        let (kind, device, error) = match news {
-            News::Called => (Kind::Called, None, None),
-            News::Queued(device) => (Kind::Queued, Some(device), None),
-            News::Admitted => (Kind::Admitted, None, None),
-            News::PartitionStarted(device) => (Kind::PartitionStarted, Some(device), None),
-            News::TensorSent { from, .. } => (Kind::TensorSent, Some(from), None),
-            News::PartitionEnded(device, error) => (Kind::PartitionEnded, Some(device), error),
-            News::Retried(error) => (Kind::Retried, None, Some(error)),
-            News::Done(error) => (Kind::Done, None, error),
+    fn record_run(&self, run: Uuid, function: &Arc<str>, run_event: RunEvent) {
+        let (kind, device, error) = match run_event {
+            RunEvent::Called => (Kind::Called, None, None),
+            RunEvent::Queued(device) => (Kind::Queued, Some(device), None),
+            RunEvent::Admitted => (Kind::Admitted, None, None),
+            RunEvent::PartitionStarted(device) => (Kind::PartitionStarted, Some(device), None),
+            RunEvent::TensorSent { from, .. } => (Kind::TensorSent, Some(from), None),
+            RunEvent::PartitionEnded(device, error) => (Kind::PartitionEnded, Some(device), error),
+            RunEvent::Retried(error) => (Kind::Retried, None, Some(error)),
+            RunEvent::Done(error) => (Kind::Done, None, error),
         };
         self.record(kind, |event| {
             (event.run, event.function) = (Some(run.as_u128()), Some(function.clone()));
             (event.device, event.error) =
                 (device.map(|device| device.name().clone()), error.cloned());
-            if let News::TensorSent { to, bytes, .. } = news {
+            if let RunEvent::TensorSent { to, bytes, .. } = run_event {
                 (event.to, event.bytes) = (Some(to.name().clone()), Some(bytes));
             }
         });
     }
 
-    fn note_change(&self, device: &Device, change: &DeviceChange) {
+    fn record_change(&self, device: &Device, change: &DeviceChange) {
         let (kind, error) = match change {
             DeviceChange::Joined => (Kind::Joined, None),
             DeviceChange::Draining => (Kind::Draining, None),

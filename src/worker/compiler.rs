@@ -14,7 +14,7 @@ use crate::graph::{Attr, Attrs, Flow, FunctionRef, Node, Signature};
 use crate::optimize::Optimizer;
 use crate::proto::{ArgDef, FunctionDef, NodeDef, OpDef};
 use crate::remote::FUNCTION_PREFIX;
-use crate::runtime::{Bare, Function};
+use crate::runtime::{Function, WorkerFunction};
 use crate::tensor::Tensor;
 
 /// The name of the function around a single node. TensorFlow's own functions cannot have such a
@@ -56,7 +56,7 @@ impl NodeCompiler<'_> {
             attr: BTreeMap::new(),
         };
         let parameters = names("#in", parameters).map(|name| Node::new(name, Node::PARAMETER, &[]));
-        let bare = Bare {
+        let definition = WorkerFunction {
             functions: self.library_of(wrapper)?,
             function: FunctionRef { name: WRAPPER.to_owned(), attrs: Attrs::default() },
             // Our own client has rewritten the arithmetic already, and knew which of the constants
@@ -67,7 +67,7 @@ impl NodeCompiler<'_> {
                 .collect(),
             resource: Box::new(self.context.resources(self.device)),
         };
-        self.context.env.devices.compile_bare(&node.op, bare, self.device.name()).await
+        self.context.env.devices.compile_for_worker(&node.op, definition, self.device.name()).await
     }
 
     /// Returns the wrapper and every function that it calls, in ops that the runtime knows.

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use crate::kernels::simd::Denormals;
-use crate::pool::{Patience, Pool, Shareable, thread_index};
+use crate::pool::{Backoff, Pool, Shareable, thread_index};
 
 /// Beyond this many, threads have shares in common.
 const MAX_SHARES: usize = 32;
@@ -45,9 +45,9 @@ pub fn share(pool: &Pool, order: Order, count: u32, task: &Task) {
     pool.share(split.clone(), count as usize - 1, || {
         split.help();
         // What is left is already running on other threads.
-        let mut patience = Patience::default();
+        let mut backoff = Backoff::default();
         while split.unfinished.load(Ordering::Acquire) > 0 {
-            patience.wait();
+            backoff.wait();
         }
     });
     if let Some(payload) = split.panic.lock().take() {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::source::{Source, Uninitialized};
+use super::source::{ModelSource, Uninitialized};
 use crate::error::{Error, Result, choices, ensure, error};
 use crate::graph::{Attr, Graph, Node};
 use crate::optimize::{Boundary, Optimizer, Saved, Usage, saved_variables};
@@ -12,12 +12,12 @@ use crate::saved_model::{MetaGraph, reads_assets};
 use crate::tensor::{DType, Tensor};
 
 /// A function before its weights are read. It has a graph unless it cannot run.
-pub struct Draft {
+pub struct ImportedFunction {
     pub interface: Interface,
     pub graph: Result<Graph>,
 }
 
-pub struct Init {
+pub struct InitOp {
     pub graph: Graph,
     /// The paths that it takes.
     pub assets: Vec<Tensor>,
@@ -25,7 +25,7 @@ pub struct Init {
     pub constants: BTreeSet<String>,
 }
 
-impl Source {
+impl ModelSource {
     pub(super) fn interfaces(&self, model: &MetaGraph) -> Result<Vec<Interface>> {
         match model.meta.meta_info_def {
             None if model.meta.signature_def.is_empty() => {
@@ -40,7 +40,7 @@ impl Source {
         }
     }
 
-    pub(super) fn draft(&self, model: &MetaGraph, mut interface: Interface) -> Draft {
+    pub(super) fn draft(&self, model: &MetaGraph, mut interface: Interface) -> ImportedFunction {
         let mut missing = BTreeSet::from_iter(interface.info.unsupported.clone());
         let imported = if missing.is_empty() {
             self.import(model, &interface.boundary())
@@ -63,32 +63,32 @@ impl Source {
         let graph = graph.map_err(|error: Error| {
             error.within(format_args!("cannot run {:?}", interface.info.name))
         });
-        Draft { interface, graph }
+        ImportedFunction { interface, graph }
     }
 
     /// Drafts a signature again, from the graph file as it was loaded.
-    pub fn draft_signature(&self, name: &str) -> Result<(Interface, Graph)> {
+    pub fn import_signature(&self, name: &str) -> Result<(Interface, Graph)> {
         let model = self.files.read_graph()?;
         let found = self.interfaces(&model)?.into_iter().find(|it| it.info.name == name);
         let found = found.ok_or_else(|| error!(NotFound, "there is no signature {name:?}"))?;
-        let Draft { interface, graph } = self.draft(&model, found);
+        let ImportedFunction { interface, graph } = self.draft(&model, found);
         Ok((interface, graph?))
     }
 
     /// Drafts a function between any tensors, from the graph file as it was loaded.
-    pub fn draft_subgraph(
+    pub fn import_subgraph(
         &self,
         feeds: Vec<String>,
         fetches: Vec<String>,
     ) -> Result<(Interface, Graph)> {
         let model = self.files.read_graph()?;
-        let Draft { interface, graph } =
+        let ImportedFunction { interface, graph } =
             self.draft(&model, Interface::of_tensors(&model, &fetches.join(","), feeds, fetches));
         Ok((interface, graph?))
     }
 
     /// The graph of a function that has been drafted before.
-    pub fn draft_again(&self, interface: &Interface) -> Result<Graph> {
+    pub fn import_again(&self, interface: &Interface) -> Result<Graph> {
         Ok(self.import(&self.files.read_graph()?, &interface.boundary())?.0)
     }
 
@@ -107,7 +107,7 @@ impl Source {
     }
 
     /// An init op that cannot run stops only the functions that use its variables.
-    pub(super) fn import_init(&mut self, model: &MetaGraph) -> Result<Option<Init>> {
+    pub(super) fn import_init(&mut self, model: &MetaGraph) -> Result<Option<InitOp>> {
         let Some(target) = model.init_op() else { return Ok(None) };
         let assets = model.assets()?;
         let (mut boundary, mut paths) =
@@ -131,7 +131,7 @@ impl Source {
         }
         let mut constants = BTreeSet::new();
         graph.visit(&mut |_, node| constants.extend(node.variable().filter(|_| node.is_table())));
-        Ok(graph.has_effects().then_some(Init { graph, assets: paths, constants }))
+        Ok(graph.has_effects().then_some(InitOp { graph, assets: paths, constants }))
     }
 
     /// Where the checkpoint keeps each variable, by the model's restore op.

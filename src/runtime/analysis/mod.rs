@@ -11,8 +11,8 @@ use crate::optimize::{Saved, Usage};
 use crate::saved_model::{Location, MetaGraph, ModelFiles};
 use crate::tensor::PartialShape;
 
-pub use draft::{Draft, Init};
-pub use source::Source;
+pub use draft::{ImportedFunction, InitOp};
+pub use source::ModelSource;
 
 /// Which model to load, and with which values.
 #[derive(Debug)]
@@ -22,10 +22,10 @@ pub struct Selection {
 }
 
 pub struct Analysis {
-    pub source: Source,
+    pub source: ModelSource,
     pub info: ModelInfo,
-    pub signatures: Vec<Draft>,
-    pub init: Option<Init>,
+    pub signatures: Vec<ImportedFunction>,
+    pub init: Option<InitOp>,
 }
 
 impl Analysis {
@@ -33,12 +33,12 @@ impl Analysis {
         let Selection { location, has_constant_variables } = selection;
         let (files, model) = ModelFiles::open(location, snapshot)?;
         let path = files.path().to_owned();
-        Self::of_model(Source::new(preparer, files), &model, has_constant_variables)
+        Self::of_model(ModelSource::new(preparer, files), &model, has_constant_variables)
             .map_err(|error| error.within(path.display()))
     }
 
     fn of_model(
-        mut source: Source,
+        mut source: ModelSource,
         model: &MetaGraph,
         has_constant_variables: bool,
     ) -> Result<Self> {
@@ -52,7 +52,7 @@ impl Analysis {
             if let Ok(graph) = &draft.graph {
                 graph.visit(&mut |_, node| bytes += node.loading_footprint());
             }
-            source.room.push(source.preparer.cpu.budget.reserve(bytes)?);
+            source.reservations.push(source.preparer.cpu.budget.reserve(bytes)?);
             signatures.push(draft);
         }
         let runnable = signatures.iter().flat_map(|draft| &draft.graph);
@@ -69,7 +69,7 @@ impl Analysis {
     }
 }
 
-fn describe(source: &Source, model: &MetaGraph, signatures: &[Draft]) -> ModelInfo {
+fn describe(source: &ModelSource, model: &MetaGraph, signatures: &[ImportedFunction]) -> ModelInfo {
     let meta = model.meta.meta_info_def.clone().unwrap_or_default();
     let variable = |(name, saved): (&String, &Saved)| {
         let attrs = &saved.handle.attrs;

@@ -13,7 +13,7 @@ use crate::saved_model::{Bundle, ModelFiles};
 use crate::tensor::{Reservation, Tensor};
 
 /// A model's files, and the role of each of its variables.
-pub struct Source {
+pub struct ModelSource {
     pub preparer: Preparer,
     pub(super) files: ModelFiles,
     pub(super) saved: BTreeMap<String, Saved>,
@@ -23,7 +23,7 @@ pub struct Source {
     initialized: OnceLock<BTreeMap<String, Tensor>>,
     pub(super) uninitialized: Uninitialized,
     /// For the nodes of its signatures.
-    pub(super) room: Vec<Reservation>,
+    pub(super) reservations: Vec<Reservation>,
 }
 
 /// The variables of an init op that cannot run, and what it lacks.
@@ -33,10 +33,10 @@ pub(super) struct Uninitialized {
     pub missing: BTreeSet<String>,
 }
 
-impl Source {
+impl ModelSource {
     pub(super) fn new(preparer: Preparer, files: ModelFiles) -> Self {
-        let (saved, written, initialized, uninitialized, room) = Default::default();
-        Self { preparer, files, saved, written, initialized, uninitialized, room }
+        let (saved, written, initialized, uninitialized, reservations) = Default::default();
+        Self { preparer, files, saved, written, initialized, uninitialized, reservations }
     }
 
     /// Reads the weights that a drafted graph needs, and folds them in.

@@ -6,19 +6,19 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 
-use crate::actors::Fleet;
+use crate::actors::SystemHandle;
 use crate::device::{Device, DeviceManager, DeviceName};
 use crate::error::{Result, bail, choices, ensure, error};
 use crate::remote::{Address, ClusterState, wire};
 
 /// A request to disconnect.
-pub type Dismissal = oneshot::Sender<Result<()>>;
+pub type DisconnectRequest = oneshot::Sender<Result<()>>;
 
 /// A runtime's workers, by task.
 #[derive(Default)]
 pub struct Connections {
     cluster: Arc<ClusterState>,
-    tasks: Mutex<BTreeMap<DeviceName, (Address, mpsc::UnboundedSender<Dismissal>)>>,
+    tasks: Mutex<BTreeMap<DeviceName, (Address, mpsc::UnboundedSender<DisconnectRequest>)>>,
 }
 
 impl Connections {
@@ -26,11 +26,11 @@ impl Connections {
         let (address, (reply, outcome)): (Address, _) = (address.parse()?, oneshot::channel());
         {
             let tasks = self.tasks.lock();
-            let Some((_, dismiss)) = tasks.values().find(|(known, _)| *known == address) else {
+            let Some((_, disconnect)) = tasks.values().find(|(known, _)| *known == address) else {
                 let known = choices(tasks.values().map(|(known, _)| known.to_string()));
                 bail!(NotFound, "no worker is connected at {address}; the workers are {known}")
             };
-            drop(dismiss.send(reply));
+            drop(disconnect.send(reply));
         }
         outcome
             .await
@@ -39,25 +39,25 @@ impl Connections {
 }
 
 /// Holds a task's name until it is dropped.
-pub struct Post {
+pub struct TaskReservation {
     connections: Arc<Connections>,
     pub task: DeviceName,
 }
 
-impl Post {
+impl TaskReservation {
     pub fn take(
         connections: Arc<Connections>,
-        fleet: &Fleet,
+        system: &SystemHandle,
         wanted: Option<(String, u32)>,
         address: &Address,
-        dismiss: mpsc::UnboundedSender<Dismissal>,
+        disconnect: mpsc::UnboundedSender<DisconnectRequest>,
     ) -> Result<Self> {
         let mut tasks = connections.tasks.lock();
         if let Some((task, _)) = tasks.iter().find(|(_, (known, _))| known == address) {
             bail!(AlreadyExists, "it is connected already, as {task}");
         }
         let is_free =
-            |task: &DeviceName| !tasks.contains_key(task) && listed(fleet, task).is_empty();
+            |task: &DeviceName| !tasks.contains_key(task) && listed(system, task).is_empty();
         let task = match wanted {
             Some((job, index)) => wire::task_of(&job, index.into())?,
             None => (0..)
@@ -66,7 +66,7 @@ impl Post {
                 .expect("they never end"),
         };
         ensure!(is_free(&task), AlreadyExists, "the task {task} is taken");
-        tasks.insert(task.clone(), (address.clone(), dismiss));
+        tasks.insert(task.clone(), (address.clone(), disconnect));
         drop(tasks);
         Ok(Self { connections, task })
     }
@@ -76,13 +76,15 @@ impl Post {
     }
 }
 
-impl Drop for Post {
+impl Drop for TaskReservation {
     fn drop(&mut self) {
         self.connections.cluster.forget(&self.task);
         self.connections.tasks.lock().remove(&self.task);
     }
 }
 
-pub fn listed(fleet: &Fleet, task: &DeviceName) -> Vec<Device> {
-    Vec::from_iter(fleet.snapshot().list().into_iter().filter(|device| task.matches(device.name())))
+pub fn listed(system: &SystemHandle, task: &DeviceName) -> Vec<Device> {
+    Vec::from_iter(
+        system.snapshot().list().into_iter().filter(|device| task.matches(device.name())),
+    )
 }

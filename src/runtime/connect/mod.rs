@@ -1,15 +1,15 @@
 //! Connecting to workers.
 
 mod connections;
-mod keeper;
+mod monitor;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 pub use connections::Connections;
-use connections::{Post, listed};
+use connections::{TaskReservation, listed};
 use futures::future::BoxFuture;
-use keeper::Keeper;
+use monitor::WorkerMonitor;
 use tokio::sync::{mpsc, oneshot};
 
 use super::Devices;
@@ -59,22 +59,23 @@ impl Connect {
 
     async fn run(self) -> Result<Vec<Device>> {
         let Self {
-            devices: Devices { fleet, connections, .. },
+            devices: Devices { system, connections, .. },
             address,
             task,
             credentials,
             patience,
         } = self;
         ensure!(
-            fleet.host.simulator().is_none(),
+            system.host.simulator().is_none(),
             Unimplemented,
             "a simulation has no real network"
         );
         ensure!(patience >= Duration::from_millis(10), "the patience must be at least 10 ms");
-        let (address, (dismiss, dismissals)): (Address, _) =
+        let (address, (disconnect, disconnects)): (Address, _) =
             (address.parse()?, mpsc::unbounded_channel());
-        let post = Post::take(connections, &fleet, task, &address, dismiss)?;
-        let (task, cluster, crashing) = (post.task.clone(), post.cluster(), fleet.clone());
+        let reservation = TaskReservation::take(connections, &system, task, &address, disconnect)?;
+        let (task, cluster, crashing) =
+            (reservation.task.clone(), reservation.cluster(), system.clone());
         let on_loss = {
             let task = task.clone();
             // An error means that the device has ended already.
@@ -95,9 +96,11 @@ impl Connect {
         let session = endpoint.open().await?;
         // The keeper adds the devices, so that they have it even if this future is dropped.
         let (reply, joined) = oneshot::channel();
-        fleet.host.spawn(
-            Keeper { fleet: fleet.clone(), endpoint, post }.keep(session, reply, dismissals),
-        );
+        system.host.spawn(WorkerMonitor { system: system.clone(), endpoint, reservation }.run(
+            session,
+            reply,
+            disconnects,
+        ));
         joined.await.map_err(|_| shut_down())?
     }
 }

@@ -11,21 +11,21 @@ use crate::device::{CPU, Device, DeviceName};
 use crate::error::Result;
 use crate::plan::{Cluster, DeviceProperties, Link};
 use crate::runtime::Devices;
-use crate::runtime::replicas::scene::Scene;
+use crate::runtime::device_snapshot::DeviceSnapshot;
 
 /// Devices of one task and type, and with one description, are taken to be alike.
-type Kind = (DeviceName, String, String);
+type HardwareKey = (DeviceName, String, String);
 
 /// What a runtime knows of its hardware.
 #[derive(Default)]
-pub struct Knowledge {
+pub struct HardwareProfiles {
     pub places_automatically: bool,
     described: Mutex<(BTreeMap<DeviceName, DeviceProperties>, Cluster)>,
     /// Locked while probes run, so that they do not disturb each other.
-    measured: tokio::sync::Mutex<BTreeMap<Kind, Measured>>,
+    measured: tokio::sync::Mutex<BTreeMap<HardwareKey, Measured>>,
 }
 
-impl Knowledge {
+impl HardwareProfiles {
     pub fn new(places_automatically: bool, cluster: Cluster) -> Result<Arc<Self>> {
         let devices = cluster.resolve()?.into_iter().map(|(name, it)| (name, it.clone())).collect();
         let described = Mutex::new((devices, with_links_of(Cluster::new(), &cluster)));
@@ -37,7 +37,7 @@ fn with_links_of(cluster: Cluster, other: &Cluster) -> Cluster {
     other.links().fold(cluster, |cluster, ([one, other], link)| cluster.link(one, other, link))
 }
 
-fn kind_of(device: &Device) -> Kind {
+fn hardware_key(device: &Device) -> HardwareKey {
     let info = device.info();
     let hardware = if info.device_type() == CPU { "" } else { info.description() };
     (info.name().address_space(), info.device_type().to_owned(), hardware.to_owned())
@@ -51,7 +51,7 @@ impl Devices {
     /// Other work on the machine makes them look slower. A device that can run none of them is left
     /// without rates.
     pub async fn calibrate(&self) -> Cluster {
-        self.describe(&Scene::of(self).serving, true).await
+        self.describe(&DeviceSnapshot::of(self).serving, true).await
     }
 
     /// Without `needs_times`, devices that are all one processor are not timed, since no speed
@@ -61,11 +61,11 @@ impl Devices {
         devices: &[Device],
         needs_times: bool,
     ) -> Cluster {
-        let (described, links) = self.knowledge.described.lock().clone();
-        let is_simulated = self.fleet.host.simulator().is_some();
+        let (described, links) = self.hardware.described.lock().clone();
+        let is_simulated = self.system.host.simulator().is_some();
         let is_one =
             devices.iter().all(|it| it.info().is_local() && it.info().device_type() == CPU);
-        let mut measured = self.knowledge.measured.lock().await;
+        let mut measured = self.hardware.measured.lock().await;
         let (mut cluster, mut distances) = (Cluster::new(), Vec::new());
         for device in devices {
             let mut properties = match described.get(device.name()) {
@@ -75,11 +75,11 @@ impl Devices {
                 }
                 None if !needs_times && (is_one || devices.len() == 1) => self.reported(device),
                 None => {
-                    let known = match measured.get(&kind_of(device)) {
+                    let known = match measured.get(&hardware_key(device)) {
                         Some(known) => Some(known.clone()),
                         None => measure(self, device, self.reported(device)).await,
                     };
-                    measured.extend(known.clone().map(|known| (kind_of(device), known)));
+                    measured.extend(known.clone().map(|known| (hardware_key(device), known)));
                     distances.extend(known.as_ref().and_then(|it| Some((it.link?, device))));
                     known.map_or_else(|| self.reported(device), |known| known.properties)
                 }
@@ -121,12 +121,12 @@ impl Devices {
     /// For a simulation, which knows its devices' speeds.
     #[cfg(feature = "testkit")]
     pub(crate) fn describe_device(&self, name: DeviceName, properties: DeviceProperties) {
-        self.knowledge.described.lock().0.insert(name, properties);
+        self.hardware.described.lock().0.insert(name, properties);
     }
 
     #[cfg(feature = "testkit")]
     pub(crate) fn describe_link(&self, one: &str, other: &str, link: Link) {
-        let links = &mut self.knowledge.described.lock().1;
+        let links = &mut self.hardware.described.lock().1;
         *links = std::mem::take(links).link(one, other, link);
     }
 }

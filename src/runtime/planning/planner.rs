@@ -13,12 +13,12 @@ use crate::error::{Result, choices, ensure};
 use crate::graph::{Graph, Node};
 use crate::place::{Placer, Policy};
 use crate::plan::{Cluster, Plan, Predictor, Value, Workload};
+use crate::runtime::device_snapshot::DeviceSnapshot;
 use crate::runtime::function::Function;
 use crate::runtime::interface::Interface;
-use crate::runtime::origin::Origin;
+use crate::runtime::model_context::ModelContext;
 use crate::runtime::replicas::Compiler;
-use crate::runtime::replicas::scene::Scene;
-use crate::runtime::state::State;
+use crate::runtime::variable_store::VariableStore;
 use crate::tensor::Tensor;
 
 /// A function with its weights, and whether it is fused.
@@ -27,7 +27,7 @@ type Subject = (Arc<Interface>, Graph, bool);
 /// A [`Plan`] that is about to be made. Set any options, then await it.
 #[must_use = "nothing is planned until this is awaited"]
 pub struct Planner {
-    state: Arc<State>,
+    variable_store: Arc<VariableStore>,
     /// It may block.
     subject: Box<dyn FnOnce() -> Result<Subject> + Send>,
     policy: Result<Policy>,
@@ -38,13 +38,13 @@ pub struct Planner {
 
 impl Planner {
     fn new(
-        state: &Arc<State>,
+        variable_store: &Arc<VariableStore>,
         policy: &Policy,
         subject: impl FnOnce() -> Result<Subject> + Send + 'static,
     ) -> Self {
         Self {
-            is_automatic: state.devices.knowledge.places_automatically,
-            state: state.clone(),
+            is_automatic: variable_store.devices.hardware.places_automatically,
+            variable_store: variable_store.clone(),
             subject: Box::new(subject),
             policy: Ok(policy.clone()),
             inputs: Examples::default(),
@@ -53,10 +53,14 @@ impl Planner {
     }
 
     /// `check` says whether the model has such a signature.
-    pub(in crate::runtime) fn of_signature(origin: &Origin, name: &str, check: Result<()>) -> Self {
-        let (source, name) = (origin.source.clone(), name.to_owned());
-        Self::new(&origin.state, &origin.policy, move || {
-            let (interface, draft) = check.and_then(|()| source.draft_signature(&name))?;
+    pub(in crate::runtime) fn of_signature(
+        context: &ModelContext,
+        name: &str,
+        check: Result<()>,
+    ) -> Self {
+        let (source, name) = (context.source.clone(), name.to_owned());
+        Self::new(&context.variable_store, &context.policy, move || {
+            let (interface, draft) = check.and_then(|()| source.import_signature(&name))?;
             let graph = source.freeze(&source.preparer, draft)?;
             Ok((Arc::new(interface), graph, source.preparer.optimizer.fuses))
         })
@@ -93,38 +97,39 @@ impl Planner {
     }
 
     async fn run(self) -> Result<Plan> {
-        let Self { state, subject, policy, inputs, cluster, is_automatic } = self;
-        let (policy, devices) = (policy?, state.devices.clone());
+        let Self { variable_store, subject, policy, inputs, cluster, is_automatic } = self;
+        let (policy, devices) = (policy?, variable_store.devices.clone());
         let dry_run = move || {
             let (interface, graph, fuses) = subject()?;
             let (arguments, notes) =
                 interface.sample(&inputs).map_err(|it| interface.locate(it))?;
-            Ok((state.workload(&graph, fuses, arguments), graph, notes))
+            Ok((variable_store.workload(&graph, fuses, arguments), graph, notes))
         };
-        let (workload, graph, notes) = devices.fleet.blocking(dry_run).await?;
+        let (workload, graph, notes) = devices.system.blocking(dry_run).await?;
         let cluster = match cluster {
             Some(cluster) => cluster,
             None => devices.calibrate().await,
         };
-        let (scene, types) = (Scene::of(&devices), BTreeMap::from_iter(devices.factories.types()));
+        let (snapshot, types) =
+            (DeviceSnapshot::of(&devices), BTreeMap::from_iter(devices.factories.types()));
         let forecast = move || {
-            let imagined = imagine(&cluster, &types, &policy.pattern)?;
+            let devices_to_plan = virtual_devices(&cluster, &types, &policy.pattern)?;
             let kernels = &|node: &Node, device_type: &str| match types.contains_key(device_type) {
-                true => scene.support(node, device_type),
-                false => scene.support_if_imagined(node, device_type),
+                true => snapshot.support(node, device_type),
+                false => snapshot.support_without_factory(node, device_type),
             };
             let variables = &BTreeMap::new();
-            let placer = Placer { devices: &imagined, kernels, policy: &policy, variables };
+            let placer = Placer { devices: &devices_to_plan, kernels, policy: &policy, variables };
             Predictor::new(placer, &graph, &workload, &cluster)?.plan(is_automatic)
         };
-        let mut plan = devices.fleet.blocking(forecast).await?;
+        let mut plan = devices.system.blocking(forecast).await?;
         plan.assumptions.splice(..0, notes);
         Ok(plan)
     }
 }
 
 /// A cluster's devices, in the order in which a runtime would prefer them.
-fn imagine(
+fn virtual_devices(
     cluster: &Cluster,
     priorities: &BTreeMap<String, i32>,
     target: &DeviceName,
@@ -148,18 +153,20 @@ impl Function {
     /// [`plan`](crate::plan).
     pub fn plan(&self) -> Planner {
         let (interface, compiler) = (self.0.interface.clone(), self.compiler());
-        let (state, policy) = (compiler.state.clone(), compiler.policy.clone());
-        Planner::new(&state, &policy, move || Ok((interface, compiler.graph()?, compiler.fuses)))
+        let (variable_store, policy) = (compiler.variable_store.clone(), compiler.policy.clone());
+        Planner::new(&variable_store, &policy, move || {
+            Ok((interface, compiler.graph()?, compiler.fuses))
+        })
     }
 
     fn compiler(&self) -> Arc<Compiler> {
-        self.with_route(|route| route.routine.compiler().clone())
+        self.with_route(|route| route.replica_set.compiler().clone())
     }
 
     /// Of a function with one input. This may block.
     pub(in crate::runtime) fn workload(&self, input: Tensor) -> Result<Workload> {
         let compiler = self.compiler();
-        Ok(compiler.state.workload(
+        Ok(compiler.variable_store.workload(
             &compiler.graph()?,
             compiler.fuses,
             vec![Value::ShapeOnly(input)],

@@ -9,18 +9,18 @@ use crate::error::Result;
 use crate::kernels::Loop;
 use crate::plan::{DeviceProperties, Link, Measurement, Rates};
 use crate::runtime::function::Function;
-use crate::runtime::state::State;
+use crate::runtime::variable_store::VariableStore;
 use crate::runtime::{Devices, Library};
 use crate::tensor::{DType, Tensor};
 
 /// The probes take turns, so that a passing disturbance spoils few of the calls of each.
 const ROUNDS: usize = 9;
 const TIME_PER_ROUND: Duration = Duration::from_millis(6);
-const PATIENCE: Duration = Duration::from_secs(20);
+const CALL_TIMEOUT: Duration = Duration::from_secs(20);
 /// The sizes of cache that one probe fits in and another outgrows. Any other counts as the nearest.
 const CACHES: [u64; 2] = [4 << 20, 24 << 20];
 /// The floats that are sent to find a link's bandwidth.
-const PARCEL: usize = 1 << 18;
+const TRANSFER_LEN: usize = 1 << 18;
 
 #[derive(Clone)]
 pub struct Measured {
@@ -45,7 +45,7 @@ fn fill(f: &mut FunctionBuilder, shape: &[usize], value: Float) -> Float {
 }
 
 /// Multiplies by so many different matrices in turn, so many times in all.
-fn products(rows: usize, width: usize, matrices: usize, count: usize) -> FunctionBuilder {
+fn matmuls(rows: usize, width: usize, matrices: usize, count: usize) -> FunctionBuilder {
     chain(&[rows, width], |f, x| {
         let matrix = |number: usize| {
             let value = f.scalar((1.0 + number as f32 / 64.0) / width as f32);
@@ -112,9 +112,9 @@ fn chain(
 fn definitions(large: usize) -> Vec<(usize, FunctionBuilder)> {
     vec![
         (Rates::OPS, small_ops(60)),
-        (Loop::Gemm as usize, products(240, 384, 1, 4)),
-        (Rates::CACHE, products(1, 512, 2, 64)),
-        (Rates::MEMORY, products(1, 1024, large, 2 * large)),
+        (Loop::Gemm as usize, matmuls(240, 384, 1, 4)),
+        (Rates::CACHE, matmuls(1, 512, 2, 64)),
+        (Rates::MEMORY, matmuls(1, 1024, large, 2 * large)),
         (Loop::NarrowGemm as usize, convolutions("Conv2D", 96, [5, 5, 8, 8], 3)),
         (Loop::Dots as usize, convolutions("Conv2D", 192, [5, 5, 16, 1], 1)),
         (Loop::Window as usize, convolutions("DepthwiseConv2dNative", 48, [3, 3, 96, 1], 8)),
@@ -129,7 +129,7 @@ impl Probe {
         definition: FunctionBuilder,
         input: Tensor,
     ) -> Result<Self> {
-        let library = Library::new(State::new(devices.clone(), None), Default::default());
+        let library = Library::new(VariableStore::new(devices.clone(), None), Default::default());
         library.add(definition.finish()?)?;
         let probe = library.instantiate("probe").device(device.info().full_name());
         let function = probe.soft_placement(false).single_device().await?;
@@ -141,7 +141,7 @@ impl Probe {
         let (mut first_end, mut calls) = (None, 0);
         while calls < 2 || first_end.is_some_and(|it| self.function.now() - it < TIME_PER_ROUND) {
             let start = self.function.now();
-            self.function.call_positional([self.input.clone()]).timeout(PATIENCE).await?;
+            self.function.call_positional([self.input.clone()]).timeout(CALL_TIMEOUT).await?;
             let end = self.function.now();
             self.seconds.extend(first_end.map(|_| (end - start).as_secs_f64()));
             (first_end, calls) = (first_end.or(Some(end)), calls + 1);
@@ -172,23 +172,25 @@ pub async fn measure(
     let mut probes = vec![Probe::new(place, None, size(), one.clone()).await.ok()?];
     let is_near = device.info().is_local() && device.info().device_type() == CPU;
     if !is_near {
-        probes.push(Probe::new(place, None, size(), Tensor::from(vec![1f32; PARCEL])).await.ok()?);
+        probes.push(
+            Probe::new(place, None, size(), Tensor::from(vec![1f32; TRANSFER_LEN])).await.ok()?,
+        );
     }
     // Calls that are running must still find room.
     let room = device.memory().limit().map(|limit| limit.saturating_sub(device.memory().used()));
     let large = room.map_or(8, |room| (room / (8 << 20)).min(8) as usize);
     let cache =
         *properties.cache.insert(properties.cache.unwrap_or(8 << 20).clamp(CACHES[0], CACHES[1]));
-    let is_telling = |(term, _): &(usize, _)| match *term {
+    let is_informative = |(term, _): &(usize, _)| match *term {
         Rates::MEMORY => (large as u64) << 22 >= cache,
         // A compiler would take seconds to make one op of them all.
         Rates::OPS => !device.compiles_shapes(),
         _ => true,
     };
-    for (term, definition) in definitions(large).into_iter().filter(is_telling) {
+    for (term, definition) in definitions(large).into_iter().filter(is_informative) {
         probes.extend(Probe::new(place, Some(term), definition, one.clone()).await);
     }
-    let deadline = probes[0].function.now() + PATIENCE / 10;
+    let deadline = probes[0].function.now() + CALL_TIMEOUT / 10;
     for _ in 0..ROUNDS {
         for probe in &mut probes {
             drop(probe.time().await);
@@ -205,12 +207,12 @@ pub async fn measure(
     } else {
         let sending = (probes[1].median()? - call).max(1e-6);
         let latency = Link::with_latency(Duration::from_secs_f64(call / 2.0));
-        link = Some(latency.with_bandwidth((4.0 * PARCEL as f64 / sending) as u64));
+        link = Some(latency.with_bandwidth((4.0 * TRANSFER_LEN as f64 / sending) as u64));
     }
     let mut timed = Vec::new();
     for mut probe in probes {
         if let Some((term, seconds)) = probe.term.zip(probe.median()) {
-            let workload = devices.fleet.blocking(move || probe.function.workload(probe.input));
+            let workload = devices.system.blocking(move || probe.function.workload(probe.input));
             let works = workload.await.ok()?.works();
             timed.push(Measurement { term, works, seconds: (seconds - call).max(seconds / 10.0) });
         }

@@ -8,7 +8,7 @@ use crate::optimize::Usage;
 use crate::plan::{Sample, Value, Workload};
 use crate::runtime::info::TensorSpec;
 use crate::runtime::interface::{Interface, position};
-use crate::runtime::state::State;
+use crate::runtime::variable_store::VariableStore;
 use crate::tensor::{DType, Tensor};
 
 /// Inputs by name.
@@ -22,7 +22,7 @@ pub fn examples<K: AsRef<str>>(inputs: impl IntoIterator<Item = (K, Tensor)>) ->
 }
 
 /// A stand-in for an input, and what had to be assumed for it.
-fn stand_in(spec: &TensorSpec) -> (Value, Option<String>) {
+fn placeholder(spec: &TensorSpec) -> (Value, Option<String>) {
     let shape = spec.shape.dims().map(|dims| Vec::from_iter(dims.iter().map(|it| it.unwrap_or(1))));
     let make = |(dtype, shape): (DType, Vec<usize>)| {
         let len = shape.iter().fold(1, |len: usize, &size| len.saturating_mul(size));
@@ -44,7 +44,7 @@ impl Interface {
     /// A value for each input, and what had to be assumed for those that are not given.
     pub fn sample(&self, given: &[(String, Tensor)]) -> Result<(Vec<Value>, Vec<String>)> {
         let each = |(spec, given): (_, Option<Tensor>)| {
-            given.map_or_else(|| stand_in(spec), |tensor| (Value::Exact(tensor), None))
+            given.map_or_else(|| placeholder(spec), |tensor| (Value::Exact(tensor), None))
         };
         let (values, notes): (_, Vec<_>) =
             self.info.inputs.iter().zip(self.bind_some(given)?).map(each).unzip();
@@ -65,7 +65,7 @@ impl Interface {
     }
 }
 
-impl State {
+impl VariableStore {
     /// The graph has its weights. This may block.
     pub fn workload(&self, graph: &Graph, fuses: bool, arguments: Vec<Value>) -> Workload {
         let used = Usage::of(graph).used;

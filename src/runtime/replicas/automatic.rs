@@ -7,7 +7,7 @@ use crate::place::{Placement, Placer, Policy};
 use crate::plan::{Cluster, DeviceContents, Predictor, Workload};
 use crate::runtime::interface::Interface;
 use crate::runtime::replicas::{Replica, Survey};
-use crate::runtime::state::State;
+use crate::runtime::variable_store::VariableStore;
 use crate::tensor::Tensor;
 
 pub struct Automatic(Workload);
@@ -22,16 +22,16 @@ pub struct Outlook {
 impl Automatic {
     /// `None` if the function is placed by the rules alone. This may block.
     pub fn of(
-        state: &State,
+        variable_store: &VariableStore,
         (graph, fuses): (&Graph, bool),
         policy: &Policy,
         interface: &Interface,
         examples: &[(String, Tensor)],
     ) -> Result<Option<Self>> {
-        if !state.devices.knowledge.places_automatically || policy.is_single_device {
+        if !variable_store.devices.hardware.places_automatically || policy.is_single_device {
             return Ok(None);
         }
-        Ok(Some(Self(state.workload(graph, fuses, interface.sample(examples)?.0))))
+        Ok(Some(Self(variable_store.workload(graph, fuses, interface.sample(examples)?.0))))
     }
 
     /// There is one replica. It is kept unless the search finds a better placement.
@@ -40,11 +40,11 @@ impl Automatic {
         (placer, graph): (Placer, &Graph),
         outlook: &Outlook,
         current: &[Replica],
-        passed_over: Vec<Device>,
+        skipped: Vec<Device>,
     ) -> Result<Survey> {
         let target = placer.targets(graph)?[0].clone();
-        let mut survey = Survey { kept: Vec::new(), next: None, can_grow: false, passed_over };
-        if survey.passed_over.contains(&target) {
+        let mut survey = Survey { kept: Vec::new(), next: None, can_grow: false, skipped };
+        if survey.skipped.contains(&target) {
             return Ok(Survey { kept: current.to_vec(), ..survey });
         }
         // A device that is only expected back has no description, and needs none to be waited for.
@@ -55,7 +55,7 @@ impl Automatic {
             }
             Err(_) => placer.place(graph, &target)?,
         };
-        let is_same = |replica: &&Replica| *replica.plan.placement.assignment() == assignment;
+        let is_same = |replica: &&Replica| *replica.executable.placement.assignment() == assignment;
         survey.kept.extend(current.iter().find(is_same).cloned());
         survey.next = survey.kept.is_empty().then_some((target, assignment));
         Ok(survey)

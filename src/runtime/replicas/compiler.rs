@@ -3,63 +3,63 @@
 use std::sync::Arc;
 
 use super::automatic::Automatic;
-use crate::actors::{Fleet, Plan};
+use crate::actors::{Executable, SystemHandle};
 use crate::backend::Partition;
 use crate::error::{Result, choices, ensure};
 use crate::graph::{Attr, Graph, Node, Signature};
 use crate::optimize::Usage;
-use crate::partition::{Part, Segment, partition};
+use crate::partition::{PartSpec, Segment, partition};
 use crate::place::{Assignment, Placement, Policy};
-use crate::runtime::state::{State, Whereabouts};
+use crate::runtime::variable_store::{VariableLocations, VariableStore};
 use crate::tensor::Tensor;
 
 /// A graph with more bytes of constants than this is made again for each replica, since keeping it
 /// would keep its weights twice.
 const MAX_KEPT_BYTES: usize = 1 << 20;
 /// Its outline still has constants up to this size, since the placer looks at sizes and strides.
-const MAX_OUTLINED_BYTES: usize = 256;
+const MAX_SMALL_CONSTANT_BYTES: usize = 256;
 
 /// Makes the graph again, with its weights. It may block.
-pub type Recipe = Box<dyn Fn() -> Result<Graph> + Send + Sync>;
+pub type GraphLoader = Box<dyn Fn() -> Result<Graph> + Send + Sync>;
 
 pub struct Compiler {
-    pub state: Arc<State>,
+    pub variable_store: Arc<VariableStore>,
     pub policy: Policy,
     pub fuses: bool,
     pub(super) automatic: Option<Automatic>,
     /// The graph, without its weights if there is a recipe.
-    pub(super) outline: Arc<Graph>,
-    recipe: Option<Recipe>,
+    pub(super) stripped_graph: Arc<Graph>,
+    reload: Option<GraphLoader>,
     pub(super) usage: Usage,
     has_hidden_state: bool,
     /// It has a random op whose sequence a new kernel would begin again.
     is_seeded: bool,
     /// No node asks for anything, so a replica that is all on its target has no better placement.
-    pub(super) is_indifferent: bool,
+    pub(super) is_unconstrained: bool,
 }
 
 impl Compiler {
     /// This may block.
     pub fn new(
-        state: Arc<State>,
+        variable_store: Arc<VariableStore>,
         graph: &Graph,
-        recipe: Recipe,
+        reload: GraphLoader,
         policy: Policy,
         fuses: bool,
         automatic: Option<Automatic>,
     ) -> Self {
-        state.declare(graph, &policy, false);
-        let (mut outline, mut bytes) = (graph.clone(), 0);
+        variable_store.declare(graph, &policy, false);
+        let (mut stripped_graph, mut bytes) = (graph.clone(), 0);
         graph.visit(&mut |_, node| bytes += node.value().map_or(0, Tensor::footprint));
-        let recipe = (bytes > MAX_KEPT_BYTES).then_some(recipe);
-        outline.visit_mut(&mut |node| {
-            if recipe.is_some()
-                && node.value().is_some_and(|value| value.footprint() > MAX_OUTLINED_BYTES)
+        let reload = (bytes > MAX_KEPT_BYTES).then_some(reload);
+        stripped_graph.visit_mut(&mut |node| {
+            if reload.is_some()
+                && node.value().is_some_and(|value| value.footprint() > MAX_SMALL_CONSTANT_BYTES)
             {
                 node.attrs.set("value", Attr::Tensor(Tensor::default()));
             }
         });
-        let ops = &state.devices.cpu.ops;
+        let ops = &variable_store.devices.cpu.ops;
         let hides_state = |node: &Node| match ops.get(&node.op) {
             Some(op) => op.has_hidden_state,
             None => Signature::of(&node.op).is_some_and(|op| op.is_stateful),
@@ -68,13 +68,13 @@ impl Compiler {
             usage: Usage::of(graph),
             has_hidden_state: graph.any(&hides_state),
             is_seeded: graph.any(&|node| ops.get(&node.op).is_some_and(|op| op.is_seeded(node))),
-            is_indifferent: !graph.any(&|node| node.constraint != Default::default()),
-            outline: Arc::new(outline),
-            state,
+            is_unconstrained: !graph.any(&|node| node.constraint != Default::default()),
+            stripped_graph: Arc::new(stripped_graph),
+            variable_store,
             policy,
             fuses,
             automatic,
-            recipe,
+            reload,
         }
     }
 
@@ -86,10 +86,12 @@ impl Compiler {
 
     /// With its weights. This may block.
     pub fn graph(&self) -> Result<Graph> {
-        self.recipe.as_ref().map_or_else(|| Ok(Graph::clone(&self.outline)), |recipe| recipe())
+        self.reload
+            .as_ref()
+            .map_or_else(|| Ok(Graph::clone(&self.stripped_graph)), |reload| reload())
     }
 
-    pub(super) fn kernels_remember(&self) -> bool {
+    pub(super) fn has_stateful_kernels(&self) -> bool {
         self.has_hidden_state || self.is_seeded
     }
 
@@ -97,12 +99,12 @@ impl Compiler {
     pub fn ensure_pure(&self) -> Result<()> {
         let written = &self.usage.written;
         ensure!(written.is_empty(), FailedPrecondition, "it writes {}", choices(written));
-        ensure!(!self.kernels_remember(), FailedPrecondition, "it has a stateful or seeded op");
+        ensure!(!self.has_stateful_kernels(), FailedPrecondition, "it has a stateful or seeded op");
         Ok(())
     }
 
-    pub fn fleet(&self) -> &Fleet {
-        &self.state.devices.fleet
+    pub fn system(&self) -> &SystemHandle {
+        &self.variable_store.devices.system
     }
 
     /// `None` means that a device went before it was asked.
@@ -110,38 +112,38 @@ impl Compiler {
         self: &Arc<Self>,
         graph: Option<Graph>,
         assignment: Assignment,
-        Whereabouts { stays, .. }: Whereabouts,
-    ) -> Result<Option<Plan>> {
-        let placement = Placement::new(self.outline.clone(), assignment);
+        VariableLocations { leases, .. }: VariableLocations,
+    ) -> Result<Option<Executable>> {
+        let placement = Placement::new(self.stripped_graph.clone(), assignment);
         let (compiler, placed) = (self.clone(), placement.clone());
         let cut =
             move || Ok(partition(graph.map_or_else(|| compiler.graph(), Ok)?, placed.assignment()));
-        let (mut instances, model, fuses) = (Vec::new(), self.state.id, self.fuses);
-        for (Part { script, segments }, device) in
-            self.fleet().blocking(cut).await?.into_iter().zip(placement.devices())
+        let (mut parts, model, fuses) = (Vec::new(), self.variable_store.id, self.fuses);
+        for (PartSpec { script, segments }, device) in
+            self.system().blocking(cut).await?.into_iter().zip(placement.devices())
         {
-            let Some(actor) = self.fleet().actor_of(device) else { return Ok(None) };
+            let Some(actor) = self.system().actor_of(device) else { return Ok(None) };
             let segments = segments.into_iter().map(|Segment { graph, on_host }| Partition {
                 graph,
                 model,
                 fuses,
                 on_host,
             });
-            let Some(instance) = actor.compile(script, segments.collect()).await? else {
+            let Some(compiled) = actor.compile(script, segments.collect()).await? else {
                 return Ok(None);
             };
-            instances.push(instance);
+            parts.push(compiled);
         }
         let writes =
-            self.usage.written.iter().filter_map(|name| stays.get(name).cloned()).collect();
+            self.usage.written.iter().filter_map(|name| leases.get(name).cloned()).collect();
         let is_pure = self.usage.written.is_empty() && !self.has_hidden_state;
-        Ok(Some(Plan {
+        Ok(Some(Executable {
             model,
             placement,
-            instances,
+            parts,
             writes,
-            uses: stays.into_values().collect(),
-            barrier: self.state.barrier.clone(),
+            uses: leases.into_values().collect(),
+            barrier: self.variable_store.barrier.clone(),
             is_pure,
             misses: Default::default(),
         }))

@@ -6,21 +6,20 @@
 pub mod automatic;
 mod compiler;
 mod review;
-pub mod scene;
 mod survey;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crate::actors::Plan;
+use crate::actors::Executable;
 use crate::device::{Device, DeviceName};
 
-pub use compiler::{Compiler, Recipe};
+pub use compiler::{Compiler, GraphLoader};
 pub use survey::Survey;
 
 #[derive(Clone)]
 pub struct Replica {
-    pub plan: Arc<Plan>,
+    pub executable: Arc<Executable>,
     pub target: Device,
 }
 
@@ -32,7 +31,7 @@ pub struct Replicas {
     /// Some target has no replica yet.
     pub can_grow: bool,
     /// Targets that failed to compile it in this epoch, or that would change nothing.
-    passed_over: Vec<Device>,
+    skipped: Vec<Device>,
     /// By target, how often in a row a device has crashed while it compiled.
     crashes: BTreeMap<DeviceName, u32>,
 }
@@ -40,6 +39,6 @@ pub struct Replicas {
 impl Replicas {
     /// Those that can take a call.
     pub fn usable(&self) -> impl Iterator<Item = &Replica> {
-        self.list.iter().filter(|replica| replica.plan.load().is_some())
+        self.list.iter().filter(|replica| replica.executable.load().is_some())
     }
 }

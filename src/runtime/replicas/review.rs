@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use super::automatic::Outlook;
-use super::scene::Scene;
 use super::{Compiler, Replica, Replicas, Survey};
 use crate::device::{Device, DeviceState};
 use crate::error::{Code, Error, Result};
 use crate::graph::Graph;
-use crate::runtime::state::Whereabouts;
+use crate::runtime::device_snapshot::DeviceSnapshot;
+use crate::runtime::variable_store::VariableLocations;
 
 /// After this many crashes in a row while it was compiled for one target, a graph is taken for the
 /// cause. Only a call with nowhere else to go then has it compiled there, and fails if that does.
@@ -34,8 +34,8 @@ impl Compiler {
         graph: Option<Graph>,
     ) -> (Replicas, Result<()>) {
         let mut new = Replicas { crashes: old.crashes.clone(), ..Replicas::default() };
-        if old.epoch == self.fleet().epoch() && old.usable().next().is_some() {
-            new.passed_over = old.passed_over.clone();
+        if old.epoch == self.system().epoch() && old.usable().next().is_some() {
+            new.skipped = old.skipped.clone();
         }
         let mut review = Review { compiler: self, old, new, is_busy, is_first: graph.is_some() };
         let (outcome, mut new) = (review.run(graph).await, review.new);
@@ -53,23 +53,22 @@ impl Review<'_> {
     async fn run(&mut self, mut graph: Option<Graph>) -> Result<()> {
         let mut refusal = None;
         loop {
-            let Some((survey, whereabouts)) = self.survey().await? else {
+            let Some((survey, locations)) = self.survey().await? else {
                 if self.old.usable().next().is_some() {
                     return Ok(());
                 }
-                self.compiler.fleet().change_after(self.new.epoch).await?;
+                self.compiler.system().change_after(self.new.epoch).await?;
                 continue;
             };
-            let Survey { kept, next, can_grow, passed_over } = survey;
-            (self.new.list, self.new.can_grow, self.new.passed_over) =
-                (kept, can_grow, passed_over);
+            let Survey { kept, next, can_grow, skipped } = survey;
+            (self.new.list, self.new.can_grow, self.new.skipped) = (kept, can_grow, skipped);
             let Some((target, assignment)) = next else { return refusal.map_or(Ok(()), Err) };
             let devices = assignment.devices.clone();
             let has_crashed = |device: &Device| device.state() == DeviceState::Crashed;
-            match self.compiler.compile(graph.take(), assignment, whereabouts).await {
-                Ok(Some(plan)) => {
+            match self.compiler.compile(graph.take(), assignment, locations).await {
+                Ok(Some(executable)) => {
                     self.new.crashes.remove(target.name());
-                    self.new.list.push(Replica { plan: Arc::new(plan), target });
+                    self.new.list.push(Replica { executable: Arc::new(executable), target });
                     return Ok(());
                 }
                 Ok(None) => {}
@@ -79,7 +78,7 @@ impl Review<'_> {
                 Err(_) if !devices.iter().all(Device::is_serving) => {}
                 Err(error) => {
                     tracing::warn!(%error, target = %target.name(), "a function cannot be compiled there");
-                    self.new.passed_over.push(target);
+                    self.new.skipped.push(target);
                     refusal.get_or_insert(error);
                 }
             }
@@ -87,21 +86,21 @@ impl Review<'_> {
     }
 
     /// `None` means that nothing can be placed until the devices have changed.
-    async fn survey(&mut self) -> Result<Option<(Survey, Whereabouts)>> {
+    async fn survey(&mut self) -> Result<Option<(Survey, VariableLocations)>> {
         let (compiler, is_busy) = (self.compiler.clone(), self.is_busy);
         let current = Vec::from_iter(self.old.usable().cloned());
-        let scene = Scene::of(&compiler.state.devices);
-        self.new.epoch = scene.epoch;
+        let snapshot = DeviceSnapshot::of(&compiler.variable_store.devices);
+        self.new.epoch = snapshot.epoch;
         let is_suspect = |device: &&Device| {
             !current.is_empty() && self.new.crashes.get(device.name()) >= Some(&self.max_crashes())
         };
-        let suspects = scene.serving.iter().filter(is_suspect);
-        let passed_over = self.new.passed_over.iter().chain(suspects).cloned().collect();
+        let suspects = snapshot.serving.iter().filter(is_suspect);
+        let skipped = self.new.skipped.iter().chain(suspects).cloned().collect();
         let waits = current.is_empty() && self.may_resume();
-        let outlook = self.outlook(&scene).await;
-        let surveyed = self.compiler.fleet().blocking(move || match waits {
+        let outlook = self.outlook(&snapshot).await;
+        let surveyed = self.compiler.system().blocking(move || match waits {
             true => Ok(None),
-            false => compiler.survey(&scene, &current, passed_over, is_busy, outlook),
+            false => compiler.survey(&snapshot, &current, skipped, is_busy, outlook),
         });
         surveyed.await.map_err(|error| match error.code() {
             // It could be placed before, so it can be again when a device joins.
@@ -115,21 +114,21 @@ impl Review<'_> {
     /// Kernels that remember must not start afresh while their device may yet serve on.
     fn may_resume(&self) -> bool {
         let is_intact = |replica: &Replica| {
-            replica.plan.placement.devices().iter().all(|device| device.check().is_ok())
+            replica.executable.placement.devices().iter().all(|device| device.check().is_ok())
         };
-        self.compiler.kernels_remember() && self.old.list.iter().any(is_intact)
+        self.compiler.has_stateful_kernels() && self.old.list.iter().any(is_intact)
     }
 
     /// Only automatic placement needs one.
-    async fn outlook(&self, scene: &Scene) -> Option<Outlook> {
+    async fn outlook(&self, snapshot: &DeviceSnapshot) -> Option<Outlook> {
         self.compiler.automatic.as_ref()?;
-        let cluster = self.compiler.state.devices.describe(&scene.serving, false).await;
-        let held = self.old.list.first().map(|replica| replica.plan.placement.clone());
+        let cluster = self.compiler.variable_store.devices.describe(&snapshot.serving, false).await;
+        let held = self.old.list.first().map(|replica| replica.executable.placement.clone());
         Some(Outlook { cluster, held })
     }
 
     fn max_crashes(&self) -> u32 {
-        MAX_CRASHES.max(self.compiler.fleet().retries())
+        MAX_CRASHES.max(self.compiler.system().retries())
     }
 
     /// Fails if the graph is not to be tried again.

@@ -8,14 +8,14 @@ const WINDOW: u32 = 32;
 const ENOUGH: u32 = 4;
 
 #[derive(Default)]
-pub struct Pace {
+pub struct WaitEstimator {
     full_since: Option<Instant>,
     /// From the last place being taken to one being given back.
     mean_wait: Duration,
     waits: u32,
 }
 
-impl Pace {
+impl WaitEstimator {
     pub fn filled(&mut self, now: Instant) {
         self.full_since.get_or_insert(now);
     }
@@ -28,9 +28,9 @@ impl Pace {
     }
 
     /// How long it takes for that many places to come free, if that is known.
-    pub fn time_for(&self, places: usize) -> Option<Duration> {
-        let places = u32::try_from(places).unwrap_or(u32::MAX);
-        (self.waits >= ENOUGH).then(|| self.mean_wait.saturating_mul(places))
+    pub fn time_for(&self, permits: usize) -> Option<Duration> {
+        let permits = u32::try_from(permits).unwrap_or(u32::MAX);
+        (self.waits >= ENOUGH).then(|| self.mean_wait.saturating_mul(permits))
     }
 }
 
@@ -40,12 +40,13 @@ mod tests {
 
     #[test]
     fn only_time_spent_full_counts() {
-        let (mut pace, start, second) = (Pace::default(), Instant::now(), Duration::from_secs(1));
+        let (mut wait_estimator, start, second) =
+            (WaitEstimator::default(), Instant::now(), Duration::from_secs(1));
         for (round, wait) in [1, 3, 1, 3].into_iter().enumerate() {
-            assert_eq!(pace.time_for(10), None);
-            pace.filled(start + second * 100 * round as u32);
-            pace.freed(start + second * (100 * round as u32 + wait));
+            assert_eq!(wait_estimator.time_for(10), None);
+            wait_estimator.filled(start + second * 100 * round as u32);
+            wait_estimator.freed(start + second * (100 * round as u32 + wait));
         }
-        assert_eq!(pace.time_for(10).map(|time| time.as_secs_f32().round()), Some(20.0));
+        assert_eq!(wait_estimator.time_for(10).map(|time| time.as_secs_f32().round()), Some(20.0));
     }
 }

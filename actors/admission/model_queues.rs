@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use uuid::Uuid;
 
 /// One model's calls.
-struct Lane<W> {
+struct ModelQueue<W> {
     model: Uuid,
     calls: usize,
     /// In the order of arrival.
@@ -15,12 +15,12 @@ struct Lane<W> {
 }
 
 /// Only models with a call or a waiter have a lane, so there are few.
-pub struct Lanes<W> {
-    lanes: Vec<Lane<W>>,
+pub struct ModelQueues<W> {
+    queues: Vec<ModelQueue<W>>,
     /// While there is no lane, any calls are this model's. That spares the usual call the cost of
     /// passing a lane from core to core.
     sole: Uuid,
-    places: usize,
+    permits: usize,
     /// The most that one model gets. The rest are for others to find free.
     share: usize,
     calls: usize,
@@ -28,65 +28,84 @@ pub struct Lanes<W> {
     given: u64,
 }
 
-impl<W> Lanes<W> {
-    pub fn new(places: usize, share: usize) -> Self {
-        Self { lanes: Vec::new(), sole: Uuid::nil(), places, share, calls: 0, waiting: 0, given: 0 }
+impl<W> ModelQueues<W> {
+    pub fn new(permits: usize, share: usize) -> Self {
+        Self {
+            queues: Vec::new(),
+            sole: Uuid::nil(),
+            permits,
+            share,
+            calls: 0,
+            waiting: 0,
+            given: 0,
+        }
     }
 
     pub fn waiting(&self) -> usize {
         self.waiting
     }
 
-    fn find(&self, model: Uuid) -> Option<&Lane<W>> {
-        self.lanes.iter().find(|lane| lane.model == model)
+    fn find(&self, model: Uuid) -> Option<&ModelQueue<W>> {
+        self.queues.iter().find(|entry| entry.model == model)
     }
 
     fn calls_of(&self, model: Uuid) -> usize {
-        match self.lanes.is_empty() && self.sole == model {
+        match self.queues.is_empty() && self.sole == model {
             true => self.calls,
-            false => self.find(model).map_or(0, |lane| lane.calls),
+            false => self.find(model).map_or(0, |entry| entry.calls),
         }
     }
 
-    fn change<T>(&mut self, model: Uuid, change: impl FnOnce(&mut Lane<W>) -> T) -> T {
-        if self.lanes.is_empty() && self.calls > 0 {
+    fn change<T>(&mut self, model: Uuid, change: impl FnOnce(&mut ModelQueue<W>) -> T) -> T {
+        if self.queues.is_empty() && self.calls > 0 {
             let (calls, served) = (self.calls, self.given + 1);
-            self.lanes.push(Lane { model: self.sole, calls, queue: BTreeMap::new(), served });
+            self.queues.push(ModelQueue {
+                model: self.sole,
+                calls,
+                queue: BTreeMap::new(),
+                served,
+            });
         }
-        let index = self.lanes.iter().position(|lane| lane.model == model).unwrap_or_else(|| {
-            self.lanes.push(Lane { model, calls: 0, queue: BTreeMap::new(), served: self.given });
-            self.lanes.len() - 1
-        });
-        let lane = &mut self.lanes[index];
-        let outcome = change(lane);
-        if lane.calls == 0 && lane.queue.is_empty() {
-            self.lanes.swap_remove(index);
+        let index =
+            self.queues.iter().position(|entry| entry.model == model).unwrap_or_else(|| {
+                self.queues.push(ModelQueue {
+                    model,
+                    calls: 0,
+                    queue: BTreeMap::new(),
+                    served: self.given,
+                });
+                self.queues.len() - 1
+            });
+        let entry = &mut self.queues[index];
+        let outcome = change(entry);
+        if entry.calls == 0 && entry.queue.is_empty() {
+            self.queues.swap_remove(index);
         }
         outcome
     }
 
     pub fn queued(&self, model: Uuid) -> usize {
-        self.find(model).map_or(0, |lane| lane.queue.len())
+        self.find(model).map_or(0, |entry| entry.queue.len())
     }
 
     /// Whether the model has all the places that it can get.
     pub fn is_full(&self, model: Uuid) -> bool {
-        self.calls >= self.places || self.calls_of(model) >= self.share
+        self.calls >= self.permits || self.calls_of(model) >= self.share
     }
 
     /// How many waiters would be admitted before a new one, or `None` if there is a place for it.
     pub fn ahead(&self, model: Uuid) -> Option<usize> {
         let (calls, own) = (self.calls_of(model), self.queued(model));
         // The lanes take turns, so no other gets more places first than this one does.
-        let before: usize = self.lanes.iter().map(|lane| lane.queue.len().min(own)).sum();
+        let before: usize = self.queues.iter().map(|entry| entry.queue.len().min(own)).sum();
         let beyond_share = (calls + own).checked_sub(self.share);
-        (self.calls + before).checked_sub(self.places).max(beyond_share)
+        (self.calls + before).checked_sub(self.permits).max(beyond_share)
     }
 
-    pub fn take_place(&mut self, model: Uuid) {
-        if !self.lanes.is_empty() || (self.calls > 0 && self.sole != model) {
+    pub fn acquire(&mut self, model: Uuid) {
+        if !self.queues.is_empty() || (self.calls > 0 && self.sole != model) {
             let served = self.given + 3;
-            self.change(model, |lane| (lane.calls, lane.served) = (lane.calls + 1, served));
+            self.change(model, |entry| (entry.calls, entry.served) = (entry.calls + 1, served));
             self.given += 2;
         } else if self.sole != model {
             self.sole = model;
@@ -94,38 +113,38 @@ impl<W> Lanes<W> {
         self.calls += 1;
     }
 
-    pub fn free_place(&mut self, model: Uuid) {
-        if !self.lanes.is_empty() {
-            self.change(model, |lane| lane.calls -= 1);
+    pub fn release(&mut self, model: Uuid) {
+        if !self.queues.is_empty() {
+            self.change(model, |entry| entry.calls -= 1);
         }
         self.calls -= 1;
     }
 
     pub fn push(&mut self, model: Uuid, arrival: u64, waiter: W) {
         self.waiting += 1;
-        self.change(model, |lane| lane.queue.insert(arrival, waiter));
+        self.change(model, |entry| entry.queue.insert(arrival, waiter));
     }
 
     pub fn remove(&mut self, model: Uuid, arrival: u64) -> Option<W> {
-        self.change(model, |lane| lane.queue.remove(&arrival)).inspect(|_| self.waiting -= 1)
+        self.change(model, |entry| entry.queue.remove(&arrival)).inspect(|_| self.waiting -= 1)
     }
 
     /// The waiter to admit now: the first of the model with the fewest places.
     pub fn pop(&mut self) -> Option<(Uuid, W)> {
-        if self.waiting == 0 || self.calls >= self.places {
+        if self.waiting == 0 || self.calls >= self.permits {
             return None;
         }
-        let can_go = |lane: &&Lane<W>| !lane.queue.is_empty() && lane.calls < self.share;
-        let lane = self.lanes.iter().filter(can_go).min_by_key(|it| (it.calls, it.served))?;
-        let (model, arrival) = (lane.model, *lane.queue.keys().next()?);
+        let can_go = |entry: &&ModelQueue<W>| !entry.queue.is_empty() && entry.calls < self.share;
+        let entry = self.queues.iter().filter(can_go).min_by_key(|it| (it.calls, it.served))?;
+        let (model, arrival) = (entry.model, *entry.queue.keys().next()?);
         self.remove(model, arrival).map(|waiter| (model, waiter))
     }
 
     /// Every waiter, in the order of arrival.
     pub fn drain(&mut self) -> impl Iterator<Item = W> + use<W> {
         let mut all = BTreeMap::new();
-        self.lanes.iter_mut().for_each(|lane| all.append(&mut lane.queue));
-        self.lanes.retain(|lane| lane.calls > 0);
+        self.queues.iter_mut().for_each(|entry| all.append(&mut entry.queue));
+        self.queues.retain(|entry| entry.calls > 0);
         self.waiting = 0;
         all.into_values()
     }
@@ -137,30 +156,30 @@ mod tests {
 
     #[test]
     fn a_place_goes_to_the_model_with_the_fewest_and_none_is_left_idle() {
-        let (mut lanes, mut random) = (Lanes::new(4, 3), fastrand::Rng::with_seed(1));
+        let (mut queues, mut random) = (ModelQueues::new(4, 3), fastrand::Rng::with_seed(1));
         let (mut running, mut waiting) = (Vec::new(), Vec::new());
         let count = |calls: &[Uuid], model| calls.iter().filter(|&&it| it == model).count();
         for arrival in 0..5000 {
             let model = Uuid::from_u128(random.u128(1..4));
             if random.u8(..20) < 11 && !running.is_empty() {
-                lanes.free_place(running.swap_remove(random.usize(..running.len())));
-            } else if lanes.ahead(model).is_none() {
-                lanes.take_place(model);
+                queues.release(running.swap_remove(random.usize(..running.len())));
+            } else if queues.ahead(model).is_none() {
+                queues.acquire(model);
                 running.push(model);
             } else {
-                lanes.push(model, arrival, ());
+                queues.push(model, arrival, ());
                 waiting.push(model);
             }
-            while let Some((next, ())) = lanes.pop() {
+            while let Some((next, ())) = queues.pop() {
                 assert!(waiting.iter().all(|&it| count(&running, it) >= count(&running, next)));
                 waiting.remove(waiting.iter().position(|&it| it == next).unwrap());
-                lanes.take_place(next);
+                queues.acquire(next);
                 running.push(next);
             }
             let is_full = |model| running.len() == 4 || count(&running, model) == 3;
             assert!(running.len() <= 4 && count(&running, model) <= 3);
             assert!(waiting.iter().all(|&model| is_full(model)));
-            assert_eq!(lanes.is_full(model), is_full(model));
+            assert_eq!(queues.is_full(model), is_full(model));
         }
     }
 }

@@ -3,14 +3,14 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::{Pool, Workers};
+use super::{ComputeThreads, Pool};
 use crate::error::{Result, ensure};
 
 /// Threads that run kernels. Give clones of one to several runtimes with
 /// [`RuntimeBuilder::compute_pool`](crate::RuntimeBuilder::compute_pool), and they share the cores
 /// instead of competing for them. The threads end when the last clone and runtime have gone.
 #[derive(Clone)]
-pub struct ComputePool(Arc<Workers>);
+pub struct ComputePool(Arc<ComputeThreads>);
 
 impl ComputePool {
     pub(crate) const MAX_THREADS: usize = 1024;
@@ -27,13 +27,13 @@ impl ComputePool {
     ) -> Result<Self> {
         let most = Self::MAX_THREADS;
         ensure!((1..=most).contains(&threads), "threads must be from 1 to {most}, not {threads}");
-        Ok(Self(Arc::new(Workers::start(threads, Arc::new(setup))?)))
+        Ok(Self(Arc::new(ComputeThreads::start(threads, Arc::new(setup))?)))
     }
 
     /// For a simulation, which runs every job itself.
     #[cfg(feature = "testkit")]
     pub(crate) fn without_threads() -> Result<Self> {
-        Ok(Self(Arc::new(Workers::start(0, Arc::new(|_| {}))?)))
+        Ok(Self(Arc::new(ComputeThreads::start(0, Arc::new(|_| {}))?)))
     }
 
     /// The number of threads.

@@ -4,45 +4,45 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use smallvec::SmallVec;
 
-use super::{Part, Segment, Step, flow};
+use super::{PartSpec, ScriptStep, Segment, flow};
 use crate::graph::{Graph, Node, NodeId, Port};
 use crate::kernels::Operand;
 use crate::place::Spot;
 use crate::tensor::Tensor;
 
 /// For each device that has a value, its slot there.
-pub type Slots = BTreeMap<usize, usize>;
-pub type Devices = BTreeSet<usize>;
+pub type SlotsByDevice = BTreeMap<usize, usize>;
+pub type DeviceIndices = BTreeSet<usize>;
 /// For each device.
-pub type Steps = BTreeMap<usize, Vec<Step>>;
+pub type StepsByDevice = BTreeMap<usize, Vec<ScriptStep>>;
 
-pub struct Parts(pub Vec<Part>);
+pub struct PartSpecs(pub Vec<PartSpec>);
 
-impl Parts {
+impl PartSpecs {
     pub fn slot(&mut self, device: usize) -> usize {
         self.0[device].script.slots += 1;
         self.0[device].script.slots - 1
     }
 
-    pub fn slots(&mut self, devices: &Devices) -> Slots {
+    pub fn slots(&mut self, devices: &DeviceIndices) -> SlotsByDevice {
         devices.iter().map(|&device| (device, self.slot(device))).collect()
     }
 }
 
 /// A device, and one of its stages.
-pub type Moment = (usize, usize);
+pub type StageId = (usize, usize);
 
 /// What a device receives, then a segment if it has one, then what else it does.
 #[derive(Default)]
-struct Stage {
-    receives: Vec<Step>,
-    segment: Draft,
-    then: Vec<Step>,
+struct ScriptStage {
+    receives: Vec<ScriptStep>,
+    segment: SegmentBuilder,
+    then: Vec<ScriptStep>,
 }
 
 /// A segment that is being filled. Later stages add the results that they need.
 #[derive(Default)]
-struct Draft {
+struct SegmentBuilder {
     graph: Graph,
     /// The wave, and whether it is on the host.
     key: Option<(usize, bool)>,
@@ -52,49 +52,50 @@ struct Draft {
     parameters: HashMap<Port, Port>,
 }
 
-pub struct Frame<'a> {
-    pub parts: &'a mut Parts,
+pub struct Partitioner<'a> {
+    pub parts: &'a mut PartSpecs,
     graph: &'a Graph,
     /// Nodes that each segment gets its own copy of.
     is_copied: Vec<bool>,
-    stages: BTreeMap<usize, Vec<Stage>>,
+    stages: BTreeMap<usize, Vec<ScriptStage>>,
     /// Where each node runs.
-    moments: HashMap<NodeId, SmallVec<[Moment; 1]>>,
+    node_stages: HashMap<NodeId, SmallVec<[StageId; 1]>>,
     /// The slots that hold each value. It is sent from the first.
-    values: HashMap<Port, SmallVec<[(Moment, usize); 1]>>,
+    values: HashMap<Port, SmallVec<[(StageId, usize); 1]>>,
     /// For two devices, the latest stage of the first that the second has heard from.
-    heard: HashMap<(usize, usize), usize>,
+    synchronized: HashMap<(usize, usize), usize>,
     /// The slots that are free for the taking after their last read here.
     owned: HashSet<(usize, usize)>,
 }
 
-impl<'a> Frame<'a> {
+impl<'a> Partitioner<'a> {
     /// Lays out every node. Each device is left in a last stage, for the graph's results.
     pub fn cut(
-        parts: &'a mut Parts,
+        parts: &'a mut PartSpecs,
         graph: &'a Graph,
         spots: &[Spot],
-        devices: &Devices,
-        parameters: &[Slots],
+        devices: &DeviceIndices,
+        parameters: &[SlotsByDevice],
     ) -> Self {
-        let stages = devices.iter().map(|&device| (device, vec![Stage::default()])).collect();
-        let (moments, values, heard, owned) = Default::default();
+        let stages = devices.iter().map(|&device| (device, vec![ScriptStage::default()])).collect();
+        let (node_stages, values, synchronized, owned) = Default::default();
         let is_copied = copied_nodes(graph, spots);
-        let mut frame = Self { parts, graph, is_copied, stages, moments, values, heard, owned };
+        let mut partitioner =
+            Self { parts, graph, is_copied, stages, node_stages, values, synchronized, owned };
         for (&node, slots) in graph.parameters.iter().zip(parameters) {
-            frame.define(Port::first(node), slots);
+            partitioner.define(Port::first(node), slots);
         }
         let targets: HashSet<_> = graph.targets.iter().collect();
-        for (wave, _, id) in frame.waves(spots) {
+        for (wave, _, id) in partitioner.waves(spots) {
             let (node, spot) = (&graph.nodes[id], &spots[id]);
             if spot.is_split {
-                flow::split(&mut frame, id, node, spot);
+                flow::split(&mut partitioner, id, node, spot);
             } else {
-                frame.add(id, spot.device, (wave, spot.on_host), targets.contains(&id));
+                partitioner.add(id, spot.device, (wave, spot.on_host), targets.contains(&id));
             }
         }
-        frame.begin_stage(devices);
-        frame
+        partitioner.begin_stage(devices);
+        partitioner
     }
 
     /// The nodes in the order in which they are laid out: by wave, then by what runs them.
@@ -130,34 +131,41 @@ impl<'a> Frame<'a> {
         order
     }
 
-    pub fn begin_stage(&mut self, devices: &Devices) {
-        devices
-            .iter()
-            .for_each(|device| self.stages.entry(*device).or_default().push(Stage::default()));
+    pub fn begin_stage(&mut self, devices: &DeviceIndices) {
+        devices.iter().for_each(|device| {
+            self.stages.entry(*device).or_default().push(ScriptStage::default())
+        });
     }
 
-    pub fn now(&self, device: usize) -> Moment {
+    pub fn current_stage(&self, device: usize) -> StageId {
         (device, self.stages[&device].len() - 1)
     }
 
-    fn stage(&mut self, (device, stage): Moment) -> &mut Stage {
+    fn stage(&mut self, (device, stage): StageId) -> &mut ScriptStage {
         &mut self.stages.entry(device).or_default()[stage]
     }
 
     /// Adds a step to the device's current stage.
-    pub fn push(&mut self, device: usize, step: Step) {
-        self.stage(self.now(device)).then.push(step);
+    pub fn push(&mut self, device: usize, step: ScriptStep) {
+        self.stage(self.current_stage(device)).then.push(step);
     }
 
     /// Records that a value is in these slots from the current stages on.
-    fn define(&mut self, port: Port, slots: &Slots) {
-        let homes = slots.iter().map(|(&device, &slot)| (self.now(device), slot)).collect();
-        self.values.insert(port, homes);
+    fn define(&mut self, port: Port, slots: &SlotsByDevice) {
+        let holders =
+            slots.iter().map(|(&device, &slot)| (self.current_stage(device), slot)).collect();
+        self.values.insert(port, holders);
     }
 
     /// Records a split node that ran in the current stages of these devices.
-    pub fn define_split(&mut self, node: NodeId, devices: &Devices, outputs: &[Slots]) {
-        self.moments.insert(node, devices.iter().map(|&device| self.now(device)).collect());
+    pub fn define_split(
+        &mut self,
+        node: NodeId,
+        devices: &DeviceIndices,
+        outputs: &[SlotsByDevice],
+    ) {
+        self.node_stages
+            .insert(node, devices.iter().map(|&device| self.current_stage(device)).collect());
         for (index, slots) in outputs.iter().enumerate() {
             self.define(Port { node, index }, slots);
             self.owned.extend(slots.clone());
@@ -165,35 +173,36 @@ impl<'a> Frame<'a> {
     }
 
     fn add(&mut self, id: NodeId, device: usize, key: (usize, bool), is_target: bool) {
-        if self.stage(self.now(device)).segment.key != Some(key) {
+        if self.stage(self.current_stage(device)).segment.key != Some(key) {
             self.begin_stage(&[device].into());
         }
-        let (now, mut node) = (self.now(device), self.graph.nodes[id].clone());
-        node.inputs.iter_mut().for_each(|input| *input = self.segment_input(*input, now));
+        let (current_stage, mut node) = (self.current_stage(device), self.graph.nodes[id].clone());
+        node.inputs.iter_mut().for_each(|input| *input = self.segment_input(*input, current_stage));
         self.wait_for(&node.after, device);
-        let draft = &mut self.stage(now).segment;
+        let builder = &mut self.stage(current_stage).segment;
         node.after =
-            node.after.iter().filter_map(|source| draft.nodes.get(source).copied()).collect();
-        let local = draft.graph.add(node);
-        draft.key = Some(key);
-        draft.nodes.insert(id, local);
-        draft.graph.targets.extend(is_target.then_some(local));
-        self.moments.insert(id, [now].into());
+            node.after.iter().filter_map(|source| builder.nodes.get(source).copied()).collect();
+        let local = builder.graph.add(node);
+        builder.key = Some(key);
+        builder.nodes.insert(id, local);
+        builder.graph.targets.extend(is_target.then_some(local));
+        self.node_stages.insert(id, [current_stage].into());
     }
 
     /// A value as the nodes of a segment know it.
-    fn segment_input(&mut self, port: Port, now: Moment) -> Port {
+    fn segment_input(&mut self, port: Port, current_stage: StageId) -> Port {
         let (source, is_copied) = (&self.graph.nodes[port.node], self.is_copied[port.node]);
-        let Draft { graph, nodes, parameters, .. } = &mut self.stage(now).segment;
+        let SegmentBuilder { graph, nodes, parameters, .. } =
+            &mut self.stage(current_stage).segment;
         if is_copied {
             nodes.entry(port.node).or_insert_with(|| graph.add(source.clone()));
         }
         let inside = nodes.get(&port.node).map(|&node| Port { node, ..port });
         inside.or(parameters.get(&port).copied()).unwrap_or_else(|| {
-            let operand = self.operand(port, now.0);
-            let draft = &mut self.stage(now).segment;
-            draft.inputs.push(operand);
-            *draft.parameters.entry(port).or_insert(draft.graph.add_parameter(&source.name))
+            let operand = self.operand(port, current_stage.0);
+            let builder = &mut self.stage(current_stage).segment;
+            builder.inputs.push(operand);
+            *builder.parameters.entry(port).or_insert(builder.graph.add_parameter(&source.name))
         })
     }
 
@@ -205,42 +214,48 @@ impl<'a> Frame<'a> {
         if !self.values.contains_key(&port) {
             self.export(port);
         }
-        let homes = &self.values[&port];
-        if let Some(&(_, slot)) = homes.iter().find(|((home, _), _)| *home == device) {
+        let holders = &self.values[&port];
+        if let Some(&(_, slot)) = holders.iter().find(|((holder, _), _)| *holder == device) {
             return Operand::Slot(slot);
         }
-        let (origin, slot) = homes[0];
-        let home = (self.now(device), self.transfer(Operand::Slot(slot), origin, device));
-        self.values.entry(port).or_default().push(home);
-        Operand::Slot(home.1)
+        let (origin, slot) = holders[0];
+        let holder =
+            (self.current_stage(device), self.transfer(Operand::Slot(slot), origin, device));
+        self.values.entry(port).or_default().push(holder);
+        Operand::Slot(holder.1)
     }
 
     /// Makes a value a result of the segment that computes it.
     fn export(&mut self, port: Port) {
-        let origin = self.moments[&port.node][0];
+        let origin = self.node_stages[&port.node][0];
         let slot = self.parts.slot(origin.0);
-        let draft = &mut self.stage(origin).segment;
-        draft.graph.results.push(Port { node: draft.nodes[&port.node], ..port });
-        draft.outputs.push(slot);
+        let builder = &mut self.stage(origin).segment;
+        builder.graph.results.push(Port { node: builder.nodes[&port.node], ..port });
+        builder.outputs.push(slot);
         self.owned.insert((origin.0, slot));
         self.values.insert(port, [(origin, slot)].into());
     }
 
     /// Sends at the end of one stage, and receives at the start of a device's current one.
-    pub fn transfer(&mut self, value: Operand, from: Moment, to: usize) -> usize {
+    pub fn transfer(&mut self, value: Operand, from: StageId, to: usize) -> usize {
         let (slot, channel) = (self.parts.slot(to), self.parts.0[to].script.channels);
         self.parts.0[to].script.channels += 1;
-        self.stage(from).then.push(Step::Send { value, to, channel });
-        self.stage(self.now(to)).receives.push(Step::Receive { channel, slot });
-        let heard = self.heard.entry((from.0, to)).or_default();
-        *heard = from.1.max(*heard);
+        self.stage(from).then.push(ScriptStep::Send { value, to, channel });
+        self.stage(self.current_stage(to)).receives.push(ScriptStep::Receive { channel, slot });
+        let synchronized = self.synchronized.entry((from.0, to)).or_default();
+        *synchronized = from.1.max(*synchronized);
         self.owned.insert((to, slot));
         slot
     }
 
     /// Holds a device's current stage back until another's has ended, unless a value does.
-    pub fn signal(&mut self, from: Moment, to: usize) {
-        if from.0 != to && self.heard.get(&(from.0, to)).is_none_or(|&heard| heard < from.1) {
+    pub fn signal(&mut self, from: StageId, to: usize) {
+        if from.0 != to
+            && self
+                .synchronized
+                .get(&(from.0, to))
+                .is_none_or(|&synchronized| synchronized < from.1)
+        {
             self.transfer(Operand::Constant(Tensor::default()), from, to);
         }
     }
@@ -248,26 +263,29 @@ impl<'a> Frame<'a> {
     /// Keeps control edges that lead to a device's current stage.
     pub fn wait_for(&mut self, nodes: &[NodeId], device: usize) {
         for node in nodes {
-            for moment in self.moments.get(node).cloned().unwrap_or_default() {
-                let Draft { graph, nodes, .. } = &mut self.stage(moment).segment;
+            for stage in self.node_stages.get(node).cloned().unwrap_or_default() {
+                let SegmentBuilder { graph, nodes, .. } = &mut self.stage(stage).segment;
                 graph.targets.extend(nodes.get(node));
-                self.signal(moment, device);
+                self.signal(stage, device);
             }
         }
     }
 
     /// Returns each device's steps. `given_up` are the parameters that nothing reads afterwards.
-    pub fn finish(mut self, given_up: &[Slots]) -> Steps {
+    pub fn finish(mut self, given_up: &[SlotsByDevice]) -> StepsByDevice {
         self.owned.extend(given_up.iter().flatten().map(|(&device, &slot)| (device, slot)));
-        let flatten = |(device, stages): (usize, Vec<Stage>)| {
+        let flatten = |(device, stages): (usize, Vec<ScriptStage>)| {
             let (mut steps, segments) = (Vec::new(), &mut self.parts.0[device].segments);
-            for Stage { receives, segment: Draft { graph, key, inputs, outputs, .. }, then } in
-                stages
+            for ScriptStage {
+                receives,
+                segment: SegmentBuilder { graph, key, inputs, outputs, .. },
+                then,
+            } in stages
             {
                 steps.extend(receives);
                 if graph.nodes.iter().any(|node| node.op != "NoOp") {
                     let on_host = key.is_some_and(|key| key.1);
-                    steps.push(Step::Run {
+                    steps.push(ScriptStep::RunSegment {
                         segment: segments.len(),
                         inputs,
                         outputs,
@@ -279,7 +297,7 @@ impl<'a> Frame<'a> {
                 steps.extend(then);
             }
             // A value that is moved on its last read can be overwritten, and is freed on time.
-            for read in steps.iter_mut().flat_map(Step::reads).rev() {
+            for read in steps.iter_mut().flat_map(ScriptStep::reads).rev() {
                 if let Operand::Slot(slot) = *read
                     && self.owned.remove(&(device, slot))
                 {

@@ -9,64 +9,74 @@ use slab::Slab;
 use super::{Device, DeviceState, StaticDeviceManager};
 use crate::error::Result;
 
-pub(crate) trait Tenant: Send + Sync {
+pub(crate) trait Migratable: Send + Sync {
     /// Moves all that it has on a drained device to others. This may block.
-    fn move_out(self: Arc<Self>, from: &Device, devices: &StaticDeviceManager) -> Result<()>;
+    fn migrate(self: Arc<Self>, from: &Device, devices: &StaticDeviceManager) -> Result<()>;
 
     /// Takes all that it has on a drained device into the host's keeping, since the device goes anyway.
     /// This may block.
-    fn withdraw(&self, from: &Device) -> Result<()>;
+    fn spill_to_host(&self, from: &Device) -> Result<()>;
 
     /// Frees what it has on a device that has ended.
-    fn evict(&self, _from: &Device) {}
+    fn release(&self, _from: &Device) {}
 }
 
 #[derive(Default)]
-pub(super) struct Tenants(Mutex<Slab<Weak<dyn Tenant>>>);
+pub(super) struct Migratables(Mutex<Slab<Weak<dyn Migratable>>>);
 
 /// Keeps a tenant on a device's list until it is dropped.
-pub(crate) struct Tenancy {
+pub(crate) struct Registration {
     device: Device,
     key: usize,
 }
 
-impl Tenancy {
+impl Registration {
     pub fn device(&self) -> &Device {
         &self.device
     }
 }
 
-impl Drop for Tenancy {
+impl Drop for Registration {
     fn drop(&mut self) {
-        self.device.tenant_list().0.lock().remove(self.key);
+        self.device.migratable_list().0.lock().remove(self.key);
     }
 }
 
 impl Device {
     /// Only a run can add a tenant to a device that drains, because the drain waits for the run.
-    pub(crate) fn lodge(&self, tenant: Weak<dyn Tenant>, from_run: bool) -> Option<Tenancy> {
+    pub(crate) fn register(
+        &self,
+        migratable: Weak<dyn Migratable>,
+        from_run: bool,
+    ) -> Option<Registration> {
         // The state is read under this lock, so whoever lists the tenants after changing it
         // misses none.
-        let mut tenants = self.tenant_list().0.lock();
+        let mut migratables = self.migratable_list().0.lock();
         let state = self.state();
-        let is_welcome =
+        let is_allowed =
             state == DeviceState::Serving || (from_run && state == DeviceState::Draining);
-        is_welcome.then(|| Tenancy { device: self.clone(), key: tenants.insert(tenant) })
+        is_allowed
+            .then(|| Registration { device: self.clone(), key: migratables.insert(migratable) })
     }
 
-    pub(crate) fn tenants(&self) -> Vec<Arc<dyn Tenant>> {
-        self.tenant_list().0.lock().iter().filter_map(|(_, tenant)| tenant.upgrade()).collect()
+    pub(crate) fn migratables(&self) -> Vec<Arc<dyn Migratable>> {
+        self.migratable_list()
+            .0
+            .lock()
+            .iter()
+            .filter_map(|(_, migratable)| migratable.upgrade())
+            .collect()
     }
 }
 
 /// One variable's time on one device, as the runs that use it need to know it.
 #[derive(Default)]
-pub(crate) struct Stay {
+pub(crate) struct VariableLease {
     is_over: AtomicBool,
     is_written: AtomicBool,
 }
 
-impl Stay {
+impl VariableLease {
     /// It cannot end while a run holds the device's permit.
     pub fn is_over(&self) -> bool {
         self.is_over.load(SeqCst)

@@ -3,11 +3,12 @@
 use std::sync::Arc;
 use std::task::{Wake, Waker};
 
-use super::Desk;
-use super::class::{self, Class};
-use crate::actors::admission::Patience;
-use crate::actors::done::{Answer, Ticket};
-use crate::actors::request::{KeepAlive, Request};
+use super::BatcherShared;
+use super::key::BatchKey;
+use super::rows::{concat, split};
+use crate::actors::admission::QueuePolicy;
+use crate::actors::done::{CallHandle, CallOutput};
+use crate::actors::request::{CallRequest, KeepAlive};
 use crate::device::Argument;
 use crate::error::{Code, Error, Result};
 use crate::rows::Layout;
@@ -16,16 +17,16 @@ use crate::tensor::Tensor;
 /// More than this takes too long to copy on an actor's thread.
 const MAX_INLINE_BYTES: usize = 1 << 20;
 
-pub struct Member {
-    pub request: Request,
+pub struct BatchMember {
+    pub request: CallRequest,
     rows: usize,
 }
 
-impl Member {
-    pub fn new(mut request: Request, rows: usize) -> Self {
+impl BatchMember {
+    pub fn new(mut request: CallRequest, rows: usize) -> Self {
         // It has been accepted, so no gate may refuse it.
-        request.patience = Patience::Assured;
-        request.ticket().on_cancel(Waker::noop());
+        request.queue_policy = QueuePolicy::Unbounded;
+        request.call_handle().on_cancel(Waker::noop());
         Self { request, rows }
     }
 
@@ -34,41 +35,41 @@ impl Member {
     }
 }
 
-pub struct Batch {
-    pub desk: Arc<Desk>,
-    pub class: Class,
+pub struct RunningBatch {
+    pub shared: Arc<BatcherShared>,
+    pub key: BatchKey,
     /// Without one, the calls run one by one.
     pub layout: Option<Arc<Layout>>,
-    pub members: Vec<Member>,
+    pub members: Vec<BatchMember>,
     pub keep_alive: KeepAlive,
 }
 
 /// Each call holds this until it is given up, and the batch is cancelled when none does.
-struct Interest {
-    _batch: Ticket,
+struct BatchCanceller {
+    _batch: CallHandle,
 }
 
-impl Wake for Interest {
+impl Wake for BatchCanceller {
     fn wake(self: Arc<Self>) {}
 }
 
 /// The second half of a batch, which leaves when the first has ended and freed its memory.
-struct SecondHalf(Option<Batch>);
+struct SecondHalf(Option<RunningBatch>);
 
 impl Drop for SecondHalf {
     fn drop(&mut self) {
-        self.0.take().into_iter().for_each(Batch::depart);
+        self.0.take().into_iter().for_each(RunningBatch::launch);
     }
 }
 
-impl Batch {
-    pub fn depart(mut self) {
-        let has_ended = |member: &mut Member| member.request.ticket().check().is_err();
+impl RunningBatch {
+    pub fn launch(mut self) {
+        let has_ended = |member: &mut BatchMember| member.request.call_handle().check().is_err();
         self.members.extract_if(.., has_ended).for_each(|member| member.request.reroute());
         if self.members.len() < 2 || self.layout.is_none() {
-            return self.disperse(None);
+            return self.run_separately(None);
         }
-        let host = self.desk.fleet.spawner.host.clone();
+        let host = self.shared.system.spawner.host.clone();
         self.members.iter_mut().for_each(|member| member.request.set_alarm(&host));
         let tensors = self.members.iter().flat_map(|member| &member.request.arguments);
         let bytes: usize = tensors.filter_map(Argument::tensor).map(Tensor::footprint).sum();
@@ -79,10 +80,10 @@ impl Batch {
     }
 
     /// Runs each call by itself, just as if there were no batching.
-    fn disperse(self, crash: Option<&Error>) {
-        for Member { mut request, rows } in self.members {
+    fn run_separately(self, crash: Option<&Error>) {
+        for BatchMember { mut request, rows } in self.members {
             request.keep_alive = Some(self.keep_alive.clone());
-            request.ticket().meter().inspect(|meter| meter.count_as_batch(rows));
+            request.call_handle().meter().inspect(|meter| meter.count_as_batch(rows));
             match crash {
                 Some(crash) => request.retry(crash.clone()),
                 None => request.reroute(),
@@ -94,76 +95,80 @@ impl Batch {
         let rows = self.members.iter().map(|member| member.rows).sum();
         let join = |(input, &has_rows): (usize, &bool)| {
             let parts = Vec::from_iter(self.members.iter().map(|member| member.tensor(input)));
-            let tensor = if has_rows { class::join(&parts, rows)? } else { parts[0].clone() };
+            let tensor = if has_rows { concat(&parts, rows)? } else { parts[0].clone() };
             Ok(Argument::Tensor(tensor))
         };
-        let Ok(arguments) = self.class.has_rows.iter().enumerate().map(join).collect::<Result<_>>()
+        let Ok(arguments) = self.key.has_rows.iter().enumerate().map(join).collect::<Result<_>>()
         else {
-            return self.disperse(None);
+            return self.run_separately(None);
         };
-        let tickets = Vec::from_iter(self.members.iter().map(|member| member.request.ticket()));
+        let calls = Vec::from_iter(self.members.iter().map(|member| member.request.call_handle()));
         let spans = Vec::from_iter(self.members.iter().map(|member| member.request.span.clone()));
-        let (desk, meter) = (self.desk.clone(), tickets[0].meter().map(|it| it.of_batch(rows)));
-        let shared = meter.clone();
-        let land = Box::new(move |result| {
-            for (member, batch) in self.members.iter().zip(shared.iter().cycle()) {
-                member.request.ticket().meter().inspect(|own| own.share_fate_of(batch));
+        let (shared, meter) = (self.shared.clone(), calls[0].meter().map(|it| it.of_batch(rows)));
+        let batch_meter = meter.clone();
+        let finish = Box::new(move |result| {
+            for (member, batch) in self.members.iter().zip(batch_meter.iter().cycle()) {
+                member.request.call_handle().meter().inspect(|own| own.copy_timing_from(batch));
             }
-            self.land(result);
+            self.finish(result);
         });
         // It has no deadline of its own: it stops when the last of its calls has given up.
-        let router = desk.destination.clone();
-        let batch =
-            spans[0].in_scope(|| desk.fleet.batch(&desk.name, arguments, land, router, meter));
+        let router = shared.target.clone();
+        let batch = spans[0]
+            .in_scope(|| shared.system.batch(&shared.name, arguments, finish, router, meter));
         spans[1..].iter().for_each(|span| _ = batch.span.follows_from(span));
-        let interest = Waker::from(Arc::new(Interest { _batch: batch.ticket().cancel_on_drop() }));
-        for ticket in tickets {
-            ticket.on_cancel(&interest);
-            if ticket.is_cancelled() {
-                ticket.on_cancel(Waker::noop());
+        let canceller =
+            Waker::from(Arc::new(BatchCanceller { _batch: batch.call_handle().cancel_on_drop() }));
+        for call in calls {
+            call.on_cancel(&canceller);
+            if call.is_cancelled() {
+                call.on_cancel(Waker::noop());
             }
         }
-        drop(interest);
+        drop(canceller);
         batch.reroute();
     }
 
-    fn land(mut self, result: Result<Answer>) {
-        let Answer { results, placement } = match result {
+    fn finish(mut self, result: Result<CallOutput>) {
+        let CallOutput { results, placement } = match result {
             Ok(answer) => answer,
             // Halving would let a call that crashes devices crash them over and over.
             Err(error) if error.is_fatal() => {
-                return self.disperse(Some(&Error::new(Code::Unavailable, error.message())));
+                return self.run_separately(Some(&Error::new(Code::Unavailable, error.message())));
             }
             Err(error) if matches!(error.code(), Code::Unavailable | Code::Cancelled) => {
-                return self.disperse(None);
+                return self.run_separately(None);
             }
             Err(_) => {
                 let members = self.members.split_off(self.members.len() / 2);
-                let (desk, class, layout) =
-                    (self.desk.clone(), self.class.clone(), self.layout.clone());
-                let second = Self { desk, class, layout, members, keep_alive: self.keep_alive };
-                return Self { keep_alive: Arc::new(SecondHalf(Some(second))), ..self }.depart();
+                let (shared, key, layout) =
+                    (self.shared.clone(), self.key.clone(), self.layout.clone());
+                let second = Self { shared, key, layout, members, keep_alive: self.keep_alive };
+                return Self { keep_alive: Arc::new(SecondHalf(Some(second))), ..self }.launch();
             }
         };
-        let mut columns = match self.part(&results) {
+        let mut columns = match self.split_results(&results) {
             Ok(columns) => Vec::from_iter(columns.into_iter().map(Vec::into_iter)),
             Err(error) => {
-                tracing::warn!(function = self.desk.name, %error, "a batch's calls run one by one");
-                return self.disperse(None);
+                tracing::warn!(function = self.shared.name, %error, "a batch's calls run one by one");
+                return self.run_separately(None);
             }
         };
         drop((results, self.keep_alive));
-        for Member { request, .. } in self.members {
+        for BatchMember { request, .. } in self.members {
             let results = columns.iter_mut().filter_map(Iterator::next).map(Argument::Tensor);
-            request.finish(Ok(Answer { results: results.collect(), placement: placement.clone() }));
+            request.finish(Ok(CallOutput {
+                results: results.collect(),
+                placement: placement.clone(),
+            }));
         }
     }
 
     /// For each output, each call's part of it.
-    fn part(&self, results: &[Argument]) -> Result<Vec<Vec<Tensor>>> {
+    fn split_results(&self, results: &[Argument]) -> Result<Vec<Vec<Tensor>>> {
         let shares = self.layout.iter().flat_map(|layout| layout.iter());
         let part = |(whole, share): (&Tensor, &Option<usize>)| match share {
-            Some(share) => class::part(whole, self.members.iter().map(|it| it.rows * share)),
+            Some(share) => split(whole, self.members.iter().map(|it| it.rows * share)),
             None => Ok(vec![whole.clone(); self.members.len()]),
         };
         results.iter().filter_map(Argument::tensor).zip(shares).map(part).collect()

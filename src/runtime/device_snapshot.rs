@@ -12,9 +12,9 @@ use crate::place::{Placer, Policy, Support};
 use crate::runtime::Devices;
 
 /// Where some variables are, by name.
-pub type Homes = BTreeMap<String, Device>;
+pub type VariableDevices = BTreeMap<String, Device>;
 
-pub struct Scene {
+pub struct DeviceSnapshot {
     pub epoch: u64,
     /// The best first.
     pub serving: Vec<Device>,
@@ -25,7 +25,7 @@ pub struct Scene {
     cpu: Arc<CpuContext>,
 }
 
-impl Scene {
+impl DeviceSnapshot {
     pub fn of(devices: &Devices) -> Self {
         let snapshot = devices.snapshot();
         let set = devices.set_of(&snapshot);
@@ -34,7 +34,7 @@ impl Scene {
         let with = |wanted: &[DeviceState]| {
             states
                 .iter()
-                .filter(|(_, state)| wanted.contains(state))
+                .filter(|(_, variable_store)| wanted.contains(variable_store))
                 .map(|(device, _)| Device::clone(device))
                 .collect()
         };
@@ -61,7 +61,7 @@ impl Scene {
     }
 
     /// For a type that has no factory, and is taken to run all that the host can.
-    pub fn support_if_imagined(&self, node: &Node, device_type: &str) -> Option<Support> {
+    pub fn support_without_factory(&self, node: &Node, device_type: &str) -> Option<Support> {
         match self.cpu.custom.find(device_type, node) {
             Some(creator) => Some(Support { priority: creator.priority(), on_host: true }),
             None => (!node.lacks_kernel).then(Support::default),
@@ -86,7 +86,7 @@ impl Scene {
     pub fn solve<T>(
         &self,
         policy: &Policy,
-        variables: &Homes,
+        variables: &VariableDevices,
         solve: impl Fn(Placer) -> Result<T>,
     ) -> Result<Option<T>> {
         let kernels = &|node: &Node, kind: &str| self.support(node, kind);

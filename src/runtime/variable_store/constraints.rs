@@ -10,13 +10,13 @@ use crate::error::{Result, ensure};
 use crate::graph::{Graph, Node, Port};
 use crate::kernels::Table;
 use crate::place::{Placer, Policy, variable_users};
-use crate::runtime::replicas::scene::{Homes, Scene};
+use crate::runtime::device_snapshot::{DeviceSnapshot, VariableDevices};
 use crate::tensor::{PartialShape, Tensor};
 
 #[derive(Default)]
-pub struct Needs(BTreeMap<String, Need>);
+pub struct VariableConstraints(BTreeMap<String, VariableConstraint>);
 
-struct Need {
+struct VariableConstraint {
     handle: Node,
     /// That of the first function to use it.
     policy: Policy,
@@ -33,7 +33,7 @@ fn detached(node: &Node) -> Node {
     node
 }
 
-impl Needs {
+impl VariableConstraints {
     pub fn add(&mut self, graph: &Graph, policy: &Policy, is_wanted: &dyn Fn(&str) -> bool) {
         let policy = Policy { inputs: Vec::new(), outputs: Vec::new(), ..policy.clone() };
         for (user, handles) in variable_users(graph) {
@@ -42,8 +42,11 @@ impl Needs {
             let handles: BTreeMap<_, _> = handles.filter(|(name, _)| is_wanted(name)).collect();
             let names: Vec<_> = handles.keys().cloned().collect();
             for (name, handle) in handles {
-                let new =
-                    || Need { handle: detached(handle), policy: policy.clone(), users: Vec::new() };
+                let new = || VariableConstraint {
+                    handle: detached(handle),
+                    policy: policy.clone(),
+                    users: Vec::new(),
+                };
                 let (users, user) =
                     (&mut self.0.entry(name).or_insert_with(new).users, detached(user));
                 let is_same = |(known, takes): &(Node, Vec<String>)| {
@@ -77,7 +80,7 @@ impl Needs {
         initial: Option<&Tensor>,
         value: &Tensor,
     ) -> Result<()> {
-        let handle = self.0.get(name).map(|need| &need.handle).or(declared);
+        let handle = self.0.get(name).map(|constraint| &constraint.handle).or(declared);
         ensure!(
             !handle.is_some_and(Node::is_table) || value.opaque::<Table>().is_some(),
             "{name:?} is a table, which only a function or a checkpoint can fill"
@@ -98,7 +101,7 @@ impl Needs {
     }
 
     /// These variables, and all that some op needs on one device with them.
-    pub fn with_partners(&self, names: &BTreeSet<String>) -> BTreeSet<String> {
+    pub fn with_colocated(&self, names: &BTreeSet<String>) -> BTreeSet<String> {
         let (mut found, mut unseen) = (BTreeSet::new(), Vec::from_iter(names));
         while let Some(name) = unseen.pop() {
             if found.insert(name.clone()) {
@@ -113,16 +116,17 @@ impl Needs {
     pub fn place(
         &self,
         names: &BTreeSet<String>,
-        staying: &dyn Fn(&str) -> Option<Device>,
-        scene: &Scene,
-    ) -> Result<Option<Homes>> {
+        fixed_device: &dyn Fn(&str) -> Option<Device>,
+        snapshot: &DeviceSnapshot,
+    ) -> Result<Option<VariableDevices>> {
         let Some(policy) = names.first().map(|name| &self.0[name].policy) else {
-            return Ok(Some(Homes::new()));
+            return Ok(Some(VariableDevices::new()));
         };
         let batch = names.iter().filter(|&name| self.0[name].policy == *policy).cloned().collect();
-        let all = self.with_partners(&batch);
+        let all = self.with_colocated(&batch);
         let graph = self.graph_of(&all);
-        let fixed = all.iter().filter_map(|name| Some((name.clone(), staying(name)?))).collect();
+        let fixed =
+            all.iter().filter_map(|name| Some((name.clone(), fixed_device(name)?))).collect();
         let solve = |placer: Placer| {
             let assignment = placer.place(&graph, placer.targets(&graph)?[0])?;
             let devices =
@@ -131,8 +135,8 @@ impl Needs {
         };
         // A variable stays where it is put, so it does not settle for less while its own device
         // is restarting.
-        let exact = scene.solve(&Policy { is_soft: false, ..policy.clone() }, &fixed, solve);
-        if exact.is_err() && policy.is_soft { scene.solve(policy, &fixed, solve) } else { exact }
+        let exact = snapshot.solve(&Policy { is_soft: false, ..policy.clone() }, &fixed, solve);
+        if exact.is_err() && policy.is_soft { snapshot.solve(policy, &fixed, solve) } else { exact }
     }
 
     /// The handles come first, in the order of their names.

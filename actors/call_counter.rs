@@ -7,7 +7,7 @@ use tokio::sync::Notify;
 
 use super::host::{Host, wait_until};
 
-pub struct Calls {
+pub struct CallCounter {
     /// Their number, with [`Self::CLOSED`].
     count: AtomicUsize,
     ended: Notify,
@@ -17,9 +17,9 @@ pub struct Calls {
 }
 
 /// One call's part of the count.
-pub struct CallGuard(pub Arc<Calls>);
+pub struct CallGuard(pub Arc<CallCounter>);
 
-impl Calls {
+impl CallCounter {
     const CLOSED: usize = 1 << (usize::BITS - 1);
 
     pub fn new(retries: u32, host: Host) -> Arc<Self> {
@@ -47,7 +47,7 @@ impl Calls {
 
 impl Drop for CallGuard {
     fn drop(&mut self) {
-        if self.0.count.fetch_sub(1, SeqCst) == Calls::CLOSED + 1 {
+        if self.0.count.fetch_sub(1, SeqCst) == CallCounter::CLOSED + 1 {
             self.0.ended.notify_waiters();
         }
     }

@@ -8,8 +8,8 @@ use futures::StreamExt;
 use tokio::select;
 use tokio::sync::{mpsc, oneshot};
 
-use super::connections::{Dismissal, Post, listed};
-use crate::actors::{DeviceChange, DeviceEvent, Fleet};
+use super::connections::{DisconnectRequest, TaskReservation, listed};
+use crate::actors::{DeviceChange, DeviceEvent, SystemHandle};
 use crate::device::{Device, DeviceName};
 use crate::error::{Code, Result};
 use crate::remote::{Endpoint, Session};
@@ -19,18 +19,18 @@ const LONGEST_BACKOFF: Duration = Duration::from_secs(1);
 
 /// Looks after one worker, on the supervisor's thread. The supervisor restarts its devices if it is
 /// soon back. If they have been given up by then, this adds them again.
-pub struct Keeper {
-    pub fleet: Fleet,
+pub struct WorkerMonitor {
+    pub system: SystemHandle,
     pub endpoint: Arc<Endpoint>,
-    pub post: Post,
+    pub reservation: TaskReservation,
 }
 
-impl Keeper {
-    pub async fn keep(
+impl WorkerMonitor {
+    pub async fn run(
         self,
         session: Arc<Session>,
         joined: oneshot::Sender<Result<Vec<Device>>>,
-        mut dismissals: mpsc::UnboundedReceiver<Dismissal>,
+        mut disconnects: mpsc::UnboundedReceiver<DisconnectRequest>,
     ) {
         let devices = self.add_missing(&session, None).await;
         if devices.is_err() {
@@ -40,47 +40,47 @@ impl Keeper {
         drop(joined.send(devices));
         let mut session = Some(session);
         loop {
-            let dismissal = match session.clone() {
-                Some(open) => self.attend(&open, &mut dismissals).await,
+            let request = match session.clone() {
+                Some(open) => self.watch_session(&open, &mut disconnects).await,
                 None => select! {
                     open = self.redial() => { session = Some(open); continue }
-                    Some(dismissal) = dismissals.recv() => Some(dismissal),
+                    Some(request) = disconnects.recv() => Some(request),
                 },
             };
-            let Some(dismissal) = dismissal else {
+            let Some(request) = request else {
                 session = None;
                 continue;
             };
             match self.leave(None).await {
-                Err(error) => drop(dismissal.send(Err(error))),
+                Err(error) => drop(request.send(Err(error))),
                 Ok(()) => {
                     drop(self);
-                    return drop(dismissal.send(Ok(())));
+                    return drop(request.send(Ok(())));
                 }
             }
         }
     }
 
     /// Returns when the session has ended, or with a request to disconnect.
-    async fn attend(
+    async fn watch_session(
         &self,
         session: &Session,
-        dismissals: &mut mpsc::UnboundedReceiver<Dismissal>,
-    ) -> Option<Dismissal> {
-        let (mut events, mut has_tried_to_leave) = (pin!(self.fleet.events()), false);
+        disconnects: &mut mpsc::UnboundedReceiver<DisconnectRequest>,
+    ) -> Option<DisconnectRequest> {
+        let (mut events, mut has_tried_to_leave) = (pin!(self.system.events()), false);
         let mut joining = self.add_missing(session, None).await;
         loop {
             if let Err(error) = std::mem::replace(&mut joining, Ok(Vec::new())) {
-                tracing::warn!(%error, task = %self.post.task, "a worker's devices cannot join");
+                tracing::warn!(%error, task = %self.reservation.task, "a worker's devices cannot join");
             }
             select! {
                 biased;
                 () = session.ended.cancelled() => return None,
-                Some(dismissal) = dismissals.recv() => return Some(dismissal),
+                Some(request) = disconnects.recv() => return Some(request),
                 () = session.leaving.cancelled(), if !has_tried_to_leave => {
                     has_tried_to_leave = true;
                     if let Err(error) = self.leave(session.departure()).await {
-                        tracing::warn!(%error, task = %self.post.task, "a worker is shutting down with our state");
+                        tracing::warn!(%error, task = %self.reservation.task, "a worker is shutting down with our state");
                     }
                 }
                 Some(DeviceEvent { device, change, missed, .. }) = events.next() => {
@@ -95,11 +95,11 @@ impl Keeper {
     async fn redial(&self) -> Arc<Session> {
         let mut backoff = FIRST_BACKOFF;
         loop {
-            self.fleet.host.sleep(backoff).await;
+            self.system.host.sleep(backoff).await;
             match self.endpoint.open().await {
                 Ok(session) => return session,
                 Err(error) => {
-                    tracing::debug!(%error, task = %self.post.task, "the worker is not back")
+                    tracing::debug!(%error, task = %self.reservation.task, "the worker is not back")
                 }
             }
             backoff = LONGEST_BACKOFF.min(2 * backoff);
@@ -111,28 +111,29 @@ impl Keeper {
         session: &Session,
         only: Option<&DeviceName>,
     ) -> Result<Vec<Device>> {
-        let (mut devices, snapshot) = (self.endpoint.devices(session)?, self.fleet.snapshot());
+        let (mut devices, snapshot) = (self.endpoint.devices(session)?, self.system.snapshot());
         devices.retain(|(device, _)| {
             snapshot.named(device.name()).is_none() && only.is_none_or(|only| only == device.name())
         });
-        if devices.is_empty() { Ok(Vec::new()) } else { self.fleet.add(|| Ok(devices)).await }
+        if devices.is_empty() { Ok(Vec::new()) } else { self.system.add(|| Ok(devices)).await }
     }
 
     /// Drains the devices, moves their state away and closes the session. If the worker has given the
     /// time of its `departure`, we keep the state that no device can take.
     async fn leave(&self, departure: Option<Instant>) -> Result<()> {
         loop {
-            let (epoch, devices) = (self.fleet.epoch(), listed(&self.fleet, &self.post.task));
+            let (epoch, devices) =
+                (self.system.epoch(), listed(&self.system, &self.reservation.task));
             let notice = departure.map(|time| time.saturating_duration_since(Instant::now()));
             let selectors = devices.iter().map(|device| device.name().into()).collect();
-            match self.fleet.remove_with_notice(selectors, notice).await {
+            match self.system.remove_with_notice(selectors, notice).await {
                 // The user is removing one of them, which may yet fail.
                 Err(error) if error.code() == Code::FailedPrecondition && notice.is_some() => {
-                    self.fleet.change_after(epoch).await?
+                    self.system.change_after(epoch).await?
                 }
                 // One of them was given up meanwhile.
                 Err(error)
-                    if error.code() == Code::InvalidArgument && self.fleet.epoch() > epoch => {}
+                    if error.code() == Code::InvalidArgument && self.system.epoch() > epoch => {}
                 outcome => break outcome?,
             }
         }

@@ -9,9 +9,9 @@ use super::function::Function;
 use super::info::TensorSpec;
 use super::interface::Interface;
 use super::prepare::{Preparer, ensure_supported};
+use super::replica_set::ReplicaSet;
 use super::replicas::Compiler;
-use super::routine::Routine;
-use super::{Devices, State};
+use super::{Devices, VariableStore};
 use crate::device::DeviceName;
 use crate::error::Result;
 use crate::graph::{FunctionRef, Library, Node};
@@ -23,7 +23,7 @@ use crate::tensor::{Arena, Tensor};
 type Declare = dyn Fn(&Node) -> Result<Tensor> + Send + Sync;
 
 /// A function, with all that it calls.
-pub struct Bare {
+pub struct WorkerFunction {
     pub functions: Vec<(String, Bytes)>,
     pub function: FunctionRef,
     pub optimizer: Optimizer,
@@ -46,22 +46,23 @@ impl Devices {
     }
 
     /// Its calls are never spread or retried.
-    pub(crate) async fn compile_bare(
+    pub(crate) async fn compile_for_worker(
         &self,
         name: &str,
-        bare: Bare,
+        definition: WorkerFunction,
         device: &DeviceName,
     ) -> Result<Function> {
-        let (preparer, state) =
-            (Preparer::new(self, bare.optimizer), State::new(self.clone(), None));
-        let recipe = move || {
-            let library = Library::from_iter(bare.functions.iter().cloned());
-            let (mut graph, missing) = preparer
-                .draft(&library, |inliner| inliner.function(&bare.function, &bare.arguments))?;
+        let (preparer, variable_store) =
+            (Preparer::new(self, definition.optimizer), VariableStore::new(self.clone(), None));
+        let reload = move || {
+            let library = Library::from_iter(definition.functions.iter().cloned());
+            let (mut graph, missing) = preparer.draft(&library, |inliner| {
+                inliner.function(&definition.function, &definition.arguments)
+            })?;
             let mut outcome = ensure_supported(&missing);
             graph.visit_mut(&mut |node| {
                 if node.is_handle() {
-                    match (bare.resource)(node) {
+                    match (definition.resource)(node) {
                         Ok(handle) => {
                             *node = Node {
                                 after: node.after.clone(),
@@ -76,19 +77,19 @@ impl Devices {
         };
         let policy = Policy { pattern: device.clone(), ..Policy::default() };
         let prepare = move || {
-            let graph = recipe()?;
+            let graph = reload()?;
             Ok((
-                Compiler::new(state, &graph, Box::new(recipe), policy, true, None)
+                Compiler::new(variable_store, &graph, Box::new(reload), policy, true, None)
                     .with_hidden_state(),
                 graph,
             ))
         };
-        let (compiler, graph) = self.fleet.blocking(prepare).await?;
+        let (compiler, graph) = self.system.blocking(prepare).await?;
         let interface = Interface::of_function(
             name,
             TensorSpec::anything(graph.parameters.len()),
             TensorSpec::anything(graph.results.len()),
         );
-        Ok(Function::new(Arc::new(interface), Routine::new(compiler, graph).await?))
+        Ok(Function::new(Arc::new(interface), ReplicaSet::new(compiler, graph).await?))
     }
 }

@@ -1,7 +1,7 @@
 //! The variables of one model or library: where each lives, how it moves, and whether it is lost.
 
-mod home;
-mod needs;
+mod constraints;
+mod placed;
 mod placing;
 mod values;
 
@@ -12,58 +12,62 @@ use parking_lot::Mutex;
 use uuid::Uuid;
 
 use super::Devices;
-use super::analysis::Source;
+use super::analysis::ModelSource;
 use crate::actors::Barrier;
 use crate::device::{Device, DeviceState};
 use crate::error::{Error, Result, choices, ensure, error};
 use crate::graph::{Graph, Node};
 use crate::place::Policy;
 use crate::tensor::{Memory, Tensor};
-use home::Home;
-use needs::Needs;
+use constraints::VariableConstraints;
+use placed::PlacedVariable;
 
-pub use placing::Whereabouts;
-pub use values::Snapshot;
+pub use placing::VariableLocations;
+pub use values::VariableValues;
 
 /// Its methods may block.
-pub struct State {
+pub struct VariableStore {
     /// Keeps these variables apart from others of the same names on a device.
     pub id: Uuid,
     pub devices: Devices,
     /// The model whose checkpoint has the initial values.
-    pub source: Option<Arc<Source>>,
+    pub source: Option<Arc<ModelSource>>,
     pub barrier: Arc<Barrier>,
-    ledger: Mutex<Ledger>,
+    table: Mutex<VariableTable>,
 }
 
 #[derive(Default)]
-struct Ledger {
-    needs: Needs,
+struct VariableTable {
+    constraints: VariableConstraints,
     /// Initial values that are not the checkpoint's.
     initial: BTreeMap<String, Tensor>,
     /// A variable that is not here has its initial value, and no device yet.
-    places: BTreeMap<String, Place>,
+    states: BTreeMap<String, VariableState>,
 }
 
-enum Place {
-    Home(Home),
+enum VariableState {
+    OnDevice(PlacedVariable),
     /// It has been set, or its device had to go. It gets one when a function next needs it.
-    Waiting(Option<Tensor>),
+    OnHost(Option<Tensor>),
     Lost(Error),
 }
 
-impl Ledger {
-    fn home(&self, name: &str) -> Option<&Home> {
-        if let Some(Place::Home(home)) = self.places.get(name) { Some(home) } else { None }
+impl VariableTable {
+    fn placed(&self, name: &str) -> Option<&PlacedVariable> {
+        if let Some(VariableState::OnDevice(placed)) = self.states.get(name) {
+            Some(placed)
+        } else {
+            None
+        }
     }
 
     /// What was never written starts again from its initial value. The rest is lost.
-    fn notice_crashes(&mut self) {
-        self.places.retain(|name, place| {
-            let Place::Home(home) = place else { return true };
-            let Err(cause) = home.device().check() else { return true };
-            let is_written = home.stay.is_written();
-            *place = Place::Lost(match home.device().state() {
+    fn mark_lost(&mut self) {
+        self.states.retain(|name, state| {
+            let VariableState::OnDevice(placed) = state else { return true };
+            let Err(cause) = placed.device().check() else { return true };
+            let is_written = placed.lease.is_written();
+            *state = VariableState::Lost(match placed.device().state() {
                 DeviceState::Crashed => error!(
                     DataLoss,
                     "variable {name:?} is gone, because {}; set or reset it",
@@ -76,10 +80,10 @@ impl Ledger {
     }
 }
 
-impl State {
-    pub fn new(devices: Devices, source: Option<Arc<Source>>) -> Arc<Self> {
-        let (barrier, ledger) = Default::default();
-        Arc::new(Self { id: Uuid::new_v4(), devices, source, barrier, ledger })
+impl VariableStore {
+    pub fn new(devices: Devices, source: Option<Arc<ModelSource>>) -> Arc<Self> {
+        let (barrier, table) = Default::default();
+        Arc::new(Self { id: Uuid::new_v4(), devices, source, barrier, table })
     }
 
     /// What values count against while they are on no device.
@@ -93,16 +97,19 @@ impl State {
 
     /// Notes what a graph does with variables, so that they go where it can. A graph from before
     /// the weights were read still names the variables that become constants.
-    pub fn declare(&self, graph: &Graph, policy: &Policy, is_draft: bool) {
-        self.ledger.lock().needs.add(graph, policy, &|name| !(is_draft && self.is_frozen(name)));
+    pub fn declare(&self, graph: &Graph, policy: &Policy, has_unfrozen_constants: bool) {
+        self.table
+            .lock()
+            .constraints
+            .add(graph, policy, &|name| !(has_unfrozen_constants && self.is_frozen(name)));
     }
 
     /// Gives variables their initial values, all or none.
     pub fn define(&self, variables: &[(String, Tensor)]) -> Result<()> {
-        let mut ledger = self.ledger.lock();
-        let mut initial = ledger.initial.clone();
+        let mut table = self.table.lock();
+        let mut initial = table.initial.clone();
         for (name, value) in variables {
-            let is_in_use = ledger.places.contains_key(name) || self.saved_handle(name).is_some();
+            let is_in_use = table.states.contains_key(name) || self.saved_handle(name).is_some();
             let agrees = match initial.insert(name.clone(), value.clone()) {
                 Some(known) => known.is_identical(value),
                 None => !is_in_use,
@@ -113,12 +120,12 @@ impl State {
                 "variable {name:?} exists already, with another initial value"
             );
         }
-        ledger.initial = initial;
+        table.initial = initial;
         Ok(())
     }
 
-    fn initial(&self, ledger: &Ledger, name: &str) -> Result<Option<Tensor>> {
-        ledger.initial.get(name).map_or_else(|| self.saved_value(name), |it| Ok(Some(it.clone())))
+    fn initial(&self, table: &VariableTable, name: &str) -> Result<Option<Tensor>> {
+        table.initial.get(name).map_or_else(|| self.saved_value(name), |it| Ok(Some(it.clone())))
     }
 
     fn saved_value(&self, name: &str) -> Result<Option<Tensor>> {
@@ -128,7 +135,7 @@ impl State {
 
     /// Replaces initial values, before any of the variables has a device.
     pub fn set_initial(&self, values: BTreeMap<String, Tensor>) {
-        self.ledger.lock().initial.extend(values);
+        self.table.lock().initial.extend(values);
     }
 
     /// The `VarHandleOp` of a variable that the model's checkpoint has.
@@ -144,31 +151,35 @@ impl State {
         )
     }
 
-    fn known<'a>(&'a self, ledger: &'a Ledger) -> BTreeSet<&'a String> {
+    fn known<'a>(&'a self, table: &'a VariableTable) -> BTreeSet<&'a String> {
         let saved = self.source.iter().flat_map(|source| source.saved_names());
-        saved.chain(ledger.initial.keys()).chain(ledger.needs.names()).collect()
+        saved.chain(table.initial.keys()).chain(table.constraints.names()).collect()
     }
 
     pub fn names(&self) -> Vec<String> {
-        self.known(&self.ledger.lock()).into_iter().cloned().collect()
+        self.known(&self.table.lock()).into_iter().cloned().collect()
     }
 
-    fn ensure_known(&self, ledger: &Ledger, name: &str) -> Result<()> {
-        let is_known = ledger.initial.contains_key(name)
-            || ledger.needs.has(name)
+    fn ensure_known(&self, table: &VariableTable, name: &str) -> Result<()> {
+        let is_known = table.initial.contains_key(name)
+            || table.constraints.has(name)
             || self.saved_handle(name).is_some();
         ensure!(
             is_known,
             NotFound,
             "there is no variable {name:?}; the variables are {}",
-            choices(self.known(ledger))
+            choices(self.known(table))
         );
         Ok(())
     }
 
     pub fn device_of(&self, name: &str) -> Result<Option<Device>> {
-        let ledger = self.ledger.lock();
-        self.ensure_known(&ledger, name)?;
-        Ok(ledger.home(name).filter(|home| home.is_intact()).map(Home::device).cloned())
+        let table = self.table.lock();
+        self.ensure_known(&table, name)?;
+        Ok(table
+            .placed(name)
+            .filter(|placed| placed.is_intact())
+            .map(PlacedVariable::device)
+            .cloned())
     }
 }

@@ -8,22 +8,26 @@ use futures::future::{AbortHandle, abortable};
 use parking_lot::Mutex;
 use uuid::Uuid;
 
-use super::admission::{Patience, Permit, Refusal};
-use super::fleet::Fleet;
+use super::admission::{Permit, QueuePolicy, Refusal};
 use super::host::shut_down;
-use super::request::Request;
+use super::request::CallRequest;
+use super::system_handle::SystemHandle;
 use crate::error::error;
 
-impl Fleet {
+impl SystemHandle {
     /// Holds a request that has no device while `deliver` finds it one, or until its caller gives
     /// up.
     pub fn defer<F: Future<Output = ()> + Send + 'static>(
         &self,
-        mut request: Request,
-        deliver: impl FnOnce(Request) -> F,
+        mut request: CallRequest,
+        deliver: impl FnOnce(CallRequest) -> F,
     ) {
-        let is_new = request.patience != Patience::Assured;
-        let permit = match self.lobby.enter(Arc::new(request.ticket()), 0, is_new.then(Uuid::nil)) {
+        let is_new = request.queue_policy != QueuePolicy::Unbounded;
+        let permit = match self.pending_calls.enter(
+            Arc::new(request.call_handle()),
+            0,
+            is_new.then(Uuid::nil),
+        ) {
             Ok(permit) => permit,
             Err(Refusal::Closed(reason)) => return request.fail(reason.unwrap_or_else(shut_down)),
             Err(Refusal::Full) => {
@@ -34,20 +38,20 @@ impl Fleet {
             }
         };
         request.set_alarm(&self.host);
-        let (ticket, (delivery, abort)) = (request.ticket(), abortable(deliver(request)));
-        let seat = Arc::new(LobbySeat(Mutex::new(Some(permit)), abort));
-        ticket.on_cancel(&Waker::from(seat.clone()));
-        if ticket.is_cancelled() {
-            seat.wake_by_ref();
+        let (call, (delivery, abort)) = (request.call_handle(), abortable(deliver(request)));
+        let pending = Arc::new(PendingCall(Mutex::new(Some(permit)), abort));
+        call.on_cancel(&Waker::from(pending.clone()));
+        if call.is_cancelled() {
+            pending.wake_by_ref();
         }
-        self.host.spawn(delivery.map(|_| seat.wake()));
+        self.host.spawn(delivery.map(|_| pending.wake()));
     }
 }
 
 /// Is given up the moment that its call is cancelled, so that the next call finds room.
-struct LobbySeat(Mutex<Option<Permit>>, AbortHandle);
+struct PendingCall(Mutex<Option<Permit>>, AbortHandle);
 
-impl Wake for LobbySeat {
+impl Wake for PendingCall {
     fn wake(self: Arc<Self>) {
         let _permit = self.0.lock().take();
         self.1.abort();

@@ -23,10 +23,10 @@ const REACH: f64 = 4.0;
 
 /// It knows only of calls with deadlines, so that others pay nothing for it.
 #[derive(Default)]
-pub struct Forecast(Mutex<Record>);
+pub struct LatencyEstimator(Mutex<LatencyStats>);
 
 #[derive(Default)]
-struct Record {
+struct LatencyStats {
     present: usize,
     /// The seconds that a call takes with none ahead, once any has succeeded.
     alone: Option<f64>,
@@ -36,7 +36,7 @@ struct Record {
     samples: f64,
 }
 
-impl Record {
+impl LatencyStats {
     /// The seconds of waiting and of work, for a call that comes now.
     fn predict(&self) -> Option<(f64, f64)> {
         let alone = self.alone.filter(|_| self.present > 0 && self.ahead > 0.0)?;
@@ -58,18 +58,18 @@ impl Record {
 }
 
 /// A call that counts as present.
-pub struct Booking {
-    forecast: Arc<Forecast>,
+pub struct TrackedCall {
+    latency_estimator: Arc<LatencyEstimator>,
     host: Host,
     ahead: usize,
     since: Instant,
 }
 
-impl Forecast {
-    pub(super) fn book(self: &Arc<Self>, host: &Host, deadline: Instant) -> Result<Booking> {
-        let (since, mut record) = (host.now(), self.0.lock());
-        let (left, ahead) = (deadline.saturating_duration_since(since), record.present);
-        if let Some((wait, work)) = record.predict().filter(|_| !left.is_zero()) {
+impl LatencyEstimator {
+    pub(super) fn admit(self: &Arc<Self>, host: &Host, deadline: Instant) -> Result<TrackedCall> {
+        let (since, mut stats) = (host.now(), self.0.lock());
+        let (left, ahead) = (deadline.saturating_duration_since(since), stats.present);
+        if let Some((wait, work)) = stats.predict().filter(|_| !left.is_zero()) {
             let is_in_time = MARGIN * wait + work < left.as_secs_f64();
             ensure!(
                 is_in_time,
@@ -78,8 +78,8 @@ impl Forecast {
                 Duration::from_secs_f64(wait + work)
             );
         }
-        record.present += 1;
-        Ok(Booking { forecast: self.clone(), host: host.clone(), ahead, since })
+        stats.present += 1;
+        Ok(TrackedCall { latency_estimator: self.clone(), host: host.clone(), ahead, since })
     }
 
     /// How long a call takes with none ahead, as far as is known.
@@ -88,22 +88,23 @@ impl Forecast {
     }
 }
 
-impl Booking {
+impl TrackedCall {
     /// Ends the booking just before the callback.
-    pub fn around(self, callback: Callback, router: Arc<dyn Router>) -> Callback {
+    pub fn wrap(self, callback: Callback, router: Arc<dyn Router>) -> Callback {
         Box::new(move |result| {
             // A late call took at least this long. Other failures say nothing of the wait, and nor
             // does a device that later calls will not go to.
-            let is_telling = result.as_ref().err().is_none_or(|error| {
-                error.code() == Code::DeadlineExceeded && !router.avoids_a_plan()
+            let is_representative = result.as_ref().err().is_none_or(|error| {
+                error.code() == Code::DeadlineExceeded && !router.avoids_a_replica()
             });
             drop(router);
-            let (taken, mut record) = (self.host.now() - self.since, self.forecast.0.lock());
-            record.present -= 1;
-            if is_telling {
-                record.learn(self.ahead, taken.as_secs_f64(), result.is_ok());
+            let (taken, mut stats) =
+                (self.host.now() - self.since, self.latency_estimator.0.lock());
+            stats.present -= 1;
+            if is_representative {
+                stats.learn(self.ahead, taken.as_secs_f64(), result.is_ok());
             }
-            drop(record);
+            drop(stats);
             callback(result);
         })
     }
@@ -114,17 +115,17 @@ mod tests {
     use super::*;
 
     fn after(samples: impl IntoIterator<Item = (usize, f64)>, present: usize) -> Option<f64> {
-        let mut record = Record { present, ..Record::default() };
-        samples.into_iter().for_each(|(ahead, taken)| record.learn(ahead, taken, true));
-        record.predict().map(|(wait, _)| wait.round())
+        let mut stats = LatencyStats { present, ..LatencyStats::default() };
+        samples.into_iter().for_each(|(ahead, taken)| stats.learn(ahead, taken, true));
+        stats.predict().map(|(wait, _)| wait.round())
     }
 
     #[test]
     fn the_wait_follows_the_calls_ahead_only_where_they_were_seen_to_cause_one() {
-        let in_turn = || (0..=20).map(|ahead| (ahead, 3.0 * (ahead + 1) as f64));
-        assert_eq!(after(in_turn(), 15), Some(45.0));
-        assert_eq!(after(in_turn(), 1000), Some(120.0));
-        assert_eq!(after(in_turn(), 0), None);
+        let sequential = || (0..=20).map(|ahead| (ahead, 3.0 * (ahead + 1) as f64));
+        assert_eq!(after(sequential(), 15), Some(45.0));
+        assert_eq!(after(sequential(), 1000), Some(120.0));
+        assert_eq!(after(sequential(), 0), None);
         let side_by_side = (0..=20).map(|ahead| (ahead, 3.0));
         assert_eq!(after(side_by_side, 1000), None);
     }

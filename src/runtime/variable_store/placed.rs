@@ -4,21 +4,21 @@ use std::sync::Arc;
 
 use futures::executor::block_on;
 
-use crate::device::{Device, Stay, Tenancy};
+use crate::device::{Device, Registration, VariableLease};
 use crate::error::Result;
 use crate::graph::Node;
 use crate::kernels::Table;
 use crate::tensor::{Arena, Tensor, Variable};
 
-pub struct Home {
-    pub tenancy: Tenancy,
+pub struct PlacedVariable {
+    pub registration: Registration,
     pub cell: Arc<Variable>,
-    pub stay: Arc<Stay>,
+    pub lease: Arc<VariableLease>,
 }
 
-impl Home {
+impl PlacedVariable {
     pub fn device(&self) -> &Device {
-        self.tenancy.device()
+        self.registration.device()
     }
 
     /// Whether its device has neither crashed nor been removed.
@@ -35,9 +35,9 @@ impl Home {
     }
 }
 
-impl Drop for Home {
+impl Drop for PlacedVariable {
     fn drop(&mut self) {
-        self.stay.end();
+        self.lease.end();
         // Programs that were compiled here hold the cell for a while yet.
         self.cell.value.lock().take();
     }

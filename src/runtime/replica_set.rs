@@ -11,7 +11,10 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use super::replicas::{Compiler, Replica, Replicas};
-use crate::actors::{Bell, Destination, Fleet, Forecast, Plan, Request, Router, shut_down};
+use crate::actors::{
+    BatchTarget, CallRequest, CapacityWaker, Executable, LatencyEstimator, Router, SystemHandle,
+    shut_down,
+};
 use crate::error::Result;
 use crate::graph::Graph;
 use crate::place::Placement;
@@ -22,38 +25,39 @@ const STALL_POLL: Duration = Duration::from_millis(2);
 /// A review of the replicas, for any number of waiters.
 type SharedReview = Shared<BoxFuture<'static, Result<()>>>;
 
-pub struct Routine {
+pub struct ReplicaSet {
     compiler: Arc<Compiler>,
     replicas: ArcSwap<Replicas>,
     /// The replica that took the last call, and the next to be compared with it.
-    favourite: AtomicUsize,
-    rival: AtomicUsize,
+    last_chosen: AtomicUsize,
+    next_candidate: AtomicUsize,
     /// It grows to this many replicas even if they are idle.
-    least: AtomicUsize,
+    min_replicas: AtomicUsize,
     /// All the calls that need a review share one, and it outlives their deadlines, or calls with
     /// short ones would never see it finish.
     review: Mutex<Option<SharedReview>>,
     is_reviewing: AtomicBool,
-    forecast: Arc<Forecast>,
+    latency_estimator: Arc<LatencyEstimator>,
 }
 
-impl Routine {
+impl ReplicaSet {
     /// `graph` is the one that the compiler was made for.
     pub async fn new(compiler: Compiler, graph: Graph) -> Result<Arc<Self>> {
         let compiler = Arc::new(compiler);
         let (replicas, outcome) = compiler.review(&Replicas::default(), false, Some(graph)).await;
         outcome?;
-        let (favourite, rival, least, review, is_reviewing, forecast) = Default::default();
+        let (last_chosen, next_candidate, min_replicas, review, is_reviewing, latency_estimator) =
+            Default::default();
         let replicas = ArcSwap::from_pointee(replicas);
         Ok(Arc::new(Self {
             compiler,
             replicas,
-            favourite,
-            rival,
-            least,
+            last_chosen,
+            next_candidate,
+            min_replicas,
             review,
             is_reviewing,
-            forecast,
+            latency_estimator,
         }))
     }
 
@@ -61,18 +65,18 @@ impl Routine {
         &self.compiler
     }
 
-    pub fn fleet(&self) -> &Fleet {
-        self.compiler.fleet()
+    pub fn system(&self) -> &SystemHandle {
+        self.compiler.system()
     }
 
     /// The first replica's, once every change of devices so far has been taken into account.
     pub async fn placement(self: &Arc<Self>) -> Result<Placement> {
-        let epoch = self.fleet().epoch();
+        let epoch = self.system().epoch();
         loop {
             let replicas = self.replicas.load_full();
             let first = replicas.usable().next();
             match first.filter(|_| replicas.epoch >= epoch) {
-                Some(replica) => return Ok(replica.plan.placement.clone()),
+                Some(replica) => return Ok(replica.executable.placement.clone()),
                 None => self.reviewed().await?,
             }
         }
@@ -89,7 +93,7 @@ impl Routine {
 
     /// Grows to this many replicas now, and back to it whenever a call finds fewer.
     pub async fn keep_replicas(self: &Arc<Self>, count: usize) {
-        self.least.store(count, Relaxed);
+        self.min_replicas.store(count, Relaxed);
         self.grow_to(count).await;
     }
 
@@ -98,12 +102,13 @@ impl Routine {
     }
 
     /// Also true if there is no replica, since only a call finds one or learns why it cannot.
-    fn any_plan(&self, test: impl Fn(&Plan) -> bool) -> bool {
+    fn any_executable(&self, test: impl Fn(&Executable) -> bool) -> bool {
         let replicas = self.replicas.load();
-        let mut usable = replicas.usable().map(|replica| &*replica.plan).peekable();
-        let any_answers = replicas.usable().any(|replica| !replica.plan.is_stalled());
+        let mut usable = replicas.usable().map(|replica| &*replica.executable).peekable();
+        let any_answers = replicas.usable().any(|replica| !replica.executable.is_stalled());
         usable.peek().is_none()
-            || usable.any(|plan| !(any_answers && plan.is_stalled()) && test(plan))
+            || usable
+                .any(|executable| !(any_answers && executable.is_stalled()) && test(executable))
     }
 
     /// The less busy of two replicas, or else the one that has been late less, with its load. That
@@ -111,27 +116,28 @@ impl Routine {
     fn choose<'a>(
         &self,
         replicas: &'a [Replica],
-        request: &Request,
+        request: &CallRequest,
     ) -> Option<(&'a Replica, usize)> {
-        let loaded = |index: usize| Some((index, replicas.get(index)?.plan.load()?));
-        let answering = |index: usize| loaded(index).filter(|_| !replicas[index].plan.is_stalled());
+        let loaded = |index: usize| Some((index, replicas.get(index)?.executable.load()?));
+        let answering =
+            |index: usize| loaded(index).filter(|_| !replicas[index].executable.is_stalled());
         let (index, load) = if replicas.len() > 1 {
             let held_on =
                 request.arguments.iter().find_map(|argument| Some(argument.handle()?.device()));
             let nearest = held_on
                 .and_then(|device| replicas.iter().position(|replica| replica.target == device));
-            let first = nearest.unwrap_or_else(|| self.favourite.load(Relaxed));
-            let step = 1 + self.rival.fetch_add(1, Relaxed) % (replicas.len() - 1);
+            let first = nearest.unwrap_or_else(|| self.last_chosen.load(Relaxed));
+            let step = 1 + self.next_candidate.fetch_add(1, Relaxed) % (replicas.len() - 1);
             let pair = [first, (first + step) % replicas.len()];
             // To leave a handle's device would cost a copy, for as long as that device stayed idle.
             let misses =
-                |index: usize| nearest.map_or_else(|| replicas[index].plan.misses(), |_| 0);
-            let burden = |&(index, load): &(usize, usize)| (load, misses(index));
-            let better = pair.into_iter().filter_map(answering).min_by_key(burden);
+                |index: usize| nearest.map_or_else(|| replicas[index].executable.misses(), |_| 0);
+            let cost = |&(index, load): &(usize, usize)| (load, misses(index));
+            let better = pair.into_iter().filter_map(answering).min_by_key(cost);
             let chosen = better
-                .or_else(|| (0..replicas.len()).filter_map(answering).min_by_key(burden))
-                .or_else(|| (0..replicas.len()).filter_map(loaded).min_by_key(burden))?;
-            self.favourite.store(chosen.0, Relaxed);
+                .or_else(|| (0..replicas.len()).filter_map(answering).min_by_key(cost))
+                .or_else(|| (0..replicas.len()).filter_map(loaded).min_by_key(cost))?;
+            self.last_chosen.store(chosen.0, Relaxed);
             chosen
         } else {
             loaded(0)?
@@ -140,38 +146,39 @@ impl Routine {
     }
 
     /// Whether every replica is stalled, and a review may find another.
-    fn needs_relief(&self, replicas: &Replicas) -> bool {
+    fn needs_responsive_replica(&self, replicas: &Replicas) -> bool {
         let mut usable = replicas.usable().peekable();
-        (replicas.can_grow || replicas.epoch < self.fleet().epoch())
+        (replicas.can_grow || replicas.epoch < self.system().epoch())
             && usable.peek().is_some()
-            && usable.all(|replica| replica.plan.is_stalled())
+            && usable.all(|replica| replica.executable.is_stalled())
     }
 
     /// Hands the request back if no replica can take it, or if it had better wait for a new one.
-    fn submit(self: &Arc<Self>, request: Request) -> Option<Request> {
+    fn submit(self: &Arc<Self>, request: CallRequest) -> Option<CallRequest> {
         let replicas = self.replicas.load();
         let Some((replica, load)) = self.choose(&replicas.list, &request) else {
             return Some(request);
         };
-        if replica.plan.is_stalled() && self.needs_relief(&replicas) {
+        if replica.executable.is_stalled() && self.needs_responsive_replica(&replicas) {
             return Some(request);
         }
         // Calls go on as they were while a better placement, or one more, is compiled.
-        let is_short =
-            load > 0 || replica.plan.misses() > 0 || replicas.list.len() < self.least.load(Relaxed);
-        let is_due = (is_short && replicas.can_grow) || replicas.epoch < self.fleet().epoch();
+        let is_short = load > 0
+            || replica.executable.misses() > 0
+            || replicas.list.len() < self.min_replicas.load(Relaxed);
+        let is_due = (is_short && replicas.can_grow) || replicas.epoch < self.system().epoch();
         if is_due && !self.is_reviewing.load(Relaxed) {
             drop(self.review(is_short));
         }
-        replica.plan.submit(request);
+        replica.executable.submit(request);
         None
     }
 
-    async fn submit_when_ready(self: Arc<Self>, mut request: Request) {
+    async fn submit_when_ready(self: Arc<Self>, mut request: CallRequest) {
         loop {
-            let outcome = match self.needs_relief(&self.replicas.load()) {
+            let outcome = match self.needs_responsive_replica(&self.replicas.load()) {
                 true => {
-                    self.relieved().await;
+                    self.wait_for_responsive_replica().await;
                     Ok(())
                 }
                 false if self.has_usable_replica() => Ok(()),
@@ -186,11 +193,12 @@ impl Routine {
     }
 
     /// Waits until another replica has been looked for, or a stalled one answers again.
-    async fn relieved(self: &Arc<Self>) {
+    async fn wait_for_responsive_replica(self: &Arc<Self>) {
         let (review, _) = self.review(true);
         loop {
-            self.fleet().host.sleep(STALL_POLL).await;
-            if review.clone().now_or_never().is_some() || !self.needs_relief(&self.replicas.load())
+            self.system().host.sleep(STALL_POLL).await;
+            if review.clone().now_or_never().is_some()
+                || !self.needs_responsive_replica(&self.replicas.load())
             {
                 return;
             }
@@ -213,13 +221,13 @@ impl Routine {
             return (review, false);
         }
         self.is_reviewing.store(true, Relaxed);
-        let routine = self.clone();
+        let replica_set = self.clone();
         let (sender, outcome) = oneshot::channel();
-        self.fleet().host.spawn(async move {
-            let current = routine.replicas.load_full();
-            let (replicas, outcome) = routine.compiler.review(&current, is_busy, None).await;
-            routine.replicas.store(Arc::new(replicas));
-            routine.is_reviewing.store(false, Relaxed);
+        self.system().host.spawn(async move {
+            let current = replica_set.replicas.load_full();
+            let (replicas, outcome) = replica_set.compiler.review(&current, is_busy, None).await;
+            replica_set.replicas.store(Arc::new(replicas));
+            replica_set.is_reviewing.store(false, Relaxed);
             drop(sender.send(outcome));
         });
         let review = outcome.map(|outcome| outcome.map_err(|_| shut_down())?).boxed().shared();
@@ -227,31 +235,32 @@ impl Routine {
     }
 }
 
-impl Router for Routine {
-    fn route(self: Arc<Self>, request: Request) {
+impl Router for ReplicaSet {
+    fn route(self: Arc<Self>, request: CallRequest) {
         if let Some(request) = self.submit(request) {
-            self.fleet().defer(request, |request| self.clone().submit_when_ready(request));
+            self.system().defer(request, |request| self.clone().submit_when_ready(request));
         }
     }
 
-    fn forecast(&self) -> &Arc<Forecast> {
-        &self.forecast
+    fn latency_estimator(&self) -> &Arc<LatencyEstimator> {
+        &self.latency_estimator
     }
 
-    fn has_room(&self, bell: &Bell) -> bool {
-        self.any_plan(|plan| plan.has_room(bell))
+    fn has_room(&self, waker: &CapacityWaker) -> bool {
+        self.any_executable(|executable| executable.has_room(waker))
     }
 
-    fn avoids_a_plan(&self) -> bool {
+    fn avoids_a_replica(&self) -> bool {
         let replicas = self.replicas.load();
-        replicas.usable().any(|replica| replica.plan.is_stalled())
-            && (replicas.can_grow || replicas.usable().any(|replica| !replica.plan.is_stalled()))
+        replicas.usable().any(|replica| replica.executable.is_stalled())
+            && (replicas.can_grow
+                || replicas.usable().any(|replica| !replica.executable.is_stalled()))
     }
 }
 
-impl Destination for Routine {
-    fn is_idle(&self, bell: &Bell) -> bool {
-        self.any_plan(|plan| plan.is_idle(bell))
+impl BatchTarget for ReplicaSet {
+    fn is_idle(&self, waker: &CapacityWaker) -> bool {
+        self.any_executable(|executable| executable.is_idle(waker))
     }
 
     fn replicas(&self) -> usize {

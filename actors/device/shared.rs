@@ -7,12 +7,12 @@ use futures::FutureExt;
 use super::fair_queue::FairQueue;
 use crate::actors::admission::Gate;
 use crate::actors::host::{Host, Spawner};
-use crate::actors::simulator::{Occasion, Simulator};
+use crate::actors::simulator::{FaultPoint, Simulator};
 use crate::device::{Device, DeviceState};
 use crate::error::{Error, Result, catch_panic, error};
 use crate::pool::Pool;
 
-pub struct Site {
+pub struct DeviceShared {
     pub device: Device,
     pub gate: Arc<Gate>,
     pub pool: Pool,
@@ -24,7 +24,7 @@ pub struct Site {
     pub report_crash: Box<dyn Fn(Device, Error) + Send + Sync>,
 }
 
-impl Site {
+impl DeviceShared {
     /// Timers that fire whatever the backend does.
     pub fn timers(&self) -> &Host {
         self.outside_timers.as_ref().unwrap_or(&self.spawner.host)
@@ -35,8 +35,8 @@ impl Site {
     }
 
     /// Fails if a simulation has set a fault for this moment.
-    pub fn allow(&self, occasion: Occasion) -> Result<()> {
-        self.simulator().map_or(Ok(()), |simulator| simulator.allow(&self.device, occasion))
+    pub fn check_fault(&self, point: FaultPoint) -> Result<()> {
+        self.simulator().map_or(Ok(()), |simulator| simulator.check_fault(&self.device, point))
     }
 
     /// Queues a job for the compute threads. In a simulation it runs once the device has had the time
@@ -59,7 +59,7 @@ impl Site {
     pub fn crash(&self, cause: &Error) {
         let reason = error!(Unavailable, "{} crashed: {}", self.device.name(), cause.message());
         // First, so that no retry of a run that has seen the crash can come back in.
-        if self.gate.bar(|| self.device.end(DeviceState::Crashed, &reason)) {
+        if self.gate.refuse_with(|| self.device.end(DeviceState::Crashed, &reason)) {
             self.gate.end(&reason);
             (self.report_crash)(self.device.clone(), reason);
         }

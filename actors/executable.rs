@@ -5,22 +5,22 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use uuid::Uuid;
 
-use super::admission::{Access, Barrier, Bell};
-use super::device::Instance;
-use super::request::Request;
+use super::admission::{Access, Barrier, CapacityWaker};
+use super::device::CompiledPart;
+use super::request::CallRequest;
 use super::run::Run;
-use crate::device::Stay;
+use crate::device::VariableLease;
 use crate::place::Placement;
 
-pub struct Plan {
+pub struct Executable {
     /// Devices are shared fairly between models.
     pub model: Uuid,
     pub placement: Placement,
     /// One for each of the placement's devices.
-    pub instances: Vec<Instance>,
+    pub parts: Vec<CompiledPart>,
     /// The variables that it uses, where it expects them.
-    pub uses: Vec<Arc<Stay>>,
-    pub writes: Vec<Arc<Stay>>,
+    pub uses: Vec<Arc<VariableLease>>,
+    pub writes: Vec<Arc<VariableLease>>,
     /// Keeps its runs apart from a save or a restore of those variables.
     pub barrier: Arc<Barrier>,
     /// A run that a crash cuts short can be repeated.
@@ -29,24 +29,24 @@ pub struct Plan {
     pub misses: AtomicU64,
 }
 
-impl Plan {
+impl Executable {
     /// The calls on its busiest device, or `None` if it cannot take any.
     pub fn load(&self) -> Option<usize> {
-        let mut gates = self.instances.iter().map(|instance| &instance.site().gate);
+        let mut gates = self.parts.iter().map(|compiled| &compiled.device_shared().gate);
         let busiest = gates.try_fold(0, |most, gate| gate.is_open().then(|| gate.load().max(most)));
         busiest.filter(|_| !self.is_outdated())
     }
 
     /// Whether one of its devices has stopped answering.
     pub fn is_stalled(&self) -> bool {
-        self.instances.iter().any(|instance| instance.site().device.is_stalled())
+        self.parts.iter().any(|compiled| compiled.device_shared().device.is_stalled())
     }
 
     pub fn misses(&self) -> u64 {
         self.misses.load(Relaxed)
     }
 
-    pub(super) fn note_timing(&self, was_late: bool) {
+    pub(super) fn record_timing(&self, was_late: bool) {
         if was_late {
             self.misses.fetch_add(1, Relaxed);
         } else if self.misses() > 0 {
@@ -55,13 +55,13 @@ impl Plan {
     }
 
     /// Whether a call would not have to queue. If it would, the bell rings when that may have changed.
-    pub fn has_room(&self, bell: &Bell) -> bool {
-        self.instances.iter().all(|instance| instance.site().gate.has_room(self.model, bell))
+    pub fn has_room(&self, waker: &CapacityWaker) -> bool {
+        self.parts.iter().all(|compiled| compiled.device_shared().gate.has_room(self.model, waker))
     }
 
     /// Likewise, whether its devices have nothing to do.
-    pub fn is_idle(&self, bell: &Bell) -> bool {
-        self.instances.iter().all(|instance| instance.site().gate.is_idle(bell))
+    pub fn is_idle(&self, waker: &CapacityWaker) -> bool {
+        self.parts.iter().all(|compiled| compiled.device_shared().gate.is_idle(waker))
     }
 
     /// `None` if it uses no variable.
@@ -71,11 +71,11 @@ impl Plan {
     }
 
     pub(super) fn is_outdated(&self) -> bool {
-        self.uses.iter().any(|stay| stay.is_over())
+        self.uses.iter().any(|lease| lease.is_over())
     }
 
     /// If its devices do not take the request, that goes back to its router.
-    pub fn submit(self: &Arc<Self>, request: Request) {
+    pub fn submit(self: &Arc<Self>, request: CallRequest) {
         Run::begin(self.clone(), request);
     }
 }

@@ -6,29 +6,29 @@ use std::time::Duration;
 use actix::Addr;
 use tokio::sync::{broadcast, oneshot};
 
-use super::admission::{Access, Barrier, Capacity, Gate, Patience};
-use super::calls::Calls;
+use super::admission::{Access, Barrier, Capacity, Gate, QueuePolicy};
+use super::call_counter::CallCounter;
 use super::device::DeviceHandle;
-use super::done::{Callback, Ticket};
+use super::done::{CallHandle, Callback};
 use super::events::{DeviceEvent, DeviceEvents};
 use super::host::{Host, Spawner, shut_down};
 use super::meters::{CallMeter, Meters};
-use super::request::{Request, Router, Terms};
-use super::simulator::News;
-use super::supervisor::{Add, Bulletin, NewDevice, Remove, Supervisor};
-use crate::backend::Blueprint;
+use super::request::{CallOptions, CallRequest, Router};
+use super::simulator::RunEvent;
+use super::supervisor::{Add, MembershipWatch, NewDevice, Remove, Supervisor};
+use crate::backend::BackendSpec;
 use crate::device::{Argument, Device, DeviceManager, DeviceSelector, StaticDeviceManager};
 use crate::error::{Error, Result, error};
 
 #[derive(Clone)]
-pub struct Fleet {
+pub struct SystemHandle {
     pub(super) supervisor: Addr<Supervisor>,
-    pub(super) bulletin: Arc<Bulletin>,
+    pub(super) membership: Arc<MembershipWatch>,
     /// Weak, so that the streams end with the supervisor.
     pub(super) events: broadcast::WeakSender<DeviceEvent>,
     /// Admits the calls that are waiting for a device.
-    pub(super) lobby: Arc<Gate>,
-    pub(super) calls: Arc<Calls>,
+    pub(super) pending_calls: Arc<Gate>,
+    pub(super) calls: Arc<CallCounter>,
     /// The supervisor's.
     pub host: Host,
     pub(super) has_device_threads: bool,
@@ -38,17 +38,17 @@ pub struct Fleet {
     pub(super) threads: usize,
 }
 
-impl Fleet {
+impl SystemHandle {
     pub fn retries(&self) -> u32 {
         self.calls.retries
     }
 
     pub fn snapshot(&self) -> StaticDeviceManager {
-        self.bulletin.latest().devices.snapshot()
+        self.membership.latest().devices.snapshot()
     }
 
     pub fn epoch(&self) -> u64 {
-        self.bulletin.epoch()
+        self.membership.epoch()
     }
 
     pub fn events(&self) -> DeviceEvents {
@@ -87,7 +87,7 @@ impl Fleet {
     /// Makes the backends of the devices that `describe` returns, then adds all of them or none.
     pub async fn add(
         &self,
-        describe: impl FnOnce() -> Result<Vec<(Device, Blueprint)>> + Send + 'static,
+        describe: impl FnOnce() -> Result<Vec<(Device, BackendSpec)>> + Send + 'static,
     ) -> Result<Vec<Device>> {
         let (current, has_device_threads) = (self.snapshot(), self.has_device_threads);
         let create = move || {
@@ -96,7 +96,9 @@ impl Fleet {
             current.with(&batch.iter().map(|(device, _)| device.clone()).collect::<Vec<_>>())?;
             batch
                 .into_iter()
-                .map(|(device, blueprint)| NewDevice::create(device, blueprint, has_device_threads))
+                .map(|(device, backend_spec)| {
+                    NewDevice::create(device, backend_spec, has_device_threads)
+                })
                 .collect()
         };
         let (batch, (reply, replied)) = (self.blocking(create).await?, oneshot::channel());
@@ -120,7 +122,7 @@ impl Fleet {
     }
 
     pub async fn change_after(&self, epoch: u64) -> Result<()> {
-        self.bulletin.change_after(epoch).await
+        self.membership.change_after(epoch).await
     }
 
     /// Ends an incarnation as a fault in it would.
@@ -129,13 +131,13 @@ impl Fleet {
         let actor = actor.ok_or_else(|| {
             error!(FailedPrecondition, "that incarnation of {} has ended already", device.name())
         })?;
-        actor.site.crash(cause);
+        actor.shared.crash(cause);
         Ok(())
     }
 
     /// `None` if that incarnation has ended.
     pub fn actor_of(&self, device: &Device) -> Option<DeviceHandle> {
-        self.bulletin.latest().actors.get(&device.info().incarnation()).cloned()
+        self.membership.latest().actors.get(&device.info().incarnation()).cloned()
     }
 
     /// Begins a call, and returns the means to stop it.
@@ -143,29 +145,36 @@ impl Fleet {
         &self,
         function: &str,
         arguments: Vec<Argument>,
-        terms: Terms,
+        options: CallOptions,
         mut callback: Callback,
         router: Arc<dyn Router>,
         meters: Option<Arc<Meters>>,
-    ) -> Ticket {
+    ) -> CallHandle {
         let (counted, may_start) = self.calls.begin();
         let mut refusal = (!may_start).then(shut_down);
-        if let Some(deadline) = terms.deadline.filter(|_| may_start) {
-            match router.forecast().book(&self.host, deadline) {
-                Ok(booking) => callback = booking.around(callback, router.clone()),
+        if let Some(deadline) = options.deadline.filter(|_| may_start) {
+            match router.latency_estimator().admit(&self.host, deadline) {
+                Ok(tracked) => callback = tracked.wrap(callback, router.clone()),
                 Err(error) => refusal = Some(error),
             }
         }
         let meter = meters.map(|meters| CallMeter::of_call(meters, &self.host));
-        let request =
-            Request::new(function, arguments, terms, callback, router.clone(), counted, meter);
-        let ticket = request.ticket();
-        ticket.note(News::Called);
+        let request = CallRequest::new(
+            function,
+            arguments,
+            options,
+            callback,
+            router.clone(),
+            counted,
+            meter,
+        );
+        let call = request.call_handle();
+        call.record(RunEvent::Called);
         match refusal {
             None => router.route(request),
             Some(error) => request.fail(error),
         }
-        ticket
+        call
     }
 
     /// A request on behalf of calls that have been accepted, so nothing refuses it.
@@ -176,12 +185,12 @@ impl Fleet {
         callback: Callback,
         router: Arc<dyn Router>,
         meter: Option<Arc<CallMeter>>,
-    ) -> Request {
-        let (terms, (counted, _)) = (Terms::default(), self.calls.begin());
+    ) -> CallRequest {
+        let (options, (counted, _)) = (CallOptions::default(), self.calls.begin());
         let mut request =
-            Request::new(function, arguments, terms, callback, router, counted, meter);
-        (request.patience, request.is_batch) = (Patience::Assured, true);
-        request.ticket().note(News::Called);
+            CallRequest::new(function, arguments, options, callback, router, counted, meter);
+        (request.queue_policy, request.is_batch) = (QueuePolicy::Unbounded, true);
+        request.call_handle().record(RunEvent::Called);
         request
     }
 

@@ -1,0 +1,179 @@
+//! Gives variables their devices, and moves them off one that is being removed.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use super::placed::{PlacedVariable, contents_for};
+use super::{VariableState, VariableStore, VariableTable};
+use crate::device::{Device, Migratable, StaticDeviceManager, VariableLease};
+use crate::error::{Error, Result, error};
+use crate::graph::Node;
+use crate::runtime::device_snapshot::{DeviceSnapshot, VariableDevices};
+use crate::tensor::Tensor;
+
+/// Where a function's variables are.
+#[derive(Default)]
+pub struct VariableLocations {
+    pub devices: VariableDevices,
+    pub leases: BTreeMap<String, Arc<VariableLease>>,
+}
+
+impl VariableStore {
+    /// Finds the variables devices if they have none. `None` means that they must be asked for
+    /// again after the next change of devices.
+    pub fn place_variables(
+        self: &Arc<Self>,
+        names: &BTreeSet<String>,
+        snapshot: &DeviceSnapshot,
+    ) -> Result<Option<VariableLocations>> {
+        let mut locations = VariableLocations::default();
+        if names.is_empty() {
+            return Ok(Some(locations));
+        }
+        let mut table = self.table.lock();
+        table.mark_lost();
+        let mut unplaced = BTreeSet::new();
+        for name in table.constraints.with_colocated(names) {
+            match table.states.get(&name) {
+                Some(VariableState::Lost(loss)) if names.contains(&name) => {
+                    return Err(loss.clone());
+                }
+                Some(VariableState::Lost(_)) => {}
+                // A variable must be in one place, and a drain may yet fail.
+                Some(VariableState::OnDevice(placed))
+                    if !snapshot.serving.contains(placed.device()) =>
+                {
+                    return Ok(None);
+                }
+                Some(VariableState::OnDevice(_)) => {}
+                Some(VariableState::OnHost(_)) | None => drop(unplaced.insert(name)),
+            }
+        }
+        while !unplaced.is_empty() {
+            let Some(devices) = self.choose_devices(&table, &unplaced, snapshot)? else {
+                return Ok(None);
+            };
+            match self.move_to(&mut table, &devices) {
+                Err((device, _)) if !device.is_serving() => return Ok(None),
+                outcome => outcome.map_err(|(_, error)| error)?,
+            }
+            unplaced.retain(|name| !devices.contains_key(name));
+        }
+        for (name, placed) in names.iter().filter_map(|name| Some((name, table.placed(name)?))) {
+            locations.devices.insert(name.clone(), placed.device().clone());
+            locations.leases.insert(name.clone(), placed.lease.clone());
+        }
+        Ok(Some(locations))
+    }
+
+    /// Devices for at least one of the variables.
+    fn choose_devices(
+        &self,
+        table: &VariableTable,
+        names: &BTreeSet<String>,
+        snapshot: &DeviceSnapshot,
+    ) -> Result<Option<VariableDevices>> {
+        let fixed_device = |name: &str| {
+            table
+                .placed(name)
+                .filter(|_| !names.contains(name))
+                .map(|placed| placed.device().clone())
+        };
+        table.constraints.place(names, &fixed_device, snapshot)
+    }
+
+    /// Moves all of the variables to these devices, or none. An error comes with the device.
+    fn move_to(
+        self: &Arc<Self>,
+        table: &mut VariableTable,
+        devices: &VariableDevices,
+    ) -> Result<(), (Device, Error)> {
+        let mut prepared = Vec::new();
+        for (name, device) in devices {
+            let (value, is_written) = match table.states.get(name) {
+                Some(VariableState::OnDevice(placed)) => {
+                    let value = placed.read();
+                    // A crash empties the cell, and that must not pass for the value.
+                    (placed.device().check().and(value), placed.lease.is_written())
+                }
+                Some(VariableState::OnHost(value)) => (Ok(value.clone()), true),
+                _ => (self.initial(table, name), false),
+            };
+            let placed = value.and_then(|value| {
+                self.place_on(device, table.constraints.handle(name), name, value)
+            });
+            let placed = placed.map_err(|error| {
+                (device.clone(), error.within(format_args!("variable {name:?}")))
+            })?;
+            placed.lease.set_written(is_written);
+            prepared.push((name.clone(), VariableState::OnDevice(placed)));
+        }
+        table.states.extend(prepared);
+        Ok(())
+    }
+
+    fn place_on(
+        self: &Arc<Self>,
+        device: &Device,
+        handle: &Node,
+        name: &str,
+        value: Option<Tensor>,
+    ) -> Result<PlacedVariable> {
+        let registration = device.register(Arc::downgrade(self) as _, false);
+        let registration =
+            registration.ok_or_else(|| error!(Unavailable, "{} is not serving", device.name()))?;
+        let cell = device.resources().variable(handle.container(), name, self.id)?;
+        *cell.value.lock() = contents_for(device, handle, value)?;
+        Ok(PlacedVariable { registration, cell, lease: Arc::default() })
+    }
+}
+
+impl Migratable for VariableStore {
+    fn migrate(self: Arc<Self>, from: &Device, _: &StaticDeviceManager) -> Result<()> {
+        let (mut table, mut snapshot, mut refusal) =
+            (self.table.lock(), DeviceSnapshot::of(&self.devices), None);
+        snapshot.narrow(from);
+        loop {
+            table.mark_lost();
+            let is_here =
+                |name: &&String| table.placed(name).is_some_and(|placed| placed.device() == from);
+            let names: BTreeSet<_> = table.states.keys().filter(is_here).cloned().collect();
+            if names.is_empty() {
+                return Ok(());
+            }
+            let devices = self
+                .choose_devices(&table, &names, &snapshot)
+                .map_err(|error| refusal.take().unwrap_or(error))?;
+            if let Err((device, error)) =
+                self.move_to(&mut table, &devices.expect("a narrowed scene waits for nothing"))
+            {
+                snapshot.narrow(&device);
+                refusal = Some(error);
+            }
+        }
+    }
+
+    fn spill_to_host(&self, from: &Device) -> Result<()> {
+        let (mut table, mut outcome) = (self.table.lock(), Ok(()));
+        table.mark_lost();
+        table.states.retain(|name, state| {
+            let VariableState::OnDevice(placed) = state else { return true };
+            if placed.device() != from {
+                return true;
+            }
+            if !placed.lease.is_written() {
+                return false;
+            }
+            match placed.read().and_then(|value| from.check().map(|()| value)) {
+                Ok(mut value) => {
+                    // The only copy is kept even if the budget has no room for it.
+                    value.iter_mut().for_each(|value| drop(value.charge_to(self.budget())));
+                    *state = VariableState::OnHost(value);
+                }
+                Err(error) => outcome = Err(error.within(format_args!("variable {name:?}"))),
+            }
+            true
+        });
+        outcome
+    }
+}
