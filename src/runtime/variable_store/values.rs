@@ -136,7 +136,7 @@ impl VariableStore {
         }
         copies.into_iter().for_each(|(cell, copy)| *cell.value.lock() = copy);
         table.states.retain(
-            |_, state| matches!(place, VariableState::OnDevice(placed) if placed.is_intact()),
+            |_, state| matches!(state, VariableState::OnDevice(placed) if placed.is_intact()),
         );
         Ok(())
     }
