@@ -11,12 +11,11 @@ use futures::future::{Either, select};
 use futures::task::AtomicWaker;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
-use uuid::Uuid;
 
 use super::admission::PermitHolder;
-use super::host::{Host, spin_until};
+use super::host::{CallHost, Host, spin_until};
 use super::meters::CallMeter;
-use super::simulator::{RunEvent, Simulator};
+use super::simulator::RunEvent;
 use crate::device::Argument;
 use crate::error::{Error, Result, catch_panic, ensure, error};
 use crate::place::Placement;
@@ -44,15 +43,8 @@ pub fn call_back(callback: impl FnOnce()) {
     }
 }
 
-/// A simulation, and how it knows a call.
-pub struct SimulatedCall {
-    pub simulator: Arc<dyn Simulator>,
-    pub run: Uuid,
-    pub function: Arc<str>,
-}
-
 struct CallState {
-    simulated: Option<Box<SimulatedCall>>,
+    host: CallHost,
     meter: Option<Arc<CallMeter>>,
     callback: Mutex<Option<Callback>>,
     deadline: Option<Instant>,
@@ -74,9 +66,7 @@ impl CallState {
         if let Some(meter) = &self.meter {
             meter.record(&event);
         }
-        if let Some(simulated) = &self.simulated {
-            simulated.simulator.record_run(simulated.run, &simulated.function, event);
-        }
+        self.host.record(event);
     }
 
     fn answer(&self, callback: Option<Callback>, result: Result<CallOutput>) {
@@ -107,12 +97,12 @@ impl DoneCallback {
         callback: Callback,
         deadline: Option<Instant>,
         token: Option<CancellationToken>,
-        simulated: Option<Box<SimulatedCall>>,
+        host: CallHost,
         meter: Option<Arc<CallMeter>>,
     ) -> Self {
         let callback = Mutex::new(Some(callback));
         Self(Arc::new(CallState {
-            simulated,
+            host,
             meter,
             callback,
             deadline,
@@ -157,10 +147,7 @@ impl CallHandle {
     }
 
     pub(super) fn is_late(&self) -> bool {
-        let CallState { deadline, simulated, .. } = &*self.shared;
-        let now =
-            || simulated.as_ref().map_or_else(Instant::now, |simulated| simulated.simulator.now());
-        deadline.is_some_and(|deadline| now() >= deadline)
+        self.shared.deadline.is_some_and(|deadline| self.shared.host.now() >= deadline)
     }
 
     /// Fails if the call should go no further.
@@ -248,7 +235,7 @@ mod tests {
             }),
             None,
             None,
-            None,
+            CallHost::default(),
             None,
         ));
         receiver.into_iter().collect()

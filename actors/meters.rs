@@ -31,10 +31,18 @@ fn describe() {
     metrics::describe_counter!(ERRORS, "Calls that have failed");
     metrics::describe_counter!(RETRIES, "Calls that were run again after a crash");
     metrics::describe_gauge!(IN_PROGRESS, "Calls that are waiting or running");
-    metrics::describe_histogram!(QUEUE_TIME, Unit::Seconds, "A successful call's time waiting");
-    metrics::describe_histogram!(COMPUTE_TIME, Unit::Seconds, "The rest of its time");
+    metrics::describe_histogram!(
+        QUEUE_TIME,
+        Unit::Seconds,
+        "Time that a successful call spent waiting"
+    );
+    metrics::describe_histogram!(
+        COMPUTE_TIME,
+        Unit::Seconds,
+        "Time that a successful call spent running on its devices"
+    );
     metrics::describe_histogram!(BATCH_ROWS, "The rows in each batch");
-    metrics::describe_gauge!(DEVICES, "Devices that are listed");
+    metrics::describe_gauge!(DEVICES, "Devices in the runtime, in any state");
     metrics::describe_gauge!(MEMORY, Unit::Bytes, "Memory in use on a device");
     metrics::describe_counter!(RESTARTS, "Restarts of a device after a crash");
 }
@@ -64,8 +72,13 @@ struct DeviceMeters {
     labels: Vec<Label>,
     calls: Counter,
     errors: Mutex<HashMap<Code, Counter>>,
-    /// Queue and compute time. A call that reaches no device has neither.
-    times: Option<[Histogram; 2]>,
+    /// This is `None` for the calls that reach no device.
+    times: Option<TimeHistograms>,
+}
+
+struct TimeHistograms {
+    queue_time: Histogram,
+    compute_time: Histogram,
 }
 
 impl Meters {
@@ -85,8 +98,10 @@ impl Meters {
         let mut known = self.by_device.lock();
         known.get(name).cloned().unwrap_or_else(|| {
             let labels = [&self.labels[..], &[Label::new("device", name.to_owned())]].concat();
-            let times = device
-                .map(|_| [QUEUE_TIME, COMPUTE_TIME].map(|name| histogram!(name, labels.iter())));
+            let times = device.map(|_| TimeHistograms {
+                queue_time: histogram!(QUEUE_TIME, labels.iter()),
+                compute_time: histogram!(COMPUTE_TIME, labels.iter()),
+            });
             let (calls, errors) = (counter!(CALLS, labels.iter()), Mutex::default());
             let new = Arc::new(DeviceMeters { labels, calls, errors, times });
             known.entry(name.to_owned()).or_insert(new).clone()
@@ -192,7 +207,9 @@ impl CallMeter {
             return meters.count_failure(code);
         }
         meters.calls.increment(1);
-        if let Some(([queue_time, compute_time], started)) = meters.times.as_ref().zip(started) {
+        if let Some((TimeHistograms { queue_time, compute_time }, started)) =
+            meters.times.as_ref().zip(started)
+        {
             let now = self.host.now();
             let computing = (now - started).saturating_sub(waited);
             queue_time.record((now - called).saturating_sub(computing));
@@ -206,11 +223,18 @@ pub(super) fn count_restart(device: &Device) {
 }
 
 /// One runtime's part of a gauge, which several may add to. It is taken back when this is dropped.
-struct GaugeShare(Gauge, f64);
+struct GaugeShare {
+    gauge: Gauge,
+    value: f64,
+}
 
 impl GaugeShare {
+    fn new(gauge: Gauge) -> Self {
+        Self { gauge, value: 0.0 }
+    }
+
     fn set(&mut self, value: f64) {
-        self.0.increment(value - std::mem::replace(&mut self.1, value));
+        self.gauge.increment(value - std::mem::replace(&mut self.value, value));
     }
 }
 
@@ -222,8 +246,8 @@ impl Drop for GaugeShare {
 
 /// Keeps the devices' gauges up to date until the runtime ends.
 pub(super) fn watch_devices(host: &Host, membership: Arc<MembershipWatch>) {
-    let (mut count, timers) = (GaugeShare(gauge!(DEVICES), 0.0), host.clone());
-    if !is_recorded(&count.0) {
+    let (mut count, timers) = (GaugeShare::new(gauge!(DEVICES)), host.clone());
+    if !is_recorded(&count.gauge) {
         return;
     }
     describe();
@@ -235,7 +259,7 @@ pub(super) fn watch_devices(host: &Host, membership: Arc<MembershipWatch>) {
             count.set(devices.len() as f64);
             for device in devices {
                 let name = device.info().full_name().to_owned();
-                let register = || GaugeShare(gauge!(MEMORY, "device" => name.clone()), 0.0);
+                let register = || GaugeShare::new(gauge!(MEMORY, "device" => name.clone()));
                 let mut memory = earlier.remove(&name).unwrap_or_else(register);
                 memory.set(device.memory().used() as f64);
                 memories.insert(name, memory);

@@ -39,7 +39,7 @@ impl SystemHandle {
         };
         request.set_alarm(&self.host);
         let (call, (delivery, abort)) = (request.call_handle(), abortable(deliver(request)));
-        let pending = Arc::new(PendingCall(Mutex::new(Some(permit)), abort));
+        let pending = Arc::new(PendingCall { permit: Mutex::new(Some(permit)), delivery: abort });
         call.on_cancel(&Waker::from(pending.clone()));
         if call.is_cancelled() {
             pending.wake_by_ref();
@@ -49,11 +49,14 @@ impl SystemHandle {
 }
 
 /// Is given up the moment that its call is cancelled, so that the next call finds room.
-struct PendingCall(Mutex<Option<Permit>>, AbortHandle);
+struct PendingCall {
+    permit: Mutex<Option<Permit>>,
+    delivery: AbortHandle,
+}
 
 impl Wake for PendingCall {
     fn wake(self: Arc<Self>) {
-        let _permit = self.0.lock().take();
-        self.1.abort();
+        let _permit = self.permit.lock().take();
+        self.delivery.abort();
     }
 }

@@ -5,11 +5,10 @@ use std::time::Instant;
 
 use tokio_util::sync::CancellationToken;
 use tracing::Span;
-use uuid::Uuid;
 
 use super::admission::{CapacityWaker, QueuePolicy};
 use super::call_counter::CallGuard;
-use super::done::{CallHandle, CallOutput, Callback, DoneCallback, SimulatedCall};
+use super::done::{CallHandle, CallOutput, Callback, DoneCallback};
 use super::host::{Host, TaskGuard};
 use super::latency_estimator::LatencyEstimator;
 use super::meters::CallMeter;
@@ -72,14 +71,7 @@ impl CallRequest {
         counted: CallGuard,
         meter: Option<Arc<CallMeter>>,
     ) -> Self {
-        let simulated = counted.0.host.simulator().map(|simulator| {
-            Box::new(SimulatedCall {
-                simulator: simulator.clone(),
-                run: simulator.new_id(),
-                function: function.into(),
-            })
-        });
-        let id = || simulated.as_ref().map_or_else(Uuid::new_v4, |simulated| simulated.run);
+        let host = counted.0.host.begin_call(function);
         Self {
             arguments,
             keeps_results: options.keeps_results,
@@ -88,7 +80,7 @@ impl CallRequest {
             } else {
                 QueuePolicy::Bounded
             },
-            span: tracing::info_span!("run", id = %id(), function),
+            span: tracing::info_span!("run", id = %host.span_id(), function),
             trace: options.trace,
             router,
             is_batch: false,
@@ -98,7 +90,7 @@ impl CallRequest {
                 callback,
                 options.deadline,
                 options.token.map(|token| token.child_token()),
-                simulated,
+                host,
                 meter,
             ),
             keep_alive: None,

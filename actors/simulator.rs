@@ -11,6 +11,7 @@ use uuid::Uuid;
 use super::events::DeviceChange;
 use crate::device::Device;
 use crate::error::{Error, Result};
+use crate::tensor::Tensor;
 
 /// Makes a task on the thread that is to run it.
 pub type LocalTask = Box<dyn FnOnce() -> LocalBoxFuture<'static, ()> + Send>;
@@ -61,8 +62,8 @@ pub enum RunEvent<'a> {
     Queued(&'a Device),
     Admitted,
     PartitionStarted(&'a Device),
-    TensorSent { from: &'a Device, to: &'a Device, bytes: usize },
-    PartitionEnded(&'a Device, Option<&'a Error>),
+    TensorSent { from: &'a Device, to: &'a Device, tensor: &'a Tensor },
+    PartitionEnded { device: &'a Device, error: Option<&'a Error> },
     Retried(&'a Error),
     Done(Option<&'a Error>),
 }

@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 use super::admission::{Capacity, Gate};
 use super::call_counter::CallCounter;
 use super::events::BACKLOG;
-use super::host::{Arbiter, Host, Hosting, Spawner, shut_down};
+use super::host::{Arbiter, Hosting, shut_down};
 use super::meters::watch_devices;
 use super::supervision::Supervision;
 use super::supervisor::{
@@ -58,36 +58,29 @@ impl ActorSystem {
         policy: Supervision,
         capacity: Capacity,
     ) -> Result<Self> {
-        let (mut control, mut devices) = (None, None);
-        let own = match &hosting {
-            Hosting::Simulated(simulator) => {
-                Spawner::simulated(Host::Simulated(simulator.clone(), None))
-            }
-            _ => control.insert(Arbiter::start("tc-supervisor")?).spawner().clone(),
-        };
-        let host = own.host.clone();
-        let spawner = match hosting {
-            Hosting::Threads => devices.insert(Arbiter::start("tc-devices")?).spawner().clone(),
-            Hosting::CurrentLocalSet => Spawner::on_current_local_set(host.clone())?,
-            Hosting::Simulated(_) => own.clone(),
-        };
+        let control = hosting.start_supervisor_thread()?;
+        let devices = hosting.start_device_thread(&control.spawner)?;
+        let (host, spawner) = (control.spawner.host.clone(), devices.spawner);
         let (calls, pool) =
             (CallCounter::new(policy.retries, host.clone()), compute_pool.pool().clone());
-        let (threads, shared) = (pool.threads(), spawner.clone());
-        let config =
-            SupervisorConfig { host: host.clone(), spawner, hosting, pool, policy, capacity };
+        let threads = pool.threads();
+        let config = SupervisorConfig {
+            host: host.clone(),
+            spawner: spawner.clone(),
+            hosting,
+            pool,
+            policy,
+            capacity,
+        };
         let (membership, event_sender) =
             (Arc::<MembershipWatch>::default(), broadcast::Sender::new(BACKLOG));
-        let (events, is_simulated) = (event_sender.downgrade(), control.is_none());
-        let supervisor = own.start(
+        let events = event_sender.downgrade();
+        let supervisor = control.spawner.start(
             Supervisor::new(config, MembershipPublisher(membership.clone()), event_sender),
-            move |error| {
-                tracing::error!(%error, "the supervisor failed");
-                assert!(!is_simulated, "the supervisor failed: {error}");
-            },
+            host.report_supervisor_failure(),
         );
         let (pending_calls, has_device_threads) =
-            (Gate::for_pending_calls(capacity, host.clone()), devices.is_some());
+            (Gate::for_pending_calls(capacity, host.clone()), devices.arbiter.is_some());
         watch_devices(&host, membership.clone());
         Ok(Self {
             handle: SystemHandle {
@@ -98,13 +91,13 @@ impl ActorSystem {
                 calls,
                 host,
                 has_device_threads,
-                spawner: shared,
+                spawner,
                 capacity,
                 threads,
             },
             threads: Some(Threads {
-                _supervisor: control,
-                _devices: devices,
+                _supervisor: control.arbiter,
+                _devices: devices.arbiter,
                 _compute_pool: compute_pool,
             })
             .into(),

@@ -15,14 +15,20 @@ use crate::device::Device;
 #[derive(Clone, Default)]
 pub struct Trace(Arc<Mutex<Log>>);
 
-/// A run, one of its devices, and an edge that leads there.
-pub(crate) type Channel = (usize, usize, usize);
+/// An edge between two devices of one run.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct TracedEdge {
+    pub run: usize,
+    /// The index of the receiving part.
+    pub to: usize,
+    pub channel: usize,
+}
 
 #[derive(Default)]
 struct Log {
     events: Vec<TraceEvent>,
     dropped: u64,
-    on_the_way: HashMap<Channel, VecDeque<(Device, Instant)>>,
+    in_transit: HashMap<TracedEdge, VecDeque<(Device, Instant)>>,
 }
 
 /// Something that took time.
@@ -91,15 +97,15 @@ impl Trace {
         log.events.push(TraceEvent { activity, device, start, duration });
     }
 
-    pub(crate) fn sent(&self, channel: Channel, from: &Device, now: Instant) {
-        self.0.lock().on_the_way.entry(channel).or_default().push_back((from.clone(), now));
+    pub(crate) fn sent(&self, edge: TracedEdge, from: &Device, now: Instant) {
+        self.0.lock().in_transit.entry(edge).or_default().push_back((from.clone(), now));
     }
 
-    pub(crate) fn received(&self, channel: Channel, by: &Device, bytes: usize, now: Instant) {
+    pub(crate) fn received(&self, edge: TracedEdge, by: &Device, bytes: usize, now: Instant) {
         let mut log = self.0.lock();
-        let Some(mut queue) = log.on_the_way.remove(&channel) else { return };
+        let Some(mut queue) = log.in_transit.remove(&edge) else { return };
         let sent = queue.pop_front();
-        log.on_the_way.extend((!queue.is_empty()).then_some((channel, queue)));
+        log.in_transit.extend((!queue.is_empty()).then_some((edge, queue)));
         drop(log);
         if let Some((from, start)) = sent {
             self.record(Activity::Transfer { from, bytes }, by, start, now);
@@ -108,7 +114,7 @@ impl Trace {
 
     /// Forgets what a run that has failed had sent.
     pub(crate) fn end_run(&self, run: usize) {
-        self.0.lock().on_the_way.retain(|channel, _| channel.0 != run);
+        self.0.lock().in_transit.retain(|edge, _| edge.run != run);
     }
 }
 

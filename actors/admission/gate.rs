@@ -72,11 +72,17 @@ pub struct Gate {
     emptied: Notify,
 }
 
+/// Identifies the part of a run that holds, or waits for, a permit of this gate.
+struct PartRef<R: ?Sized> {
+    run: Arc<R>,
+    part_index: usize,
+}
+
 struct GateState {
     ended: Option<Error>,
-    runs: Slab<(Arc<dyn PermitHolder>, usize)>,
+    runs: Slab<PartRef<dyn PermitHolder>>,
     /// Those of them that count against the capacity, and the waiters.
-    queues: ModelQueues<(Arc<dyn Waiter>, usize)>,
+    queues: ModelQueues<PartRef<dyn Waiter>>,
     wakers: CapacityWakers,
     /// Some thread is admitting from the queue. One at a time keeps the order, and the stack flat.
     is_admitting: bool,
@@ -93,16 +99,20 @@ pub struct Permit {
 }
 
 /// A waiter's place in a queue. It is given up when the call is cancelled.
-pub struct QueueEntry(Weak<Gate>, Uuid, u64);
+pub struct QueueEntry {
+    gate: Weak<Gate>,
+    model: Uuid,
+    arrival: u64,
+}
 
 impl QueueEntry {
     /// Has no effect once the waiter has been admitted or turned away.
     pub fn give_up(&self) {
-        let Some(gate) = self.0.upgrade() else { return };
+        let Some(gate) = self.gate.upgrade() else { return };
         let mut state = gate.state.lock();
-        let withdrawn = state.queues.remove(self.1, self.2);
-        gate.admit_queued(state, self.1);
-        withdrawn.into_iter().for_each(|(waiter, _)| waiter.reject());
+        let withdrawn = state.queues.remove(self.model, self.arrival);
+        gate.admit_queued(state, self.model);
+        withdrawn.into_iter().for_each(|part| part.run.reject());
     }
 }
 
@@ -175,12 +185,13 @@ impl Gate {
     pub fn queue(
         self: &Arc<Self>,
         waiter: Arc<dyn Waiter>,
-        (model, part_index): (Uuid, usize),
+        model: Uuid,
+        part_index: usize,
         call: &CallHandle,
         queue_policy: QueuePolicy,
     ) -> Result<Arc<QueueEntry>> {
         let arrival = self.arrivals.fetch_add(1, Relaxed);
-        let queue_entry = Arc::new(QueueEntry(Arc::downgrade(self), model, arrival));
+        let queue_entry = Arc::new(QueueEntry { gate: Arc::downgrade(self), model, arrival });
         call.on_cancel(&Waker::from(queue_entry.clone()));
         let mut state = self.state.lock();
         if !self.is_open() || call.is_cancelled() {
@@ -189,7 +200,7 @@ impl Gate {
             return Ok(queue_entry);
         }
         self.check_wait(&state, model, call, queue_policy)?;
-        state.queues.push(model, arrival, (waiter, part_index));
+        state.queues.push(model, arrival, PartRef { run: waiter, part_index });
         self.admit_queued(state, model);
         Ok(queue_entry)
     }
@@ -263,7 +274,7 @@ impl Gate {
         part_index: usize,
         model: Option<Uuid>,
     ) -> Permit {
-        let key = state.runs.insert((holder, part_index));
+        let key = state.runs.insert(PartRef { run: holder, part_index });
         if let Some(model) = model {
             state.queues.acquire(model);
             if state.queues.is_full(model) {
@@ -279,7 +290,7 @@ impl Gate {
     fn admit_queued(self: &Arc<Self>, mut state: MutexGuard<GateState>, changed: Uuid) {
         if !std::mem::replace(&mut state.is_admitting, true) {
             while self.is_open()
-                && let Some((model, (waiter, part_index))) = state.queues.pop()
+                && let Some((model, PartRef { run: waiter, part_index })) = state.queues.pop()
             {
                 let permit = self.permit(&mut state, waiter.clone(), part_index, Some(model));
                 MutexGuard::unlocked(&mut state, || waiter.admit(part_index, permit));
@@ -329,7 +340,7 @@ impl Gate {
             self.load.store(state.runs.len(), Relaxed);
             (state.queues.drain(), std::mem::take(&mut state.wakers))
         };
-        queue.for_each(|(waiter, _)| waiter.reject());
+        queue.for_each(|part| part.run.reject());
         wakers.wake_all();
     }
 
@@ -348,8 +359,8 @@ impl Gate {
             let wakers = std::mem::take(&mut state.wakers);
             (std::mem::take(&mut state.runs), state.queues.drain(), wakers)
         };
-        runs.into_iter().for_each(|(_, (holder, part_index))| holder.evict(part_index, reason));
-        queue.for_each(|(waiter, _)| waiter.reject());
+        runs.into_iter().for_each(|(_, part)| part.run.evict(part.part_index, reason));
+        queue.for_each(|part| part.run.reject());
         wakers.wake_all();
         self.emptied.notify_waiters();
     }

@@ -37,19 +37,27 @@ enum BatcherEvent {
     CapacityFreed,
     Timer,
     /// A call of that group has been given up.
-    CallCancelled(u64),
+    CallCancelled {
+        batch: u64,
+    },
     BatchFinished,
 }
 
-struct ProofFinished(BatchKey, Result<Layout>);
+struct ProofFinished {
+    key: BatchKey,
+    proof: Result<Layout>,
+}
 
 one_way!(Enqueue, BatcherEvent, ProofFinished);
 
-struct SendOnWake(Addr<BatchActor>, BatcherEvent);
+struct SendOnWake {
+    actor: Addr<BatchActor>,
+    event: BatcherEvent,
+}
 
 impl Wake for SendOnWake {
     fn wake(self: Arc<Self>) {
-        self.0.do_send(self.1);
+        self.actor.do_send(self.event);
     }
 }
 
@@ -149,7 +157,11 @@ impl BatchActor {
             let ready = self.batches.iter().find(is_ready).map(|(&id, _)| id);
             let is_idle = || {
                 self.waker.register(
-                    &Arc::new(SendOnWake(context.address(), BatcherEvent::CapacityFreed)).into(),
+                    &Arc::new(SendOnWake {
+                        actor: context.address(),
+                        event: BatcherEvent::CapacityFreed,
+                    })
+                    .into(),
                 );
                 shared.target.is_idle(&self.waker)
             };
@@ -208,7 +220,7 @@ impl BatchActor {
         let arguments = Vec::from_iter(tensors.zip(key.has_rows.clone()));
         let (host, address, key) = (&self.shared.system.host, context.address(), key.clone());
         let proof = host.blocking(move || prover(&arguments));
-        host.spawn(async move { address.do_send(ProofFinished(key, proof.await)) });
+        host.spawn(async move { address.do_send(ProofFinished { key, proof: proof.await }) });
         self.is_proving = true;
         None
     }
@@ -242,8 +254,11 @@ impl Handler<Enqueue> for BatchActor {
             members: Vec::new(),
             rows: 0,
             due: Some(due),
-            on_cancel: Arc::new(SendOnWake(context.address(), BatcherEvent::CallCancelled(id)))
-                .into(),
+            on_cancel: Arc::new(SendOnWake {
+                actor: context.address(),
+                event: BatcherEvent::CallCancelled { batch: id },
+            })
+            .into(),
         });
         let call = request.call_handle();
         call.on_cancel(&batch.on_cancel);
@@ -270,7 +285,7 @@ impl Handler<BatcherEvent> for BatchActor {
             BatcherEvent::CapacityFreed => {}
             BatcherEvent::Timer => self.timer = None,
             BatcherEvent::BatchFinished => self.in_flight -= 1,
-            BatcherEvent::CallCancelled(id) => {
+            BatcherEvent::CallCancelled { batch: id } => {
                 let Some(batch) = self.batches.get_mut(&id) else { return };
                 batch.members.retain(|(request, _)| !request.call_handle().is_cancelled());
                 batch.rows = batch.members.iter().map(|(_, queued)| queued.rows).sum();
@@ -287,7 +302,7 @@ impl Handler<BatcherEvent> for BatchActor {
 impl Handler<ProofFinished> for BatchActor {
     type Result = ();
 
-    fn handle(&mut self, ProofFinished(key, proof): ProofFinished, _: &mut Context<Self>) {
+    fn handle(&mut self, ProofFinished { key, proof }: ProofFinished, _: &mut Context<Self>) {
         if let Err(error) = &proof
             && !std::mem::replace(&mut self.has_warned, true)
         {

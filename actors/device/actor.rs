@@ -64,7 +64,7 @@ impl Handler<Compile> for DeviceActor {
     ) {
         let (shared, backend, address) =
             (self.shared.clone(), self.backend.clone(), context.address());
-        self.shared.spawner.host.spawn_blocking(move || {
+        self.shared.host().spawn_blocking(move || {
             let compile = || segments.into_iter().map(|segment| backend.compile(segment)).collect();
             // A panic over one graph fails that load, and is no reason to end others' runs.
             let programs = shared.guard(|| catch_panic(compile).flatten());

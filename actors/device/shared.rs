@@ -2,12 +2,10 @@
 
 use std::sync::Arc;
 
-use futures::FutureExt;
-
 use super::fair_queue::FairQueue;
 use crate::actors::admission::Gate;
 use crate::actors::host::{Host, Spawner};
-use crate::actors::simulator::{FaultPoint, Simulator};
+use crate::actors::simulator::FaultPoint;
 use crate::device::{Device, DeviceState};
 use crate::error::{Error, Result, catch_panic, error};
 use crate::pool::Pool;
@@ -30,21 +28,13 @@ impl DeviceShared {
         self.outside_timers.as_ref().unwrap_or(&self.spawner.host)
     }
 
-    pub fn simulator(&self) -> Option<&Arc<dyn Simulator>> {
-        self.spawner.host.simulator()
+    pub fn host(&self) -> &Host {
+        &self.spawner.host
     }
 
-    /// Fails if a simulation has set a fault for this moment.
+    /// Fails if a simulation has set a fault for this device at this point.
     pub fn check_fault(&self, point: FaultPoint) -> Result<()> {
-        self.simulator().map_or(Ok(()), |simulator| simulator.check_fault(&self.device, point))
-    }
-
-    /// Queues a job for the compute threads. In a simulation it runs once the device has had the time
-    /// for the `work` that came before it.
-    pub fn compute(&self, work: usize, job: impl FnOnce() + Send + 'static) {
-        let Some(simulator) = self.simulator() else { return self.pool.spawn(job) };
-        let done = simulator.sleep_until(simulator.occupy(&self.device, work));
-        self.spawner.host.spawn(done.map(|()| job()));
+        self.host().check_fault(&self.device, point)
     }
 
     /// Calls into the backend. A panic or a fatal error there ends the incarnation.

@@ -97,7 +97,7 @@ impl Drop for Arbiter {
 
 impl Spawner {
     /// The `LocalSet` that is running the caller. Its spinner is never awake, so nobody spins.
-    pub fn on_current_local_set(host: Host) -> Result<Self> {
+    pub(super) fn on_current_local_set(host: Host) -> Result<Self> {
         let (tasks, queue) = mpsc::unbounded_channel();
         // tokio has no way to ask whether there is one.
         let spawned = catch_panic(|| spawn_local(serve(queue)));
@@ -107,7 +107,7 @@ impl Spawner {
         Ok(Self { tasks: Some(tasks), spinner: Arc::default(), host })
     }
 
-    pub fn simulated(host: Host) -> Self {
+    pub(super) fn simulated(host: Host) -> Self {
         Self { tasks: None, spinner: Arc::default(), host }
     }
 
@@ -133,7 +133,7 @@ impl Spawner {
         // If the host is gone the task is dropped here, and with it every message to the actor.
         let task: LocalTask = Box::new(move || guarded().boxed_local());
         match &self.host {
-            Host::Simulated(simulator, owner) => simulator.spawn(owner.as_ref(), task),
+            Host::Simulated { simulator, owner } => simulator.spawn(owner.as_ref(), task),
             Host::Real(_) => drop(self.tasks.as_ref().map(|tasks| tasks.send(task))),
         }
         Addr::new(sender)

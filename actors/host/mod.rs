@@ -2,6 +2,8 @@
 //! simulation.
 
 mod arbiter;
+mod hosting;
+mod simulation;
 mod spin;
 
 use std::future::pending;
@@ -23,23 +25,19 @@ use crate::pool::mark_runtime_thread;
 
 pub(super) use arbiter::one_way;
 pub use arbiter::{Arbiter, Spawner};
+pub use hosting::Hosting;
+pub use simulation::CallHost;
 pub use spin::spin_until;
 
 #[derive(Clone)]
 pub enum Host {
     /// One of the runtime's actor threads, with its timers and its threads for blocking work.
     Real(Handle),
-    /// With the device whose tasks these are, which stand still while it is frozen.
-    Simulated(Arc<dyn Simulator>, Option<Device>),
-}
-
-/// Where device actors run.
-#[derive(Clone)]
-pub enum Hosting {
-    Threads,
-    CurrentLocalSet,
-    #[cfg_attr(not(feature = "testkit"), expect(dead_code))]
-    Simulated(Arc<dyn Simulator>),
+    Simulated {
+        simulator: Arc<dyn Simulator>,
+        /// The device that owns the tasks, which do not run while that device is frozen.
+        owner: Option<Device>,
+    },
 }
 
 /// Stops a task when it is dropped.
@@ -59,8 +57,12 @@ pub fn shut_down() -> Error {
 }
 
 impl Host {
-    pub fn simulator(&self) -> Option<&Arc<dyn Simulator>> {
-        if let Self::Simulated(simulator, _) = self { Some(simulator) } else { None }
+    pub fn is_simulated(&self) -> bool {
+        self.simulator().is_some()
+    }
+
+    fn simulator(&self) -> Option<&Arc<dyn Simulator>> {
+        if let Self::Simulated { simulator, .. } = self { Some(simulator) } else { None }
     }
 
     pub fn now(&self) -> Instant {
@@ -97,7 +99,7 @@ impl Host {
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
         match self {
             Self::Real(tokio) => drop(tokio.spawn(task)),
-            Self::Simulated(simulator, owner) => {
+            Self::Simulated { simulator, owner } => {
                 simulator.spawn(owner.as_ref(), Box::new(|| task.boxed_local()))
             }
         }
@@ -118,7 +120,7 @@ impl Host {
         let work = move || drop(sender.send(span.in_scope(|| catch_panic(work)).flatten()));
         match self {
             Self::Real(tokio) => drop(tokio.spawn_blocking(work)),
-            Self::Simulated(simulator, _) => {
+            Self::Simulated { simulator, .. } => {
                 let done = simulator.sleep_until(simulator.now() + simulator.blocking_time());
                 self.spawn(done.map(|()| work()));
             }
@@ -141,7 +143,7 @@ impl Host {
         name: &str,
         task: impl Future<Output = ()> + Send + 'static,
     ) -> Option<JoinHandle<()>> {
-        if let Self::Simulated(..) = self {
+        if self.is_simulated() {
             self.spawn(task);
             return None;
         }

@@ -32,11 +32,14 @@ pub enum DeferredKind {
 }
 
 /// Goes on with a parked part, on the thread that has the news for it.
-struct ResumeWaker(Weak<Run>, usize);
+struct ResumeWaker {
+    run: Weak<Run>,
+    part_index: usize,
+}
 
 impl Wake for ResumeWaker {
     fn wake(self: Arc<Self>) {
-        let (Some(run), part_index) = (self.0.upgrade(), self.1) else { return };
+        let (Some(run), part_index) = (self.run.upgrade(), self.part_index) else { return };
         let channel = run.executable.parts[part_index].script.wake_channel();
         if let RecvOutcome::Arrived(part, _) = run.deliver(part_index, channel, Tensor::default()) {
             part.proceed(None, None);
@@ -53,12 +56,12 @@ impl DeferredWork {
     ) -> Self {
         run.expect_delay(part_index);
         run.watch_for_cancel();
-        let began = run.tracer.as_ref().map(|_| run.device_shared(part_index).spawner.host.now());
+        let began = run.tracer.as_ref().map(|_| run.device_shared(part_index).host().now());
         Self {
             kind,
             values,
             began,
-            waker: Arc::new(ResumeWaker(Arc::downgrade(run), part_index)).into(),
+            waker: Arc::new(ResumeWaker { run: Arc::downgrade(run), part_index }).into(),
         }
     }
 

@@ -45,7 +45,8 @@ impl Run {
             self.call.record(RunEvent::Queued(&shared.device));
             let queued = shared.gate.queue(
                 self.clone(),
-                (self.executable.model, part_index),
+                self.executable.model,
+                part_index,
                 &self.call,
                 queue_policy,
             );
@@ -131,9 +132,10 @@ impl Run {
         }
         let first = self.device_shared(0);
         self.call.set_imminent(first.gate.load() == 1 && first.spawner.spinner.is_awake());
-        (0..parts.len()).for_each(|part_index| {
-            Part::new(self.clone(), part_index, &arguments, &span).dispatch()
-        });
+        for (part_index, compiled) in parts.iter().enumerate() {
+            Part::new(self.clone(), part_index, &arguments, &span)
+                .dispatch(compiled.device_shared());
+        }
     }
 }
 

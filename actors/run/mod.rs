@@ -41,6 +41,7 @@ pub struct Run {
     /// Some device has begun to compute.
     has_started: AtomicBool,
     has_failed: AtomicBool,
+    watches_for_cancel: AtomicBool,
     state: Mutex<RunState>,
 }
 
@@ -66,9 +67,14 @@ struct PartState {
     permit: Option<Permit>,
     /// Tensors that came before the part asked for them, by channel.
     inbox: Vec<VecDeque<Tensor>>,
-    /// The part, while it waits for that channel. It holds no thread.
-    parked: Option<(usize, Box<Part>)>,
+    parked: Option<ParkedPart>,
     results: Vec<Argument>,
+}
+
+/// A part that waits for a tensor. It holds no thread.
+struct ParkedPart {
+    part: Box<Part>,
+    channel: usize,
 }
 
 impl Run {
@@ -81,6 +87,7 @@ impl Run {
             tracer: request.trace.clone().map(RunTracer::new),
             has_started: AtomicBool::new(false),
             has_failed: AtomicBool::new(false),
+            watches_for_cancel: AtomicBool::new(false),
             state: Mutex::new(RunState {
                 request: Some(request),
                 is_launched: false,

@@ -37,6 +37,9 @@ impl Wake for StopOnCancel {
 impl Run {
     /// Has a cancel stop the parked parts. It comes before any part can be parked.
     pub fn watch_for_cancel(self: &Arc<Self>) {
+        if self.watches_for_cancel.swap(true, SeqCst) {
+            return;
+        }
         let stop = Waker::from(Arc::new(StopOnCancel(Arc::downgrade(self))));
         self.call.on_cancel(&stop);
         if self.call.is_cancelled() {
@@ -91,7 +94,7 @@ impl Run {
         if !is_open(&state) {
             return;
         }
-        self.call.record(RunEvent::PartitionEnded(device, outcome.as_ref().err()));
+        self.call.record(RunEvent::PartitionEnded { device, error: outcome.as_ref().err() });
         let part_state = &mut state.parts[index];
         let permit = part_state.permit.take();
         part_state.results = outcome.unwrap_or_default();

@@ -4,6 +4,7 @@
 //! parked in its run until a tensor comes.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use smallvec::SmallVec;
 use tracing::Span;
@@ -18,7 +19,7 @@ use crate::actors::simulator::{FaultPoint, LinkMessage, RunEvent};
 use crate::backend::{Execution, Program};
 use crate::error::{Result, ensure};
 use crate::kernels::Operand;
-use crate::partition::ScriptStep;
+use crate::partition::{ArgumentSlot, ScriptStep};
 use crate::tensor::Tensor;
 
 /// The segments and jumps back that a part takes before it lets others have its actor's thread.
@@ -42,10 +43,13 @@ pub struct Part {
 enum Suspension {
     /// It needs its actor.
     AtSegment,
-    /// With the work of the first turn.
-    Long(Box<dyn Execution>, usize),
-    /// A simulated device takes time for this work.
-    Busy(usize),
+    /// A segment was too long for its first turn.
+    Long {
+        execution: Box<dyn Execution>,
+        first_turn_work: usize,
+    },
+    /// The device is busy with the last segment until this moment.
+    BusyUntil(Instant),
     /// It has had its [`STEPS_PER_MESSAGE`].
     OutOfSteps,
     Receiving(usize),
@@ -56,7 +60,7 @@ impl Part {
     pub fn new(run: Arc<Run>, part_index: usize, arguments: &[Tensor], parent: &Span) -> Box<Self> {
         let compiled = &run.executable.parts[part_index];
         let mut slots = vec![Tensor::default(); compiled.script.slots];
-        for &(argument, slot) in &compiled.script.arguments {
+        for &ArgumentSlot { argument, slot } in &compiled.script.arguments {
             slots[slot] = arguments[argument].clone();
         }
         let device = compiled.device_shared().device.info().full_name();
@@ -81,22 +85,23 @@ impl Part {
     }
 
     /// Sends it from the caller to its device.
-    pub fn dispatch(self: Box<Self>) {
-        let shared = self.compiled().device_shared();
-        let Some(simulator) = shared.simulator().cloned() else { return self.send_to_actor() };
-        let message =
-            LinkMessage::Start { to: shared.device.clone(), bytes: bytes_of(&self.slots) };
-        simulator.transmit(message, Box::new(|_| self.send_to_actor()));
+    pub fn dispatch(self: Box<Self>, shared: &DeviceShared) {
+        shared.host().transmit(
+            self,
+            |part| LinkMessage::Start { to: shared.device.clone(), bytes: bytes_of(&part.slots) },
+            |part, _| part.send_to_actor(),
+        );
     }
 
-    fn finish(self: Box<Self>, results: Vec<Tensor>) {
-        let shared = self.compiled().device_shared();
-        let Some(simulator) = shared.simulator().cloned() else { return self.end(Ok(results)) };
-        let bytes = if self.run().keeps_results { 0 } else { bytes_of(&results) };
-        simulator.transmit(
-            LinkMessage::Results { from: shared.device.clone(), bytes },
-            Box::new(|_| self.end(Ok(results))),
-        );
+    /// Sends the results from the device back to the caller.
+    fn finish(self: Box<Self>, shared: &DeviceShared, results: Vec<Tensor>) {
+        let describe = |(part, results): &(Box<Self>, Vec<Tensor>)| {
+            let bytes = if part.run().keeps_results { 0 } else { bytes_of(results) };
+            LinkMessage::Results { from: shared.device.clone(), bytes }
+        };
+        shared
+            .host()
+            .transmit((self, results), describe, |(part, results), _| part.end(Ok(results)));
     }
 
     /// Sends it to its device's actor.
@@ -116,28 +121,29 @@ impl Part {
     /// Goes on as far as it can, with the tensor that it was waiting for if it was.
     pub fn proceed(mut self: Box<Self>, mut arrived: Option<Tensor>, programs: Option<&Programs>) {
         let (run, mut steps_left) = (self.run().clone(), STEPS_PER_MESSAGE);
-        let (compiled, span) = (&run.executable.parts[self.part_index], self.span.clone());
+        let (shared, span) = (run.device_shared(self.part_index), self.span.clone());
         loop {
             let suspension = run.start().and_then(|()| {
                 let suspension = span
                     .in_scope(|| self.take_steps(&run, arrived.take(), programs, &mut steps_left));
-                suspension.map_err(|error| error.within(compiled.device_shared().device.name()))
+                suspension.map_err(|error| error.within(shared.device.name()))
             });
             return match suspension {
                 Err(error) => self.end(Err(error)),
-                Ok(Suspension::Finished(results)) => self.finish(results),
-                Ok(Suspension::Busy(work)) => {
-                    compiled.device_shared().compute(work, || self.proceed(None, None))
+                Ok(Suspension::Finished(results)) => self.finish(shared, results),
+                Ok(Suspension::BusyUntil(moment)) => {
+                    shared.host().run_at(moment, || self.proceed(None, None))
                 }
                 Ok(Suspension::AtSegment) => self.send_to_actor(),
-                Ok(Suspension::Long(execution, work)) => {
+                Ok(Suspension::Long { execution, first_turn_work }) => {
                     run.expect_delay(self.part_index);
-                    LongTurn { execution, part: self }.queue(work);
+                    LongTurn { execution, part: self }.queue(first_turn_work);
                 }
                 // A message to itself would not let the other actors on this thread run.
                 Ok(Suspension::OutOfSteps) => {
                     run.expect_delay(self.part_index);
-                    compiled.device_shared().compute(0, || self.send_to_actor());
+                    let job = || self.send_to_actor();
+                    shared.host().after_work(&shared.device, 0, job, |job| shared.pool.spawn(job));
                 }
                 Ok(Suspension::Receiving(channel)) => match run.receive(self, channel) {
                     RecvOutcome::Parked => {}
@@ -217,7 +223,7 @@ impl Part {
             ScriptStep::Send { value, to, channel } => {
                 let (tensor, to, channel) = (value.take(&mut self.slots), *to, *channel);
                 run.tracer.as_ref().inspect(|tracer| tracer.sent(shared, to, channel));
-                send(shared, Deliver { run: run.clone(), to, channel, tensor });
+                send(run, shared, Deliver { run: run.clone(), to, channel, tensor });
             }
             ScriptStep::Receive { channel, slot } => {
                 let Some(mut tensor) = arrived.take() else {
@@ -259,18 +265,19 @@ impl Part {
         stays: bool,
     ) -> Result<Option<Suspension>> {
         let compiled = &run.executable.parts[self.part_index];
-        let observer = TurnObserver::new(compiled.device_shared(), run.tracer.as_ref());
+        let shared = compiled.device_shared();
+        let observer = TurnObserver::new(shared, run.tracer.as_ref());
         match observer.first_turn(program, self.take(inputs), stays || run.keeps_results)? {
             FirstTurn::Finished(results) => self.store(compiled, results)?,
             FirstTurn::Paused(execution) => {
-                return Ok(Some(Suspension::Long(execution, observer.work())));
+                return Ok(Some(Suspension::Long { execution, first_turn_work: observer.work() }));
             }
             FirstTurn::Deferred(results) => {
                 self.deferred =
                     Some(DeferredWork::new(DeferredKind::Segment, results, run, self.part_index));
             }
         }
-        Ok(compiled.device_shared().simulator().map(|_| Suspension::Busy(observer.work())))
+        Ok(shared.host().busy_until(&shared.device, observer.work()).map(Suspension::BusyUntil))
     }
 
     fn fill(&mut self, slots: &[usize], values: impl IntoIterator<Item = Tensor>) {
@@ -313,18 +320,20 @@ fn bytes_of(tensors: &[Tensor]) -> usize {
     tensors.iter().map(Tensor::footprint).sum()
 }
 
-fn send(from: &DeviceShared, message: Deliver) {
-    let run = message.run.clone();
-    let to = &run.executable.parts[message.to];
-    let Some(simulator) = from.simulator().cloned() else {
-        return to.address().do_send(message);
+/// Sends a tensor to the actor of another device of the run.
+fn send(run: &Run, sender: &DeviceShared, message: Deliver) {
+    let (from, to) = (&sender.device, &run.device_shared(message.to).device);
+    run.call.record(RunEvent::TensorSent { from, to, tensor: &message.tensor });
+    let describe = |message: &Deliver| LinkMessage::Tensor {
+        from: from.clone(),
+        to: to.clone(),
+        bytes: message.tensor.footprint(),
     };
-    let (from, to, bytes) =
-        (from.device.clone(), to.device_shared().device.clone(), message.tensor.footprint());
-    run.call.record(RunEvent::TensorSent { from: &from, to: &to, bytes });
-    let arrive = move |outcome| match outcome {
-        Ok(()) => run.executable.parts[message.to].address().do_send(message),
-        Err(error) => run.lose_link(error),
-    };
-    simulator.transmit(LinkMessage::Tensor { from, to, bytes }, Box::new(arrive));
+    sender.host().transmit(message, describe, |message, outcome| {
+        let run = message.run.clone();
+        match outcome {
+            Ok(()) => run.executable.parts[message.to].address().do_send(message),
+            Err(error) => run.lose_link(error),
+        }
+    });
 }

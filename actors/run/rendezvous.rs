@@ -2,8 +2,8 @@
 
 use std::collections::VecDeque;
 
-use super::Run;
 use super::part::Part;
+use super::{ParkedPart, Run};
 use crate::tensor::Tensor;
 
 /// What a part gets when it asks for a tensor.
@@ -24,7 +24,7 @@ impl Run {
         if let Some(tensor) = part_state.inbox.get_mut(channel).and_then(VecDeque::pop_front) {
             return RecvOutcome::Arrived(part, tensor);
         }
-        part_state.parked = Some((channel, part));
+        part_state.parked = Some(ParkedPart { part, channel });
         RecvOutcome::Parked
     }
 
@@ -34,7 +34,9 @@ impl Run {
         if state.failure.is_none()
             && let Some(part_state) = state.parts.get_mut(to)
         {
-            if let Some((_, part)) = part_state.parked.take_if(|(awaited, _)| *awaited == channel) {
+            if let Some(ParkedPart { part, .. }) =
+                part_state.parked.take_if(|parked| parked.channel == channel)
+            {
                 return RecvOutcome::Arrived(part, tensor);
             }
             let channels = self.executable.parts[to].script.wake_channel() + 1;

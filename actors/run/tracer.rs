@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use crate::actors::device::DeviceShared;
 use crate::tensor::Tensor;
-use crate::trace::{Activity, Trace};
+use crate::trace::{Activity, Trace, TracedEdge};
 
 pub struct RunTracer {
     trace: Trace,
@@ -28,12 +28,16 @@ impl RunTracer {
         start: Instant,
         activity: impl FnOnce() -> Activity,
     ) {
-        let end = shared.spawner.host.now();
+        let end = shared.host().now();
         self.trace.record(activity(), &shared.device, start, end);
     }
 
     pub fn sent(&self, shared: &DeviceShared, to: usize, channel: usize) {
-        self.trace.sent((self.run(), to, channel), &shared.device, shared.spawner.host.now());
+        self.trace.sent(
+            TracedEdge { run: self.run(), to, channel },
+            &shared.device,
+            shared.host().now(),
+        );
     }
 
     pub fn received(
@@ -43,8 +47,8 @@ impl RunTracer {
         channel: usize,
         tensor: &Tensor,
     ) {
-        let (channel, now) = ((self.run(), part_index, channel), shared.spawner.host.now());
-        self.trace.received(channel, &shared.device, tensor.footprint(), now);
+        let edge = TracedEdge { run: self.run(), to: part_index, channel };
+        self.trace.received(edge, &shared.device, tensor.footprint(), shared.host().now());
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::part::Part;
 use super::tracer::RunTracer;
@@ -13,12 +13,6 @@ use crate::device::Pending;
 use crate::error::{Code, Result};
 use crate::tensor::Tensor;
 use crate::trace::Activity;
-
-/// How long a run keeps a compute thread while others wait for one. Most runs finish within it,
-/// and so are answered in order; an endless loop delays the others by no more.
-const TIME_SLICE: Duration = Duration::from_millis(50);
-/// A simulated turn ends at this question whether to pause, so that time can move on.
-const SIMULATED_SLICE: usize = 4;
 
 pub enum FirstTurn {
     Finished(Vec<Tensor>),
@@ -45,10 +39,9 @@ impl<'a> TurnObserver<'a> {
 
     fn advance(&self, execution: &mut dyn Execution, turn: Turn) -> Result<Option<Vec<Tensor>>> {
         let Some(tracer) = self.tracer else {
-            let is_watched = self.shared.simulator().is_some();
-            return execution.advance(if is_watched { turn.observed_by(self) } else { turn });
+            return execution.advance(self.shared.host().observe(turn, self));
         };
-        let start = self.shared.spawner.host.now();
+        let start = self.shared.host().now();
         let outcome = execution.advance(turn.observed_by(self));
         tracer.record(self.shared, start, || Activity::Turn);
         outcome
@@ -75,7 +68,7 @@ impl<'a> TurnObserver<'a> {
 
 impl OpObserver for TurnObserver<'_> {
     fn allow_op(&self, op: &str) -> Result<()> {
-        self.op_started.set(self.tracer.map(|_| self.shared.spawner.host.now()));
+        self.op_started.set(self.tracer.map(|_| self.shared.host().now()));
         self.shared.check_fault(FaultPoint::Op(op))
     }
 
@@ -101,30 +94,31 @@ impl LongTurn {
     pub fn queue(self, work: usize) {
         let run = self.part.run().clone();
         let shared = run.device_shared(self.part.part_index);
-        if shared.simulator().is_some() {
-            return shared.compute(work, || self.take());
-        }
-        let timed = run.call.meter().map(|meter| (meter.clone(), Instant::now()));
-        let job = move || {
-            timed.inspect(|(meter, since)| meter.add_wait(since.elapsed()));
-            self.take();
-        };
-        shared.long_turns.spawn(&shared.pool, run.executable.model, Box::new(job));
+        shared.host().after_work(
+            &shared.device,
+            work,
+            || self.take(),
+            |take| {
+                let timed = run.call.meter().map(|meter| (meter.clone(), Instant::now()));
+                let job = move || {
+                    timed.inspect(|(meter, since)| meter.add_wait(since.elapsed()));
+                    take();
+                };
+                shared.long_turns.spawn(&shared.pool, run.executable.model, Box::new(job));
+            },
+        );
     }
 
     fn take(mut self) {
-        let (started, run, checks) = (Instant::now(), self.part.run().clone(), Cell::new(0));
+        let run = self.part.run().clone();
         let compiled = &run.executable.parts[self.part.part_index];
         let (shared, observer) = (
             compiled.device_shared(),
             TurnObserver::new(compiled.device_shared(), run.tracer.as_ref()),
         );
-        let has_had_its_share = || match shared.simulator() {
-            Some(_) => checks.replace(checks.get() + 1) >= SIMULATED_SLICE,
-            None => shared.pool.has_backlog() && started.elapsed() > TIME_SLICE,
-        };
+        let time_slice = shared.host().start_time_slice();
         let is_cancelled = || run.check().is_err();
-        let should_pause = || is_cancelled() || has_had_its_share();
+        let should_pause = || is_cancelled() || time_slice.is_over(&shared.pool);
         let outcome = run.check().and_then(|()| {
             let turn = Turn::until(&should_pause, &is_cancelled);
             let turn = || observer.advance(&mut *self.execution, turn);
@@ -144,10 +138,12 @@ impl LongTurn {
         });
         match freed.and(outcome).and_then(|results| part.store(compiled, results)) {
             Err(error) => part.end(Err(error)),
-            Ok(()) if shared.simulator().is_some() => {
-                shared.compute(observer.work(), || part.proceed(None, None))
+            Ok(()) => {
+                let proceed = || part.proceed(None, None);
+                shared
+                    .host()
+                    .after_work(&shared.device, observer.work(), proceed, |proceed| proceed());
             }
-            Ok(()) => part.proceed(None, None),
         }
     }
 }

@@ -112,12 +112,11 @@ async fn watch_health(
         host.sleep(policy.health_interval).await;
         let (answer, mut answered) = oneshot::channel();
         let address = address.clone();
-        let ask = move |_| address.do_send(CheckHealth(answer));
-        match host.simulator().cloned() {
-            Some(simulator) => simulator
-                .transmit(LinkMessage::HealthCheck { to: shared.device.clone() }, Box::new(ask)),
-            None => ask(Ok(())),
-        }
+        host.transmit(
+            CheckHealth(answer),
+            |_| LinkMessage::HealthCheck { to: shared.device.clone() },
+            move |check, _| address.do_send(check),
+        );
         // A mailbox has no priorities, so the question may be behind many runs. Those show life
         // too.
         let mut finished = shared.gate.finished();

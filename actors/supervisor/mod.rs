@@ -65,11 +65,18 @@ struct SupervisedDevice {
     backend_spec: BackendSpec,
     /// `None` from a crash until the restart.
     actor: Option<Incarnation>,
-    /// For that time: the task that restarts it, and the end of the incarnation before.
-    restart: Option<(TaskGuard, Option<Retirement>)>,
+    /// This is set from a crash until the restart.
+    restart: Option<PendingRestart>,
     recent_restarts: VecDeque<Instant>,
     /// The epoch at which the removal in progress began.
     removal: Option<u64>,
+}
+
+struct PendingRestart {
+    /// Dropping this cancels the restart.
+    _task: TaskGuard,
+    /// The retirement of the incarnation that crashed.
+    retirement: Option<Retirement>,
 }
 
 impl Actor for Supervisor {
@@ -137,15 +144,9 @@ impl Supervisor {
         let NewDevice { device, backend_spec, backend, own_thread, mut unstarted } = new;
         let SupervisorConfig { host, spawner, hosting, pool, policy, capacity } = &self.config;
         unstarted.0 = None;
-        let (spawner, may_freeze) = match hosting {
-            Hosting::Simulated(simulator) => {
-                (Spawner::simulated(Host::Simulated(simulator.clone(), Some(device.clone()))), true)
-            }
-            _ => (
-                own_thread.as_ref().map_or(spawner, Arbiter::spawner).clone(),
-                !backend_spec.is_builtin,
-            ),
-        };
+        let thread = own_thread.as_ref().map_or(spawner, Arbiter::spawner);
+        let spawner = hosting.spawner_for(&device, thread);
+        let may_freeze = hosting.may_freeze(backend_spec.is_builtin);
         let shared = DeviceShared {
             gate: Gate::new(*capacity, host.clone(), device.in_flight_counter()),
             device,
@@ -212,10 +213,7 @@ impl Supervisor {
             if let DeviceChange::Restarted = change {
                 count_restart(device);
             }
-            self.config
-                .host
-                .simulator()
-                .inspect(|simulator| simulator.record_change(device, &change));
+            self.config.host.record_change(device, &change);
             // An error means that nobody is listening.
             let _ = self.events.send(DeviceEvent {
                 epoch,

@@ -75,7 +75,8 @@ async fn drain_within_notice(
     devices: Vec<Device>,
     gates: Vec<Arc<Gate>>,
     notice: Duration,
-    (host, membership): (&Host, Arc<MembershipWatch>),
+    host: &Host,
+    membership: Arc<MembershipWatch>,
 ) -> Result<()> {
     let has_state = devices.iter().any(|device| !device.migratables().is_empty());
     let limit = if has_state { notice / 4 * 3 } else { notice };
@@ -134,7 +135,7 @@ impl Supervisor {
         self.devices = self.devices.without(devices);
         let mut retire = |device: &Device| {
             let SupervisedDevice { actor, restart, .. } = self.supervised.remove(device.name())?;
-            actor.map(|actor| self.retire(actor, &reason(device))).or_else(|| restart?.1)
+            actor.map(|actor| self.retire(actor, &reason(device))).or_else(|| restart?.retirement)
         };
         let retirements = devices.iter().filter_map(&mut retire).collect();
         self.publish(DeviceChange::Removed, devices);
@@ -161,8 +162,7 @@ impl Handler<Remove> for Supervisor {
         let (membership, host) = (self.membership.0.clone(), self.config.host.clone());
         self.config.host.spawn(async move {
             if let Some(notice) = notice {
-                let outcome =
-                    drain_within_notice(devices, gates, notice, (&host, membership)).await;
+                let outcome = drain_within_notice(devices, gates, notice, &host, membership).await;
                 return supervisor.do_send(Drained { removal, outcome, reply });
             }
             let outcome = match host.timeout(limit, drained(gates)).await {

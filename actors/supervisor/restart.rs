@@ -3,7 +3,7 @@
 use actix::{Addr, AsyncContext, Context, Handler};
 use futures::future::OptionFuture;
 
-use super::{NewDevice, Supervisor};
+use super::{NewDevice, PendingRestart, Supervisor};
 use crate::actors::events::DeviceChange;
 use crate::actors::host::{Hosting, one_way};
 use crate::actors::simulator::FaultPoint;
@@ -53,16 +53,16 @@ impl Supervisor {
             freed.await;
             host.sleep(backoff).await;
             let successor = device.successor(host.new_id());
-            let allowed = host
-                .simulator()
-                .map_or(Ok(()), |simulator| simulator.check_fault(&successor, FaultPoint::Restart));
+            let allowed = host.check_fault(&successor, FaultPoint::Restart);
             host.spawn_blocking(move || {
                 let successor =
                     allowed.and_then(|()| NewDevice::create(successor, backend_spec, has_threads));
                 supervisor.do_send(Rebuilt { predecessor: device, successor });
             });
         });
-        self.supervised.entry(name).and_modify(|entry| entry.restart = Some((restart, retirement)));
+        self.supervised.entry(name).and_modify(|entry| {
+            entry.restart = Some(PendingRestart { _task: restart, retirement })
+        });
     }
 }
 

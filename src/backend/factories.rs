@@ -8,7 +8,9 @@ use parking_lot::Mutex;
 use uuid::Uuid;
 
 use super::{Backend, DeviceContext, DeviceFactory, Partition, Program};
-use crate::device::{CPU, Device, DeviceName, DeviceOptions, MemoryInfo, PhysicalDevice};
+use crate::device::{
+    CPU, Device, DeviceName, DeviceOptions, LogicalDevice, MemoryInfo, PhysicalDevice,
+};
 use crate::error::{Code, Error, Result, bail, choices, ensure, error};
 use crate::pool::Pool;
 use crate::tensor::Memory;
@@ -27,6 +29,11 @@ pub(crate) struct BackendSpec {
     /// The built-in backend never blocks and has no health to check.
     pub is_builtin: bool,
     pub physical_index: usize,
+}
+
+pub(crate) struct RegisteredFactory {
+    pub factory: Arc<dyn DeviceFactory>,
+    pub is_builtin: bool,
 }
 
 pub(crate) struct Factories {
@@ -91,10 +98,10 @@ impl Factories {
         types
     }
 
-    /// Each type's factory, with whether it is the built-in one.
-    pub fn by_type(&self) -> BTreeMap<String, (Arc<dyn DeviceFactory>, bool)> {
+    pub fn by_type(&self) -> BTreeMap<String, RegisteredFactory> {
         let entry = |(name, factory): (&String, _)| {
-            (name.clone(), (Arc::clone(factory), self.is_builtin(factory)))
+            let is_builtin = self.is_builtin(factory);
+            (name.clone(), RegisteredFactory { factory: Arc::clone(factory), is_builtin })
         };
         self.by_type.lock().iter().map(entry).collect()
     }
@@ -135,7 +142,7 @@ impl Factories {
         let logical = options
             .logical_devices(device_type, physical.len(), &|index| memory(&*factory, index))?;
         let physical_indices = self.physical_indices.lock();
-        let describe = |(name, index, limit): (DeviceName, usize, _)| {
+        let describe = |LogicalDevice { name, physical_index: index, memory_limit: limit }| {
             if let Some(earlier) = physical_indices.get(&name).filter(|earlier| **earlier != index)
             {
                 bail!(

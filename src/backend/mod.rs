@@ -22,7 +22,7 @@ use std::sync::Arc;
 
 pub(crate) use custom::CustomKernels;
 pub use custom::{Kernel, KernelCreator, OpDef};
-pub(crate) use factories::{BackendSpec, Factories};
+pub(crate) use factories::{BackendSpec, Factories, RegisteredFactory};
 pub use factory::{DeviceContext, DeviceFactory};
 pub use partition::{Node, Partition};
 

@@ -42,9 +42,15 @@ struct HandleInner {
 struct TensorLocation {
     device: Device,
     /// `None` once the device has ended.
-    held: Option<(Tensor, Reservation, Registration)>,
+    held: Option<HeldTensor>,
     /// The tensor, if its device had to go and no other had room.
     spilled: Option<Tensor>,
+}
+
+struct HeldTensor {
+    tensor: Tensor,
+    _charge: Reservation,
+    _registration: Registration,
 }
 
 impl TensorHandle {
@@ -91,7 +97,7 @@ impl TensorHandle {
             }
             _ => cause,
         })?;
-        Ok(held.as_ref().expect("only a device that has ended evicts").0.clone())
+        Ok(held.as_ref().expect("only a device that has ended releases a tensor").tensor.clone())
     }
 }
 
@@ -112,14 +118,19 @@ impl HandleInner {
         let registration = device.register(Arc::downgrade(self) as _, from_run);
         let registration =
             registration.ok_or_else(|| error!(Unavailable, "{} is not serving", device.name()))?;
-        (location.device, location.held) = (device.clone(), Some((tensor, charge, registration)));
+        (location.device, location.held) = (
+            device.clone(),
+            Some(HeldTensor { tensor, _charge: charge, _registration: registration }),
+        );
         Ok(())
     }
 
     /// `None` if it is no longer on that device.
     fn fetch_from(&self, from: &Device) -> Result<Option<Tensor>> {
         let held = match &*self.location.lock() {
-            location @ TensorLocation { held: Some((tensor, ..)), .. } if location.is_on(from) => {
+            location @ TensorLocation { held: Some(HeldTensor { tensor, .. }), .. }
+                if location.is_on(from) =>
+            {
                 tensor.clone()
             }
             _ => return Ok(None),

@@ -23,6 +23,7 @@ pub use manager::{DeviceManager, DeviceSelector, StaticDeviceManager};
 pub(crate) use migration::{Migratable, Registration, VariableLease};
 pub use name::{DeviceName, Merge};
 pub use options::DeviceOptions;
+pub(crate) use options::LogicalDevice;
 pub use physical::{MemoryInfo, PhysicalDevice};
 pub use reference::{Device, DeviceState, DeviceStatus};
 pub use resources::Resources;

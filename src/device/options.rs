@@ -22,6 +22,13 @@ pub struct DeviceOptions {
     virtual_devices: Vec<Vec<u64>>,
 }
 
+/// A device that the options ask for.
+pub(crate) struct LogicalDevice {
+    pub name: DeviceName,
+    pub physical_index: usize,
+    pub memory_limit: Option<u64>,
+}
+
 impl DeviceOptions {
     /// The defaults.
     pub fn new() -> Self {
@@ -57,13 +64,12 @@ impl DeviceOptions {
         self
     }
 
-    /// The name, physical index and memory limit of each logical device.
     pub(crate) fn logical_devices(
         &self,
         device_type: &str,
         physical: usize,
         memory: &dyn Fn(usize) -> Result<MemoryInfo>,
-    ) -> Result<Vec<(DeviceName, usize, Option<u64>)>> {
+    ) -> Result<Vec<LogicalDevice>> {
         if physical == 0 || self.count == Some(0) {
             return Ok(Vec::new());
         }
@@ -119,12 +125,10 @@ impl DeviceOptions {
                         limits.iter().copied().map(Some).collect()
                     }
                 };
-            for limit in limits {
-                devices.push((
-                    DeviceName::parse_local(&format!("{device_type}:{}", devices.len()))?.or(&task),
-                    index,
-                    limit,
-                ));
+            for memory_limit in limits {
+                let name =
+                    DeviceName::parse_local(&format!("{device_type}:{}", devices.len()))?.or(&task);
+                devices.push(LogicalDevice { name, physical_index: index, memory_limit });
             }
         }
         Ok(devices)

@@ -24,10 +24,15 @@ struct DeviceInner {
     resources: Resources,
     restarts: u32,
     in_flight: Arc<AtomicUsize>,
-    /// With the reason, once the incarnation has ended.
-    state: Mutex<(DeviceState, Option<Error>)>,
+    lifecycle: Mutex<Lifecycle>,
     migratables: Migratables,
     store: OnceLock<Arc<dyn DeviceStore>>,
+}
+
+struct Lifecycle {
+    state: DeviceState,
+    /// Why the incarnation ended, once it has.
+    end_reason: Option<Error>,
 }
 
 /// Where a device is in its life.
@@ -82,7 +87,7 @@ impl Device {
             info,
             restarts,
             in_flight: Arc::default(),
-            state: Mutex::new((DeviceState::Serving, None)),
+            lifecycle: Mutex::new(Lifecycle { state: DeviceState::Serving, end_reason: None }),
             migratables: Migratables::default(),
             store: OnceLock::new(),
         }))
@@ -131,26 +136,26 @@ impl Device {
     /// Fails with [`Code::Unavailable`](crate::Code::Unavailable) and the reason, if this
     /// incarnation has ended.
     pub fn check(&self) -> Result<()> {
-        self.0.state.lock().1.clone().map_or(Ok(()), Err)
+        self.0.lifecycle.lock().end_reason.clone().map_or(Ok(()), Err)
     }
 
     pub(crate) fn state(&self) -> DeviceState {
-        self.0.state.lock().0
+        self.0.lifecycle.lock().state
     }
 
     /// Has no effect on a device that has ended.
     pub(crate) fn set_draining(&self, draining: bool) {
-        if let (state, None) = &mut *self.0.state.lock() {
+        if let Lifecycle { state, end_reason: None } = &mut *self.0.lifecycle.lock() {
             *state = if draining { DeviceState::Draining } else { DeviceState::Serving };
         }
     }
 
     /// Ends the incarnation, unless it has ended already. Returns whether this call did.
     pub(crate) fn end(&self, state: DeviceState, reason: &Error) -> bool {
-        let mut current = self.0.state.lock();
-        let first = current.1.is_none();
+        let mut current = self.0.lifecycle.lock();
+        let first = current.end_reason.is_none();
         if first {
-            *current = (state, Some(reason.clone()));
+            *current = Lifecycle { state, end_reason: Some(reason.clone()) };
         }
         first
     }

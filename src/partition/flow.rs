@@ -4,7 +4,9 @@
 use std::collections::HashMap;
 
 use super::ScriptStep;
-use super::partitioner::{DeviceIndices, PartSpecs, Partitioner, SlotsByDevice, StepsByDevice};
+use super::partitioner::{
+    DeviceIndices, PartSpecs, Partitioner, SlotsByDevice, StageId, StepsByDevice,
+};
 use crate::graph::{Flow, Graph, Node, NodeId, Port};
 use crate::kernels::Operand;
 use crate::place::Spot;
@@ -171,7 +173,7 @@ impl<'a> SplitNode<'a> {
             let stage = if self.node.has_effects {
                 partitioner.current_stage(follower)
             } else {
-                (follower, 0)
+                StageId { device: follower, index: 0 }
             };
             partitioner.signal(stage, leader);
         }

@@ -12,7 +12,7 @@ mod partitioner;
 mod script;
 
 use partitioner::{PartSpecs, Partitioner};
-pub use script::{Script, ScriptStep};
+pub use script::{ArgumentSlot, Script, ScriptStep};
 
 use crate::graph::Graph;
 use crate::place::Assignment;
@@ -45,9 +45,9 @@ pub fn partition(graph: Graph, assignment: &Assignment) -> Vec<PartSpec> {
     let mut parameters = Vec::new();
     for (index, (readers, pinned)) in holders.into_iter().zip(inputs).enumerate() {
         let slots = parts.slots(&pinned.map_or(readers, |device| [device].into()));
-        slots
-            .iter()
-            .for_each(|(&device, &slot)| parts.0[device].script.arguments.push((index, slot)));
+        slots.iter().for_each(|(&device, &slot)| {
+            parts.0[device].script.arguments.push(ArgumentSlot { argument: index, slot })
+        });
         parameters.push(slots);
     }
     let everyone = (0..devices.len()).collect();

@@ -29,8 +29,26 @@ impl PartSpecs {
     }
 }
 
-/// A device, and one of its stages.
-pub type StageId = (usize, usize);
+#[derive(Clone, Copy)]
+pub struct StageId {
+    pub device: usize,
+    /// The position among that device's stages.
+    pub index: usize,
+}
+
+/// A slot that holds a value from a stage on.
+#[derive(Clone, Copy)]
+struct ValueSlot {
+    since: StageId,
+    slot: usize,
+}
+
+/// Consecutive nodes of a device share a segment if their keys are equal.
+#[derive(Clone, Copy, PartialEq)]
+struct SegmentKey {
+    wave: usize,
+    on_host: bool,
+}
 
 /// What a device receives, then a segment if it has one, then what else it does.
 #[derive(Default)]
@@ -44,8 +62,7 @@ struct ScriptStage {
 #[derive(Default)]
 struct SegmentBuilder {
     graph: Graph,
-    /// The wave, and whether it is on the host.
-    key: Option<(usize, bool)>,
+    key: Option<SegmentKey>,
     inputs: Vec<Operand>,
     outputs: Vec<usize>,
     nodes: HashMap<NodeId, NodeId>,
@@ -61,7 +78,7 @@ pub struct Partitioner<'a> {
     /// Where each node runs.
     node_stages: HashMap<NodeId, SmallVec<[StageId; 1]>>,
     /// The slots that hold each value. It is sent from the first.
-    values: HashMap<Port, SmallVec<[(StageId, usize); 1]>>,
+    values: HashMap<Port, SmallVec<[ValueSlot; 1]>>,
     /// For two devices, the latest stage of the first that the second has heard from.
     synchronized: HashMap<(usize, usize), usize>,
     /// The slots that are free for the taking after their last read here.
@@ -91,7 +108,12 @@ impl<'a> Partitioner<'a> {
             if spot.is_split {
                 flow::split(&mut partitioner, id, node, spot);
             } else {
-                partitioner.add(id, spot.device, (wave, spot.on_host), targets.contains(&id));
+                partitioner.add(
+                    id,
+                    spot.device,
+                    SegmentKey { wave, on_host: spot.on_host },
+                    targets.contains(&id),
+                );
             }
         }
         partitioner.begin_stage(devices);
@@ -138,11 +160,11 @@ impl<'a> Partitioner<'a> {
     }
 
     pub fn current_stage(&self, device: usize) -> StageId {
-        (device, self.stages[&device].len() - 1)
+        StageId { device, index: self.stages[&device].len() - 1 }
     }
 
-    fn stage(&mut self, (device, stage): StageId) -> &mut ScriptStage {
-        &mut self.stages.entry(device).or_default()[stage]
+    fn stage(&mut self, StageId { device, index }: StageId) -> &mut ScriptStage {
+        &mut self.stages.entry(device).or_default()[index]
     }
 
     /// Adds a step to the device's current stage.
@@ -152,8 +174,10 @@ impl<'a> Partitioner<'a> {
 
     /// Records that a value is in these slots from the current stages on.
     fn define(&mut self, port: Port, slots: &SlotsByDevice) {
-        let holders =
-            slots.iter().map(|(&device, &slot)| (self.current_stage(device), slot)).collect();
+        let holders = slots
+            .iter()
+            .map(|(&device, &slot)| ValueSlot { since: self.current_stage(device), slot })
+            .collect();
         self.values.insert(port, holders);
     }
 
@@ -172,7 +196,7 @@ impl<'a> Partitioner<'a> {
         }
     }
 
-    fn add(&mut self, id: NodeId, device: usize, key: (usize, bool), is_target: bool) {
+    fn add(&mut self, id: NodeId, device: usize, key: SegmentKey, is_target: bool) {
         if self.stage(self.current_stage(device)).segment.key != Some(key) {
             self.begin_stage(&[device].into());
         }
@@ -199,7 +223,7 @@ impl<'a> Partitioner<'a> {
         }
         let inside = nodes.get(&port.node).map(|&node| Port { node, ..port });
         inside.or(parameters.get(&port).copied()).unwrap_or_else(|| {
-            let operand = self.operand(port, current_stage.0);
+            let operand = self.operand(port, current_stage.device);
             let builder = &mut self.stage(current_stage).segment;
             builder.inputs.push(operand);
             *builder.parameters.entry(port).or_insert(builder.graph.add_parameter(&source.name))
@@ -215,25 +239,24 @@ impl<'a> Partitioner<'a> {
             self.export(port);
         }
         let holders = &self.values[&port];
-        if let Some(&(_, slot)) = holders.iter().find(|((holder, _), _)| *holder == device) {
-            return Operand::Slot(slot);
+        if let Some(holder) = holders.iter().find(|holder| holder.since.device == device) {
+            return Operand::Slot(holder.slot);
         }
-        let (origin, slot) = holders[0];
-        let holder =
-            (self.current_stage(device), self.transfer(Operand::Slot(slot), origin, device));
-        self.values.entry(port).or_default().push(holder);
-        Operand::Slot(holder.1)
+        let (source, since) = (holders[0], self.current_stage(device));
+        let slot = self.transfer(Operand::Slot(source.slot), source.since, device);
+        self.values.entry(port).or_default().push(ValueSlot { since, slot });
+        Operand::Slot(slot)
     }
 
     /// Makes a value a result of the segment that computes it.
     fn export(&mut self, port: Port) {
         let origin = self.node_stages[&port.node][0];
-        let slot = self.parts.slot(origin.0);
+        let slot = self.parts.slot(origin.device);
         let builder = &mut self.stage(origin).segment;
         builder.graph.results.push(Port { node: builder.nodes[&port.node], ..port });
         builder.outputs.push(slot);
-        self.owned.insert((origin.0, slot));
-        self.values.insert(port, [(origin, slot)].into());
+        self.owned.insert((origin.device, slot));
+        self.values.insert(port, [ValueSlot { since: origin, slot }].into());
     }
 
     /// Sends at the end of one stage, and receives at the start of a device's current one.
@@ -242,19 +265,19 @@ impl<'a> Partitioner<'a> {
         self.parts.0[to].script.channels += 1;
         self.stage(from).then.push(ScriptStep::Send { value, to, channel });
         self.stage(self.current_stage(to)).receives.push(ScriptStep::Receive { channel, slot });
-        let synchronized = self.synchronized.entry((from.0, to)).or_default();
-        *synchronized = from.1.max(*synchronized);
+        let synchronized = self.synchronized.entry((from.device, to)).or_default();
+        *synchronized = from.index.max(*synchronized);
         self.owned.insert((to, slot));
         slot
     }
 
     /// Holds a device's current stage back until another's has ended, unless a value does.
     pub fn signal(&mut self, from: StageId, to: usize) {
-        if from.0 != to
+        if from.device != to
             && self
                 .synchronized
-                .get(&(from.0, to))
-                .is_none_or(|&synchronized| synchronized < from.1)
+                .get(&(from.device, to))
+                .is_none_or(|&synchronized| synchronized < from.index)
         {
             self.transfer(Operand::Constant(Tensor::default()), from, to);
         }
@@ -284,7 +307,7 @@ impl<'a> Partitioner<'a> {
             {
                 steps.extend(receives);
                 if graph.nodes.iter().any(|node| node.op != "NoOp") {
-                    let on_host = key.is_some_and(|key| key.1);
+                    let on_host = key.is_some_and(|key| key.on_host);
                     steps.push(ScriptStep::RunSegment {
                         segment: segments.len(),
                         inputs,

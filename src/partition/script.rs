@@ -10,8 +10,13 @@ pub struct Script {
     pub slots: usize,
     /// The edges that lead to this device.
     pub channels: usize,
-    /// Which of the call's arguments goes in which slot.
-    pub arguments: Vec<(usize, usize)>,
+    pub arguments: Vec<ArgumentSlot>,
+}
+
+/// Puts one of the call's arguments in a slot, before the first step.
+pub struct ArgumentSlot {
+    pub argument: usize,
+    pub slot: usize,
 }
 
 /// Jumps are counted from the step that makes them.
@@ -70,7 +75,9 @@ impl Script {
             steps: vec![run, ScriptStep::Return(taken(results))],
             slots: parameters.max(results),
             channels: 0,
-            arguments: (0..parameters).zip(0..).collect(),
+            arguments: (0..parameters)
+                .map(|index| ArgumentSlot { argument: index, slot: index })
+                .collect(),
         }
     }
 

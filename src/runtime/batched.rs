@@ -21,8 +21,9 @@ impl Function {
         let interface = self.0.interface.clone();
         let target = match &self.0.target {
             Target::Fixed(route) => Target::Fixed(route.batched(&interface, batching).await?),
-            Target::Live(versions, _) => {
-                Target::Live(versions.clone(), versions.add(&interface, batching).await?)
+            Target::Live { versions, .. } => {
+                let index = versions.add(&interface, batching).await?;
+                Target::Live { versions: versions.clone(), index }
             }
         };
         Ok(Self::with_target(interface, target))
@@ -55,8 +56,8 @@ impl Route {
         batching: &Batching,
     ) -> Result<BatchedFunction> {
         ensure!(batching.max_rows > 0, "a batch must have at least 1 row");
-        let (compiler, target) = (self.replica_set.compiler().clone(), self.replica_set.clone());
-        compiler.ensure_pure()?;
+        let (prepared, target) = (self.replica_set.prepared().clone(), self.replica_set.clone());
+        prepared.ensure_pure()?;
         let (name, info) = (interface.info.name.clone(), &interface.info);
         let open_inputs = Vec::from_iter(info.inputs.iter().map(is_open));
         ensure!(
@@ -70,8 +71,8 @@ impl Route {
             return Ok(BatchedFunction { name, target, open_inputs, independence, proved: None });
         }
         let prove = move || {
-            let cpu = compiler.variable_store.devices.cpu.clone();
-            let skeleton = Skeleton::new(compiler.graph()?);
+            let cpu = prepared.variable_store.runtime.cpu.clone();
+            let skeleton = Skeleton::new(prepared.graph()?);
             let prover: Arc<Prover> =
                 Arc::new(move |arguments| skeleton.prove(&cpu, arguments).map_err(unproved));
             // If the signature does not say enough, the proof waits for the first calls.

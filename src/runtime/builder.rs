@@ -5,6 +5,7 @@ use std::fmt;
 use std::num::NonZero;
 use std::sync::Arc;
 
+use super::context::RuntimeContext;
 use super::planning::calibrate::HardwareProfiles;
 use super::{Devices, Runtime};
 use crate::actors::{ActorSystem, Capacity, Hosting, Supervision};
@@ -225,8 +226,16 @@ impl RuntimeBuilder {
         self.device_options.retain(|device_type, _| {
             device_type == CPU || named.is_empty() || named.contains(&device_type.as_str())
         });
-        let mut devices = Devices::new(system.handle().clone(), factories, cpu);
-        devices.hardware = hardware;
+        let context = RuntimeContext {
+            system: system.handle().clone(),
+            factories,
+            cpu,
+            hardware,
+            spool: Arc::default(),
+            #[cfg(feature = "remote")]
+            connections: Arc::default(),
+        };
+        let devices = Devices { runtime: Arc::new(context) };
         devices.create_types(self.device_options).await?;
         ensure!(
             devices.host_cpu().is_some(),

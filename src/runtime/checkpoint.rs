@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use super::variable_store::{VariableStore, VariableValues};
+use super::variable_store::{VariableStore, VariableValues, is_same_value};
 use crate::error::{Result, ensure};
 use crate::kernels::Table;
 use crate::saved_model::{Bundle, write_bundle};
@@ -64,7 +64,7 @@ pub fn read(variable_store: &VariableStore, prefix: &Path) -> Result<Vec<(String
         match source.filter(|source| source.is_frozen(&name)) {
             None => values.push((name, value)),
             Some(source) => ensure!(
-                is_same(&source.read(&name)?, &value),
+                is_same_value(&source.read(&name)?, &value),
                 FailedPrecondition,
                 "{} has another value for {name:?}, which was compiled in as a constant; \
                  load the model with `checkpoint` or `constant_variables(false)`",
@@ -73,11 +73,4 @@ pub fn read(variable_store: &VariableStore, prefix: &Path) -> Result<Vec<(String
         }
     }
     Ok(values)
-}
-
-fn is_same(left: &Tensor, right: &Tensor) -> bool {
-    match left.opaque::<Table>().zip(right.opaque()) {
-        Some((left, right)) => left.has_the_entries_of(right),
-        None => left.is_identical(right),
-    }
 }

@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crate::backend::{self, DeviceFactory};
+use crate::backend::{self, RegisteredFactory};
 use crate::cpu::CpuContext;
-use crate::device::{Device, DeviceManager, DeviceName, DeviceState};
-use crate::error::{Result, ensure};
+use crate::device::{Device, DeviceState};
+use crate::error::Result;
 use crate::graph::Node;
 use crate::place::{Placer, Policy, Support};
-use crate::runtime::Devices;
+use crate::runtime::context::RuntimeContext;
 
 /// Where some variables are, by name.
 pub type VariableDevices = BTreeMap<String, Device>;
@@ -20,15 +20,14 @@ pub struct DeviceSnapshot {
     pub serving: Vec<Device>,
     /// Those, and the ones that may serve again: after a restart, or after a drain that fails.
     expected: Vec<Device>,
-    /// By type, each with whether it is the built-in one.
-    factories: BTreeMap<String, (Arc<dyn DeviceFactory>, bool)>,
+    factories: BTreeMap<String, RegisteredFactory>,
     cpu: Arc<CpuContext>,
 }
 
 impl DeviceSnapshot {
-    pub fn of(devices: &Devices) -> Self {
-        let snapshot = devices.snapshot();
-        let set = devices.set_of(&snapshot);
+    pub fn of(runtime: &RuntimeContext) -> Self {
+        let snapshot = runtime.system.snapshot();
+        let set = runtime.device_set(&snapshot);
         let states: Vec<_> =
             set.prioritized_devices().into_iter().map(|device| (device, device.state())).collect();
         let with = |wanted: &[DeviceState]| {
@@ -42,22 +41,9 @@ impl DeviceSnapshot {
             epoch: snapshot.epoch(),
             serving: with(&[DeviceState::Serving]),
             expected: with(&[DeviceState::Serving, DeviceState::Crashed, DeviceState::Draining]),
-            factories: devices.factories.by_type(),
-            cpu: devices.cpu.clone(),
+            factories: runtime.factories.by_type(),
+            cpu: runtime.cpu.clone(),
         }
-    }
-
-    /// A pattern that never matched is a mistake, which soft placement should not hide.
-    pub fn ensure_listed(devices: &Devices, pattern: &DeviceName) -> Result<()> {
-        let snapshot = devices.snapshot();
-        let is_listed = snapshot.list().iter().any(|device| pattern.matches(device.name()));
-        // With no device at all, the runtime has shut down, and the next step says so.
-        ensure!(
-            is_listed || snapshot.count() == 0,
-            "no device matches {pattern:?}; the devices are {}",
-            snapshot.names()
-        );
-        Ok(())
     }
 
     /// For a type that has no factory, and is taken to run all that the host can.
@@ -69,7 +55,7 @@ impl DeviceSnapshot {
     }
 
     pub fn support(&self, node: &Node, kind: &str) -> Option<Support> {
-        let Some((factory, is_builtin)) = self.factories.get(kind) else {
+        let Some(RegisteredFactory { factory, is_builtin }) = self.factories.get(kind) else {
             let store =
                 self.expected.iter().find(|device| device.info().kind() == kind)?.store()?;
             // A worker would run its own kernel in place of the user's.

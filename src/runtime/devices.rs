@@ -4,20 +4,15 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
-use super::planning::calibrate::HardwareProfiles;
-use crate::actors::{DeviceEvents, SystemHandle};
-use crate::backend::{DeviceFactory, Factories};
-use crate::cpu::CpuContext;
+use super::context::RuntimeContext;
+use crate::actors::DeviceEvents;
+use crate::backend::DeviceFactory;
 use crate::device::{
     Device, DeviceManager, DeviceName, DeviceOptions, DeviceSelector, DeviceSet, PhysicalDevice,
     StaticDeviceManager, TensorHandle,
 };
 use crate::error::{Error, Result};
-use crate::files::Spool;
 use crate::tensor::Tensor;
-
-/// The priority of a type that only workers have, which is TensorFlow's for a GPU.
-const REMOTE_ACCELERATOR: i32 = 210;
 
 /// A runtime's devices. Changes go through the supervisor actor, one at a time, and each is whole
 /// or not at all. [`DeviceManager`] has more ways to read them. Clones refer to the same runtime.
@@ -37,40 +32,16 @@ const REMOTE_ACCELERATOR: i32 = 210;
 /// ```
 #[derive(Clone)]
 pub struct Devices {
-    pub(super) system: SystemHandle,
-    pub(super) factories: Arc<Factories>,
-    pub(super) cpu: Arc<CpuContext>,
-    #[cfg(feature = "remote")]
-    pub(super) connections: Arc<super::connect::Connections>,
-    pub(super) hardware: Arc<HardwareProfiles>,
-    pub(super) spool: Arc<Spool>,
+    pub(super) runtime: Arc<RuntimeContext>,
 }
 
 impl DeviceManager for Devices {
     fn snapshot(&self) -> StaticDeviceManager {
-        self.system.snapshot()
+        self.runtime.system.snapshot()
     }
 }
 
 impl Devices {
-    pub(super) fn new(system: SystemHandle, factories: Factories, cpu: Arc<CpuContext>) -> Self {
-        Self {
-            system,
-            factories: Arc::new(factories),
-            cpu,
-            hardware: Arc::default(),
-            spool: Arc::default(),
-            #[cfg(feature = "remote")]
-            connections: Arc::default(),
-        }
-    }
-
-    /// What the CPU devices share, and what counts the memory that is on no device.
-    #[cfg(feature = "remote")]
-    pub(crate) fn budget(&self) -> &crate::tensor::Memory {
-        &self.cpu.budget
-    }
-
     /// The devices, in the order of their names.
     pub fn list(&self) -> Vec<Device> {
         DeviceManager::list(self)
@@ -96,16 +67,16 @@ impl Devices {
         &self,
         devices: impl IntoIterator<Item = S>,
     ) -> Result<Vec<Device>> {
-        let (specs, factories): (Vec<DeviceSpec>, _) =
-            (devices.into_iter().map(Into::into).collect(), self.factories.clone());
+        let (specs, runtime): (Vec<DeviceSpec>, _) =
+            (devices.into_iter().map(Into::into).collect(), self.runtime.clone());
         let describe = move |spec: DeviceSpec| {
-            factories.describe(
+            runtime.factories.describe(
                 spec.name?.or(&DeviceName::localhost()),
                 spec.physical_index,
                 spec.memory_limit,
             )
         };
-        self.system.add(move || specs.into_iter().map(describe).collect()).await
+        self.runtime.system.add(move || specs.into_iter().map(describe).collect()).await
     }
 
     /// Carves logical devices from the hardware of one type, and adds all of them or none.
@@ -120,19 +91,25 @@ impl Devices {
         &self,
         options: BTreeMap<String, DeviceOptions>,
     ) -> Result<Vec<Device>> {
-        let factories = self.factories.clone();
+        let runtime = self.runtime.clone();
         let logical_devices = move || {
             options
                 .iter()
-                .map(|(device_type, options)| factories.logical_devices(device_type, options))
+                .map(|(device_type, options)| {
+                    runtime.factories.logical_devices(device_type, options)
+                })
                 .collect::<Result<Vec<_>>>()
         };
-        let batch = self.system.blocking(logical_devices).await?.concat();
+        let batch = self.runtime.system.blocking(logical_devices).await?.concat();
         let hardware: Vec<_> = batch
             .iter()
             .map(|(device, backend_spec)| (device.name().clone(), backend_spec.physical_index))
             .collect();
-        self.system.add(|| Ok(batch)).await.inspect(|_| self.factories.remember(hardware))
+        self.runtime
+            .system
+            .add(|| Ok(batch))
+            .await
+            .inspect(|_| self.runtime.factories.remember(hardware))
     }
 
     /// Removes a device, by any of its aliases or by reference. See
@@ -153,13 +130,13 @@ impl Devices {
         devices: impl IntoIterator<Item = S>,
     ) -> Result<()> {
         let selectors = devices.into_iter().map(Into::into).collect();
-        self.system.remove(selectors).await
+        self.runtime.system.remove(selectors).await
     }
 
     /// Ends a device's incarnation as a fault in it would, with all that follows a crash. This is
     /// for a watchdog of your own, or for a drill.
     pub fn crash(&self, device: impl Into<DeviceSelector>, cause: &str) -> Result<()> {
-        self.system.crash(&self.snapshot().select(&device.into())?, &Error::fatal(cause))
+        self.runtime.system.crash(&self.snapshot().select(&device.into())?, &Error::fatal(cause))
     }
 
     /// Puts a tensor on a device, for calls to take by its handle.
@@ -175,62 +152,52 @@ impl Devices {
     /// The changes from now on. Take a [snapshot](DeviceManager::snapshot) afterwards, and its
     /// epoch tells which events it already shows.
     pub fn events(&self) -> DeviceEvents {
-        self.system.events()
+        self.runtime.system.events()
     }
 
     /// Adds a type of device, without creating any. Returns `false` if the type keeps a factory of
     /// higher priority. Devices that exist keep the factory that made them.
     pub fn register(&self, factory: impl DeviceFactory) -> Result<bool> {
-        self.factories.register(Arc::new(factory))
+        self.runtime.factories.register(Arc::new(factory))
     }
 
     /// The hardware of every type, the CPU first.
     pub async fn physical(&self) -> Result<Vec<PhysicalDevice>> {
-        let factories = self.factories.clone();
+        let runtime = self.runtime.clone();
         let list = move || {
-            factories
+            runtime
+                .factories
                 .types()
                 .iter()
-                .map(|(device_type, _)| factories.physical(device_type))
+                .map(|(device_type, _)| runtime.factories.physical(device_type))
                 .collect::<Result<Vec<_>>>()
         };
-        Ok(self.system.blocking(list).await?.concat())
+        Ok(self.runtime.system.blocking(list).await?.concat())
     }
 
     /// One physical device. As in TensorFlow, an index out of range is an internal error.
     pub async fn physical_device(&self, device_type: &str, index: usize) -> Result<PhysicalDevice> {
-        let (factories, device_type) = (self.factories.clone(), device_type.to_owned());
-        self.system.blocking(move || factories.physical_device(&device_type, index)).await
+        let (runtime, device_type) = (self.runtime.clone(), device_type.to_owned());
+        self.runtime
+            .system
+            .blocking(move || runtime.factories.physical_device(&device_type, index))
+            .await
     }
 
     /// The devices as they are now, with their factories' priorities and the host CPU as client.
     pub fn device_set(&self) -> DeviceSet {
-        self.set_of(&self.snapshot())
+        self.runtime.device_set(&self.snapshot())
     }
 
     #[cfg(feature = "testkit")]
     pub(crate) fn has_type(&self, device_type: &str) -> bool {
-        self.factories.by_type().contains_key(device_type)
-    }
-
-    pub(super) fn set_of(&self, snapshot: &StaticDeviceManager) -> DeviceSet {
-        let mut set = DeviceSet::from_iter(snapshot.list());
-        for device in snapshot.list().iter().filter(|device| !device.info().is_local()) {
-            set.set_priority(device.info().device_type(), REMOTE_ACCELERATOR);
-        }
-        self.factories
-            .types()
-            .into_iter()
-            .for_each(|(device_type, priority)| set.set_priority(device_type, priority));
-        // Cannot fail: the set is new, and the host CPU is in it.
-        let _ = snapshot.host_cpu().map(|host| set.set_client_device(host));
-        set
+        self.runtime.factories.by_type().contains_key(device_type)
     }
 }
 
 impl fmt::Debug for Devices {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_list().entries(self.list()).finish()
+        self.runtime.fmt(f)
     }
 }
 

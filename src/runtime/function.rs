@@ -8,7 +8,7 @@ use super::call::Call;
 use super::info::SignatureInfo;
 use super::interface::Interface;
 use super::live::Versions;
-use super::replica_set::ReplicaSet;
+use super::replicas::ReplicaSet;
 use crate::actors::{CallHandle, CallOptions, CallOutput, Meters, Router};
 use crate::device::Argument;
 use crate::error::{Error, Result};
@@ -42,8 +42,11 @@ pub(super) struct FunctionInner {
 
 pub(super) enum Target {
     Fixed(Route),
-    /// A live model, and the position of the route in each of its versions.
-    Live(Arc<Versions>, usize),
+    Live {
+        versions: Arc<Versions>,
+        /// The position of the route in each version.
+        index: usize,
+    },
 }
 
 /// Where calls go.
@@ -81,7 +84,7 @@ impl Function {
     pub(super) fn with_route<T>(&self, then: impl FnOnce(&Route) -> T) -> T {
         match &self.0.target {
             Target::Fixed(route) => then(route),
-            Target::Live(versions, index) => then(&versions.current.load().routes[*index]),
+            Target::Live { versions, index } => then(&versions.current.load().routes[*index]),
         }
     }
 

@@ -90,11 +90,6 @@ pub struct TensorSpec {
 }
 
 impl TensorSpec {
-    /// So many that have no name and accept any tensor.
-    pub(super) fn anything(count: usize) -> Vec<Self> {
-        vec![Self { name: String::new(), dtype: None, shape: PartialShape::default() }; count]
-    }
-
     /// The name.
     pub fn name(&self) -> &str {
         &self.name

@@ -7,16 +7,15 @@ use futures::future::BoxFuture;
 use prost::Message;
 use tracing::Instrument;
 
-use super::device_snapshot::DeviceSnapshot;
 use super::function::Function;
 use super::info::TensorSpec;
 use super::interface::Interface;
 use super::library::{Functions, Library};
 use super::planning::sample::{Examples, examples};
-use super::prepare::{Preparer, ensure_supported};
-use super::replica_set::ReplicaSet;
-use super::replicas::Compiler;
-use super::replicas::automatic::Automatic;
+use super::prepare::ensure_supported;
+
+use super::replicas::{PreparedFunction, ReplicaSet};
+
 use super::variable_store::VariableStore;
 use crate::builder::Attribute;
 use crate::device::DeviceName;
@@ -161,28 +160,28 @@ impl Instantiate {
             return Ok(function);
         }
         let variable_store = library.variable_store().clone();
-        DeviceSnapshot::ensure_listed(&variable_store.devices, &key.policy.pattern)?;
+        variable_store.runtime.ensure_device_matches(&key.policy.pattern)?;
         let attrs = Attrs::decode(&function.attr, &Attrs::default());
         let function = FunctionRef { name: function.name, attrs };
         let template =
             Template { functions: library.functions(), function, key: key.clone(), variable_store };
         let prepare = move || {
-            let (interface, graph) = template.prepare()?;
+            let (interface, graph) = template.import()?;
             let (variable_store, InstanceKey { policy, optimizer, .. }) =
                 (template.variable_store.clone(), template.key.clone());
-            let reload = Box::new(move || template.prepare().map(|(_, graph)| graph));
+            let reload = Box::new(move || template.import().map(|(_, graph)| graph));
             let fuses = optimizer.fuses;
-            let automatic =
-                Automatic::of(&variable_store, (&graph, fuses), &policy, &interface, &examples)?;
+            let workload = variable_store
+                .workload_for_placement(&graph, fuses, &policy, &interface, &examples)?;
             Ok((
                 interface,
-                Compiler::new(variable_store, &graph, reload, policy, fuses, automatic),
+                PreparedFunction::new(variable_store, &graph, reload, policy, fuses, workload),
                 graph,
             ))
         };
-        let (interface, compiler, graph) =
-            library.variable_store().devices.system.blocking(prepare).await?;
-        let replica_set = ReplicaSet::new(compiler, graph).await?;
+        let (interface, prepared, graph) =
+            library.variable_store().runtime.system.blocking(prepare).await?;
+        let replica_set = ReplicaSet::compile(prepared, graph).await?;
         let function = Function::of_model("library", Arc::new(interface), replica_set);
         Ok(library.cache(key, function))
     }
@@ -208,7 +207,7 @@ struct Template {
 }
 
 impl Template {
-    fn prepare(&self) -> Result<(Interface, Graph)> {
+    fn import(&self) -> Result<(Interface, Graph)> {
         let name = &self.function.name;
         ensure!(
             self.functions.contains_key(name),
@@ -218,12 +217,13 @@ impl Template {
         );
         let library = graph::Library::from_iter(BTreeMap::clone(&self.functions));
         let (interface, arguments) = self.interface(library.signature(name)?)?;
-        let preparer = Preparer::new(&self.variable_store.devices, self.key.optimizer);
-        let (graph, missing) =
-            preparer.draft(&library, |inliner| inliner.function(&self.function, &arguments))?;
+        let (runtime, optimizer) = (&self.variable_store.runtime, self.key.optimizer);
+        let (graph, missing) = runtime.import_graph(&library, optimizer, |inliner| {
+            inliner.function(&self.function, &arguments)
+        })?;
         ensure_supported(&missing)?;
         let graph = match &self.variable_store.source {
-            Some(source) => source.freeze(&preparer, graph)?,
+            Some(source) => source.freeze(graph, optimizer)?,
             None => graph,
         };
         Ok((interface, graph))

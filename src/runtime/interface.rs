@@ -63,6 +63,12 @@ impl Interface {
         Self { info, feeds: Vec::new(), fetches: Vec::new(), defaults }
     }
 
+    /// The interface of a function whose inputs and outputs have no names, and accept any tensor.
+    pub fn positional(name: &str, inputs: usize, outputs: usize) -> Self {
+        let any = TensorSpec { name: String::new(), dtype: None, shape: PartialShape::default() };
+        Self::of_function(name, vec![any.clone(); inputs], vec![any; outputs])
+    }
+
     /// Between any tensors of the graph, which callers know by those same names.
     pub fn of_tensors(
         model: &MetaGraph,

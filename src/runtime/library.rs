@@ -67,7 +67,7 @@ impl Library {
         let (mut functions, mut added) = (self.0.functions.lock(), BTreeMap::new());
         for entry in graph::Library::entries(library) {
             let (name, bytes) = entry?;
-            let is_op = self.variable_store().devices.cpu.ops.get(&name).is_some()
+            let is_op = self.variable_store().runtime.cpu.ops.get(&name).is_some()
                 || Flow::of(&name).is_some();
             ensure!(
                 !name.is_empty() && !is_op,

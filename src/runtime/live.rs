@@ -43,7 +43,14 @@ pub(super) struct Versions {
     /// The signatures that every version has. Their routes come first, in this order.
     signatures: Vec<Arc<Interface>>,
     /// What the other routes are. It is locked while a version is being made.
-    batched: Mutex<Vec<(usize, Batching)>>,
+    batched: Mutex<Vec<BatchedRoute>>,
+}
+
+#[derive(Clone, PartialEq)]
+struct BatchedRoute {
+    /// The position of the signature.
+    index: usize,
+    batching: Batching,
 }
 
 /// One pointer switches all the routes, so no caller sees a new signature and then an old one.
@@ -87,7 +94,7 @@ impl LiveModel {
     fn follow(&self, function: &Function) -> Result<Function> {
         let index = self.0.position(function.info().name())?;
         let interface = self.0.signatures[index].clone();
-        Ok(Function::with_target(interface, Target::Live(self.0.clone(), index)))
+        Ok(Function::with_target(interface, Target::Live { versions: self.0.clone(), index }))
     }
 
     /// Warms `next` up, then sends every new call to it. Calls that have started finish on the old
@@ -113,13 +120,14 @@ impl Versions {
 
     /// The position of a batched route, which this and every later version has.
     pub async fn add(&self, interface: &Arc<Interface>, batching: Batching) -> Result<usize> {
-        let wanted = (self.position(interface.info.name())?, batching);
+        let wanted = BatchedRoute { index: self.position(interface.info.name())?, batching };
         let mut batched = self.batched.lock().await;
         if let Some(known) = batched.iter().position(|known| *known == wanted) {
             return Ok(self.signatures.len() + known);
         }
         let current = self.current.load_full();
-        let route = current.routes[wanted.0].batched(interface, wanted.1.clone()).await?;
+        let route =
+            current.routes[wanted.index].batched(interface, wanted.batching.clone()).await?;
         let routes = [&current.routes[..], &[route]].concat();
         self.current.store(Arc::new(Version { model: current.model.clone(), routes }));
         batched.push(wanted);
@@ -137,10 +145,10 @@ impl Versions {
             warm_up(function, &route, &model).await?;
             routes.push(route);
         }
-        for (index, batching) in batched.iter().cloned() {
+        for BatchedRoute { index, batching } in batched.iter().cloned() {
             routes.push(routes[index].batched(&self.signatures[index], batching).await?);
         }
-        let system = model.context().variable_store.devices.system.clone();
+        let system = model.context().runtime().system.clone();
         self.current.store(Arc::new(Version { model, routes }));
         self.swapped.notify_waiters();
         // Freeing takes time. If the runtime has shut down, it happens here instead.
@@ -180,7 +188,7 @@ fn counterpart(interface: &Interface, model: &Model) -> Result<Function> {
 }
 
 async fn warm_up(function: &Function, route: &Route, model: &Model) -> Result<()> {
-    if route.replica_set.compiler().ensure_pure().is_err() {
+    if route.replica_set.prepared().ensure_pure().is_err() {
         return Ok(());
     }
     let interface = &function.0.interface;

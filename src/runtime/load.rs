@@ -7,16 +7,16 @@ use std::sync::Arc;
 use futures::future::BoxFuture;
 use tracing::Instrument;
 
-use super::analysis::{Analysis, ImportedFunction, Selection};
-use super::device_snapshot::DeviceSnapshot;
-use super::devices::Devices;
+use super::analysis::{Analysis, ImportOptions, ImportedFunction};
+
+use super::context::RuntimeContext;
 use super::function::Function;
 use super::info::ModelInfo;
 use super::model::{Model, unknown_signature};
 use super::model_context::ModelContext;
 use super::planning::sample::{Examples, examples};
-use super::prepare::Preparer;
-use super::replica_set::ReplicaSet;
+
+use super::replicas::ReplicaSet;
 use super::variable_store::VariableStore;
 use crate::device::DeviceName;
 use crate::error::{Code, Result, error};
@@ -31,15 +31,14 @@ use crate::tensor::Tensor;
 #[derive(Debug)]
 #[must_use = "nothing is loaded until this is awaited"]
 pub struct Load {
-    devices: Devices,
-    selection: Selection,
+    runtime: Arc<RuntimeContext>,
+    import: ImportOptions,
     copies_files: bool,
     name: String,
     signatures: Option<BTreeSet<String>>,
     device: Result<DeviceName>,
     is_soft: bool,
     replicas: usize,
-    optimizer: Optimizer,
     examples: Examples,
 }
 
@@ -55,23 +54,21 @@ fn name_of(path: &Path) -> String {
 }
 
 impl Load {
-    pub(super) fn new(devices: Devices, path: PathBuf) -> Self {
-        let (device, optimizer) = (Ok(DeviceName::default()), Optimizer::all());
-        let name = name_of(&path);
-        let location = Location { path, ..Location::default() };
-        let selection = Selection { location, has_constant_variables: true };
-        let examples = Examples::default();
+    pub(super) fn new(runtime: Arc<RuntimeContext>, path: PathBuf) -> Self {
         Self {
-            devices,
-            selection,
+            runtime,
+            name: name_of(&path),
+            import: ImportOptions {
+                location: Location { path, ..Location::default() },
+                has_constant_variables: true,
+                optimizer: Optimizer::all(),
+            },
             copies_files: true,
-            name,
             signatures: None,
-            device,
+            device: Ok(DeviceName::default()),
             is_soft: true,
             replicas: 1,
-            optimizer,
-            examples,
+            examples: Examples::default(),
         }
     }
 
@@ -83,14 +80,14 @@ impl Load {
 
     /// Chooses among a SavedModel's graphs. The default is the one tagged `serve`, or the only one.
     pub fn tags<S: Into<String>>(mut self, tags: impl IntoIterator<Item = S>) -> Self {
-        self.selection.location.tags = Some(tags.into_iter().map(Into::into).collect());
+        self.import.location.tags = Some(tags.into_iter().map(Into::into).collect());
         self
     }
 
     /// Takes the variables' values from this checkpoint instead of the model's own. It is named by
     /// the prefix of its files, as in [`Variables::save`](crate::Variables::save).
     pub fn checkpoint(mut self, prefix: impl Into<PathBuf>) -> Self {
-        self.selection.location.checkpoint = Some(prefix.into());
+        self.import.location.checkpoint = Some(prefix.into());
         self
     }
 
@@ -100,7 +97,7 @@ impl Load {
     /// By default they must stay inside the model, unless all its files are links into one store,
     /// as in the Hugging Face cache.
     pub fn allow_links_into(mut self, folder: impl Into<PathBuf>) -> Self {
-        self.selection.location.allowed.push(folder.into());
+        self.import.location.allowed.push(folder.into());
         self
     }
 
@@ -113,7 +110,7 @@ impl Load {
     /// Whether variables that no signature writes are compiled in as constants, which is the default.
     /// If not, all can be set and restored, but calls are slower and stay on the variables' device.
     pub fn constant_variables(mut self, on: bool) -> Self {
-        self.selection.has_constant_variables = on;
+        self.import.has_constant_variables = on;
         self
     }
 
@@ -153,8 +150,9 @@ impl Load {
     }
 
     /// Chooses the optimizations, instead of all of them.
-    pub fn optimizer(self, optimizer: Optimizer) -> Self {
-        Self { optimizer, ..self }
+    pub fn optimizer(mut self, optimizer: Optimizer) -> Self {
+        self.import.optimizer = optimizer;
+        self
     }
 
     /// Typical inputs, for [automatic placement](crate::RuntimeBuilder::auto_place) to size the
@@ -167,102 +165,109 @@ impl Load {
     ) -> Self {
         Self { examples: examples(inputs), ..self }
     }
+}
 
+/// The stages of a load.
+impl Load {
     async fn run(self) -> Result<Model> {
-        let Self {
-            devices,
-            selection,
-            copies_files,
-            name,
-            signatures: wanted,
-            device,
-            is_soft,
-            replicas,
-            optimizer,
-            examples,
-        } = self;
-        let policy = Policy { pattern: device?, is_soft, is_exported: true, ..Policy::default() };
-        let system = devices.system.clone();
-        DeviceSnapshot::ensure_listed(&devices, &policy.pattern)?;
-        let budget = devices.cpu.budget.clone();
-        let mut snapshot = Snapshot::new(devices.spool.clone(), budget, copies_files);
-        let analyse = move |snapshot: &mut Snapshot| {
-            let preparer = Preparer::new(&devices, optimizer);
-            let Analysis { source, info, signatures, init } =
-                Analysis::of(preparer, selection, snapshot)?;
-            let source = Arc::new(source);
-            let variable_store = VariableStore::new(devices, Some(source.clone()));
-            let graphs = signatures.iter().flat_map(|draft| &draft.graph);
-            graphs.for_each(|graph| variable_store.declare(graph, &policy, true));
-            let context =
-                ModelContext { name: name.into(), source, variable_store, policy, examples };
-            Ok((context, info, signatures, init))
-        };
-        let (analysis, snapshot) =
-            system.blocking(move || Ok((analyse(&mut snapshot), snapshot))).await?;
+        let (analysed, files) = self.analyse(self.placement_policy()?).await?;
         let model = async {
-            let (context, info, signatures, init) = analysis?;
-            wanted
-                .iter()
-                .flatten()
-                .try_for_each(|name| ensure_runnable(name, &signatures, &info))?;
-            if let Some(init) = init {
-                context.initialize(init).await.map_err(|error| error.within("the init op"))?;
+            let (context, Analysis { info, signatures, init_op, .. }) = analysed?;
+            self.ensure_runnable(&signatures, &info)?;
+            if let Some(init_op) = init_op {
+                context.run_init_op(init_op).await.map_err(|error| error.within("the init op"))?;
             }
-            let functions = compile(&context, signatures, wanted.as_ref()).await?;
-            for function in functions.values().flatten() {
-                function
-                    .with_route(|route| route.replica_set.clone())
-                    .keep_replicas(replicas)
-                    .await;
-            }
+            let functions = self.compile_signatures(&context, signatures).await?;
+            self.replicate(&functions).await;
             Ok(Model::new(info, functions, context))
         };
         let model = model.await;
-        system.blocking(|| snapshot.finish(model)).await
+        // If a file changed during the load, that replaces any other outcome.
+        self.runtime.system.blocking(|| files.finish(model)).await
     }
-}
 
-fn ensure_runnable(name: &str, signatures: &[ImportedFunction], info: &ModelInfo) -> Result<()> {
-    let draft = signatures.iter().find(|draft| draft.interface.info.name == name);
-    let draft = draft.ok_or_else(|| unknown_signature(info, name))?;
-    draft.graph.as_ref().map(drop).map_err(Clone::clone)
-}
+    fn placement_policy(&self) -> Result<Policy> {
+        let pattern = self.device.clone()?;
+        self.runtime.ensure_device_matches(&pattern)?;
+        Ok(Policy { pattern, is_soft: self.is_soft, is_exported: true, ..Policy::default() })
+    }
 
-/// Each signature by name, or why it cannot be called. Without `wanted`, every one is compiled.
-async fn compile(
-    context: &ModelContext,
-    signatures: Vec<ImportedFunction>,
-    wanted: Option<&BTreeSet<String>>,
-) -> Result<BTreeMap<String, Result<Function>>> {
-    let (mut compiled, mut functions) = (Vec::<(Graph, Arc<ReplicaSet>)>::new(), BTreeMap::new());
-    for ImportedFunction { interface, graph } in signatures {
-        let (name, interface) = (interface.info.name.clone(), Arc::new(interface));
-        let is_wanted = wanted.is_none_or(|wanted| wanted.contains(&name));
-        let function = match graph {
-            // A model that is short of memory is not one with a signature that cannot run.
-            Err(error) if is_wanted && error.code() == Code::ResourceExhausted => {
-                return Err(error);
+    /// Opens the files, imports every signature without its weights, and declares the variables. The
+    /// snapshot of the files is returned even if that fails.
+    async fn analyse(
+        &self,
+        policy: Policy,
+    ) -> Result<(Result<(ModelContext, Analysis)>, Snapshot)> {
+        let (runtime, options) = (self.runtime.clone(), self.import.clone());
+        let (name, examples) = (Arc::from(self.name.as_str()), self.examples.clone());
+        let mut files =
+            Snapshot::new(runtime.spool.clone(), runtime.cpu.budget.clone(), self.copies_files);
+        let analyse = move |files: &mut Snapshot| {
+            let analysis = Analysis::of(runtime.clone(), options, files)?;
+            let source = analysis.source.clone();
+            let variable_store = VariableStore::new(runtime, Some(source.clone()));
+            for graph in analysis.signatures.iter().flat_map(|signature| &signature.graph) {
+                variable_store.declare(graph, &policy, true);
             }
-            Err(error) => Err(error),
-            Ok(_) if !is_wanted => Err(error!(
-                FailedPrecondition,
-                "signature {name:?} was left out when the model was loaded"
-            )),
-            Ok(graph) => {
-                // Keras exports one function under two names.
-                let replica_set =
-                    match compiled.iter().find(|(known, _)| known.computes_same(&graph)) {
-                        Some((_, twin)) => twin.clone(),
+            Ok((ModelContext { name, source, variable_store, policy, examples }, analysis))
+        };
+        self.runtime.system.blocking(move || Ok((analyse(&mut files), files))).await
+    }
+
+    /// Fails if a signature that the user asked for is missing or cannot run.
+    fn ensure_runnable(&self, signatures: &[ImportedFunction], info: &ModelInfo) -> Result<()> {
+        for name in self.signatures.iter().flatten() {
+            let found = signatures.iter().find(|signature| signature.interface.info.name == *name);
+            let signature = found.ok_or_else(|| unknown_signature(info, name))?;
+            signature.graph.as_ref().map_err(Clone::clone)?;
+        }
+        Ok(())
+    }
+
+    /// Returns each signature's function by name, or the reason why it cannot be called.
+    async fn compile_signatures(
+        &self,
+        context: &ModelContext,
+        signatures: Vec<ImportedFunction>,
+    ) -> Result<BTreeMap<String, Result<Function>>> {
+        let mut compiled = Vec::<(Graph, Arc<ReplicaSet>)>::new();
+        let mut functions = BTreeMap::new();
+        for ImportedFunction { interface, graph } in signatures {
+            let (name, interface) = (interface.info.name.clone(), Arc::new(interface));
+            let is_wanted = self.signatures.as_ref().is_none_or(|wanted| wanted.contains(&name));
+            let function = match graph {
+                // A lack of memory fails the load: it says nothing about whether the signature can run.
+                Err(error) if is_wanted && error.code() == Code::ResourceExhausted => {
+                    return Err(error);
+                }
+                Err(error) => Err(error),
+                Ok(_) if !is_wanted => Err(error!(
+                    FailedPrecondition,
+                    "signature {name:?} was left out when the model was loaded"
+                )),
+                Ok(graph) => {
+                    // Keras exports one function under two names, which then share their replicas.
+                    let same = compiled.iter().find(|(known, _)| known.computes_same(&graph));
+                    let replica_set = match same {
+                        Some((_, replica_set)) => replica_set.clone(),
                         None => context.compile(interface.clone(), graph.clone()).await?,
                     };
-                compiled.push((graph, replica_set.clone()));
-                Ok(Function::of_model(&context.name, interface, replica_set))
-            }
-        };
-        functions.insert(name, function);
+                    compiled.push((graph, replica_set.clone()));
+                    Ok(Function::of_model(&context.name, interface, replica_set))
+                }
+            };
+            functions.insert(name, function);
+        }
+        Ok(functions)
     }
-    Ok(functions)
+
+    /// Compiles the further replicas that the user asked for.
+    async fn replicate(&self, functions: &BTreeMap<String, Result<Function>>) {
+        for function in functions.values().flatten() {
+            let replica_set = function.with_route(|route| route.replica_set.clone());
+            replica_set.keep_replicas(self.replicas).await;
+        }
+    }
 }
 
 impl IntoFuture for Load {
@@ -270,7 +275,7 @@ impl IntoFuture for Load {
     type IntoFuture = BoxFuture<'static, Result<Model>>;
 
     fn into_future(self) -> Self::IntoFuture {
-        let span = tracing::info_span!("load", path = ?self.selection.location.path);
+        let span = tracing::info_span!("load", path = ?self.import.location.path);
         Box::pin(self.run().instrument(span))
     }
 }

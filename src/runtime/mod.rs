@@ -7,6 +7,7 @@ mod call;
 mod checkpoint;
 #[cfg(feature = "remote")]
 mod connect;
+mod context;
 mod device_snapshot;
 mod devices;
 mod function;
@@ -22,7 +23,7 @@ mod model_context;
 mod outputs;
 mod planning;
 mod prepare;
-mod replica_set;
+
 mod replicas;
 mod service;
 mod variable_store;
@@ -93,13 +94,13 @@ impl Runtime {
     /// `path` is a SavedModel folder, its `saved_model.pb`, a folder of numbered versions, of which
     /// the highest is taken, or a frozen GraphDef.
     pub fn load(&self, path: impl AsRef<Path>) -> Load {
-        Load::new(self.devices.clone(), path.as_ref().to_owned())
+        Load::new(self.devices.runtime.clone(), path.as_ref().to_owned())
     }
 
     /// An empty library, for functions that are [written in Rust](crate::builder) or come as
     /// protobufs.
     pub fn new_library(&self) -> Library {
-        Library::new(VariableStore::new(self.devices.clone(), None), Default::default())
+        Library::new(VariableStore::new(self.devices.runtime.clone(), None), Default::default())
     }
 
     /// Connects to a worker at `HOST:PORT`: a stock `tf.distribute.Server` or a
@@ -109,14 +110,14 @@ impl Runtime {
     /// is back they join again, until it is [disconnected](Self::disconnect).
     #[cfg(feature = "remote")]
     pub fn connect(&self, address: impl fmt::Display) -> Connect {
-        Connect::new(self.devices.clone(), address.to_string())
+        Connect::new(self.devices.runtime.clone(), address.to_string())
     }
 
     /// [Removes](Devices::remove_all) the devices of the worker that was connected at this address,
     /// and frees all that this runtime has there. If they cannot be removed, it stays connected.
     #[cfg(feature = "remote")]
     pub async fn disconnect(&self, address: impl fmt::Display) -> crate::error::Result<()> {
-        self.devices.connections.disconnect(&address.to_string()).await
+        self.devices.runtime.connections.disconnect(&address.to_string()).await
     }
 
     /// The runtime's devices: to list, watch, add and remove.

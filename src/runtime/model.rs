@@ -96,9 +96,8 @@ impl Model {
             fetches.into_iter().map(Into::into).collect(),
         );
         let source = self.0.context.source.clone();
-        let draft = move || source.import_subgraph(feeds, fetches);
-        let (interface, graph) =
-            self.0.context.variable_store.devices.system.blocking(draft).await?;
+        let import = move || source.import_subgraph(feeds, fetches);
+        let (interface, graph) = self.0.context.runtime().system.blocking(import).await?;
         let interface = Arc::new(interface);
         let replica_set = self.0.context.compile(interface.clone(), graph).await?;
         Ok(Function::of_model(&self.0.context.name, interface, replica_set))
@@ -117,7 +116,7 @@ impl Model {
     pub async fn library(&self) -> Result<Library> {
         let (variable_store, source) =
             (self.0.context.variable_store.clone(), self.0.context.source.clone());
-        let functions = variable_store.devices.system.blocking(move || source.functions()).await?;
+        let functions = variable_store.runtime.system.blocking(move || source.functions()).await?;
         Ok(Library::new(variable_store, functions))
     }
 }

@@ -1,25 +1,24 @@
-//! What a loaded model's functions are compiled from.
+//! Compiles a model's functions, and runs its init op.
 
 use std::sync::Arc;
 
 use super::analysis::{InitOp, ModelSource};
+use super::context::RuntimeContext;
 use super::function::Function;
-use super::info::TensorSpec;
 use super::interface::Interface;
 use super::planning::sample::Examples;
-use super::replica_set::ReplicaSet;
-use super::replicas::automatic::Automatic;
-use super::replicas::{Compiler, GraphLoader};
+use super::replicas::{GraphLoader, PreparedFunction, ReplicaSet};
 use super::variable_store::VariableStore;
-use crate::device::DeviceName;
+use crate::device::{DeviceManager, DeviceName};
 use crate::error::Result;
 use crate::graph::Graph;
 use crate::optimize::Usage;
 use crate::place::Policy;
 
+/// What all the functions of one model are compiled from.
 #[derive(Clone)]
 pub struct ModelContext {
-    /// Its label in the metrics.
+    /// The model's label in the metrics.
     pub name: Arc<str>,
     pub source: Arc<ModelSource>,
     pub variable_store: Arc<VariableStore>,
@@ -28,79 +27,79 @@ pub struct ModelContext {
 }
 
 impl ModelContext {
+    pub fn runtime(&self) -> &Arc<RuntimeContext> {
+        &self.variable_store.runtime
+    }
+
+    /// Folds the weights into an imported graph, then places and compiles its first replica.
     pub async fn compile(
         &self,
         interface: Arc<Interface>,
-        draft: Graph,
+        imported: Graph,
     ) -> Result<Arc<ReplicaSet>> {
-        let (source, about) = (self.source.clone(), interface.clone());
-        let reload = move || source.freeze(&source.preparer, source.import_again(&interface)?);
-        let compiled = self.compile_with(draft, Box::new(reload), Some(about.clone()));
-        compiled.await.map_err(|error| about.locate(error))
+        let reload = {
+            let (source, interface) = (self.source.clone(), interface.clone());
+            move || source.freeze(source.import_again(&interface)?, source.optimizer)
+        };
+        let compiled = self.compile_with(imported, Box::new(reload), Some(interface.clone()));
+        compiled.await.map_err(|error| interface.locate(error))
     }
 
-    /// Without an interface it is placed by the rules alone.
+    /// A graph without an `interface` is placed by the rules, never by the cost model.
     async fn compile_with(
         &self,
-        draft: Graph,
+        imported: Graph,
         reload: GraphLoader,
         interface: Option<Arc<Interface>>,
     ) -> Result<Arc<ReplicaSet>> {
         let Self { source, variable_store, policy, examples, .. } = self.clone();
         let prepare = move || {
-            let (graph, fuses) =
-                (source.freeze(&source.preparer, draft)?, source.preparer.optimizer.fuses);
-            let automatic = interface.map_or(Ok(None), |it| {
-                Automatic::of(
-                    &variable_store,
-                    (&graph, fuses),
-                    &policy,
-                    &it,
-                    &it.own_examples(&examples),
-                )
+            let graph = source.freeze(imported, source.optimizer)?;
+            let fuses = source.optimizer.fuses;
+            let workload = interface.map_or(Ok(None), |interface| {
+                let examples = interface.own_examples(&examples);
+                variable_store.workload_for_placement(&graph, fuses, &policy, &interface, &examples)
             })?;
-            Ok((Compiler::new(variable_store, &graph, reload, policy, fuses, automatic), graph))
+            Ok((
+                PreparedFunction::new(variable_store, &graph, reload, policy, fuses, workload),
+                graph,
+            ))
         };
-        let (compiler, graph) = self.variable_store.devices.system.blocking(prepare).await?;
-        ReplicaSet::new(compiler, graph).await
+        let (prepared, graph) = self.runtime().system.blocking(prepare).await?;
+        ReplicaSet::compile(prepared, graph).await
     }
 
-    /// Runs the init op. What it writes are the initial values from then on, so it never runs again.
-    pub async fn initialize(&self, init: InitOp) -> Result<()> {
-        let InitOp { graph: draft, assets, constants } = init;
-        let (source, again, written) =
-            (self.source.clone(), draft.clone(), Usage::of(&draft).written);
-        let reload = Box::new(move || source.freeze(&source.preparer, again.clone()));
+    /// The values that the init op writes become the variables' initial values, so it never runs again.
+    pub async fn run_init_op(&self, InitOp { graph, assets, constants }: InitOp) -> Result<()> {
+        let written = Usage::of(&graph).written;
+        let reload = {
+            let (source, graph) = (self.source.clone(), graph.clone());
+            move || source.freeze(graph.clone(), source.optimizer)
+        };
+        let scratch = self.with_scratch_variables();
+        let replica_set = scratch.compile_with(graph, Box::new(reload), None).await?;
+        let interface = Interface::positional("init", assets.len(), 0);
+        Function::new(Arc::new(interface), replica_set).call_positional(assets).await?;
 
-        let interface =
-            Interface::of_function("init", TensorSpec::anything(assets.len()), Vec::new());
-        let scratch = self.scratch();
-        Function::new(Arc::new(interface), scratch.compile_with(draft, reload, None).await?)
-            .call_positional(assets)
-            .await?;
         let Self { source, variable_store, .. } = self.clone();
-        let keep = move || {
+        let keep_values = move || {
             let values = scratch.variable_store.copy_values(&written)?.into_iter();
             let (constants, others) = values.partition(|(name, _)| constants.contains(name));
             source.keep_as_constants(constants);
             variable_store.set_initial(others);
             Ok(())
         };
-        self.variable_store.devices.system.blocking(keep).await
+        self.runtime().system.blocking(keep_values).await
     }
 
-    /// The same model with variables of its own, all in this process, where its assets are.
-    fn scratch(&self) -> Self {
-        let devices = &self.variable_store.devices;
-        let mut policy = self.policy.clone();
-        if devices.list().iter().any(|device| device.store().is_some()) {
-            policy = Policy {
-                pattern: DeviceName::localhost(),
-                is_single_device: true,
-                ..Policy::default()
-            };
+    /// The same model with separate variables. They stay in this process, where the assets are.
+    fn with_scratch_variables(&self) -> Self {
+        let (runtime, mut policy) = (self.runtime(), self.policy.clone());
+        if runtime.system.snapshot().list().iter().any(|device| device.store().is_some()) {
+            let pattern = DeviceName::localhost();
+            policy = Policy { pattern, is_single_device: true, ..Policy::default() };
         }
-        let variable_store = VariableStore::new(devices.clone(), Some(self.source.clone()));
+        let variable_store = VariableStore::new(runtime.clone(), Some(self.source.clone()));
         Self { variable_store, policy, ..self.clone() }
     }
 }

@@ -41,7 +41,7 @@ impl Function {
             let replica_set = self.with_route(|route| route.replica_set.clone());
             let mut changes = replica_set.system().events();
             let swapped = match &self.0.target {
-                Target::Live(versions, _) => versions.swapped.notified().left_future(),
+                Target::Live { versions, .. } => versions.swapped.notified().left_future(),
                 Target::Fixed(_) => pending().right_future(),
             };
             if !replica_set.placement().await.is_err_and(|error| error.code() == Code::Unavailable)

@@ -70,7 +70,7 @@ impl Variables {
         access: impl FnOnce(&VariableStore) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let variable_store = self.0.clone();
-        self.0.devices.system.blocking(move || access(&variable_store)).await
+        self.0.runtime.system.blocking(move || access(&variable_store)).await
     }
 
     async fn between_calls<T: Send + 'static>(
@@ -79,7 +79,7 @@ impl Variables {
         work: impl FnOnce(&VariableStore) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let (variable_store, barrier) = (self.0.clone(), self.0.barrier.clone());
-        self.0.devices.system.between_runs(barrier, access, move || work(&variable_store)).await
+        self.0.runtime.system.between_runs(barrier, access, move || work(&variable_store)).await
     }
 }
 

@@ -5,22 +5,22 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
+use super::context::RuntimeContext;
 use super::function::Function;
-use super::info::TensorSpec;
+
 use super::interface::Interface;
-use super::prepare::{Preparer, ensure_supported};
-use super::replica_set::ReplicaSet;
-use super::replicas::Compiler;
+use super::prepare::ensure_supported;
+use super::replicas::{PreparedFunction, ReplicaSet};
 use super::{Devices, VariableStore};
 use crate::device::DeviceName;
 use crate::error::Result;
-use crate::graph::{FunctionRef, Library, Node};
+use crate::graph::{FunctionRef, Graph, Library, Node};
 use crate::kernels::{Args, Context, Registry, Variables};
 use crate::optimize::Optimizer;
 use crate::place::Policy;
-use crate::tensor::{Arena, Tensor};
+use crate::tensor::{Arena, Memory, Tensor};
 
-type Declare = dyn Fn(&Node) -> Result<Tensor> + Send + Sync;
+type ResolveHandle = dyn Fn(&Node) -> Result<Tensor> + Send + Sync;
 
 /// A function, with all that it calls.
 pub struct WorkerFunction {
@@ -30,18 +30,47 @@ pub struct WorkerFunction {
     /// A parameter or a constant for each of its arguments.
     pub arguments: Vec<Node>,
     /// Gives the handle that a node inside it declares.
-    pub resource: Box<Declare>,
+    pub resource: Box<ResolveHandle>,
 }
 
+impl WorkerFunction {
+    /// Imports the graph, with each node that declares a resource replaced by that resource's handle.
+    fn import(&self, runtime: &RuntimeContext) -> Result<Graph> {
+        let library = Library::from_iter(self.functions.iter().cloned());
+        let (mut graph, missing) = runtime.import_graph(&library, self.optimizer, |inliner| {
+            inliner.function(&self.function, &self.arguments)
+        })?;
+        let mut outcome = ensure_supported(&missing);
+        graph.visit_mut(&mut |node| {
+            if node.is_handle() {
+                match (self.resource)(node) {
+                    Ok(handle) => {
+                        *node =
+                            Node { after: node.after.clone(), ..Node::constant(&node.name, handle) }
+                    }
+                    Err(error) => outcome = Err(error),
+                }
+            }
+        });
+        outcome.map(|()| graph)
+    }
+}
+
+/// What a worker needs from the runtime whose devices it serves.
 impl Devices {
+    /// The budget that the CPU devices share, which also counts the memory that is on no device.
+    pub(crate) fn budget(&self) -> &Memory {
+        &self.runtime.cpu.budget
+    }
+
     pub(crate) fn ops(&self) -> &Registry {
-        &self.cpu.ops
+        &self.runtime.cpu.ops
     }
 
     /// The handle of the variable or table that a node declares.
     pub(crate) fn make_handle(&self, node: &Node, variables: &Variables) -> Result<Tensor> {
         let (kernel, mut arena) = (self.ops().build(node, variables)?, Arena::default());
-        let cx = Context::new(self.cpu.simd, &self.cpu.pool, &mut arena);
+        let cx = Context::new(self.runtime.cpu.simd, &self.runtime.cpu.pool, &mut arena);
         Ok(kernel(&mut Args::new(&[], &mut [], true), &cx)?.remove(0))
     }
 
@@ -52,44 +81,18 @@ impl Devices {
         definition: WorkerFunction,
         device: &DeviceName,
     ) -> Result<Function> {
-        let (preparer, variable_store) =
-            (Preparer::new(self, definition.optimizer), VariableStore::new(self.clone(), None));
-        let reload = move || {
-            let library = Library::from_iter(definition.functions.iter().cloned());
-            let (mut graph, missing) = preparer.draft(&library, |inliner| {
-                inliner.function(&definition.function, &definition.arguments)
-            })?;
-            let mut outcome = ensure_supported(&missing);
-            graph.visit_mut(&mut |node| {
-                if node.is_handle() {
-                    match (definition.resource)(node) {
-                        Ok(handle) => {
-                            *node = Node {
-                                after: node.after.clone(),
-                                ..Node::constant(&node.name, handle)
-                            }
-                        }
-                        Err(error) => outcome = Err(error),
-                    }
-                }
-            });
-            outcome.map(|()| graph)
-        };
+        let (runtime, variable_store) =
+            (self.runtime.clone(), VariableStore::new(self.runtime.clone(), None));
+        let reload = move || definition.import(&runtime);
         let policy = Policy { pattern: device.clone(), ..Policy::default() };
         let prepare = move || {
             let graph = reload()?;
-            Ok((
-                Compiler::new(variable_store, &graph, Box::new(reload), policy, true, None)
-                    .with_hidden_state(),
-                graph,
-            ))
+            let prepared =
+                PreparedFunction::new(variable_store, &graph, Box::new(reload), policy, true, None);
+            Ok((prepared.with_hidden_state(), graph))
         };
-        let (compiler, graph) = self.system.blocking(prepare).await?;
-        let interface = Interface::of_function(
-            name,
-            TensorSpec::anything(graph.parameters.len()),
-            TensorSpec::anything(graph.results.len()),
-        );
-        Ok(Function::new(Arc::new(interface), ReplicaSet::new(compiler, graph).await?))
+        let (prepared, graph) = self.runtime.system.blocking(prepare).await?;
+        let interface = Interface::positional(name, graph.parameters.len(), graph.results.len());
+        Ok(Function::new(Arc::new(interface), ReplicaSet::compile(prepared, graph).await?))
     }
 }

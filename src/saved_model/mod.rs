@@ -31,7 +31,7 @@ const INIT_SIGNATURE: &str = "__saved_model_init_op";
 const READING_OPS: [&str; 1] = ["InitializeTableFromTextFile"];
 
 /// Which files make up a model.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Location {
     pub path: PathBuf,
     /// Without them, it is the `serve` graph or the only one.

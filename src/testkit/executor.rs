@@ -89,11 +89,14 @@ impl TaskQueue {
     }
 }
 
-struct TaskWaker(Arc<TaskQueue>, u64);
+struct TaskWaker {
+    queue: Arc<TaskQueue>,
+    task: u64,
+}
 
 impl Wake for TaskWaker {
     fn wake(self: Arc<Self>) {
-        self.0.change(|state| state.woken.push(self.1));
+        self.queue.change(|state| state.woken.push(self.task));
     }
 }
 
@@ -111,14 +114,15 @@ pub struct Executor<'a> {
     tasks: BTreeMap<u64, TaskEntry<'a>>,
     ready: Vec<u64>,
     made: u64,
-    /// The polls since time last moved, and when that was.
-    streak: (u64, Duration),
+    /// The polls since the last check that time moves.
+    polls_since_check: u64,
+    last_check: Duration,
 }
 
 impl<'a> Executor<'a> {
     pub fn new(task_queue: Arc<TaskQueue>, clock: Arc<Clock>, rng: Rng) -> Self {
-        let (tasks, ready, made, streak) = Default::default();
-        Self { task_queue, clock, rng, tasks, ready, made, streak }
+        let (tasks, ready, made, polls_since_check, last_check) = Default::default();
+        Self { task_queue, clock, rng, tasks, ready, made, polls_since_check, last_check }
     }
 
     /// Adds a task that may borrow.
@@ -129,7 +133,8 @@ impl<'a> Executor<'a> {
 
     fn insert(&mut self, owner: Option<u64>, future: LocalBoxFuture<'a, ()>) {
         self.made += 1;
-        let waker = Waker::from(Arc::new(TaskWaker(self.task_queue.clone(), self.made)));
+        let waker =
+            Waker::from(Arc::new(TaskWaker { queue: self.task_queue.clone(), task: self.made }));
         self.tasks.insert(self.made, TaskEntry { future, waker, owner, is_ready: true });
         self.ready.push(self.made);
     }
@@ -191,14 +196,14 @@ impl<'a> Executor<'a> {
     }
 
     fn watch_for_spinning(&mut self) {
-        self.streak.0 += 1;
-        if self.streak.0 == MAX_POLLS_AT_ONCE {
+        self.polls_since_check += 1;
+        if self.polls_since_check == MAX_POLLS_AT_ONCE {
             let now = self.clock.elapsed();
             assert!(
-                now > self.streak.1,
+                now > self.last_check,
                 "a task is spinning at {now:?}, so time cannot move; have it sleep or wait"
             );
-            self.streak = (0, now);
+            (self.polls_since_check, self.last_check) = (0, now);
         }
     }
 

@@ -13,8 +13,10 @@ const OVERHEAD: usize = 2000;
 /// Of a device's name, through all its incarnations.
 pub struct SimDeviceState {
     pub speed: f64,
-    /// The incarnation that last had work, and when it will have done it.
-    busy: (u64, Duration),
+    /// The incarnation that last had work.
+    busy_incarnation: u64,
+    /// When that incarnation will have done its work.
+    busy_until: Duration,
     pub faults: Faults,
 }
 
@@ -24,15 +26,25 @@ pub struct Faults {
     pub is_unplugged: bool,
     /// Incarnations.
     pub frozen: Vec<u64>,
-    /// Each with the runs still to come before it.
-    pub failing_runs: Vec<(usize, Error)>,
+    pub failing_runs: Vec<FailingRun>,
     pub failing_ops: BTreeMap<String, Error>,
     pub filling: Vec<Reservation>,
 }
 
+pub struct FailingRun {
+    /// How many runs start before the one that fails.
+    pub runs_before: usize,
+    pub error: Error,
+}
+
 impl Default for SimDeviceState {
     fn default() -> Self {
-        Self { speed: 1.0, busy: Default::default(), faults: Faults::default() }
+        Self {
+            speed: 1.0,
+            busy_incarnation: 0,
+            busy_until: Duration::ZERO,
+            faults: Faults::default(),
+        }
     }
 }
 
@@ -46,9 +58,10 @@ impl SimDeviceState {
             return now + time;
         }
         let incarnation = device.info().incarnation();
-        let start = if self.busy.0 == incarnation { self.busy.1.max(now) } else { now };
-        self.busy = (incarnation, start + time);
-        self.busy.1
+        let start =
+            if self.busy_incarnation == incarnation { self.busy_until.max(now) } else { now };
+        (self.busy_incarnation, self.busy_until) = (incarnation, start + time);
+        self.busy_until
     }
 }
 
@@ -60,11 +73,14 @@ impl Faults {
                 None
             }
             FaultPoint::Run => {
-                let due = self.failing_runs.iter().find(|(before, _)| *before == 0).cloned();
-                self.failing_runs.retain_mut(|(before, _)| {
-                    before.checked_sub(1).map(|fewer| *before = fewer).is_some()
-                });
-                due.map(|(_, error)| error)
+                let due = self
+                    .failing_runs
+                    .iter()
+                    .find(|run| run.runs_before == 0)
+                    .map(|run| run.error.clone());
+                self.failing_runs.retain(|run| run.runs_before > 0);
+                self.failing_runs.iter_mut().for_each(|run| run.runs_before -= 1);
+                due
             }
             FaultPoint::Op(ops) => {
                 ops.split(['+', ',']).find_map(|op| self.failing_ops.get(op).cloned())

@@ -43,10 +43,17 @@ pub struct MessageRoute {
 }
 
 impl MessageRoute {
-    fn is_held_by(&self, (point, pattern, _): &(Point, DeviceName, usize)) -> bool {
+    fn is_held_by(&self, HoldState { point, devices, .. }: &HoldState) -> bool {
         self.point == Some(*point)
-            && pattern.matches(&self.ends[usize::from(*point != Point::Finish)])
+            && devices.matches(&self.ends[usize::from(*point != Point::Finish)])
     }
+}
+
+pub struct HoldState {
+    point: Point,
+    devices: DeviceName,
+    /// How many messages the hold has stopped.
+    stopped: usize,
 }
 
 #[derive(Default)]
@@ -54,8 +61,7 @@ pub struct Network {
     /// The last that joins two devices applies.
     pub links: Vec<(Pair, Link)>,
     pub cuts: Vec<Pair>,
-    /// By number, each with how many messages it has stopped.
-    pub holds: BTreeMap<u64, (Point, DeviceName, usize)>,
+    pub holds: BTreeMap<u64, HoldState>,
     holds_made: u64,
     /// When each direction of a link will have sent all that it has.
     busy_until: BTreeMap<Pair, Duration>,
@@ -116,7 +122,7 @@ pub fn transmit(
 async fn pass(world: &World, route: &MessageRoute) -> Result<()> {
     let mut is_held = false;
     for hold in world.network.lock().holds.values_mut().filter(|hold| route.is_held_by(hold)) {
-        hold.2 += 1;
+        hold.stopped += 1;
         is_held = true;
     }
     if is_held {
@@ -146,14 +152,14 @@ impl Hold {
         let mut network = world.network.lock();
         network.holds_made += 1;
         let number = network.holds_made;
-        network.holds.insert(number, (point, devices, 0));
+        network.holds.insert(number, HoldState { point, devices, stopped: 0 });
         drop(network);
         Self { world, number }
     }
 
     /// How many messages it has stopped.
     pub fn count(&self) -> usize {
-        self.world.network.lock().holds.get(&self.number).map_or(0, |hold| hold.2)
+        self.world.network.lock().holds.get(&self.number).map_or(0, |hold| hold.stopped)
     }
 
     /// Waits until it has stopped a message.
@@ -173,7 +179,7 @@ impl Hold {
 impl Drop for Hold {
     fn drop(&mut self) {
         let hold = self.world.network.lock().holds.remove(&self.number);
-        if let Some((point, devices, _)) = hold {
+        if let Some(HoldState { point, devices, .. }) = hold {
             self.world.record_fault(&devices, format_args!("release {point:?}"));
         }
     }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use futures::FutureExt;
 use tokio::sync::oneshot;
 
-use super::faults::Faults;
+use super::faults::{FailingRun, Faults};
 use super::flow::{Event, Flow, Pattern, devices_named};
 use super::hardware::{SimDevice, SimFactory};
 use super::network::{Hold, Point};
@@ -110,7 +110,7 @@ impl Sim {
         self.world.with_device_state(device, |device_state| device_state.speed = speed);
         let device_type = device.device_type().unwrap_or_default();
         self.devices
-            .describe_device(device.clone(), DeviceProperties::simulated(device_type, speed));
+            .declare_device(device.clone(), DeviceProperties::simulated(device_type, speed));
     }
 
     /// Joins all devices that match one pattern to all that match the other, now or later, in the
@@ -118,7 +118,7 @@ impl Sim {
     #[track_caller]
     pub fn link(&self, one: &str, other: &str, link: Link) {
         self.world.network.lock().links.push(([devices_named(one), devices_named(other)], link));
-        self.devices.describe_link(one, other, link);
+        self.devices.declare_link(one, other, link);
     }
 
     #[track_caller]
@@ -205,7 +205,7 @@ impl Sim {
     pub fn fail_run(&self, devices: &str, nth: usize, error: Error) {
         assert!(nth > 0, "runs are counted from 1");
         self.inject(devices, format_args!("fail run {nth}"), |faults, _| {
-            faults.failing_runs.push((nth - 1, error.clone()))
+            faults.failing_runs.push(FailingRun { runs_before: nth - 1, error: error.clone() })
         });
     }
 

@@ -164,7 +164,9 @@ impl Simulator for World {
             RunEvent::Admitted => (Kind::Admitted, None, None),
             RunEvent::PartitionStarted(device) => (Kind::PartitionStarted, Some(device), None),
             RunEvent::TensorSent { from, .. } => (Kind::TensorSent, Some(from), None),
-            RunEvent::PartitionEnded(device, error) => (Kind::PartitionEnded, Some(device), error),
+            RunEvent::PartitionEnded { device, error } => {
+                (Kind::PartitionEnded, Some(device), error)
+            }
             RunEvent::Retried(error) => (Kind::Retried, None, Some(error)),
             RunEvent::Done(error) => (Kind::Done, None, error),
         };
@@ -172,8 +174,8 @@ impl Simulator for World {
             (event.run, event.function) = (Some(run.as_u128()), Some(function.clone()));
             (event.device, event.error) =
                 (device.map(|device| device.name().clone()), error.cloned());
-            if let RunEvent::TensorSent { to, bytes, .. } = run_event {
-                (event.to, event.bytes) = (Some(to.name().clone()), Some(bytes));
+            if let RunEvent::TensorSent { to, tensor, .. } = run_event {
+                (event.to, event.bytes) = (Some(to.name().clone()), Some(tensor.footprint()));
             }
         });
     }

@@ -1,39 +1,46 @@
 //! All that can be learnt of a model without reading its weights or involving a device.
 
-mod draft;
+mod import;
 mod source;
 
+use std::sync::Arc;
+
+use super::context::RuntimeContext;
 use super::info::{ModelInfo, TensorSpec, VariableInfo};
-use super::prepare::Preparer;
 use crate::error::Result;
 use crate::files::Snapshot;
-use crate::optimize::{Saved, Usage};
+use crate::optimize::{Optimizer, Saved, Usage};
 use crate::saved_model::{Location, MetaGraph, ModelFiles};
 use crate::tensor::PartialShape;
 
-pub use draft::{ImportedFunction, InitOp};
+pub use import::{ImportedFunction, InitOp};
 pub use source::ModelSource;
 
-/// Which model to load, and with which values.
-#[derive(Debug)]
-pub struct Selection {
+/// Which model to read, and how to import it.
+#[derive(Clone, Debug)]
+pub struct ImportOptions {
     pub location: Location,
     pub has_constant_variables: bool,
+    pub optimizer: Optimizer,
 }
 
 pub struct Analysis {
-    pub source: ModelSource,
+    pub source: Arc<ModelSource>,
     pub info: ModelInfo,
     pub signatures: Vec<ImportedFunction>,
-    pub init: Option<InitOp>,
+    pub init_op: Option<InitOp>,
 }
 
 impl Analysis {
-    pub fn of(preparer: Preparer, selection: Selection, snapshot: &mut Snapshot) -> Result<Self> {
-        let Selection { location, has_constant_variables } = selection;
+    pub fn of(
+        runtime: Arc<RuntimeContext>,
+        options: ImportOptions,
+        snapshot: &mut Snapshot,
+    ) -> Result<Self> {
+        let ImportOptions { location, has_constant_variables, optimizer } = options;
         let (files, model) = ModelFiles::open(location, snapshot)?;
         let path = files.path().to_owned();
-        Self::of_model(ModelSource::new(preparer, files), &model, has_constant_variables)
+        Self::of_model(ModelSource::new(runtime, optimizer, files), &model, has_constant_variables)
             .map_err(|error| error.within(path.display()))
     }
 
@@ -43,29 +50,30 @@ impl Analysis {
         has_constant_variables: bool,
     ) -> Result<Self> {
         source.saved = source.find_saved(model).map_err(|error| error.within("the restore op"))?;
-        let mut init = source.import_init(model).map_err(|error| error.within("the init op"))?;
+        let mut init_op = source.import_init(model).map_err(|error| error.within("the init op"))?;
 
         let interfaces = source.interfaces(model)?;
         let mut signatures = Vec::new();
         for interface in interfaces {
-            let (draft, mut bytes) = (source.draft(model, interface), 0);
-            if let Ok(graph) = &draft.graph {
+            let (function, mut bytes) = (source.import_function(model, interface), 0);
+            if let Ok(graph) = &function.graph {
                 graph.visit(&mut |_, node| bytes += node.loading_footprint());
             }
-            source.reservations.push(source.preparer.cpu.budget.reserve(bytes)?);
-            signatures.push(draft);
+            source.reservations.push(source.runtime.cpu.budget.reserve(bytes)?);
+            signatures.push(function);
         }
-        let runnable = signatures.iter().flat_map(|draft| &draft.graph);
+        let runnable = signatures.iter().flat_map(|function| &function.graph);
         source.written = runnable.flat_map(|graph| Usage::of(graph).written).collect();
-        if let Some(init) = &mut init {
-            init.constants.retain(|table| !source.written.contains(table));
-            source.written.extend(Usage::of(&init.graph).written);
+        if let Some(init_op) = &mut init_op {
+            init_op.constants.retain(|table| !source.written.contains(table));
+            source.written.extend(Usage::of(&init_op.graph).written);
         }
         if !has_constant_variables {
             source.written.extend(source.saved.keys().cloned());
         }
 
-        Ok(Self { info: describe(&source, model, &signatures), source, signatures, init })
+        let info = describe(&source, model, &signatures);
+        Ok(Self { source: Arc::new(source), info, signatures, init_op })
     }
 }
 
@@ -81,7 +89,7 @@ fn describe(source: &ModelSource, model: &MetaGraph, signatures: &[ImportedFunct
         path: source.files.path().to_owned(),
         tags: meta.tags,
         tensorflow_version: Some(meta.tensorflow_version).filter(|version| !version.is_empty()),
-        signatures: signatures.iter().map(|draft| draft.interface.info.clone()).collect(),
+        signatures: signatures.iter().map(|function| function.interface.info.clone()).collect(),
         variables: source
             .saved
             .iter()

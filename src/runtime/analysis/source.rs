@@ -1,20 +1,21 @@
 //! A loaded model's files, from which its weights and functions are read when they are needed.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 
 use crate::error::{Result, choices, ensure, error};
 use crate::graph::{Graph, Library, Node};
-use crate::optimize::{Saved, Usage};
-use crate::runtime::prepare::Preparer;
+use crate::optimize::{Optimizer, Saved, Usage};
+use crate::runtime::context::RuntimeContext;
 use crate::saved_model::{Bundle, ModelFiles};
 use crate::tensor::{Reservation, Tensor};
 
 /// A model's files, and the role of each of its variables.
 pub struct ModelSource {
-    pub preparer: Preparer,
+    pub(super) runtime: Arc<RuntimeContext>,
+    pub optimizer: Optimizer,
     pub(super) files: ModelFiles,
     pub(super) saved: BTreeMap<String, Saved>,
     /// These live on the device. The other saved variables are constants.
@@ -34,13 +35,17 @@ pub(super) struct Uninitialized {
 }
 
 impl ModelSource {
-    pub(super) fn new(preparer: Preparer, files: ModelFiles) -> Self {
+    pub(super) fn new(
+        runtime: Arc<RuntimeContext>,
+        optimizer: Optimizer,
+        files: ModelFiles,
+    ) -> Self {
         let (saved, written, initialized, uninitialized, reservations) = Default::default();
-        Self { preparer, files, saved, written, initialized, uninitialized, reservations }
+        Self { runtime, optimizer, files, saved, written, initialized, uninitialized, reservations }
     }
 
     /// Reads the weights that a drafted graph needs, and folds them in.
-    pub fn freeze(&self, preparer: &Preparer, graph: Graph) -> Result<Graph> {
+    pub fn freeze(&self, graph: Graph, optimizer: Optimizer) -> Result<Graph> {
         let mut frozen = Usage::of(&graph).written;
         frozen.retain(|name| self.is_frozen(name));
         ensure!(
@@ -49,7 +54,9 @@ impl ModelSource {
             "no signature writes {}, so they count as constants and cannot be written; load the model with `constant_variables(false)`",
             choices(frozen)
         );
-        preparer.fold(graph, &|name| self.is_frozen(name).then(|| self.read(name)).transpose())
+        self.runtime.fold(graph, optimizer, &|name| {
+            self.is_frozen(name).then(|| self.read(name)).transpose()
+        })
     }
 
     /// The model's functions, in memory of their own rather than in that of the whole file.
@@ -97,6 +104,6 @@ impl ModelSource {
         }
         let bundle =
             self.bundle().ok_or_else(|| error!(NotFound, "the model has no checkpoint"))?;
-        self.saved[variable].read(bundle, &self.preparer.cpu.budget)
+        self.saved[variable].read(bundle, &self.runtime.cpu.budget)
     }
 }

@@ -18,7 +18,13 @@ pub type DisconnectRequest = oneshot::Sender<Result<()>>;
 #[derive(Default)]
 pub struct Connections {
     cluster: Arc<ClusterState>,
-    tasks: Mutex<BTreeMap<DeviceName, (Address, mpsc::UnboundedSender<DisconnectRequest>)>>,
+    tasks: Mutex<BTreeMap<DeviceName, Connection>>,
+}
+
+struct Connection {
+    address: Address,
+    /// Reaches the worker's monitor.
+    disconnect: mpsc::UnboundedSender<DisconnectRequest>,
 }
 
 impl Connections {
@@ -26,8 +32,10 @@ impl Connections {
         let (address, (reply, outcome)): (Address, _) = (address.parse()?, oneshot::channel());
         {
             let tasks = self.tasks.lock();
-            let Some((_, disconnect)) = tasks.values().find(|(known, _)| *known == address) else {
-                let known = choices(tasks.values().map(|(known, _)| known.to_string()));
+            let Some(Connection { disconnect, .. }) =
+                tasks.values().find(|known| known.address == address)
+            else {
+                let known = choices(tasks.values().map(|known| known.address.to_string()));
                 bail!(NotFound, "no worker is connected at {address}; the workers are {known}")
             };
             drop(disconnect.send(reply));
@@ -53,7 +61,7 @@ impl TaskReservation {
         disconnect: mpsc::UnboundedSender<DisconnectRequest>,
     ) -> Result<Self> {
         let mut tasks = connections.tasks.lock();
-        if let Some((task, _)) = tasks.iter().find(|(_, (known, _))| known == address) {
+        if let Some((task, _)) = tasks.iter().find(|(_, known)| known.address == *address) {
             bail!(AlreadyExists, "it is connected already, as {task}");
         }
         let is_free =
@@ -66,7 +74,7 @@ impl TaskReservation {
                 .expect("they never end"),
         };
         ensure!(is_free(&task), AlreadyExists, "the task {task} is taken");
-        tasks.insert(task.clone(), (address.clone(), disconnect));
+        tasks.insert(task.clone(), Connection { address: address.clone(), disconnect });
         drop(tasks);
         Ok(Self { connections, task })
     }

@@ -12,7 +12,7 @@ use futures::future::BoxFuture;
 use monitor::WorkerMonitor;
 use tokio::sync::{mpsc, oneshot};
 
-use super::Devices;
+use super::context::RuntimeContext;
 use crate::actors::shut_down;
 use crate::device::Device;
 use crate::error::{Code, Error, Result, ensure, error};
@@ -22,7 +22,7 @@ use crate::remote::{Address, Credentials, Endpoint, SessionConfig};
 #[derive(Debug)]
 #[must_use = "nothing is connected until this is awaited"]
 pub struct Connect {
-    devices: Devices,
+    runtime: Arc<RuntimeContext>,
     address: String,
     task: Option<(String, u32)>,
     credentials: Credentials,
@@ -30,9 +30,9 @@ pub struct Connect {
 }
 
 impl Connect {
-    pub(super) fn new(devices: Devices, address: String) -> Self {
+    pub(super) fn new(runtime: Arc<RuntimeContext>, address: String) -> Self {
         Self {
-            devices,
+            runtime,
             address,
             task: None,
             credentials: Credentials::new(),
@@ -58,18 +58,9 @@ impl Connect {
     }
 
     async fn run(self) -> Result<Vec<Device>> {
-        let Self {
-            devices: Devices { system, connections, .. },
-            address,
-            task,
-            credentials,
-            patience,
-        } = self;
-        ensure!(
-            system.host.simulator().is_none(),
-            Unimplemented,
-            "a simulation has no real network"
-        );
+        let Self { runtime, address, task, credentials, patience } = self;
+        let (system, connections) = (runtime.system.clone(), runtime.connections.clone());
+        ensure!(!system.host.is_simulated(), Unimplemented, "a simulation has no real network");
         ensure!(patience >= Duration::from_millis(10), "the patience must be at least 10 ms");
         let (address, (disconnect, disconnects)): (Address, _) =
             (address.parse()?, mpsc::unbounded_channel());

@@ -11,25 +11,40 @@ use crate::device::{CPU, Device, DeviceName};
 use crate::error::Result;
 use crate::plan::{Cluster, DeviceProperties, Link};
 use crate::runtime::Devices;
+use crate::runtime::context::RuntimeContext;
 use crate::runtime::device_snapshot::DeviceSnapshot;
 
-/// Devices of one task and type, and with one description, are taken to be alike.
-type HardwareKey = (DeviceName, String, String);
+/// Devices with equal keys are assumed to have equal speeds, so only one of them is timed.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct HardwareKey {
+    task: DeviceName,
+    device_type: String,
+    /// This is empty for a CPU.
+    description: String,
+}
 
 /// What a runtime knows of its hardware.
-#[derive(Default)]
 pub struct HardwareProfiles {
     pub places_automatically: bool,
-    described: Mutex<(BTreeMap<DeviceName, DeviceProperties>, Cluster)>,
+    declared: Mutex<DeclaredHardware>,
     /// Locked while probes run, so that they do not disturb each other.
     measured: tokio::sync::Mutex<BTreeMap<HardwareKey, Measured>>,
 }
 
+/// The speeds that the user or a simulation has given.
+#[derive(Clone)]
+struct DeclaredHardware {
+    devices: BTreeMap<DeviceName, DeviceProperties>,
+    /// A cluster with links and no devices.
+    links: Cluster,
+}
+
 impl HardwareProfiles {
-    pub fn new(places_automatically: bool, cluster: Cluster) -> Result<Arc<Self>> {
+    pub fn new(places_automatically: bool, cluster: Cluster) -> Result<Self> {
         let devices = cluster.resolve()?.into_iter().map(|(name, it)| (name, it.clone())).collect();
-        let described = Mutex::new((devices, with_links_of(Cluster::new(), &cluster)));
-        Ok(Arc::new(Self { places_automatically, described, measured: Default::default() }))
+        let links = with_links_of(Cluster::new(), &cluster);
+        let declared = Mutex::new(DeclaredHardware { devices, links });
+        Ok(Self { places_automatically, declared, measured: Default::default() })
     }
 }
 
@@ -39,8 +54,12 @@ fn with_links_of(cluster: Cluster, other: &Cluster) -> Cluster {
 
 fn hardware_key(device: &Device) -> HardwareKey {
     let info = device.info();
-    let hardware = if info.device_type() == CPU { "" } else { info.description() };
-    (info.name().address_space(), info.device_type().to_owned(), hardware.to_owned())
+    let description = if info.device_type() == CPU { "" } else { info.description() };
+    HardwareKey {
+        task: info.name().address_space(),
+        device_type: info.device_type().to_owned(),
+        description: description.to_owned(),
+    }
 }
 
 impl Devices {
@@ -51,29 +70,46 @@ impl Devices {
     /// Other work on the machine makes them look slower. A device that can run none of them is left
     /// without rates.
     pub async fn calibrate(&self) -> Cluster {
+        self.runtime.calibrate().await
+    }
+
+    /// Tells the cost model the speed of a simulated device.
+    #[cfg(feature = "testkit")]
+    pub(crate) fn declare_device(&self, name: DeviceName, properties: DeviceProperties) {
+        self.runtime.hardware.declared.lock().devices.insert(name, properties);
+    }
+
+    /// Tells the cost model the speed of a simulated link.
+    #[cfg(feature = "testkit")]
+    pub(crate) fn declare_link(&self, one: &str, other: &str, link: Link) {
+        let links = &mut self.runtime.hardware.declared.lock().links;
+        *links = std::mem::take(links).link(one, other, link);
+    }
+}
+
+impl RuntimeContext {
+    pub async fn calibrate(self: &Arc<Self>) -> Cluster {
         self.describe(&DeviceSnapshot::of(self).serving, true).await
     }
 
     /// Without `needs_times`, devices that are all one processor are not timed, since no speed
     /// would change a choice between them.
-    pub(in crate::runtime) async fn describe(
-        &self,
-        devices: &[Device],
-        needs_times: bool,
-    ) -> Cluster {
-        let (described, links) = self.hardware.described.lock().clone();
-        let is_simulated = self.system.host.simulator().is_some();
-        let is_one =
+    pub async fn describe(self: &Arc<Self>, devices: &[Device], needs_times: bool) -> Cluster {
+        let DeclaredHardware { devices: declared, links } = self.hardware.declared.lock().clone();
+        let is_simulated = self.system.host.is_simulated();
+        let is_one_processor =
             devices.iter().all(|it| it.info().is_local() && it.info().device_type() == CPU);
         let mut measured = self.hardware.measured.lock().await;
         let (mut cluster, mut distances) = (Cluster::new(), Vec::new());
         for device in devices {
-            let mut properties = match described.get(device.name()) {
+            let mut properties = match declared.get(device.name()) {
                 Some(properties) => properties.clone(),
                 None if is_simulated => {
                     DeviceProperties::simulated(device.info().device_type(), 1.0)
                 }
-                None if !needs_times && (is_one || devices.len() == 1) => self.reported(device),
+                None if !needs_times && (is_one_processor || devices.len() == 1) => {
+                    self.reported(device)
+                }
                 None => {
                     let known = match measured.get(&hardware_key(device)) {
                         Some(known) => Some(known.clone()),
@@ -116,17 +152,5 @@ impl Devices {
             }
         }
         properties
-    }
-
-    /// For a simulation, which knows its devices' speeds.
-    #[cfg(feature = "testkit")]
-    pub(crate) fn describe_device(&self, name: DeviceName, properties: DeviceProperties) {
-        self.hardware.described.lock().0.insert(name, properties);
-    }
-
-    #[cfg(feature = "testkit")]
-    pub(crate) fn describe_link(&self, one: &str, other: &str, link: Link) {
-        let links = &mut self.hardware.described.lock().1;
-        *links = std::mem::take(links).link(one, other, link);
     }
 }

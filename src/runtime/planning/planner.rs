@@ -17,19 +17,24 @@ use crate::runtime::device_snapshot::DeviceSnapshot;
 use crate::runtime::function::Function;
 use crate::runtime::interface::Interface;
 use crate::runtime::model_context::ModelContext;
-use crate::runtime::replicas::Compiler;
+use crate::runtime::replicas::PreparedFunction;
 use crate::runtime::variable_store::VariableStore;
 use crate::tensor::Tensor;
 
-/// A function with its weights, and whether it is fused.
-type Subject = (Arc<Interface>, Graph, bool);
+/// The function to plan for.
+struct PlannedFunction {
+    interface: Arc<Interface>,
+    /// The graph, with its weights.
+    graph: Graph,
+    fuses: bool,
+}
 
 /// A [`Plan`] that is about to be made. Set any options, then await it.
 #[must_use = "nothing is planned until this is awaited"]
 pub struct Planner {
     variable_store: Arc<VariableStore>,
     /// It may block.
-    subject: Box<dyn FnOnce() -> Result<Subject> + Send>,
+    read_function: Box<dyn FnOnce() -> Result<PlannedFunction> + Send>,
     policy: Result<Policy>,
     inputs: Examples,
     cluster: Option<Cluster>,
@@ -40,12 +45,12 @@ impl Planner {
     fn new(
         variable_store: &Arc<VariableStore>,
         policy: &Policy,
-        subject: impl FnOnce() -> Result<Subject> + Send + 'static,
+        read_function: impl FnOnce() -> Result<PlannedFunction> + Send + 'static,
     ) -> Self {
         Self {
-            is_automatic: variable_store.devices.hardware.places_automatically,
+            is_automatic: variable_store.runtime.hardware.places_automatically,
             variable_store: variable_store.clone(),
-            subject: Box::new(subject),
+            read_function: Box::new(read_function),
             policy: Ok(policy.clone()),
             inputs: Examples::default(),
             cluster: None,
@@ -60,9 +65,13 @@ impl Planner {
     ) -> Self {
         let (source, name) = (context.source.clone(), name.to_owned());
         Self::new(&context.variable_store, &context.policy, move || {
-            let (interface, draft) = check.and_then(|()| source.import_signature(&name))?;
-            let graph = source.freeze(&source.preparer, draft)?;
-            Ok((Arc::new(interface), graph, source.preparer.optimizer.fuses))
+            let (interface, imported) = check.and_then(|()| source.import_signature(&name))?;
+            let graph = source.freeze(imported, source.optimizer)?;
+            Ok(PlannedFunction {
+                interface: Arc::new(interface),
+                graph,
+                fuses: source.optimizer.fuses,
+            })
         })
     }
 
@@ -97,21 +106,21 @@ impl Planner {
     }
 
     async fn run(self) -> Result<Plan> {
-        let Self { variable_store, subject, policy, inputs, cluster, is_automatic } = self;
-        let (policy, devices) = (policy?, variable_store.devices.clone());
+        let Self { variable_store, read_function, policy, inputs, cluster, is_automatic } = self;
+        let (policy, runtime) = (policy?, variable_store.runtime.clone());
         let dry_run = move || {
-            let (interface, graph, fuses) = subject()?;
+            let PlannedFunction { interface, graph, fuses } = read_function()?;
             let (arguments, notes) =
                 interface.sample(&inputs).map_err(|it| interface.locate(it))?;
             Ok((variable_store.workload(&graph, fuses, arguments), graph, notes))
         };
-        let (workload, graph, notes) = devices.system.blocking(dry_run).await?;
+        let (workload, graph, notes) = runtime.system.blocking(dry_run).await?;
         let cluster = match cluster {
             Some(cluster) => cluster,
-            None => devices.calibrate().await,
+            None => runtime.calibrate().await,
         };
         let (snapshot, types) =
-            (DeviceSnapshot::of(&devices), BTreeMap::from_iter(devices.factories.types()));
+            (DeviceSnapshot::of(&runtime), BTreeMap::from_iter(runtime.factories.types()));
         let forecast = move || {
             let devices_to_plan = virtual_devices(&cluster, &types, &policy.pattern)?;
             let kernels = &|node: &Node, device_type: &str| match types.contains_key(device_type) {
@@ -122,7 +131,7 @@ impl Planner {
             let placer = Placer { devices: &devices_to_plan, kernels, policy: &policy, variables };
             Predictor::new(placer, &graph, &workload, &cluster)?.plan(is_automatic)
         };
-        let mut plan = devices.system.blocking(forecast).await?;
+        let mut plan = runtime.system.blocking(forecast).await?;
         plan.assumptions.splice(..0, notes);
         Ok(plan)
     }
@@ -152,23 +161,23 @@ impl Function {
     /// Predicts where a call would run and what it would cost, without making one. See
     /// [`plan`](crate::plan).
     pub fn plan(&self) -> Planner {
-        let (interface, compiler) = (self.0.interface.clone(), self.compiler());
-        let (variable_store, policy) = (compiler.variable_store.clone(), compiler.policy.clone());
+        let (interface, prepared) = (self.0.interface.clone(), self.prepared());
+        let (variable_store, policy) = (prepared.variable_store.clone(), prepared.policy.clone());
         Planner::new(&variable_store, &policy, move || {
-            Ok((interface, compiler.graph()?, compiler.fuses))
+            Ok(PlannedFunction { interface, graph: prepared.graph()?, fuses: prepared.fuses })
         })
     }
 
-    fn compiler(&self) -> Arc<Compiler> {
-        self.with_route(|route| route.replica_set.compiler().clone())
+    fn prepared(&self) -> Arc<PreparedFunction> {
+        self.with_route(|route| route.replica_set.prepared().clone())
     }
 
     /// Of a function with one input. This may block.
     pub(in crate::runtime) fn workload(&self, input: Tensor) -> Result<Workload> {
-        let compiler = self.compiler();
-        Ok(compiler.variable_store.workload(
-            &compiler.graph()?,
-            compiler.fuses,
+        let prepared = self.prepared();
+        Ok(prepared.variable_store.workload(
+            &prepared.graph()?,
+            prepared.fuses,
             vec![Value::ShapeOnly(input)],
         ))
     }

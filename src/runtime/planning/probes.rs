@@ -1,6 +1,7 @@
 //! The small functions that calibration times. One kind of work dominates each, and each is called
 //! as any function is, so every type of device is measured in the same way.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::builder::{FunctionBuilder, Value};
@@ -8,9 +9,10 @@ use crate::device::{CPU, Device};
 use crate::error::Result;
 use crate::kernels::Loop;
 use crate::plan::{DeviceProperties, Link, Measurement, Rates};
+use crate::runtime::Library;
+use crate::runtime::context::RuntimeContext;
 use crate::runtime::function::Function;
 use crate::runtime::variable_store::VariableStore;
-use crate::runtime::{Devices, Library};
 use crate::tensor::{DType, Tensor};
 
 /// The probes take turns, so that a passing disturbance spoils few of the calls of each.
@@ -124,12 +126,13 @@ fn definitions(large: usize) -> Vec<(usize, FunctionBuilder)> {
 
 impl Probe {
     async fn new(
-        (devices, device): (&Devices, &Device),
+        runtime: &Arc<RuntimeContext>,
+        device: &Device,
         term: Option<usize>,
         definition: FunctionBuilder,
         input: Tensor,
     ) -> Result<Self> {
-        let library = Library::new(VariableStore::new(devices.clone(), None), Default::default());
+        let library = Library::new(VariableStore::new(runtime.clone(), None), Default::default());
         library.add(definition.finish()?)?;
         let probe = library.instantiate("probe").device(device.info().full_name());
         let function = probe.soft_placement(false).single_device().await?;
@@ -157,11 +160,11 @@ impl Probe {
 
 /// `None` if it cannot even be called. A probe that it cannot run leaves that rate at its default.
 pub async fn measure(
-    devices: &Devices,
+    runtime: &Arc<RuntimeContext>,
     device: &Device,
     mut properties: DeviceProperties,
 ) -> Option<Measured> {
-    let (place, one) = ((devices, device), Tensor::scalar(1f32));
+    let one = Tensor::scalar(1f32);
     let size = || {
         let mut f = FunctionBuilder::new("probe");
         let x: Float = f.input("x");
@@ -169,11 +172,13 @@ pub async fn measure(
         f.output("y", y);
         f
     };
-    let mut probes = vec![Probe::new(place, None, size(), one.clone()).await.ok()?];
+    let mut probes = vec![Probe::new(runtime, device, None, size(), one.clone()).await.ok()?];
     let is_near = device.info().is_local() && device.info().device_type() == CPU;
     if !is_near {
         probes.push(
-            Probe::new(place, None, size(), Tensor::from(vec![1f32; TRANSFER_LEN])).await.ok()?,
+            Probe::new(runtime, device, None, size(), Tensor::from(vec![1f32; TRANSFER_LEN]))
+                .await
+                .ok()?,
         );
     }
     // Calls that are running must still find room.
@@ -188,7 +193,7 @@ pub async fn measure(
         _ => true,
     };
     for (term, definition) in definitions(large).into_iter().filter(is_informative) {
-        probes.extend(Probe::new(place, Some(term), definition, one.clone()).await);
+        probes.extend(Probe::new(runtime, device, Some(term), definition, one.clone()).await);
     }
     let deadline = probes[0].function.now() + CALL_TIMEOUT / 10;
     for _ in 0..ROUNDS {
@@ -212,7 +217,7 @@ pub async fn measure(
     let mut timed = Vec::new();
     for mut probe in probes {
         if let Some((term, seconds)) = probe.term.zip(probe.median()) {
-            let workload = devices.system.blocking(move || probe.function.workload(probe.input));
+            let workload = runtime.system.blocking(move || probe.function.workload(probe.input));
             let works = workload.await.ok()?.works();
             timed.push(Measurement { term, works, seconds: (seconds - call).max(seconds / 10.0) });
         }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use crate::error::Result;
 use crate::graph::Graph;
 use crate::optimize::Usage;
+use crate::place::Policy;
 use crate::plan::{Sample, Value, Workload};
 use crate::runtime::info::TensorSpec;
 use crate::runtime::interface::{Interface, position};
@@ -66,6 +67,22 @@ impl Interface {
 }
 
 impl VariableStore {
+    /// The workload for automatic placement, or `None` if the rules alone place the function. This may block.
+    pub fn workload_for_placement(
+        &self,
+        graph: &Graph,
+        fuses: bool,
+        policy: &Policy,
+        interface: &Interface,
+        examples: &[(String, Tensor)],
+    ) -> Result<Option<Workload>> {
+        if !self.runtime.hardware.places_automatically || policy.is_single_device {
+            return Ok(None);
+        }
+        let (arguments, _assumptions) = interface.sample(examples)?;
+        Ok(Some(self.workload(graph, fuses, arguments)))
+    }
+
     /// The graph has its weights. This may block.
     pub fn workload(&self, graph: &Graph, fuses: bool, arguments: Vec<Value>) -> Workload {
         let used = Usage::of(graph).used;
@@ -73,6 +90,6 @@ impl VariableStore {
         let values = || self.with_initial_values(self.snapshot()?);
         let mut variables = if used.is_empty() { Vec::new() } else { values().unwrap_or_default() };
         variables.retain(|(name, _)| used.contains(name));
-        Workload::of(&self.devices.cpu, graph, fuses, Sample { arguments, variables })
+        Workload::of(&self.runtime.cpu, graph, fuses, Sample { arguments, variables })
     }
 }

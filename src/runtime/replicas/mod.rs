@@ -1,35 +1,44 @@
-//! The copies of a graph that are compiled for the devices as they are. Each is a replica.
+//! A function's replicas: the copies of its graph that are compiled for the current devices.
 //!
-//! A `review` brings them up to date: a `survey` finds which to keep and which to add, and the
-//! `compiler` makes that one.
+//! A [`ReplicaSet`] routes each call to one of them. When the set is created, and whenever the devices
+//! or the load change, `reconcile` brings the replicas up to date: `diff` places the
+//! [`PreparedFunction`] to find which replicas to keep and which to add, and `compile` builds the new one.
 
-pub mod automatic;
-mod compiler;
-mod review;
-mod survey;
+mod compile;
+mod diff;
+mod prepared;
+mod reconcile;
+mod set;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::actors::Executable;
 use crate::device::{Device, DeviceName};
+use crate::place::Assignment;
 
-pub use compiler::{Compiler, GraphLoader};
-pub use survey::Survey;
+pub use prepared::{GraphLoader, PreparedFunction};
+pub use set::ReplicaSet;
 
 #[derive(Clone)]
-pub struct Replica {
-    pub executable: Arc<Executable>,
-    pub target: Device,
+struct Replica {
+    executable: Arc<Executable>,
+    target: Device,
+}
+
+impl Replica {
+    fn assignment(&self) -> &Assignment {
+        self.executable.placement.assignment()
+    }
 }
 
 #[derive(Default)]
-pub struct Replicas {
+struct Replicas {
     /// That of the devices they were last checked against.
-    pub epoch: u64,
-    pub list: Vec<Replica>,
+    epoch: u64,
+    list: Vec<Replica>,
     /// Some target has no replica yet.
-    pub can_grow: bool,
+    can_grow: bool,
     /// Targets that failed to compile it in this epoch, or that would change nothing.
     skipped: Vec<Device>,
     /// By target, how often in a row a device has crashed while it compiled.
@@ -38,7 +47,7 @@ pub struct Replicas {
 
 impl Replicas {
     /// Those that can take a call.
-    pub fn usable(&self) -> impl Iterator<Item = &Replica> {
+    fn usable(&self) -> impl Iterator<Item = &Replica> {
         self.list.iter().filter(|replica| replica.executable.load().is_some())
     }
 }

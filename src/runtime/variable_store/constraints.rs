@@ -20,8 +20,14 @@ struct VariableConstraint {
     handle: Node,
     /// That of the first function to use it.
     policy: Policy,
-    /// Each with all the variables that it takes.
-    users: Vec<(Node, Vec<String>)>,
+    users: Vec<VariableUser>,
+}
+
+/// A node that takes a variable.
+struct VariableUser {
+    node: Node,
+    /// All the variables that the node takes.
+    takes: Vec<String>,
 }
 
 /// A node out of its graph. Groups are numbered within a graph, so only their requests are kept.
@@ -49,12 +55,12 @@ impl VariableConstraints {
                 };
                 let (users, user) =
                     (&mut self.0.entry(name).or_insert_with(new).users, detached(user));
-                let is_same = |(known, takes): &(Node, Vec<String>)| {
+                let is_same = |VariableUser { node: known, takes }: &VariableUser| {
                     (&known.op, &known.attrs, &known.constraint, takes)
                         == (&user.op, &user.attrs, &user.constraint, &names)
                 };
                 if !users.iter().any(is_same) {
-                    users.push((user, names.clone()));
+                    users.push(VariableUser { node: user, takes: names.clone() });
                 }
             }
         }
@@ -105,7 +111,7 @@ impl VariableConstraints {
         let (mut found, mut unseen) = (BTreeSet::new(), Vec::from_iter(names));
         while let Some(name) = unseen.pop() {
             if found.insert(name.clone()) {
-                unseen.extend(self.0[name].users.iter().flat_map(|(_, takes)| takes));
+                unseen.extend(self.0[name].users.iter().flat_map(|user| &user.takes));
             }
         }
         found
@@ -146,7 +152,7 @@ impl VariableConstraints {
             .iter()
             .map(|name| (name, Port::first(graph.add(self.0[name].handle.clone()))))
             .collect();
-        for (name, (user, takes)) in
+        for (name, VariableUser { node: user, takes }) in
             names.iter().flat_map(|name| self.0[name].users.iter().map(move |user| (name, user)))
         {
             if *name == takes[0] {

@@ -11,8 +11,8 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use uuid::Uuid;
 
-use super::Devices;
 use super::analysis::ModelSource;
+use super::context::RuntimeContext;
 use crate::actors::Barrier;
 use crate::device::{Device, DeviceState};
 use crate::error::{Error, Result, choices, ensure, error};
@@ -23,13 +23,13 @@ use constraints::VariableConstraints;
 use placed::PlacedVariable;
 
 pub use placing::VariableLocations;
-pub use values::VariableValues;
+pub use values::{VariableValues, is_same_value};
 
 /// Its methods may block.
 pub struct VariableStore {
     /// Keeps these variables apart from others of the same names on a device.
     pub id: Uuid,
-    pub devices: Devices,
+    pub runtime: Arc<RuntimeContext>,
     /// The model whose checkpoint has the initial values.
     pub source: Option<Arc<ModelSource>>,
     pub barrier: Arc<Barrier>,
@@ -81,14 +81,14 @@ impl VariableTable {
 }
 
 impl VariableStore {
-    pub fn new(devices: Devices, source: Option<Arc<ModelSource>>) -> Arc<Self> {
+    pub fn new(runtime: Arc<RuntimeContext>, source: Option<Arc<ModelSource>>) -> Arc<Self> {
         let (barrier, table) = Default::default();
-        Arc::new(Self { id: Uuid::new_v4(), devices, source, barrier, table })
+        Arc::new(Self { id: Uuid::new_v4(), runtime, source, barrier, table })
     }
 
     /// What values count against while they are on no device.
     pub fn budget(&self) -> &Memory {
-        &self.devices.cpu.budget
+        &self.runtime.cpu.budget
     }
 
     pub fn is_frozen(&self, name: &str) -> bool {
@@ -111,7 +111,7 @@ impl VariableStore {
         for (name, value) in variables {
             let is_in_use = table.states.contains_key(name) || self.saved_handle(name).is_some();
             let agrees = match initial.insert(name.clone(), value.clone()) {
-                Some(known) => known.is_identical(value),
+                Some(known) => is_same_value(&known, value),
                 None => !is_in_use,
             };
             ensure!(

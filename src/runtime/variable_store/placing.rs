@@ -131,7 +131,7 @@ impl VariableStore {
 impl Migratable for VariableStore {
     fn migrate(self: Arc<Self>, from: &Device, _: &StaticDeviceManager) -> Result<()> {
         let (mut table, mut snapshot, mut refusal) =
-            (self.table.lock(), DeviceSnapshot::of(&self.devices), None);
+            (self.table.lock(), DeviceSnapshot::of(&self.runtime), None);
         snapshot.narrow(from);
         loop {
             table.mark_lost();

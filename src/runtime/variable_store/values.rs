@@ -11,6 +11,14 @@ use crate::tensor::{Arena, Tensor};
 /// Values by name. `None` is for a variable that has none.
 pub type VariableValues = BTreeMap<String, Option<Tensor>>;
 
+/// Whether two values of a variable are identical. Tables are compared by their entries.
+pub fn is_same_value(left: &Tensor, right: &Tensor) -> bool {
+    match left.opaque::<Table>().zip(right.opaque()) {
+        Some((left, right)) => left.has_the_entries_of(right),
+        None => left.is_identical(right),
+    }
+}
+
 impl VariableStore {
     pub fn get(&self, name: &str) -> Result<Tensor> {
         let mut table = self.table.lock();

@@ -1,16 +1,14 @@
-//! What is known of a graph, and the compiling of one replica of it.
+//! A function that is ready to be placed and compiled, any number of times.
 
 use std::sync::Arc;
 
-use super::automatic::Automatic;
-use crate::actors::{Executable, SystemHandle};
-use crate::backend::Partition;
+use crate::actors::SystemHandle;
 use crate::error::{Result, choices, ensure};
 use crate::graph::{Attr, Graph, Node, Signature};
 use crate::optimize::Usage;
-use crate::partition::{PartSpec, Segment, partition};
-use crate::place::{Assignment, Placement, Policy};
-use crate::runtime::variable_store::{VariableLocations, VariableStore};
+use crate::place::Policy;
+use crate::plan::Workload;
+use crate::runtime::variable_store::VariableStore;
 use crate::tensor::Tensor;
 
 /// A graph with more bytes of constants than this is made again for each replica, since keeping it
@@ -22,23 +20,25 @@ const MAX_SMALL_CONSTANT_BYTES: usize = 256;
 /// Makes the graph again, with its weights. It may block.
 pub type GraphLoader = Box<dyn Fn() -> Result<Graph> + Send + Sync>;
 
-pub struct Compiler {
+/// An optimized graph, with all that placing and compiling need to know about it.
+pub struct PreparedFunction {
     pub variable_store: Arc<VariableStore>,
     pub policy: Policy,
     pub fuses: bool,
-    pub(super) automatic: Option<Automatic>,
+    /// A function with a workload is placed by the cost model, and any other by the rules.
+    pub(super) workload: Option<Workload>,
     /// The graph, without its weights if there is a recipe.
     pub(super) stripped_graph: Arc<Graph>,
     reload: Option<GraphLoader>,
     pub(super) usage: Usage,
-    has_hidden_state: bool,
+    pub(super) has_hidden_state: bool,
     /// It has a random op whose sequence a new kernel would begin again.
     is_seeded: bool,
     /// No node asks for anything, so a replica that is all on its target has no better placement.
     pub(super) is_unconstrained: bool,
 }
 
-impl Compiler {
+impl PreparedFunction {
     /// This may block.
     pub fn new(
         variable_store: Arc<VariableStore>,
@@ -46,7 +46,7 @@ impl Compiler {
         reload: GraphLoader,
         policy: Policy,
         fuses: bool,
-        automatic: Option<Automatic>,
+        workload: Option<Workload>,
     ) -> Self {
         variable_store.declare(graph, &policy, false);
         let (mut stripped_graph, mut bytes) = (graph.clone(), 0);
@@ -59,7 +59,7 @@ impl Compiler {
                 node.attrs.set("value", Attr::Tensor(Tensor::default()));
             }
         });
-        let ops = &variable_store.devices.cpu.ops;
+        let ops = &variable_store.runtime.cpu.ops;
         let hides_state = |node: &Node| match ops.get(&node.op) {
             Some(op) => op.has_hidden_state,
             None => Signature::of(&node.op).is_some_and(|op| op.is_stateful),
@@ -73,7 +73,7 @@ impl Compiler {
             variable_store,
             policy,
             fuses,
-            automatic,
+            workload,
             reload,
         }
     }
@@ -104,48 +104,6 @@ impl Compiler {
     }
 
     pub fn system(&self) -> &SystemHandle {
-        &self.variable_store.devices.system
-    }
-
-    /// `None` means that a device went before it was asked.
-    pub(super) async fn compile(
-        self: &Arc<Self>,
-        graph: Option<Graph>,
-        assignment: Assignment,
-        VariableLocations { leases, .. }: VariableLocations,
-    ) -> Result<Option<Executable>> {
-        let placement = Placement::new(self.stripped_graph.clone(), assignment);
-        let (compiler, placed) = (self.clone(), placement.clone());
-        let cut =
-            move || Ok(partition(graph.map_or_else(|| compiler.graph(), Ok)?, placed.assignment()));
-        let (mut parts, model, fuses) = (Vec::new(), self.variable_store.id, self.fuses);
-        for (PartSpec { script, segments }, device) in
-            self.system().blocking(cut).await?.into_iter().zip(placement.devices())
-        {
-            let Some(actor) = self.system().actor_of(device) else { return Ok(None) };
-            let segments = segments.into_iter().map(|Segment { graph, on_host }| Partition {
-                graph,
-                model,
-                fuses,
-                on_host,
-            });
-            let Some(compiled) = actor.compile(script, segments.collect()).await? else {
-                return Ok(None);
-            };
-            parts.push(compiled);
-        }
-        let writes =
-            self.usage.written.iter().filter_map(|name| leases.get(name).cloned()).collect();
-        let is_pure = self.usage.written.is_empty() && !self.has_hidden_state;
-        Ok(Some(Executable {
-            model,
-            placement,
-            parts,
-            writes,
-            uses: leases.into_values().collect(),
-            barrier: self.variable_store.barrier.clone(),
-            is_pure,
-            misses: Default::default(),
-        }))
+        &self.variable_store.runtime.system
     }
 }

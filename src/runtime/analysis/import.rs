@@ -29,18 +29,22 @@ impl ModelSource {
     pub(super) fn interfaces(&self, model: &MetaGraph) -> Result<Vec<Interface>> {
         match model.meta.meta_info_def {
             None if model.meta.signature_def.is_empty() => {
-                Ok(vec![Interface::of_whole_graph(model, &self.preparer.cpu.ops)])
+                Ok(vec![Interface::of_whole_graph(model, &self.runtime.cpu.ops)])
             }
             _ => model
                 .signatures()
                 .map(|(name, signature)| {
-                    Interface::of_signature(model, name, signature, &self.preparer.cpu.budget)
+                    Interface::of_signature(model, name, signature, &self.runtime.cpu.budget)
                 })
                 .collect(),
         }
     }
 
-    pub(super) fn draft(&self, model: &MetaGraph, mut interface: Interface) -> ImportedFunction {
+    pub(super) fn import_function(
+        &self,
+        model: &MetaGraph,
+        mut interface: Interface,
+    ) -> ImportedFunction {
         let mut missing = BTreeSet::from_iter(interface.info.unsupported.clone());
         let imported = if missing.is_empty() {
             self.import(model, &interface.boundary())
@@ -71,7 +75,7 @@ impl ModelSource {
         let model = self.files.read_graph()?;
         let found = self.interfaces(&model)?.into_iter().find(|it| it.info.name == name);
         let found = found.ok_or_else(|| error!(NotFound, "there is no signature {name:?}"))?;
-        let ImportedFunction { interface, graph } = self.draft(&model, found);
+        let ImportedFunction { interface, graph } = self.import_function(&model, found);
         Ok((interface, graph?))
     }
 
@@ -82,8 +86,10 @@ impl ModelSource {
         fetches: Vec<String>,
     ) -> Result<(Interface, Graph)> {
         let model = self.files.read_graph()?;
-        let ImportedFunction { interface, graph } =
-            self.draft(&model, Interface::of_tensors(&model, &fetches.join(","), feeds, fetches));
+        let ImportedFunction { interface, graph } = self.import_function(
+            &model,
+            Interface::of_tensors(&model, &fetches.join(","), feeds, fetches),
+        );
         Ok((interface, graph?))
     }
 
@@ -93,7 +99,7 @@ impl ModelSource {
     }
 
     fn import(&self, model: &MetaGraph, boundary: &Boundary) -> Result<(Graph, BTreeSet<String>)> {
-        self.preparer.draft(&model.library, |inliner| {
+        self.runtime.import_graph(&model.library, self.optimizer, |inliner| {
             let mut graph = inliner.subgraph(&model.graph, boundary)?;
             graph.visit_mut(&mut |node| {
                 if let Some(assets) = self.files.assets.as_ref().filter(|_| reads_assets(&node.op))
@@ -145,9 +151,10 @@ impl ModelSource {
             ..Boundary::default()
         };
         // It is read rather than run, which takes every optimization.
-        let reader = self.preparer.with_optimizer(Optimizer::all());
         let (restore, _) =
-            reader.draft(&model.library, |inliner| inliner.subgraph(&model.graph, &boundary))?;
+            self.runtime.import_graph(&model.library, Optimizer::all(), |inliner| {
+                inliner.subgraph(&model.graph, &boundary)
+            })?;
         Ok(saved_variables(&restore))
     }
 }

@@ -10,7 +10,8 @@ use futures::future::{BoxFuture, Shared};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use super::replicas::{Compiler, Replica, Replicas};
+use super::reconcile::reconcile;
+use super::{PreparedFunction, Replica, Replicas};
 use crate::actors::{
     BatchTarget, CallRequest, CapacityWaker, Executable, LatencyEstimator, Router, SystemHandle,
     shut_down,
@@ -22,11 +23,18 @@ use crate::place::Placement;
 /// How often a call that waits for a replica to be compiled looks whether a stalled one answers again.
 const STALL_POLL: Duration = Duration::from_millis(2);
 
-/// A review of the replicas, for any number of waiters.
-type SharedReview = Shared<BoxFuture<'static, Result<()>>>;
+type SharedOutcome = Shared<BoxFuture<'static, Result<()>>>;
 
+/// A background task that is reconciling the replicas. Any number of callers can wait for it.
+struct Reconciliation {
+    outcome: SharedOutcome,
+    /// Whether this caller started the task.
+    is_new: bool,
+}
+
+/// Routes the calls of one function to its replicas.
 pub struct ReplicaSet {
-    compiler: Arc<Compiler>,
+    prepared: Arc<PreparedFunction>,
     replicas: ArcSwap<Replicas>,
     /// The replica that took the last call, and the next to be compared with it.
     last_chosen: AtomicUsize,
@@ -35,38 +43,45 @@ pub struct ReplicaSet {
     min_replicas: AtomicUsize,
     /// All the calls that need a review share one, and it outlives their deadlines, or calls with
     /// short ones would never see it finish.
-    review: Mutex<Option<SharedReview>>,
-    is_reviewing: AtomicBool,
+    reconciliation: Mutex<Option<SharedOutcome>>,
+    is_reconciling: AtomicBool,
     latency_estimator: Arc<LatencyEstimator>,
 }
 
 impl ReplicaSet {
     /// `graph` is the one that the compiler was made for.
-    pub async fn new(compiler: Compiler, graph: Graph) -> Result<Arc<Self>> {
-        let compiler = Arc::new(compiler);
-        let (replicas, outcome) = compiler.review(&Replicas::default(), false, Some(graph)).await;
+    pub async fn compile(prepared: PreparedFunction, graph: Graph) -> Result<Arc<Self>> {
+        let prepared = Arc::new(prepared);
+        let (replicas, outcome) =
+            reconcile(&prepared, &Replicas::default(), false, Some(graph)).await;
         outcome?;
-        let (last_chosen, next_candidate, min_replicas, review, is_reviewing, latency_estimator) =
-            Default::default();
+        let (
+            last_chosen,
+            next_candidate,
+            min_replicas,
+            reconciliation,
+            is_reconciling,
+            latency_estimator,
+        ) = Default::default();
         let replicas = ArcSwap::from_pointee(replicas);
         Ok(Arc::new(Self {
-            compiler,
+            prepared,
             replicas,
             last_chosen,
             next_candidate,
             min_replicas,
-            review,
-            is_reviewing,
+            reconciliation,
+            is_reconciling,
             latency_estimator,
         }))
     }
 
-    pub fn compiler(&self) -> &Arc<Compiler> {
-        &self.compiler
+    pub fn prepared(&self) -> &Arc<PreparedFunction> {
+        &self.prepared
     }
 
     pub fn system(&self) -> &SystemHandle {
-        self.compiler.system()
+        self.prepared.system()
     }
 
     /// The first replica's, once every change of devices so far has been taken into account.
@@ -77,7 +92,7 @@ impl ReplicaSet {
             let first = replicas.usable().next();
             match first.filter(|_| replicas.epoch >= epoch) {
                 Some(replica) => return Ok(replica.executable.placement.clone()),
-                None => self.reviewed().await?,
+                None => self.reconciled().await?,
             }
         }
     }
@@ -85,7 +100,7 @@ impl ReplicaSet {
     /// Compiles it for more devices, if it is spread, until it has this many replicas.
     pub async fn grow_to(self: &Arc<Self>, count: usize) {
         for _ in self.replicas()..count {
-            if !self.replicas.load().can_grow || self.review(true).0.await.is_err() {
+            if !self.replicas.load().can_grow || self.start_reconcile(true).outcome.await.is_err() {
                 return;
             }
         }
@@ -163,12 +178,12 @@ impl ReplicaSet {
             return Some(request);
         }
         // Calls go on as they were while a better placement, or one more, is compiled.
-        let is_short = load > 0
+        let wants_more = load > 0
             || replica.executable.misses() > 0
             || replicas.list.len() < self.min_replicas.load(Relaxed);
-        let is_due = (is_short && replicas.can_grow) || replicas.epoch < self.system().epoch();
-        if is_due && !self.is_reviewing.load(Relaxed) {
-            drop(self.review(is_short));
+        let is_due = (wants_more && replicas.can_grow) || replicas.epoch < self.system().epoch();
+        if is_due && !self.is_reconciling.load(Relaxed) {
+            drop(self.start_reconcile(wants_more));
         }
         replica.executable.submit(request);
         None
@@ -182,7 +197,7 @@ impl ReplicaSet {
                     Ok(())
                 }
                 false if self.has_usable_replica() => Ok(()),
-                false => self.reviewed().await,
+                false => self.reconciled().await,
             };
             let Some(refused) = self.submit(request) else { return };
             match outcome {
@@ -194,10 +209,10 @@ impl ReplicaSet {
 
     /// Waits until another replica has been looked for, or a stalled one answers again.
     async fn wait_for_responsive_replica(self: &Arc<Self>) {
-        let (review, _) = self.review(true);
+        let outcome = self.start_reconcile(true).outcome;
         loop {
             self.system().host.sleep(STALL_POLL).await;
-            if review.clone().now_or_never().is_some()
+            if outcome.clone().now_or_never().is_some()
                 || !self.needs_responsive_replica(&self.replicas.load())
             {
                 return;
@@ -205,33 +220,34 @@ impl ReplicaSet {
         }
     }
 
-    async fn reviewed(self: &Arc<Self>) -> Result<()> {
-        let (review, is_new) = self.review(false);
-        match review.await {
+    async fn reconciled(self: &Arc<Self>) -> Result<()> {
+        let Reconciliation { outcome, is_new } = self.start_reconcile(false);
+        match outcome.await {
             // One that began earlier may have missed a device that has joined since.
-            Err(_) if !is_new => self.review(false).0.await,
+            Err(_) if !is_new => self.start_reconcile(false).outcome.await,
             outcome => outcome,
         }
     }
 
     /// The review in progress, or else a new one.
-    fn review(self: &Arc<Self>, is_busy: bool) -> (SharedReview, bool) {
-        let mut latest = self.review.lock();
-        if let Some(review) = latest.clone().filter(|_| self.is_reviewing.load(Relaxed)) {
-            return (review, false);
+    fn start_reconcile(self: &Arc<Self>, wants_more: bool) -> Reconciliation {
+        let mut latest = self.reconciliation.lock();
+        if let Some(outcome) = latest.clone().filter(|_| self.is_reconciling.load(Relaxed)) {
+            return Reconciliation { outcome, is_new: false };
         }
-        self.is_reviewing.store(true, Relaxed);
+        self.is_reconciling.store(true, Relaxed);
         let replica_set = self.clone();
         let (sender, outcome) = oneshot::channel();
         self.system().host.spawn(async move {
             let current = replica_set.replicas.load_full();
-            let (replicas, outcome) = replica_set.compiler.review(&current, is_busy, None).await;
+            let (replicas, outcome) =
+                reconcile(&replica_set.prepared, &current, wants_more, None).await;
             replica_set.replicas.store(Arc::new(replicas));
-            replica_set.is_reviewing.store(false, Relaxed);
+            replica_set.is_reconciling.store(false, Relaxed);
             drop(sender.send(outcome));
         });
-        let review = outcome.map(|outcome| outcome.map_err(|_| shut_down())?).boxed().shared();
-        (latest.insert(review).clone(), true)
+        let outcome = outcome.map(|outcome| outcome.map_err(|_| shut_down())?).boxed().shared();
+        Reconciliation { outcome: latest.insert(outcome).clone(), is_new: true }
     }
 }
 
