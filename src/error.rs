@@ -47,7 +47,7 @@ pub enum Code {
 }
 
 impl Code {
-    /// From its number in gRPC and in PJRT.
+    /// Returns the code that has this number in gRPC and in PJRT.
     #[cfg(any(feature = "remote", feature = "pjrt"))]
     pub(crate) fn from_number(number: i32) -> Self {
         use Code::*;
@@ -71,7 +71,7 @@ impl Code {
         codes.into_iter().find(|&code| code as i32 == number).unwrap_or(Unknown)
     }
 
-    /// The HTTP status that gRPC gateways give it, such as 400, 429, 503 or 504.
+    /// The HTTP status that gRPC gateways give this code, such as 400, 429, 503 or 504.
     pub fn http_status(self) -> u16 {
         match self {
             Self::InvalidArgument | Self::FailedPrecondition | Self::OutOfRange => 400,
@@ -124,14 +124,14 @@ pub struct Error(Arc<Details>);
 struct Details {
     code: Code,
     message: String,
-    reach: Reach,
+    scope: FailureScope,
 }
 
-/// What has failed.
+/// What has failed: the run alone, a link, or a whole device.
 #[derive(Clone, Copy, PartialEq)]
-enum Reach {
+enum FailureScope {
     Run,
-    /// The way to a device, so that the same run may succeed if it is tried again.
+    /// The connection to a device has failed, so the same run may succeed if it is tried again.
     Link,
     Device,
 }
@@ -140,29 +140,29 @@ impl Error {
     /// Makes an error.
     #[cold]
     pub fn new(code: Code, message: impl Into<String>) -> Self {
-        Self(Arc::new(Details { code, message: message.into(), reach: Reach::Run }))
+        Self(Arc::new(Details { code, message: message.into(), scope: FailureScope::Run }))
     }
 
     /// Makes the error with which a [backend](crate::backend) says that its device is unusable.
-    /// That ends the device's incarnation, and the supervisor restarts it.
+    /// Such an error ends the device's incarnation, and the supervisor restarts it.
     pub fn fatal(message: impl Into<String>) -> Self {
         Self(Arc::new(Details {
             code: Code::Unavailable,
             message: message.into(),
-            reach: Reach::Device,
+            scope: FailureScope::Device,
         }))
     }
 
     pub(crate) fn is_fatal(&self) -> bool {
-        self.0.reach == Reach::Device
+        self.0.scope == FailureScope::Device
     }
 
     pub(crate) fn interruption(message: String) -> Self {
-        Self(Arc::new(Details { code: Code::Unavailable, message, reach: Reach::Link }))
+        Self(Arc::new(Details { code: Code::Unavailable, message, scope: FailureScope::Link }))
     }
 
     pub(crate) fn is_interruption(&self) -> bool {
-        matches!(self.0.reach, Reach::Link)
+        matches!(self.0.scope, FailureScope::Link)
     }
 
     /// The kind of failure.
@@ -220,7 +220,7 @@ impl fmt::Debug for Error {
 
 impl std::error::Error for Error {}
 
-/// Runs code that is not ours to trust, with a panic as the error.
+/// Runs code that is not ours to trust, and turns a panic into an error.
 pub(crate) fn catch_panic<T>(code: impl FnOnce() -> T) -> Result<T> {
     catch_unwind(AssertUnwindSafe(code)).map_err(|payload| Error::from_panic(&*payload))
 }

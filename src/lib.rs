@@ -1,6 +1,7 @@
 #![doc = include_str!("../README.md")]
 
-// Each layer imports only from those above it here. `tests/integration/layers.rs` holds that.
+// Each layer imports only from the layers above it here. `tests/integration/layers.rs` checks the
+// order.
 mod error;
 
 mod files;
@@ -87,7 +88,7 @@ pub use runtime::{
 #[cfg(fuzzing)]
 pub use saved_model::fuzzing;
 pub use tensor::{DType, Element, PartialShape, Tensor, npy};
-/// For [`Call::cancel_with`]. It is `tokio-util`'s, and works without tokio.
+/// The token that [`Call::cancel_with`] takes. The type is `tokio-util`'s, and works without tokio.
 #[doc(no_inline)]
 pub use tokio_util::sync::CancellationToken;
 pub use trace::{Activity, Trace, TraceEvent};

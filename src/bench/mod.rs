@@ -1,8 +1,9 @@
 //! The load generator behind `tensorcast bench`, for benchmarks of your own.
 //!
-//! It calls an async function of yours from tokio tasks, so it can measure your handler as well as a
-//! model. Failures are counted by [`Code`](crate::Code), so turn any other error into an
-//! [`Error`](crate::Error::new). It needs a tokio runtime with timers, and the cargo feature `bench`.
+//! A benchmark calls an async function of yours from tokio tasks, so it can measure your handler as
+//! well as a model. Failures are counted by [`Code`](crate::Code), so turn any other error into an
+//! [`Error`](crate::Error::new). The module needs a tokio runtime with timers, and the cargo
+//! feature `bench`.
 //!
 //! ```
 //! use std::time::Duration;
@@ -45,10 +46,10 @@ const PROGRESS_INTERVAL: Duration = Duration::from_millis(500);
 const LONGEST: Duration = Duration::from_hours(24 * 365);
 
 /// Makes one call.
-type Caller = Arc<dyn Fn() -> BoxFuture<'static, Result<()>> + Send + Sync>;
+type CallFn = Arc<dyn Fn() -> BoxFuture<'static, Result<()>> + Send + Sync>;
 type Observer = dyn Fn(&Progress) + Send + Sync;
 
-fn caller<F, T>(call: impl Fn() -> F + Send + Sync + 'static) -> Caller
+fn caller<F, T>(call: impl Fn() -> F + Send + Sync + 'static) -> CallFn
 where
     F: Future<Output = Result<T>> + Send + 'static,
 {
@@ -56,12 +57,13 @@ where
 }
 
 #[derive(Clone, Copy)]
-enum Offer {
+enum OfferedLoad {
     Callers(usize),
     Rate(f64),
 }
 
-/// How long to measure for. Dropping a measurement's future stops its load.
+/// A benchmark's settings, chiefly how long it measures for. Dropping a measurement's future stops
+/// its load.
 #[derive(Clone)]
 #[must_use]
 pub struct Benchmark {
@@ -71,12 +73,12 @@ pub struct Benchmark {
 }
 
 impl Benchmark {
-    /// Offers each load for this long, after a warm-up of a quarter of that.
+    /// Offers each load for this long, after a warm-up of a quarter of the length.
     pub fn lasting(length: Duration) -> Self {
         Self { length, warm_up: length / 4, observer: None }
     }
 
-    /// How long each load is offered before it is measured.
+    /// Sets how long each load is offered before it is measured.
     pub fn warm_up(self, warm_up: Duration) -> Self {
         Self { warm_up, ..self }
     }
@@ -86,8 +88,8 @@ impl Benchmark {
         Self { observer: Some(Arc::new(observe)), ..self }
     }
 
-    /// So many tasks each make one call after another. This finds the throughput, but it hides
-    /// stalls, since no call starts during one.
+    /// Runs `callers` tasks, each of which makes one call after another. A closed loop finds the
+    /// throughput, but it hides stalls, since no call starts during a stall.
     pub async fn closed_loop<F, T>(
         &self,
         callers: usize,
@@ -96,11 +98,11 @@ impl Benchmark {
     where
         F: Future<Output = Result<T>> + Send + 'static,
     {
-        self.measure(Offer::Callers(callers), &caller(call)).await
+        self.measure(OfferedLoad::Callers(callers), &caller(call)).await
     }
 
-    /// Starts `rate` calls a second, evenly spaced, whether or not earlier ones have finished. Each
-    /// is timed from when it was due, so a stall anywhere shows in the latencies.
+    /// Starts `rate` calls a second, evenly spaced, whether or not earlier calls have finished.
+    /// Each call is timed from when it was due, so a stall anywhere shows in the latencies.
     ///
     /// If the generator itself falls so far behind that a call has not started after twice the
     /// length and a second, that call counts as failed.
@@ -112,11 +114,11 @@ impl Benchmark {
     where
         F: Future<Output = Result<T>> + Send + 'static,
     {
-        self.measure(Offer::Rate(rate), &caller(call)).await
+        self.measure(OfferedLoad::Rate(rate), &caller(call)).await
     }
 
     /// Finds the highest rate that is kept up with while 99% of all calls succeed within `target`.
-    /// That takes a closed loop and about ten open ones.
+    /// The search takes a closed loop and about ten open loops.
     pub async fn sweep<F, T>(
         &self,
         target: Duration,
@@ -128,15 +130,15 @@ impl Benchmark {
         Sweep::measure(self, target, &caller(call)).await
     }
 
-    async fn measure(&self, offer: Offer, caller: &Caller) -> Result<Report> {
-        match offer {
-            Offer::Callers(count) => {
+    async fn measure(&self, offered: OfferedLoad, caller: &CallFn) -> Result<Report> {
+        match offered {
+            OfferedLoad::Callers(count) => {
                 ensure!(
                     (1..=1 << 20).contains(&count),
                     "there must be 1 to 2^20 callers, not {count}"
                 )
             }
-            Offer::Rate(rate) => {
+            OfferedLoad::Rate(rate) => {
                 ensure!((1e-3..=1e9).contains(&rate), "the rate must be 0.001 to 1e9, not {rate}")
             }
         }
@@ -148,17 +150,21 @@ impl Benchmark {
             "a benchmark must be awaited inside a tokio runtime"
         );
         if !self.warm_up.is_zero() {
-            self.phase(offer, caller, true).await;
+            self.phase(offered, caller, true).await;
         }
-        Ok(self.phase(offer, caller, false).await)
+        Ok(self.phase(offered, caller, false).await)
     }
 
-    async fn phase(&self, offer: Offer, caller: &Caller, is_warm_up: bool) -> Report {
+    async fn phase(&self, offered: OfferedLoad, caller: &CallFn, is_warm_up: bool) -> Report {
         let length = if is_warm_up { self.warm_up } else { self.length };
         let (tally, start) = (Arc::new(Tally::default()), Instant::now());
-        let (rate, mut load) = match offer {
-            Offer::Callers(count) => (None, loops::closed(count, length, caller, &tally).boxed()),
-            Offer::Rate(rate) => (Some(rate), loops::open(rate, length, caller, &tally).boxed()),
+        let (rate, mut load) = match offered {
+            OfferedLoad::Callers(count) => {
+                (None, loops::closed(count, length, caller, &tally).boxed())
+            }
+            OfferedLoad::Rate(rate) => {
+                (Some(rate), loops::open(rate, length, caller, &tally).boxed())
+            }
         };
         let Some(observe) = &self.observer else {
             load.await;

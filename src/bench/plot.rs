@@ -27,7 +27,7 @@ fn line([x1, x2]: [f64; 2], [y1, y2]: [f64; 2], style: &str) -> String {
     format!("<path d=\"M{x1:.1} {y1:.1}L{x2:.1} {y2:.1}\" {style}/>\n")
 }
 
-/// Latency is on a scale of powers of ten.
+/// Renders the plot, with latency on a logarithmic scale.
 pub fn render(title: &str, reports: &[Report], target: Duration, best: Option<f64>) -> String {
     let rate = |report: &Report| report.rate().unwrap_or_default();
     let answered = || reports.iter().filter(|report| report.calls() > 0);

@@ -8,14 +8,14 @@ use parking_lot::Mutex;
 
 use crate::error::{Code, Error, Result};
 
-/// So that callers seldom wait for one another to record.
+/// The tally is sharded, so that callers seldom wait for one another to record.
 const SHARDS: usize = 8;
 
 #[derive(Clone)]
 struct Outcomes {
-    /// Of the successful calls, in nanoseconds.
+    /// The latencies of the successful calls, in nanoseconds.
     latencies: Histogram<u64>,
-    /// An example for each code, and how many there were.
+    /// For each code, one example and the number of errors.
     failures: Vec<(Error, u64)>,
 }
 
@@ -55,7 +55,7 @@ impl Tally {
         self.0[0].lock().add_failures(count, error);
     }
 
-    /// The successes and failures so far.
+    /// Returns the numbers of successes and failures so far.
     pub fn counts(&self) -> (u64, u64) {
         self.0.iter().map(Mutex::lock).fold((0, 0), |(calls, errors), outcomes| {
             (calls + outcomes.latencies.len(), errors + outcomes.errors())
@@ -79,15 +79,15 @@ impl Tally {
 pub struct Progress {
     /// The calls offered each second, in an open loop.
     pub rate: Option<f64>,
-    /// Whether this is the warm-up. The counts start again after it.
+    /// Whether this is the warm-up. The counts start again after the warm-up.
     pub is_warm_up: bool,
     /// The time so far.
     pub elapsed: Duration,
     /// How long calls are started for.
     pub length: Duration,
-    /// The calls that have succeeded.
+    /// The number of calls that have succeeded.
     pub calls: u64,
-    /// Those that have failed.
+    /// The number of calls that have failed.
     pub errors: u64,
 }
 
@@ -105,22 +105,23 @@ impl Report {
         self.rate
     }
 
-    /// From the start of the first call to the end of the last, and at least the length asked for.
+    /// The time from the start of the first call to the end of the last, which is at least the
+    /// length that was asked for.
     pub fn elapsed(&self) -> Duration {
         self.elapsed
     }
 
-    /// The calls that succeeded.
+    /// The number of calls that succeeded.
     pub fn calls(&self) -> u64 {
         self.outcomes.latencies.len()
     }
 
-    /// Successful calls only.
+    /// The throughput, counting only successful calls.
     pub fn calls_per_second(&self) -> f64 {
         self.calls() as f64 / self.elapsed.as_secs_f64()
     }
 
-    /// The calls that failed. A panic counts as [`Code::Internal`].
+    /// The number of calls that failed. A panic counts as [`Code::Internal`].
     pub fn errors(&self) -> u64 {
         self.outcomes.errors()
     }
@@ -131,7 +132,7 @@ impl Report {
     }
 
     /// The latency that this fraction of the successful calls did not exceed, to three digits: 0.5
-    /// gives the median, and 1.0 the longest. It is zero if none succeeded.
+    /// gives the median, and 1.0 the longest. The result is zero if no call succeeded.
     pub fn latency(&self, quantile: f64) -> Duration {
         Duration::from_nanos(self.outcomes.latencies.value_at_quantile(quantile))
     }

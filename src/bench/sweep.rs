@@ -3,20 +3,21 @@
 use std::fmt;
 use std::time::Duration;
 
-use super::{Benchmark, Caller, Offer, Report, plot};
+use super::{Benchmark, CallFn, OfferedLoad, Report, plot};
 use crate::error::Result;
 
-/// The callers of the closed loop that gives the scale.
+/// The number of callers in the closed loop that sets the scale of the rates.
 const CALLERS: usize = 64;
 const BISECTIONS: usize = 3;
-/// The rates to try, as parts of the closed loop's. Batches or workers can take more than it offers.
+/// The rates to try, as fractions of the closed loop's throughput. Batches or workers can take more
+/// than the closed loop offers.
 const STEPS: [f64; 12] = [0.1, 0.25, 0.4, 0.55, 0.7, 0.85, 1.0, 1.25, 2.0, 4.0, 8.0, 16.0];
 
-/// Open loops at several rates.
+/// The results of open loops at several rates.
 #[derive(Clone, Debug)]
 pub struct Sweep {
     target: Duration,
-    /// The lowest rate first.
+    /// The reports, with the lowest rate first.
     reports: Vec<Report>,
     best: Option<Report>,
 }
@@ -28,7 +29,8 @@ fn meets(target: Duration, report: &Report) -> bool {
     is_on_time && report.calls() as f64 >= 0.97 * report.rate().unwrap_or(0.0) * working
 }
 
-/// Tries rates until one misses, then narrows the gap. Returns the highest below the lowest miss.
+/// Tries rates until one misses, then narrows the gap. Returns the highest rate below the lowest
+/// miss.
 async fn search<F: Future<Output = Result<bool>>>(
     scale: f64,
     mut is_met: impl FnMut(f64) -> F,
@@ -53,15 +55,15 @@ impl Sweep {
     pub(super) async fn measure(
         benchmark: &Benchmark,
         target: Duration,
-        caller: &Caller,
+        caller: &CallFn,
     ) -> Result<Self> {
-        let closed = benchmark.measure(Offer::Callers(CALLERS), caller).await?;
+        let closed = benchmark.measure(OfferedLoad::Callers(CALLERS), caller).await?;
         if let Some((error, _)) = closed.failures().next().filter(|_| closed.calls() == 0) {
             return Err(error.clone().within("no call succeeded"));
         }
         let reports = parking_lot::Mutex::new(Vec::new());
         let measure = async |rate| {
-            let report = benchmark.measure(Offer::Rate(rate), caller).await?;
+            let report = benchmark.measure(OfferedLoad::Rate(rate), caller).await?;
             let is_met = meets(target, &report);
             reports.lock().push(report);
             Ok(is_met)

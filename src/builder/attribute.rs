@@ -13,7 +13,7 @@ use crate::tensor::{DType, PartialShape, Tensor};
 pub struct Attribute(Result<AttrKind>);
 
 impl Attribute {
-    /// Whatever the function's attribute of that name is, in each of its instantiations or calls.
+    /// Stands for the value that the function's attribute `name` has in each instantiation or call.
     pub fn placeholder(name: impl Into<String>) -> Self {
         Self(Ok(AttrKind::Placeholder(name.into())))
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::function::{Body, capture_name};
-use super::op::Order;
+use super::op::StateOrder;
 use super::value::{Source, Value, Values};
 use super::{Attribute, FunctionBuilder};
 use crate::proto::{AttrList, NameAttrList};
@@ -23,8 +23,8 @@ impl FunctionBuilder {
         outputs_like(&results, source)
     }
 
-    /// Runs the one of `count` branches that `index` selects, or the last if it is out of range.
-    /// `branch` is called with each number in turn, and at least once.
+    /// Runs the one of `count` branches that `index` selects, or the last branch if `index` is out
+    /// of range. `branch` is called with each number in turn, and at least once.
     pub fn switch<V: Values>(
         &mut self,
         index: Value<i32>,
@@ -68,7 +68,7 @@ impl FunctionBuilder {
         self.bodies.push(Body::named(format!("{}.{}", self.definition.name, self.bodies_begun)));
         let results = write(self);
         for (index, (source, dtype)) in results.sources().into_iter().enumerate() {
-            let value = self.spell(source, dtype);
+            let value = self.input_name(source, dtype);
             self.body().give(&format!("result.{index}"), value, dtype);
         }
         (results, self.bodies.pop().expect("it was pushed above"))
@@ -91,13 +91,14 @@ impl FunctionBuilder {
         }
         inputs.extend(captures);
         let order = match () {
-            _ if bodies.iter().any(|body| body.last_write.is_some()) => Order::Write,
-            _ if bodies.iter().any(|body| !body.reads_since.is_empty()) => Order::Read,
-            _ => Order::Free,
+            _ if bodies.iter().any(|body| body.last_write.is_some()) => StateOrder::Write,
+            _ if bodies.iter().any(|body| !body.reads_since.is_empty()) => StateOrder::Read,
+            _ => StateOrder::Free,
         };
         let functions = self.keep(bodies);
         let function = |index: usize| Attribute::function(functions[index].clone());
-        // Never the stateless form: an op inside may have effects that only the runtime knows of.
+        // The stateless form is never used, since an op inside may have effects that only the
+        // runtime knows of.
         let mut node = self.node(op, inputs).attr("_lower_using_switch_merge", true);
         node.order = order;
         let node = match op {
@@ -111,7 +112,7 @@ impl FunctionBuilder {
         node.finish().0
     }
 
-    /// Makes functions of bodies. They are handed the attributes that have been declared.
+    /// Turns bodies into functions, which are passed the attributes that have been declared.
     fn keep(&mut self, bodies: Vec<Body>) -> Vec<NameAttrList> {
         let declared = self.bodies[0].signature.attr.iter();
         let passed = declared.map(|attr| (attr.name.clone(), Attribute::placeholder(&attr.name)));

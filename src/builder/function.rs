@@ -1,4 +1,4 @@
-//! A function while it is written, and once it is.
+//! The builder of a function, and the definition that it finishes as.
 
 use std::collections::{BTreeMap, HashSet};
 use std::fmt;
@@ -22,25 +22,25 @@ pub struct FunctionBuilder {
     /// The function, then the loop and branch bodies that are open.
     pub(super) bodies: Vec<Body>,
     pub(super) bodies_begun: usize,
-    pub(super) nodes: Vec<Named>,
+    pub(super) nodes: Vec<NodeName>,
     pub(super) device: DeviceName,
     names: HashSet<String>,
-    mistake: Option<Error>,
+    error: Option<Error>,
 }
 
 /// A finished function, for [`Library::add`](crate::Library::add).
 #[derive(Clone)]
 pub struct Definition {
     pub(super) name: String,
-    /// It, and its loops' and branches' bodies.
+    /// The function, and the bodies of its loops and branches.
     pub(crate) functions: Vec<FunctionDef>,
     pub(crate) variables: Vec<(String, Tensor)>,
 }
 
 /// A node or a parameter.
-pub(super) struct Named {
+pub(super) struct NodeName {
     pub name: String,
-    /// The name of the body that it is in.
+    /// The name of the body that the node is in.
     pub body: String,
     pub is_parameter: bool,
 }
@@ -49,7 +49,7 @@ pub(super) struct Named {
 pub(super) struct Body {
     pub signature: OpDef,
     pub def: FunctionDef,
-    /// Values from the bodies around it.
+    /// The values that this body uses from the bodies around it.
     pub captures: BTreeMap<Source, DType>,
     pub last_write: Option<String>,
     pub reads_since: Vec<String>,
@@ -78,7 +78,8 @@ impl Body {
     }
 
     pub fn finish(self) -> FunctionDef {
-        // These follow all the rest, so whatever waits for the function waits for its use of state.
+        // The last write and the reads after it follow every other use of state, so a caller that
+        // waits for them waits for all.
         let last = self.last_write.into_iter().chain(self.reads_since);
         let control_ret = last.map(|node| (node.clone(), node)).collect();
         FunctionDef { signature: Some(self.signature), control_ret, ..self.def }
@@ -86,7 +87,7 @@ impl Body {
 }
 
 impl FunctionBuilder {
-    /// Begins a function. Names are of letters, digits, `_`, `-` and `/`.
+    /// Begins a function. Names consist of letters, digits, `_`, `-` and `/`.
     pub fn new(name: &str) -> Self {
         let mut builder = Self {
             id: Uuid::new_v4(),
@@ -100,13 +101,13 @@ impl FunctionBuilder {
             nodes: Vec::new(),
             device: DeviceName::default(),
             names: HashSet::new(),
-            mistake: None,
+            error: None,
         };
         builder.check_name(name);
         builder
     }
 
-    /// Adds an input. Their order is that of a positional call.
+    /// Adds an input. A positional call takes the inputs in the order in which they were added.
     pub fn input<T: Element>(&mut self, name: &str) -> Value<T> {
         self.check_outermost(name);
         self.check_name(name);
@@ -119,7 +120,7 @@ impl FunctionBuilder {
         if self.body().def.ret.contains_key(name) {
             self.refuse(format_args!("two outputs are named {name:?}"));
         }
-        let value = self.spell(value.0, T::DTYPE);
+        let value = self.input_name(value.0, T::DTYPE);
         self.body().give(name, value, T::DTYPE);
     }
 
@@ -129,8 +130,8 @@ impl FunctionBuilder {
         self.bodies[0].signature.attr.push(AttrDef { name: name.to_owned() });
     }
 
-    /// Has the nodes that `write` adds ask for a device, such as `CPU:1` or `/device:NPU`. What the
-    /// name leaves unset comes from the scope around it.
+    /// Makes the nodes that `write` adds ask for a device, such as `CPU:1` or `/device:NPU`. The
+    /// parts that the name leaves unset come from the enclosing scope.
     pub fn on<R>(&mut self, device: &str, write: impl FnOnce(&mut Self) -> R) -> R {
         let inner = device.parse::<DeviceName>().map(|device| device.or(&self.device));
         let inner = self.or_default(inner);
@@ -142,8 +143,8 @@ impl FunctionBuilder {
 
     /// Ends the function, or reports the first mistake in it.
     pub fn finish(mut self) -> Result<Definition> {
-        if let Some(mistake) = self.mistake {
-            return Err(mistake.within(format_args!("function {:?}", self.definition.name)));
+        if let Some(error) = self.error {
+            return Err(error.within(format_args!("function {:?}", self.definition.name)));
         }
         self.definition.functions.push(self.bodies.remove(0).finish());
         Ok(self.definition)
@@ -153,18 +154,18 @@ impl FunctionBuilder {
         self.bodies.last_mut().expect("the function itself stays open")
     }
 
-    pub(super) fn refuse(&mut self, mistake: impl fmt::Display) {
-        self.mistake.get_or_insert_with(|| error!(InvalidArgument, "{mistake}"));
+    pub(super) fn refuse(&mut self, error: impl fmt::Display) {
+        self.error.get_or_insert_with(|| error!(InvalidArgument, "{error}"));
     }
 
     pub(super) fn or_default<T: Default>(&mut self, outcome: Result<T>) -> T {
-        outcome.unwrap_or_else(|mistake| {
-            self.mistake.get_or_insert(mistake);
+        outcome.unwrap_or_else(|error| {
+            self.error.get_or_insert(error);
             T::default()
         })
     }
 
-    /// The names that the builder makes up have a dot, so they never clash with these.
+    /// The names that the builder makes up have a dot, so they never clash with a user's names.
     pub(super) fn check_name(&mut self, name: &str) {
         if name.is_empty() || !name.chars().all(|c| c.is_alphanumeric() || "_-/".contains(c)) {
             self.refuse(format_args!("{name:?} is not a name: use letters, digits, _, - and /"));
@@ -184,7 +185,7 @@ impl FunctionBuilder {
             self.refuse(format_args!("two nodes or inputs are named {name:?}"));
         }
         let body = self.body().signature.name.clone();
-        self.nodes.push(Named { name, body, is_parameter });
+        self.nodes.push(NodeName { name, body, is_parameter });
         Source { builder: self.id, node: self.nodes.len() - 1, output: 0 }
     }
 
@@ -193,8 +194,9 @@ impl FunctionBuilder {
         self.register(name, true)
     }
 
-    /// A value's name in the current body, which captures it if it is from outside.
-    pub(super) fn spell(&mut self, source: Source, dtype: DType) -> String {
+    /// Returns a value's name in the current body, and captures the value if it is from an outer
+    /// body.
+    pub(super) fn input_name(&mut self, source: Source, dtype: DType) -> String {
         let node = self.nodes.get(source.node).filter(|_| source.builder == self.id);
         let depth = node
             .and_then(|node| self.bodies.iter().position(|body| body.signature.name == node.body));

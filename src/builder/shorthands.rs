@@ -1,7 +1,7 @@
 //! Typed forms of constants, variables and the commonest ops.
 
 use super::FunctionBuilder;
-use super::op::Order;
+use super::op::StateOrder;
 use super::value::{Value, Variable};
 use crate::tensor::{Element, Tensor};
 
@@ -15,13 +15,13 @@ macro_rules! binary_ops {
 }
 
 impl FunctionBuilder {
-    /// A constant, whose elements must be of type `T`.
+    /// Adds a constant, whose elements must be of type `T`.
     pub fn constant<T: Element>(&mut self, value: Tensor) -> Value<T> {
         self.or_default(value.as_slice::<T>().map(drop));
         self.op("Const", ()).attr("dtype", T::DTYPE).attr("value", value).output()
     }
 
-    /// A constant of rank 0.
+    /// Adds a constant of rank 0.
     pub fn scalar<T: Element>(&mut self, value: T) -> Value<T> {
         self.constant(Tensor::scalar(value))
     }
@@ -33,7 +33,7 @@ impl FunctionBuilder {
         sub "Sub" -> T;
         /// `x * y`, with broadcasting.
         mul "Mul" -> T;
-        /// The product of two matrices.
+        /// The matrix multiplication of `x` by `y`.
         matmul "MatMul" -> T;
         /// `x < y`, with broadcasting.
         less "Less" -> bool;
@@ -46,16 +46,16 @@ impl FunctionBuilder {
         self.op("Cast", x).attr("SrcT", T::DTYPE).attr("DstT", U::DTYPE).output()
     }
 
-    /// The library's variable of that name, which starts as `initial`. Every function that gives
-    /// it an initial value must give the same one.
+    /// Declares the library's variable `name`, which starts as `initial`. Every function that gives
+    /// the variable an initial value must give the same value.
     pub fn variable<T: Element>(&mut self, name: &str, initial: Tensor) -> Variable<T> {
         self.or_default(initial.as_slice::<T>().map(drop));
         self.definition.variables.push((name.to_owned(), initial));
         self.existing_variable(name)
     }
 
-    /// A variable that gets its value elsewhere: from another function, from the model that the
-    /// library came from, or from its first assignment.
+    /// Declares a variable that gets its value elsewhere: from another function, from the model
+    /// that the library came from, or from its first assignment.
     pub fn existing_variable<T: Element>(&mut self, name: &str) -> Variable<T> {
         if name.is_empty() {
             self.refuse("a variable needs a name");
@@ -64,10 +64,11 @@ impl FunctionBuilder {
         Variable::new(handle.finish().0)
     }
 
-    /// The variable's value at this point. Later writes do not change it.
+    /// Reads the variable's value at this point. Later writes do not change the value that was
+    /// read.
     pub fn read<T: Element>(&mut self, variable: Variable<T>) -> Value<T> {
         let mut read = self.op("ReadVariableOp", variable).attr("dtype", T::DTYPE);
-        read.order = Order::Read;
+        read.order = StateOrder::Read;
         read.output()
     }
 

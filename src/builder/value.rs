@@ -32,7 +32,7 @@ impl<V: Flatten> Values for V {}
 pub trait Flatten: Sized {
     fn flatten(&self, into: &mut Vec<(Source, DType)>);
 
-    /// Values of the same types, from other sources.
+    /// Returns values of the same types, with the sources that `next` gives.
     fn replace(&self, next: &mut dyn FnMut() -> Source) -> Self;
 
     fn sources(&self) -> Vec<(Source, DType)> {

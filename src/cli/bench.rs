@@ -13,8 +13,8 @@ use tensorcast::bench::{Benchmark, Progress};
 use tensorcast::{Batching, Code, Error, Result};
 
 use crate::choice::{CallOptions, Request};
+use crate::device_usage::{DeviceUsage, report_changes};
 use crate::options::RuntimeOptions;
-use crate::spread::{Spread, report_changes};
 use crate::trace::Profile;
 use crate::{files, report};
 
@@ -25,7 +25,7 @@ pub struct Bench {
     /// Without --inputs, make up inputs with this many rows
     #[arg(long, value_name = "N", default_value = "1", conflicts_with = "inputs")]
     rows: NonZero<usize>,
-    /// How long to measure, after a warm-up of a quarter of that
+    /// How long to measure, after a warm-up of a quarter of the time
     #[arg(long, value_name = "S", default_value = "3", value_parser = seconds)]
     seconds: f64,
     /// Closed loop: this many tasks each make one call after another
@@ -66,7 +66,7 @@ fn positive(text: &str) -> Result<f64, &'static str> {
         .ok_or("expected a number from 0.001 to 10000000")
 }
 
-/// A bare number, or a time with its unit as the other flags take.
+/// Parses a bare number, or a time with its unit as the other flags take.
 fn seconds(text: &str) -> Result<f64, &'static str> {
     let with_unit = humantime::parse_duration(text).map(|time| time.as_secs_f64().to_string());
     positive(with_unit.as_deref().unwrap_or(text))
@@ -106,14 +106,14 @@ impl Bench {
         let erase = if io::stderr().is_terminal() { ERASE } else { "" };
         let changes = tokio::spawn(report_changes(runtime.devices().events(), erase));
         // With one device there is nothing to tell, and counting would slow the quickest calls.
-        let spread = (runtime.devices().count() > 1).then(Arc::<Spread>::default);
-        let measured = self.measure(request.clone(), spread.clone(), length).await;
+        let usage = (runtime.devices().count() > 1).then(Arc::<DeviceUsage>::default);
+        let measured = self.measure(request.clone(), usage.clone(), length).await;
         changes.abort();
         eprint!("{erase}");
         let (mut fields, mut text) = measured?;
-        if let Some(spread) = spread {
-            fields["devices"] = spread.to_json();
-            text += &spread.to_text();
+        if let Some(usage) = usage {
+            fields["devices"] = usage.to_json();
+            text += &usage.to_text();
         }
         let profile = match self.profile {
             true => Some(Profile::measure(&request, length / 3).await?),
@@ -130,8 +130,8 @@ impl Bench {
         Ok(format!("{text}first result  {first}\n{profile}"))
     }
 
-    /// When it succeeded. Missing a deadline is something to count. Any other failure would spoil
-    /// every call.
+    /// Makes one call, and returns when it succeeded. A missed deadline gives `None`, since the
+    /// benchmark counts those. Any other failure would spoil every call, and so is an error.
     async fn first_call(&self, request: &mut Request) -> Result<Option<Instant>> {
         if request.inputs.is_empty() {
             request.inputs = request.function.made_up_inputs(self.rows.get())?;
@@ -146,11 +146,11 @@ impl Bench {
         }
     }
 
-    /// The outcome as JSON and as text.
+    /// Runs the benchmark, and returns the outcome as JSON and as text.
     async fn measure(
         &self,
         request: Arc<Request>,
-        spread: Option<Arc<Spread>>,
+        usage: Option<Arc<DeviceUsage>>,
         length: Duration,
     ) -> Result<(serde_json::Value, String)> {
         let mut benchmark = Benchmark::lasting(length);
@@ -159,8 +159,8 @@ impl Bench {
         }
         let name = request.function.info().name().to_owned();
         let call = move || {
-            let spread = spread.clone();
-            request.call().map_ok(move |outputs| spread.inspect(|spread| spread.count(&outputs)))
+            let usage = usage.clone();
+            request.call().map_ok(move |outputs| usage.inspect(|usage| usage.count(&outputs)))
         };
         let measured = match (self.sweep, self.rate) {
             (Some(target), _) => {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use clap::Args;
 use tensorcast::{Call, Code, Error, Function, Model, Result, Runtime, Variables};
 
-use crate::inputs::{InputFile, Inputs, Named};
+use crate::inputs::{InputFile, Inputs, NamedTensors};
 use crate::options::ModelOptions;
 
 #[derive(Args)]
@@ -25,14 +25,14 @@ pub struct FunctionOptions {
 }
 
 /// A function that may not have been compiled.
-pub enum Chosen {
+pub enum ChosenFunction {
     Signature(String),
     Subgraph(Function),
 }
 
-impl Chosen {
-    /// The inputs as it takes them. A signature that is missing has none.
-    pub fn tensors(&self, model: &Model, inputs: &Inputs<'_>) -> Result<Named> {
+impl ChosenFunction {
+    /// Returns the inputs as the function takes them. A signature that is missing has no inputs.
+    pub fn tensors(&self, model: &Model, inputs: &Inputs<'_>) -> Result<NamedTensors> {
         let info = match self {
             Self::Signature(name) => model.info().signatures().iter().find(|it| it.name() == name),
             Self::Subgraph(function) => Some(function.info()),
@@ -46,7 +46,7 @@ impl FunctionOptions {
         Ok(self.inputs.as_deref().map(InputFile::read).transpose()?.unwrap_or_default())
     }
 
-    /// The signature that the flag or the file names.
+    /// Returns the signature that the flag or the file names.
     fn signature<'a>(&'a self, inputs: &'a Inputs<'_>) -> Result<Option<&'a str>> {
         let Some(name) = inputs.signature_name() else { return Ok(self.signature.as_deref()) };
         let flag = match (&self.signature, &self.fetch) {
@@ -58,24 +58,25 @@ impl FunctionOptions {
         Err(inputs.locate(Error::new(Code::InvalidArgument, cause)))
     }
 
-    pub async fn choose(&self, model: &Model, inputs: &Inputs<'_>) -> Result<Chosen> {
+    pub async fn choose(&self, model: &Model, inputs: &Inputs<'_>) -> Result<ChosenFunction> {
         let (named, signatures) = (self.signature(inputs)?, model.info().signatures());
         let Some(fetches) = &self.fetch else {
             let only = if let [only] = signatures { only.name() } else { "serving_default" };
-            return Ok(Chosen::Signature(named.unwrap_or(only).to_owned()));
+            return Ok(ChosenFunction::Signature(named.unwrap_or(only).to_owned()));
         };
         if let Some(feeds) = inputs.names()? {
-            // Such a key is a request's own, unless the graph has a tensor of that name.
+            // The key `inputs` or `instances` belongs to a TensorFlow Serving request, unless the
+            // graph has a tensor of that name.
             let may_be_request = feeds == ["inputs"] || feeds == ["instances"];
             match model.subgraph(feeds, fetches).await {
                 Err(error) if may_be_request && error.code() == Code::NotFound => {}
-                outcome => return outcome.map(Chosen::Subgraph),
+                outcome => return outcome.map(ChosenFunction::Subgraph),
             }
         }
         // An input without a name can only be for a frozen graph's placeholder.
         let placeholders = signatures.iter().take(1).flat_map(|whole| whole.inputs());
         let feeds = Vec::from_iter(placeholders.map(|spec| spec.name()));
-        model.subgraph(feeds, fetches).await.map(Chosen::Subgraph)
+        model.subgraph(feeds, fetches).await.map(ChosenFunction::Subgraph)
     }
 }
 
@@ -92,7 +93,7 @@ pub struct CallOptions {
 pub struct Request {
     pub function: Function,
     pub variables: Variables,
-    pub inputs: Named,
+    pub inputs: NamedTensors,
     timeout: Option<Duration>,
 }
 
@@ -117,16 +118,17 @@ impl CallOptions {
         let mut samples = None;
         if is_sized {
             // JSON has no dtypes, so only the model can tell what the inputs are.
-            let outline = options.model.load(runtime).no_signatures().copy_files(false).await?;
-            let tensors = options.choose(&outline, &inputs).await?.tensors(&outline, &inputs)?;
+            let uncompiled = options.model.load(runtime).no_signatures().copy_files(false).await?;
+            let tensors =
+                options.choose(&uncompiled, &inputs).await?.tensors(&uncompiled, &inputs)?;
             load = load.sample_inputs(samples.insert(tensors).clone());
         }
         let model = load.await.map_err(|error| inputs.blame(error))?;
         let chosen = options.choose(&model, &inputs).await?;
         let inputs = samples.map_or_else(|| chosen.tensors(&model, &inputs), Ok)?;
         let function = match chosen {
-            Chosen::Signature(name) => model.signature(&name)?,
-            Chosen::Subgraph(function) => function,
+            ChosenFunction::Signature(name) => model.signature(&name)?,
+            ChosenFunction::Subgraph(function) => function,
         };
         Ok(Request { function, inputs, variables: model.variables(), timeout: self.timeout })
     }

@@ -69,7 +69,7 @@ fn as_json(physical: &[PhysicalDevice], logical: &[DeviceInfo]) -> Value {
         json!({
             "name": device.name().to_string(),
             "type": device.device_type(),
-            // A string, since many JSON readers would round a 64-bit number.
+            // The incarnation is a string, since many JSON readers would round a 64-bit number.
             "incarnation": format!("{:016x}", device.incarnation()),
             "description": device.description(),
             "memory_limit": device.memory_limit(),

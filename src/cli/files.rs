@@ -91,7 +91,8 @@ pub fn write_whole(
     }
     let folder =
         path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    // Made by `create_new` rather than by the builder, so that it gets the usual permissions.
+    // The file is made by `create_new` rather than by the builder, so that it gets the usual
+    // permissions.
     let temporary = tempfile::Builder::new()
         .prefix(".tensorcast-")
         .make_in(folder, |path| fs::File::create_new(path))

@@ -8,7 +8,7 @@ use tensorcast::{Code, DType, Error, Result, SignatureInfo, Tensor, TensorSpec, 
 
 use crate::files::{has_extension, in_file, io_error};
 
-pub type Named = Vec<(String, Tensor)>;
+pub type NamedTensors = Vec<(String, Tensor)>;
 
 /// An input file's bytes. The default stands for no file.
 #[derive(Default)]
@@ -17,14 +17,14 @@ pub struct InputFile {
     contents: Contents<Vec<u8>>,
 }
 
-/// The contents of an input file. Their dtypes are settled once the function is known.
+/// The contents of an input file. The inputs' dtypes are settled once the function is known.
 pub struct Inputs<'a> {
     path: &'a Path,
     contents: Contents<json::Request<'a>>,
 }
 
 enum Contents<Json> {
-    Npz(Named),
+    Npz(NamedTensors),
     Npy(Tensor),
     Json(Json),
 }
@@ -36,7 +36,8 @@ impl<Json> Default for Contents<Json> {
 }
 
 impl InputFile {
-    /// Goes by the contents rather than the name, so that a pipe works too.
+    /// Reads a file. The format is detected from the contents as well as the name, so that a pipe
+    /// works too.
     pub fn read(path: &Path) -> Result<Self> {
         let bytes = fs::read(path).map_err(|cause| io_error(path, cause))?;
         let contents = if bytes.starts_with(b"PK") || has_extension(path, "npz") {
@@ -67,7 +68,7 @@ impl Inputs<'_> {
         request.signature_name()
     }
 
-    /// `None` if the file holds a bare array.
+    /// Returns the inputs' names, or `None` if the file holds a bare array.
     pub fn names(&self) -> Result<Option<Vec<String>>> {
         match &self.contents {
             Contents::Npz(arrays) => Ok(Some(arrays.iter().map(|it| it.0.clone()).collect())),
@@ -76,7 +77,7 @@ impl Inputs<'_> {
         }
     }
 
-    pub fn tensors(&self, signature: &SignatureInfo) -> Result<Named> {
+    pub fn tensors(&self, signature: &SignatureInfo) -> Result<NamedTensors> {
         let convert = |name: &str, array| match narrowed(array, signature.input(name)) {
             Ok(tensor) => Ok((name.to_owned(), tensor)),
             Err(it) => Err(Error::new(it.code(), format!("input {name:?}: {}", it.message()))),
@@ -111,8 +112,9 @@ impl Inputs<'_> {
     }
 }
 
-/// numpy makes its widest arrays unless it is told otherwise, and it has no `bfloat16`. Any other dtype
-/// was chosen, so the call refuses it if it is wrong.
+/// Narrows an array to the declared dtype, since numpy makes its widest arrays unless it is told
+/// otherwise, and it has no `bfloat16`. Any other dtype was chosen on purpose, so it is left for
+/// the call to check.
 fn narrowed(array: &Tensor, spec: Option<&TensorSpec>) -> Result<Tensor> {
     let from = array.dtype();
     let is_converted = |to: &DType| match from {

@@ -2,6 +2,7 @@
 
 mod bench;
 mod choice;
+mod device_usage;
 mod devices;
 mod files;
 mod inputs;
@@ -15,7 +16,6 @@ mod plugins;
 mod remote;
 mod report;
 mod run;
-mod spread;
 mod table;
 mod trace;
 #[cfg(feature = "remote")]
@@ -45,7 +45,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Call a model once, and print or save its results
-    Run(run::Run),
+    Run(run::RunCommand),
     /// Show a model's signatures and variables, and every op in it that is not supported
     Inspect(inspect::Inspect),
     /// List the physical and logical devices

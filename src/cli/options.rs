@@ -75,7 +75,7 @@ fn device_pattern(text: &str) -> Result<String, String> {
 }
 
 impl ModelOptions {
-    /// Without the options of placement.
+    /// Begins a load without the placement options.
     pub fn open(&self, runtime: &Runtime) -> Load {
         let load = self.tags.iter().fold(runtime.load(&self.model), |load, tags| load.tags(tags));
         let load = self.allow_links_into.iter().fold(load, Load::allow_links_into);

@@ -12,7 +12,7 @@ use crate::table::{self, Table, shortened};
 const MAX_OPS: usize = 5000;
 const TABLE_ROWS: usize = 15;
 
-/// Whatever comes from a model or a cluster file goes through this.
+/// Escapes text for HTML. All text from a model or a cluster file must go through this function.
 fn escaped(text: &str) -> String {
     let text = table::printable(text).replace('&', "&amp;").replace('"', "&quot;");
     text.replace('<', "&lt;").replace('>', "&gt;").replace('\'', "&#39;")
@@ -42,7 +42,7 @@ pub fn render(model: &str, plan: &Plan) -> String {
 <dl>{answers}</dl>
 {devices}
 <h2>Timeline</h2>
-<p>One call. Arrows are transfers, and red marks the critical path. An op in a loop is drawn once, for all its turns. Point at anything for its details.{}</p>
+<p>One call. Arrows are transfers, and red marks the critical path. An op in a loop is drawn once, for all its iterations. Point at anything for its details.{}</p>
 <div class="scroll">{}</div>
 <h2>Partitioned graph</h2>
 <p>The ops after fusion, in a column for each device. Arrows cross between devices.{}</p>
@@ -75,7 +75,8 @@ fn as_html(table: &Table) -> String {
     format!("<h2>{title}</h2>\n<div class=\"scroll\"><table>\n{head}{body}</table></div>\n")
 }
 
-/// A box with a label if there is room, and the details for a tooltip. Its colour is its op's.
+/// Draws an op's box, with a label if there is room and the details in a tooltip. The colour
+/// depends on the op's name.
 fn draw(op: &PlannedOp, [x, y, width, height]: [f64; 4], label: &str) -> String {
     let family = op.op.split('+').next().unwrap_or_default();
     let hue = family.bytes().fold(0, |hue, byte| (hue * 31 + usize::from(byte)) % 359);
@@ -169,23 +170,24 @@ fn timeline(plan: &Plan) -> String {
     svg + "</svg>"
 }
 
-/// Each op is one level below the lowest of its inputs, or lower if that level is crowded.
+/// Draws the graph. Each op is one level below the lowest of its inputs, or lower if that level is
+/// crowded.
 fn graph(plan: &Plan) -> String {
     const BOX: [f64; 2] = [160.0, 20.0];
     const CELL: [f64; 2] = [172.0, 34.0];
     let ops = &plan.ops[..plan.ops.len().min(MAX_OPS)];
     let used = (0..plan.devices.len()).filter(|&device| ops.iter().any(|op| op.device == device));
-    let abreast = (6 / used.count().max(1)).max(2);
+    let columns = (6 / used.count().max(1)).max(2);
     let (mut cells, mut taken) = (Vec::<(usize, usize)>::new(), HashMap::new());
     let mut widths = vec![0; plan.devices.len()];
     for op in ops {
         let lowest = op.inputs.iter().map(|&input| (cells[input], ops[input].device)).max();
         let mut level = lowest.map_or(0, |((level, _), _)| level + 1);
-        // It stays under its input if it can, so that a chain is a straight line.
+        // An op stays under its input if it can, so that a chain is a straight line.
         let under = lowest.filter(|(_, device)| *device == op.device).map(|((_, place), _)| place);
         let place = loop {
             let row: &mut Vec<usize> = taken.entry((op.device, level)).or_default();
-            match under.into_iter().chain(0..abreast).find(|place| !row.contains(place)) {
+            match under.into_iter().chain(0..columns).find(|place| !row.contains(place)) {
                 Some(place) => break *row.push_mut(place),
                 None => level += 1,
             }

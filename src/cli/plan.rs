@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use tensorcast::Result;
 use tensorcast::plan::{Cluster, DeviceLoad, Gap, Plan, PlannedOp, Transfer};
 
-use crate::choice::{Chosen, FunctionOptions};
+use crate::choice::{ChosenFunction, FunctionOptions};
 use crate::files::write_text;
 use crate::options::RuntimeOptions;
 use crate::page;
@@ -46,8 +46,8 @@ impl PlanCommand {
         let model = options.open(&runtime).no_signatures().copy_files(false).await?;
         let chosen = self.function.choose(&model, &inputs).await?;
         let planner = match &chosen {
-            Chosen::Signature(name) => model.plan(name),
-            Chosen::Subgraph(function) => function.plan(),
+            ChosenFunction::Signature(name) => model.plan(name),
+            ChosenFunction::Subgraph(function) => function.plan(),
         };
         let planner = planner.inputs(chosen.tensors(&model, &inputs)?);
         let planner = cluster.into_iter().fold(planner, |planner, it| planner.cluster(it));
@@ -66,7 +66,7 @@ impl PlanCommand {
     }
 }
 
-/// The answers, each with its name.
+/// Returns the headline figures, each with its name.
 pub fn summary(plan: &Plan) -> Vec<(&'static str, String)> {
     let doubt = match plan.gaps.len() {
         0 => String::new(),
@@ -101,7 +101,7 @@ pub fn end_name(plan: &Plan, device: Option<usize>) -> String {
     device.map_or("the caller".to_owned(), |device| short_name(&plan.devices[device].name))
 }
 
-/// The longest `limit` of some items, and a title that says so if there were more.
+/// Returns the `limit` items that take longest, and a title that says so if there were more.
 fn longest<T>(
     title: &str,
     limit: usize,
@@ -210,7 +210,7 @@ fn transfers(plan: &Plan, limit: usize) -> Table {
     Table { title, headings, rows: transfers.into_iter().map(row).collect() }
 }
 
-/// A row for each reason, in the order in which they first arise.
+/// Returns a table with a row for each reason, in the order in which the reasons first arise.
 fn gaps(plan: &Plan, limit: usize) -> Table {
     let mut reasons = indexmap::IndexMap::<&str, Vec<&Gap>>::new();
     plan.gaps.iter().for_each(|gap| reasons.entry(&gap.reason).or_default().push(gap));

@@ -16,12 +16,19 @@ pub struct PluginOptions {
     /// A PJRT plugin and the type of its devices, such as GPU=xla_cuda_plugin.so; repeatable
     #[arg(long, value_name = "TYPE=PATH", value_parser = library)]
     plugin: Vec<(String, PathBuf)>,
-    /// An option for that plugin's client, such as XLA:cpu_device_count=2; repeatable
+    /// An option for a plugin's client, such as XLA:cpu_device_count=2; repeatable
     #[arg(long, value_name = "TYPE:NAME=VALUE", value_parser = option)]
-    plugin_option: Vec<(String, String, Setting)>,
+    plugin_option: Vec<ClientOption>,
     /// The memory limit of each plugin's device [default: its free memory, less a reserve]
     #[arg(long, value_name = "SIZE", requires = "plugin")]
     plugin_memory_limit: Option<ByteSize>,
+}
+
+#[derive(Clone)]
+struct ClientOption {
+    device_type: String,
+    name: String,
+    value: Setting,
 }
 
 fn library(text: &str) -> Result<(String, PathBuf), &'static str> {
@@ -30,8 +37,9 @@ fn library(text: &str) -> Result<(String, PathBuf), &'static str> {
     Ok((device_type.to_owned(), path.into()))
 }
 
-/// A value that reads as JSON has that type. Any other is a string.
-fn option(text: &str) -> Result<(String, String, Setting), &'static str> {
+/// Parses a plugin's option. A value that is valid JSON has its JSON type, and any other value is a
+/// string.
+fn option(text: &str) -> Result<ClientOption, &'static str> {
     const FORM: &str = "expected a device type, `:`, a name, `=` and a value";
     let (key, value) = text.split_once('=').ok_or(FORM)?;
     let (device_type, name) =
@@ -42,23 +50,28 @@ fn option(text: &str) -> Result<(String, String, Setting), &'static str> {
         .or_else(|_| serde_json::from_str(value).map(Setting::Ints))
         .or_else(|_| serde_json::from_str(value).map(Setting::Text))
         .unwrap_or_else(|_| value.into());
-    Ok((device_type.to_owned(), name.to_owned(), setting))
+    Ok(ClientOption { device_type: device_type.to_owned(), name: name.to_owned(), value: setting })
 }
 
 impl PluginOptions {
     pub async fn add_to(&self, mut builder: RuntimeBuilder) -> Result<RuntimeBuilder> {
         let is_loaded =
             |wanted: &String| self.plugin.iter().any(|(device_type, _)| device_type == wanted);
-        if let Some((stray, ..)) = self.plugin_option.iter().find(|(owner, ..)| !is_loaded(owner)) {
+        if let Some(ClientOption { device_type: stray, .. }) =
+            self.plugin_option.iter().find(|option| !is_loaded(&option.device_type))
+        {
             let problem =
                 format!("--plugin-option names the type {stray:?}, which no --plugin has");
             crate::Cli::command().error(ErrorKind::ValueValidation, problem).exit();
         }
         for (device_type, path) in &self.plugin {
-            let own = self.plugin_option.iter().filter(|(owner, ..)| owner == device_type);
+            let own = self.plugin_option.iter().filter(|option| option.device_type == *device_type);
             let load = Plugin::load(device_type, path);
-            let plugin =
-                own.fold(load, |load, (_, name, value)| load.option(name, value.clone())).await?;
+            let plugin = own
+                .fold(load, |load, ClientOption { name, value, .. }| {
+                    load.option(name, value.clone())
+                })
+                .await?;
             let limit = self.plugin_memory_limit.map(|limit| limit.as_u64());
             let each = |options: DeviceOptions, _| options.virtual_devices(limit);
             let options = plugin.physical_devices()?.into_iter().fold(DeviceOptions::new(), each);

@@ -49,7 +49,8 @@ pub fn to_text(report: &Report) -> String {
     )
 }
 
-/// The usual fields are those of the best rate, or of the lowest if none met the target.
+/// Reports a sweep. The top-level fields describe the best rate, or the lowest rate if none met the
+/// target.
 pub fn of_sweep(sweep: &Sweep, target: Duration) -> (Value, String) {
     let best = sweep.best().and_then(Report::rate);
     let mut fields = sweep.best().or(sweep.reports().first()).map_or(json!({}), to_json);

@@ -11,7 +11,7 @@ use crate::options::RuntimeOptions;
 use crate::trace;
 
 #[derive(Args)]
-pub struct Run {
+pub struct RunCommand {
     #[command(flatten)]
     call: CallOptions,
     /// Write the results to this .npz, .npy or .json file instead of printing them
@@ -40,7 +40,7 @@ fn op_counts(placement: &Placement) -> serde_json::Value {
         .collect()
 }
 
-impl Run {
+impl RunCommand {
     pub async fn execute(self) -> Result<String> {
         let runtime = self.runtime.start().await?;
         let request = self.call.prepare(&runtime, self.runtime.auto_place).await?;

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use tensorcast::device::DeviceName;
 
-/// Rows of text under a heading for each column. A heading that starts with `>` is of numbers.
+/// Rows of text under a heading for each column. A heading that starts with `>` marks a column of
+/// numbers.
 pub struct Table {
     pub title: String,
     pub headings: &'static [&'static str],
@@ -12,7 +13,7 @@ pub struct Table {
 }
 
 impl Table {
-    /// Nothing if it has no rows.
+    /// Returns an empty string if the table has no rows.
     pub fn to_text(&self) -> String {
         let headings = self.headings.iter().map(|heading| heading.trim_start_matches('>').into());
         let rows = self.rows.iter().map(|row| row.iter().map(|cell| printable(cell)).collect());
@@ -34,13 +35,13 @@ impl Table {
     }
 }
 
-/// A model's text cannot then steer the terminal.
+/// Escapes control characters, so that a model's text cannot steer the terminal.
 pub fn printable(text: &str) -> String {
     let each = |c: char| if c.is_control() { c.escape_debug().to_string() } else { c.into() };
     text.chars().map(each).collect()
 }
 
-/// Keeps the end, where the names of nodes differ.
+/// Shortens a text but keeps its end, where the names of nodes differ.
 pub fn shortened(text: &str, limit: usize) -> String {
     match text.chars().count().checked_sub(limit) {
         Some(excess @ 1..) => std::iter::once('…').chain(text.chars().skip(excess + 1)).collect(),
@@ -48,13 +49,13 @@ pub fn shortened(text: &str, limit: usize) -> String {
     }
 }
 
-/// Without the task, if that is this process.
+/// Returns a device's name, without the task if the device is in this process.
 pub fn short_name(name: &DeviceName) -> String {
     let local = name.local_aliases().filter(|_| DeviceName::localhost().matches(name));
     local.map_or_else(|| name.to_string(), |[_, short]| short)
 }
 
-/// To three digits, in the largest unit that leaves at least 1.
+/// Formats a value to three digits, in the largest unit that leaves at least 1.
 fn scaled(value: f64, step: f64, units: &[&str]) -> String {
     let (mut value, mut unit) = (value, 0);
     while value >= 999.5 && unit + 1 < units.len() {
@@ -74,7 +75,7 @@ pub fn bytes(bytes: f64) -> String {
     scaled(bytes.round(), 1024.0, &[" B", " KiB", " MiB", " GiB", " TiB", " PiB"])
 }
 
-/// With a decimal prefix, before a unit such as `FLOP`.
+/// Formats a value with a decimal prefix before a unit such as `FLOP`.
 pub fn amount(value: f64, unit: &str) -> String {
     scaled(value, 1e3, &[" ", " k", " M", " G", " T", " P"]) + unit
 }

@@ -29,7 +29,7 @@ fn warn_if_cut_short(trace: &Trace) {
     }
 }
 
-/// In the Trace Event Format, with each device as a thread.
+/// Formats events in the Trace Event Format, with each device as a thread.
 fn chrome_trace(events: &[TraceEvent], origin: Instant) -> String {
     let senders = events.iter().filter_map(|event| match &event.activity {
         Activity::Transfer { from, .. } => Some(from),
@@ -71,7 +71,7 @@ fn chrome_trace(events: &[TraceEvent], origin: Instant) -> String {
                     json!({ "cat": "op", "dur": length, "args": { "node": node } }),
                 );
             }
-            // An arrow joins two slices, so each of its ends gets a very short one.
+            // An arrow joins two slices, so each of its ends gets a very short slice.
             Activity::Transfer { from, bytes, .. } => {
                 let about = json!({ "bytes": bytes, "from": from.name().to_string(), "to": event.device.name().to_string() });
                 let ends = [
@@ -104,12 +104,13 @@ fn chrome_trace(events: &[TraceEvent], origin: Instant) -> String {
 /// The runs and the time of each op, over some calls.
 pub struct Profile {
     calls: u32,
-    /// The slowest first.
+    /// Each op's runs and total time, with the slowest op first.
     ops: Vec<(String, (u64, Duration))>,
 }
 
 impl Profile {
-    /// What backends do outside the host's kernels, which is all that some backends do.
+    /// The label for the time that backends spend outside the host's kernels, which for some
+    /// backends is all their time.
     const REST: &str = "(between ops, or in other backends)";
 
     pub async fn measure(request: &Request, length: Duration) -> Result<Self> {
@@ -137,7 +138,7 @@ impl Profile {
         Ok(Self { calls, ops })
     }
 
-    /// Each op, with its runs and its time in one call.
+    /// Returns each op, with its runs and its time in one call.
     fn per_call(&self) -> impl Iterator<Item = (&str, f64, Duration)> {
         let calls = self.calls;
         self.ops.iter().map(move |(op, (runs, time))| {

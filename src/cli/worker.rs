@@ -24,19 +24,20 @@ pub struct Worker {
     /// Listen beyond loopback even without TLS and a token, as stock clients need
     #[arg(long)]
     insecure: bool,
-    /// An address that it may dial for tensors, or "none"; repeatable [default: loopback, if it listens there]
+    /// An address that the worker may dial for tensors, or "none"; repeatable [default: loopback,
+    /// if it listens there]
     #[arg(long, value_name = "HOST[:PORT]")]
     allow_peer: Option<Vec<String>>,
-    /// The largest request that it takes
+    /// The largest request that the worker takes
     #[arg(long, value_name = "SIZE", default_value = "1GiB")]
     max_message_size: ByteSize,
-    /// How many clients it serves at once
+    /// How many clients the worker serves at once
     #[arg(long, value_name = "N", default_value = "1024")]
     max_contexts: usize,
     /// Free what a client holds once it has been silent this long
     #[arg(long, value_name = "TIME", default_value = "1h", value_parser = humantime::parse_duration)]
     idle_timeout: Duration,
-    /// The longest that it waits for its clients after SIGTERM or Ctrl-C
+    /// The longest time that the worker waits for its clients after SIGTERM or Ctrl-C
     #[arg(long, value_name = "TIME", default_value = "30s", value_parser = humantime::parse_duration)]
     drain_timeout: Duration,
     #[command(flatten)]
@@ -62,12 +63,12 @@ impl Worker {
         if let Some(peers) = self.allow_peer {
             builder = builder.allow_peers(peers.into_iter().filter(|peer| peer != "none"));
         }
-        let mut stop = Stop::listen().map_err(|cause| {
+        let mut stop = StopSignal::listen().map_err(|cause| {
             Error::new(Code::Unknown, format!("cannot listen for signals: {cause}"))
         })?;
         let runtime = self.runtime.start().await?;
         let worker = builder.start(&runtime).await?;
-        // Nobody need be reading either stream.
+        // Write errors are ignored, since nobody need be reading stdout or stderr.
         let _ = writeln!(io::stdout(), "{}", worker.address());
         stop.next().await;
         let _ = writeln!(io::stderr(), "draining; stop it again to quit at once");
@@ -79,12 +80,12 @@ impl Worker {
     }
 }
 
-/// SIGTERM and Ctrl-C.
+/// Listens for SIGTERM and Ctrl-C.
 #[cfg(unix)]
-struct Stop([tokio::signal::unix::Signal; 2]);
+struct StopSignal([tokio::signal::unix::Signal; 2]);
 
 #[cfg(unix)]
-impl Stop {
+impl StopSignal {
     fn listen() -> io::Result<Self> {
         use tokio::signal::unix::{SignalKind, signal};
         Ok(Self([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]))
@@ -100,10 +101,10 @@ impl Stop {
 }
 
 #[cfg(windows)]
-struct Stop(tokio::signal::windows::CtrlC);
+struct StopSignal(tokio::signal::windows::CtrlC);
 
 #[cfg(windows)]
-impl Stop {
+impl StopSignal {
     fn listen() -> io::Result<Self> {
         tokio::signal::windows::ctrl_c().map(Self)
     }

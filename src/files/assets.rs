@@ -9,17 +9,17 @@ use crate::error::{Code, Error, Result, bail};
 
 pub struct Assets {
     path: PathBuf,
-    root: Result<Entry>,
-    /// The entries of each folder. Links may make a cycle of them.
-    folders: Vec<HashMap<String, Result<Entry>>>,
+    root: Result<AssetEntry>,
+    /// The entries of each folder. Links may make a cycle of folders.
+    folders: Vec<HashMap<String, Result<AssetEntry>>>,
 }
 
-enum Entry {
+enum AssetEntry {
     File(Arc<OpenFile>),
     Folder(usize),
 }
 
-/// Gives the rest of a path that descends from `assets`. It goes by the text alone.
+/// Returns the rest of a path that descends from `assets`. Only the path's text is checked.
 pub fn ensure_asset<'a>(path: &'a Path, assets: &Path) -> Result<&'a Path> {
     let descends = |rest: &&Path| rest.components().all(|it| matches!(it, Component::Normal(_)));
     let Some(rest) = path.strip_prefix(assets).ok().filter(descends) else {
@@ -33,21 +33,21 @@ pub fn ensure_asset<'a>(path: &'a Path, assets: &Path) -> Result<&'a Path> {
 }
 
 impl Assets {
-    /// An entry that cannot be read is an error only once an op asks for it.
+    /// Opens the folder. An entry that cannot be read is an error only once an op asks for it.
     pub fn open(path: &Path, links: &Links, snapshot: &mut Snapshot) -> Result<Self> {
         let (mut numbers, mut folders) = (HashMap::new(), Vec::new());
         let mut entry = |path: PathBuf, found: &mut Vec<(PathBuf, PathBuf)>| {
             let entry = match links.resolve(&path) {
                 Ok(real) if real.is_dir() => {
-                    Ok(Entry::Folder(*numbers.entry(real.clone()).or_insert_with(|| {
+                    Ok(AssetEntry::Folder(*numbers.entry(real.clone()).or_insert_with(|| {
                         found.push((path, real));
                         found.len() - 1
                     })))
                 }
-                real => real.and_then(|_| snapshot.open(path, links)).map(Entry::File),
+                real => real.and_then(|_| snapshot.open(path, links)).map(AssetEntry::File),
             };
             match entry {
-                // These are the load's fault rather than the file's.
+                // These errors are the load's fault rather than the file's.
                 Err(error) if matches!(error.code(), Code::Aborted | Code::ResourceExhausted) => {
                     Err(error)
                 }
@@ -73,15 +73,15 @@ impl Assets {
         Ok(Self { path: path.to_string_lossy().into_owned().into(), root, folders })
     }
 
-    /// The file at a path that the graph gives.
+    /// Returns the file at a path that the graph gives.
     pub fn get(&self, path: &[u8]) -> Result<&OpenFile> {
         let path = PathBuf::from(String::from_utf8_lossy(path).into_owned());
         let rest = ensure_asset(&path, &self.path)?;
         let mut entry = self.root.as_ref().map_err(Clone::clone)?;
         for name in rest {
             let inner = match entry {
-                Entry::Folder(number) => self.folders[*number].get(&*name.to_string_lossy()),
-                Entry::File(_) => None,
+                AssetEntry::Folder(number) => self.folders[*number].get(&*name.to_string_lossy()),
+                AssetEntry::File(_) => None,
             };
             let Some(inner) = inner else {
                 bail!(NotFound, "{} was not there when the model was loaded", path.display())
@@ -89,8 +89,10 @@ impl Assets {
             entry = inner.as_ref().map_err(Clone::clone)?;
         }
         match entry {
-            Entry::File(file) => Ok(file),
-            Entry::Folder(_) => bail!(InvalidArgument, "{} is not a regular file", path.display()),
+            AssetEntry::File(file) => Ok(file),
+            AssetEntry::Folder(_) => {
+                bail!(InvalidArgument, "{} is not a regular file", path.display())
+            }
         }
     }
 }

@@ -1,8 +1,9 @@
 //! Where the symbolic links in a model may lead.
 //!
-//! A model's author chooses its links, and so they must stay inside it. The exception is a model
-//! whose files are all links into one store. The store is where the graph file really is, and never
-//! a common ancestor, so a model can read only from a folder in which its own graph lies.
+//! A model's author chooses its links, and so the links must stay inside the model. The exception
+//! is a model whose files are all links into one store. The store is where the graph file really
+//! is, and never a common ancestor, so a model can read only from a folder in which its own graph
+//! lies.
 
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
@@ -13,11 +14,13 @@ use crate::error::{Code, Error, Result, error};
 const SUBFOLDERS: [&str; 2] = ["variables", "assets"];
 
 pub struct Links {
-    /// The graph file, as it was named and as it really is.
-    graph: (PathBuf, PathBuf),
+    /// The graph file's path as it was named.
+    graph: PathBuf,
+    /// The graph file's path without links.
+    real_graph: PathBuf,
     /// The real path of the folder in which the graph file was found.
     folder: PathBuf,
-    /// What belongs to the model.
+    /// The folder whose contents belong to the model.
     own: PathBuf,
     /// The folders that the user allows.
     allowed: Vec<PathBuf>,
@@ -28,11 +31,11 @@ pub struct Links {
 
 struct Store {
     folder: PathBuf,
-    layout: Layout,
+    layout: StoreLayout,
 }
 
-enum Layout {
-    /// It is laid out as a model, as in a Kubernetes volume.
+enum StoreLayout {
+    /// The store is laid out as a model, as in a Kubernetes volume.
     Tree,
     /// The files lie side by side under any names, as in the Hugging Face cache.
     Flat,
@@ -49,7 +52,7 @@ fn parent(path: &Path) -> &Path {
     path.parent().unwrap_or(path)
 }
 
-/// The folder two above a file such as `3f/9a0c…`.
+/// Returns the folder two above a file such as `3f/9a0c…`.
 fn hashed_store(file: &Path) -> Option<&Path> {
     let digits = |name: Option<&OsStr>| {
         let name = name.unwrap_or_default().as_encoded_bytes();
@@ -60,14 +63,16 @@ fn hashed_store(file: &Path) -> Option<&Path> {
 }
 
 impl Store {
-    /// The store of a graph file that a model in `model` links to, if it is in one.
+    /// Returns the store that holds a graph file which the folder `model` links to, if the file is
+    /// in a store.
     fn of(graph: &Path, model: &Path) -> Option<Self> {
         let is_model = SUBFOLDERS.iter().any(|it| parent(graph).join(it).is_dir());
         let (folder, layout) = match hashed_store(graph) {
-            Some(folder) => (folder, Layout::Hashed),
-            None => (parent(graph), if is_model { Layout::Tree } else { Layout::Flat }),
+            Some(folder) => (folder, StoreLayout::Hashed),
+            None => (parent(graph), if is_model { StoreLayout::Tree } else { StoreLayout::Flat }),
         };
-        // These hold much besides models, and a stranger's file can easily land in them.
+        // Shared folders are never stores: they hold much besides models, and a stranger's file can
+        // easily land in them.
         let home = std::env::home_dir().and_then(|home| home.canonicalize().ok());
         let is_shared = model.starts_with(folder)
             || home.is_some_and(|home| home.starts_with(folder))
@@ -77,9 +82,9 @@ impl Store {
 
     fn has(&self, real: &Path) -> bool {
         match self.layout {
-            Layout::Tree => SUBFOLDERS.iter().any(|it| real.starts_with(self.folder.join(it))),
-            Layout::Flat => parent(real) == self.folder && !real.is_dir(),
-            Layout::Hashed => hashed_store(real) == Some(&self.folder) && !real.is_dir(),
+            StoreLayout::Tree => SUBFOLDERS.iter().any(|it| real.starts_with(self.folder.join(it))),
+            StoreLayout::Flat => parent(real) == self.folder && !real.is_dir(),
+            StoreLayout::Hashed => hashed_store(real) == Some(&self.folder) && !real.is_dir(),
         }
     }
 }
@@ -93,7 +98,8 @@ impl Links {
         let mut links = Self::new(graph, folder.clone(), folder, allowed)?;
         links.needs_store = links.is_graph_outside();
         if links.needs_store && links.store.is_some() {
-            // A version that is a link has its folders at the other end. No file is read from them.
+            // A version that is a link has its folders at the other end. No file is read from those
+            // folders.
             links.own = real(parent(graph))?;
         }
         Ok(links)
@@ -106,10 +112,10 @@ impl Links {
     }
 
     fn new(graph: &Path, folder: PathBuf, own: PathBuf, allowed: &[PathBuf]) -> Result<Self> {
-        let graph = (graph.to_owned(), real(graph)?);
+        let (graph, real_graph) = (graph.to_owned(), real(graph)?);
         let allowed = allowed.iter().map(|folder| real(folder)).collect::<Result<_>>()?;
-        let store = Store::of(&graph.1, &folder);
-        Ok(Self { graph, folder, own, allowed, needs_store: false, store })
+        let store = Store::of(&real_graph, &folder);
+        Ok(Self { graph, real_graph, folder, own, allowed, needs_store: false, store })
     }
 
     fn is_allowed(&self, real: &Path) -> bool {
@@ -117,12 +123,12 @@ impl Links {
     }
 
     fn is_graph_outside(&self) -> bool {
-        !self.graph.1.starts_with(&self.folder) && !self.is_allowed(&self.graph.1)
+        !self.real_graph.starts_with(&self.folder) && !self.is_allowed(&self.real_graph)
     }
 
-    /// The real path of a file or folder in the model, if it may be read.
+    /// Returns the real path of a file or folder in the model, if that path may be read.
     pub fn resolve(&self, path: &Path) -> Result<PathBuf> {
-        let (real, (graph, real_graph)) = (real(path)?, &self.graph);
+        let (real, Self { graph, real_graph, .. }) = (real(path)?, self);
         let is_stored = |store: &Store| store.has(&real) || real == *real_graph;
         let is_given = !self.needs_store && real == *real_graph;
         if is_given || self.is_allowed(&real) || self.store.as_ref().is_some_and(is_stored) {
@@ -138,12 +144,12 @@ impl Links {
         Ok(real)
     }
 
-    /// Hides why a file outside the model is no graph, since the reason may quote it.
+    /// Hides why a file outside the model is not a graph, since the reason may quote the file.
     pub fn conceal(&self, error: Error) -> Error {
         match error.code() {
             Code::NotFound | Code::ResourceExhausted => error,
             _ if self.is_graph_outside() => {
-                self.refusal(&self.graph.0, &self.graph.1, ", and is not a valid graph file")
+                self.refusal(&self.graph, &self.real_graph, ", and is not a valid graph file")
             }
             _ => error,
         }
@@ -151,7 +157,7 @@ impl Links {
 
     fn refusal(&self, path: &Path, real: &Path, reason: &str) -> Error {
         // The link is the file itself or a folder on the way, of which the version's is the last.
-        let depth = path.strip_prefix(parent(&self.graph.0)).map_or(0, |it| it.iter().count());
+        let depth = path.strip_prefix(parent(&self.graph)).map_or(0, |it| it.iter().count());
         let mut candidates = path.ancestors().take(depth + usize::from(self.folder.is_symlink()));
         let link = candidates.find(|it| it.is_symlink()).unwrap_or(path);
         error!(

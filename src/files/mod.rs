@@ -16,8 +16,8 @@ pub use open::{OpenFile, read_bytes};
 pub use snapshot::Snapshot;
 pub use spool::Spool;
 
-/// The first `name: value` line of a file in `/proc`. It reads no further, since `cpuinfo` is slow on
-/// many cores.
+/// Returns the value of the first `name: value` line of a file in `/proc`. Reading stops there,
+/// since `cpuinfo` is slow on many cores.
 pub fn system_field(path: &str, name: &str) -> Option<String> {
     BufReader::new(File::open(path).ok()?).lines().map_while(Result::ok).find_map(|line| {
         let (key, value) = line.split_once(':')?;

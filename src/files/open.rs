@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use arc_swap::ArcSwap;
 
-use super::spool::{Spool, Stored};
+use super::spool::{PrivateCopy, Spool};
 use super::system::{ReadAt, Version, open_without_links};
 use crate::error::{Error, Result, ensure, error};
 use crate::tensor::{Memory, Reservation};
@@ -16,7 +16,8 @@ const LFS_POINTER: &[u8; 24] = b"version https://git-lfs.";
 /// Protobuf's own limit on a message.
 const MAX_WHOLE_FILE: u64 = 2 << 30;
 
-/// A regular file that has its real contents. It stays readable if it is unlinked or replaced.
+/// A regular file that has its real contents, and is not a Git LFS pointer. The file stays readable
+/// if it is unlinked or replaced.
 pub struct OpenFile {
     pub path: PathBuf,
     pub len: u64,
@@ -26,7 +27,7 @@ pub struct OpenFile {
 
 enum Contents {
     Original(File),
-    Copy(Stored),
+    Copy(PrivateCopy),
 }
 
 pub(super) fn changed(path: &Path) -> Error {
@@ -65,7 +66,8 @@ impl OpenFile {
         Ok(Arc::new(Self { path, len: metadata.len(), version: metadata.into(), contents }))
     }
 
-    /// Goes over to a copy and closes the original. It gives up once no one else holds the file.
+    /// Switches to a private copy, and closes the original. Copying stops once no one else holds
+    /// the file.
     pub(super) fn copy_to(self: &Arc<Self>, spool: &Spool, budget: &Memory) -> Result<()> {
         let Contents::Original(file) = &*self.contents.load_full() else { return Ok(()) };
         let copy = spool.store(file, self.len, budget, &|| Arc::strong_count(self) > 1);
@@ -83,14 +85,14 @@ impl OpenFile {
         if is_same { Ok(()) } else { Err(changed(&self.path)) }
     }
 
-    /// Lends `read` the `len` bytes at `offset`. Its errors get the file's path.
+    /// Passes `read` the `len` bytes at `offset`, and adds the file's path to any error.
     pub fn read_at<T>(
         &self,
         offset: u64,
         len: u64,
         read: impl FnOnce(&mut dyn Read) -> Result<T>,
     ) -> Result<T> {
-        // What follows a copy belongs to another model.
+        // Reads are clamped, since the bytes after a copy belong to another model.
         let (offset, len) = (offset.min(self.len), len.min(self.len.saturating_sub(offset)));
         let outcome = match &*self.contents.load_full() {
             Contents::Original(file) => read(&mut ReadAt(file, offset).take(len)),

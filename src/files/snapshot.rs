@@ -22,9 +22,9 @@ pub struct Snapshot {
     spool: Arc<Spool>,
     budget: Memory,
     copies_large_files: bool,
-    /// What each of the model's own paths led to before it was opened.
+    /// The version of the file that each of the model's own paths led to before it was opened.
     versions: Vec<(PathBuf, Version)>,
-    /// By their real paths, so that many links to one file make one copy.
+    /// The open files, keyed by their real paths so that many links to one file make one copy.
     files: HashMap<PathBuf, Weak<OpenFile>>,
     waiting: Vec<(Weak<OpenFile>, OwnedSemaphorePermit)>,
     copier: Option<JoinHandle<Result<()>>>,
@@ -51,7 +51,8 @@ impl Snapshot {
         }
     }
 
-    /// Opens a file of a checkpoint that the user named. A later save may replace it meanwhile.
+    /// Opens a file of a checkpoint that the user named. A later save may replace the file
+    /// meanwhile.
     pub fn open_given(&mut self, path: PathBuf) -> Result<Arc<OpenFile>> {
         self.add(OpenFile::open(path.clone())?, path)
     }
@@ -67,7 +68,7 @@ impl Snapshot {
                 return Ok(file);
             }
         }
-        // The clone is what says that the file is still wanted.
+        // The second reference tells `copy_to` that the file is still wanted.
         file.clone().copy_to(&self.spool, &self.budget).map(|()| file)
     }
 
@@ -88,7 +89,8 @@ impl Snapshot {
         Ok(())
     }
 
-    /// Waits for the copies. A change to a file is the error, whatever the load made of it.
+    /// Waits for the copies. If a file has changed, the change is the error, whatever the outcome
+    /// of the load.
     pub fn finish<T>(mut self, loaded: Result<T>) -> Result<T> {
         let copied = self.copier.take().map_or(Ok(()), |copier| {
             copier.join().unwrap_or_else(|payload| Err(Error::from_panic(&*payload)))

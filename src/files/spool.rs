@@ -22,45 +22,46 @@ const BUFFER: u64 = 256 << 10;
 const MAX_BACKGROUND_COPIES: usize = 32;
 
 pub struct Spool {
-    /// In the order in which they are tried.
-    folders: OnceLock<Vec<Folder>>,
+    /// The temporary folders, in the order in which they are tried.
+    folders: OnceLock<Vec<TempFolder>>,
     /// A permit for each original that stays open until its copy is made.
     pub(super) descriptors: Arc<Semaphore>,
 }
 
-struct Folder {
+struct TempFolder {
     path: PathBuf,
     is_in_memory: bool,
-    /// It is closed with its last copy.
+    /// The folder's temporary file, which is closed when its last copy is dropped.
     file: Mutex<Weak<TempFile>>,
 }
 
 struct TempFile {
     file: File,
-    space: Mutex<Space>,
+    space: Mutex<FreeList>,
 }
 
 #[derive(Default)]
-struct Space {
+struct FreeList {
     end: u64,
-    /// The end of each unused range, by its start. None touches another, or the end.
+    /// The end of each unused range, keyed by its start. No gap touches another gap or the end of
+    /// the file.
     gaps: BTreeMap<u64, u64>,
 }
 
-/// A range of a temporary file, which is freed when this is dropped.
+/// A range of a temporary file, which is freed when the extent is dropped.
 struct Extent {
     file: Arc<TempFile>,
     range: Range<u64>,
 }
 
 /// The copy of one file.
-pub struct Stored {
-    place: Place,
-    /// For a copy that takes memory.
-    _room: Option<Reservation>,
+pub struct PrivateCopy {
+    location: CopyLocation,
+    /// The reservation for a copy that takes memory rather than disk.
+    _reservation: Option<Reservation>,
 }
 
-enum Place {
+enum CopyLocation {
     File(Extent),
     Heap(Vec<u8>),
 }
@@ -73,11 +74,11 @@ impl Default for Spool {
 }
 
 impl Spool {
-    fn folders(&self) -> &[Folder] {
+    fn folders(&self) -> &[TempFolder] {
         self.folders.get_or_init(|| {
             let paths = [std::env::temp_dir()].into_iter();
             let paths = paths.chain(cfg!(unix).then(|| "/var/tmp".into()));
-            let mut folders = Vec::from_iter(paths.map(Folder::new));
+            let mut folders = Vec::from_iter(paths.map(TempFolder::new));
             folders.sort_by_key(|folder| folder.is_in_memory);
             folders
         })
@@ -90,7 +91,7 @@ impl Spool {
         len: u64,
         budget: &Memory,
         is_wanted: &dyn Fn() -> bool,
-    ) -> Result<Stored> {
+    ) -> Result<PrivateCopy> {
         let reserve = || {
             budget.reserve(len).map_err(|error| {
                 error.within(
@@ -100,19 +101,27 @@ impl Spool {
             })
         };
         for folder in self.folders() {
-            let room = folder.is_in_memory.then(reserve).transpose()?;
+            let reservation = folder.is_in_memory.then(reserve).transpose()?;
             match folder.allocate(len).and_then(|to| to.fill(from, len, is_wanted).map(|()| to)) {
-                Ok(extent) => return Ok(Stored { place: Place::File(extent), _room: room }),
+                Ok(extent) => {
+                    return Ok(PrivateCopy {
+                        location: CopyLocation::File(extent),
+                        _reservation: reservation,
+                    });
+                }
                 Err(error) => tracing::debug!(folder = ?folder.path, %error, "no copy was made"),
             }
             ensure!(is_wanted(), Cancelled, "the load was given up");
         }
-        let room = Some(reserve()?);
-        Ok(Stored { place: Place::Heap(read_bytes(&mut ReadAt(from, 0), len)?), _room: room })
+        let reservation = Some(reserve()?);
+        Ok(PrivateCopy {
+            location: CopyLocation::Heap(read_bytes(&mut ReadAt(from, 0), len)?),
+            _reservation: reservation,
+        })
     }
 }
 
-impl Folder {
+impl TempFolder {
     fn new(path: PathBuf) -> Self {
         Self { is_in_memory: system::is_in_memory(&path), path, file: Mutex::default() }
     }
@@ -141,7 +150,7 @@ impl Folder {
     }
 }
 
-impl Space {
+impl FreeList {
     fn take(&mut self, len: u64) -> Range<u64> {
         let Some((&start, &end)) = self.gaps.iter().find(|&(start, end)| end - start >= len) else {
             self.end += len;
@@ -171,7 +180,7 @@ impl Extent {
         while done < len {
             ensure!(is_wanted(), Cancelled, "the load was given up");
             let (chunk, offset) = (done..len.min(done + KERNEL_CHUNK), self.range.start + done);
-            // There is a buffer only once the kernel has declined.
+            // A buffer is allocated only once the kernel has declined to copy.
             let mut count =
                 if buffer.is_empty() { system::copy_in_kernel(from, chunk, to, offset) } else { 0 };
             if count == 0 {
@@ -193,14 +202,15 @@ impl Drop for Extent {
     }
 }
 
-impl Stored {
-    /// The offset must lie within the copy, and the caller must stop at its end.
+impl PrivateCopy {
+    /// Returns a reader of the copy. The offset must lie within the copy, and the caller must stop
+    /// at the copy's end.
     pub(super) fn reader(&self, offset: u64) -> Box<dyn Read + '_> {
-        match &self.place {
-            Place::File(Extent { file, range }) => {
+        match &self.location {
+            CopyLocation::File(Extent { file, range }) => {
                 Box::new(ReadAt(&file.file, range.start + offset))
             }
-            Place::Heap(bytes) => Box::new(&bytes[offset as usize..]),
+            CopyLocation::Heap(bytes) => Box::new(&bytes[offset as usize..]),
         }
     }
 }
@@ -211,14 +221,14 @@ mod tests {
     use crate::error::Code;
 
     fn spool(folders: impl IntoIterator<Item = (PathBuf, bool)>) -> Spool {
-        let folder = |(path, is_in_memory)| Folder { is_in_memory, ..Folder::new(path) };
+        let folder = |(path, is_in_memory)| TempFolder { is_in_memory, ..TempFolder::new(path) };
         Spool {
             folders: Vec::from_iter(folders.into_iter().map(folder)).into(),
             ..Spool::default()
         }
     }
 
-    fn store(spool: &Spool, bytes: &[u8], budget: &Memory) -> Result<Stored> {
+    fn store(spool: &Spool, bytes: &[u8], budget: &Memory) -> Result<PrivateCopy> {
         let mut file = tempfile::tempfile().unwrap();
         file.write_all(bytes).unwrap();
         spool.store(&file, bytes.len() as u64, budget, &|| true)
@@ -238,7 +248,8 @@ mod tests {
                 assert_eq!(read_bytes(&mut copy.reader(0), bytes.len() as u64).unwrap(), bytes);
             }
         }
-        // Nine copies and the gaps before them, each of at most four blocks when it last grew.
+        // The bound allows for nine copies and the gaps before them, each of at most four blocks
+        // when the file last grew.
         assert!(file.file.metadata().unwrap().len() <= 18 * 4 * BLOCK);
         drop(kept);
         let space = file.space.lock();

@@ -20,7 +20,7 @@ impl Read for ReadAt<'_> {
     }
 }
 
-/// Writes likewise.
+/// Writes at an offset of its own, so that threads can share the file.
 pub struct WriteAt<'a>(pub &'a File, pub u64);
 
 impl io::Write for WriteAt<'_> {
@@ -106,13 +106,14 @@ mod calls {
         Some(system.f_bavail.saturating_mul(system.f_frsize))
     }
 
-    /// A write past it would end the process by a signal.
+    /// Returns the process's limit on a file's size. A write past the limit would end the process
+    /// by a signal.
     pub fn file_size_limit() -> Option<u64> {
         getrlimit(Resource::Fsize).current
     }
 
-    /// Copies what the kernel will of a range to `offset` in another file, and gives the count.
-    /// Some file systems then share the blocks.
+    /// Copies as much of a range as the kernel will to `offset` in another file, and returns the
+    /// number of bytes. Some file systems then share the blocks.
     pub fn copy_in_kernel(from: &File, range: Range<u64>, to: &File, mut offset: u64) -> u64 {
         let (mut start, len) = (range.start, (range.end - range.start) as usize);
         let count = fs::copy_file_range(from, Some(&mut start), to, Some(&mut offset), len);

@@ -6,7 +6,7 @@ use std::collections::HashSet;
 use prost::Message;
 
 use super::number;
-use super::raw::Raw;
+use super::raw::RawJson;
 use crate::error::{Result, bail, ensure};
 use crate::proto::{
     BytesList, Example, Feature, FeatureEntry, FeatureKind, FeatureMap, FloatList, Int64List,
@@ -18,8 +18,8 @@ const MAX_CONTEXT_BYTES: usize = 256 << 20;
 
 type Names<'a> = HashSet<Cow<'a, str>>;
 
-/// A vector with a string for each example.
-pub fn read(examples: Raw<'_>, context: Option<Raw<'_>>) -> Result<Tensor> {
+/// Returns a string vector with each example serialized.
+pub fn read(examples: RawJson<'_>, context: Option<RawJson<'_>>) -> Result<Tensor> {
     let context = context.map(|context| serialize(context, &Names::new())).transpose();
     let (context, shared) = context.map_err(|it| it.within(r#""context""#))?.unwrap_or_default();
 
@@ -47,8 +47,8 @@ pub fn read(examples: Raw<'_>, context: Option<Raw<'_>>) -> Result<Tensor> {
     Ok(serialized.into())
 }
 
-/// An `Example`, and the names of its features.
-fn serialize<'a>(features: Raw<'a>, shared: &Names<'_>) -> Result<(Vec<u8>, Names<'a>)> {
+/// Returns a serialized `Example`, and the names of its features.
+fn serialize<'a>(features: RawJson<'a>, shared: &Names<'_>) -> Result<(Vec<u8>, Names<'a>)> {
     let (mut entries, mut names) = (Vec::new(), Names::new());
     features.members(|name, values| {
         ensure!(!shared.contains(&*name), r#"feature {name:?} is in the "context" too"#);
@@ -63,8 +63,9 @@ fn serialize<'a>(features: Raw<'a>, shared: &Names<'_>) -> Result<(Vec<u8>, Name
     Ok((Example { features, ..Example::default() }.encode_to_vec(), names))
 }
 
-/// Its kind goes by how its first value is spelled. An empty list has none.
-fn feature(values: Raw<'_>) -> Result<Feature> {
+/// Reads a feature, whose kind follows from how its first value is spelled. An empty list has no
+/// kind.
+fn feature(values: RawJson<'_>) -> Result<Feature> {
     let (mut kind, mut index) = (None, 0);
     let mut add = |value| {
         let own = kind_of(value)?;
@@ -89,8 +90,8 @@ fn feature(values: Raw<'_>) -> Result<Feature> {
     Ok(Feature { kind })
 }
 
-/// An empty list of the kind that a value belongs in.
-fn kind_of(value: Raw<'_>) -> Result<FeatureKind> {
+/// Returns an empty list of the kind that a value belongs in.
+fn kind_of(value: RawJson<'_>) -> Result<FeatureKind> {
     Ok(if number::is_integer(value) || value.boolean().is_some() {
         FeatureKind::Integers(Int64List::default())
     } else if value.is_number() {

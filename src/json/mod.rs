@@ -1,4 +1,5 @@
-//! A call's inputs and outputs as JSON, for a service to take and give. It is the cargo feature `json`.
+//! A call's inputs and outputs as JSON, for a service to take and give. The module needs the cargo
+//! feature `json`.
 //!
 //! ```
 //! use tensorcast::{Runtime, json};
@@ -29,20 +30,20 @@
 //! | Its rows | `{"instances": [{"x": 1, "y": 3}, {"x": 2, "y": 4}]}`, or `{"instances": [1, 2]}` |
 //! | Its features, which become serialized `tf.Example`s | `{"context": {"town": "Weir"}, "examples": [{"age": 35.5}]}` |
 //!
-//! Any of the objects may have a `signature_name`. TensorFlow Serving's may have other keys, which
-//! are ignored.
+//! Any of the objects may have a `signature_name`. TensorFlow Serving's forms may have other keys,
+//! which are ignored.
 //!
 //! # Tensors
 //!
 //! A tensor is a nested array. A complex number is the pair `[real, imaginary]`. JSON has no number
-//! for NaN or infinity, so those are the strings `"NaN"`, `"Infinity"` and `"-Infinity"`. In a
-//! request they may also be bare, as Python writes them.
+//! for NaN or infinity, so those values are the strings `"NaN"`, `"Infinity"` and `"-Infinity"`. In
+//! a request they may also be bare, as Python writes them.
 //!
-//! Any string may be given in base64, as `{"b64": "gP4="}`. One is written so if it is not UTF-8, or
-//! if its output's name ends in `_bytes`.
+//! Any string may be given in base64, as `{"b64": "gP4="}`. A string is written that way if it is
+//! not UTF-8, or if its output's name ends in `_bytes`.
 
 mod examples;
-mod layout;
+mod form;
 mod number;
 mod raw;
 mod reply;
@@ -61,7 +62,8 @@ use crate::tensor::Tensor;
 /// has only one function.
 ///
 /// A request whose `signature_name` is not `serving_default` is
-/// [`InvalidArgument`](crate::Code::InvalidArgument). To obey it, use [`Request`].
+/// [`InvalidArgument`](crate::Code::InvalidArgument). To call the signature that a request names,
+/// use [`Request`].
 pub fn read_inputs(text: &[u8], specs: &[TensorSpec]) -> Result<Vec<(String, Tensor)>> {
     let request = Request::parse(text)?;
     match request.signature_name() {

@@ -2,25 +2,25 @@
 
 use std::cmp::Ordering;
 
-use super::raw::Raw;
-use super::spelling::Word;
+use super::raw::RawJson;
+use super::spelling::NonFinite;
 use crate::error::Result;
 use crate::tensor::{DType, Misfit, Narrow};
 
-/// Whether it is a number with neither a fraction nor an exponent.
-pub fn is_integer(value: Raw<'_>) -> bool {
+/// Whether the value is a number with neither a fraction nor an exponent.
+pub fn is_integer(value: RawJson<'_>) -> bool {
     value.is_number() && !value.0.contains(['.', 'e', 'E'])
 }
 
-/// The element at `index` of a tensor or a feature.
+/// Reads the element at `index` of a tensor or a feature.
 #[inline]
-pub fn read<T: Narrow>(index: usize, value: Raw<'_>) -> Result<T> {
+pub fn read<T: Narrow>(index: usize, value: RawJson<'_>) -> Result<T> {
     let read =
         if T::DTYPE.is_float() { float(value) } else { integer(value).ok_or(Misfit::Invalid) };
     read.map_err(|misfit| misfit.at(index, value, T::DTYPE))
 }
 
-fn integer<T: Narrow>(value: Raw<'_>) -> Option<T> {
+fn integer<T: Narrow>(value: RawJson<'_>) -> Option<T> {
     if let Ok(exact) = value.0.parse() {
         return T::from_integer(exact).ok();
     }
@@ -31,9 +31,11 @@ fn integer<T: Narrow>(value: Raw<'_>) -> Option<T> {
 }
 
 #[inline]
-fn float<T: Narrow>(value: Raw<'_>) -> Result<T, Misfit> {
-    let quoted = || Word::named(&value.string().ok()??);
-    if let Some(word) = if value.is_string() { quoted() } else { Word::behind(value.0) } {
+fn float<T: Narrow>(value: RawJson<'_>) -> Result<T, Misfit> {
+    let quoted = || NonFinite::named(&value.string().ok()??);
+    if let Some(word) =
+        if value.is_string() { quoted() } else { NonFinite::of_placeholder(value.0) }
+    {
         return T::from_float(word.value);
     }
     match value.0.parse::<f64>().map_err(|_| Misfit::Invalid)? {
@@ -44,7 +46,7 @@ fn float<T: Narrow>(value: Raw<'_>) -> Result<T, Misfit> {
 }
 
 /// Whether a double lies halfway between two values of `T`. Only then can rounding the digits to a
-/// double, and that to `T`, differ from rounding them once.
+/// double, and the double to `T`, differ from rounding them once.
 #[inline]
 fn is_tie<T: Narrow>(value: f64) -> bool {
     const SPARE_BITS: u32 = f64::MANTISSA_DIGITS - f32::MANTISSA_DIGITS - 1;
@@ -56,7 +58,7 @@ fn is_tie<T: Narrow>(value: f64) -> bool {
 /// Moves a tie one step towards the number that was written.
 #[cold]
 fn break_tie(tie: f64, written: &str) -> f64 {
-    // No tie has more digits than this. None is a power of ten either, so the two numbers' digits
+    // No tie has more digits than this. No tie is a power of ten either, so the two numbers' digits
     // begin at the same place.
     let exact = format!("{tie:.120e}");
     match significant_digits(written).cmp(significant_digits(&exact)) {

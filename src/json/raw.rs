@@ -10,7 +10,7 @@ use serde::de::{self, Deserialize, Deserializer as _, MapAccess, SeqAccess, Visi
 use serde_json::Deserializer;
 use serde_json::value::RawValue;
 
-use super::spelling::Word;
+use super::spelling::NonFinite;
 use crate::error::{Error, Result, bail, error};
 
 /// As lenient as TensorFlow Serving's decoder.
@@ -23,16 +23,16 @@ const BASE64: GeneralPurpose = GeneralPurpose::new(
 
 /// The text of one value, with no space around it.
 #[derive(Clone, Copy)]
-pub struct Raw<'a>(pub &'a str);
+pub struct RawJson<'a>(pub &'a str);
 
 pub enum Token<'a> {
     Open,
     Close,
     /// Any value but an array.
-    Leaf(Raw<'a>),
+    Leaf(RawJson<'a>),
 }
 
-impl<'a> Raw<'a> {
+impl<'a> RawJson<'a> {
     /// Checks the syntax of the whole text, without recursion.
     pub fn parse(text: &'a str) -> Result<Self> {
         serde_json::from_str(text).map_err(not_json)
@@ -58,12 +58,12 @@ impl<'a> Raw<'a> {
         self.is_array() && self.inside().starts_with(']')
     }
 
-    /// Whether it is an object that gives values by name, rather than being one.
+    /// Whether this is an object that gives values by name, rather than a value in base64.
     pub fn is_record(self) -> bool {
         self.is_object() && self.base64().is_none()
     }
 
-    /// Whether it is an array that begins with a [record](Self::is_record).
+    /// Whether this is an array that begins with a [record](Self::is_record).
     pub fn is_array_of_records(self) -> bool {
         self.is_array()
             && self.inside().starts_with('{')
@@ -79,8 +79,8 @@ impl<'a> Raw<'a> {
         Self::deserialize(&mut Deserializer::from_str(text)).ok()
     }
 
-    /// The brackets and leaves of nested arrays. serde has checked the syntax, and takes over twice
-    /// as long to visit them.
+    /// Returns the brackets and leaves of nested arrays. serde has checked the syntax already, and
+    /// would take over twice as long to visit the leaves.
     pub fn tokens(self) -> impl Iterator<Item = Token<'a>> {
         let mut rest = self.0;
         std::iter::from_fn(move || {
@@ -102,13 +102,13 @@ impl<'a> Raw<'a> {
         })
     }
 
-    /// How many arrays open at its start, and the text after those.
+    /// Returns how many arrays open at the start of the value, and the text after their brackets.
     pub fn descend(self) -> (usize, &'a str) {
         let rest = self.0.trim_start_matches(|c: char| c == '[' || c.is_ascii_whitespace());
         (self.0[..self.0.len() - rest.len()].matches('[').count(), rest)
     }
 
-    /// What follows the bracket of an array or object.
+    /// Returns the text after the opening bracket of an array or object.
     fn inside(self) -> &'a str {
         self.0[1..].trim_ascii_start()
     }
@@ -124,7 +124,7 @@ impl<'a> Raw<'a> {
         if !self.0.contains('\\') {
             return Ok(Some(self.0[1..self.0.len() - 1].into()));
         }
-        // Nothing else in a string gets past the check of the syntax.
+        // An unpaired surrogate is the only fault in a string that the syntax check lets through.
         let unpaired = |_| error!(InvalidArgument, "{self} has half of a surrogate pair");
         serde_json::from_str(self.0).map(Some).map_err(unpaired)
     }
@@ -147,7 +147,7 @@ impl<'a> Raw<'a> {
         })
     }
 
-    /// This spares most objects a pass over their text.
+    /// This quick test spares most objects a pass over their text.
     fn may_be_base64(self) -> bool {
         self.is_object() && self.inside().starts_with(r#""b64""#)
     }
@@ -174,8 +174,8 @@ impl<'a> Raw<'a> {
         self.children(&mut |_, element| visit(element))
     }
 
-    /// Visits the members of an object, in their order and with any that are repeated. This checks the
-    /// syntax too, and allows space around the object.
+    /// Visits the members of an object, in their order and with any that are repeated. Visiting
+    /// checks the syntax too, and allows space around the object.
     pub fn members(self, mut visit: impl FnMut(Cow<'a, str>, Self) -> Result<()>) -> Result<()> {
         if !Self(self.0.trim_ascii_start()).is_object() {
             bail!(InvalidArgument, "expected an object, not {self}");
@@ -185,7 +185,7 @@ impl<'a> Raw<'a> {
 
     fn children(self, visit: &mut dyn FnMut(Self, Self) -> Result<()>) -> Result<()> {
         let (mut reader, mut failure) = (Deserializer::from_str(self.0), None);
-        let read = reader.deserialize_any(Children { visit, failure: &mut failure });
+        let read = reader.deserialize_any(ChildVisitor { visit, failure: &mut failure });
         read.and_then(|()| reader.end()).map_err(|cause| failure.unwrap_or_else(|| not_json(cause)))
     }
 }
@@ -194,38 +194,38 @@ fn not_json(cause: serde_json::Error) -> Error {
     error!(InvalidArgument, "not valid JSON: {cause}")
 }
 
-impl<'de> Deserialize<'de> for Raw<'de> {
+impl<'de> Deserialize<'de> for RawJson<'de> {
     #[inline]
     fn deserialize<D: de::Deserializer<'de>>(reader: D) -> Result<Self, D::Error> {
         <&RawValue>::deserialize(reader).map(|value| Self(value.get()))
     }
 }
 
-/// Its start, on one line, for an error message.
-impl fmt::Display for Raw<'_> {
+/// Shows the start of the value on one line, for an error message.
+impl fmt::Display for RawJson<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         const SHOWN: usize = 40;
-        let text = Word::behind(self.0).map_or(self.0, |word| word.name);
+        let text = NonFinite::of_placeholder(self.0).map_or(self.0, |word| word.name);
         let mut characters = text.chars().filter(|c| !c.is_control());
         let start = String::from_iter(characters.by_ref().take(SHOWN));
         write!(f, "{start}{}", characters.next().map_or("", |_| "..."))
     }
 }
 
-/// Hands over each key and value. An array's keys are empty.
-struct Children<'v, 'a> {
-    visit: &'v mut dyn FnMut(Raw<'a>, Raw<'a>) -> Result<()>,
+/// A serde visitor that passes on each key and value. An array's keys are empty.
+struct ChildVisitor<'v, 'a> {
+    visit: &'v mut dyn FnMut(RawJson<'a>, RawJson<'a>) -> Result<()>,
     /// Carries an error of ours past serde, which would keep only its text.
     failure: &'v mut Option<Error>,
 }
 
-impl<'a> Children<'_, 'a> {
-    fn hand_over<E: de::Error>(&mut self, key: Raw<'a>, value: Raw<'a>) -> Result<(), E> {
+impl<'a> ChildVisitor<'_, 'a> {
+    fn visit_child<E: de::Error>(&mut self, key: RawJson<'a>, value: RawJson<'a>) -> Result<(), E> {
         (self.visit)(key, value).map_err(|error| E::custom(self.failure.insert(error)))
     }
 }
 
-impl<'a> Visitor<'a> for Children<'_, 'a> {
+impl<'a> Visitor<'a> for ChildVisitor<'_, 'a> {
     type Value = ();
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -234,14 +234,14 @@ impl<'a> Visitor<'a> for Children<'_, 'a> {
 
     fn visit_seq<A: SeqAccess<'a>>(mut self, mut array: A) -> Result<(), A::Error> {
         while let Some(element) = array.next_element()? {
-            self.hand_over(Raw(""), element)?;
+            self.visit_child(RawJson(""), element)?;
         }
         Ok(())
     }
 
     fn visit_map<A: MapAccess<'a>>(mut self, mut object: A) -> Result<(), A::Error> {
         while let Some((key, value)) = object.next_entry()? {
-            self.hand_over(key, value)?;
+            self.visit_child(key, value)?;
         }
         Ok(())
     }

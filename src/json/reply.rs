@@ -32,8 +32,8 @@ pub struct Reply<'a>(BTreeMap<&'a str, &'a Tensor>);
 impl<'a> Reply<'a> {
     /// Takes named tensors, such as [`Outputs::iter`](crate::Outputs::iter) gives.
     ///
-    /// It fails for a resource or a variant, and for a tensor without elements that would be more
-    /// than 2²⁴ arrays.
+    /// This method fails for a resource or a variant, and for a tensor without elements that would
+    /// be more than 2²⁴ arrays.
     pub fn new(outputs: impl IntoIterator<Item = (&'a str, &'a Tensor)>) -> Result<Self> {
         let checked = outputs.into_iter().map(|(name, tensor)| {
             check(tensor).map_err(|error| error.within(format_args!("output {name:?}")))?;
@@ -42,7 +42,7 @@ impl<'a> Reply<'a> {
         checked.collect::<Result<_>>().map(Self)
     }
 
-    /// Writes it in many small pieces, so a file or a socket needs a buffer.
+    /// Writes the reply in many small pieces, so a file or a socket needs a buffer.
     pub fn write_to(&self, writer: impl io::Write) -> io::Result<()> {
         let outputs = self.0.iter().map(|(name, tensor)| (name, Output { name, tensor }));
         Ok(serde_json::Serializer::new(writer).collect_map(outputs)?)
@@ -120,7 +120,7 @@ impl<'t, T, L: Serialize, F: Fn(&'t T) -> L + Copy> Serialize for Nested<'t, T, 
     }
 }
 
-/// It keeps its width, so that 0.1 is not written as 0.10000000149011612.
+/// A float that keeps its width, so that 0.1 is not written as 0.10000000149011612.
 struct Float<T>(T);
 
 impl<T: Copy + Into<f64> + Serialize> Serialize for Float<T> {
@@ -136,7 +136,7 @@ impl<T: Copy + Into<f64> + Serialize> Serialize for Float<T> {
 
 struct Bytes<'t> {
     bytes: &'t [u8],
-    /// Whether it is written as base64 even if it happens to be text.
+    /// Whether the string is written as base64 even if it happens to be text.
     is_binary: bool,
 }
 

@@ -5,38 +5,38 @@ use std::borrow::Cow;
 use crate::error::{Result, ensure, error};
 
 /// A word that JSON lacks, and the number that stands in for it.
-pub struct Word {
+pub struct NonFinite {
     pub name: &'static str,
-    /// It is as long as the name, so that errors have the right column. It is not a string, so that
-    /// `NaN` and `"NaN"` stay apart.
-    stand_in: &'static str,
+    /// A number as long as the name, so that errors have the right column. A string would not do,
+    /// since `NaN` and `"NaN"` must stay apart.
+    placeholder: &'static str,
     pub value: f64,
 }
 
-static WORDS: [Word; 6] = [
-    Word { name: "NaN", stand_in: "0E0", value: f64::NAN },
-    Word { name: "-NaN", stand_in: "-0E0", value: f64::NAN },
-    Word { name: "Inf", stand_in: "1E0", value: f64::INFINITY },
-    Word { name: "-Inf", stand_in: "-1E0", value: f64::NEG_INFINITY },
-    Word { name: "Infinity", stand_in: "1E000000", value: f64::INFINITY },
-    Word { name: "-Infinity", stand_in: "-1E000000", value: f64::NEG_INFINITY },
+static WORDS: [NonFinite; 6] = [
+    NonFinite { name: "NaN", placeholder: "0E0", value: f64::NAN },
+    NonFinite { name: "-NaN", placeholder: "-0E0", value: f64::NAN },
+    NonFinite { name: "Inf", placeholder: "1E0", value: f64::INFINITY },
+    NonFinite { name: "-Inf", placeholder: "-1E0", value: f64::NEG_INFINITY },
+    NonFinite { name: "Infinity", placeholder: "1E000000", value: f64::INFINITY },
+    NonFinite { name: "-Infinity", placeholder: "-1E000000", value: f64::NEG_INFINITY },
 ];
 
-impl Word {
+impl NonFinite {
     pub fn named(name: &str) -> Option<&'static Self> {
         WORDS.iter().find(|word| word.name == name)
     }
 
-    /// The word that was written where [`standardize`] has left this token.
+    /// Returns the word that was written where [`standardize`] has left this token.
     #[inline]
-    pub fn behind(token: &str) -> Option<&'static Self> {
+    pub fn of_placeholder(token: &str) -> Option<&'static Self> {
         // Nearly every number is ruled out at a glance.
         let ([_, b'E', ..] | [_, _, b'E', ..]) = token.as_bytes() else { return None };
-        WORDS.iter().find(|word| word.stand_in == token)
+        WORDS.iter().find(|word| word.placeholder == token)
     }
 }
 
-/// The text as standard JSON. It is copied only if it has a bare [`Word`].
+/// Returns the text as standard JSON. The text is copied only if it has a bare [`NonFinite`] word.
 pub fn standardize(bytes: &[u8]) -> Result<Cow<'_, str>> {
     let is_wide = matches!(bytes, [0xff, 0xfe, ..] | [0xfe, 0xff, ..] | [0, ..] | [_, 0, ..]);
     ensure!(!is_wide, "the text is UTF-16 or UTF-32; save it as UTF-8");
@@ -53,10 +53,11 @@ pub fn standardize(bytes: &[u8]) -> Result<Cow<'_, str>> {
     if ["NaN", "Inf", "E0"].iter().any(|part| text.contains(part)) {
         for (start, token) in bare_tokens(text) {
             let place = start..start + token.len();
-            if let Some(word) = Word::named(token) {
-                standard.to_mut().replace_range(place, word.stand_in);
-            } else if Word::behind(token).is_some() {
-                // The same number has another spelling, which stands in for nothing.
+            if let Some(word) = NonFinite::named(token) {
+                standard.to_mut().replace_range(place, word.placeholder);
+            } else if NonFinite::of_placeholder(token).is_some() {
+                // A real number that is spelled like a placeholder is changed to lower case, which
+                // no placeholder uses.
                 standard.to_mut().replace_range(place, &token.to_lowercase());
             }
         }

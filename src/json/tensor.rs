@@ -3,20 +3,20 @@
 use num_complex::Complex;
 
 use super::number;
-use super::raw::{Raw, Token};
+use super::raw::{RawJson, Token};
 use crate::error::{Result, bail, ensure, error};
 use crate::runtime::TensorSpec;
 use crate::tensor::{DType, Element, MAX_RANK, Misfit, Narrow, Tensor, with_complex, with_number};
 
 /// The text of one input.
 #[derive(Clone, Copy)]
-pub enum Source<'s> {
-    Whole(Raw<'s>),
-    /// Its rows, of which there is at least one.
-    Rows(&'s [Raw<'s>]),
+pub enum InputText<'s> {
+    Whole(RawJson<'s>),
+    /// The input's rows, of which there is at least one.
+    Rows(&'s [RawJson<'s>]),
 }
 
-impl Source<'_> {
+impl InputText<'_> {
     /// Takes the dtype from `spec` if it has one, and otherwise TensorFlow's default for the values.
     pub fn read(self, spec: &TensorSpec) -> Result<Tensor> {
         let dtype = spec.dtype().unwrap_or_else(|| self.default_dtype());
@@ -39,7 +39,7 @@ impl Source<'_> {
             .map_err(|error| error.within(format_args!("input {:?}", spec.name())))
     }
 
-    fn parts(&self) -> &[Raw<'_>] {
+    fn parts(&self) -> &[RawJson<'_>] {
         match self {
             Self::Whole(whole) => std::slice::from_ref(whole),
             Self::Rows(rows) => rows,
@@ -70,7 +70,7 @@ impl Source<'_> {
         Tensor::from_vec(shape, pairs.map(|pair| Complex::new(pair[0], pair[1])).collect())
     }
 
-    fn collect<T: Element>(self, read: impl Fn(usize, Raw<'_>) -> Result<T>) -> Result<Tensor> {
+    fn collect<T: Element>(self, read: impl Fn(usize, RawJson<'_>) -> Result<T>) -> Result<Tensor> {
         let mut elements = Vec::new();
         let shape = self.walk(&mut |value| {
             elements.push(read(elements.len(), value)?);
@@ -81,7 +81,7 @@ impl Source<'_> {
     }
 
     /// Visits the elements in row-major order, and returns the shape.
-    fn walk(self, visit: &mut dyn FnMut(Raw<'_>) -> Result<()>) -> Result<Vec<usize>> {
+    fn walk(self, visit: &mut dyn FnMut(RawJson<'_>) -> Result<()>) -> Result<Vec<usize>> {
         let (rank, _) = self.parts()[0].descend();
         ensure!(rank <= MAX_RANK, "it is nested {rank} deep, and the limit is {MAX_RANK}");
         // The first array at each depth settles the size of all.
@@ -115,7 +115,7 @@ impl Source<'_> {
     }
 }
 
-/// Nesting cannot show the sizes that come after a zero, so those are as declared.
+/// Nesting cannot show the sizes that come after a zero, so those sizes are taken from the spec.
 fn with_hidden_sizes(tensor: Tensor, spec: &TensorSpec) -> Result<Tensor> {
     let (true, Some(dims)) = (tensor.is_empty(), spec.shape().dims()) else { return Ok(tensor) };
     let hidden = dims.iter().skip(tensor.rank()).map(|dim| dim.unwrap_or(0));

@@ -1,7 +1,7 @@
 //! The rewrites of TensorFlow's default optimizer that change a result, which models rely on.
 //!
-//! They run before variables become constants, since TensorFlow treats the two differently. Where
-//! it rewrites only a node with one reader, so do these.
+//! The rewrites run before variables become constants, since TensorFlow treats the two differently.
+//! Where TensorFlow rewrites only a node with one reader, so does this module.
 
 use std::collections::HashSet;
 
@@ -13,7 +13,8 @@ use crate::tensor::{DType, Tensor};
 /// How far into a sum the 1 of `log(1 + a + b)` is looked for.
 const MAX_SUM_DEPTH: usize = 8;
 
-/// In the order in which TensorFlow runs them, with constant folding between the two.
+/// The two groups of rewrites, in the order in which TensorFlow runs them, with constant folding in
+/// between.
 #[derive(Clone, Copy)]
 pub enum Stage {
     /// Division by a constant, and chains of constant terms or factors.
@@ -22,8 +23,8 @@ pub enum Stage {
     Functions,
 }
 
-/// Returns whether it changed anything. No rewrite crosses devices, or removes or makes a node that
-/// has a user's kernel.
+/// Applies one stage's rewrites, and returns whether any changed the graph. No rewrite crosses
+/// devices, or removes or makes a node that has a user's kernel.
 pub fn rewrite_arithmetic(
     graph: &mut Graph,
     stage: Stage,
@@ -54,7 +55,8 @@ pub fn rewrite_arithmetic(
     has_changed
 }
 
-/// Gives the node to put in the place of this one, after adding any others that it needs.
+/// A rule returns the node that replaces the given one, after adding any other nodes that the
+/// replacement needs.
 type Rule = fn(&mut Rewriter, &Node) -> Option<Node>;
 
 impl Stage {
@@ -66,15 +68,15 @@ impl Stage {
     }
 }
 
-struct Entry {
+struct NodeEntry {
     node: Node,
     readers: usize,
-    /// Its dtype, if it is a constant or will be folded into one.
+    /// The node's dtype, if the node is a constant or will be folded into one.
     constant: Option<DType>,
 }
 
 struct Rewriter<'a> {
-    nodes: Vec<Entry>,
+    nodes: Vec<NodeEntry>,
     has_custom_kernel: &'a dyn Fn(&Node) -> bool,
 }
 
@@ -88,8 +90,8 @@ impl Rewriter<'_> {
         new.map(|new| *node = new).is_some()
     }
 
-    /// Has `new` keep the order of the nodes that it does without, unless it may not replace them.
-    /// The nodes from `added` on were made for it.
+    /// Gives `new` the control edges of the nodes that it replaces, or returns `None` if it may not
+    /// replace them. The nodes from `added` on were made for `new`.
     fn in_place_of(&self, old: &Node, mut new: Node, added: usize) -> Option<Node> {
         let made = || self.nodes[added..].iter().map(|entry| &entry.node).chain([&new]);
         if made().any(self.has_custom_kernel) {
@@ -115,7 +117,7 @@ impl Rewriter<'_> {
 
     fn add(&mut self, node: Node, readers: usize) -> Port {
         let constant = node.value().map(Tensor::dtype);
-        self.nodes.push(Entry { node, readers, constant });
+        self.nodes.push(NodeEntry { node, readers, constant });
         Port::first(self.nodes.len() - 1)
     }
 
@@ -134,12 +136,12 @@ impl Rewriter<'_> {
         &self.nodes[port.node].node
     }
 
-    /// The node that makes a value which has no other reader.
+    /// Returns the node that makes a value, if the node has only one reader.
     fn sole_producer(&self, port: Port) -> Option<&Node> {
         (self.nodes[port.node].readers == 1).then(|| self.producer(port))
     }
 
-    /// The number that fills a constant of real or complex floats.
+    /// Returns the number that fills a constant of real or complex floats.
     fn uniform(&self, port: Port) -> Option<f64> {
         let value = self.producer(port).value().filter(|it| is_inexact(it.dtype()))?;
         let (bytes, size) = (value.raw().ok()?, value.dtype().size()?);
@@ -148,7 +150,7 @@ impl Rewriter<'_> {
         (number.im == 0.0 && bytes.chunks(size).all(|it| *it == bytes[..size])).then_some(number.re)
     }
 
-    /// `op` of `x`, broadcast as it would have been against the constant that it does without.
+    /// Returns `op(x)`, broadcast as it would have been against the `dropped` constant.
     fn unary_beside(&mut self, like: &Node, op: &str, x: Port, dropped: Port) -> Option<Node> {
         let result = derive(like, op, &[x]);
         let Some(dropped) = self.producer(dropped).value().filter(|it| it.rank() > 0) else {
@@ -159,7 +161,7 @@ impl Rewriter<'_> {
         Some(derive(like, "AddV2", &[self.add(result, 1), self.add(zeros, 1)]))
     }
 
-    /// The sum without a term of ones, and that term.
+    /// Returns the sum without a term of ones, and that term.
     fn without_ones(&mut self, sum: Port, depth: usize) -> Option<[Port; 2]> {
         let node = if depth == 0 { self.producer(sum) } else { self.sole_producer(sum)? };
         let ("Add" | "AddV2", &[a, b], ..MAX_SUM_DEPTH) = (&*node.op, &node.inputs[..], depth)
@@ -177,8 +179,8 @@ impl Rewriter<'_> {
         })
     }
 
-    /// A sum, difference or product with exactly one constant operand.
-    fn as_chain_link(&self, node: &Node) -> Option<Link> {
+    /// Matches an addition, subtraction or multiplication with exactly one constant operand.
+    fn as_chain_link(&self, node: &Node) -> Option<ChainLink> {
         let &[left, right] = &node.inputs[..] else { return None };
         let (value, constant, dtype) = match (self.constant(left), self.constant(right)) {
             (None, Some(dtype)) => (left, right, dtype),
@@ -193,7 +195,7 @@ impl Rewriter<'_> {
         };
         let [negates_value, negates_constant] = [value, constant].map(|it| negated == Some(it));
         // Integers are exact in any order, and TensorFlow leaves the 16-bit floats alone.
-        matches!(dtype.real(), DType::F32 | DType::F64).then_some(Link {
+        matches!(dtype.real(), DType::F32 | DType::F64).then_some(ChainLink {
             value,
             constant,
             is_sum,
@@ -203,7 +205,7 @@ impl Rewriter<'_> {
     }
 }
 
-struct Link {
+struct ChainLink {
     value: Port,
     constant: Port,
     is_sum: bool,
@@ -215,7 +217,7 @@ fn is_inexact(dtype: DType) -> bool {
     dtype.real().is_float()
 }
 
-/// A node with the name, the device and the dtype of another.
+/// Returns a node with the name, the device and the dtype of another.
 fn derive(like: &Node, op: &str, inputs: &[Port]) -> Node {
     let mut attrs = Attrs::default();
     like.attrs.raw("T").into_iter().for_each(|dtype| attrs.set("T", dtype.clone()));
@@ -257,7 +259,7 @@ fn combine_constants(rewriter: &mut Rewriter, node: &Node) -> Option<Node> {
     Some(derive(node, op, &[constant, inner.value]))
 }
 
-/// The only input of a node with that op.
+/// Returns the only input of a node, if the node's op is `op`.
 fn operand(node: &Node, op: &str) -> Option<Port> {
     match node.inputs[..] {
         [x] if node.op == op => Some(x),
@@ -282,7 +284,8 @@ fn expm1(rewriter: &mut Rewriter, node: &Node) -> Option<Node> {
     rewriter.unary_beside(node, "Expm1", x, ones)
 }
 
-/// These differ from `pow` at minus infinity and minus zero.
+/// Rewrites `pow` by 0.5, -0.5 and -1. The results differ from `pow`'s at minus infinity and minus
+/// zero.
 fn root(rewriter: &mut Rewriter, node: &Node) -> Option<Node> {
     let ("Pow", &[x, exponent]) = (&*node.op, &node.inputs[..]) else { return None };
     rewriter.constant(exponent).filter(|dtype| dtype.is_float())?;
@@ -311,9 +314,9 @@ fn negate_comparison(rewriter: &mut Rewriter, node: &Node) -> Option<Node> {
 /// A function that keeps or reverses the order of its arguments.
 struct Monotonic {
     reverses: bool,
-    /// It gives NaN for some numbers.
+    /// Whether the function gives NaN for some numbers.
     is_partial: bool,
-    /// TensorFlow trusts it not to make ties, and so drops it before `ArgMax`.
+    /// Whether TensorFlow trusts the function not to make ties, and so drops it before `ArgMax`.
     is_strict: bool,
 }
 
@@ -357,7 +360,8 @@ fn reduce_first(rewriter: &mut Rewriter, node: &Node) -> Option<Node> {
         functions.push((function, kind));
         input = x;
     }
-    // Moving any others would change no value, and would take an activation out of its product.
+    // Moving any other function would change no value, and would stop an activation from fusing
+    // with its matrix multiplication or convolution.
     functions.truncate(1 + functions.iter().rposition(|(_, kind)| is_index || kind.is_partial)?);
     let mut result = node.clone();
     result.inputs[0] = functions.last()?.0.inputs[0];

@@ -8,20 +8,20 @@ use crate::graph::{Attr, Graph, Node, NodeId};
 /// Larger constants are the same only if they share their memory.
 const COMPARED_BYTES: usize = 256;
 
-/// The nodes of one graph, by what they compute.
+/// The nodes of one graph, keyed by what they compute.
 #[derive(Default)]
 pub struct CseTable(HashMap<u64, NodeId>);
 
 impl CseTable {
-    /// Adds a stateless node, unless the graph has its twin already.
+    /// Adds a stateless node, unless the graph has an equivalent node already.
     pub fn add(&mut self, graph: &mut Graph, node: Node) -> NodeId {
         let Some(hash) = identity(&node).map(hash_of) else { return graph.add(node) };
-        let is_twin = |&known: &NodeId| {
+        let is_equivalent = |&known: &NodeId| {
             let known = &graph.nodes[known];
             identity(known) == identity(&node)
                 && (node.value().is_some() || known.attrs == node.attrs)
         };
-        self.0.get(&hash).copied().filter(is_twin).unwrap_or_else(|| {
+        self.0.get(&hash).copied().filter(is_equivalent).unwrap_or_else(|| {
             self.0.insert(hash, graph.nodes.len());
             graph.add(node)
         })
@@ -32,7 +32,8 @@ fn hash_of(value: impl Hash) -> u64 {
     BuildHasherDefault::<DefaultHasher>::default().hash_one(value)
 }
 
-/// All that two twins share, but for attributes that are compared directly.
+/// Returns all that two equivalent nodes share, except for the attributes that are compared
+/// directly.
 fn identity(node: &Node) -> Option<impl Hash + Eq> {
     let value = match node.value() {
         None => None,
@@ -49,7 +50,7 @@ fn identity(node: &Node) -> Option<impl Hash + Eq> {
     constraint.groups.is_empty().then_some((op, inputs, after, &constraint.device, value, numbers))
 }
 
-/// By their bits, since zero has a sign.
+/// Adds an attribute's numbers by their bits, since zero has a sign.
 fn push_numbers(attr: &Attr, numbers: &mut Vec<i64>) {
     match attr {
         Attr::Int(value) => numbers.push(*value),

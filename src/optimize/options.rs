@@ -20,12 +20,13 @@ impl Default for Optimizer {
 }
 
 impl Optimizer {
-    /// Every optimization.
+    /// Turns every optimization on.
     pub fn all() -> Self {
         Self { folds: true, merges: true, inlines: true, fuses: true, rewrites_arithmetic: true }
     }
 
-    /// No optimization. Nodes that nothing needs are still left out, as TensorFlow requires.
+    /// Turns every optimization off. Nodes that nothing needs are still left out, as TensorFlow
+    /// requires.
     pub fn none() -> Self {
         Self {
             folds: false,
@@ -41,7 +42,7 @@ impl Optimizer {
         Self { folds: on, ..self }
     }
 
-    /// Keeps one of any stateless nodes that compute the same on the same device.
+    /// Merges stateless nodes that compute the same value on the same device.
     pub fn common_subexpressions(self, on: bool) -> Self {
         Self { merges: on, ..self }
     }
@@ -52,7 +53,8 @@ impl Optimizer {
     }
 
     /// Rewrites arithmetic as TensorFlow's default optimizer does, such as `log(1 + x)` to
-    /// `log1p(x)`. Without it, the results are those of TensorFlow running one op at a time.
+    /// `log1p(x)`. Without these rewrites, the results are those of TensorFlow running one op at a
+    /// time.
     pub fn arithmetic(self, on: bool) -> Self {
         Self { rewrites_arithmetic: on, ..self }
     }

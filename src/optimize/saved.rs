@@ -12,8 +12,8 @@ use crate::tensor::{Memory, PartialShape, Tensor};
 pub struct Saved {
     /// The node that declares the dtype and shape.
     pub handle: Node,
-    /// One part for a variable, and the keys and values for a table. Or else the op that computes
-    /// the value.
+    /// One part for a variable, or the keys and the values for a table. The error is the name of
+    /// the op that computes the value instead.
     parts: Result<Vec<Part>, String>,
 }
 
@@ -58,7 +58,7 @@ impl Saved {
         Ok(value)
     }
 
-    /// The opposite of [`Self::read`]: what to store of a value, part by part.
+    /// The opposite of [`Self::read`]: returns what to store of a value, part by part.
     pub fn stored(&self, value: Tensor) -> Result<Vec<(&Part, Tensor)>> {
         let tensors = match value.opaque::<Table>() {
             Some(table) => table.export_as_saved(|_| Ok(()))?.into(),

@@ -8,7 +8,7 @@ use super::TensorShapeProto;
 pub struct BundleHeaderProto {
     #[prost(int32, tag = "1")]
     pub num_shards: i32,
-    /// 0 is little-endian.
+    /// The byte order, where 0 is little-endian.
     #[prost(int32, tag = "2")]
     pub endianness: i32,
     #[prost(message, optional, tag = "3")]
@@ -53,7 +53,7 @@ pub struct TensorSliceProto {
 pub struct Extent {
     #[prost(int64, tag = "1")]
     pub start: i64,
-    /// Absent for a whole dimension.
+    /// The length is absent for a whole dimension.
     #[prost(int64, optional, tag = "2")]
     pub length: Option<i64>,
 }

@@ -1,4 +1,4 @@
-//! The messages of TensorFlow's workers, and the few that our own add to them.
+//! The messages of TensorFlow's workers, and the few that tensorcast adds to them.
 
 use std::collections::BTreeMap;
 
@@ -19,16 +19,19 @@ pub mod method {
     pub const WAIT_QUEUE_DONE: &str = "/tensorflow.eager.EagerService/WaitQueueDone";
     pub const KEEP_ALIVE: &str = "/tensorflow.eager.EagerService/KeepAlive";
     pub const CLOSE_CONTEXT: &str = "/tensorflow.eager.EagerService/CloseContext";
-    /// Ours: many `RunComponentFunction` calls on one stream, answered in any order.
+    /// A tensorcast extension: many `RunComponentFunction` calls on one stream, answered in any
+    /// order.
     pub const EXCHANGE: &str = "/tensorcast.Worker/Exchange";
-    /// Ours, and no worker has it. A stock worker's gRPC says so even while all of TensorFlow's threads
-    /// are busy, and unlike HTTP/2 pings it may be asked at any rate.
+    /// A method that no worker has, so a call is refused at once. A stock worker's gRPC refuses it
+    /// even while all of TensorFlow's threads are busy, and unlike HTTP/2 pings it may be sent at
+    /// any rate.
     pub const PING: &str = "/tensorcast.Worker/Knock";
 }
 
 /// The id of an operation whose results come back in the reply, and get no handles.
 pub const NO_HANDLES: i64 = -1;
-/// Ours: the attribute of a function that counts the last arguments, which never change.
+/// A tensorcast extension: the function attribute that says how many of the last arguments never
+/// change.
 pub const CONSTANT_ARGUMENTS: &str = "_tensorcast_constants";
 
 #[derive(Clone, PartialEq, Message)]
@@ -53,7 +56,7 @@ pub struct DeviceAttributes {
 pub struct DeviceList {
     #[prost(message, repeated, tag = "1")]
     pub device_attributes: Vec<DeviceAttributes>,
-    /// Ours. Stock clients skip it.
+    /// A tensorcast extension, which stock clients skip.
     #[prost(bool, tag = "7001")]
     pub is_tensorcast: bool,
 }
@@ -104,7 +107,8 @@ pub struct CreateContextRequest {
     pub context_id: u64,
     #[prost(fixed64, tag = "8")]
     pub context_view_id: u64,
-    /// Ours: the client moves its state away when it hears that the worker is leaving.
+    /// A tensorcast extension: the client moves its state away when it hears that the worker is
+    /// leaving.
     #[prost(bool, tag = "7001")]
     pub is_tensorcast: bool,
 }
@@ -143,7 +147,7 @@ pub struct KeepAliveRequest {
 pub struct KeepAliveResponse {
     #[prost(fixed64, tag = "1")]
     pub context_view_id: u64,
-    /// Ours: the worker is shutting down, and waits no longer than this.
+    /// A tensorcast extension: the worker is shutting down, and waits no longer than this.
     #[prost(uint32, optional, tag = "7001")]
     pub millis_left: Option<u32>,
 }
@@ -190,7 +194,7 @@ pub struct Operation {
     pub op_inputs: Vec<Input>,
 }
 
-/// Exactly one is set.
+/// An operation's input. Exactly one of the two fields is set.
 #[derive(Clone, PartialEq, Message)]
 pub struct Input {
     #[prost(message, optional, tag = "1")]
@@ -272,7 +276,8 @@ pub struct EnqueueResponse {
     pub queue_response: Vec<Results>,
 }
 
-/// The reply to a queue item and to `RunComponentFunction`: shapes, or with [`NO_HANDLES`] values.
+/// The reply to a queue item and to `RunComponentFunction`: the results' shapes, or with
+/// [`NO_HANDLES`] their values.
 #[derive(Clone, PartialEq, Message)]
 pub struct Results {
     #[prost(message, repeated, tag = "1")]
@@ -309,7 +314,8 @@ pub struct RecvTensorResponse {
     pub is_dead: bool,
 }
 
-/// Ours. Without a request, it cancels the call that has the tag.
+/// A tensorcast extension: one call on an exchange. A message without a request cancels the call
+/// that has the tag.
 #[derive(Clone, PartialEq, Message)]
 pub struct ExchangeRequest {
     #[prost(uint64, tag = "1")]
@@ -318,7 +324,8 @@ pub struct ExchangeRequest {
     pub request: Option<RunComponentRequest>,
 }
 
-/// Ours. It has either results or a status.
+/// A tensorcast extension: the reply to one call on an exchange, which has either results or a
+/// status.
 #[derive(Clone, PartialEq, Message)]
 pub struct ExchangeResponse {
     #[prost(uint64, tag = "1")]

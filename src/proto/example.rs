@@ -20,7 +20,7 @@ pub struct FeatureMap {
     pub entries: Vec<FeatureEntry>,
 }
 
-/// Its fields are written even if they are empty, since TensorFlow's parser insists on both.
+/// Both fields are written even if they are empty, since TensorFlow's parser insists on both.
 #[derive(Clone, PartialEq, Message)]
 pub struct FeatureEntry {
     #[prost(bytes = "bytes", required, tag = "1")]

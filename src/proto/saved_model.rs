@@ -82,7 +82,7 @@ pub struct SignatureDef {
 
 #[derive(Clone, PartialEq, Message)]
 pub struct TensorInfo {
-    /// Empty for a sparse or composite tensor.
+    /// The tensor's name, which is empty for a sparse or composite tensor.
     #[prost(string, tag = "1")]
     pub name: String,
     #[prost(int32, tag = "2")]
@@ -95,7 +95,7 @@ pub struct TensorInfo {
     pub composite_tensor: Option<CompositeTensor>,
 }
 
-/// The names of three tensors.
+/// The names of the three dense tensors that make up a sparse one.
 #[derive(Clone, PartialEq, Message)]
 pub struct CooSparse {
     #[prost(string, tag = "1")]

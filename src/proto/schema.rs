@@ -9,25 +9,28 @@ pub const MAX_DEPTH: usize = 100;
 pub enum Kind {
     Message(&'static Schema),
     Bytes,
-    /// With the lowest and highest value.
-    Int(i64, u64),
+    /// An integer within a range.
+    Int {
+        min: i64,
+        max: u64,
+    },
     Float,
     Double,
     Bool,
     DataType,
-    /// Which kind of composite tensor.
+    /// The kind of a composite tensor.
     SpecClass,
-    /// Checked for syntax, and dropped.
+    /// A field that is checked for syntax, and dropped.
     Unread,
 }
 
-const I32: Kind = Kind::Int(i32::MIN as i64, i32::MAX as u64);
-const I64: Kind = Kind::Int(i64::MIN, i64::MAX as u64);
+const I32: Kind = Kind::Int { min: i32::MIN as i64, max: i32::MAX as u64 };
+const I64: Kind = Kind::Int { min: i64::MIN, max: i64::MAX as u64 };
 
 pub struct Schema {
     pub fields: &'static [(&'static str, u32, Kind)],
-    /// Whether every field is listed, so that any other is a typo. That matters in the messages
-    /// that people write by hand.
+    /// Whether every field is listed, so that any other field is a typo. Typos matter in the
+    /// messages that people write by hand.
     pub is_complete: bool,
 }
 
@@ -93,8 +96,8 @@ schemas! {
         tensor_content = 4 Bytes, float_val = 5 Float, double_val = 6 Double, int_val = 7 I32,
         string_val = 8 Bytes, scomplex_val = 9 Float, int64_val = 10 I64, bool_val = 11 Bool,
         dcomplex_val = 12 Double, half_val = 13 I32, resource_handle_val = 14 Unread,
-        variant_val = 15 Unread, uint32_val = 16 Kind::Int(0, u32::MAX as u64),
-        uint64_val = 17 Kind::Int(0, u64::MAX), float8_val = 18 Unread,
+        variant_val = 15 Unread, uint32_val = 16 Kind::Int { min: 0, max: u32::MAX as u64 },
+        uint64_val = 17 Kind::Int { min: 0, max: u64::MAX }, float8_val = 18 Unread,
     }
 
     SAVED_MODEL true { saved_model_schema_version = 1 Unread, meta_graphs = 2 Message(&META_GRAPH) }
@@ -125,7 +128,7 @@ schemas! {
     ASSET false { tensor_info = 1 Message(&TENSOR_INFO), filename = 2 Bytes }
 }
 
-/// Its value is either bytes, or spelled out under the name of its type.
+/// An `Any`'s value is either bytes, or spelled out under the name of its type.
 static ANY: Schema = Schema {
     fields: &[
         ("value", 2, Bytes),

@@ -20,7 +20,7 @@ struct Flag {
 
 #[derive(Clone, PartialEq, Message)]
 struct BuildOptions {
-    /// -1 leaves it to the assignment.
+    /// An ordinal of -1 leaves the choice of device to the assignment.
     #[prost(int64, tag = "1")]
     device_ordinal: i64,
     #[prost(int64, tag = "4")]
@@ -48,7 +48,7 @@ struct ComputationDevices {
 }
 
 impl CompileOptions {
-    /// Without both counts, XLA aborts the process.
+    /// The numbers of replicas and partitions must both be set, or XLA aborts the process.
     pub fn new(platform: &str, id: i32) -> Self {
         // By default the CPU's minimum and maximum lose NaN.
         let exact = ("xla_cpu_enable_fast_min_max".to_owned(), Flag { is_on: Some(false) });

@@ -15,7 +15,7 @@ use crate::graph::{decode_dtype, decode_shape};
 use crate::proto::{BundleEntryProto, BundleHeaderProto, TensorSliceProto};
 use crate::tensor::{DType, Memory, Shape, Tensor, element_count};
 
-/// Of the format, which TensorFlow has not changed since it began.
+/// The version of the format, which TensorFlow has never changed.
 pub const VERSION: i32 = 1;
 
 /// Some or all of a tensor in a checkpoint.
@@ -35,7 +35,7 @@ pub fn shard_path(prefix: &Path, id: i32, count: i32) -> PathBuf {
     with_suffix(prefix, &format!(".data-{id:05}-of-{count:05}"))
 }
 
-/// An open checkpoint. Tensors are read when asked for, so it holds no copy of the weights.
+/// An open checkpoint. Tensors are read when asked for, so a bundle holds no copy of the weights.
 pub struct Bundle {
     index_path: PathBuf,
     entries: HashMap<Vec<u8>, BundleEntryProto>,
@@ -105,12 +105,12 @@ impl Bundle {
         self.shards.len() as i32
     }
 
-    /// Those of whole tensors. A slice's key starts with a zero.
+    /// Returns the keys of whole tensors. A slice's key starts with a zero.
     pub fn keys(&self) -> impl Iterator<Item = &[u8]> {
         self.entries.keys().map(Vec::as_slice).filter(|key| !key.starts_with(&[0]))
     }
 
-    /// The slices that a tensor is stored in, or none unless they make up that shape.
+    /// Returns the slices that a tensor is stored in, or none unless they make up `shape`.
     pub(super) fn slices_of(
         &self,
         key: &[u8],
@@ -124,7 +124,7 @@ impl Bundle {
         if sizes.fold(0, usize::saturating_add) == count(shape) { regions } else { Vec::new() }
     }
 
-    /// A whole tensor, with new values for some slices of it.
+    /// Reads a whole tensor, with new values for some slices of it.
     pub fn read_with(
         &self,
         key: &[u8],
@@ -139,7 +139,8 @@ impl Bundle {
         Ok(whole)
     }
 
-    /// Reads a [`Part`] and verifies its checksum. It counts against the budget while it lives.
+    /// Reads a [`Part`] and verifies its checksum. The tensor counts against the budget while it
+    /// lives.
     pub fn read(&self, key: &[u8], part: &str, budget: &Memory) -> Result<Tensor> {
         let read = || {
             let entry = self.entry(key)?;
@@ -210,14 +211,14 @@ impl Bundle {
         self.shard(entry)?.read_at(entry.offset, entry.size, |reader| {
             let (tensor, checksum) = match dtype.size() {
                 Some(size) if count * size as u64 == entry.size => {
-                    // The checksum is of the bytes as stored, and `true` may be any but zero.
+                    // The checksum is of the bytes as stored, and `true` may be any byte but zero.
                     let stored = if dtype == DType::Bool { DType::U8 } else { dtype };
                     let mut stored = Tensor::zeroed_weights(stored, &shape, budget)?;
                     reader.read_exact(stored.raw_mut()?).map_err(Error::from_io)?;
                     (stored.cast(dtype)?, crc32c::crc32c(stored.raw()?))
                 }
                 None if dtype == DType::String && count <= entry.size => {
-                    let _room =
+                    let _reservation =
                         budget.reserve(2 * entry.size + count * dtype.footprint() as u64)?;
                     decode_strings(&read_bytes(reader, entry.size)?, &shape)?
                 }

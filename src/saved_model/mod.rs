@@ -27,17 +27,17 @@ use crate::proto::{decoded_footprint, schema, text};
 use crate::tensor::{Memory, Reservation};
 
 const INIT_SIGNATURE: &str = "__saved_model_init_op";
-/// How the name of each op that reads an asset begins.
+/// The prefixes of the names of the ops that read assets.
 const READING_OPS: [&str; 1] = ["InitializeTableFromTextFile"];
 
 /// Which files make up a model.
 #[derive(Clone, Debug, Default)]
 pub struct Location {
     pub path: PathBuf,
-    /// Without them, it is the `serve` graph or the only one.
+    /// The tags of the graph to load. Without tags, the `serve` graph or the only graph is loaded.
     pub tags: Option<BTreeSet<String>>,
     pub checkpoint: Option<PathBuf>,
-    /// The folders into which its links may lead.
+    /// The folders into which the model's links may lead.
     pub allowed: Vec<PathBuf>,
 }
 
@@ -45,11 +45,12 @@ pub struct Location {
 pub struct ModelFiles {
     graph: Arc<OpenFile>,
     format: Format,
-    /// Of the graph file when it was opened, to notice if one without a copy is overwritten.
+    /// The graph file's checksum when it was opened, to notice if a file without a private copy is
+    /// overwritten.
     checksum: u32,
     tags: Option<BTreeSet<String>>,
     pub bundle: Option<Bundle>,
-    /// Only a graph with an op that reads has them.
+    /// The assets, which are opened only for a graph with an op that reads them.
     pub assets: Option<Arc<Assets>>,
     /// The graph counts against this budget while it is in memory.
     budget: Memory,
@@ -59,7 +60,7 @@ pub struct ModelFiles {
 pub struct MetaGraph {
     pub graph: GraphDef,
     pub library: Library,
-    /// Everything else. A frozen graph has nothing here.
+    /// The rest of the `MetaGraphDef`. A frozen graph has nothing here.
     pub meta: MetaGraphDef,
     _charge: Reservation,
 }
@@ -245,7 +246,7 @@ impl MetaGraph {
         names.find(|name| *name == "init_all_tables").filter(|_| self.meta.meta_info_def.is_none())
     }
 
-    /// Functions are searched rather than decoded, since most of them are never called.
+    /// The functions' bytes are searched rather than decoded, since most of them are never called.
     fn may_read_assets(&self) -> bool {
         let functions = self.graph.library.iter().flat_map(|library| &library.function);
         let ops = self.graph.node.iter().map(|node| node.op.as_bytes());
@@ -254,7 +255,7 @@ impl MetaGraph {
             .any(|text| readers.iter().any(|reader| reader.find(text).is_some()))
     }
 
-    /// TF1 lists them in a collection.
+    /// Returns the assets, which TF1 lists in a collection.
     pub fn assets(&self) -> Result<Vec<AssetFileDef>> {
         let collection = self.meta.collection_def.get("saved_model_assets");
         match collection.and_then(|collection| collection.any_list.as_ref()) {

@@ -15,7 +15,8 @@ impl Region {
         Self { start: Shape::from_elem(0, shape.len()), shape: shape.into() }
     }
 
-    /// From each dimension's start and length, where no length means all of it.
+    /// Makes a region from each dimension's start and length, where no length means the whole
+    /// dimension.
     fn from_extents(extents: &[(i64, Option<i64>)], full: &[usize]) -> Option<Self> {
         let mut region = Self::whole(full);
         for (axis, &(start, length)) in extents.iter().enumerate().take(full.len()) {
@@ -88,7 +89,8 @@ pub fn key(name: &[u8], slice: &TensorSliceProto) -> Vec<u8> {
     key
 }
 
-/// `n` big-endian bytes that start with `n` one bits and a zero bit, all inverted if negative.
+/// Appends `n` big-endian bytes that start with `n` one bits and a zero bit, all inverted if
+/// negative.
 fn push_signed(key: &mut Vec<u8>, value: i64) {
     let magnitude = if value < 0 { !value } else { value };
     let bytes = (64 - magnitude.leading_zeros() as usize) / 7 + 1;

@@ -8,7 +8,8 @@ use crate::error::{Error, Result, bail, ensure, error};
 
 const FOOTER_LEN: usize = 48;
 const MAGIC: u64 = 0xdb47_7524_8b80_fb57;
-/// Far above any real index. Shared key prefixes and Snappy let a small file claim much more.
+/// The limit on an index's decoded size, far above any real index. Shared key prefixes and Snappy
+/// let a small file claim much more.
 const MAX_DECODED: usize = 1 << 30;
 /// Snappy's longest copy takes three bytes, and gives 64.
 const MAX_SNAPPY_RATIO: usize = 22;
@@ -18,7 +19,8 @@ pub fn mask(crc: u32) -> u32 {
     crc.rotate_right(15).wrapping_add(0xa282_ead8)
 }
 
-/// A fuzzer could not guess a checksum, and would never reach what lies behind it.
+/// Checks a stored checksum. Fuzzing skips the check, since a fuzzer could not guess a checksum and
+/// would never reach the code behind it.
 pub fn matches_stored(crc: u32, stored: u32) -> bool {
     cfg!(fuzzing) || mask(crc) == stored
 }
@@ -48,7 +50,7 @@ pub fn for_each_entry(
     })
 }
 
-/// A table of entries that are in the order of their keys.
+/// Encodes a table of entries that are in the order of their keys.
 pub fn encode(entries: &[(Vec<u8>, Vec<u8>)]) -> Vec<u8> {
     const ENTRIES_PER_BLOCK: usize = 256;
     let mut file = Vec::new();

@@ -1,8 +1,9 @@
-//! Writes a tensor bundle, so that the one before stays whole until the new one is.
+//! Writes a tensor bundle in such a way that the previous bundle stays whole until the new one is
+//! complete.
 //!
-//! A bundle is several files, and only one can be replaced at a stroke. The names of its data
-//! files hold their number, which the index gives. So a new bundle has another number of them than
-//! the old one, and replacing the index switches from one to the other.
+//! A bundle is several files, and only one file can be replaced atomically. The names of the data
+//! files include the number of shards, which the index gives. So a new bundle gets a different
+//! number of shards than the old bundle, and replacing the index switches from the old to the new.
 
 use std::fs::{self, File};
 use std::io::{BufWriter, Write};
@@ -19,8 +20,9 @@ use crate::graph::{encode_dtype, encode_shape};
 use crate::proto::{BundleEntryProto, BundleHeaderProto, BundleVersion};
 use crate::tensor::{DType, Tensor};
 
-/// Only one tensor is held at a time. Each is cut into the slices that it has in `original`, since
-/// for some dtypes TensorFlow restores a partitioned variable from no others.
+/// Writes a bundle, holding only one tensor at a time. Each tensor is cut into the slices that it
+/// has in `original`, since for some dtypes TensorFlow restores a partitioned variable from no
+/// other slices.
 pub fn write_bundle(
     prefix: &Path,
     original: Option<&Bundle>,
@@ -36,9 +38,9 @@ pub fn write_bundle(
     let folder =
         prefix.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
     fs::create_dir_all(folder).map_err(|error| Error::in_file(folder, error))?;
-    // Two savers take turns. Not every system can open or lock a folder.
-    let turn = File::open(folder).inspect(|folder| drop(folder.lock()));
-    let sync = || turn.iter().for_each(|folder| drop(folder.sync_all()));
+    // A lock on the folder keeps two savers apart. Not every system can open or lock a folder.
+    let lock = File::open(folder).inspect(|folder| drop(folder.lock()));
+    let sync = || lock.iter().for_each(|folder| drop(folder.sync_all()));
 
     let old_count = Bundle::open(prefix).map_or(0, |old| old.shard_count());
     let count = if old_count == 1 { 2 } else { 1 };
@@ -78,7 +80,7 @@ pub fn write_bundle(
     Ok(())
 }
 
-/// The temporary file has a fixed name, so that the next save clears what a killed one left.
+/// The temporary file has a fixed name, so that the next save clears what a killed save left.
 fn replace(path: &Path, write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
     let temporary = with_suffix(path, ".partial");
     let fill = || {
@@ -116,7 +118,7 @@ fn describe(tensor: &Tensor) -> BundleEntryProto {
     }
 }
 
-/// The lengths, their checksum and the strings, with the checksum of the entry.
+/// Encodes the lengths, their checksum and the strings. Also returns the checksum of the entry.
 fn encode_strings(strings: &[Vec<u8>]) -> Result<(Vec<u8>, u32)> {
     let (mut bytes, mut of_lengths) = (Vec::new(), 0);
     for string in strings {

@@ -17,11 +17,12 @@ const MAX_SLACK: usize = 4;
 /// Less than this is not worth a copy to free.
 const MIN_WASTE_BYTES: usize = 4 << 10;
 
-/// The default arena has no limit. It is for work that is bounded in some other way.
+/// An allocator that reuses released buffers. The default arena has no limit, and is for work that
+/// is bounded in some other way.
 pub(crate) struct Arena {
     memory: Memory,
     new_buffer: fn(DType, usize) -> Result<Buffer>,
-    /// Most recently released last: that one is the likeliest to be in cache.
+    /// The released buffers. The most recent is last, and is the likeliest to be in cache.
     spares: Vec<Arc<Block>>,
     /// How many spares, from the front, have lain unused since the last [`Arena::trim`].
     stale: usize,
@@ -38,12 +39,13 @@ impl Arena {
         Self { memory, new_buffer: Buffer::zeroed, spares: Vec::new(), stale: 0 }
     }
 
-    /// For tensors that last as long as a model does, and whose memory then goes back to the system.
+    /// Returns an arena for tensors that last as long as a model does, and whose memory then goes
+    /// back to the system.
     pub fn for_weights(memory: Memory) -> Self {
         Self { new_buffer: Buffer::mapped, ..Self::new(memory) }
     }
 
-    /// Gives up its spare buffers before it fails.
+    /// Reserves memory, and gives up the spare buffers before failing.
     pub fn reserve(&mut self, bytes: usize) -> Result<Reservation> {
         self.memory.reserve(bytes as u64).or_else(|refusal| {
             if self.spares.is_empty() {
@@ -58,7 +60,8 @@ impl Arena {
         self.memory.is_roomy()
     }
 
-    /// A tensor whose elements are left over from earlier use. The caller writes all of them.
+    /// Returns a tensor whose elements are left over from earlier use. The caller writes all of
+    /// them.
     #[inline]
     pub fn allocate(&mut self, dtype: DType, shape: &[usize]) -> Result<Tensor> {
         Tensor::allocate(dtype, shape, |len| {
@@ -75,7 +78,7 @@ impl Arena {
         })
     }
 
-    /// The same value in memory of its own.
+    /// Copies a tensor into memory of its own.
     pub fn copy(&mut self, tensor: &Tensor) -> Result<Tensor> {
         if tensor.block().is_none() {
             return Ok(tensor.clone());
@@ -85,8 +88,8 @@ impl Arena {
         copy.charge_strings().map(|()| copy)
     }
 
-    /// A value that grows with each turn of a loop would leave a trail of buffers that are each
-    /// just too small. The larger one that is about to be made can serve in their place.
+    /// A value that grows with each iteration of a loop would leave a trail of buffers that are
+    /// each just too small. The larger buffer that is about to be made can serve in their place.
     fn drop_outgrown(&mut self, dtype: DType, len: usize) {
         let outgrown =
             |spare: &Arc<Block>| (len / 2 + 1..len).contains(&spare.buffer.room_for(dtype));
@@ -161,7 +164,7 @@ impl Cache for IdleArenas {
 }
 
 impl Tensor {
-    /// Zeros that are counted before they are made, as [`Arena::for_weights`] makes them.
+    /// Returns zeros that are counted before they are made, as [`Arena::for_weights`] makes them.
     pub(crate) fn zeroed_weights(dtype: DType, shape: &[usize], memory: &Memory) -> Result<Self> {
         Arena::for_weights(memory.clone()).allocate(dtype, shape)
     }
@@ -172,7 +175,7 @@ impl Tensor {
         self.charge_strings().map(|()| self)
     }
 
-    /// Whether it is a small view that keeps a much larger buffer alive.
+    /// Whether the tensor is a small view that keeps a much larger buffer alive.
     #[inline]
     pub(crate) fn pins_larger_buffer(&self) -> bool {
         self.block().is_some_and(|block| {
@@ -213,8 +216,8 @@ impl Tensor {
         Ok(())
     }
 
-    /// Counts the elements against a device instead of any other, unless they are shared: then
-    /// they stay the concern of whoever made them.
+    /// Counts the elements against a device instead of any other, unless they are shared. Shared
+    /// elements stay charged to whoever made them.
     pub(crate) fn charge_to(&mut self, memory: &Memory) -> Result<()> {
         let is_ours =
             |block: &Arc<Block>| block.charge.as_ref().is_some_and(|charge| charge.is_from(memory));

@@ -22,7 +22,7 @@ impl<T: Element, D: Dimension> TryFrom<Array<T, D>> for Tensor {
     }
 }
 
-/// A copy, whatever the view's strides.
+/// Copies the elements, whatever the view's strides.
 impl<T: Element, D: Dimension> TryFrom<ArrayView<'_, T, D>> for Tensor {
     type Error = Error;
 

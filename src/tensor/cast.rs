@@ -26,8 +26,8 @@ impl Tensor {
     }
 }
 
-/// Fills `to` from `from`, which has another dtype and as many elements. It refuses to drop
-/// imaginary parts, so that a kernel for real numbers cannot do that unawares.
+/// Fills `to` from `from`, which has another dtype and as many elements. The conversion refuses to
+/// drop imaginary parts, so that a kernel for real numbers cannot do that unawares.
 pub(crate) fn convert(from: &Tensor, to: &mut Tensor) -> Result<()> {
     let (source, target) = (from.dtype, to.dtype);
     let refuse = || bail!(Unimplemented, "cannot cast {source} to {target}");

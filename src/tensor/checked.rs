@@ -12,8 +12,8 @@ use crate::error::{Error, Result, bail, error};
 impl Tensor {
     /// Converts real numbers to another real dtype, or complex ones to the other complex dtype.
     ///
-    /// A float rounds to the nearest float. Any other change of a value, and a finite one that would
-    /// become infinite, is [`InvalidArgument`](crate::Code::InvalidArgument).
+    /// A float rounds to the nearest float. Any other change of a value, and a finite value that
+    /// would become infinite, is [`InvalidArgument`](crate::Code::InvalidArgument).
     ///
     /// ```
     /// use tensorcast::{DType, Tensor};
@@ -73,9 +73,9 @@ impl Misfit {
 
 /// A real element, made from a wider number unless that does not fit.
 pub(crate) trait Narrow: Element + Copy {
-    /// The very same number.
+    /// Converts an integer exactly.
     fn from_integer(value: i128) -> Result<Self, Misfit>;
-    /// The nearest float, or the very same integer.
+    /// Converts a float to the nearest float, or exactly to an integer.
     fn from_float(value: f64) -> Result<Self, Misfit>;
 }
 
@@ -120,8 +120,8 @@ floats!(
     bf16: |value| bf16::from_f32(round_to_odd(value))
 );
 
-/// An inexact result has its last bit set, so that a second rounding does not take it for a tie.
-/// `half`'s own `from_f64` does.
+/// Rounds to `f32`, and sets the last bit of an inexact result so that a second rounding does not
+/// take it for a tie. `half`'s own `from_f64` makes that mistake.
 fn round_to_odd(value: f64) -> f32 {
     let near = value as f32;
     match value.partial_cmp(&near.into()) {

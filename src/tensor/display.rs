@@ -69,8 +69,8 @@ fn write_complex<T: Float + fmt::Debug>(f: &mut fmt::Formatter<'_>, z: Complex<T
     f.write_char('j')
 }
 
-/// Nested brackets. Above 1,000 elements the middle of each dimension is left out, unless you ask
-/// for `{:#}`. A precision or width, as in `{:6.3}`, applies to each number.
+/// Prints nested brackets. Above 1,000 elements the middle of each dimension is left out, unless
+/// you ask for `{:#}`. A precision or width, as in `{:6.3}`, applies to each number.
 impl fmt::Display for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if self.is_empty() { f.write_str("[]") } else { self.write_axis(f, 0, 0) }

@@ -38,9 +38,9 @@ pub enum DType {
     Bool,
     /// Byte strings, `Vec<u8>`. They need not be UTF-8.
     String,
-    /// A handle to a variable. Only graphs use these.
+    /// A handle to a variable. Only graphs use this dtype.
     Resource,
-    /// A tensor list. Only graphs use these.
+    /// A tensor list. Only graphs use this dtype.
     Variant,
 }
 
@@ -61,7 +61,7 @@ impl DType {
         matches!(self, Self::Complex64 | Self::Complex128)
     }
 
-    /// The type of each part of a complex number. Any other type is its own.
+    /// The type of each part of a complex number. Any other type is returned as it is.
     pub(crate) fn real(self) -> Self {
         match self {
             Self::Complex64 => Self::F32,

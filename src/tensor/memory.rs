@@ -13,16 +13,17 @@ use crate::error::{Result, error};
 /// A backend [reserves](Self::reserve) bytes before it allocates them, so the limit is never
 /// passed.
 #[derive(Clone)]
-pub struct Memory(Arc<Ledger>);
+pub struct Memory(Arc<MemoryCounter>);
 
-struct Ledger {
+struct MemoryCounter {
     device: String,
     limit: Option<u64>,
     used: AtomicU64,
     peak: AtomicU64,
-    /// The budget that it shares with other devices, and that its reservations count against too.
+    /// The budget that the device shares with other devices, and that its reservations count
+    /// against too.
     shared: Option<Memory>,
-    /// Only a budget has these.
+    /// The caches to clear when memory runs out. Only a budget has them.
     caches: Option<Mutex<Vec<Weak<dyn Cache>>>>,
 }
 
@@ -32,13 +33,13 @@ pub(crate) trait Cache: Send + Sync {
     fn clear(&self);
 }
 
-impl Ledger {
+impl MemoryCounter {
     fn new(device: String, limit: Option<u64>) -> Self {
         let (used, peak, shared, caches) = Default::default();
         Self { device, limit, used, peak, shared, caches }
     }
 
-    /// On failure it gives the bytes that are in use.
+    /// Adds to the count, or fails with the number of bytes that are in use.
     fn try_add(&self, bytes: u64) -> Result<(), u64> {
         let limit = self.limit.unwrap_or(u64::MAX);
         let before = self.used.fetch_update(Relaxed, Relaxed, |used| {
@@ -58,7 +59,7 @@ impl Ledger {
                  limit is {limit} bytes, and {used} are in use"
             )),
             Some(caches) => {
-                // Others should not lose their buffers to a request that can never fit.
+                // Caches should not lose their buffers to a request that can never fit.
                 let caches = if bytes <= limit { caches.lock().clone() } else { Vec::new() };
                 caches.iter().filter_map(Weak::upgrade).for_each(|cache| cache.clear());
                 self.try_add(bytes).map_err(|used| {
@@ -76,34 +77,37 @@ impl Ledger {
 
 impl Memory {
     pub(crate) fn new(device: String, limit: Option<u64>) -> Self {
-        Self(Arc::new(Ledger::new(device, limit)))
+        Self(Arc::new(MemoryCounter::new(device, limit)))
     }
 
     /// The host's memory, for devices to [share](Self::sharing) and for work that has no device.
     pub(crate) fn budget(limit: u64) -> Self {
-        let ledger = Ledger::new(String::new(), Some(limit));
-        Self(Arc::new(Ledger { caches: Some(Mutex::default()), ..ledger }))
+        let ledger = MemoryCounter::new(String::new(), Some(limit));
+        Self(Arc::new(MemoryCounter { caches: Some(Mutex::default()), ..ledger }))
     }
 
-    /// That of a device whose only limit is a budget.
+    /// Returns the memory of a device whose only limit is a shared budget.
     pub(crate) fn sharing(device: String, budget: Self) -> Self {
-        Self(Arc::new(Ledger { shared: Some(budget), ..Ledger::new(device, None) }))
+        Self(Arc::new(MemoryCounter { shared: Some(budget), ..MemoryCounter::new(device, None) }))
     }
 
-    /// A new count, with the same limits.
+    /// Returns a new count, with the same limits.
     pub(crate) fn renewed(&self) -> Self {
-        let Ledger { device, limit, shared, .. } = &*self.0;
-        Self(Arc::new(Ledger { shared: shared.clone(), ..Ledger::new(device.clone(), *limit) }))
+        let MemoryCounter { device, limit, shared, .. } = &*self.0;
+        Self(Arc::new(MemoryCounter {
+            shared: shared.clone(),
+            ..MemoryCounter::new(device.clone(), *limit)
+        }))
     }
 
-    /// Its limit, unless that is a budget which it shares.
+    /// Returns the device's own limit, which excludes any budget that it shares.
     #[cfg(feature = "testkit")]
     pub(crate) fn own_limit(&self) -> Option<u64> {
         self.0.limit
     }
 
-    /// The budget that it shares, or else itself.
-    fn root(&self) -> &Ledger {
+    /// Returns the shared budget's counter, or else this memory's own.
+    fn root(&self) -> &MemoryCounter {
         self.0.shared.as_ref().map_or(&self.0, |budget| &budget.0)
     }
 
@@ -123,7 +127,8 @@ impl Memory {
         reservation.grow(bytes).map(|()| reservation)
     }
 
-    /// Likewise for weights, which a shared budget has counted once already, for all its devices.
+    /// Like [`reserve`](Self::reserve), but for weights, which a shared budget has already counted
+    /// once for all its devices.
     pub(crate) fn reserve_for_weights(&self, bytes: u64) -> Result<Reservation> {
         let reservation = self.no_reservation(false);
         reservation.grow(bytes).map(|()| reservation)
@@ -133,16 +138,17 @@ impl Memory {
         Reservation { memory: self.clone(), bytes: AtomicU64::new(0), counts_as_shared }
     }
 
-    /// The limit in bytes, if there is one. A CPU device without one of its own has the
-    /// [budget](crate::RuntimeBuilder::memory_budget) that it shares with the others.
+    /// The limit in bytes, if there is one. A CPU device without a limit of its own has the
+    /// [budget](crate::RuntimeBuilder::memory_budget) that it shares with the other CPU devices.
     pub fn limit(&self) -> Option<u64> {
         self.root().limit
     }
 
     /// Whether spare buffers may be kept. A budget takes them back when it needs the room, but not
-    /// those of runs in flight. A device's own limit is exact, so it must be far away.
+    /// the buffers of runs in flight. A device's own limit is exact, so buffers are kept only far
+    /// below that limit.
     pub(crate) fn is_roomy(&self) -> bool {
-        let Ledger { limit, used, caches, .. } = self.root();
+        let MemoryCounter { limit, used, caches, .. } = self.root();
         limit.is_none_or(|limit| match caches {
             Some(_) => used.load(Relaxed) <= limit - limit / 8,
             None => limit >= 1 << 30 && used.load(Relaxed) <= limit / 16,
@@ -170,7 +176,7 @@ impl fmt::Debug for Memory {
     }
 }
 
-/// Bytes that count against a device's [`Memory`] until this is dropped.
+/// Bytes that count against a device's [`Memory`] until the reservation is dropped.
 #[derive(Debug)]
 #[must_use = "the bytes are given back when this is dropped"]
 pub struct Reservation {
@@ -180,12 +186,13 @@ pub struct Reservation {
 }
 
 impl Reservation {
-    fn budget(&self) -> Option<&Ledger> {
+    fn budget(&self) -> Option<&MemoryCounter> {
         self.memory.0.shared.as_ref().filter(|_| self.counts_as_shared).map(|budget| &*budget.0)
     }
 
     pub(crate) fn grow(&self, bytes: u64) -> Result<()> {
-        // A device that shares a budget has no limit of its own, so only one of these can fail.
+        // A device that shares a budget has no limit of its own, so only one of the two additions
+        // can fail.
         self.budget().map_or(Ok(()), |budget| budget.add(bytes))?;
         self.memory.0.add(bytes)?;
         self.bytes.fetch_add(bytes, Relaxed);
@@ -209,7 +216,7 @@ impl Reservation {
         self.uncount(self.bytes.swap(0, Relaxed));
     }
 
-    /// Gives back some of its bytes. Nothing else may change it meanwhile.
+    /// Gives back some of the reserved bytes. Nothing else may change the reservation meanwhile.
     pub(crate) fn shrink(&self, bytes: u64) {
         self.bytes.fetch_sub(bytes, Relaxed);
         self.uncount(bytes);

@@ -59,8 +59,8 @@ pub struct Tensor {
 }
 
 impl Tensor {
-    /// Takes over `values` without copying them, unless they are `Complex<f32>`. Their number must
-    /// match the shape.
+    /// Takes over `values` without copying them, unless they are `Complex<f32>`. The number of
+    /// values must match the shape.
     pub fn from_vec<T: Element>(shape: impl AsRef<[usize]>, values: Vec<T>) -> Result<Self> {
         Self::from(values).reshape(shape)
     }
@@ -83,7 +83,7 @@ impl Tensor {
         Self::from_vec(shape, values.into_iter().map(|value| value.as_ref().to_vec()).collect())
     }
 
-    /// A tensor of zeros, `false` or empty strings. One too large for memory is an error.
+    /// A tensor of zeros, `false` or empty strings. A tensor too large for memory is an error.
     pub fn zeros(dtype: DType, shape: impl AsRef<[usize]>) -> Result<Self> {
         Self::allocate(dtype, shape.as_ref(), |len| {
             Buffer::zeroed(dtype, len).map(Block::uncharged)
@@ -249,7 +249,7 @@ impl Default for Tensor {
     }
 }
 
-/// A vector, as [`Tensor::from_vec`] makes it.
+/// Makes a vector, as [`Tensor::from_vec`] makes it.
 impl<T: Element> From<Vec<T>> for Tensor {
     fn from(values: Vec<T>) -> Self {
         let len = values.len();
@@ -258,7 +258,8 @@ impl<T: Element> From<Vec<T>> for Tensor {
     }
 }
 
-/// Equal dtypes, shapes and elements. As with floats themselves, NaN equals nothing.
+/// Tensors are equal if their dtypes, shapes and elements are. As with floats themselves, NaN
+/// equals nothing.
 impl PartialEq for Tensor {
     fn eq(&self, other: &Self) -> bool {
         fn same<T: Element>(left: &Tensor, right: &Tensor) -> bool {

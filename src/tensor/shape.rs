@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use crate::error::{Error, Result, ensure, error};
 
-/// TensorFlow's own limit.
+/// The highest rank that TensorFlow allows.
 pub(crate) const MAX_RANK: usize = 254;
 
 pub(crate) type Shape = SmallVec<[usize; 4]>;
@@ -40,12 +40,12 @@ fn too_large(shape: &[usize]) -> Error {
 pub struct PartialShape(Option<Vec<Option<usize>>>);
 
 impl PartialShape {
-    /// From TensorFlow's notation, in which a negative size is unknown.
+    /// Makes a shape from TensorFlow's notation, in which a negative size is unknown.
     pub(crate) fn from_sizes(sizes: impl IntoIterator<Item = i64>) -> Self {
         Self(Some(sizes.into_iter().map(|size| usize::try_from(size).ok()).collect()))
     }
 
-    /// The dimensions, with `None` for one of any size, or `None` if even the rank is open.
+    /// The dimensions, with `None` for a dimension of any size, or `None` if even the rank is open.
     pub fn dims(&self) -> Option<&[Option<usize>]> {
         self.0.as_deref()
     }
@@ -63,7 +63,7 @@ impl PartialShape {
         self.dims()?.iter().copied().collect()
     }
 
-    /// All that the two declarations say, or an error if they disagree.
+    /// Returns all that the two declarations say, or an error if they disagree.
     pub(crate) fn merge(&self, other: &Self) -> Result<Self> {
         let (Some(left), Some(right)) = (self.dims(), other.dims()) else {
             return Ok(Self(self.0.clone().or_else(|| other.0.clone())));

@@ -10,13 +10,13 @@ impl Tensor {
     /// The most `f32`s that need no buffer.
     pub(crate) const INLINE_FLOATS: usize = size_of::<Inline>() / size_of::<f32>();
 
-    /// Whether it holds on to nothing, so that there is no need to let go of it.
+    /// Whether the elements are inline, so that the tensor has no buffer to release.
     #[inline]
     pub(crate) fn is_inline(&self) -> bool {
         matches!(self.storage, Storage::Inline(_))
     }
 
-    /// Becomes a tensor of this shape, for which the elements must have room inline.
+    /// Overwrites the tensor with a new shape and elements, which must fit inline.
     #[inline(always)]
     pub(crate) fn overwrite<T: Element + Copy>(&mut self, shape: &[usize], elements: &[T]) {
         debug_assert_eq!(shape.iter().product::<usize>(), elements.len());

@@ -31,7 +31,7 @@ pub(super) enum Storage {
 
 pub(super) struct Block {
     pub buffer: Buffer,
-    /// Present while the buffer counts against a device.
+    /// The reservation, while the buffer counts against a device.
     pub charge: Option<Reservation>,
 }
 
@@ -71,8 +71,8 @@ impl Buffer {
         buffer.map_err(|()| error!(ResourceExhausted, "cannot allocate {len} {dtype} elements"))
     }
 
-    /// The same for a buffer that lasts. A large one gets pages of its own, which go back to the
-    /// system when it is dropped, where an allocator would keep them.
+    /// Like [`Self::zeroed`], for a buffer that lasts. A large buffer gets pages of its own, which
+    /// go back to the system when the buffer is dropped, whereas an allocator would keep them.
     pub(super) fn mapped(dtype: DType, len: usize) -> Result<Self> {
         let bytes = mappable_size(dtype).map_or(0, |size| (len * size).next_multiple_of(8));
         let map = || MmapOptions::new().len(bytes).populate().map_anon().ok();
@@ -121,10 +121,10 @@ fn empty_strings(len: usize) -> Option<Vec<Vec<u8>>> {
 
 /// A Rust type that a [`Tensor`](super::Tensor) can hold.
 ///
-/// These are the primitive integers up to 64 bits, `f32`, `f64`, [`f16`](struct@f16), [`bf16`],
-/// [`Complex`] of `f32` or `f64`, `bool`, and `Vec<u8>` for byte strings.
+/// The element types are the primitive integers up to 64 bits, `f32`, `f64`, [`f16`](struct@f16),
+/// [`bf16`], [`Complex`] of `f32` or `f64`, `bool`, and `Vec<u8>` for byte strings.
 pub trait Element: Stored + Clone + Default + PartialEq + Send + Sync + 'static {
-    /// The dtype of a tensor of these.
+    /// The dtype of a tensor of this type.
     const DTYPE: DType;
 }
 
@@ -200,7 +200,7 @@ element!(
     Complex<f32>,
     Complex64,
     Bits64,
-    // A copy, since the buffer's words are more strictly aligned.
+    // The values are copied, since the buffer's words are more strictly aligned.
     |values: Vec<Self>| pod_collect_to_vec(&values),
     bytemuck::cast_slice,
     bytemuck::cast_slice_mut,

@@ -8,7 +8,8 @@ use super::Tensor;
 
 pub struct Variable {
     pub name: String,
-    /// `None` until it is first assigned. No write changes a tensor that a reader holds.
+    /// The value, or `None` until it is first assigned. No write changes a tensor that a reader
+    /// holds.
     pub value: Mutex<Option<Tensor>>,
 }
 

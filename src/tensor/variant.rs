@@ -5,7 +5,8 @@ use std::sync::Arc;
 use super::{DType, Shape, Tensor, element_count};
 use crate::error::{Result, ensure};
 
-/// Scalars. There is never just one, which is held as itself whatever its shape.
+/// The elements, each a scalar. A tensor with exactly one element holds that element directly,
+/// whatever its shape.
 struct Elements(Vec<Tensor>);
 
 impl Tensor {

@@ -1,6 +1,6 @@
 //! Imports the functions that nodes name: in the place of a call, or as a node's bodies.
 
-use super::constraints::Around;
+use super::constraints::InheritedPlacement;
 use super::scope::{Imported, Scope};
 use super::{Inliner, MAX_NODES};
 use crate::error::{Result, bail, ensure, error};
@@ -8,10 +8,10 @@ use crate::graph::{Attr, Flow, FunctionRef, Graph, Node, NodeId, Port, Ports};
 use crate::optimize::legacy::has_dataflow_control;
 use crate::proto::{FunctionDef, NodeDef, OpDef};
 
-/// Calls, loops and branches inside one another.
+/// The limit on the nesting of calls, loops and branches.
 const MAX_DEPTH: usize = 64;
 
-/// How the names of TensorFlow's ops that write state begin.
+/// The prefixes of the names of TensorFlow's ops that write state.
 const WRITERS: [&str; 7] = [
     "Assign",
     "ResourceApply",
@@ -23,15 +23,15 @@ const WRITERS: [&str; 7] = [
 ];
 
 /// One use of a function.
-struct Call<'a> {
+struct CallSite<'a> {
     function: &'a FunctionRef,
     arguments: &'a [Port],
     after: Vec<NodeId>,
-    around: Around,
+    inherited: InheritedPlacement,
 }
 
 impl<'a> Inliner<'a> {
-    /// The function that a node calls, if it is a call.
+    /// Returns the function that a node calls, if the node is a call.
     pub(super) fn callee(&self, def: &NodeDef, node: &Node) -> Result<Option<FunctionRef>> {
         Ok(match def.op.as_str() {
             name if self.library.contains(name) => {
@@ -44,7 +44,7 @@ impl<'a> Inliner<'a> {
         })
     }
 
-    /// `node` has the call's inputs.
+    /// Imports a call, whose inputs are those of `node`.
     pub(super) fn add_call(
         &mut self,
         graph: &mut Graph,
@@ -53,11 +53,12 @@ impl<'a> Inliner<'a> {
         function: &FunctionRef,
         node: Node,
     ) -> Result<Imported> {
-        let (arguments, after, around) = (&node.inputs, node.after, scope.constraints.inside(def));
+        let (arguments, after, inherited) =
+            (&node.inputs, node.after, scope.constraints.inside(def));
         let may_inline = self.inlines
             && !scope.has_dataflow_control
             && !has_dataflow_control(&self.library.get(&function.name)?.node_def);
-        self.call(graph, Call { function, arguments, after, around }, may_inline)
+        self.call(graph, CallSite { function, arguments, after, inherited }, may_inline)
     }
 
     /// Gives a loop or a branch its functions.
@@ -65,7 +66,7 @@ impl<'a> Inliner<'a> {
         &mut self,
         node: &mut Node,
         flow: Flow,
-        around: &Around,
+        inherited: &InheritedPlacement,
     ) -> Result<()> {
         let functions: Vec<&FunctionRef> = match flow {
             Flow::While => vec![node.attrs.get("cond")?, node.attrs.get("body")?],
@@ -80,7 +81,7 @@ impl<'a> Inliner<'a> {
         for function in functions {
             let mut body = Graph::default();
             let parameters: Ports = (0..arguments).map(|_| body.add_parameter("")).collect();
-            self.fill(&mut body, function, &parameters, around.clone())?;
+            self.fill(&mut body, function, &parameters, inherited.clone())?;
             node.bodies.push(body);
         }
         let counts: Vec<_> = node.bodies.iter().map(|body| body.results.len()).collect();
@@ -105,17 +106,17 @@ impl<'a> Inliner<'a> {
         graph: &mut Graph,
         function: &FunctionRef,
         arguments: &[Port],
-        around: Around,
+        inherited: InheritedPlacement,
     ) -> Result<()> {
-        let call = Call { function, arguments, after: Vec::new(), around };
+        let call = CallSite { function, arguments, after: Vec::new(), inherited };
         graph.results = self.call(graph, call, true)?.call_results.unwrap_or_default();
         Ok(())
     }
 
-    fn call(&mut self, graph: &mut Graph, call: Call, may_inline: bool) -> Result<Imported> {
+    fn call(&mut self, graph: &mut Graph, call: CallSite, may_inline: bool) -> Result<Imported> {
         let (name, outer) =
             (&call.function.name, self.active.iter().position(|active| active == call.function));
-        // This error is never seen: it has the import begin again.
+        // This error is never seen: it makes the import begin again.
         ensure!(outer.is_none() || !self.recursive.insert(name.clone()), "{name:?} is recursive");
         let is_recursive = self.recursive.contains(name);
         if may_inline && !is_recursive {
@@ -123,7 +124,7 @@ impl<'a> Inliner<'a> {
         }
         let mut node = Node {
             after: call.after,
-            constraint: call.around.constraint(),
+            constraint: call.inherited.constraint(),
             ..Node::new(name, "PartitionedCall", call.arguments)
         };
         if is_recursive {
@@ -136,7 +137,7 @@ impl<'a> Inliner<'a> {
             let mut body = Graph::default();
             let arguments: &Ports =
                 &call.arguments.iter().map(|_| body.add_parameter("")).collect();
-            let call = Call { arguments, after: Vec::new(), ..call };
+            let call = CallSite { arguments, after: Vec::new(), ..call };
             body.results = self.expand(&mut body, call)?.call_results.unwrap_or_default();
             (node.outputs, node.has_effects) = (body.results.len(), body.has_effects());
             node.bodies.push(body);
@@ -159,8 +160,8 @@ impl<'a> Inliner<'a> {
     }
 
     /// Adds the nodes of a function's body.
-    fn expand(&mut self, graph: &mut Graph, call: Call) -> Result<Imported> {
-        let Call { function, arguments, after, around } = call;
+    fn expand(&mut self, graph: &mut Graph, call: CallSite) -> Result<Imported> {
+        let CallSite { function, arguments, after, inherited } = call;
         let (name, def) = (&function.name, self.library.get(&function.name)?);
         ensure!(
             self.active.len() < MAX_DEPTH,
@@ -173,7 +174,7 @@ impl<'a> Inliner<'a> {
             ResourceExhausted,
             "the graph has far more than {MAX_NODES} nodes and arguments once calls are inlined"
         );
-        // An error ends the whole import, so only success has to undo this.
+        // An error ends the whole import, so only success has to undo the push.
         self.active.push(function.clone());
         let OpDef { input_arg: inputs, output_arg: outputs, .. } =
             self.signature(name, arguments.len())?;
@@ -181,7 +182,7 @@ impl<'a> Inliner<'a> {
             &def.node_def,
             Some(name.as_str().into()),
             &function.attrs,
-            around,
+            inherited,
             &mut self.groups,
         )?;
         scope.given.extend(
@@ -221,7 +222,7 @@ impl<'a> Inliner<'a> {
                 matches!(node.op.as_str(), "StatefulPartitionedCall" | "While" | "If" | "Case")
                     || self.library.contains(&node.op);
             let op = self.ops.get(&node.op);
-            // One that we lack must be reported, not pruned.
+            // An op that writes state and that we have no kernel for must be reported, not pruned.
             let is_unknown_writer =
                 op.is_none() && WRITERS.iter().any(|prefix| node.op.starts_with(prefix));
             if may_have_effects || is_unknown_writer || op.is_some_and(|op| op.has_effects) {

@@ -7,18 +7,18 @@ use crate::device::DeviceName;
 use crate::graph::{Group, PlacementConstraint};
 use crate::proto::{AttrKind, NodeDef};
 
-/// What a call, loop or branch hands down to the nodes inside it.
+/// The placement that a call, loop or branch hands down to the nodes inside it.
 #[derive(Clone, Default)]
-pub struct Around {
+pub struct InheritedPlacement {
     device: Option<Arc<str>>,
     /// A call's colocation groups.
     groups: Vec<Arc<Group>>,
-    /// The nodes' own requests are ignored.
+    /// Whether the inner nodes' own requests are ignored.
     overrides: bool,
 }
 
-impl Around {
-    /// That of the call itself.
+impl InheritedPlacement {
+    /// Returns the constraint of the call itself.
     pub fn constraint(&self) -> PlacementConstraint {
         PlacementConstraint { device: self.device.clone(), groups: self.groups.clone() }
     }
@@ -38,7 +38,7 @@ impl Around {
 }
 
 pub struct Constraints<'a> {
-    around: Around,
+    inherited: InheritedPlacement,
     groups: HashMap<&'a str, Arc<Group>>,
 }
 
@@ -47,38 +47,39 @@ impl<'a> Constraints<'a> {
     pub fn new(
         nodes: &'a [NodeDef],
         definitions: &HashMap<&str, &NodeDef>,
-        around: Around,
+        inherited: InheritedPlacement,
         groups_made: &mut usize,
     ) -> Self {
         let mut groups = HashMap::new();
         for name in nodes.iter().flat_map(classes) {
             groups.entry(name).or_insert_with(|| {
                 *groups_made += 1;
-                let device = definitions.get(name).and_then(|def| around.device_of(def));
+                let device = definitions.get(name).and_then(|def| inherited.device_of(def));
                 Arc::new(Group { id: *groups_made, name: name.to_owned(), device })
             });
         }
-        Self { around, groups }
+        Self { inherited, groups }
     }
 
     pub fn of(&self, def: &NodeDef) -> PlacementConstraint {
         let names = classes(def).chain([def.name.as_str()]);
         let mut groups: Vec<_> = names.filter_map(|name| self.groups.get(name).cloned()).collect();
-        // Like the call's device, they are for the nodes that ask for nothing themselves.
-        if self.around.overrides || (groups.is_empty() && def.device.is_empty()) {
-            groups.extend_from_slice(&self.around.groups);
+        // Like the call's device, the call's groups are for the nodes that ask for nothing
+        // themselves.
+        if self.inherited.overrides || (groups.is_empty() && def.device.is_empty()) {
+            groups.extend_from_slice(&self.inherited.groups);
         }
-        PlacementConstraint { device: self.around.device_of(def), groups }
+        PlacementConstraint { device: self.inherited.device_of(def), groups }
     }
 
     /// As in TensorFlow, only partitioned calls, and loops and branches that are marked for
     /// lowering, can have bodies that name devices of their own.
-    pub fn inside(&self, def: &NodeDef) -> Around {
+    pub fn inside(&self, def: &NodeDef) -> InheritedPlacement {
         let mark = def.attr.get("_lower_using_switch_merge").and_then(|mark| mark.value.as_ref());
-        let is_lowered = mark == Some(&AttrKind::Bool(true)) && !self.around.overrides;
+        let is_lowered = mark == Some(&AttrKind::Bool(true)) && !self.inherited.overrides;
         let overrides = !is_lowered && !def.op.ends_with("PartitionedCall");
         let PlacementConstraint { device, groups } = self.of(def);
-        Around { device, groups, overrides }
+        InheritedPlacement { device, groups, overrides }
     }
 }
 

@@ -14,16 +14,16 @@ use crate::graph::{Attrs, FunctionRef, Graph, Library, Node, Port, Ports, split_
 use crate::kernels::Registry;
 use crate::proto::GraphDef;
 use crate::tensor::{Memory, Reservation};
-use constraints::Around;
+use constraints::InheritedPlacement;
 use scope::Scope;
 
-/// Nodes after inlining, which can multiply a small file without bound.
+/// The limit on nodes after inlining, which can multiply a small file without bound.
 const MAX_NODES: usize = 2_000_000;
 
 /// Where a computation starts and ends within a graph.
 #[derive(Default)]
 pub struct Boundary<'a> {
-    /// Tensors that become the parameters. What is above them is cut off.
+    /// Tensors that become the parameters. The nodes that compute them are cut off.
     pub feeds: Vec<&'a str>,
     pub fetches: Vec<&'a str>,
     /// Nodes to run for their effects.
@@ -34,21 +34,22 @@ pub struct Boundary<'a> {
 pub struct Inliner<'a> {
     ops: &'a Registry,
     library: &'a Library,
-    /// If not, each call stays a node with a body.
+    /// Whether calls are inlined. If not, each call stays a node with a body.
     inlines: bool,
     /// The calls being imported, the outermost first.
     active: Vec<FunctionRef>,
-    /// Functions that were found to call themselves. These are never inlined.
+    /// Functions that were found to call themselves. Such functions are never inlined.
     recursive: HashSet<String>,
     nodes: usize,
-    /// For the constants, which keep their own reservations.
+    /// The budget that constants count against, each with a reservation of its own.
     budget: &'a Memory,
-    /// For the nodes so far.
-    room: Reservation,
+    /// The memory of the nodes that have been imported so far.
+    reservation: Reservation,
     /// The nodes and arguments of every call so far, imported or not.
     looked_at: usize,
     groups: usize,
-    /// By function and node, so that all the calls of a function share its constants.
+    /// The decoded constants, keyed by function and node so that all the calls of a function share
+    /// them.
     constants: HashMap<(Arc<str>, String), Attrs>,
 }
 
@@ -68,7 +69,7 @@ impl<'a> Inliner<'a> {
             recursive,
             nodes: 0,
             budget,
-            room: budget.reserve(0)?,
+            reservation: budget.reserve(0)?,
             looked_at: 0,
             groups: 0,
             constants,
@@ -77,8 +78,8 @@ impl<'a> Inliner<'a> {
 
     pub fn subgraph(self, def: &GraphDef, boundary: &Boundary) -> Result<Graph> {
         self.build(|inliner, graph| {
-            let (no_attrs, around) = (Attrs::default(), Around::default());
-            let mut scope = Scope::new(&def.node, None, &no_attrs, around, &mut inliner.groups)?;
+            let (no_attrs, inherited) = (Attrs::default(), InheritedPlacement::default());
+            let mut scope = Scope::new(&def.node, None, &no_attrs, inherited, &mut inliner.groups)?;
             for &feed in &boundary.feeds {
                 let (node, index) = split_tensor_name(feed);
                 scope.definition(node)?;
@@ -97,8 +98,8 @@ impl<'a> Inliner<'a> {
         })
     }
 
-    /// `arguments` has a node without inputs for each of the function's: a parameter, or a
-    /// variable's handle.
+    /// Imports a function. For each of its arguments, `arguments` has a node without inputs: a
+    /// parameter, or a variable's handle.
     pub fn function(self, function: &FunctionRef, arguments: &[Node]) -> Result<Graph> {
         self.build(|inliner, graph| {
             let add = |node: &Node| match node.op.as_str() {
@@ -106,18 +107,19 @@ impl<'a> Inliner<'a> {
                 _ => Port::first(graph.add(node.clone())),
             };
             let arguments: Ports = arguments.iter().map(add).collect();
-            inliner.fill(graph, function, &arguments, Around::default())
+            inliner.fill(graph, function, &arguments, InheritedPlacement::default())
         })
     }
 
-    /// Begins again whenever a function that was being inlined turns out to be recursive.
+    /// Runs an import, and begins again whenever a function that was being inlined turns out to be
+    /// recursive.
     fn build(mut self, import: impl Fn(&mut Self, &mut Graph) -> Result<()>) -> Result<Graph> {
         loop {
             let (mut graph, known) = (Graph::default(), self.recursive.len());
             match import(&mut self, &mut graph) {
                 Err(_) if self.recursive.len() > known => {
                     (self.active, self.nodes) = (Vec::new(), 0);
-                    self.room.give_back();
+                    self.reservation.give_back();
                 }
                 outcome => return outcome.and_then(|()| modernize(self.ops, graph)),
             }

@@ -43,7 +43,8 @@ impl Inliner<'_> {
         Ok(scope.imported[name].as_ref().map(|imported| imported.node))
     }
 
-    /// Depth first with a stack of its own, since a chain of nodes can be very long.
+    /// Imports `root` and its inputs depth first, with an explicit stack since a chain of nodes can
+    /// be very long.
     fn import<'s>(
         &mut self,
         graph: &mut Graph,
@@ -131,7 +132,8 @@ impl Inliner<'_> {
         self.ops.get(op).is_none() && Flow::of(op).is_none() && Signature::of(op).is_none()
     }
 
-    /// Which of a node's `count` outputs have that name. All do if its op does not name them.
+    /// Returns which of a node's `count` outputs have the name. All of them do if the op does not
+    /// name its outputs.
     fn outputs_named(
         &self,
         op: &str,
@@ -183,7 +185,7 @@ impl Inliner<'_> {
                 None => self.connect(graph, scope, input, &mut node)?,
             }
         }
-        self.room.grow(node.loading_footprint())?;
+        self.reservation.grow(node.loading_footprint())?;
         let op = self.ops.get(&def.op);
         if op.is_none_or(|op| op.stateful || op.has_effects) {
             node.after.extend(scope.entry);

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::constraints::{Around, Constraints};
+use super::constraints::{Constraints, InheritedPlacement};
 use crate::error::{Result, choices, ensure, error};
 use crate::graph::{Attrs, NodeId, Port, split_tensor_name};
 use crate::optimize::legacy::has_dataflow_control;
@@ -21,12 +21,12 @@ pub struct Scope<'a> {
     pub given: HashMap<(&'a str, usize), Port>,
     /// What the call itself has to wait for.
     pub entry: Option<NodeId>,
-    /// `None` while a node's inputs are being imported.
+    /// What each node was imported as, or `None` while its inputs are being imported.
     pub imported: HashMap<&'a str, Option<Imported>>,
 }
 
 pub struct Imported {
-    /// The node itself, or for a call one that follows all of it.
+    /// The node itself, or for a call, a node that follows the whole call.
     pub node: NodeId,
     pub call_results: Option<Vec<Port>>,
 }
@@ -34,7 +34,7 @@ pub struct Imported {
 /// One entry of a node's input list.
 pub enum Input<'a> {
     Control(&'a str),
-    /// Without an index, a whole list.
+    /// A data input. Without an index, it stands for a whole list of outputs.
     Data {
         node: &'a str,
         output: Option<&'a str>,
@@ -47,7 +47,7 @@ impl<'a> Scope<'a> {
         nodes: &'a [NodeDef],
         function: Option<Arc<str>>,
         attrs: &'a Attrs,
-        around: Around,
+        inherited: InheritedPlacement,
         groups_made: &mut usize,
     ) -> Result<Self> {
         let mut definitions = HashMap::with_capacity(nodes.len());
@@ -59,7 +59,7 @@ impl<'a> Scope<'a> {
             );
         }
         Ok(Self {
-            constraints: Constraints::new(nodes, &definitions, around, groups_made),
+            constraints: Constraints::new(nodes, &definitions, inherited, groups_made),
             has_dataflow_control: has_dataflow_control(nodes),
             definitions,
             function,
@@ -102,7 +102,7 @@ impl<'a> Scope<'a> {
         }
     }
 
-    /// The node that must be imported before this input can be resolved.
+    /// Returns the node that must be imported before this input can be resolved.
     pub fn dependency(&self, input: &'a str) -> Option<&'a str> {
         match self.parse(input) {
             Input::Data { node, output: None, index: Some(index) }
@@ -110,7 +110,7 @@ impl<'a> Scope<'a> {
             {
                 None
             }
-            // Any other node that is fed must still run for those that wait for it.
+            // Any other node that is fed must still run for the nodes that wait for it.
             Input::Control(node)
                 if self.given.contains_key(&(node, 0))
                     && self

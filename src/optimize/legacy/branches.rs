@@ -2,8 +2,8 @@
 //!
 //! The output of a `Switch` that was not chosen is dead, as is whatever depends on it, up to a
 //! `Merge`. Here each value has a guard: the tests that all pass if it is alive. Neighbouring nodes
-//! with one guard go into one `If`, whose other branch gives `false` for each dead value. This
-//! needs no structure of the graph, which optimizers and converters do not keep.
+//! with one guard go into one `If`, whose other branch gives `false` for each dead value. The
+//! method does not rely on the graph's structure, which optimizers and converters do not keep.
 
 use std::collections::{BTreeSet, HashMap};
 use std::rc::Rc;
@@ -16,8 +16,8 @@ use crate::tensor::Tensor;
 
 const MAX_TESTS: usize = 256;
 
-/// Boolean values of the flat graph.
-type Guard = Rc<BTreeSet<NodeId>>;
+/// A set of tests, each of which is a boolean value of the flat graph.
+type LivenessGuard = Rc<BTreeSet<NodeId>>;
 
 pub fn into_flows(old: Graph) -> Result<Graph> {
     if !old
@@ -27,8 +27,8 @@ pub fn into_flows(old: Graph) -> Result<Graph> {
     {
         return Ok(old);
     }
-    let mut flat = Flat::default();
-    let mut moved = Vec::<Moved>::new();
+    let mut flat = FlatGraph::default();
+    let mut moved = Vec::<FlatNode>::new();
     for node in old.nodes {
         let about = node.describe();
         moved.push(flat.place(node, &moved).map_err(|error| error.within(about))?);
@@ -43,25 +43,26 @@ pub fn into_flows(old: Graph) -> Result<Graph> {
     Ok(flat.into_blocks())
 }
 
-/// What became of a node, each part with its guard.
-struct Moved {
-    wait: (NodeId, Guard),
-    outputs: Vec<(Port, Guard)>,
+/// What a node became in the flat graph: the node to wait for, and its outputs, each with its
+/// guard.
+struct FlatNode {
+    wait: (NodeId, LivenessGuard),
+    outputs: Vec<(Port, LivenessGuard)>,
 }
 
 /// The graph without `Switch` and `Merge`, before its nodes are put into `If`s.
 #[derive(Default)]
-struct Flat {
+struct FlatGraph {
     graph: Graph,
     /// For each node, the value that says whether it runs, if it does not always.
     runs_if: Vec<Option<NodeId>>,
-    /// By a predicate, the tests that it is false and that it is true.
+    /// For each predicate, the tests that it is false and that it is true.
     tests: HashMap<Port, [NodeId; 2]>,
     opposites: HashMap<NodeId, NodeId>,
-    conjunctions: HashMap<Guard, NodeId>,
+    conjunctions: HashMap<LivenessGuard, NodeId>,
 }
 
-fn union<'a>(mut guards: impl Iterator<Item = &'a Guard>) -> Guard {
+fn union<'a>(mut guards: impl Iterator<Item = &'a LivenessGuard>) -> LivenessGuard {
     let first = guards.next().cloned().unwrap_or_default();
     guards.fold(first, |all, next| match () {
         () if next.is_subset(&all) => all,
@@ -70,18 +71,18 @@ fn union<'a>(mut guards: impl Iterator<Item = &'a Guard>) -> Guard {
     })
 }
 
-fn with_test(guard: &BTreeSet<NodeId>, test: NodeId) -> Result<Guard> {
+fn with_test(guard: &BTreeSet<NodeId>, test: NodeId) -> Result<LivenessGuard> {
     ensure!(guard.len() < MAX_TESTS, Unimplemented, "it is inside more than {MAX_TESTS} branches");
     Ok(Rc::new(guard.iter().copied().chain([test]).collect()))
 }
 
-/// Whether it may as well run on dead values.
+/// Whether the node may as well run on dead values.
 fn is_harmless(node: &Node) -> bool {
     node.is_plumbing() || node.variable().is_some()
 }
 
-impl Flat {
-    fn add(&mut self, node: Node, guard: &Guard) -> NodeId {
+impl FlatGraph {
+    fn add(&mut self, node: Node, guard: &LivenessGuard) -> NodeId {
         let runs_if = if is_harmless(&node) { None } else { self.conjunction(guard) };
         self.runs_if.push(runs_if);
         self.graph.add(node)
@@ -89,15 +90,15 @@ impl Flat {
 
     fn logic(&mut self, op: &str, inputs: &[NodeId]) -> NodeId {
         let inputs = Vec::from_iter(inputs.iter().copied().map(Port::first));
-        self.add(Node::new("", op, &inputs), &Guard::default())
+        self.add(Node::new("", op, &inputs), &LivenessGuard::default())
     }
 
     fn constant(&mut self, value: Tensor) -> Port {
-        Port::first(self.add(Node::constant("", value), &Guard::default()))
+        Port::first(self.add(Node::constant("", value), &LivenessGuard::default()))
     }
 
-    /// Whether all the tests pass. `None` if there are none.
-    fn conjunction(&mut self, guard: &Guard) -> Option<NodeId> {
+    /// Returns the value that says whether all the tests pass, or `None` if there are no tests.
+    fn conjunction(&mut self, guard: &LivenessGuard) -> Option<NodeId> {
         if let Some(&known) = self.conjunctions.get(guard) {
             return Some(known);
         }
@@ -107,7 +108,7 @@ impl Flat {
         Some(all)
     }
 
-    fn place(&mut self, mut node: Node, moved: &[Moved]) -> Result<Moved> {
+    fn place(&mut self, mut node: Node, moved: &[FlatNode]) -> Result<FlatNode> {
         let inputs =
             Vec::from_iter(node.inputs.iter().map(|port| &moved[port.node].outputs[port.index]));
         let waits = Vec::from_iter(node.after.iter().map(|&id| &moved[id].wait));
@@ -129,21 +130,24 @@ impl Flat {
                 );
                 let outputs =
                     tests.iter().map(|&test| Ok((Port::first(id), with_test(&guard, test)?)));
-                return Ok(Moved { outputs: outputs.collect::<Result<_>>()?, wait: (id, guard) });
+                return Ok(FlatNode {
+                    outputs: outputs.collect::<Result<_>>()?,
+                    wait: (id, guard),
+                });
             }
             "ControlTrigger" => {
-                (node, guard) = (Node::join(node.name, node.after), Guard::default())
+                (node, guard) = (Node::join(node.name, node.after), LivenessGuard::default())
             }
             _ => {}
         }
         let (outputs, id) = (0..node.outputs, self.add(node, &guard));
-        Ok(Moved {
+        Ok(FlatNode {
             outputs: outputs.map(|index| (Port { node: id, index }, guard.clone())).collect(),
             wait: (id, guard),
         })
     }
 
-    fn tests_of(&mut self, predicate: Port, guard: &Guard) -> [NodeId; 2] {
+    fn tests_of(&mut self, predicate: Port, guard: &LivenessGuard) -> [NodeId; 2] {
         let source = self.graph.source(predicate);
         // The same predicate under another guard has tests of its own, since a dead test fails.
         let runs_if = self.conjunction(guard);
@@ -159,10 +163,10 @@ impl Flat {
         [is_false, is_true]
     }
 
-    /// Gives the first input that is alive, and its position.
-    fn merge(&mut self, node: Node, inputs: &[&(Port, Guard)]) -> Result<Moved> {
+    /// Rewrites a `Merge`, which gives the first input that is alive, and that input's position.
+    fn merge(&mut self, node: Node, inputs: &[&(Port, LivenessGuard)]) -> Result<FlatNode> {
         ensure!(!inputs.is_empty(), "it has no inputs");
-        let mut merged: Option<([Port; 2], Guard)> = None;
+        let mut merged: Option<([Port; 2], LivenessGuard)> = None;
         for (position, (value, guard)) in inputs.iter().copied().enumerate().rev() {
             let own = [*value, self.constant(Tensor::scalar(position as i32))];
             merged = Some(match (merged, self.conjunction(guard)) {
@@ -176,7 +180,7 @@ impl Flat {
                             &[&[Port::first(is_alive)][..], &own, &later].concat(),
                         )
                     };
-                    let id = self.add(choice, &Guard::default());
+                    let id = self.add(choice, &LivenessGuard::default());
                     ([0, 1].map(|index| Port { node: id, index }), self.either(guard, &other)?)
                 }
                 _ => (own, guard.clone()),
@@ -189,32 +193,34 @@ impl Flat {
                 &guard,
             )
         });
-        Ok(Moved {
+        Ok(FlatNode {
             outputs: [value, position].map(|id| (Port::first(id), guard.clone())).into(),
             wait: (value, guard),
         })
     }
 
-    fn either(&mut self, left: &Guard, right: &Guard) -> Result<Guard> {
+    fn either(&mut self, left: &LivenessGuard, right: &LivenessGuard) -> Result<LivenessGuard> {
         let common = &**left & right;
-        let own = |guard: &Guard| Vec::from_iter(guard.difference(&common).copied());
+        let own = |guard: &LivenessGuard| Vec::from_iter(guard.difference(&common).copied());
         if matches!((&own(left)[..], &own(right)[..]), ([a], [b]) if self.opposites.get(a) == Some(b))
         {
             return Ok(Rc::new(common));
         }
         let (Some(left), Some(right)) = (self.conjunction(left), self.conjunction(right)) else {
-            return Ok(Guard::default());
+            return Ok(LivenessGuard::default());
         };
         with_test(&common, self.logic("LogicalOr", &[left, right]))
     }
 
-    fn ensure_alive(&mut self, value: Port, guard: &Guard) {
+    fn ensure_alive(&mut self, value: Port, guard: &LivenessGuard) {
         let Some(is_alive) = self.conjunction(guard) else { return };
         let name = self.graph.nodes[value.node].name.clone();
         let message = format!("{name:?} has no value, as its branch was not taken");
         let inputs = [Port::first(is_alive), self.constant(Tensor::scalar(message.into_bytes()))];
-        let check =
-            self.add(Node { outputs: 0, ..Node::new(name, "Assert", &inputs) }, &Guard::default());
+        let check = self.add(
+            Node { outputs: 0, ..Node::new(name, "Assert", &inputs) },
+            &LivenessGuard::default(),
+        );
         self.graph.targets.push(check);
     }
 
@@ -225,7 +231,7 @@ impl Flat {
             node.inputs.iter().for_each(|input| last_use[input.node] = id);
         }
         results.iter().for_each(|result| last_use[result.node] = usize::MAX);
-        let mut blocks = Blocks { last_use, ..Blocks::default() };
+        let mut blocks = IfBuilder { last_use, ..IfBuilder::default() };
         for (id, (node, runs_if)) in nodes.into_iter().zip(runs_if).enumerate() {
             blocks.add(id, node, runs_if);
         }
@@ -239,26 +245,26 @@ impl Flat {
     }
 }
 
-/// A branch that gives some of its arguments.
+/// Returns a branch that gives some of its arguments.
 fn passing(arguments: usize, given: std::ops::Range<usize>) -> Graph {
     let mut graph = Graph::default();
     let parameters = Vec::from_iter((0..arguments).map(|_| graph.add_parameter("")));
     Graph { results: parameters[given].to_vec(), ..graph }
 }
 
-/// The final graph in the making. Its maps go by the flat graph's nodes.
+/// The final graph while it is built. The maps are keyed by the flat graph's nodes.
 #[derive(Default)]
-struct Blocks {
+struct IfBuilder {
     graph: Graph,
     ports: HashMap<Port, Port>,
     waits: HashMap<NodeId, NodeId>,
     last_use: Vec<NodeId>,
-    /// The nodes for the next `If`, and its condition.
+    /// The nodes for the next `If`, whose condition is `runs_if`.
     open: Vec<(NodeId, Node)>,
     runs_if: Option<NodeId>,
 }
 
-impl Blocks {
+impl IfBuilder {
     fn add(&mut self, id: NodeId, mut node: Node, runs_if: Option<NodeId>) {
         let needs_open = node.sources().any(|source| !self.waits.contains_key(source));
         if runs_if != self.runs_if && (needs_open || runs_if.is_some()) {

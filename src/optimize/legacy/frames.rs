@@ -14,28 +14,28 @@ const MAX_DEPTH: usize = 64;
 pub const OUTERMOST: usize = 0;
 
 #[derive(Default)]
-pub struct Frame {
+pub struct LoopFrame {
     parent: usize,
     depth: usize,
-    /// What the `While` takes, in order.
+    /// The `Enter`s, in the order of the `While`'s inputs.
     pub enters: Vec<NodeId>,
     /// For each `Enter` of a value that changes, its `Merge`.
     pub merges: HashMap<NodeId, NodeId>,
     pub condition: Option<NodeId>,
-    /// Its own nodes and inner frames that must run.
-    pub effects: Vec<Unit>,
+    /// The frame's own nodes and inner frames that must run.
+    pub effects: Vec<CopyUnit>,
 }
 
-/// What is copied as one node.
+/// A node or a whole loop, either of which is copied as one node.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Unit {
+pub enum CopyUnit {
     Node(NodeId),
     Frame(usize),
 }
 
 pub struct Frames<'a> {
     graph: &'a Graph,
-    pub list: Vec<Frame>,
+    pub list: Vec<LoopFrame>,
     /// The frame that each node's outputs are in.
     pub frame_of: Vec<usize>,
     /// Whether each node waits for its loop's condition to hold.
@@ -47,7 +47,7 @@ pub struct Frames<'a> {
 impl<'a> Frames<'a> {
     pub fn find(graph: &'a Graph) -> Result<Self> {
         let (frame_of, in_body, by_name, next_iterations) = Default::default();
-        let list = vec![Frame::default()];
+        let list = vec![LoopFrame::default()];
         let mut frames = Self { graph, list, frame_of, in_body, by_name, next_iterations };
         for (id, node) in graph.nodes.iter().enumerate() {
             frames.classify(id, node).map_err(|error| error.within(node.describe()))?;
@@ -91,7 +91,8 @@ impl<'a> Frames<'a> {
                     Unimplemented,
                     "an Exit must take a loop variable from its Switch"
                 );
-                (frame, in_body) = (self.list[frame].parent, self.is_in_body(Unit::Frame(frame)));
+                (frame, in_body) =
+                    (self.list[frame].parent, self.is_in_body(CopyUnit::Frame(frame)));
             }
             _ => {}
         }
@@ -103,13 +104,13 @@ impl<'a> Frames<'a> {
         Ok(())
     }
 
-    /// The frame inside `parent` that an `Enter` leads to.
+    /// Returns the frame inside `parent` that an `Enter` leads to.
     fn enter(&mut self, parent: usize, id: NodeId, node: &'a Node) -> Result<usize> {
         let depth = self.list[parent].depth + 1;
         ensure!(depth <= MAX_DEPTH, Unimplemented, "loops are nested more than {MAX_DEPTH} deep");
         let frame =
             *self.by_name.entry((parent, node.attrs.get("frame_name")?)).or_insert_with(|| {
-                self.list.push(Frame { parent, depth, ..Frame::default() });
+                self.list.push(LoopFrame { parent, depth, ..LoopFrame::default() });
                 self.list.len() - 1
             });
         self.list[frame].enters.push(id);
@@ -118,19 +119,19 @@ impl<'a> Frames<'a> {
 
     /// A frame with an effect is itself an effect of the frame around it.
     fn add_effect(&mut self, mut frame: usize, id: NodeId) {
-        self.list[frame].effects.push(Unit::Node(id));
+        self.list[frame].effects.push(CopyUnit::Node(id));
         while frame != OUTERMOST && self.list[frame].effects.len() == 1 {
             let parent = self.list[frame].parent;
-            self.list[parent].effects.push(Unit::Frame(frame));
+            self.list[parent].effects.push(CopyUnit::Frame(frame));
             frame = parent;
         }
     }
 
-    /// Whether it waits for the condition of the loop around it to hold.
-    pub fn is_in_body(&self, unit: Unit) -> bool {
+    /// Whether the unit waits for the condition of the loop around it to hold.
+    pub fn is_in_body(&self, unit: CopyUnit) -> bool {
         match unit {
-            Unit::Node(id) => self.in_body[id],
-            Unit::Frame(inner) => {
+            CopyUnit::Node(id) => self.in_body[id],
+            CopyUnit::Frame(inner) => {
                 let mut sources = self.list[inner]
                     .enters
                     .iter()
@@ -140,8 +141,9 @@ impl<'a> Frames<'a> {
         }
     }
 
-    /// What the value that an `Enter` of the loop `name` brings in is on the next turn.
-    pub fn next_value(&self, frame: &Frame, name: &str, enter: NodeId) -> Result<Port> {
+    /// Returns the next iteration's value of the loop variable that `enter` brings into the loop
+    /// `name`.
+    pub fn next_value(&self, frame: &LoopFrame, name: &str, enter: NodeId) -> Result<Port> {
         let Some(&merge) = frame.merges.get(&enter) else {
             let node = &self.graph.nodes[enter];
             let is_constant = node.attrs.get("is_constant").unwrap_or(false);
@@ -164,7 +166,7 @@ impl<'a> Frames<'a> {
         node.op == "Switch" && self.graph.nodes[node.inputs[1].node].op == "LoopCond"
     }
 
-    /// The `Enter` of the variable that an `Exit` gives.
+    /// Returns the `Enter` of the variable that an `Exit` gives.
     pub fn exited(&self, exit: &Node) -> Option<NodeId> {
         let switch = &self.graph.nodes[exit.inputs[0].node];
         let is_sound = self.is_loop_switch(switch) && exit.inputs[0].index == 0;
@@ -172,23 +174,23 @@ impl<'a> Frames<'a> {
         merge.attrs.raw(BACK_EDGE).map(|_| merge.inputs[0].node)
     }
 
-    /// What stands for a node in the frame that its outputs are in.
-    pub fn unit(&self, id: NodeId) -> Unit {
+    /// Returns what stands for a node in the frame that its outputs are in.
+    pub fn unit(&self, id: NodeId) -> CopyUnit {
         match &self.graph.nodes[id] {
-            node if node.op == "Exit" => Unit::Frame(self.frame_of[node.inputs[0].node]),
-            _ => Unit::Node(id),
+            node if node.op == "Exit" => CopyUnit::Frame(self.frame_of[node.inputs[0].node]),
+            _ => CopyUnit::Node(id),
         }
     }
 
-    /// What a unit reads, and what it waits for.
-    pub fn edges(&self, unit: Unit) -> (Vec<Port>, Vec<NodeId>) {
+    /// Returns what a unit reads, and what it waits for.
+    pub fn edges(&self, unit: CopyUnit) -> (Vec<Port>, Vec<NodeId>) {
         match unit {
-            Unit::Node(id) => {
+            CopyUnit::Node(id) => {
                 let node = &self.graph.nodes[id];
                 let count = if self.is_loop_switch(node) { 1 } else { node.inputs.len() };
                 (node.inputs[..count].to_vec(), node.after.clone())
             }
-            Unit::Frame(frame) => {
+            CopyUnit::Frame(frame) => {
                 let enters = self.list[frame].enters.iter().map(|&enter| &self.graph.nodes[enter]);
                 let inputs = enters.clone().map(|enter| enter.inputs[0]).collect();
                 (inputs, enters.flat_map(|enter| enter.after.clone()).collect())

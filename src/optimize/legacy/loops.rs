@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
-use super::frames::{Frame, Frames, OUTERMOST, Unit};
+use super::frames::{CopyUnit, Frames, LoopFrame, OUTERMOST};
 use super::{BACK_EDGE, branches};
 use crate::error::{Result, bail, ensure, error};
 use crate::graph::{Graph, Node, NodeId, Port};
@@ -14,16 +14,17 @@ struct Loops<'a> {
     ops: &'a Registry,
     old: &'a Graph,
     frames: Frames<'a>,
-    /// What both a condition and its body need is copied twice, at every depth.
+    /// Bounds the copying. Nodes that both a condition and its body need are copied twice, at every
+    /// depth.
     copies_left: Cell<usize>,
 }
 
-/// One graph in the making, and where the old nodes are in it.
+/// One graph while it is built, and where the old nodes are in it.
 #[derive(Default)]
 struct NewGraph {
     graph: Graph,
-    /// `None` while the unit's inputs are being copied.
-    units: HashMap<Unit, Option<NodeId>>,
+    /// Each unit's new node, or `None` while the unit's inputs are being copied.
+    units: HashMap<CopyUnit, Option<NodeId>>,
 }
 
 pub fn into_flows(ops: &Registry, old: &Graph) -> Result<Graph> {
@@ -31,7 +32,8 @@ pub fn into_flows(ops: &Registry, old: &Graph) -> Result<Graph> {
     let loops = Loops { ops, old, frames: Frames::find(old)?, copies_left };
     let mut copy = NewGraph::default();
     for &id in &old.parameters {
-        copy.units.insert(Unit::Node(id), Some(copy.graph.add_parameter(&old.nodes[id].name).node));
+        copy.units
+            .insert(CopyUnit::Node(id), Some(copy.graph.add_parameter(&old.nodes[id].name).node));
     }
     for &id in old.targets.iter().chain(old.results.iter().map(|port| &port.node)) {
         ensure!(
@@ -48,11 +50,11 @@ pub fn into_flows(ops: &Registry, old: &Graph) -> Result<Graph> {
 }
 
 impl Loops<'_> {
-    /// Where a value is in a copy that has its unit.
+    /// Returns where a value is in a new graph that has the value's unit.
     fn port(&self, copy: &NewGraph, port: Port) -> Result<Port> {
         let (node, unit) = (&self.old.nodes[port.node], self.frames.unit(port.node));
         let index = match unit {
-            Unit::Frame(frame) => {
+            CopyUnit::Frame(frame) => {
                 let enter = self
                     .frames
                     .exited(node)
@@ -77,7 +79,7 @@ impl Loops<'_> {
     }
 
     /// Copies a unit and all that it needs, depth first with a stack of its own.
-    fn copy(&self, copy: &mut NewGraph, root: Unit) -> Result<NodeId> {
+    fn copy(&self, copy: &mut NewGraph, root: CopyUnit) -> Result<NodeId> {
         let mut stack = vec![(root, false)];
         while let Some((unit, inputs_ready)) = stack.pop() {
             if inputs_ready {
@@ -100,10 +102,10 @@ impl Loops<'_> {
         Ok(copy.units[&root].expect("the root is copied last"))
     }
 
-    fn copied(&self, copy: &NewGraph, unit: Unit) -> Result<Node> {
+    fn copied(&self, copy: &NewGraph, unit: CopyUnit) -> Result<Node> {
         let mut node = match unit {
-            Unit::Frame(frame) => self.flow(&self.frames.list[frame])?,
-            Unit::Node(id) => match &self.old.nodes[id] {
+            CopyUnit::Frame(frame) => self.flow(&self.frames.list[frame])?,
+            CopyUnit::Node(id) => match &self.old.nodes[id] {
                 node if matches!(node.op.as_str(), "LoopCond" | "NextIteration")
                     || self.frames.is_loop_switch(node) =>
                 {
@@ -123,19 +125,19 @@ impl Loops<'_> {
         Ok(node)
     }
 
-    /// The `While` for a frame, without its inputs.
-    fn flow(&self, frame: &Frame) -> Result<Node> {
+    /// Returns the `While` for a frame, without its inputs.
+    fn flow(&self, frame: &LoopFrame) -> Result<Node> {
         let first = &self.old.nodes[frame.enters[0]];
         let name: &str = first.attrs.get("frame_name")?;
-        let Some(verdict) = frame.condition else {
+        let Some(predicate) = frame.condition else {
             bail!(InvalidArgument, "loop {name:?} has no LoopCond")
         };
         let next = frame.enters.iter().map(|&enter| self.frames.next_value(frame, name, enter));
         let next = next.collect::<Result<Vec<_>>>()?;
-        let is_in_body = |unit: &&Unit| self.frames.is_in_body(**unit);
+        let is_in_body = |unit: &&CopyUnit| self.frames.is_in_body(**unit);
         let condition = self.finish(
             self.begin(frame),
-            &[Port::first(verdict)],
+            &[Port::first(predicate)],
             frame.effects.iter().filter(|unit| !is_in_body(unit)),
         )?;
         let mut body = self.begin(frame);
@@ -143,7 +145,7 @@ impl Loops<'_> {
             self.copy(&mut body, self.frames.unit(port.node))?;
         }
         for &unit in body.units.keys().filter(|unit| !is_in_body(unit)) {
-            let Unit::Node(id) = unit else { continue };
+            let CopyUnit::Node(id) = unit else { continue };
             let node = &self.old.nodes[id];
             let is_repeatable =
                 !node.has_effects && !self.ops.get(&node.op).is_some_and(|op| op.is_random);
@@ -166,8 +168,8 @@ impl Loops<'_> {
         })
     }
 
-    /// A graph whose parameters stand for the frame's `Enter`s and `Merge`s.
-    fn begin(&self, frame: &Frame) -> NewGraph {
+    /// Begins a graph whose parameters stand for the frame's `Enter`s and `Merge`s.
+    fn begin(&self, frame: &LoopFrame) -> NewGraph {
         let mut copy = NewGraph::default();
         for enter in &frame.enters {
             let parameter = Some(copy.graph.add_parameter("").node);
@@ -175,7 +177,7 @@ impl Loops<'_> {
                 [enter]
                     .into_iter()
                     .chain(frame.merges.get(enter))
-                    .map(|&id| (Unit::Node(id), parameter)),
+                    .map(|&id| (CopyUnit::Node(id), parameter)),
             );
         }
         copy
@@ -185,7 +187,7 @@ impl Loops<'_> {
         &self,
         mut copy: NewGraph,
         results: &[Port],
-        effects: impl Iterator<Item = &'u Unit>,
+        effects: impl Iterator<Item = &'u CopyUnit>,
     ) -> Result<Graph> {
         for &port in results {
             self.copy(&mut copy, self.frames.unit(port.node))?;

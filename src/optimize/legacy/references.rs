@@ -14,7 +14,8 @@ pub fn is_variable(op: &str) -> bool {
     matches!(op, "Variable" | "VariableV2")
 }
 
-/// The op that does to a resource what this one does to a reference.
+/// Returns the op that does to a resource what `op` does to a reference, and how many variables
+/// that op takes.
 fn resource_op(ops: &Registry, op: &str) -> Option<(String, usize)> {
     let name = match op {
         "IsVariableInitialized" => return Some(("VarIsInitializedOp".to_owned(), 1)),
@@ -26,14 +27,14 @@ fn resource_op(ops: &Registry, op: &str) -> Option<(String, usize)> {
 }
 
 #[derive(Default)]
-struct Rewrite {
+struct ReferenceRewriter {
     graph: Graph,
     /// The dtype of each value that is a handle in place of a reference.
     references: HashMap<Port, Attr>,
 }
 
 pub fn into_resources(ops: &Registry, old: Graph) -> Graph {
-    let (mut rewrite, mut moved) = (Rewrite::default(), Vec::<NodeId>::new());
+    let (mut rewrite, mut moved) = (ReferenceRewriter::default(), Vec::<NodeId>::new());
     for mut node in old.nodes {
         node.sources_mut().for_each(|id| *id = moved[*id]);
         moved.push(rewrite.add(ops, node));
@@ -52,7 +53,7 @@ pub fn into_resources(ops: &Registry, old: Graph) -> Graph {
     }
 }
 
-impl Rewrite {
+impl ReferenceRewriter {
     fn add(&mut self, ops: &Registry, mut node: Node) -> NodeId {
         if is_variable(&node.op) {
             let dtype = node.attrs.raw("dtype").cloned().unwrap_or(Attr::Type(0));
@@ -62,7 +63,7 @@ impl Rewrite {
                     .get("shape")
                     .is_ok_and(|shape: &PartialShape| shape.dims() == Some(&[]))
             {
-                // The first version of the op wrote an unknown shape so.
+                // The first version of the op wrote an unknown shape as a scalar's.
                 node.attrs.remove("shape");
             }
             let id = self.graph.add(Node { op: "VarHandleOp".to_owned(), ..node });
@@ -133,7 +134,7 @@ impl Rewrite {
         }
     }
 
-    /// The value of a port, at the time that `reader` could run.
+    /// Returns the value of a port, at the time that `reader` could run.
     fn value(&mut self, port: Port, reader: &Node) -> Port {
         let Some(dtype) = self.references.get(&port) else { return port };
         let name = &self.graph.nodes[port.node].name;

@@ -42,7 +42,7 @@ impl<'a> Lexer<'a> {
             .count()
     }
 
-    /// At most `limit` bytes that pass `test`. Only ASCII is returned as text.
+    /// Takes at most `limit` bytes that pass `test`. Only ASCII is returned as text.
     fn take(&mut self, limit: usize, test: impl Fn(u8) -> bool) -> &'a str {
         let len = self.rest.iter().take(limit).take_while(|&&byte| test(byte)).count();
         let (taken, rest) = self.rest.split_at(len);

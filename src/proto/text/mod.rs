@@ -8,7 +8,7 @@ use prost::encoding::{WireType, encode_key, encode_varint};
 use super::schema::{self, Kind, MAX_DEPTH, Schema};
 use crate::error::{Result, bail, choices, ensure, error};
 
-/// An error names the line.
+/// Translates text to the binary format. An error names the line.
 pub fn text_to_binary(text: &[u8], schema: &Schema) -> Result<Vec<u8>> {
     let mut lexer = Lexer::new(text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text));
     message(&mut lexer, schema, Token::End, 0)
@@ -23,7 +23,7 @@ fn message(lexer: &mut Lexer, schema: &Schema, end: Token, depth: usize) -> Resu
             token if token == end => return Ok(bytes),
             Token::Word(name) => name,
             Token::Mark(b',' | b';') => continue,
-            // The type of an `Any`.
+            // Brackets hold the type of an `Any`.
             Token::Mark(b'[') => lexer.until(b']')?.trim(),
             Token::End => bail!(DataLoss, "the file is truncated: it ends inside a message"),
             other => bail!(InvalidArgument, "expected a field name, found {other}"),
@@ -75,7 +75,7 @@ fn value(lexer: &mut Lexer, tag: u32, kind: Kind, out: &mut Vec<u8>, depth: usiz
         (Token::Word(word), Kind::Double) => {
             put(WireType::SixtyFourBit, &float::<f64>(word)?.to_le_bytes())
         }
-        (Token::Word(word), Kind::Int(..) | Kind::Bool | Kind::DataType | Kind::SpecClass) => {
+        (Token::Word(word), Kind::Int { .. } | Kind::Bool | Kind::DataType | Kind::SpecClass) => {
             let mut varint = Vec::new();
             encode_varint(integer(word, kind)? as u64, &mut varint);
             put(WireType::Varint, &varint);
@@ -102,15 +102,15 @@ fn integer(word: &str, kind: Kind) -> Result<i128> {
         Some(sign * i128::from(magnitude.ok()?))
     };
     let value = match (kind, word) {
-        (Kind::Int(lowest, highest), _) => {
-            number().filter(|value| (lowest.into()..=highest.into()).contains(value))
+        (Kind::Int { min, max }, _) => {
+            number().filter(|value| (min.into()..=max.into()).contains(value))
         }
         (Kind::Bool, "true" | "True" | "t" | "1") => Some(1),
         (Kind::Bool, "false" | "False" | "f" | "0") => Some(0),
         (Kind::DataType, _) => schema::data_type(word).or_else(number),
         (Kind::SpecClass, "SPARSE_TENSOR_SPEC") => Some(1),
         (Kind::SpecClass, "RAGGED_TENSOR_SPEC") => Some(3),
-        // We treat all the others alike.
+        // We treat all other classes alike.
         (Kind::SpecClass, _) => number().or(Some(0)),
         _ => None,
     };

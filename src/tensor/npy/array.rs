@@ -33,9 +33,9 @@ pub fn read_npy(mut reader: impl Read) -> Result<Tensor> {
 
 /// Writes one `.npy` array.
 ///
-/// numpy has no `bfloat16`, so that is widened to `float32`, which is exact. Strings are written
-/// as `S` arrays; one that ends in a NUL byte is an error, since numpy would drop that byte. So is
-/// a rank above numpy's limit of 64.
+/// numpy has no `bfloat16`, so that dtype is widened to `float32`, which is exact. Strings are
+/// written as `S` arrays. A string that ends in a NUL byte is an error, since numpy would drop that
+/// byte. A rank above numpy's limit of 64 is an error too.
 pub fn write_npy(mut writer: impl Write, tensor: &Tensor) -> Result<()> {
     write(&mut writer, &header_of(tensor)?, tensor)?;
     // A buffered writer that is only dropped loses its last error.

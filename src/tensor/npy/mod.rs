@@ -65,7 +65,8 @@ pub fn write_npz<'a>(
     arrays: impl IntoIterator<Item = (&'a str, &'a Tensor)>,
 ) -> Result<()> {
     let locate = |name: &str, error: Error| error.within(format_args!("array {name:?}"));
-    // A `ZipWriter` that is dropped finishes its archive, which would then pass for a whole one.
+    // Everything is checked first. A `ZipWriter` that is dropped finishes its archive, which would
+    // then pass for a whole one.
     let mut names = HashSet::new();
     let mut check = |name: &'a str, tensor| {
         ensure!(names.insert(name), "another array has that name");

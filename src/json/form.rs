@@ -1,32 +1,32 @@
 //! The ways in which a request lays out its inputs, and the reading of each.
 
 use super::examples;
-use super::raw::Raw;
-use super::tensor::Source;
+use super::raw::RawJson;
+use super::tensor::InputText;
 use crate::error::{Error, Result, bail, choices, ensure};
 use crate::runtime::{TensorSpec, input_position};
 use crate::tensor::{DType, Tensor};
 
 type Inputs = Vec<(String, Tensor)>;
 
-pub enum Layout<'a> {
+pub enum RequestForm<'a> {
     /// The only input, by itself.
-    Bare(Raw<'a>),
+    Bare(RawJson<'a>),
     /// The members of the request itself, each an input.
-    Plain(Vec<(&'a str, Raw<'a>)>),
+    Plain(Vec<(&'a str, RawJson<'a>)>),
     /// An object of inputs by name.
-    Columns(Raw<'a>),
+    Columns(RawJson<'a>),
     /// An array of objects, each with one row of every input.
-    Rows(Raw<'a>),
-    /// An array of objects of features, and an object of those that they all share.
-    Examples(Raw<'a>, Option<Raw<'a>>),
+    Rows(RawJson<'a>),
+    /// An array of objects of features, and an object of the features that all examples share.
+    Examples { examples: RawJson<'a>, context: Option<RawJson<'a>> },
 }
 
-impl Layout<'_> {
-    /// `None` if the input has no name.
+impl RequestForm<'_> {
+    /// Returns the inputs' names, or `None` if the only input has no name.
     pub fn names(self) -> Result<Option<Vec<String>>> {
         let record = match self {
-            Self::Bare(_) | Self::Examples(..) => return Ok(None),
+            Self::Bare(_) | Self::Examples { .. } => return Ok(None),
             Self::Plain(members) => {
                 return Ok(Some(members.into_iter().map(|(name, _)| name.to_owned()).collect()));
             }
@@ -42,20 +42,20 @@ impl Layout<'_> {
     }
 
     pub fn read(self, specs: &[TensorSpec]) -> Result<Inputs> {
-        let mut table = Table::new(specs);
+        let mut table = ColumnSet::new(specs);
         match self {
             Self::Bare(value) if specs.is_empty() && value.is_empty_array() => Ok(Vec::new()),
             Self::Bare(value) => {
                 let spec = only(specs, "there is one value without a name", "use a JSON object")?;
-                Ok(vec![(spec.name().to_owned(), Source::Whole(value).read(spec)?)])
+                Ok(vec![(spec.name().to_owned(), InputText::Whole(value).read(spec)?)])
             }
             Self::Plain(members) => {
                 members.into_iter().try_for_each(|(name, value)| table.add(0, name, value))?;
-                table.read(|column| Source::Whole(column[0]))
+                table.read(|column| InputText::Whole(column[0]))
             }
             Self::Columns(columns) => {
                 columns.members(|name, value| table.add(0, &name, value))?;
-                table.read(|column| Source::Whole(column[0]))
+                table.read(|column| InputText::Whole(column[0]))
             }
             Self::Rows(rows) => {
                 let mut count = 0;
@@ -65,9 +65,9 @@ impl Layout<'_> {
                     count += 1;
                     Ok(())
                 })?;
-                table.read(|column| Source::Rows(column))
+                table.read(|column| InputText::Rows(column))
             }
-            Self::Examples(examples, context) => {
+            Self::Examples { examples, context } => {
                 let (fact, advice) = (r#""examples" make one input"#, r#"use "inputs""#);
                 let spec = only(specs, fact, advice)?;
                 ensure!(
@@ -89,20 +89,20 @@ fn only<'s>(specs: &'s [TensorSpec], fact: &str, advice: &str) -> Result<&'s Ten
 }
 
 /// The values that have been given for each input.
-struct Table<'a> {
+struct ColumnSet<'a> {
     specs: &'a [TensorSpec],
-    /// One for each spec.
-    columns: Vec<Vec<Raw<'a>>>,
-    /// The columns in use, by the request's names for them and in its order.
+    /// One column of values for each spec.
+    columns: Vec<Vec<RawJson<'a>>>,
+    /// The columns in use, under the request's names and in the request's order.
     given: Vec<(String, usize)>,
 }
 
-impl<'a> Table<'a> {
+impl<'a> ColumnSet<'a> {
     fn new(specs: &'a [TensorSpec]) -> Self {
         Self { specs, columns: vec![Vec::new(); specs.len()], given: Vec::new() }
     }
 
-    fn add(&mut self, row: usize, name: &str, value: Raw<'a>) -> Result<()> {
+    fn add(&mut self, row: usize, name: &str, value: RawJson<'a>) -> Result<()> {
         let index = input_position(self.specs, name)?;
         let column = &mut self.columns[index];
         ensure!(column.len() <= row, "input {name:?} is given twice");
@@ -114,7 +114,7 @@ impl<'a> Table<'a> {
         Ok(())
     }
 
-    fn add_row(&mut self, row: usize, values: Raw<'a>) -> Result<()> {
+    fn add_row(&mut self, row: usize, values: RawJson<'a>) -> Result<()> {
         values.members(|name, value| self.add(row, &name, value))?;
         match self.given.iter().find(|(_, index)| self.columns[*index].len() == row) {
             Some((name, _)) => bail!(InvalidArgument, "only some of the instances have {name:?}"),
@@ -122,7 +122,7 @@ impl<'a> Table<'a> {
         }
     }
 
-    fn read(self, source: impl for<'s> Fn(&'s [Raw<'s>]) -> Source<'s>) -> Result<Inputs> {
+    fn read(self, source: impl for<'s> Fn(&'s [RawJson<'s>]) -> InputText<'s>) -> Result<Inputs> {
         let read = |(name, index): (String, usize)| {
             Ok((name, source(&self.columns[index]).read(&self.specs[index])?))
         };

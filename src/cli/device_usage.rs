@@ -1,4 +1,4 @@
-//! Where a benchmark's calls ran, and what befell its devices meanwhile.
+//! Where a benchmark's calls ran, and what happened to its devices meanwhile.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -12,16 +12,16 @@ use crate::table;
 
 /// For each device, the successful calls that it took part in. The warm-up counts too.
 #[derive(Default)]
-pub struct Spread(Mutex<Counts>);
+pub struct DeviceUsage(Mutex<Counts>);
 
 #[derive(Default)]
 struct Counts {
     calls: u64,
-    /// By incarnation, which is quicker to find than a name.
+    /// The counts are keyed by incarnation, which is quicker to look up than a name.
     devices: HashMap<u64, (DeviceName, u64)>,
 }
 
-impl Spread {
+impl DeviceUsage {
     pub fn count(&self, outputs: &Outputs) {
         let mut counts = self.0.lock();
         counts.calls += 1;
@@ -55,7 +55,8 @@ impl Spread {
     }
 }
 
-/// Since calls are retried, nothing else would show that a device was lost.
+/// Prints changes of devices. Since calls are retried, nothing else would show that a device was
+/// lost.
 pub async fn report_changes(mut events: DeviceEvents, line_start: &'static str) {
     while let Some(event) = events.next().await {
         // Every device is removed at the end.
