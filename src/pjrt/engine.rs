@@ -190,7 +190,7 @@ impl RunValue {
         if let Self::Host(tensor) = self { Some(tensor) } else { None }
     }
 
-    /// Returns the value as a host tensor. The future must run on an [`ExecutorThread`].
+    /// Returns the value as a host tensor. The future must run on a [`ThreadSpawner`]'s thread.
     pub async fn into_host(self) -> Result<Tensor> {
         match self {
             Self::Host(tensor) => Ok(tensor),

@@ -48,7 +48,7 @@ pub fn parse(text: &str) -> Result<Cluster> {
             };
         mistake(text, at, format_args!("{}; {hint}", error.message().trim_end()))
     })?;
-    let root = Table { text, start: 0, entries: root.get_ref() }.only(&["device", "link"])?;
+    let root = TomlTable { text, start: 0, entries: root.get_ref() }.only(&["device", "link"])?;
     let (mut cluster, mut names) = (Cluster::new(), HashSet::new());
     for table in root.tables("device", DEVICE_KEYS)? {
         let (name, properties) = table.device()?;
@@ -73,13 +73,13 @@ fn mistake(text: &str, offset: usize, what: impl Display) -> Error {
 }
 
 #[derive(Clone, Copy)]
-struct Table<'a> {
+struct TomlTable<'a> {
     text: &'a str,
     start: usize,
     entries: &'a DeTable<'a>,
 }
 
-impl<'a> Table<'a> {
+impl<'a> TomlTable<'a> {
     fn only(self, keys: &[&str]) -> Result<Self> {
         let unknown = self.entries.keys().filter(|key| !keys.contains(&key.get_ref().as_ref()));
         unknown.min_by_key(|key| key.span().start).map_or(Ok(self), |key| {

@@ -9,7 +9,7 @@ const LOCALHOST: &str = "localhost";
 
 /// A device name in lower case, with every field set.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct Key {
+struct CanonicalName {
     job: String,
     replica: u32,
     task: u32,
@@ -37,19 +37,19 @@ struct Key {
 #[derive(Clone, Debug)]
 pub struct VirtualPlacer {
     devices: Vec<(String, DeviceProperties)>,
-    index: BTreeMap<Key, usize>,
+    index: BTreeMap<CanonicalName, usize>,
     default_job: String,
     default: usize,
 }
 
-fn key(name: &str, default_job: &str) -> Option<Key> {
+fn key(name: &str, default_job: &str) -> Option<CanonicalName> {
     let name = name.to_ascii_lowercase();
     let (parsed, job) = match DeviceName::parse_full(&name) {
         Ok(full) => (full, default_job),
         Err(_) if name == "cpu" || name == "gpu" => (format!("{name}:0").parse().ok()?, LOCALHOST),
         Err(_) => (DeviceName::parse_local(&name).ok()?, LOCALHOST),
     };
-    Some(Key {
+    Some(CanonicalName {
         job: parsed.job().unwrap_or(job).to_owned(),
         replica: parsed.replica().unwrap_or(0),
         task: parsed.task().unwrap_or(0),

@@ -11,7 +11,7 @@ use tokio::sync::OnceCell;
 
 use super::capture::{Capture, take_captures};
 use super::export::export;
-use super::value::{PendingOutputs, Value, inline, tensors_of};
+use super::value::{PendingOutputs, RemoteValue, inline, tensors_of};
 use super::{Session, wire};
 use crate::backend::{Backend, Execution, Partition, Program, Turn};
 use crate::device::{Device, DeviceStore, Pending};
@@ -53,7 +53,7 @@ impl DeviceStore for RemoteDevice {
     }
 
     fn put(&self, tensor: Tensor) -> Pending<Tensor> {
-        Value::put(self.session.clone(), self.name.clone(), tensor)
+        RemoteValue::put(self.session.clone(), self.name.clone(), tensor)
             .map(|value| value.map(into_tensor))
             .boxed()
     }
@@ -62,12 +62,14 @@ impl DeviceStore for RemoteDevice {
         let (Self { session, name, .. }, handle) = (self.clone(), handle.clone());
         let created = async move {
             match value.as_ref().and_then(Tensor::opaque::<Table>) {
-                Some(table) => Value::table(session, table).await,
-                None if handle.is_table() => Value::table(session, &Table::of(&handle)?).await,
+                Some(table) => RemoteValue::table(session, table).await,
+                None if handle.is_table() => {
+                    RemoteValue::table(session, &Table::of(&handle)?).await
+                }
                 None => {
                     let dtype =
                         value.as_ref().map(Tensor::dtype).or(handle.attrs.optional("dtype")?);
-                    Value::variable(session, name, dtype.unwrap_or(DType::F32), value).await
+                    RemoteValue::variable(session, name, dtype.unwrap_or(DType::F32), value).await
                 }
             }
         };
@@ -75,7 +77,7 @@ impl DeviceStore for RemoteDevice {
     }
 }
 
-fn into_tensor(value: Value) -> Tensor {
+fn into_tensor(value: RemoteValue) -> Tensor {
     Tensor::from_device_buffer(Arc::new(value))
 }
 
@@ -164,7 +166,7 @@ impl RemoteProgram {
         // The values must not be released before the worker has taken them.
         let (mut op_inputs, mut held) = (Vec::new(), Vec::new());
         for argument in &arguments {
-            op_inputs.push(match Value::of(argument) {
+            op_inputs.push(match RemoteValue::of(argument) {
                 None => inline(argument)?,
                 Some(value) if Arc::ptr_eq(&value.session, session) => value.input(),
                 Some(value) => {

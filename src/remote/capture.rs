@@ -8,7 +8,7 @@ use futures::executor::block_on;
 use uuid::Uuid;
 
 use super::Session;
-use super::value::Value;
+use super::value::RemoteValue;
 use crate::device::Device;
 use crate::error::{Result, error};
 use crate::graph::{Attr, Attrs, Graph, Node};
@@ -21,15 +21,15 @@ const OP: &str = "_Capture";
 pub enum Capture {
     /// The cell gets a new handle each time that the variable is set.
     Variable(Arc<Variable>),
-    Constant(Arc<Value>),
+    Constant(Arc<RemoteValue>),
 }
 
 impl Capture {
-    pub fn value(&self) -> Result<Arc<Value>> {
+    pub fn value(&self) -> Result<Arc<RemoteValue>> {
         match self {
             Self::Constant(value) => Ok(value.clone()),
             Self::Variable(cell) => {
-                cell.value.lock().as_ref().and_then(Value::of).ok_or_else(|| {
+                cell.value.lock().as_ref().and_then(RemoteValue::of).ok_or_else(|| {
                     error!(FailedPrecondition, "variable {:?} has no value", cell.name)
                 })
             }

@@ -138,7 +138,7 @@ impl Link {
         self.tasks.0.cancel();
     }
 
-    async fn client(&self, charges: Vec<Arc<Reservation>>) -> Result<Grpc<Sender>> {
+    async fn client(&self, charges: Vec<Arc<Reservation>>) -> Result<Grpc<RequestSender>> {
         let mut connection = self.connection.lock().await;
         let requests = match connection.clone().filter(|requests| !requests.is_closed()) {
             Some(requests) => requests,
@@ -151,7 +151,7 @@ impl Link {
         let scheme = if self.credentials.connector.is_some() { "https" } else { "http" };
         let origin =
             Uri::builder().scheme(scheme).authority(self.address.0.clone()).path_and_query("/");
-        let sender = Sender { requests, token: self.credentials.token.clone(), charges };
+        let sender = RequestSender { requests, token: self.credentials.token.clone(), charges };
         let client = Grpc::with_origin(sender, origin.build().expect("each part is valid"));
         Ok(client.max_decoding_message_size(MAX_MESSAGE_BYTES))
     }
@@ -207,13 +207,13 @@ impl<F: Future<Output: Send> + Send + 'static> hyper::rt::Executor<F> for UntilC
     }
 }
 
-struct Sender {
+struct RequestSender {
     requests: SendRequest<Body>,
     token: Option<HeaderValue>,
     charges: Vec<Arc<Reservation>>,
 }
 
-impl tower_service::Service<http::Request<Body>> for Sender {
+impl tower_service::Service<http::Request<Body>> for RequestSender {
     type Response = http::Response<Body>;
     type Error = hyper::Error;
     type Future = BoxFuture<'static, hyper::Result<Self::Response>>;

@@ -15,7 +15,7 @@ use super::exchange::Exchange;
 use super::stalls::{self, StallDetector};
 use super::thread::{Tasks, disconnected};
 use super::transfer::Routes;
-use super::value::Value;
+use super::value::RemoteValue;
 use super::wire::MAX_CALLS;
 use super::{ClusterState, Link, SessionConfig};
 use crate::device::{CPU, DeviceName, Pending, Uploads};
@@ -39,7 +39,7 @@ pub struct Session {
     pub(super) tasks: Tasks,
     pub(super) exchange: Exchange,
     pub(super) cleanup_queue: CleanupQueue,
-    pub(super) uploads: Uploads<Value>,
+    pub(super) uploads: Uploads<RemoteValue>,
     pub(super) live_values: AtomicUsize,
     pub(super) routes: Routes,
     pub(super) stalls: StallDetector,

@@ -10,7 +10,7 @@ use tokio::sync::Semaphore;
 use super::backend::StepGuard;
 use super::send_recv::{CopyEnd, CopyFunctions, TensorCopy};
 use super::thread::disconnected;
-use super::value::{PendingOutputs, Value};
+use super::value::{PendingOutputs, RemoteValue};
 use super::{Session, wire};
 use crate::device::Pending;
 use crate::error::{Code, Result};
@@ -50,7 +50,7 @@ impl Routes {
     }
 }
 
-impl Value {
+impl RemoteValue {
     /// Copies the value to another worker, which fetches it directly if it can.
     pub async fn copy_to(self: Arc<Self>, to: &Arc<Session>) -> Result<Self> {
         wire::ensure_can_cross(self.dtype)?;

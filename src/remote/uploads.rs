@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::Session;
-use super::value::Value;
+use super::value::RemoteValue;
 use crate::error::Result;
 use crate::kernels::Table;
 use crate::tensor::Tensor;
@@ -14,7 +14,7 @@ impl Session {
         self: &Arc<Self>,
         device: &Arc<str>,
         value: &Tensor,
-    ) -> Result<Arc<Value>> {
+    ) -> Result<Arc<RemoteValue>> {
         let table = value.opaque::<Table>();
         let parts =
             table.map_or_else(|| Ok(vec![value.clone()]), |table| table.export().map(Vec::from))?;
@@ -23,8 +23,8 @@ impl Session {
             return Ok(known);
         }
         let new = Arc::new(match table {
-            Some(table) => Value::table(self.clone(), table).await?,
-            None => Value::put(self.clone(), device.clone(), value.clone()).await?,
+            Some(table) => RemoteValue::table(self.clone(), table).await?,
+            None => RemoteValue::put(self.clone(), device.clone(), value.clone()).await?,
         });
         self.uploads.insert(digest, &new);
         Ok(new)

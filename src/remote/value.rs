@@ -13,7 +13,7 @@ use crate::proto::{AttrKind, AttrValue};
 use crate::tensor::{DType, Memory, PartialShape, Shape, Tensor};
 
 /// A handle to a value on a worker. Dropping the handle releases the value.
-pub struct Value {
+pub struct RemoteValue {
     pub session: Arc<Session>,
     id: (i64, i32),
     /// The full name of the device that holds the value.
@@ -43,17 +43,17 @@ impl PendingOutputs {
         Self { session: session.clone(), op: session.cluster.new_id(), outputs: outputs as i32 }
     }
 
-    pub fn confirm(mut self, device: &Arc<str>, outputs: Vec<(DType, Shape)>) -> Vec<Value> {
+    pub fn confirm(mut self, device: &Arc<str>, outputs: Vec<(DType, Shape)>) -> Vec<RemoteValue> {
         self.outputs = 0;
         self.session.live_values.fetch_add(outputs.len(), Relaxed);
         let value = |((dtype, shape), output)| {
             let (session, device) = (self.session.clone(), device.clone());
-            Value { session, id: (self.op, output), device, dtype, shape, resource: None }
+            RemoteValue { session, id: (self.op, output), device, dtype, shape, resource: None }
         };
         outputs.into_iter().zip(0..).map(value).collect()
     }
 
-    pub fn confirm_one(self, device: &Arc<str>, dtype: DType, shape: &[usize]) -> Value {
+    pub fn confirm_one(self, device: &Arc<str>, dtype: DType, shape: &[usize]) -> RemoteValue {
         self.confirm(device, vec![(dtype, shape.into())]).remove(0)
     }
 }
@@ -68,7 +68,7 @@ impl Drop for PendingOutputs {
     }
 }
 
-impl Drop for Value {
+impl Drop for RemoteValue {
     fn drop(&mut self) {
         self.session.clean_up(release(self.id));
         self.session.live_values.fetch_sub(1, Relaxed);
@@ -106,7 +106,7 @@ pub fn tensors_of(results: &Results, count: usize) -> Result<Vec<Tensor>> {
     results.tensor.iter().map(wire::decode).collect()
 }
 
-impl Value {
+impl RemoteValue {
     pub fn of(tensor: &Tensor) -> Option<Arc<Self>> {
         let value: Arc<dyn std::any::Any + Send + Sync> = tensor.device_buffer()?.clone();
         value.downcast().ok()
@@ -270,7 +270,7 @@ impl Value {
     }
 }
 
-impl DeviceBuffer for Value {
+impl DeviceBuffer for RemoteValue {
     fn dtype_and_shape(&self) -> (DType, &[usize]) {
         (self.dtype, &self.shape)
     }

@@ -81,7 +81,7 @@ pub fn held_bytes(tensor: &Tensor) -> usize {
 }
 
 /// The variables and tables that have names.
-type Named = HashMap<String, (Arc<Variable>, Reservation)>;
+type NamedResources = HashMap<String, (Arc<Variable>, Reservation)>;
 
 pub struct ClientContext {
     pub id: u64,
@@ -97,7 +97,7 @@ pub struct ClientContext {
     last_used: Mutex<Instant>,
     view: Mutex<ClusterView>,
     handles: Mutex<HashMap<(i64, i32), (Tensor, Reservation)>>,
-    named: Arc<Mutex<Named>>,
+    named: Arc<Mutex<NamedResources>>,
     device_cache: Mutex<HashMap<String, Device>>,
 }
 

@@ -32,7 +32,7 @@ pub enum Instance {
     },
 }
 
-struct Entry {
+struct CacheEntry {
     instance: OnceCell<Arc<Instance>>,
     /// Whether the instance can be compiled again with no difference that a client could see.
     is_disposable: bool,
@@ -40,13 +40,13 @@ struct Entry {
 }
 
 /// The name of the op or function, and everything else that tells its instances apart.
-type Key = (String, Vec<u8>);
+type InstanceKey = (String, Vec<u8>);
 
 #[derive(Default)]
-pub struct Instances(Mutex<HashMap<Key, Arc<Entry>>>);
+pub struct Instances(Mutex<HashMap<InstanceKey, Arc<CacheEntry>>>);
 
 /// An argument's value is part of the key only if the argument is a constant.
-fn key_of(operation: &Operation, device: &Device, constants: usize) -> Key {
+fn key_of(operation: &Operation, device: &Device, constants: usize) -> InstanceKey {
     let (inputs, mut key) = (&operation.op_inputs, Vec::from(device.info().full_name()));
     key.extend(inputs.len().to_le_bytes());
     for handle in inputs[inputs.len() - constants..].iter().flat_map(|input| &input.remote_handle) {
@@ -110,10 +110,10 @@ impl Instances {
 
     fn entry(
         &self,
-        key: Key,
+        key: InstanceKey,
         device: &Device,
         is_disposable: impl Fn() -> bool,
-    ) -> Result<Arc<Entry>> {
+    ) -> Result<Arc<CacheEntry>> {
         let mut entries = self.0.lock();
         if let Some(entry) = entries.get(&key) {
             return Ok(entry.clone());
@@ -126,7 +126,7 @@ impl Instances {
         }
         let _reservation = charge(device, key.0.len() + key.1.len() + INSTANCE_BYTES)?;
         let entry =
-            Entry { instance: OnceCell::new(), is_disposable: is_disposable(), _reservation };
+            CacheEntry { instance: OnceCell::new(), is_disposable: is_disposable(), _reservation };
         Ok(entries.entry(key).or_insert(Arc::new(entry)).clone())
     }
 }

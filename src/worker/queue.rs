@@ -149,7 +149,7 @@ pub fn stream(
             () = sender.closed() => {}
         }
     });
-    let run_next = |(service, mut queue): (Arc<Service>, mpsc::UnboundedReceiver<Entry>)| async move {
+    let run_next = |(service, mut queue): (Arc<Service>, mpsc::UnboundedReceiver<QueueEntry>)| async move {
         let Some((request, mut queued)) = queue.recv().await.transpose()? else { return Ok(None) };
         queued.permit.release_tensor_memory();
         Ok(Some((enqueue(&service, request).await?, (service, queue))))
@@ -157,12 +157,12 @@ pub fn stream(
     stream::try_unfold((service, queue), run_next).boxed()
 }
 
-type Entry = Result<(EnqueueRequest, Queued)>;
+type QueueEntry = Result<(EnqueueRequest, Queued)>;
 
 async fn read_ahead(
     service: &Service,
     mut requests: Messages<(EnqueueRequest, RequestPermit)>,
-    queue: &mpsc::UnboundedSender<Entry>,
+    queue: &mpsc::UnboundedSender<QueueEntry>,
 ) -> Result<()> {
     let (places, budget) =
         (Arc::new(Semaphore::new(READ_AHEAD_BYTES)), service.env.devices.budget());

@@ -28,17 +28,17 @@ const STOCK_SILENCE_TIMEOUT: Duration = Duration::from_secs(60);
 pub type Value = Option<Tensor>;
 
 /// A step id, and a rendezvous key within that step.
-type Key = (i64, String);
+type RendezvousKey = (i64, String);
 
 #[derive(Default)]
 pub struct Rendezvous {
-    slots: Mutex<BTreeMap<Key, Slot>>,
+    slots: Mutex<BTreeMap<RendezvousKey, RendezvousQueue>>,
     recent: Mutex<IndexSet<i64>>,
 }
 
 /// At most one of the two queues has any entries.
 #[derive(Default)]
-struct Slot {
+struct RendezvousQueue {
     sent: VecDeque<Sent>,
     waiting: VecDeque<oneshot::Sender<Result<Value>>>,
 }
@@ -50,20 +50,20 @@ struct Sent {
     _charge: Reservation,
 }
 
-impl Slot {
+impl RendezvousQueue {
     fn is_empty(&self) -> bool {
         self.sent.is_empty() && self.waiting.is_empty()
     }
 }
 
 /// Takes a receiver that has given up out of its slot.
-struct Waiter<'a> {
+struct ReceiveGuard<'a> {
     rendezvous: &'a Rendezvous,
-    key: Key,
+    key: RendezvousKey,
     receiver: oneshot::Receiver<Result<Value>>,
 }
 
-impl Drop for Waiter<'_> {
+impl Drop for ReceiveGuard<'_> {
     fn drop(&mut self) {
         self.receiver.close();
         self.rendezvous
@@ -72,7 +72,7 @@ impl Drop for Waiter<'_> {
 }
 
 impl Rendezvous {
-    fn with<T>(&self, key: Key, change: impl FnOnce(&mut Slot) -> T) -> T {
+    fn with<T>(&self, key: RendezvousKey, change: impl FnOnce(&mut RendezvousQueue) -> T) -> T {
         let mut slots = self.slots.lock();
         let mut slot = slots.remove(&key).unwrap_or_default();
         let outcome = change(&mut slot);
@@ -102,12 +102,13 @@ impl Rendezvous {
 
     pub async fn receive(&self, step: i64, key: String) -> Result<Value> {
         let (sender, receiver) = oneshot::channel();
-        let take =
-            |slot: &mut Slot| slot.sent.pop_front().ok_or_else(|| slot.waiting.push_back(sender));
+        let take = |slot: &mut RendezvousQueue| {
+            slot.sent.pop_front().ok_or_else(|| slot.waiting.push_back(sender))
+        };
         if let Ok(Sent { value, .. }) = self.with((step, key.clone()), take) {
             return Ok(value);
         }
-        let mut waiter = Waiter { rendezvous: self, key: (step, key), receiver };
+        let mut waiter = ReceiveGuard { rendezvous: self, key: (step, key), receiver };
         (&mut waiter.receiver).await.map_err(|_| error!(Aborted, "the step has ended"))?
     }
 
