@@ -8,15 +8,15 @@ use tokio::sync::Notify;
 use super::host::{Host, wait_until};
 
 pub struct CallCounter {
-    /// Their number, with [`Self::CLOSED`].
+    /// The number of calls, plus [`Self::CLOSED`] once no new call may start.
     count: AtomicUsize,
     ended: Notify,
-    /// What each starts with: its allowance of retries, and its clock.
+    /// How many retries each call is allowed.
     pub retries: u32,
     pub host: Host,
 }
 
-/// One call's part of the count.
+/// Counts one call until it is dropped.
 pub struct CallGuard(pub Arc<CallCounter>);
 
 impl CallCounter {
@@ -26,7 +26,7 @@ impl CallCounter {
         Arc::new(Self { count: AtomicUsize::new(0), ended: Notify::new(), retries, host })
     }
 
-    /// The call is counted even if the answer is that no new call may start.
+    /// Counts a call, and returns whether it may start. The call is counted either way.
     pub fn begin(self: &Arc<Self>) -> (CallGuard, bool) {
         (CallGuard(self.clone()), self.count.fetch_add(1, SeqCst) < Self::CLOSED)
     }
@@ -39,7 +39,7 @@ impl CallCounter {
         self.count.fetch_or(Self::CLOSED, SeqCst);
     }
 
-    /// Waits, once closed, for the last call to end.
+    /// Waits until the counter has been closed and the last call has ended.
     pub async fn ended(&self) {
         wait_until(&self.ended, || self.count.load(SeqCst) == Self::CLOSED).await;
     }

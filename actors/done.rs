@@ -25,7 +25,7 @@ const CANCELLED: &str = "the call was cancelled";
 
 /// The outcome of a call that succeeded.
 pub struct CallOutput {
-    /// All tensors or all handles, as the caller asked.
+    /// The results are all tensors or all handles, as the caller asked.
     pub results: Vec<Argument>,
     pub placement: Placement,
 }
@@ -48,11 +48,11 @@ struct CallState {
     meter: Option<Arc<CallMeter>>,
     callback: Mutex<Option<Callback>>,
     deadline: Option<Instant>,
-    /// A child of the caller's, so that nothing here can cancel other calls.
+    /// A child of the caller's token, so that nothing here can cancel other calls.
     token: Option<CancellationToken>,
     cancelled: AtomicBool,
     on_cancel: AtomicWaker,
-    /// The answer is likely to come sooner than a parked thread could be woken.
+    /// Whether the answer is likely to come sooner than a parked thread could be woken.
     imminent: AtomicBool,
 }
 
@@ -83,10 +83,10 @@ impl CallState {
     }
 }
 
-/// The run's end of a callback. Dropping it reports an error, so no path can lose a caller.
+/// Owns a call's callback. Dropping it unfinished reports an error, so no path can lose a caller.
 pub struct DoneCallback(Arc<CallState>);
 
-/// The other end, for whoever may have to stop the run.
+/// A handle through which a call is checked, cancelled or failed early.
 pub struct CallHandle {
     shared: Arc<CallState>,
     cancels_on_drop: bool,
@@ -131,7 +131,8 @@ impl Drop for DoneCallback {
 }
 
 impl CallHandle {
-    /// Once cancelled, a queued run never starts, and a running one stops, even within an op.
+    /// Makes dropping this handle cancel the call. A queued run then never starts, and a running
+    /// one stops, even within an op.
     pub fn cancel_on_drop(mut self) -> Self {
         self.cancels_on_drop = true;
         self
@@ -160,7 +161,8 @@ impl CallHandle {
         Ok(())
     }
 
-    /// A task that fails the call at its deadline or by its token, if it has either.
+    /// Returns a task that fails the call at its deadline or when its token is cancelled, or `None`
+    /// if the call has neither.
     pub(super) fn alarm(self, host: &Host) -> Option<impl Future<Output = ()> + use<>> {
         let (deadline, token) = (self.shared.deadline, self.shared.token.clone());
         let host = (deadline.is_some() || token.is_some()).then(|| host.clone())?;
@@ -189,7 +191,7 @@ impl CallHandle {
         self.shared.imminent.store(imminent, Ordering::Release);
     }
 
-    /// Replaces what is woken when the call is cancelled.
+    /// Sets the waker that is woken when the call is cancelled, in place of any earlier one.
     pub(super) fn on_cancel(&self, waker: &Waker) {
         self.shared.on_cancel.register(waker);
     }
@@ -202,7 +204,7 @@ impl CallHandle {
         self.shared.answer(claimed, Err(error));
     }
 
-    /// Waits a moment for an answer that is about to come.
+    /// Spins briefly if the answer is about to come, which saves parking the caller's thread.
     pub fn spin_for_result(&self) {
         spin_until(|| !self.shared.imminent.load(Ordering::Acquire));
     }

@@ -1,4 +1,4 @@
-//! News of changes to a runtime's devices.
+//! The stream of changes to a runtime's devices.
 
 use std::fmt;
 use std::pin::Pin;
@@ -18,10 +18,10 @@ pub(super) const BACKLOG: usize = 1024;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct DeviceEvent {
-    /// The [epoch](crate::device::StaticDeviceManager::epoch) of the snapshot that first showed it.
-    /// The events of one batch share it.
+    /// The [epoch](crate::device::StaticDeviceManager::epoch) of the snapshot that first showed the
+    /// change. Devices that change together share an epoch.
     pub epoch: u64,
-    /// The incarnation that it happened to.
+    /// The incarnation that changed.
     pub device: Device,
     /// What happened.
     pub change: DeviceChange,
@@ -33,19 +33,19 @@ pub struct DeviceEvent {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum DeviceChange {
-    /// It was added.
+    /// The device was added.
     Joined,
-    /// Its removal has begun.
+    /// The device's removal has begun.
     Draining,
-    /// Its removal failed, and it serves on.
+    /// The device's removal failed, and it goes on serving.
     Resumed,
-    /// It was removed, or the runtime shut down.
+    /// The device was removed, or the runtime shut down.
     Removed,
-    /// It crashed, or could not be made again after a crash.
+    /// The device crashed, or could not be made again after a crash.
     Crashed(Error),
-    /// It is the new incarnation of one that crashed.
+    /// The device is the new incarnation of one that crashed.
     Restarted,
-    /// It used up its restart budget, and is no longer listed.
+    /// The device used up its restart budget, and is no longer listed.
     GivenUp,
 }
 
@@ -65,7 +65,8 @@ impl fmt::Display for DeviceEvent {
     }
 }
 
-/// A `Stream` of the [`DeviceEvent`]s since it was made. It ends when the runtime does.
+/// A `Stream` of the [`DeviceEvent`]s that follow its creation. The stream ends when the runtime
+/// does.
 pub struct DeviceEvents(BoxStream<'static, DeviceEvent>);
 
 impl DeviceEvents {

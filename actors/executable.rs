@@ -13,31 +13,31 @@ use crate::device::VariableLease;
 use crate::place::Placement;
 
 pub struct Executable {
-    /// Devices are shared fairly between models.
+    /// Identifies the model, so that devices can be shared fairly between models.
     pub model: Uuid,
     pub placement: Placement,
-    /// One for each of the placement's devices.
+    /// One part for each of the placement's devices.
     pub parts: Vec<CompiledPart>,
-    /// The variables that it uses, where it expects them.
+    /// The leases of the variables that the function uses. `writes` has those that it writes.
     pub uses: Vec<Arc<VariableLease>>,
     pub writes: Vec<Arc<VariableLease>>,
-    /// Keeps its runs apart from a save or a restore of those variables.
+    /// Keeps runs apart from a save or a restore of the variables.
     pub barrier: Arc<Barrier>,
-    /// A run that a crash cuts short can be repeated.
+    /// Whether a run that a crash cuts short can be repeated.
     pub is_pure: bool,
-    /// How many of its latest runs in a row have missed their deadlines.
+    /// How many consecutive runs, up to the latest, have missed their deadlines.
     pub misses: AtomicU64,
 }
 
 impl Executable {
-    /// The calls on its busiest device, or `None` if it cannot take any.
+    /// The number of calls on the busiest device, or `None` if the executable cannot take calls.
     pub fn load(&self) -> Option<usize> {
         let mut gates = self.parts.iter().map(|compiled| &compiled.device_shared().gate);
         let busiest = gates.try_fold(0, |most, gate| gate.is_open().then(|| gate.load().max(most)));
         busiest.filter(|_| !self.is_outdated())
     }
 
-    /// Whether one of its devices has stopped answering.
+    /// Whether one of the devices has stopped answering.
     pub fn is_stalled(&self) -> bool {
         self.parts.iter().any(|compiled| compiled.device_shared().device.is_stalled())
     }
@@ -54,17 +54,19 @@ impl Executable {
         }
     }
 
-    /// Whether a call would not have to queue. If it would, the bell rings when that may have changed.
+    /// Whether a call would be admitted without queueing. If not, `waker` is woken when that may
+    /// have changed.
     pub fn has_room(&self, waker: &CapacityWaker) -> bool {
         self.parts.iter().all(|compiled| compiled.device_shared().gate.has_room(self.model, waker))
     }
 
-    /// Likewise, whether its devices have nothing to do.
+    /// Whether all the devices have nothing to do. If not, `waker` is woken when that may have
+    /// changed.
     pub fn is_idle(&self, waker: &CapacityWaker) -> bool {
         self.parts.iter().all(|compiled| compiled.device_shared().gate.is_idle(waker))
     }
 
-    /// `None` if it uses no variable.
+    /// What a run does with the variables, or `None` if it uses none.
     pub(super) fn access(&self) -> Option<Access> {
         let access = if self.writes.is_empty() { Access::Read } else { Access::Write };
         (!self.uses.is_empty()).then_some(access)
@@ -74,7 +76,7 @@ impl Executable {
         self.uses.iter().any(|lease| lease.is_over())
     }
 
-    /// If its devices do not take the request, that goes back to its router.
+    /// Starts a run. If a device no longer takes runs, the request goes back to its router.
     pub fn submit(self: &Arc<Self>, request: CallRequest) {
         Run::begin(self.clone(), request);
     }

@@ -16,31 +16,34 @@ use crate::error::{Code, Result, ensure};
 
 /// The means are over about this many of the latest calls.
 const WINDOW: f64 = 32.0;
-/// A wait is allowed for this many times over. At the very edge, half of all calls would be late.
+/// A predicted wait is multiplied by this margin. Without one, half of the calls at the limit would
+/// be late.
 const MARGIN: f64 = 1.5;
 /// No wait is predicted that is more than this many times what calls have been waiting.
-const REACH: f64 = 4.0;
+const MAX_EXTRAPOLATION: f64 = 4.0;
 
-/// It knows only of calls with deadlines, so that others pay nothing for it.
+/// The estimator tracks only calls with deadlines, so that other calls pay nothing for it.
 #[derive(Default)]
 pub struct LatencyEstimator(Mutex<LatencyStats>);
 
 #[derive(Default)]
 struct LatencyStats {
-    present: usize,
+    in_progress: usize,
     /// The seconds that a call takes with none ahead, once any has succeeded.
     alone: Option<f64>,
-    /// The means of the seconds taken, and of the calls ahead.
+    /// The mean of the seconds that calls took. `ahead` is the mean number of calls that were ahead
+    /// of them.
     taken: f64,
     ahead: f64,
     samples: f64,
 }
 
 impl LatencyStats {
-    /// The seconds of waiting and of work, for a call that comes now.
+    /// Returns the seconds of waiting and the seconds of work for a call that comes now.
     fn predict(&self) -> Option<(f64, f64)> {
-        let alone = self.alone.filter(|_| self.present > 0 && self.ahead > 0.0)?;
-        let wait = (self.taken - alone) * (self.present as f64 / self.ahead).min(REACH);
+        let alone = self.alone.filter(|_| self.in_progress > 0 && self.ahead > 0.0)?;
+        let wait =
+            (self.taken - alone) * (self.in_progress as f64 / self.ahead).min(MAX_EXTRAPOLATION);
         Some((wait, alone)).filter(|_| wait > 0.0 && self.samples >= WINDOW / 4.0)
     }
 
@@ -57,7 +60,7 @@ impl LatencyStats {
     }
 }
 
-/// A call that counts as present.
+/// A call that the estimator counts as in progress.
 pub struct TrackedCall {
     latency_estimator: Arc<LatencyEstimator>,
     host: Host,
@@ -68,7 +71,7 @@ pub struct TrackedCall {
 impl LatencyEstimator {
     pub(super) fn admit(self: &Arc<Self>, host: &Host, deadline: Instant) -> Result<TrackedCall> {
         let (since, mut stats) = (host.now(), self.0.lock());
-        let (left, ahead) = (deadline.saturating_duration_since(since), stats.present);
+        let (left, ahead) = (deadline.saturating_duration_since(since), stats.in_progress);
         if let Some((wait, work)) = stats.predict().filter(|_| !left.is_zero()) {
             let is_in_time = MARGIN * wait + work < left.as_secs_f64();
             ensure!(
@@ -78,7 +81,7 @@ impl LatencyEstimator {
                 Duration::from_secs_f64(wait + work)
             );
         }
-        stats.present += 1;
+        stats.in_progress += 1;
         Ok(TrackedCall { latency_estimator: self.clone(), host: host.clone(), ahead, since })
     }
 
@@ -89,7 +92,8 @@ impl LatencyEstimator {
 }
 
 impl TrackedCall {
-    /// Ends the booking just before the callback.
+    /// Wraps the call's callback, so that the estimator learns how long the call took just before
+    /// it is answered.
     pub fn wrap(self, callback: Callback, router: Arc<dyn Router>) -> Callback {
         Box::new(move |result| {
             // A late call took at least this long. Other failures say nothing of the wait, and nor
@@ -100,7 +104,7 @@ impl TrackedCall {
             drop(router);
             let (taken, mut stats) =
                 (self.host.now() - self.since, self.latency_estimator.0.lock());
-            stats.present -= 1;
+            stats.in_progress -= 1;
             if is_representative {
                 stats.learn(self.ahead, taken.as_secs_f64(), result.is_ok());
             }
@@ -114,8 +118,8 @@ impl TrackedCall {
 mod tests {
     use super::*;
 
-    fn after(samples: impl IntoIterator<Item = (usize, f64)>, present: usize) -> Option<f64> {
-        let mut stats = LatencyStats { present, ..LatencyStats::default() };
+    fn after(samples: impl IntoIterator<Item = (usize, f64)>, in_progress: usize) -> Option<f64> {
+        let mut stats = LatencyStats { in_progress, ..LatencyStats::default() };
         samples.into_iter().for_each(|(ahead, taken)| stats.learn(ahead, taken, true));
         stats.predict().map(|(wait, _)| wait.round())
     }

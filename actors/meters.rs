@@ -34,7 +34,7 @@ fn describe() {
     metrics::describe_histogram!(
         QUEUE_TIME,
         Unit::Seconds,
-        "Time that a successful call spent waiting"
+        "Time that a successful call spent waiting, in queues or for compute threads"
     );
     metrics::describe_histogram!(
         COMPUTE_TIME,
@@ -61,7 +61,7 @@ fn is_recorded(gauge: &Gauge) -> bool {
     was_read.get()
 }
 
-/// Those of one function.
+/// The metrics of one function.
 pub struct Meters {
     labels: [Label; 2],
     in_progress: Gauge,
@@ -82,7 +82,7 @@ struct TimeHistograms {
 }
 
 impl Meters {
-    /// `None` if no recorder is installed.
+    /// Returns `None` if no recorder is installed.
     pub fn new(model: &str, signature: &str) -> Option<Arc<Self>> {
         let labels = [("model", model), ("signature", signature)]
             .map(|(key, value)| Label::new(key, value.to_owned()));
@@ -129,17 +129,17 @@ impl DeviceMeters {
 pub struct CallMeter {
     meters: Arc<Meters>,
     host: Host,
-    /// `None` for a batch, whose calls are counted by themselves.
+    /// When the call began. This is `None` for a batch, whose calls are counted separately.
     called: Option<Instant>,
     timing: Mutex<CallTiming>,
 }
 
 #[derive(Clone, Default)]
 struct CallTiming {
-    /// The first that the latest attempt reached.
+    /// The first device that the latest attempt reached.
     device: Option<Device>,
     started: Option<Instant>,
-    /// For compute threads, since it started.
+    /// The time spent waiting for compute threads since `started`.
     waited: Duration,
     batch_rows: Option<usize>,
 }
@@ -151,14 +151,14 @@ impl CallMeter {
         Arc::new(Self { meters, host: host.clone(), called, timing })
     }
 
-    /// For a batch that this call is in.
+    /// Makes the meter of a batch that this call is in.
     pub(super) fn of_batch(&self, rows: usize) -> Arc<Self> {
         let timing = Mutex::new(CallTiming { batch_rows: Some(rows), ..CallTiming::default() });
         let (meters, host) = (self.meters.clone(), self.host.clone());
         Arc::new(Self { meters, host, called: None, timing })
     }
 
-    /// The call is a batch by itself.
+    /// Records that the call runs as a batch by itself.
     pub(super) fn count_as_batch(&self, rows: usize) {
         self.timing.lock().batch_rows = Some(rows);
     }
@@ -222,7 +222,8 @@ pub(super) fn count_restart(device: &Device) {
     counter!(RESTARTS, "device" => device.info().full_name().to_owned()).increment(1);
 }
 
-/// One runtime's part of a gauge, which several may add to. It is taken back when this is dropped.
+/// One runtime's share of a gauge that several runtimes may add to. Dropping the share subtracts
+/// it.
 struct GaugeShare {
     gauge: Gauge,
     value: f64,

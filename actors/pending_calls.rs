@@ -48,7 +48,8 @@ impl SystemHandle {
     }
 }
 
-/// Is given up the moment that its call is cancelled, so that the next call finds room.
+/// A pending call's cancellation waker. It frees the permit at once, so that the next call finds
+/// room.
 struct PendingCall {
     permit: Mutex<Option<Permit>>,
     delivery: AbortHandle,

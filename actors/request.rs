@@ -17,17 +17,18 @@ use crate::device::Argument;
 use crate::error::{Error, Result};
 use crate::trace::Trace;
 
-/// Finds a request a plan to run by, at first and again whenever its devices fail it.
+/// Chooses an executable for a request: at first, and again whenever a device fails the request.
 pub trait Router: Send + Sync {
     fn route(self: Arc<Self>, request: CallRequest);
 
     fn latency_estimator(&self) -> &Arc<LatencyEstimator>;
 
-    /// Whether a call would not have to queue. If it would, the bell rings when that may have
-    /// changed.
+    /// Whether a call would be admitted without queueing. If not, `waker` is woken when that may
+    /// have changed.
     fn has_room(&self, waker: &CapacityWaker) -> bool;
 
-    /// Whether it has a plan that it avoids, because a device has stopped answering.
+    /// Whether calls are kept away from some replica, because one of its devices has stopped
+    /// answering.
     fn avoids_a_replica(&self) -> bool;
 }
 
@@ -57,7 +58,7 @@ pub struct CallRequest {
     alarm: Option<TaskGuard>,
     done: DoneCallback,
     pub(super) keep_alive: Option<KeepAlive>,
-    /// After the callback, so that a shutdown waits for that.
+    /// This is declared after `done`, so that a shutdown waits for the callback.
     _counted: CallGuard,
 }
 
@@ -107,7 +108,8 @@ impl CallRequest {
         if let Err(error) = &result {
             tracing::debug!(%error, "the run failed");
         }
-        // So that a caller who has its answer sees its handles' memory back.
+        // The arguments are freed first, so that a caller who has its answer sees its handles'
+        // memory back.
         self.arguments.clear();
         self.done.finish(result);
     }
@@ -116,7 +118,7 @@ impl CallRequest {
         self.finish(Err(error));
     }
 
-    /// Sends it on its way again, unless its caller has given up.
+    /// Gives the request to its router again, unless the caller has given up.
     pub(super) fn reroute(self) {
         match self.call_handle().check() {
             Ok(()) => self.router.clone().route(self),
@@ -124,7 +126,7 @@ impl CallRequest {
         }
     }
 
-    /// Reroutes it after a crash that it may have caused, unless that has happened too often.
+    /// Reroutes the request after a crash that it may have caused, unless it has no retry left.
     pub(super) fn retry(mut self, crash: Error) {
         if self.is_batch {
             return self.fail(Error::fatal(crash.message()));
@@ -140,8 +142,8 @@ impl CallRequest {
         self.reroute();
     }
 
-    /// Answers on time even if the call is then waiting, or in the middle of a long op. A run that
-    /// is sure to be quick does without.
+    /// Starts a task that fails the call at its deadline or when its token is cancelled, even if
+    /// the call is then waiting or inside a long op. A run that is sure to be quick needs no alarm.
     pub(super) fn set_alarm(&mut self, timers: &Host) {
         if self.alarm.is_none()
             && let Some(alarm) = self.call_handle().alarm(timers)

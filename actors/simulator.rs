@@ -16,6 +16,7 @@ use crate::tensor::Tensor;
 /// Makes a task on the thread that is to run it.
 pub type LocalTask = Box<dyn FnOnce() -> LocalBoxFuture<'static, ()> + Send>;
 
+/// The interface of a simulation. Only `host/` calls it: the actors ask their `Host`.
 pub trait Simulator: Send + Sync {
     fn now(&self) -> Instant;
 
@@ -34,7 +35,7 @@ pub trait Simulator: Send + Sync {
     /// Calls `arrive` when a message has crossed its link, or with the reason why it has not.
     fn transmit(self: Arc<Self>, message: LinkMessage, arrive: Box<dyn FnOnce(Result<()>) + Send>);
 
-    /// Fails if a fault has been set for this moment.
+    /// Fails if a fault has been set for the device at this point.
     fn check_fault(&self, device: &Device, point: FaultPoint) -> Result<()>;
 
     fn record_run(&self, run: Uuid, function: &Arc<str>, event: RunEvent);
@@ -50,13 +51,15 @@ pub enum LinkMessage {
     HealthCheck { to: Device },
 }
 
+/// A point at which a simulation can make a device fail.
 pub enum FaultPoint<'a> {
     Restart,
     Run,
-    /// Fused ops are joined by `+`.
+    /// An op is about to run. The names of fused ops are joined by `+`.
     Op(&'a str),
 }
 
+/// A step in the life of a call, for its metrics and for a simulation's flow.
 pub enum RunEvent<'a> {
     Called,
     Queued(&'a Device),

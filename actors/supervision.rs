@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-/// The supervisor's patience. Give it to
+/// The supervisor's limits and timeouts. Pass them to
 /// [`RuntimeBuilder::supervision`](crate::RuntimeBuilder::supervision).
 #[derive(Clone, Debug)]
 #[must_use]
@@ -50,7 +50,7 @@ impl Supervision {
         Self { first_backoff: first, longest_backoff: longest, ..self }
     }
 
-    /// Checks each pluggable device's health every `interval`. One that neither answers nor
+    /// Checks each pluggable device's health every `interval`. A device that neither answers nor
     /// finishes a run within `timeout` has crashed. The default is 1 s and 5 s.
     pub fn health_checks(self, interval: Duration, timeout: Duration) -> Self {
         Self { health_interval: interval, health_timeout: timeout, ..self }

@@ -24,13 +24,13 @@ use crate::pool::{ComputePool, is_runtime_thread};
 
 pub struct ActorSystem {
     handle: SystemHandle,
-    /// Taken when shutdown begins.
+    /// The threads are taken when the shutdown begins.
     threads: Mutex<Option<Threads>>,
     /// The thread that is shutting the others down.
     closer: Mutex<Option<JoinHandle<()>>>,
-    /// Tells it not to wait for calls.
+    /// Cancelling this tells the closer not to wait for calls.
     dropped: CancellationToken,
-    /// It has done its work.
+    /// The closer cancels this when it has finished.
     finished: CancellationToken,
 }
 
@@ -43,7 +43,7 @@ impl Drop for CloseOnDrop<'_> {
     }
 }
 
-/// In the order in which they are joined.
+/// The fields are dropped, and so their threads joined, in this order.
 struct Threads {
     _supervisor: Option<Arbiter>,
     _devices: Option<Arbiter>,
@@ -77,7 +77,7 @@ impl ActorSystem {
         let events = event_sender.downgrade();
         let supervisor = control.spawner.start(
             Supervisor::new(config, MembershipPublisher(membership.clone()), event_sender),
-            host.report_supervisor_failure(),
+            host.supervisor_panic_handler(),
         );
         let (pending_calls, has_device_threads) =
             (Gate::for_pending_calls(capacity, host.clone()), devices.arbiter.is_some());
@@ -153,7 +153,7 @@ impl ActorSystem {
         self.begin_shutdown();
         let closer = self.closer.lock().take();
         if let Some(closer) = closer.filter(|_| !is_runtime_thread()) {
-            // It has nothing to report: the arbiters log their own failures.
+            // The closer has nothing to report: the arbiters log their own failures.
             let _ = closer.join();
         }
     }

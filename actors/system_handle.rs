@@ -1,4 +1,4 @@
-//! A handle to a runtime's supervisor and to what it publishes.
+//! The handle through which the runtime starts calls, changes the devices and runs blocking work.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -20,21 +20,23 @@ use crate::backend::BackendSpec;
 use crate::device::{Argument, Device, DeviceManager, DeviceSelector, StaticDeviceManager};
 use crate::error::{Error, Result, error};
 
+/// A handle to an [`ActorSystem`](super::ActorSystem). It does not keep the system's threads alive.
 #[derive(Clone)]
 pub struct SystemHandle {
     pub(super) supervisor: Addr<Supervisor>,
     pub(super) membership: Arc<MembershipWatch>,
-    /// Weak, so that the streams end with the supervisor.
+    /// The sender is weak, so that the streams of events end with the supervisor.
     pub(super) events: broadcast::WeakSender<DeviceEvent>,
     /// Admits the calls that are waiting for a device.
     pub(super) pending_calls: Arc<Gate>,
     pub(super) calls: Arc<CallCounter>,
-    /// The supervisor's.
+    /// The host of the supervisor's thread, for timers and background tasks.
     pub host: Host,
     pub(super) has_device_threads: bool,
-    /// That of the CPU devices, and of batchers.
+    /// Starts actors on the thread that the CPU devices and the batchers share.
     pub(super) spawner: Spawner,
     pub(super) capacity: Capacity,
+    /// The number of compute threads.
     pub(super) threads: usize,
 }
 
@@ -72,7 +74,7 @@ impl SystemHandle {
         work: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let (host, (reply, replied)) = (self.host.clone(), oneshot::channel());
-        // A task, so that no call is held back for a future that is not being polled.
+        // The wait is a task, so that no call is held back for a future that is not being polled.
         let _task = self.host.spawn_guarded(async move {
             let pause = barrier.pause(access, &host).await;
             let work = move || {
@@ -92,7 +94,8 @@ impl SystemHandle {
         let (current, has_device_threads) = (self.snapshot(), self.has_device_threads);
         let create = move || {
             let batch = describe()?;
-            // The supervisor has the last word, but most conflicts show before a backend is made.
+            // The supervisor checks the names again, but most conflicts show here, before a backend
+            // is made.
             current.with(&batch.iter().map(|(device, _)| device.clone()).collect::<Vec<_>>())?;
             batch
                 .into_iter()
@@ -135,7 +138,7 @@ impl SystemHandle {
         Ok(())
     }
 
-    /// `None` if that incarnation has ended.
+    /// Returns `None` if the incarnation has ended.
     pub fn actor_of(&self, device: &Device) -> Option<DeviceHandle> {
         self.membership.latest().actors.get(&device.info().incarnation()).cloned()
     }
@@ -177,7 +180,7 @@ impl SystemHandle {
         call
     }
 
-    /// A request on behalf of calls that have been accepted, so nothing refuses it.
+    /// Makes the request for a batch. Its calls have been accepted already, so nothing refuses it.
     pub(super) fn batch(
         &self,
         function: &str,

@@ -11,7 +11,7 @@ use crate::device::Device;
 
 /// Collects the events of the calls that are [given it](crate::Call::trace). Clones share them.
 ///
-/// It keeps the first million, and counts the rest.
+/// A trace keeps the first million events, and counts the rest.
 #[derive(Clone, Default)]
 pub struct Trace(Arc<Mutex<Log>>);
 
@@ -35,13 +35,13 @@ struct Log {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct TraceEvent {
-    /// What it was.
+    /// What took the time.
     pub activity: Activity,
-    /// Where it was. For a transfer this is the receiver.
+    /// The device on which the activity took place. For a transfer this is the receiver.
     pub device: Device,
-    /// When it began.
+    /// When the activity began.
     pub start: Instant,
-    /// How long it took.
+    /// How long the activity took.
     pub duration: Duration,
 }
 
@@ -54,7 +54,7 @@ pub enum Activity {
     /// One of the host's kernels ran, within a turn.
     #[non_exhaustive]
     Op {
-        /// With those fused into it, as in `Conv2D+BiasAdd+Relu`.
+        /// The op, with those that were fused into it, as in `Conv2D+BiasAdd+Relu`.
         op: String,
         /// The node and its function, as errors name them.
         node: String,
@@ -64,7 +64,7 @@ pub enum Activity {
     Transfer {
         /// The sender.
         from: Device,
-        /// Its size. A control edge has none.
+        /// The tensor's size. A control edge has none.
         bytes: usize,
     },
 }
@@ -72,7 +72,7 @@ pub enum Activity {
 impl Trace {
     const MAX_EVENTS: usize = 1_000_000;
 
-    /// With no events.
+    /// An empty trace.
     pub fn new() -> Self {
         Self::default()
     }
@@ -112,7 +112,7 @@ impl Trace {
         }
     }
 
-    /// Forgets what a run that has failed had sent.
+    /// Forgets the tensors that a failed run left in transit.
     pub(crate) fn end_run(&self, run: usize) {
         self.0.lock().in_transit.retain(|edge, _| edge.run != run);
     }

@@ -8,7 +8,7 @@ use tokio::sync::{Notify, OwnedMutexGuard};
 
 use crate::actors::host::{Host, wait_until};
 
-/// How long new runs are held back, at first, for the sake of those in flight.
+/// How long a pause holds new runs back at its first attempt, while it waits for those in flight.
 const FIRST_HOLD_TIME: Duration = Duration::from_millis(100);
 
 /// What a run, or a pause between runs, does with the variables.
@@ -24,7 +24,8 @@ impl Access {
     }
 }
 
-/// Runs pass it freely, and do not exclude each other, until a [pause](Self::pause) is wanted.
+/// Runs pass the barrier freely, and do not exclude each other, until a [pause](Self::pause) is
+/// wanted.
 #[derive(Default)]
 pub struct Barrier {
     state: Mutex<BarrierState>,
@@ -39,7 +40,8 @@ struct BarrierState {
     readers: usize,
     writers: usize,
     wanted: Option<Access>,
-    /// The runs of earlier rounds that a wanted pause excludes. It holds none back until they end.
+    /// The runs of earlier rounds that conflict with the wanted pause. No new run is held back
+    /// until they have ended.
     stragglers: usize,
     round: u64,
     held: Vec<(Access, OnPermit)>,
@@ -63,21 +65,22 @@ impl BarrierState {
     }
 }
 
-/// Held by a run from its launch until its last part has ended.
+/// A run holds this permit from its launch until its last part has ended.
 pub struct BarrierPermit {
     barrier: Arc<Barrier>,
     access: Access,
     round: u64,
 }
 
-/// While it lives, no run that it excludes is in flight.
+/// While this guard lives, no run that conflicts with the pause is in flight.
 pub struct PauseGuard {
     barrier: Arc<Barrier>,
     _pause_lock: OwnedMutexGuard<()>,
 }
 
 impl Barrier {
-    /// Gives a pass at once, or else later to what `resume` makes, with no lock held.
+    /// Returns a permit, unless a pause holds the run back. In that case `resume` makes a callback,
+    /// which gets the permit later, with no lock held.
     pub fn enter(
         self: &Arc<Self>,
         access: Access,
@@ -96,8 +99,9 @@ impl Barrier {
         BarrierPermit { barrier: self.clone(), access, round: state.round }
     }
 
-    /// Holds back new runs and waits for those in flight. If they take long, the others go on until
-    /// those have ended, so a run that never ends holds up nothing but the pause.
+    /// Holds back new runs and waits for those in flight. If the runs in flight take long, new runs
+    /// are let through until the old ones have ended, so a run that never ends delays only the
+    /// pause.
     ///
     /// Only a task of the host may await this.
     pub async fn pause(self: Arc<Self>, access: Access, host: &Host) -> PauseGuard {
@@ -118,12 +122,12 @@ impl Barrier {
                 state.round += 1;
             });
             wait_until(&self.changed, || self.state.lock().stragglers == 0).await;
-            // The runs that were let in may take as long as those did.
+            // The runs that were let through may take as long as the stragglers did.
             hold_time = 2 * host.now().duration_since(began);
         }
     }
 
-    /// Makes a change, and lets the runs that are held go, in their order.
+    /// Applies a change to the state, and resumes the runs that were held back, in their order.
     fn release(self: &Arc<Self>, change: impl FnOnce(&mut BarrierState)) {
         let mut state = self.state.lock();
         change(&mut state);

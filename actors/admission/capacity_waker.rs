@@ -1,11 +1,12 @@
-//! Tells whoever is waiting, once, that there may be room now.
+//! Wakes the tasks that wait for a device or a batcher to have capacity.
 
 use std::sync::{Arc, Weak};
 
 use futures::task::AtomicWaker;
 use indexmap::IndexMap;
 
-/// A listener's end. It can be left at any number of places, and keeps nothing alive there.
+/// A waiting task's waker. It can be registered in any number of [`CapacityWakers`], which hold it
+/// weakly and wake it once.
 pub type CapacityWaker = Arc<AtomicWaker>;
 
 #[derive(Default)]
@@ -24,7 +25,7 @@ impl CapacityWakers {
         self.0.is_none()
     }
 
-    /// No lock may be held.
+    /// The caller must hold no lock.
     pub fn wake_all(self) {
         if let Some(wakers) = self.0 {
             wakers.values().filter_map(Weak::upgrade).for_each(|waker| waker.wake());

@@ -1,5 +1,5 @@
-//! Mailboxes are unbounded, so a gate is what bounds the runs on a device, and queues the rest. It
-//! also knows each run, so that it can answer them all even if their actor never runs again.
+//! Mailboxes are unbounded, so a gate is what bounds the runs on a device, and queues the rest. The
+//! gate also knows each run, so that it can answer them all even if their actor never runs again.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
@@ -21,7 +21,7 @@ use crate::error::{Error, Result, ensure};
 #[derive(Clone, Copy, Debug)]
 pub struct Capacity {
     pub in_flight: usize,
-    /// For each model.
+    /// How many calls of each model may queue.
     pub queued: usize,
 }
 
@@ -31,32 +31,33 @@ impl Default for Capacity {
     }
 }
 
-/// What a gate admits. `part_index` tells a guest's gates apart. No lock is held during these calls.
+/// A run that a gate admits. A run with several devices tells their gates apart by `part_index`.
+/// The gate holds no lock while it calls these methods.
 pub trait PermitHolder: Send + Sync {
-    /// The gate has ended while the guest held its permit.
+    /// Is called if the gate ends while the run holds its permit.
     fn evict(self: Arc<Self>, part_index: usize, reason: &Error);
 }
 
-/// A guest that can queue. One of these is called, once.
+/// A run that can queue. The gate calls exactly one of these methods, once.
 pub trait Waiter: PermitHolder {
     fn admit(self: Arc<Self>, part_index: usize, permit: Permit);
 
-    /// The gate has closed, or the waiter's caller has given up.
+    /// Is called if the gate closes, or if the waiter's caller gives up.
     fn reject(self: Arc<Self>);
 }
 
-/// On what terms a call queues.
+/// Whether a call may queue for a device that is full.
 #[derive(Clone, Copy, PartialEq)]
 pub enum QueuePolicy {
     NoWait,
-    /// If there is room in the queue, and time before its deadline.
+    /// The call queues if the queue has room, and there is time before its deadline.
     Bounded,
-    /// It has been accepted before, and must not fail because a device did.
+    /// The call always queues: it was accepted before, and must not fail because a device did.
     Unbounded,
 }
 
 pub enum Refusal {
-    /// With the reason, if it is for good.
+    /// The gate admits nothing. There is an error if it has ended for good.
     Closed(Option<Error>),
     Full,
 }
@@ -65,7 +66,7 @@ pub struct Gate {
     capacity: Capacity,
     host: Host,
     state: Mutex<GateState>,
-    /// Copies for readers that take no lock: the runs and waiters, and whether it is open.
+    /// The number of runs and waiters. This and `is_open` can be read without the lock.
     load: Arc<AtomicUsize>,
     is_open: AtomicBool,
     arrivals: AtomicU64,
@@ -81,24 +82,25 @@ struct PartRef<R: ?Sized> {
 struct GateState {
     ended: Option<Error>,
     runs: Slab<PartRef<dyn PermitHolder>>,
-    /// Those of them that count against the capacity, and the waiters.
+    /// Counts the runs that take from the capacity, and holds the waiters.
     queues: ModelQueues<PartRef<dyn Waiter>>,
     wakers: CapacityWakers,
-    /// Some thread is admitting from the queue. One at a time keeps the order, and the stack flat.
+    /// Whether some thread is admitting from the queue. Allowing only one keeps the order, and the
+    /// stack flat.
     is_admitting: bool,
     finished: u64,
     wait_estimator: WaitEstimator,
 }
 
-/// A place on the device, which is given back when this is dropped.
+/// The right to run on a device. Dropping the permit gives it back.
 pub struct Permit {
     gate: Arc<Gate>,
     key: usize,
-    /// `None` if it does not count against the capacity.
+    /// This is `None` for work that does not count against the capacity.
     model: Option<Uuid>,
 }
 
-/// A waiter's place in a queue. It is given up when the call is cancelled.
+/// A waiter's entry in a queue. As the call's cancellation waker, it leaves the queue when woken.
 pub struct QueueEntry {
     gate: Weak<Gate>,
     model: Uuid,
@@ -106,7 +108,7 @@ pub struct QueueEntry {
 }
 
 impl QueueEntry {
-    /// Has no effect once the waiter has been admitted or turned away.
+    /// Leaves the queue, unless the waiter has been admitted or rejected already.
     pub fn give_up(&self) {
         let Some(gate) = self.gate.upgrade() else { return };
         let mut state = gate.state.lock();
@@ -123,12 +125,13 @@ impl Wake for QueueEntry {
 }
 
 impl Gate {
-    /// No one model gets the last eighth of the places.
+    /// No one model gets the last eighth of the permits.
     pub fn new(capacity: Capacity, host: Host, load: Arc<AtomicUsize>) -> Arc<Self> {
         Self::with_share(capacity, capacity.in_flight - capacity.in_flight / 8, host, load)
     }
 
-    /// For the calls that wait for a device, of which there may be as many as on one.
+    /// A gate for the calls that have no device yet. It takes as many as one device can run and
+    /// queue.
     pub fn for_pending_calls(device: Capacity, host: Host) -> Arc<Self> {
         let in_flight = device.in_flight.saturating_add(device.queued);
         Self::with_share(Capacity { in_flight, queued: 0 }, in_flight, host, Arc::default())
@@ -205,7 +208,8 @@ impl Gate {
         Ok(queue_entry)
     }
 
-    /// Fails if a call that would have to wait may not.
+    /// Fails if the call would have to wait and its policy, the queue's length or its deadline
+    /// forbids that.
     fn check_wait(
         &self,
         state: &GateState,
@@ -222,7 +226,7 @@ impl Gate {
         ensure!(
             queue_policy != QueuePolicy::NoWait,
             ResourceExhausted,
-            "its model has all that it can get of the {in_flight} places (max_in_flight), and this call may not wait"
+            "the model has its full share of the device's {in_flight} places (max_in_flight), and this call may not wait"
         );
         ensure!(
             state.queues.queued(model) < queued,
@@ -242,8 +246,8 @@ impl Gate {
         Ok(())
     }
 
-    /// Whether a call of the model would not have to queue. If it would, the bell rings when that
-    /// may have changed.
+    /// Whether a call of the model would be admitted without queueing. If not, `waker` is woken
+    /// when that may have changed.
     pub fn has_room(&self, model: Uuid, waker: &CapacityWaker) -> bool {
         self.check_or_register(waker, |state| {
             !self.is_open() || state.queues.ahead(model).is_none()
@@ -324,15 +328,15 @@ impl Gate {
         self.is_open.store(state.ended.is_none(), Relaxed);
     }
 
-    /// Admits no more, and has `explain` note why before anyone can be refused. It must be
-    /// [ended](Self::end) next.
+    /// Stops admitting, and calls `explain` to record the reason before any run can be refused. The
+    /// caller must [end](Self::end) the gate next.
     pub fn refuse_with<T>(&self, explain: impl FnOnce() -> T) -> T {
         let _ledger = self.state.lock();
         self.is_open.store(false, Relaxed);
         explain()
     }
 
-    /// Admits no more, and turns the queue away.
+    /// Stops admitting, and rejects the waiters.
     pub fn close(&self) {
         let (queue, wakers) = {
             let mut state = self.state.lock();
@@ -349,7 +353,7 @@ impl Gate {
         wait_until(&self.emptied, || self.state.lock().runs.is_empty()).await;
     }
 
-    /// Closes for good, and evicts every run in flight. They stop when they next look.
+    /// Closes for good, and evicts every run in flight. Those runs stop at their next check.
     pub fn end(&self, reason: &Error) {
         let (runs, queue, wakers) = {
             let mut state = self.state.lock();
@@ -376,7 +380,7 @@ impl Drop for Permit {
             }
             state.queues.release(model);
         }
-        // Dropped after the lock is released.
+        // The holder is dropped only after the lock has been released.
         let _holder = state.runs.try_remove(self.key);
         state.finished += 1;
         let is_drained = !gate.is_open() && state.runs.is_empty();

@@ -1,4 +1,4 @@
-//! A device's places and queues, shared fairly between models.
+//! A device's permits and queues, shared fairly between models.
 
 use std::collections::BTreeMap;
 
@@ -8,20 +8,20 @@ use uuid::Uuid;
 struct ModelQueue<W> {
     model: Uuid,
     calls: usize,
-    /// In the order of arrival.
+    /// The waiters, by order of arrival.
     queue: BTreeMap<u64, W>,
-    /// Orders the lanes by when they last got a place. A new one comes just before the latest.
+    /// Orders the models by when they last got a permit. A new model comes just before the latest.
     served: u64,
 }
 
-/// Only models with a call or a waiter have a lane, so there are few.
+/// Only models with a call or a waiter have a queue, so a linear search is enough.
 pub struct ModelQueues<W> {
     queues: Vec<ModelQueue<W>>,
-    /// While there is no lane, any calls are this model's. That spares the usual call the cost of
-    /// passing a lane from core to core.
+    /// While `queues` is empty, all calls belong to this model. That spares the usual call the cost
+    /// of passing a queue from core to core.
     sole: Uuid,
     permits: usize,
-    /// The most that one model gets. The rest are for others to find free.
+    /// The most permits that one model gets. The rest stay free for other models.
     share: usize,
     calls: usize,
     waiting: usize,
@@ -88,15 +88,16 @@ impl<W> ModelQueues<W> {
         self.find(model).map_or(0, |entry| entry.queue.len())
     }
 
-    /// Whether the model has all the places that it can get.
+    /// Whether the model has all the permits that it can get.
     pub fn is_full(&self, model: Uuid) -> bool {
         self.calls >= self.permits || self.calls_of(model) >= self.share
     }
 
-    /// How many waiters would be admitted before a new one, or `None` if there is a place for it.
+    /// How many waiters would be admitted before a new call, or `None` if there is a permit for it.
     pub fn ahead(&self, model: Uuid) -> Option<usize> {
         let (calls, own) = (self.calls_of(model), self.queued(model));
-        // The lanes take turns, so no other gets more places first than this one does.
+        // The models are served in rotation, so no other gets more permits first than this model
+        // does.
         let before: usize = self.queues.iter().map(|entry| entry.queue.len().min(own)).sum();
         let beyond_share = (calls + own).checked_sub(self.share);
         (self.calls + before).checked_sub(self.permits).max(beyond_share)
@@ -129,7 +130,7 @@ impl<W> ModelQueues<W> {
         self.change(model, |entry| entry.queue.remove(&arrival)).inspect(|_| self.waiting -= 1)
     }
 
-    /// The waiter to admit now: the first of the model with the fewest places.
+    /// Removes the waiter to admit now: the first of the model that has the fewest permits.
     pub fn pop(&mut self) -> Option<(Uuid, W)> {
         if self.waiting == 0 || self.calls >= self.permits {
             return None;
@@ -140,7 +141,7 @@ impl<W> ModelQueues<W> {
         self.remove(model, arrival).map(|waiter| (model, waiter))
     }
 
-    /// Every waiter, in the order of arrival.
+    /// Removes every waiter, in the order of arrival.
     pub fn drain(&mut self) -> impl Iterator<Item = W> + use<W> {
         let mut all = BTreeMap::new();
         self.queues.iter_mut().for_each(|entry| all.append(&mut entry.queue));

@@ -1,16 +1,16 @@
-//! How quickly a full device makes room, which tells how long its queue will take.
+//! Measures how quickly a full device frees permits, which tells how long its queue will take.
 
 use std::time::{Duration, Instant};
 
 /// The mean is over about this many of the latest waits.
 const WINDOW: u32 = 32;
-/// With fewer, nothing is predicted.
-const ENOUGH: u32 = 4;
+/// Nothing is predicted until this many waits have been measured.
+const MIN_SAMPLES: u32 = 4;
 
 #[derive(Default)]
 pub struct WaitEstimator {
     full_since: Option<Instant>,
-    /// From the last place being taken to one being given back.
+    /// The mean time from the last permit being taken to one being given back.
     mean_wait: Duration,
     waits: u32,
 }
@@ -27,10 +27,10 @@ impl WaitEstimator {
         }
     }
 
-    /// How long it takes for that many places to come free, if that is known.
+    /// How long it takes for that many permits to come free, if that is known.
     pub fn time_for(&self, permits: usize) -> Option<Duration> {
         let permits = u32::try_from(permits).unwrap_or(u32::MAX);
-        (self.waits >= ENOUGH).then(|| self.mean_wait.saturating_mul(permits))
+        (self.waits >= MIN_SAMPLES).then(|| self.mean_wait.saturating_mul(permits))
     }
 }
 

@@ -1,4 +1,4 @@
-//! The actor, which decides when a batch leaves.
+//! The batcher's actor, which decides when a batch is launched.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -17,7 +17,7 @@ use crate::actors::request::CallRequest;
 use crate::error::Result;
 use crate::rows::Layout;
 
-/// Verdicts are forgotten when there are this many.
+/// The cache of proofs is cleared when it has this many.
 const MAX_PROOFS: usize = 4096;
 /// How late a timer may fire.
 const TIMER_SLACK: Duration = Duration::from_millis(2);
@@ -27,7 +27,8 @@ pub struct Enqueue {
     pub request: CallRequest,
     pub key: BatchKey,
     pub queued: QueuedCall,
-    /// It has the address. Once none is left, actix stops the actor whatever is in its mailbox.
+    /// The batcher holds the actor's address. Once no address is left, actix stops the actor
+    /// whatever is in its mailbox.
     pub _batcher: Arc<Batcher>,
 }
 
@@ -36,7 +37,7 @@ enum BatcherEvent {
     /// A device may have become idle.
     CapacityFreed,
     Timer,
-    /// A call of that group has been given up.
+    /// A call in this pending batch has been cancelled.
     CallCancelled {
         batch: u64,
     },
@@ -61,7 +62,7 @@ impl Wake for SendOnWake {
     }
 }
 
-/// Lives as long as anything of a batch is running.
+/// Counts a batch as in flight for as long as any of its runs is.
 struct InFlightGuard(Addr<BatchActor>);
 
 impl Drop for InFlightGuard {
@@ -70,12 +71,12 @@ impl Drop for InFlightGuard {
     }
 }
 
-/// A batch that has not left.
+/// A batch that is still collecting calls, or waiting to be launched.
 struct PendingBatch {
     key: BatchKey,
     members: Vec<(CallRequest, QueuedCall)>,
     rows: usize,
-    /// `None` once it takes no more calls.
+    /// When the batch stops waiting for calls, or `None` once it takes no more.
     due: Option<Instant>,
     on_cancel: Waker,
 }
@@ -83,13 +84,13 @@ struct PendingBatch {
 pub struct BatchActor {
     shared: Arc<BatcherShared>,
     independence: RowIndependence,
-    /// `None` is for calls that cannot be joined.
+    /// The outcome of each key's proof. `None` means that calls with the key cannot be batched.
     proofs: HashMap<BatchKey, Option<Arc<Layout>>>,
     is_proving: bool,
     has_warned: bool,
-    /// The oldest first.
+    /// The pending batches, oldest first.
     batches: BTreeMap<u64, PendingBatch>,
-    /// The group that takes the next call of each class.
+    /// The batch that takes the next call of each key.
     open: HashMap<BatchKey, u64>,
     batches_made: u64,
     in_flight: usize,
@@ -132,7 +133,7 @@ impl BatchActor {
         now + self.shared.options.max_delay.min(spare)
     }
 
-    /// The group takes no more calls.
+    /// Stops a batch from taking more calls.
     fn close(&mut self, id: u64) {
         if let Some(batch) = self.batches.get_mut(&id)
             && batch.due.take().is_some()
@@ -141,12 +142,12 @@ impl BatchActor {
         }
     }
 
-    /// More batches than this would only queue, and are better off growing here.
+    /// Limits the batches in flight. Any more would only queue, and are better off growing here.
     fn may_launch(&self) -> bool {
         self.in_flight < self.shared.system.threads.max(2 * self.shared.target.replicas().max(1))
     }
 
-    /// Sends off the groups that should go, and arranges to hear when another should.
+    /// Launches the batches that are due, and arranges to be woken when another is.
     fn dispatch(&mut self, context: &Context<Self>) {
         let (shared, mut next) = (self.shared.clone(), None);
         while self.may_launch()
@@ -165,7 +166,7 @@ impl BatchActor {
                 );
                 shared.target.is_idle(&self.waker)
             };
-            // A call in the mailbox can be had with no wait, and handling it leads back here.
+            // A call in the mailbox can join with no wait, and its handler dispatches again.
             if ready.is_none() && shared.in_mailbox.load(SeqCst) > 0 {
                 break;
             }
@@ -176,7 +177,7 @@ impl BatchActor {
             self.launch(id, context);
         }
         if self.batches.is_empty() {
-            // Both hold the actor's address, which would keep it alive.
+            // The timer and the waker hold the actor's address, which would keep the actor alive.
             (self.timer, _) = (None, self.waker.take());
         }
         if let Some(due) = next.filter(|due| self.timer.as_ref().is_none_or(|(set, _)| due < set)) {
@@ -201,7 +202,8 @@ impl BatchActor {
         RunningBatch { shared: self.shared.clone(), key, layout, members, keep_alive }.launch();
     }
 
-    /// Calls go one by one until there is a verdict. One that comes alone does not ask for it.
+    /// Returns how a batch's results are split, or `None` if its calls must run one by one, as they
+    /// do until their proof has finished. A batch of one call starts no proof.
     fn layout(
         &mut self,
         key: &BatchKey,

@@ -1,4 +1,4 @@
-//! Which calls may share a batch, and how their tensors are joined and parted.
+//! Which calls may share a batch.
 
 use smallvec::SmallVec;
 
@@ -8,7 +8,8 @@ use crate::tensor::DType;
 /// A call with a larger argument that has no rows is not worth comparing with others.
 const MAX_SHARED_BYTES: usize = 4096;
 
-/// All that must be equal: the dtypes, the shapes of a row, and the arguments that have no rows.
+/// What the calls of a batch must have in common: the dtypes, the shapes of a row, and the values
+/// of the arguments that have no rows.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct BatchKey {
     pub has_rows: SmallVec<[bool; 16]>,
@@ -16,7 +17,7 @@ pub struct BatchKey {
 }
 
 impl BatchKey {
-    /// With the call's number of rows. `None` is for a call that can only run by itself.
+    /// Returns a call's key and its number of rows, or `None` if the call can only run by itself.
     pub fn of(arguments: &[Argument], open_inputs: &[bool]) -> Option<(Self, usize)> {
         let mut key = Self { has_rows: Default::default(), bytes: Vec::with_capacity(128) };
         let mut rows = None;

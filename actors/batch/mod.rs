@@ -1,7 +1,7 @@
 //! Batching: an actor gathers the calls of one function, and runs them as one.
 //!
-//! It stands in front of the function's router and is one itself, so each call is an ordinary
-//! request, with its own deadline and its one answer.
+//! The batcher stands in front of the function's router and is a router itself, so each call is an
+//! ordinary request, with its own deadline and its one answer.
 
 mod actor;
 mod key;
@@ -28,32 +28,32 @@ use key::BatchKey;
 
 pub use options::Batching;
 
-/// Shows that calls with such arguments can be joined. Each comes with whether it has rows. It may
-/// block.
+/// Proves that calls with such arguments can be batched. Each argument comes with whether it has
+/// rows. A prover may block.
 pub type Prover = dyn Fn(&[(Tensor, bool)]) -> Result<Layout> + Send + Sync;
 
-/// How it is known that calls can be joined.
+/// How it is known that a function keeps rows apart.
 pub enum RowIndependence {
     Assumed(Arc<Layout>),
     Proof(Arc<Prover>),
 }
 
-/// Where batches go.
+/// The router that a batcher sends its batches to.
 pub trait BatchTarget: Router {
-    /// Whether some replica has nothing to do. If none, the bell rings when that may have changed.
+    /// Whether some replica has nothing to do. If not, `waker` is woken when that may have changed.
     fn is_idle(&self, waker: &CapacityWaker) -> bool;
 
     fn replicas(&self) -> usize;
 }
 
-/// What a batcher is told of its function.
+/// What a batcher needs to know about its function.
 pub struct BatchedFunction {
     pub name: String,
     pub target: Arc<dyn BatchTarget>,
     /// For each input, whether its first axis may have any size.
     pub open_inputs: Vec<bool>,
     pub independence: RowIndependence,
-    /// Arguments that have been proved already.
+    /// Example arguments whose proof has been made already, with its outcome.
     pub proved: Option<(Vec<Tensor>, Layout)>,
 }
 
@@ -64,15 +64,15 @@ struct BatcherShared {
     system: SystemHandle,
     options: Batching,
     latency_estimator: Arc<LatencyEstimator>,
-    /// The calls that are waiting for a batch to leave, and their rows.
+    /// The calls that are waiting for their batch to be launched. `rows` counts their rows.
     calls: AtomicUsize,
     rows: AtomicUsize,
-    /// Those of them that the actor has yet to hear of.
+    /// The waiting calls that are still in the actor's mailbox.
     in_mailbox: AtomicUsize,
     wakers: Mutex<CapacityWakers>,
 }
 
-/// A call's part of those counts.
+/// Counts one call and its rows as waiting, until it is dropped.
 struct QueuedCall {
     shared: Arc<BatcherShared>,
     rows: usize,
@@ -97,7 +97,7 @@ pub struct Batcher {
 }
 
 impl Batcher {
-    /// The actor stops when this has been dropped and its calls have ended.
+    /// The actor stops when the batcher has been dropped and its calls have ended.
     pub fn start(system: &SystemHandle, options: Batching, function: BatchedFunction) -> Arc<Self> {
         let BatchedFunction { name, target, open_inputs, independence, proved } = function;
         let (latency_estimator, calls, rows, in_mailbox, wakers) = Default::default();
@@ -147,7 +147,7 @@ impl Router for Batcher {
                 "a full batch is waiting already, and this call may not wait"
             ));
         }
-        // Those in the next batch are not queueing.
+        // Calls that fit in the next batch do not count as queueing.
         let limit = shared.system.capacity.queued;
         if self.is_full() && shared.calls.load(SeqCst) >= limit {
             return request.fail(error!(

@@ -42,8 +42,8 @@ impl Batching {
     }
 
     /// Takes your word that each row of every output depends only on the same row of the inputs,
-    /// for a function of which that cannot be proved. If it is not so, callers get wrong answers,
-    /// which depend on one another's inputs.
+    /// for a function of which that cannot be proved. If the rows are not independent, callers get
+    /// wrong answers, which depend on one another's inputs.
     pub fn assume_independent_rows(self) -> Self {
         Self { assumes_independence: true, ..self }
     }

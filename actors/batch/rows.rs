@@ -3,7 +3,7 @@
 use crate::error::{Result, ensure};
 use crate::tensor::{Tensor, with_word};
 
-/// One after another along the first axis, which then has `rows`.
+/// Concatenates tensors along the first axis, which then has the size `rows`.
 pub fn concat(parts: &[&Tensor], rows: usize) -> Result<Tensor> {
     let mut whole = Tensor::zeros(parts[0].dtype(), [&[rows], &parts[0].shape()[1..]].concat())?;
     with_word!(whole.dtype(), T => {
@@ -17,7 +17,8 @@ pub fn concat(parts: &[&Tensor], rows: usize) -> Result<Tensor> {
     Ok(whole)
 }
 
-/// The reverse. Each part is a copy, since a view would keep the other callers' results alive.
+/// Splits a tensor along the first axis. Each part is a copy, since a view would keep the other
+/// callers' results alive.
 pub fn split(whole: &Tensor, sizes: impl Iterator<Item = usize> + Clone) -> Result<Vec<Tensor>> {
     let rows = sizes.clone().sum();
     ensure!(

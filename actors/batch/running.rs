@@ -1,4 +1,4 @@
-//! A batch that has left: one run for all its calls, and smaller ones if that fails.
+//! A batch that has been launched: one run for all its calls, and smaller runs if that fails.
 
 use std::sync::Arc;
 use std::task::{Wake, Waker};
@@ -14,7 +14,7 @@ use crate::error::{Code, Error, Result};
 use crate::rows::Layout;
 use crate::tensor::Tensor;
 
-/// More than this takes too long to copy on an actor's thread.
+/// A larger batch takes too long to copy on an actor's thread.
 const MAX_INLINE_BYTES: usize = 1 << 20;
 
 pub struct BatchMember {
@@ -24,7 +24,7 @@ pub struct BatchMember {
 
 impl BatchMember {
     pub fn new(mut request: CallRequest, rows: usize) -> Self {
-        // It has been accepted, so no gate may refuse it.
+        // The call has been accepted, so no gate may refuse it.
         request.queue_policy = QueuePolicy::Unbounded;
         request.call_handle().on_cancel(Waker::noop());
         Self { request, rows }
@@ -38,13 +38,13 @@ impl BatchMember {
 pub struct RunningBatch {
     pub shared: Arc<BatcherShared>,
     pub key: BatchKey,
-    /// Without one, the calls run one by one.
+    /// How the results are split. Without a layout, the calls run one by one.
     pub layout: Option<Arc<Layout>>,
     pub members: Vec<BatchMember>,
     pub keep_alive: KeepAlive,
 }
 
-/// Each call holds this until it is given up, and the batch is cancelled when none does.
+/// Each call holds a reference until it is cancelled. Dropping the last one cancels the batch.
 struct BatchCanceller {
     _batch: CallHandle,
 }
@@ -53,7 +53,8 @@ impl Wake for BatchCanceller {
     fn wake(self: Arc<Self>) {}
 }
 
-/// The second half of a batch, which leaves when the first has ended and freed its memory.
+/// The second half of a batch, which is launched when the first half has ended and freed its
+/// memory.
 struct SecondHalf(Option<RunningBatch>);
 
 impl Drop for SecondHalf {
@@ -112,7 +113,7 @@ impl RunningBatch {
             }
             self.finish(result);
         });
-        // It has no deadline of its own: it stops when the last of its calls has given up.
+        // The batch has no deadline of its own: it stops when the last of its calls has given up.
         let router = shared.target.clone();
         let batch = spans[0]
             .in_scope(|| shared.system.batch(&shared.name, arguments, finish, router, meter));
@@ -164,7 +165,7 @@ impl RunningBatch {
         }
     }
 
-    /// For each output, each call's part of it.
+    /// Returns, for each output, each call's part of that output.
     fn split_results(&self, results: &[Argument]) -> Result<Vec<Vec<Tensor>>> {
         let shares = self.layout.iter().flat_map(|layout| layout.iter());
         let part = |(whole, share): (&Tensor, &Option<usize>)| match share {

@@ -15,7 +15,7 @@ use crate::tensor::Tensor;
 
 pub struct DeviceActor {
     shared: Arc<DeviceShared>,
-    /// Before the backend, since they may need it as they are dropped.
+    /// The programs are declared before the backend, since they may need it as they are dropped.
     programs: HashMap<Uuid, Box<Programs>>,
     backend: Arc<dyn Backend>,
 }
@@ -26,7 +26,7 @@ impl DeviceActor {
     }
 
     fn proceed(&self, part: Box<Part>, arrived: Option<Tensor>) {
-        // A part holds its instance, so the programs have not been released.
+        // The run holds the `CompiledPart`, so the programs have not been released.
         let programs = &self.programs[&part.compiled().id];
         part.proceed(arrived, Some(programs));
     }

@@ -1,7 +1,7 @@
 //! Shares a device's turns on the compute threads between models, by the time that each has had.
 //!
-//! The threads' own queue is first come, first served. So it holds only tokens, and a token that
-//! comes up runs whichever job is most deserving then.
+//! The threads' own queue is first come, first served. So that queue holds only tokens, and a token
+//! that comes up runs a job of the model that has had the least time.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -25,7 +25,8 @@ struct ModelJobs {
     served: Duration,
 }
 
-/// If it is dropped unused, as the threads stop, so is one job.
+/// Stands for one job in the threads' queue. If the threads stop and drop a token, one job is
+/// dropped too.
 struct Token(Option<Arc<FairQueue>>);
 
 impl FairQueue {

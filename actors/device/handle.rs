@@ -16,7 +16,7 @@ use crate::backend::Partition;
 use crate::error::{Error, Result};
 use crate::partition::Script;
 
-/// One incarnation's actor.
+/// The address of one incarnation's actor, and the state that the actor shares.
 #[derive(Clone)]
 pub struct DeviceHandle {
     pub(in crate::actors) shared: Arc<DeviceShared>,
@@ -40,7 +40,7 @@ impl PermitHolder for CompileReply {
 }
 
 impl DeviceHandle {
-    /// Compiles a script's segments. `None` means that the device takes no more work.
+    /// Compiles a script's segments. Returns `None` if the device takes no more work.
     pub async fn compile(
         &self,
         script: Script,

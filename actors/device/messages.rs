@@ -21,7 +21,7 @@ pub struct Compile {
     pub permit: Permit,
 }
 
-/// From the device to itself, when the backend has finished with a [`Compile`].
+/// The device sends this to itself when the backend has finished with a [`Compile`].
 pub struct Compiled {
     pub id: Uuid,
     pub programs: Result<Box<Programs>>,
@@ -29,7 +29,7 @@ pub struct Compiled {
     pub permit: Permit,
 }
 
-/// Free a function's programs. No run of them is left.
+/// Free a function's programs, once their last run has ended.
 pub struct Release(pub Uuid);
 
 /// Start this device's part of a run, or go on with it.
@@ -43,7 +43,7 @@ pub struct Deliver {
     pub tensor: Tensor,
 }
 
-/// Ask the backend how it is. The sender is dropped when that is done.
+/// Ask the backend for its health. The actor drops the sender when the backend has answered.
 pub struct CheckHealth(pub oneshot::Sender<()>);
 
 /// End the actor, and drop its backend and programs.

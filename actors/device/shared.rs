@@ -16,14 +16,14 @@ pub struct DeviceShared {
     pub pool: Pool,
     pub long_turns: Arc<FairQueue>,
     pub spawner: Spawner,
-    /// Another thread's timers, if the backend might block its own while runs wait in the mailbox.
+    /// The supervisor's host, if the backend might block the device's own thread and so its timers.
     pub outside_timers: Option<Host>,
-    /// Tells the supervisor.
+    /// Tells the supervisor that the device has crashed.
     pub report_crash: Box<dyn Fn(Device, Error) + Send + Sync>,
 }
 
 impl DeviceShared {
-    /// Timers that fire whatever the backend does.
+    /// A host whose timers fire whatever the backend does.
     pub fn timers(&self) -> &Host {
         self.outside_timers.as_ref().unwrap_or(&self.spawner.host)
     }
@@ -45,17 +45,19 @@ impl DeviceShared {
         }
     }
 
-    /// Has no effect on an incarnation that has ended.
+    /// Ends the incarnation as crashed, unless it has ended already.
     pub fn crash(&self, cause: &Error) {
         let reason = error!(Unavailable, "{} crashed: {}", self.device.name(), cause.message());
-        // First, so that no retry of a run that has seen the crash can come back in.
+        // The gate closes first, so that no retry of a run that has seen the crash can come back
+        // in.
         if self.gate.refuse_with(|| self.device.end(DeviceState::Crashed, &reason)) {
             self.gate.end(&reason);
             (self.report_crash)(self.device.clone(), reason);
         }
     }
 
-    /// A device that says it is serving has an open gate, or did a moment ago.
+    /// The order of the steps ensures that a device that says it is serving has an open gate, or
+    /// had one a moment ago.
     pub fn set_draining(&self, draining: bool) {
         if draining {
             self.device.set_draining(true);

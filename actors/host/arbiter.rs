@@ -1,7 +1,7 @@
 //! Where actors run: on a thread of ours, on the caller's `LocalSet`, or in a simulation.
 //!
-//! Ours is a plain thread with a `LocalSet`, not an actix `Arbiter`: that needs a `ActorSystem`, cannot
-//! be started from inside tokio, and leaves no room for the spin.
+//! Our thread is a plain one with a `LocalSet`, because actix's `Arbiter` needs actix's `System`,
+//! cannot be started from inside tokio, and leaves no room for the spin.
 
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
@@ -15,7 +15,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::task::{LocalSet, spawn_local};
 
 use super::Host;
-use super::spin::{Spinner, giving_way};
+use super::spin::{Spinner, with_yielding};
 use crate::actors::simulator::LocalTask;
 use crate::error::{Error, Result, catch_panic, error};
 use crate::pool::mark_runtime_thread;
@@ -41,10 +41,10 @@ pub struct Arbiter {
 /// Starts actors from any thread.
 #[derive(Clone)]
 pub struct Spawner {
-    /// A simulation takes them itself.
+    /// The queue to the actors' thread. A simulation has none, and spawns the tasks itself.
     tasks: Option<mpsc::UnboundedSender<LocalTask>>,
     pub spinner: Arc<Spinner>,
-    /// For those actors' timers and blocking work.
+    /// Provides the actors' timers, and runs their blocking work.
     pub host: Host,
 }
 
@@ -96,10 +96,11 @@ impl Drop for Arbiter {
 }
 
 impl Spawner {
-    /// The `LocalSet` that is running the caller. Its spinner is never awake, so nobody spins.
+    /// Starts actors on the `LocalSet` that is running the caller. The spinner is never awake, so
+    /// nobody spins.
     pub(super) fn on_current_local_set(host: Host) -> Result<Self> {
         let (tasks, queue) = mpsc::unbounded_channel();
-        // tokio has no way to ask whether there is one.
+        // tokio has no way to ask whether a `LocalSet` is running, other than to panic.
         let spawned = catch_panic(|| spawn_local(serve(queue)));
         spawned.map_err(|_| {
             error!(FailedPrecondition, "start_local must be awaited inside a tokio LocalSet")
@@ -114,8 +115,8 @@ impl Spawner {
     /// Starts an actor, to which messages can be sent at once.
     ///
     /// actix's own `Supervisor` does not survive a panic, so the actor is polled under a guard.
-    /// `on_panic` hears of one first. It is dropped last, however the actor ends, and also if the
-    /// actor never starts.
+    /// `on_panic` is called after a panic. That closure is dropped last, however the actor ends,
+    /// and also if the actor never starts.
     pub fn start<A: Actor<Context = Context<A>> + Send>(
         &self,
         actor: A,
@@ -125,7 +126,8 @@ impl Spawner {
         let (sender, mailbox) = actix::dev::channel::channel(0);
         let guarded = move || async move {
             let mut running = Box::pin(Context::with_receiver(mailbox).into_future(actor));
-            if let Err(payload) = AssertUnwindSafe(giving_way(&mut running)).catch_unwind().await {
+            if let Err(payload) = AssertUnwindSafe(with_yielding(&mut running)).catch_unwind().await
+            {
                 on_panic(Error::from_panic(&*payload));
             }
             catch_panic(|| drop(running)).unwrap_or_else(on_panic);
@@ -151,19 +153,19 @@ mod tests {
     /// How many messages actix handles before it yields.
     const MAILBOX_BATCH: usize = 256;
 
-    struct Servant;
+    struct JobRunner;
 
-    type Job = Box<dyn FnOnce(&mut Context<Servant>) + Send>;
+    type Job = Box<dyn FnOnce(&mut Context<JobRunner>) + Send>;
 
     struct Do(Job);
 
     one_way!(Do);
 
-    impl Actor for Servant {
+    impl Actor for JobRunner {
         type Context = Context<Self>;
     }
 
-    impl Handler<Do> for Servant {
+    impl Handler<Do> for JobRunner {
         type Result = ();
 
         fn handle(&mut self, Do(job): Do, context: &mut Context<Self>) {
@@ -188,7 +190,7 @@ mod tests {
     fn a_mailbox_that_is_never_empty_does_not_hold_up_the_threads_timers() {
         let arbiter = Arbiter::start("flooded").unwrap();
         let (actor, host) =
-            (arbiter.spawner().start(Servant, drop), arbiter.spawner().host.clone());
+            (arbiter.spawner().start(JobRunner, drop), arbiter.spawner().host.clone());
         let ((fire, alarm), (report, reported)) = (oneshot::channel(), oneshot::channel());
         actor.do_send(Do(Box::new(move |context| {
             host.clone().spawn(async move {
@@ -206,7 +208,7 @@ mod tests {
     fn an_actor_that_has_panicked_handles_no_more_messages() {
         let arbiter = Arbiter::start("panicking").unwrap();
         let (panics, reports) = crossbeam_channel::unbounded();
-        let actor = arbiter.spawner().start(Servant, move |error| panics.send(error).unwrap());
+        let actor = arbiter.spawner().start(JobRunner, move |error| panics.send(error).unwrap());
         let (handled, outcome) = oneshot::channel();
         actor.do_send(Do(Box::new(|context| {
             context.address().do_send(Do(Box::new(|_| handled.send(()).unwrap())));

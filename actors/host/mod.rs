@@ -29,6 +29,7 @@ pub use hosting::Hosting;
 pub use simulation::CallHost;
 pub use spin::spin_until;
 
+/// The environment of an actor. Actors call the same methods on a real and on a simulated host.
 #[derive(Clone)]
 pub enum Host {
     /// One of the runtime's actor threads, with its timers and its threads for blocking work.
@@ -88,7 +89,7 @@ impl Host {
         }
     }
 
-    /// `None` if the time runs out first.
+    /// Returns `None` if the time runs out before the work ends.
     pub async fn timeout<T>(&self, limit: Duration, work: impl Future<Output = T>) -> Option<T> {
         match select(pin!(work), pin!(self.sleep(limit))).await {
             Either::Left((outcome, _)) => Some(outcome),
@@ -111,7 +112,7 @@ impl Host {
         TaskGuard(handle)
     }
 
-    /// Starts work that blocks, such as reading a model. It goes on if the future is dropped.
+    /// Starts work that blocks, such as reading a model. The work goes on if the future is dropped.
     pub fn blocking<T: Send + 'static, W: FnOnce() -> Result<T> + Send + 'static>(
         &self,
         work: W,

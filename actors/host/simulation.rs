@@ -98,8 +98,9 @@ impl Host {
         self.simulator().inspect(|simulator| simulator.record_change(device, change));
     }
 
-    /// Logs a failure that nothing can recover from. In a simulation it also fails the test.
-    pub fn report_supervisor_failure(&self) -> impl Fn(Error) + Send + use<> {
+    /// Returns the handler for a panic of the supervisor, which logs the panic. In a simulation it also
+    /// fails the test.
+    pub fn supervisor_panic_handler(&self) -> impl Fn(Error) + Send + use<> {
         let is_simulated = self.is_simulated();
         move |error| {
             tracing::error!(%error, "the supervisor failed");

@@ -1,5 +1,5 @@
-//! The adaptive spin. Waking a parked thread costs many times what a message does, so both ends
-//! of a quick exchange stay awake for a moment. They yield between looks, which keeps the spin
+//! The adaptive spin. Waking a parked thread costs many times what a message does, so both ends of
+//! a quick exchange stay awake for a moment. They yield between checks, which keeps the spin
 //! harmless when they share a core.
 
 use std::cell::Cell;
@@ -17,16 +17,17 @@ use futures::task::AtomicWaker;
 const SPIN: Duration = Duration::from_micros(60);
 /// An arbiter spins only if its last wake-up came sooner than this after the work before it.
 const CLOSELY_SPACED: Duration = Duration::from_micros(250);
-/// After this many polls or this long, an arbiter returns to tokio, so that its timers fire.
-const POLLS_PER_VISIT: usize = 64;
-const LONGEST_VISIT: Duration = Duration::from_millis(1);
+/// An arbiter polls its tasks this many times at most, and for `LONGEST_SLICE` at most, before it
+/// returns to tokio, so that its timers fire.
+const POLLS_PER_SLICE: usize = 64;
+const LONGEST_SLICE: Duration = Duration::from_millis(1);
 
 thread_local! {
-    /// When this thread is due back in tokio, if it is an arbiter's.
-    static VISIT_END: Cell<Option<Instant>> = const { Cell::new(None) };
+    /// When this thread is due back in tokio, if it is an arbiter's thread.
+    static SLICE_END: Cell<Option<Instant>> = const { Cell::new(None) };
 }
 
-/// Looks until `ready`, for a moment at most. Returns whether it became so.
+/// Spins until `ready`, for [`SPIN`] at most. Returns whether `ready` became true.
 pub fn spin_until(ready: impl Fn() -> bool) -> bool {
     let mut start = None;
     while !ready() {
@@ -38,20 +39,21 @@ pub fn spin_until(ready: impl Fn() -> bool) -> bool {
     true
 }
 
-/// Runs an actor, which stands back for the rest of a visit once it has outlasted that.
+/// Runs an actor, and stops polling it for the rest of a slice once it has overrun that slice.
 ///
-/// A mailbox yields after 256 messages, but a `LocalSet` polls it up to 60 times more before it
-/// yields itself. One that is never empty would hold up the thread's timers for all that time.
-pub async fn giving_way(mut actor: impl Future<Output = ()> + Unpin) {
-    let mut outlasted = None;
+/// A mailbox yields after 256 messages, but a `LocalSet` polls the mailbox up to 60 times more
+/// before it yields itself. A mailbox that is never empty would hold up the thread's timers for all
+/// that time.
+pub async fn with_yielding(mut actor: impl Future<Output = ()> + Unpin) {
+    let mut overrun_slice = None;
     poll_fn(|context| {
-        let end = VISIT_END.get();
-        if outlasted.is_some() && outlasted == end {
+        let end = SLICE_END.get();
+        if overrun_slice.is_some() && overrun_slice == end {
             context.waker().wake_by_ref();
             return Poll::Pending;
         }
         let poll = actor.poll_unpin(context);
-        outlasted = end.filter(|&end| Instant::now() > end);
+        overrun_slice = end.filter(|&end| Instant::now() > end);
         poll
     })
     .await;
@@ -90,23 +92,23 @@ impl Spinner {
         let mut last_work = Instant::now();
         poll_fn(|outer| {
             let start = Instant::now();
-            let (busy, end) = (start - last_work < CLOSELY_SPACED, start + LONGEST_VISIT);
-            VISIT_END.set(Some(end));
+            let (busy, end) = (start - last_work < CLOSELY_SPACED, start + LONGEST_SLICE);
+            SLICE_END.set(Some(end));
             self.awake.store(true, SeqCst);
-            for _ in 0..POLLS_PER_VISIT {
+            for _ in 0..POLLS_PER_SLICE {
                 self.woken.store(false, SeqCst);
                 if tasks.as_mut().poll(&mut Context::from_waker(&waker)).is_ready() {
                     self.awake.store(false, SeqCst);
                     return Poll::Ready(());
                 }
                 last_work = Instant::now();
-                // The spin comes first even at the end of a visit, or the thread would park.
+                // The spin comes first even at the end of a slice, or the thread would park.
                 if !(busy && spin_until(|| self.woken.load(SeqCst))) || last_work > end {
                     break;
                 }
             }
             self.parked.register(outer.waker());
-            // Either a waker sees that the arbiter is no longer awake, or this sees its flag.
+            // Either a waker sees that the arbiter is no longer awake, or the arbiter sees `woken`.
             self.awake.store(false, SeqCst);
             if self.woken.load(SeqCst) {
                 outer.waker().wake_by_ref();

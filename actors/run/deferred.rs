@@ -20,18 +20,18 @@ pub struct DeferredWork {
     pub kind: DeferredKind,
     values: Pending<Vec<Tensor>>,
     waker: Waker,
-    /// Only in a run that is traced.
+    /// When the work began, if the run is traced.
     began: Option<Instant>,
 }
 
 pub enum DeferredKind {
-    /// The results of the segment that the part is at.
+    /// The work gives the results of the part's current segment.
     Segment,
-    /// The values of these slots.
+    /// The work brings the values of these slots to the host.
     Fetch(Vec<usize>),
 }
 
-/// Goes on with a parked part, on the thread that has the news for it.
+/// Resumes a parked part, on the thread that completes its deferred work.
 struct ResumeWaker {
     run: Weak<Run>,
     part_index: usize,
@@ -65,38 +65,40 @@ impl DeferredWork {
         }
     }
 
-    /// Fetches the distant values that a step needs on the host, if there are any.
+    /// Starts to fetch the device buffers that a step needs on the host, if there are any.
     #[inline]
-    pub fn before(
+    pub fn fetch_operands(
         step: &ScriptStep,
         slots: &[Tensor],
         run: &Arc<Run>,
         part_index: usize,
     ) -> Option<Self> {
         let device = &run.device_shared(part_index).device;
-        let (operands, may_stay) = match step {
+        let (operands, may_stay_on_device) = match step {
             ScriptStep::RunSegment { inputs, on_host, .. } => (&inputs[..], !on_host),
             ScriptStep::Branch { selector, .. } => (std::slice::from_ref(selector), false),
             ScriptStep::Return(results) => (&results[..], run.keeps_results),
             _ => return None,
         };
-        // A worker gets what another worker holds by itself.
+        // A worker fetches by itself what another worker holds.
         let is_for_worker =
             matches!(step, ScriptStep::RunSegment { .. }) && !device.info().is_local();
-        let is_in_reach = |value: &Arc<dyn DeviceBuffer>| {
+        let is_reachable = |value: &Arc<dyn DeviceBuffer>| {
             value.is_colocated_with(device) || (is_for_worker && !value.is_local())
         };
-        let must_come = |&slot: &usize| {
-            slots[slot].device_buffer().is_some_and(|value| !(may_stay && is_in_reach(value)))
+        let must_fetch = |&slot: &usize| {
+            slots[slot]
+                .device_buffer()
+                .is_some_and(|value| !(may_stay_on_device && is_reachable(value)))
         };
         let mut wanted: Vec<_> =
-            operands.iter().filter_map(|operand| operand.slot()).filter(must_come).collect();
+            operands.iter().filter_map(|operand| operand.slot()).filter(must_fetch).collect();
         if wanted.is_empty() {
             return None;
         }
         wanted.sort_unstable();
         wanted.dedup();
-        // Each fetch begins at once, so they overlap although they are awaited in turn.
+        // Each fetch begins at once, so the fetches overlap although they are awaited one by one.
         let fetches: Vec<_> = wanted
             .iter()
             .filter_map(|&slot| Some(slots[slot].device_buffer()?.clone().fetch()))

@@ -14,8 +14,8 @@ use crate::device::Argument;
 use crate::error::{Error, Result};
 
 impl Run {
-    /// Every run takes its permits in the order of the devices' names, so none can wait for a run
-    /// that waits for it.
+    /// Asks the gate of one part's device for a permit. Every run takes its permits in the order of
+    /// the devices' names, so runs cannot deadlock.
     pub(super) fn request_permit(self: Arc<Self>, part_index: usize) {
         match self.device_shared(part_index).gate.enter(
             self.clone(),
@@ -84,7 +84,8 @@ impl Run {
         request
     }
 
-    /// The run keeps its permits while it is held, so the gates still bound and order the calls.
+    /// Launches the run, now or when the variables' barrier lets it through. The run keeps its
+    /// gates' permits meanwhile, so the gates still bound and order the calls.
     fn pass_barrier(self: &Arc<Self>, mut state: MutexGuard<RunState>) {
         let Some(access) = self.executable.access() else { return self.launch(state, None) };
         let resume = || {

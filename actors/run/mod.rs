@@ -1,8 +1,8 @@
-//! One attempt to run a call by one plan.
+//! One attempt to run a call on one executable.
 //!
-//! `launch` takes a permit on each device and sends it a `part`, which follows that device's script.
-//! A segment runs in `turn`s, or is `deferred` to a worker or a plugin. Tensors between parts meet in
-//! the `rendezvous`. The last part to end gives the `outcome`.
+//! `launch` takes a permit on each device and sends it a `part`, which follows that device's
+//! script. A segment runs in `turn`s, or is `deferred` to a worker or a plugin. Tensors between
+//! parts meet in the `rendezvous`. The last part to end gives the `outcome`.
 
 mod deferred;
 mod launch;
@@ -33,37 +33,38 @@ use tracer::RunTracer;
 pub use part::{Part, Programs};
 pub use rendezvous::RecvOutcome;
 
+/// The state that the parts of one attempt share.
 pub struct Run {
     pub executable: Arc<Executable>,
     pub call: CallHandle,
     pub keeps_results: bool,
     pub tracer: Option<RunTracer>,
-    /// Some device has begun to compute.
+    /// Whether some device has begun to compute.
     has_started: AtomicBool,
     has_failed: AtomicBool,
     watches_for_cancel: AtomicBool,
     state: Mutex<RunState>,
 }
 
-/// Nothing is called or dropped while this is locked.
+/// No callback may be called, and no part or permit dropped, while this state is locked.
 struct RunState {
-    /// Taken by whoever ends the attempt.
+    /// Whoever ends the attempt takes the request.
     request: Option<CallRequest>,
     is_launched: bool,
-    /// From the launch on, if it uses variables.
+    /// A run that uses variables holds this from its launch on.
     barrier_permit: Option<BarrierPermit>,
-    /// One for each of the plan's instances.
+    /// One entry for each of the executable's parts.
     parts: SmallVec<[PartState; 1]>,
-    /// The first, and the cause of any others.
+    /// The first failure, which is the cause of any others.
     failure: Option<RunFailure>,
 }
 
-/// One device's place in the run.
+/// What the run keeps for one of its parts.
 #[derive(Default)]
 struct PartState {
-    /// If it has had to queue.
+    /// The part's entry in its gate's queue, if it has had to wait.
     queue_entry: Option<Arc<QueueEntry>>,
-    /// Held from admission until the part ends.
+    /// The part holds its permit from admission until it ends.
     permit: Option<Permit>,
     /// Tensors that came before the part asked for them, by channel.
     inbox: Vec<VecDeque<Tensor>>,
@@ -109,7 +110,8 @@ impl Run {
         self.call.check()
     }
 
-    /// Comes before any device computes.
+    /// Marks the run as started, and its variables as written. Each part calls this before it
+    /// computes.
     pub fn start(&self) -> Result<()> {
         self.check()?;
         if !self.has_started.load(SeqCst) {
@@ -121,7 +123,8 @@ impl Run {
         Ok(())
     }
 
-    /// The run will not be over in a moment.
+    /// Notes that the run will take a while: the caller stops spinning, and the deadline gets an
+    /// alarm.
     pub fn expect_delay(&self, part_index: usize) {
         self.call.set_imminent(false);
         if let Some(request) = &mut self.state.lock().request {

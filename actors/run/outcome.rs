@@ -35,7 +35,8 @@ impl Wake for StopOnCancel {
 }
 
 impl Run {
-    /// Has a cancel stop the parked parts. It comes before any part can be parked.
+    /// Makes a cancellation stop the parked parts. This must be called before any part is parked,
+    /// and only the first call has an effect.
     pub fn watch_for_cancel(self: &Arc<Self>) {
         if self.watches_for_cancel.swap(true, SeqCst) {
             return;
@@ -47,27 +48,27 @@ impl Run {
         }
     }
 
-    /// Ends one part. Only the first word on a part counts.
+    /// Ends one part. Only the first outcome reported for a part counts.
     pub fn end_part(&self, part_index: usize, outcome: Result<Vec<Tensor>>) {
-        // This is done while the permit still keeps a drain from ending the device.
+        // Handles are made while the permit still keeps a drain from ending the device.
         let device = &self.device_shared(part_index).device;
-        let present = |tensor| match self.keeps_results {
+        let to_result = |tensor| match self.keeps_results {
             true => TensorHandle::new(device, tensor, true).map(Argument::Handle),
             false => Ok(Argument::Tensor(tensor)),
         };
-        let outcome = outcome.and_then(|results| results.into_iter().map(present).collect());
+        let outcome = outcome.and_then(|results| results.into_iter().map(to_result).collect());
         // A part that outlived its device reports that, even if it got to its end: what it wrote
         // is gone.
         self.finish_part(part_index, device.check().and(outcome));
     }
 
-    /// A tensor did not reach its device.
+    /// Stops the run because a tensor did not reach its device.
     pub fn lose_link(&self, error: Error) {
         self.stop(RunFailure::Crash(error));
     }
 
-    /// Notes the first failure, and ends the parts that are parked. The others see it when they
-    /// next look.
+    /// Records the first failure, and ends the parts that are parked. The other parts stop at their
+    /// next check.
     fn stop(&self, failure: RunFailure) {
         let mut state = self.state.lock();
         state.failure.get_or_insert(failure);
@@ -103,7 +104,8 @@ impl Run {
         let failure = state.failure.clone().filter(|_| is_last);
         let barrier_permit = state.barrier_permit.take_if(|_| is_last);
         drop(state);
-        // Given back before the callback, so that it can make the next call.
+        // The permits are given back before the callback, so that the callback can make the next
+        // call.
         drop((barrier_permit, permit));
         if let Some((Some(request), parts)) = ending {
             self.answer(request, parts, failure);
@@ -153,7 +155,8 @@ impl Run {
         let devices = &self.executable.placement.assignment().outputs;
         let results: Vec<_> =
             devices.iter().filter_map(|&part_index| parts[part_index].next()).collect();
-        // A result that was also sent to another device could not be let go of until now.
+        // A result that was also sent to another device was shared until now, so its memory could
+        // not be released earlier.
         Tensor::leave_device(results.iter().filter_map(Argument::tensor));
         results
     }

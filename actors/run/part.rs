@@ -1,4 +1,4 @@
-//! One device's part of a run: it follows that device's script.
+//! One device's part of a run, which follows that device's script.
 //!
 //! A part is in one place at a time: in a message, in its actor's handler, on a compute thread, or
 //! parked in its run until a tensor comes.
@@ -22,17 +22,19 @@ use crate::kernels::Operand;
 use crate::partition::{ArgumentSlot, ScriptStep};
 use crate::tensor::Tensor;
 
-/// The segments and jumps back that a part takes before it lets others have its actor's thread.
+/// How many segments and backward jumps a part takes before it gives up its actor's thread.
 const STEPS_PER_MESSAGE: usize = 16;
 
 /// The compiled segments. Only the device's actor has them.
 pub type Programs = [Arc<dyn Program>];
 
+/// A position in one device's script, with the values that the script has in its slots.
 pub struct Part {
-    /// Taken when the part ends. A part that is dropped before that ends with an error.
+    /// This is taken when the part ends. A part that is dropped before then ends with an error.
     run: Option<Arc<Run>>,
     pub part_index: usize,
     slots: Vec<Tensor>,
+    /// The index of the current step.
     next: usize,
     has_begun: bool,
     deferred: Option<DeferredWork>,
@@ -41,8 +43,8 @@ pub struct Part {
 
 /// Why a part cannot go on where it is.
 enum Suspension {
-    /// It needs its actor.
-    AtSegment,
+    /// The next step is a segment, and only the device's actor has the programs.
+    NeedsActor,
     /// A segment was too long for its first turn.
     Long {
         execution: Box<dyn Execution>,
@@ -50,9 +52,11 @@ enum Suspension {
     },
     /// The device is busy with the last segment until this moment.
     BusyUntil(Instant),
-    /// It has had its [`STEPS_PER_MESSAGE`].
+    /// The part has taken its [`STEPS_PER_MESSAGE`].
     OutOfSteps,
-    Receiving(usize),
+    Receiving {
+        channel: usize,
+    },
     Finished(Vec<Tensor>),
 }
 
@@ -84,7 +88,7 @@ impl Part {
         &self.run().executable.parts[self.part_index]
     }
 
-    /// Sends it from the caller to its device.
+    /// Sends the part from the caller to its device.
     pub fn dispatch(self: Box<Self>, shared: &DeviceShared) {
         shared.host().transmit(
             self,
@@ -104,7 +108,7 @@ impl Part {
             .transmit((self, results), describe, |(part, results), _| part.end(Ok(results)));
     }
 
-    /// Sends it to its device's actor.
+    /// Sends the part to its device's actor.
     fn send_to_actor(self: Box<Self>) {
         let run = self.run().clone();
         run.executable.parts[self.part_index].address().do_send(Execute(self));
@@ -112,13 +116,15 @@ impl Part {
 
     pub fn end(mut self: Box<Self>, outcome: Result<Vec<Tensor>>) {
         let (Some(run), part_index) = (self.run.take(), self.part_index) else { return };
-        // Freed before the callback, so that a caller who has its answer sees the memory back.
+        // The part is freed before the callback, so that a caller who has its answer sees the
+        // memory back.
         drop(self);
         outcome.iter().for_each(|results| Tensor::leave_device(results.iter()));
         run.end_part(part_index, outcome);
     }
 
-    /// Goes on as far as it can, with the tensor that it was waiting for if it was.
+    /// Follows the script as far as possible. `arrived` is the tensor that the part was parked for,
+    /// if any, and `programs` is given only on the actor's thread.
     pub fn proceed(mut self: Box<Self>, mut arrived: Option<Tensor>, programs: Option<&Programs>) {
         let (run, mut steps_left) = (self.run().clone(), STEPS_PER_MESSAGE);
         let (shared, span) = (run.device_shared(self.part_index), self.span.clone());
@@ -134,18 +140,19 @@ impl Part {
                 Ok(Suspension::BusyUntil(moment)) => {
                     shared.host().run_at(moment, || self.proceed(None, None))
                 }
-                Ok(Suspension::AtSegment) => self.send_to_actor(),
+                Ok(Suspension::NeedsActor) => self.send_to_actor(),
                 Ok(Suspension::Long { execution, first_turn_work }) => {
                     run.expect_delay(self.part_index);
                     LongTurn { execution, part: self }.queue(first_turn_work);
                 }
-                // A message to itself would not let the other actors on this thread run.
+                // A message straight back to the actor would not let the other actors on this
+                // thread run.
                 Ok(Suspension::OutOfSteps) => {
                     run.expect_delay(self.part_index);
                     let job = || self.send_to_actor();
                     shared.host().after_work(&shared.device, 0, job, |job| shared.pool.spawn(job));
                 }
-                Ok(Suspension::Receiving(channel)) => match run.receive(self, channel) {
+                Ok(Suspension::Receiving { channel }) => match run.receive(self, channel) {
                     RecvOutcome::Parked => {}
                     RecvOutcome::Arrived(part, tensor) => {
                         (self, arrived) = (part, Some(tensor));
@@ -171,14 +178,16 @@ impl Part {
         }
         loop {
             if self.deferred.is_some() {
-                // What arrived was only the news that the wait may be over.
+                // What arrived was only a wake-up, not a value.
                 arrived = None;
                 if !self.collect_deferred(run)? {
-                    return Ok(Suspension::Receiving(compiled.script.wake_channel()));
+                    return Ok(Suspension::Receiving { channel: compiled.script.wake_channel() });
                 }
             }
             let step = &compiled.script.steps[self.next];
-            if let Some(fetch) = DeferredWork::before(step, &self.slots, run, self.part_index) {
+            if let Some(fetch) =
+                DeferredWork::fetch_operands(step, &self.slots, run, self.part_index)
+            {
                 self.deferred = Some(fetch);
             } else if let Some(suspension) =
                 self.take_step(run, step, &mut arrived, programs, steps_left)?
@@ -188,7 +197,7 @@ impl Part {
         }
     }
 
-    /// Keeps what a worker or a plugin has answered. Returns whether it has.
+    /// Stores the results of the deferred work if they have come, and returns whether they have.
     fn collect_deferred(&mut self, run: &Run) -> Result<bool> {
         let compiled = &run.executable.parts[self.part_index];
         let Some(deferred) = &mut self.deferred else { return Ok(true) };
@@ -200,7 +209,8 @@ impl Part {
         Ok(true)
     }
 
-    /// Takes the step that it is at, whose operands are in reach. `None` means that it can go on.
+    /// Takes the current step, whose operands have been fetched. Returns `None` if the part can go
+    /// on.
     #[inline]
     fn take_step(
         &mut self,
@@ -216,7 +226,7 @@ impl Part {
                 return Ok(Some(Suspension::OutOfSteps));
             }
             ScriptStep::RunSegment { segment, inputs, stays, .. } => {
-                let Some(programs) = programs else { return Ok(Some(Suspension::AtSegment)) };
+                let Some(programs) = programs else { return Ok(Some(Suspension::NeedsActor)) };
                 *steps_left -= 1;
                 return self.start_segment(run, &programs[*segment], inputs, *stays);
             }
@@ -227,7 +237,7 @@ impl Part {
             }
             ScriptStep::Receive { channel, slot } => {
                 let Some(mut tensor) = arrived.take() else {
-                    return Ok(Some(Suspension::Receiving(*channel)));
+                    return Ok(Some(Suspension::Receiving { channel: *channel }));
                 };
                 run.tracer
                     .as_ref()
@@ -288,7 +298,7 @@ impl Part {
         operands.iter().map(|operand| operand.take(&mut self.slots)).collect()
     }
 
-    /// Keeps the results of the segment that it is at, and steps past it.
+    /// Stores the results of the current segment, and moves to the next step.
     pub fn store(&mut self, compiled: &CompiledPart, results: Vec<Tensor>) -> Result<()> {
         let ScriptStep::RunSegment { outputs, .. } = &compiled.script.steps[self.next] else {
             unreachable!("only a segment has results")

@@ -28,7 +28,8 @@ impl Run {
         RecvOutcome::Parked
     }
 
-    /// Hands over a tensor that has reached its device. Returns the part if it was waiting for it.
+    /// Hands over a tensor that has reached its device. Returns the part if it was waiting for this
+    /// tensor.
     pub fn deliver(&self, to: usize, channel: usize, tensor: Tensor) -> RecvOutcome {
         let mut state = self.state.lock();
         if state.failure.is_none()

@@ -8,7 +8,7 @@ use crate::trace::{Activity, Trace, TracedEdge};
 
 pub struct RunTracer {
     trace: Trace,
-    /// Its address tells this run from others in the trace.
+    /// The address of this allocation tells the run from others in the trace.
     identity: Box<u8>,
 }
 
@@ -21,7 +21,7 @@ impl RunTracer {
         std::ptr::from_ref(&*self.identity).addr()
     }
 
-    /// Something that ends now.
+    /// Records an activity that began at `start` and ends now.
     pub fn record(
         &self,
         shared: &DeviceShared,

@@ -20,7 +20,8 @@ pub enum FirstTurn {
     Deferred(Pending<Vec<Tensor>>),
 }
 
-/// Counts a turn's work for a simulation, and lets that fail its ops. It times them for a trace.
+/// Observes a turn's ops: counts their work and injects faults for a simulation, and times them for
+/// a trace.
 pub struct TurnObserver<'a> {
     shared: &'a DeviceShared,
     work: Cell<usize>,
@@ -90,26 +91,26 @@ pub struct LongTurn {
 }
 
 impl LongTurn {
-    /// Queues it for the compute threads. `work` is that of the turn before.
+    /// Queues the turn for the compute threads. `work` is what the previous turn computed.
     pub fn queue(self, work: usize) {
         let run = self.part.run().clone();
         let shared = run.device_shared(self.part.part_index);
         shared.host().after_work(
             &shared.device,
             work,
-            || self.take(),
-            |take| {
+            || self.run(),
+            |run_turn| {
                 let timed = run.call.meter().map(|meter| (meter.clone(), Instant::now()));
                 let job = move || {
                     timed.inspect(|(meter, since)| meter.add_wait(since.elapsed()));
-                    take();
+                    run_turn();
                 };
                 shared.long_turns.spawn(&shared.pool, run.executable.model, Box::new(job));
             },
         );
     }
 
-    fn take(mut self) {
+    fn run(mut self) {
         let run = self.part.run().clone();
         let compiled = &run.executable.parts[self.part.part_index];
         let (shared, observer) = (

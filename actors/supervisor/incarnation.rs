@@ -23,7 +23,8 @@ pub struct Incarnation {
     actor_dropped: oneshot::Receiver<()>,
 }
 
-/// Lives exactly as long as the actor. An actor that ends before its device has crashed.
+/// Lives exactly as long as the actor. If the actor ends while its device has not, the guard
+/// reports a crash.
 struct ActorGuard {
     shared: Arc<DeviceShared>,
     _dropped: oneshot::Sender<()>,
@@ -63,8 +64,8 @@ impl Incarnation {
         Self { handle, own_thread, health_checks, actor_dropped }
     }
 
-    /// Ends the device if it has not crashed. The future says when its memory has been freed, or
-    /// gives up on an actor that is stuck after `timeout`.
+    /// Ends the device if it has not crashed. The future ends when the device's memory has been
+    /// freed, or after `timeout` if the actor is stuck.
     pub fn retire(
         self,
         reason: &Error,
@@ -117,8 +118,8 @@ async fn watch_health(
             |_| LinkMessage::HealthCheck { to: shared.device.clone() },
             move |check, _| address.do_send(check),
         );
-        // A mailbox has no priorities, so the question may be behind many runs. Those show life
-        // too.
+        // A mailbox has no priorities, so the check may be behind many runs. A run that finishes
+        // also shows that the device is alive.
         let mut finished = shared.gate.finished();
         while host.timeout(policy.health_timeout, &mut answered).await.is_none() {
             let before = std::mem::replace(&mut finished, shared.gate.finished());

@@ -16,7 +16,7 @@ use crate::error::Result;
 #[derive(Default)]
 pub struct Membership {
     pub devices: StaticDeviceManager,
-    /// By incarnation. A device that has crashed has none.
+    /// The actors, by incarnation. A device that has crashed has none.
     pub actors: BTreeMap<u64, DeviceHandle>,
 }
 
@@ -25,13 +25,14 @@ pub struct Membership {
 #[derive(Default)]
 pub struct MembershipWatch {
     latest: ArcSwap<Membership>,
-    /// A copy, for the path of a call.
+    /// A copy of the latest epoch, which is cheaper for a call to read.
     epoch: AtomicU64,
     is_final: AtomicBool,
     changed: Notify,
 }
 
-/// The supervisor's end. Dropping it tells the readers that nothing more will come.
+/// The supervisor's end of a [`MembershipWatch`]. Dropping it tells the readers that no more
+/// changes will come.
 pub struct MembershipPublisher(pub Arc<MembershipWatch>);
 
 impl MembershipPublisher {

@@ -36,7 +36,7 @@ pub use removal::{Close, Drain, Remove};
 
 /// How the supervisor runs its devices.
 pub struct SupervisorConfig {
-    /// The supervisor's own.
+    /// The host of the supervisor's own thread.
     pub host: Host,
     /// Where device actors run, unless they have a thread of their own.
     pub spawner: Spawner,
@@ -63,7 +63,7 @@ type Retirement = Shared<BoxFuture<'static, ()>>;
 struct SupervisedDevice {
     device: Device,
     backend_spec: BackendSpec,
-    /// `None` from a crash until the restart.
+    /// This is `None` from a crash until the restart.
     actor: Option<Incarnation>,
     /// This is set from a crash until the restart.
     restart: Option<PendingRestart>,
@@ -92,8 +92,8 @@ pub struct NewDevice {
     own_thread: Option<Arbiter>,
 }
 
-/// Frees the resources of a device that never starts. They may refer to it, and so never be
-/// dropped.
+/// Frees the resources of a device that never starts. The resources may refer to the device, and
+/// would then never be dropped.
 struct Unstarted(Option<Device>);
 
 impl Drop for Unstarted {
@@ -107,7 +107,8 @@ impl Drop for Unstarted {
 }
 
 impl NewDevice {
-    /// All that can block or fail, so that the supervisor's own step can do neither.
+    /// Makes the backend and its thread. This is all that can block or fail, so the supervisor's
+    /// handler does neither.
     pub fn create(
         device: Device,
         backend_spec: BackendSpec,
@@ -184,7 +185,8 @@ impl Supervisor {
         retirement
     }
 
-    /// Drops a device that will not be started, away from the supervisor: that runs users' code.
+    /// Drops a device that will not be started. That runs users' code, so it happens off the
+    /// supervisor's thread.
     fn discard(&self, unused: impl Send + 'static) {
         self.config.host.spawn_blocking(|| drop(unused));
     }
@@ -225,7 +227,7 @@ impl Supervisor {
     }
 }
 
-/// Add all of these devices, or none. None is added if the asker has stopped waiting.
+/// Add all of these devices, or none. None is added if the sender has stopped waiting.
 pub struct Add {
     pub batch: Vec<NewDevice>,
     pub reply: oneshot::Sender<Result<Vec<Device>>>,

@@ -15,15 +15,16 @@ use crate::actors::host::{Host, one_way, shut_down};
 use crate::device::{Device, DeviceManager, DeviceSelector, StaticDeviceManager};
 use crate::error::{Error, Result, ensure, error};
 
-/// Remove all of these devices, or none. It goes on even if the asker stops waiting.
+/// Remove all of these devices, or none. The removal goes on even if the sender stops waiting.
 pub struct Remove {
     pub selectors: Vec<DeviceSelector>,
-    /// For devices that go whatever we do: how long they have left. Their removal cannot fail.
+    /// The time that the devices have left, if they will go in any case. Such a removal cannot
+    /// fail.
     pub notice: Option<Duration>,
     pub reply: oneshot::Sender<Result<()>>,
 }
 
-/// From the supervisor to itself, when a removal's drain has finished or run out of time.
+/// The supervisor sends this to itself when a removal's drain has finished or run out of time.
 struct Drained {
     removal: u64,
     outcome: Result<()>,
@@ -32,7 +33,7 @@ struct Drained {
 
 one_way!(Remove, Drained, Drain, Close);
 
-/// The attempts to take state off a device that is going, since a connection may break meanwhile.
+/// How often a spill to the host is attempted, since a connection may break meanwhile.
 const SPILL_ATTEMPTS: usize = 3;
 
 /// Moves the variables and tensors off drained devices. What has moved stays moved.
@@ -69,8 +70,8 @@ fn evacuate_or_spill(devices: &[Device], others: &StaticDeviceManager) {
     }
 }
 
-/// Empties devices that have only this long left. The state matters more than the runs, so a quarter of
-/// the time is kept for it.
+/// Empties devices that will go when the `notice` ends. Their state matters more than their runs,
+/// so a quarter of the time is kept for moving the state.
 async fn drain_within_notice(
     devices: Vec<Device>,
     gates: Vec<Arc<Gate>>,
@@ -181,7 +182,8 @@ impl Handler<Drained> for Supervisor {
     type Result = ();
 
     fn handle(&mut self, Drained { removal, outcome, reply }: Drained, _: &mut Context<Self>) {
-        // By slot rather than by incarnation: a device may have crashed and come back meanwhile.
+        // The devices are found by the removal, not by incarnation: one may have crashed and
+        // restarted meanwhile.
         let supervised = self.supervised.values().filter(|entry| entry.removal == Some(removal));
         let devices: Vec<_> = supervised.map(|entry| entry.device.clone()).collect();
         if outcome.is_ok() {
@@ -200,7 +202,8 @@ impl Handler<Drained> for Supervisor {
     }
 }
 
-/// The first step of shutting down: close every gate. The sender is dropped when all are empty.
+/// The first step of shutting down: close every gate. The sender is dropped when all the gates are
+/// empty.
 pub struct Drain(pub oneshot::Sender<()>);
 
 impl Handler<Drain> for Supervisor {
@@ -213,7 +216,8 @@ impl Handler<Drain> for Supervisor {
     }
 }
 
-/// The second step: end every device. The sender is dropped when all that they held is freed.
+/// The second step of shutting down: end every device. The sender is dropped when all that the
+/// devices held has been freed.
 pub struct Close(pub oneshot::Sender<()>);
 
 impl Handler<Close> for Supervisor {

@@ -16,7 +16,7 @@ pub struct Crashed {
     pub reason: Error,
 }
 
-/// From the supervisor to itself, when the factory has been asked for a successor.
+/// The supervisor sends this to itself when the factory has made a successor, or failed to.
 struct Rebuilt {
     predecessor: Device,
     successor: Result<NewDevice>,

@@ -180,9 +180,9 @@ impl Drop for DropReporter {
     }
 }
 
-struct SendOnWakeUp(Sender<()>);
+struct WakeSignal(Sender<()>);
 
-impl Wake for SendOnWakeUp {
+impl Wake for WakeSignal {
     fn wake(self: Arc<Self>) {
         let _ = self.0.send(());
     }
@@ -206,7 +206,7 @@ fn an_addition_that_is_given_up_adds_nothing_and_runs_no_users_code_on_the_super
         let info = DeviceInfo::new("/job:localhost/replica:0/task:0/device:CPU:0".parse()?)?;
         Ok(vec![(Device::new(info), BackendSpec { create, is_builtin: true, physical_index: 0 })])
     }));
-    let waker = Waker::from(Arc::new(SendOnWakeUp(wake)));
+    let waker = Waker::from(Arc::new(WakeSignal(wake)));
     let mut poll =
         || assert!(addition.as_mut().poll(&mut Context::from_waker(&waker)).is_pending());
     // The first poll has the backend made, and the second leaves it in the supervisor's mailbox.

@@ -18,7 +18,7 @@ use crate::tensor::Memory;
 /// Makes the CPU backend for a device.
 pub(crate) type HostBackend = Arc<dyn Fn(&Device) -> Arc<dyn Backend> + Send + Sync>;
 
-/// The source of incarnations.
+/// Draws the id of a new incarnation.
 type NewId = Box<dyn Fn() -> Uuid + Send + Sync>;
 type Create = dyn Fn(&Device) -> Result<Arc<dyn Backend>> + Send + Sync;
 
@@ -41,12 +41,12 @@ pub(crate) struct Factories {
     pool: Pool,
     new_id: NewId,
     builtin: Arc<dyn DeviceFactory>,
-    /// For CPU devices that have no limit of their own.
+    /// The memory limit of the CPU devices that have none of their own.
     cpu_limit: Option<u64>,
-    /// For those that still have none.
+    /// The budget that devices share if they have no limit at all.
     budget: Memory,
     by_type: Mutex<BTreeMap<String, Arc<dyn DeviceFactory>>>,
-    /// A name that options have put on some hardware is never put on other hardware by them.
+    /// The physical device that options have put each name on. Later options cannot move the name.
     physical_indices: Mutex<BTreeMap<DeviceName, usize>>,
 }
 
@@ -131,7 +131,7 @@ impl Factories {
         self.physical(device_type)?.into_iter().nth(index).ok_or_else(missing)
     }
 
-    /// The devices that `options` ask for, all or none.
+    /// Describes all the devices that `options` ask for, or fails.
     pub fn logical_devices(
         &self,
         device_type: &str,
@@ -160,7 +160,7 @@ impl Factories {
         self.physical_indices.lock().extend(devices);
     }
 
-    /// One device. Without a limit of its own it gets the default for its hardware.
+    /// Describes one device. Without a `limit` it gets the default for its hardware.
     pub fn describe(
         &self,
         name: DeviceName,
@@ -226,7 +226,7 @@ impl Factories {
     }
 }
 
-/// A device's backend, and beside it the host's for users' kernels.
+/// A device's backend, with the host backend that runs users' kernels for the device.
 struct WithHost {
     own: Arc<dyn Backend>,
     host: Arc<dyn Backend>,

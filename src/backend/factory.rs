@@ -22,11 +22,12 @@ pub trait DeviceFactory: Send + Sync + 'static {
         220
     }
 
-    /// Whether its backends can run a node. The placer puts the others on other types of device.
-    /// By default it is all that the [host backend](DeviceContext::host_backend) can run.
+    /// Whether this factory's backends can run a node. The placer puts other nodes on other types
+    /// of device. The default is all that the [host backend](DeviceContext::host_backend) can run.
     ///
-    /// A loop or branch that it does not support is run for it, a part at a time. Variables are
-    /// kept by the host backend, so support their ops only if they are handed to that.
+    /// The runtime drives a loop or branch that is not supported, and gives the backend one part at
+    /// a time. The host backend keeps the variables, so support their ops only if you hand those
+    /// ops to the host backend.
     fn supports(&self, node: Node<'_>) -> bool {
         node.has_host_kernel()
     }
@@ -56,7 +57,7 @@ impl DeviceContext {
         &self.device
     }
 
-    /// Which of the factory's physical devices it is on.
+    /// The index of the factory's physical device that the logical device is on.
     pub fn physical_index(&self) -> usize {
         self.physical_index
     }

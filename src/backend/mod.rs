@@ -32,13 +32,13 @@ pub use crate::graph::Port;
 use crate::kernels::IsCancelled;
 use crate::tensor::Tensor;
 
-/// What runs graphs for one incarnation of one device. It is dropped when that ends.
+/// Runs graphs for one incarnation of one device. The backend is dropped when the incarnation ends.
 pub trait Backend: Send + Sync {
     /// Prepares a graph to be run many times, or refuses it. This may block.
     fn compile(&self, partition: Partition) -> Result<Arc<dyn Program>>;
 
-    /// Is asked at intervals, on the device's own thread. An error, or no answer in time, is a
-    /// crash.
+    /// The runtime calls this at intervals, on the device's own thread. An error, or no answer in
+    /// time, is a crash.
     fn check_health(&self) -> Result<()> {
         Ok(())
     }
@@ -65,7 +65,7 @@ pub struct Turn<'a> {
     /// Lets the host's kernels stop in the middle, after which the run cannot go on.
     pub(crate) is_cancelled: Option<&'a IsCancelled<'a>>,
     pub(crate) observer: Option<&'a dyn OpObserver>,
-    /// On the first turn only.
+    /// Only the first turn has a deferral.
     #[cfg_attr(not(any(feature = "remote", feature = "pjrt")), expect(dead_code))]
     pub(crate) deferral: Option<&'a Deferral>,
 }
@@ -73,21 +73,21 @@ pub struct Turn<'a> {
 /// Lets a run that goes on in a worker or a plugin pause until it has ended, without a thread.
 #[derive(Default)]
 pub(crate) struct Deferral {
-    /// The results should be left where they are made.
+    /// Whether the results should be left on the device that makes them.
     #[cfg_attr(not(any(feature = "remote", feature = "pjrt")), expect(dead_code))]
     pub keeps_results: bool,
     pub results: Cell<Option<Pending<Vec<Tensor>>>>,
 }
 
-/// Follows the host backend through a turn.
+/// Observes the ops that the host backend runs in a turn.
 pub(crate) trait OpObserver {
-    /// An error fails the op before it runs.
+    /// Is called before each op. An error fails the op without running it.
     fn allow_op(&self, op: &str) -> Result<()>;
 
-    /// The op that was last allowed has run.
+    /// Is called when the op that was last allowed has run.
     fn end_op(&self, op: &str, node: &str);
 
-    /// In units of about a nanosecond.
+    /// Counts work, in units of about a nanosecond.
     fn count_work(&self, work: usize);
 }
 

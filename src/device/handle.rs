@@ -41,9 +41,9 @@ struct HandleInner {
 
 struct TensorLocation {
     device: Device,
-    /// `None` once the device has ended.
+    /// This is `None` once the device has ended, or the tensor has been spilled.
     held: Option<HeldTensor>,
-    /// The tensor, if its device had to go and no other had room.
+    /// The tensor in the host's memory, if its device had to go and no other had room.
     spilled: Option<Tensor>,
 }
 
@@ -75,14 +75,14 @@ impl TensorHandle {
         &self.0.shape
     }
 
-    /// Where it is now, or was last.
+    /// The device that holds the tensor now, or held it last.
     pub fn device(&self) -> Device {
         self.0.location.lock().device.clone()
     }
 
-    /// Brings the value to the caller. From a device in this process that copies nothing.
+    /// Brings the value to the caller. Nothing is copied from a device in this process.
     pub async fn fetch(&self) -> Result<Tensor> {
-        // If a worker is lost meanwhile, that is the better explanation.
+        // If the worker is lost meanwhile, its loss explains more than the fetch's own error.
         self.value()?.fetch_to_host().await.or_else(|error| self.value().and(Err(error)))
     }
 
@@ -125,7 +125,7 @@ impl HandleInner {
         Ok(())
     }
 
-    /// `None` if it is no longer on that device.
+    /// Returns `None` if the tensor is no longer on that device.
     fn fetch_from(&self, from: &Device) -> Result<Option<Tensor>> {
         let held = match &*self.location.lock() {
             location @ TensorLocation { held: Some(HeldTensor { tensor, .. }), .. }
@@ -135,7 +135,7 @@ impl HandleInner {
             }
             _ => return Ok(None),
         };
-        // Calls take the lock, so it is not held while the network is waited for.
+        // Calls take the lock, so the lock is not held during the wait for the network.
         block_on(held.fetch_to_host()).map(Some)
     }
 }

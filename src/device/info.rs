@@ -78,7 +78,8 @@ impl DeviceInfo {
         Self { is_local: false, remote_kind: Some(kind), ..self }
     }
 
-    /// Devices of one kind can run the same nodes. In this process that is their type.
+    /// Devices of one kind can run the same nodes. The kind of a device in this process is its
+    /// type.
     pub(crate) fn kind(&self) -> &str {
         self.remote_kind.as_deref().unwrap_or(self.device_type())
     }
@@ -87,7 +88,7 @@ impl DeviceInfo {
         Self { locality, ..self }
     }
 
-    /// The same device, made again.
+    /// The same attributes, with a new incarnation.
     pub(crate) fn reincarnated(&self, id: Uuid) -> Self {
         Self { incarnation: incarnation_from(id), ..self.clone() }
     }
@@ -121,7 +122,7 @@ impl DeviceInfo {
         self.memory_limit
     }
 
-    /// Where it sits in its machine.
+    /// Where the device sits in its machine.
     pub fn locality(&self) -> Locality {
         self.locality
     }
@@ -131,7 +132,7 @@ impl DeviceInfo {
         &self.description
     }
 
-    /// Whether it runs in this process.
+    /// Whether the device runs in this process.
     pub fn is_local(&self) -> bool {
         self.is_local
     }

@@ -127,7 +127,7 @@ impl<S: AsRef<str> + ?Sized> From<&S> for DeviceSelector {
 /// cheap.
 #[derive(Clone, Debug, Default)]
 pub struct StaticDeviceManager {
-    /// In the order in which they were added.
+    /// The devices, in the order in which they were added.
     devices: Arc<[Device]>,
     host_cpu: Option<Arc<DeviceName>>,
     epoch: u64,
@@ -145,7 +145,8 @@ impl StaticDeviceManager {
         Self::default().with(&Vec::from_iter(devices))
     }
 
-    /// In a runtime's snapshot, how many changes of membership came before it. Otherwise 0.
+    /// In a runtime's snapshot, how many changes of membership came before the snapshot. Any other
+    /// manager has 0.
     pub fn epoch(&self) -> u64 {
         self.epoch
     }
@@ -162,7 +163,7 @@ impl StaticDeviceManager {
         choices(self.list().iter().map(|device| device.info().full_name()))
     }
 
-    /// This with all of `added`, or an error.
+    /// Returns a copy with all of `added`, or an error if a name is taken.
     pub(crate) fn with(&self, added: &[Device]) -> Result<Self> {
         let mut taken: HashSet<_> = self.devices.iter().map(Device::name).collect();
         for device in added {
@@ -228,7 +229,7 @@ impl StaticDeviceManager {
         }
     }
 
-    /// This with `successor` in the place of the device that has its name.
+    /// Returns a copy with `successor` in place of the device that has its name.
     pub(crate) fn replacing(&self, successor: &Device) -> Self {
         let current = self
             .devices

@@ -9,12 +9,13 @@ use slab::Slab;
 use super::{Device, DeviceState, StaticDeviceManager};
 use crate::error::Result;
 
+/// The owner of values on a device: a model's variables, or a tensor handle.
 pub(crate) trait Migratable: Send + Sync {
-    /// Moves all that it has on a drained device to others. This may block.
+    /// Moves everything that it has on a drained device to other devices. This may block.
     fn migrate(self: Arc<Self>, from: &Device, devices: &StaticDeviceManager) -> Result<()>;
 
-    /// Takes all that it has on a drained device into the host's keeping, since the device goes anyway.
-    /// This may block.
+    /// Moves everything that it has on a drained device to the host's memory, because the device
+    /// goes in any case. This may block.
     fn spill_to_host(&self, from: &Device) -> Result<()>;
 
     /// Frees what it has on a device that has ended.
@@ -24,7 +25,7 @@ pub(crate) trait Migratable: Send + Sync {
 #[derive(Default)]
 pub(super) struct Migratables(Mutex<Slab<Weak<dyn Migratable>>>);
 
-/// Keeps a tenant on a device's list until it is dropped.
+/// Keeps a [`Migratable`] on a device's list until the registration is dropped.
 pub(crate) struct Registration {
     device: Device,
     key: usize,
@@ -43,14 +44,16 @@ impl Drop for Registration {
 }
 
 impl Device {
-    /// Only a run can add a tenant to a device that drains, because the drain waits for the run.
+    /// Lists something that must move before the device is removed, or returns `None` if it is too
+    /// late. Only a run can register on a device that is draining, because the drain waits for the
+    /// run.
     pub(crate) fn register(
         &self,
         migratable: Weak<dyn Migratable>,
         from_run: bool,
     ) -> Option<Registration> {
-        // The state is read under this lock, so whoever lists the tenants after changing it
-        // misses none.
+        // The device's state is read under this lock, so whoever changes the state and then reads
+        // the list misses no entry.
         let mut migratables = self.migratable_list().0.lock();
         let state = self.state();
         let is_allowed =
@@ -69,7 +72,8 @@ impl Device {
     }
 }
 
-/// One variable's time on one device, as the runs that use it need to know it.
+/// A variable's stay on one device. An executable that was compiled for it is outdated once the
+/// lease is over.
 #[derive(Default)]
 pub(crate) struct VariableLease {
     is_over: AtomicBool,
@@ -77,7 +81,7 @@ pub(crate) struct VariableLease {
 }
 
 impl VariableLease {
-    /// It cannot end while a run holds the device's permit.
+    /// A lease cannot end while a run holds the device's permit.
     pub fn is_over(&self) -> bool {
         self.is_over.load(SeqCst)
     }

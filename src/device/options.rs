@@ -1,10 +1,10 @@
-//! Which logical devices to carve from a factory's hardware.
+//! Which logical devices to make from a factory's hardware.
 
 use super::{CPU, DeviceName, MemoryInfo};
 use crate::error::{Code, Error, Result, ensure, error};
 
 const MIB: u64 = 1 << 20;
-/// Far more than any machine needs. It keeps a slip from creating devices without end.
+/// This is far more than any machine needs. It keeps a mistake from creating devices without end.
 const MAX_DEVICES: usize = 4096;
 
 /// How to make logical devices from one type's physical devices.
@@ -80,7 +80,7 @@ impl DeviceOptions {
         );
         let fraction = self.memory_fraction;
         if !(0.0..=1.0).contains(&fraction) {
-            // TensorFlow reports one that is too large as an internal error.
+            // TensorFlow reports a fraction that is too large as an internal error.
             let code = if fraction > 1.0 { Code::Internal } else { Code::InvalidArgument };
             return Err(Error::new(
                 code,
@@ -161,7 +161,7 @@ impl DeviceOptions {
         Ok(indices)
     }
 
-    /// TensorFlow's rule, to the byte.
+    /// Follows TensorFlow's rule for the default memory limit, to the byte.
     pub(crate) fn default_limit(
         &self,
         device_type: &str,

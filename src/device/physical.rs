@@ -57,7 +57,7 @@ impl PhysicalDevice {
         Self { device_type: device_type.to_owned(), platform: platform.to_owned(), index, ..self }
     }
 
-    /// `/physical_device:TYPE:INDEX`. That is not a [`DeviceName`].
+    /// `/physical_device:TYPE:INDEX`, which is not a [`DeviceName`].
     pub fn name(&self) -> String {
         format!("/physical_device:{}:{}", self.device_type, self.index)
     }
@@ -67,12 +67,12 @@ impl PhysicalDevice {
         &self.device_type
     }
 
-    /// The platform of its factory.
+    /// The platform of the factory that reported the hardware.
     pub fn platform(&self) -> &str {
         &self.platform
     }
 
-    /// Its number among the hardware of its type.
+    /// The position among the hardware of the same type.
     pub fn index(&self) -> usize {
         self.index
     }
@@ -115,20 +115,20 @@ impl PhysicalDevice {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct MemoryInfo {
-    /// What is free now.
+    /// The bytes that are free now.
     pub free: u64,
-    /// All that it has.
+    /// The bytes that the device has in all.
     pub total: u64,
 }
 
 impl MemoryInfo {
-    /// From the free and the total bytes.
+    /// Takes the free and the total bytes.
     pub fn new(free: u64, total: u64) -> Self {
         Self { free, total }
     }
 
-    /// What this process may use of the host's, within the limits of its cgroups. `None` if the
-    /// system does not say.
+    /// The part of the host's memory that this process may use, within the limits of its cgroups.
+    /// Returns `None` if the system does not say.
     pub(crate) fn of_host() -> Option<Self> {
         let ram = RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram());
         let (mut host, id) = (System::new_with_specifics(ram).ok()?, get_current_pid().ok()?);
@@ -137,7 +137,8 @@ impl MemoryInfo {
         // A container limits the root of the hierarchy, and a service manager a group within it.
         let groups = [host.cgroup_limits(), host.process(id).and_then(Process::cgroup_limits)];
         let whole = Self::new(host.available_memory(), host.total_memory());
-        // A group's own count of free memory leaves out the page cache, which gives way.
+        // A group's own count of free memory leaves out the page cache, which the kernel reclaims
+        // on demand.
         let within = |memory: Self, CGroupLimits { total_memory, rss, .. }| {
             Self::new(
                 memory.free.min(total_memory.saturating_sub(rss)),

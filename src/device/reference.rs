@@ -39,14 +39,14 @@ struct Lifecycle {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum DeviceState {
-    /// It takes runs.
+    /// The device takes runs.
     Serving,
-    /// It is being removed: it finishes its runs and takes no more.
+    /// The device is being removed: it finishes its runs and takes no more.
     Draining,
     /// This incarnation has ended in a crash. The supervisor lists it until a new one replaces it
     /// or it is given up.
     Crashed,
-    /// It has been removed, or its runtime has shut down.
+    /// The device has been removed, or its runtime has shut down.
     Removed,
 }
 
@@ -54,7 +54,7 @@ pub enum DeviceState {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct DeviceStatus {
-    /// Where it is in its life.
+    /// Where the device is in its life.
     pub state: DeviceState,
     /// Runs that are queued or running.
     pub in_flight: usize,
@@ -102,27 +102,27 @@ impl Device {
         )
     }
 
-    /// Its attributes.
+    /// The device's fixed attributes.
     pub fn info(&self) -> &DeviceInfo {
         &self.0.info
     }
 
-    /// Its name.
+    /// The device's name.
     pub fn name(&self) -> &DeviceName {
         self.info().name()
     }
 
-    /// Its memory budget.
+    /// The device's memory budget.
     pub fn memory(&self) -> &Memory {
         &self.0.memory
     }
 
-    /// Its containers. They are emptied when the device goes, and then refuse every use.
+    /// The device's containers. They are emptied when the device goes, and then refuse every use.
     pub fn resources(&self) -> &Resources {
         &self.0.resources
     }
 
-    /// Its state, queue, memory and restarts.
+    /// The device's state, queue, memory and restarts.
     pub fn status(&self) -> DeviceStatus {
         DeviceStatus {
             state: self.state(),
@@ -160,7 +160,7 @@ impl Device {
         first
     }
 
-    /// For whoever admits runs to keep up to date.
+    /// The counter behind [`DeviceStatus::in_flight`], which the device's gate keeps up to date.
     pub(crate) fn in_flight_counter(&self) -> Arc<AtomicUsize> {
         self.0.in_flight.clone()
     }
@@ -169,7 +169,7 @@ impl Device {
         &self.0.migratables
     }
 
-    /// Where its values are kept, unless that is in the host's memory.
+    /// Where the device keeps its values, unless it keeps them in the host's memory.
     pub(crate) fn store(&self) -> Option<&Arc<dyn DeviceStore>> {
         self.0.store.get()
     }
@@ -179,7 +179,7 @@ impl Device {
         self.0.store.get_or_init(|| store);
     }
 
-    /// Whether it is a plugin's, which needs a program for each set of shapes.
+    /// Whether this is a plugin's device, which needs a program for each set of shapes.
     pub(crate) fn compiles_shapes(&self) -> bool {
         self.info().is_local() && self.store().is_some()
     }
@@ -189,7 +189,7 @@ impl Device {
     }
 }
 
-/// The same incarnation.
+/// Devices are equal if they are the same incarnation.
 impl PartialEq for Device {
     fn eq(&self, other: &Self) -> bool {
         self.info().incarnation() == other.info().incarnation()

@@ -19,7 +19,7 @@ type Resource = Arc<dyn Any + Send + Sync>;
 /// job. A resource that is deleted lives on for whoever still holds it.
 pub struct Resources {
     default_container: String,
-    /// The error, once the device has gone.
+    /// Once the device has gone, this holds the reason.
     containers: Mutex<Result<Containers>>,
 }
 
@@ -28,12 +28,14 @@ type Containers = BTreeMap<String, Container>;
 #[derive(Default)]
 struct Container {
     resources: BTreeMap<(String, TypeId), Resource>,
-    /// By name and model. The model's compiled functions own these, so they go when it is dropped.
+    /// The variables, by name and model. The model's compiled functions own them, so they go when
+    /// the model is dropped.
     variables: BTreeMap<(String, Uuid), Weak<Variable>>,
 }
 
 impl Container {
-    /// Compiled functions keep their variables, which therefore lose their values instead.
+    /// Empties the container, and returns the contents to drop. Compiled functions keep their
+    /// variables, which therefore only lose their values.
     fn clear(&mut self) -> impl Send + use<> {
         let values: Vec<_> = self
             .variables

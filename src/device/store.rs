@@ -18,26 +18,27 @@ pub(crate) type Pending<T> = BoxFuture<'static, Result<T>>;
 pub(crate) trait DeviceBuffer: Any + Send + Sync {
     fn dtype_and_shape(&self) -> (DType, &[usize]);
 
-    /// Whether it is a plugin's rather than a worker's. Its device's memory counts it already.
+    /// Whether a plugin holds the buffer, rather than a worker. A plugin's device counts the memory
+    /// already.
     fn is_local(&self) -> bool;
 
-    /// Whether it is on that device, or on that device's worker.
+    /// Whether the buffer is on that device, or on that device's worker.
     fn is_colocated_with(&self, device: &Device) -> bool;
 
-    /// The value, which a variable may lack.
+    /// Copies the value to the host. A variable may have no value.
     fn fetch(self: Arc<Self>) -> Pending<Option<Tensor>>;
 }
 
-/// What the runtime can ask of such a device, besides running functions.
+/// What the runtime can ask of a worker's or a plugin's device, besides running functions.
 pub(crate) trait DeviceStore: Send + Sync {
     fn supports(&self, node: &Node) -> bool;
 
-    /// Whether it has stopped answering, although it is not yet given up.
+    /// Whether the device has stopped answering, although it has not been given up yet.
     fn is_stalled(&self) -> bool {
         false
     }
 
-    /// Copies a tensor there.
+    /// Copies a tensor to the device.
     fn put(&self, tensor: Tensor) -> Pending<Tensor>;
 
     /// Makes the variable or table that a node declares.
@@ -45,8 +46,8 @@ pub(crate) trait DeviceStore: Send + Sync {
 }
 
 impl Tensor {
-    /// Stands for a distant value in a run's slots, in a handle or in a variable's cell. Neither a
-    /// kernel nor a user ever sees one.
+    /// Wraps a device buffer as a tensor, for a run's slots, a handle or a variable's cell. Neither
+    /// a kernel nor a user ever sees such a tensor.
     #[cfg(any(feature = "remote", feature = "pjrt"))]
     pub(crate) fn from_device_buffer(value: Arc<dyn DeviceBuffer>) -> Self {
         Self::from_opaque(DType::Resource, Arc::new(value))
@@ -57,10 +58,14 @@ impl Tensor {
         if self.dtype() == DType::Resource { self.opaque() } else { None }
     }
 
-    /// The value itself, if this only stands for it.
+    /// Fetches the value if this tensor wraps a device buffer, and otherwise returns the tensor.
     pub(crate) async fn fetch_to_host(self) -> Result<Self> {
         let Some(value) = self.device_buffer() else { return Ok(self) };
-        value.clone().fetch().await?.ok_or_else(|| error!(FailedPrecondition, "it has no value"))
+        value
+            .clone()
+            .fetch()
+            .await?
+            .ok_or_else(|| error!(FailedPrecondition, "the variable has no value"))
     }
 }
 
@@ -71,7 +76,7 @@ impl Device {
         self.store().is_some_and(|store| store.is_stalled())
     }
 
-    /// A tensor in the form in which this device holds it.
+    /// Converts a tensor to the form in which this device holds it.
     pub(crate) async fn upload(&self, tensor: Tensor) -> Result<Tensor> {
         match self.store() {
             Some(store) => store.put(tensor).await,

@@ -23,7 +23,7 @@ impl<T> Default for Uploads<T> {
 }
 
 impl<T> Uploads<T> {
-    /// `kind` is whatever else tells two values apart.
+    /// Hashes a constant. `kind` is whatever else tells two constants apart.
     pub fn digest(&self, kind: impl Hash, parts: &[Tensor]) -> u128 {
         let mut hasher = SipHasher13::new_with_key(&self.key);
         kind.hash(&mut hasher);

@@ -114,7 +114,8 @@ struct SplitNode<'a> {
     node: &'a Node,
     spot: &'a Spot,
     devices: &'a DeviceIndices,
-    /// Shared by all the bodies. A loop's variables live here throughout.
+    /// The slots of the parameters, which all the bodies share. A loop's variables live in them
+    /// throughout.
     parameters: &'a [SlotsByDevice],
 }
 
@@ -167,8 +168,8 @@ impl<'a> SplitNode<'a> {
         let leader = producer(self.node, self.spot, 0, 0);
         let mut partitioner = self.cut(parts, 1);
         assign(&mut partitioner, &self.node.bodies[1].results, self.parameters, self.devices);
-        // The leader must not run far ahead, or what it sends would pile up. Where a turn has
-        // effects, the next one waits for all of it.
+        // The leader, which computes the condition, must not run far ahead, or what it sends would
+        // pile up. If an iteration has effects, the next one waits for all of it.
         for &follower in self.devices {
             let stage = if self.node.has_effects {
                 partitioner.current_stage(follower)

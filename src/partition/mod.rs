@@ -3,9 +3,9 @@
 //! A segment is what one device can run without hearing from another. A script says when to
 //! receive, run a segment, send, loop and branch, so no backend has to do any of that.
 //!
-//! Nodes are taken in waves, and a value crosses between devices only from one wave to a later
-//! one. Every script is a part of that one order and sending never waits, so no run can deadlock.
-//! Each edge is a queue, so a loop's turns need no numbers.
+//! Nodes are taken in waves, and a value crosses between devices only from one wave to a later one.
+//! Every script is a part of that one order and sending never waits, so no run can deadlock. Each
+//! edge is a queue, so a loop's iterations need no numbers.
 
 mod flow;
 mod partitioner;
@@ -22,7 +22,7 @@ pub struct Segment {
     pub on_host: bool,
 }
 
-/// One device's share of a function.
+/// One device's share of a function, before it is compiled.
 #[derive(Default)]
 pub struct PartSpec {
     pub script: Script,

@@ -13,7 +13,7 @@ use crate::tensor::Tensor;
 /// For each device that has a value, its slot there.
 pub type SlotsByDevice = BTreeMap<usize, usize>;
 pub type DeviceIndices = BTreeSet<usize>;
-/// For each device.
+/// The steps of each device's script.
 pub type StepsByDevice = BTreeMap<usize, Vec<ScriptStep>>;
 
 pub struct PartSpecs(pub Vec<PartSpec>);
@@ -50,7 +50,7 @@ struct SegmentKey {
     on_host: bool,
 }
 
-/// What a device receives, then a segment if it has one, then what else it does.
+/// A section of one device's script: its receives, then at most one segment, then its other steps.
 #[derive(Default)]
 struct ScriptStage {
     receives: Vec<ScriptStep>,
@@ -75,13 +75,15 @@ pub struct Partitioner<'a> {
     /// Nodes that each segment gets its own copy of.
     is_copied: Vec<bool>,
     stages: BTreeMap<usize, Vec<ScriptStage>>,
-    /// Where each node runs.
+    /// The stages in which each node runs. Only a split node has several.
     node_stages: HashMap<NodeId, SmallVec<[StageId; 1]>>,
-    /// The slots that hold each value. It is sent from the first.
+    /// The slots that hold each value. Other devices are sent the value from the first slot.
     values: HashMap<Port, SmallVec<[ValueSlot; 1]>>,
-    /// For two devices, the latest stage of the first that the second has heard from.
+    /// For each sender and receiver, the sender's latest stage that the receiver is known to wait
+    /// for.
     synchronized: HashMap<(usize, usize), usize>,
-    /// The slots that are free for the taking after their last read here.
+    /// The slots, each with its device first, whose value may be moved out at its last read in this
+    /// graph.
     owned: HashSet<(usize, usize)>,
 }
 
@@ -120,11 +122,12 @@ impl<'a> Partitioner<'a> {
         partitioner
     }
 
-    /// The nodes in the order in which they are laid out: by wave, then by what runs them.
+    /// Returns the wave, rank and id of each node, in the order in which the nodes are laid out.
+    /// Within a wave the device's nodes come first, then the host's, then the split nodes.
     fn waves(&self, spots: &[Spot]) -> Vec<(usize, u8, NodeId)> {
         let (mut waves, mut order) = (vec![None; spots.len()], Vec::new());
-        // A value leaves when its segment ends. Its readers here wait for the next wave, so that
-        // those on other devices need not wait for them.
+        // A value is sent when its segment ends. Its readers on the same device wait for the next
+        // wave, so that readers on other devices need not wait for them.
         let mut is_sent = vec![false; spots.len()];
         for (node, spot) in self.graph.nodes.iter().zip(spots) {
             for port in &node.inputs {
@@ -213,7 +216,7 @@ impl<'a> Partitioner<'a> {
         self.node_stages.insert(id, [current_stage].into());
     }
 
-    /// A value as the nodes of a segment know it.
+    /// Returns the port through which a segment's nodes read a value, adding a parameter if needed.
     fn segment_input(&mut self, port: Port, current_stage: StageId) -> Port {
         let (source, is_copied) = (&self.graph.nodes[port.node], self.is_copied[port.node]);
         let SegmentBuilder { graph, nodes, parameters, .. } =
@@ -230,7 +233,8 @@ impl<'a> Partitioner<'a> {
         })
     }
 
-    /// Brings a value to a device in time for its current stage. Its readers there share that.
+    /// Brings a value to a device in time for its current stage. The value's readers on that device
+    /// share one transfer.
     pub fn operand(&mut self, port: Port, device: usize) -> Operand {
         if let Some(value) = self.graph.constant(port).filter(|_| self.is_copied[port.node]) {
             return Operand::Constant(value.clone());
@@ -259,7 +263,8 @@ impl<'a> Partitioner<'a> {
         self.values.insert(port, [ValueSlot { since: origin, slot }].into());
     }
 
-    /// Sends at the end of one stage, and receives at the start of a device's current one.
+    /// Sends a value at the end of one stage, and receives it at the start of a device's current
+    /// stage. Returns the receiving slot.
     pub fn transfer(&mut self, value: Operand, from: StageId, to: usize) -> usize {
         let (slot, channel) = (self.parts.slot(to), self.parts.0[to].script.channels);
         self.parts.0[to].script.channels += 1;
@@ -271,7 +276,8 @@ impl<'a> Partitioner<'a> {
         slot
     }
 
-    /// Holds a device's current stage back until another's has ended, unless a value does.
+    /// Holds a device's current stage back until another device's stage has ended, unless a
+    /// transfer does so already.
     pub fn signal(&mut self, from: StageId, to: usize) {
         if from.device != to
             && self
@@ -333,7 +339,8 @@ impl<'a> Partitioner<'a> {
     }
 }
 
-/// Constants, and variables' handles that only segments on their own device read.
+/// Marks the nodes that each segment gets its own copy of: constants, and variables' handles that
+/// only segments on their own device read.
 fn copied_nodes(graph: &Graph, spots: &[Spot]) -> Vec<bool> {
     let is_source = |node: &Node| node.after.is_empty() && (node.op == "Const" || node.is_handle());
     let mut is_copied: Vec<_> = graph.nodes.iter().map(is_source).collect();

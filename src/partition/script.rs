@@ -5,10 +5,10 @@ use crate::kernels::Operand;
 
 #[derive(Default)]
 pub struct Script {
-    /// The last is the only [`ScriptStep::Return`].
+    /// The last step is the only [`ScriptStep::Return`].
     pub steps: Vec<ScriptStep>,
     pub slots: usize,
-    /// The edges that lead to this device.
+    /// The number of edges that lead to this device.
     pub channels: usize,
     pub arguments: Vec<ArgumentSlot>,
 }
@@ -25,9 +25,9 @@ pub enum ScriptStep {
         segment: usize,
         inputs: Vec<Operand>,
         outputs: Vec<usize>,
-        /// Some result is next needed by a device that can take it where it is made.
+        /// Whether some result is next needed by a device that can take it where it is made.
         stays: bool,
-        /// The host runs it in the device's name.
+        /// Whether the host backend runs the segment on the device's behalf.
         on_host: bool,
     },
     /// A control edge sends an empty tensor.
@@ -57,7 +57,8 @@ pub enum ScriptStep {
 }
 
 impl Script {
-    /// One past those of the edges. It carries the news that a worker or a plugin has answered.
+    /// The channel after those of the edges. It wakes the part when a worker or a plugin has
+    /// answered.
     pub fn wake_channel(&self) -> usize {
         self.channels
     }
@@ -81,7 +82,8 @@ impl Script {
         }
     }
 
-    /// For a device that keeps its values itself. `reaches` tells which others can take them there.
+    /// Marks the segments whose results can stay in the device's own store. `reaches` tells which
+    /// other devices can take values from that store.
     pub(super) fn mark_staying_results(&mut self, reaches: impl Fn(usize) -> bool) {
         let mut may_stay = vec![false; self.slots];
         for step in &mut self.steps {

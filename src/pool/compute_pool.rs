@@ -30,7 +30,7 @@ impl ComputePool {
         Ok(Self(Arc::new(ComputeThreads::start(threads, Arc::new(setup))?)))
     }
 
-    /// For a simulation, which runs every job itself.
+    /// A pool for a simulation, which runs every job itself.
     #[cfg(feature = "testkit")]
     pub(crate) fn without_threads() -> Result<Self> {
         Ok(Self(Arc::new(ComputeThreads::start(0, Arc::new(|_| {}))?)))

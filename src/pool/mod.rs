@@ -1,5 +1,5 @@
-//! The compute threads: a queue of jobs, and a board where a running job asks idle threads for
-//! help.
+//! The compute threads: a queue of jobs, and a list of shared work through which a running job asks
+//! idle threads for help.
 
 mod compute_pool;
 
@@ -18,9 +18,10 @@ use crate::error::{Result, catch_panic, error};
 
 /// How long an idle thread stays awake while another runs a job, whose next kernel may want help.
 const SPIN_WITHIN_JOB: Duration = Duration::from_micros(500);
-/// How long it stays awake with no job anywhere: enough for a caller to send its next call.
+/// How long an idle thread stays awake with no job anywhere: enough for a caller to send its next
+/// call.
 const SPIN_BETWEEN_JOBS: Duration = Duration::from_micros(100);
-/// Longer than the small ops between two kernels usually take.
+/// This is longer than the small ops between two kernels usually take.
 const SPIN_WITHOUT_YIELDING: Duration = Duration::from_micros(15);
 
 thread_local! {
@@ -28,13 +29,14 @@ thread_local! {
     static INDEX: Cell<usize> = const { Cell::new(0) };
 }
 
-/// This thread's place in its pool, or 0 if it is in none.
+/// This thread's index in its pool, or 0 if it is in none.
 pub fn thread_index() -> usize {
     INDEX.get()
 }
 
-/// A wait for another thread. A yield takes longer than most such waits, so it begins without. But
-/// it soon yields, which keeps it harmless when threads outnumber cores.
+/// Spins while waiting for another thread. A yield takes longer than most such waits, so the spin
+/// begins without yielding. It soon starts to yield, which keeps it harmless when threads outnumber
+/// cores.
 #[derive(Default)]
 pub struct Backoff(Option<Instant>);
 
@@ -68,7 +70,7 @@ pub trait Shareable: Send + Sync {
 
 enum PoolMessage {
     Job(Box<dyn FnOnce() + Send>),
-    /// Wakes a thread to look at the board.
+    /// Wakes a thread to help with the shared work.
     Help,
     Stop,
 }
@@ -82,20 +84,21 @@ struct PoolInner {
     sender: Sender<PoolMessage>,
     receiver: Receiver<PoolMessage>,
     shared_work: SharedWork,
-    /// Threads blocked on the queue.
+    /// The number of threads that are blocked on the queue.
     sleeping: AtomicUsize,
-    /// [`PoolMessage::Help`]s in the queue.
+    /// The number of [`PoolMessage::Help`]s in the queue.
     help_requests: AtomicUsize,
     queued: AtomicUsize,
     running: AtomicUsize,
 }
 
-/// It has one cache line to itself: each that passes between cores can take as long as a small op.
+/// The work that running jobs want help with. It has one cache line to itself, since each line that
+/// passes between cores can take as long as a small op.
 #[derive(Default)]
 #[repr(align(64))]
 struct SharedWork {
     items: Mutex<SharedItems>,
-    /// Counts postings, so that a spinning thread need not take the lock to notice one.
+    /// Counts additions, so that a spinning thread need not take the lock to notice one.
     version: AtomicUsize,
 }
 
@@ -108,8 +111,8 @@ pub struct ComputeThreads {
 }
 
 impl ComputeThreads {
-    /// Each thread first calls `setup` with its index. With none, no job ever runs, and no kernel is
-    /// split.
+    /// Each thread first calls `setup` with its index. With no threads, no job ever runs, and no
+    /// kernel is split.
     pub fn start(threads: usize, setup: Arc<dyn Fn(usize) + Send + Sync>) -> Result<Self> {
         let (sender, receiver) = crossbeam_channel::unbounded();
         let pool = Pool(Arc::new(PoolInner {
@@ -148,7 +151,7 @@ impl ComputeThreads {
 impl Drop for ComputeThreads {
     fn drop(&mut self) {
         self.handles.iter().for_each(|_| self.pool.0.send(PoolMessage::Stop));
-        // Dropped from a callback, it cannot wait for the thread that it is on.
+        // A callback may drop the pool on one of its own threads, which cannot join itself.
         if self.handles.iter().any(|handle| handle.thread().id() == thread::current().id()) {
             return;
         }
@@ -156,7 +159,8 @@ impl Drop for ComputeThreads {
             // Jobs run under `catch_panic`, so the threads do not panic.
             let _ = handle.join();
         }
-        // A job queued behind the stops holds the pool that holds it.
+        // A job that was queued behind the `Stop`s holds the pool, which would be a reference
+        // cycle.
         self.pool.0.receiver.try_iter().for_each(drop);
     }
 }
@@ -196,7 +200,7 @@ impl Pool {
 
 impl PoolInner {
     fn send(&self, work: PoolMessage) {
-        // Cannot fail: `self` holds a receiver.
+        // This cannot fail: `self` holds a receiver.
         let _ = self.sender.send(work);
     }
 
@@ -218,7 +222,7 @@ impl PoolInner {
         }
     }
 
-    /// Helps with posted work until something is queued, or until nothing has come for a while.
+    /// Helps with shared work until something is queued, or until nothing has come for a while.
     fn spin(&self, seen: &mut usize) -> Option<PoolMessage> {
         let mut backoff = Backoff::default();
         loop {
@@ -240,7 +244,8 @@ impl PoolInner {
         }
     }
 
-    /// A posting that races with this misses one helper, which costs time but never progress.
+    /// Work that is shared while a thread falls asleep misses one helper, which costs time but
+    /// never progress.
     fn sleep(&self) -> PoolMessage {
         self.sleeping.fetch_add(1, SeqCst);
         let work = self.receiver.recv().unwrap_or(PoolMessage::Stop);

@@ -43,7 +43,7 @@ impl Route {
     pub async fn batched(&self, interface: &Arc<Interface>, batching: Batching) -> Result<Self> {
         let function = self.for_batcher(interface.clone(), &batching).await;
         let function =
-            function.map_err(|it| interface.locate(it.within("it cannot be batched")))?;
+            function.map_err(|it| interface.locate(it.within("the function cannot be batched")))?;
         Ok(Self {
             router: Batcher::start(self.replica_set.system(), batching, function),
             ..self.clone()
@@ -63,7 +63,7 @@ impl Route {
         ensure!(
             open_inputs.contains(&true),
             FailedPrecondition,
-            "none of its inputs has a first axis of any size"
+            "no input has a first axis of any size"
         );
         if batching.assumes_independence {
             let independence =

@@ -183,7 +183,8 @@ impl RuntimeBuilder {
         self.start_with(Hosting::CurrentLocalSet).await
     }
 
-    /// The last quarter is for inputs, results, code and whatever else the process does.
+    /// The last quarter of the host's memory is left for inputs, results, code and whatever else
+    /// the process does.
     fn default_budget(&self) -> u64 {
         let limits = self.memory_limit.unwrap_or(0).saturating_mul(self.cpus as u64);
         MemoryInfo::of_host().map_or(u64::MAX, |host| limits.max(host.total / 4 * 3))

@@ -20,7 +20,7 @@ use crate::trace::Trace;
 /// before that.
 ///
 /// Dropping it cancels the run: a queued one never starts, and a running one stops at its next op
-/// or loop turn, on every device. Writes to variables that it has already made stay made.
+/// or loop iteration, on every device. Writes to variables that it has already made stay made.
 ///
 /// ```
 /// use std::time::Duration;
@@ -49,11 +49,11 @@ pub struct Call<T = Tensor> {
 
 enum CallStage<T> {
     Ready(Vec<Argument>),
-    /// Its inputs do not fit the function.
+    /// The inputs do not fit the function.
     Refused(Error),
     Running {
         answer: oneshot::Receiver<Result<Outputs<T>>>,
-        /// Cancels the run when it is dropped.
+        /// Dropping this handle cancels the run.
         call: CallHandle,
     },
 }
@@ -121,8 +121,8 @@ impl<T: Send + 'static> Call<T> {
         self
     }
 
-    /// Records the call's turns, ops and transfers in a trace. That adds a fraction of a microsecond
-    /// to each.
+    /// Records the call's turns, ops and transfers in a trace. Tracing adds a fraction of a
+    /// microsecond to each event.
     pub fn trace(mut self, trace: &Trace) -> Self {
         self.options.trace = Some(trace.clone());
         self
@@ -139,7 +139,8 @@ impl<T: Send + 'static> Call<T> {
         }
     }
 
-    /// Starts it as a future, unless it has started or been refused. Returns whether it did.
+    /// Starts the call for its future, unless it has started or been refused. Returns whether it
+    /// started now.
     pub(super) fn begin(&mut self) -> bool {
         let CallStage::Ready(arguments) = &mut self.stage else { return false };
         let (arguments, (sender, answer)) = (std::mem::take(arguments), oneshot::channel());
@@ -173,7 +174,8 @@ impl<T: Send + 'static> Future for Call<T> {
         if is_new {
             call.spin_for_result();
         }
-        // This also takes from tokio's budget, so a loop of quick calls still lets other tasks run.
+        // Polling the channel also takes from tokio's budget, so a loop of quick calls still lets
+        // other tasks run.
         let answer = std::task::ready!(Pin::new(answer).poll(context));
         Poll::Ready(answer.unwrap_or_else(|_| Err(error!(Internal, "the call was never answered"))))
     }

@@ -9,8 +9,9 @@ use crate::kernels::Table;
 use crate::saved_model::{Bundle, write_bundle};
 use crate::tensor::Tensor;
 
-/// Whatever else the model's own checkpoint holds is carried over, such as the object graph that
-/// `tf.train.Checkpoint` needs. A variable that it lacks is saved under its name.
+/// Writes a checkpoint. Whatever else the model's own checkpoint holds is carried over, such as the
+/// object graph that `tf.train.Checkpoint` needs. A variable that the model's checkpoint lacks is
+/// saved under its name.
 pub fn save(variable_store: &VariableStore, snapshot: VariableValues, prefix: &Path) -> Result<()> {
     let source = variable_store.source.as_deref();
     let original = source.and_then(|source| source.bundle());

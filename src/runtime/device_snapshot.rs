@@ -16,9 +16,10 @@ pub type VariableDevices = BTreeMap<String, Device>;
 
 pub struct DeviceSnapshot {
     pub epoch: u64,
-    /// The best first.
+    /// The devices that take runs, best first.
     pub serving: Vec<Device>,
-    /// Those, and the ones that may serve again: after a restart, or after a drain that fails.
+    /// The serving devices, and those that may serve again after a restart or after a drain that
+    /// fails.
     expected: Vec<Device>,
     factories: BTreeMap<String, RegisteredFactory>,
     cpu: Arc<CpuContext>,
@@ -46,7 +47,8 @@ impl DeviceSnapshot {
         }
     }
 
-    /// For a type that has no factory, and is taken to run all that the host can.
+    /// Like [`support`](Self::support), for a type that has no factory and is assumed to run all
+    /// that the host can.
     pub fn support_without_factory(&self, node: &Node, device_type: &str) -> Option<Support> {
         match self.cpu.custom.find(device_type, node) {
             Some(creator) => Some(Support { priority: creator.priority(), on_host: true }),
@@ -67,7 +69,7 @@ impl DeviceSnapshot {
         }
     }
 
-    /// Solves a placement on the devices that serve. `None` means that it cannot be done now, but
+    /// Solves a placement on the serving devices. Returns `None` if it cannot be solved now, but
     /// can if a device comes back.
     pub fn solve<T>(
         &self,
@@ -86,7 +88,7 @@ impl DeviceSnapshot {
     }
 
     /// Leaves out a device that has no room, and stops counting on restarts.
-    pub fn narrow(&mut self, without: &Device) {
+    pub fn exclude(&mut self, without: &Device) {
         self.serving.retain(|device| device != without);
         self.expected = self.serving.clone();
     }

@@ -79,10 +79,10 @@ impl Devices {
         self.runtime.system.add(move || specs.into_iter().map(describe).collect()).await
     }
 
-    /// Carves logical devices from the hardware of one type, and adds all of them or none.
+    /// Makes logical devices from the hardware of one type, and adds all of them or none.
     ///
-    /// They are numbered from 0. As in TensorFlow, a name that this has once put on a physical
-    /// device cannot be put on another by it later.
+    /// The devices are numbered from 0. As in TensorFlow, once this method has put a name on a
+    /// physical device, it cannot put that name on another.
     pub async fn create(&self, device_type: &str, options: DeviceOptions) -> Result<Vec<Device>> {
         self.create_types(BTreeMap::from([(device_type.to_owned(), options)])).await
     }
@@ -122,9 +122,9 @@ impl Devices {
     /// have, and then their variables and tensors move to other devices. When this returns, their
     /// memory has been freed.
     ///
-    /// It fails, and they serve on, if one of them is the host CPU, outlasts the
-    /// [drain timeout](crate::Supervision::drain_timeout), or has state that no other device can
-    /// take. Once polled, it goes on even if the future is dropped.
+    /// The removal fails, and the devices go on serving, if one of them is the host CPU, outlasts
+    /// the [drain timeout](crate::Supervision::drain_timeout), or has state that no other device
+    /// can take. Once polled, the removal goes on even if the future is dropped.
     pub async fn remove_all<S: Into<DeviceSelector>>(
         &self,
         devices: impl IntoIterator<Item = S>,
@@ -216,12 +216,12 @@ impl DeviceSpec {
         Self { name: name.parse(), physical_index: 0, memory_limit: None }
     }
 
-    /// Which of its type's physical devices it is on, by default the first.
+    /// The index of the physical device to use, among those of the type. The default is the first.
     pub fn physical_index(self, index: usize) -> Self {
         Self { physical_index: index, ..self }
     }
 
-    /// Its memory limit in bytes, instead of the default that [`DeviceOptions`] describes.
+    /// The device's memory limit in bytes, instead of the default that [`DeviceOptions`] describes.
     pub fn memory_limit(self, bytes: u64) -> Self {
         Self { memory_limit: Some(bytes), ..self }
     }

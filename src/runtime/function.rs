@@ -49,17 +49,17 @@ pub(super) enum Target {
     },
 }
 
-/// Where calls go.
+/// Where a function's calls go.
 #[derive(Clone)]
 pub(super) struct Route {
     pub replica_set: Arc<ReplicaSet>,
-    /// The routine, or a batcher in front of it.
+    /// The replica set, or a batcher in front of it.
     pub router: Arc<dyn Router>,
     pub meters: Option<Arc<Meters>>,
 }
 
 impl Function {
-    /// One whose calls the metrics leave out.
+    /// Makes a function whose calls the metrics leave out.
     pub(super) fn new(interface: Arc<Interface>, replica_set: Arc<ReplicaSet>) -> Self {
         let route = Route { router: replica_set.clone(), replica_set, meters: None };
         Self::with_target(interface, Target::Fixed(route))
@@ -121,9 +121,9 @@ impl Function {
         Call::new(self.clone(), arguments.map_err(refuse))
     }
 
-    /// Where its nodes run now, once every change of devices so far has been taken into account.
-    /// A function that is spread has others too: [`Outputs::placement`](crate::Outputs::placement)
-    /// has that of each call.
+    /// Where the function's nodes run now, once every change of devices so far has been taken into
+    /// account. A function with several replicas has other placements too:
+    /// [`Outputs::placement`](crate::Outputs::placement) gives the placement of each call.
     pub async fn placement(&self) -> Result<Placement> {
         let replica_set = self.with_route(|route| route.replica_set.clone());
         replica_set.placement().await.map_err(|error| self.0.interface.locate(error))

@@ -124,12 +124,13 @@ pub struct VariableInfo {
 }
 
 impl VariableInfo {
-    /// Its name, dtype and shape.
+    /// The variable's name, dtype and shape.
     pub fn spec(&self) -> &TensorSpec {
         &self.spec
     }
 
-    /// Whether a signature or the init op may write it. The others are compiled in as constants.
+    /// Whether a signature or the init op may write the variable. Other variables are compiled in
+    /// as constants.
     pub fn is_written(&self) -> bool {
         self.written
     }

@@ -48,11 +48,12 @@ pub struct Instantiate {
     name: String,
     attributes: BTreeMap<String, Attribute>,
     examples: Examples,
-    /// The first mistake in the options takes its place.
+    /// The options so far, or the first mistake in them.
     key: Result<InstanceKey>,
 }
 
-/// A device by its full name, or by its local one in this process. The empty name is none.
+/// Parses devices, each by its full name or by its local name in this process. The empty name gives
+/// `None`.
 fn exact_devices<S: AsRef<str>>(
     names: impl IntoIterator<Item = S>,
 ) -> Result<Vec<Option<DeviceName>>> {
@@ -89,7 +90,8 @@ impl Instantiate {
         self
     }
 
-    /// Gives one of the function's attributes. Each that it declares must be given.
+    /// Gives one of the function's attributes. Every attribute that the function declares must be
+    /// given.
     pub fn attr(mut self, name: &str, value: impl Into<Attribute>) -> Self {
         self.attributes.insert(name.to_owned(), value.into());
         self
@@ -229,11 +231,11 @@ impl Template {
         Ok((interface, graph))
     }
 
-    /// The inputs and outputs, and a node for each argument.
+    /// Returns the function's interface, and a node for each argument.
     fn interface(&self, signature: &OpDef) -> Result<(Interface, Vec<Node>)> {
         let (attrs, InstanceKey { policy, variables, .. }) = (&self.function.attrs, &self.key);
         if let Some(missing) = signature.attr.iter().find(|attr| attrs.raw(&attr.name).is_none()) {
-            bail!(NotFound, "it needs a value for the attribute {:?}", missing.name);
+            bail!(NotFound, "the function needs a value for the attribute {:?}", missing.name);
         }
         let spec = |arg: &ArgDef| {
             let dtype = if arg.type_attr.is_empty() {
@@ -258,7 +260,7 @@ impl Template {
         if let Some(unknown) = variables.keys().find(|argument| !resources.contains(argument)) {
             bail!(
                 InvalidArgument,
-                "it has no resource argument {unknown:?}, only {}",
+                "the function has no resource argument {unknown:?}, only {}",
                 choices(resources)
             );
         }
@@ -278,7 +280,7 @@ impl Template {
             let (given, wanted) = (devices.len(), specs.len());
             ensure!(
                 given == 0 || given == wanted,
-                "it has {wanted} {side}s, but {given} {side} devices were given"
+                "the function has {wanted} {side}s, but {given} {side} devices were given"
             );
         }
         Ok((Interface::of_function(&self.function.name, inputs, outputs), arguments))

@@ -55,7 +55,7 @@ impl Interface {
         Ok(Self { info, feeds, fetches, defaults: defaults.collect::<Result<_>>()? })
     }
 
-    /// Of a library's function, which is not part of a graph.
+    /// The interface of a library's function, which is not part of a graph.
     pub fn of_function(name: &str, inputs: Vec<TensorSpec>, outputs: Vec<TensorSpec>) -> Self {
         let defaults = vec![None; inputs.len()];
         let info =
@@ -69,7 +69,7 @@ impl Interface {
         Self::of_function(name, vec![any.clone(); inputs], vec![any; outputs])
     }
 
-    /// Between any tensors of the graph, which callers know by those same names.
+    /// The interface between any tensors of the graph, which callers know by those same names.
     pub fn of_tensors(
         model: &MetaGraph,
         name: &str,
@@ -101,7 +101,7 @@ impl Interface {
         Self { info, defaults: vec![None; feeds.len()], feeds, fetches }
     }
 
-    /// From a frozen graph's placeholders to the tensors that nothing reads.
+    /// The interface from a frozen graph's placeholders to the tensors that nothing reads.
     pub fn of_whole_graph(model: &MetaGraph, ops: &Registry) -> Self {
         let nodes = &model.graph.node;
         let read: HashSet<&str> = nodes
@@ -165,7 +165,8 @@ impl Interface {
             .collect())
     }
 
-    /// Inputs at the end may be left out if they have defaults.
+    /// Like [`bind`](Self::bind), for inputs by position. Inputs at the end may
+    /// be left out if they have defaults.
     pub fn bind_in_order(&self, given: Vec<Argument>) -> Result<Vec<Argument>> {
         let count = self.defaults.len();
         ensure!(

@@ -42,7 +42,8 @@ pub(super) struct Versions {
     pub swapped: Notify,
     /// The signatures that every version has. Their routes come first, in this order.
     signatures: Vec<Arc<Interface>>,
-    /// What the other routes are. It is locked while a version is being made.
+    /// Describes the routes that follow the signatures' own. It is locked while a version is being
+    /// made.
     batched: Mutex<Vec<BatchedRoute>>,
 }
 
@@ -118,7 +119,7 @@ impl Versions {
         index.ok_or_else(|| error!(NotFound, "the first version had no signature {name:?}"))
     }
 
-    /// The position of a batched route, which this and every later version has.
+    /// Adds a batched route to this and every later version, and returns its position.
     pub async fn add(&self, interface: &Arc<Interface>, batching: Batching) -> Result<usize> {
         let wanted = BatchedRoute { index: self.position(interface.info.name())?, batching };
         let mut batched = self.batched.lock().await;
@@ -151,7 +152,8 @@ impl Versions {
         let system = model.context().runtime().system.clone();
         self.current.store(Arc::new(Version { model, routes }));
         self.swapped.notify_waiters();
-        // Freeing takes time. If the runtime has shut down, it happens here instead.
+        // Freeing the old version takes time, so a loader thread does it. If the runtime has shut
+        // down, it happens here instead.
         let free = move || {
             drop(old);
             Ok(())
@@ -197,7 +199,7 @@ async fn warm_up(function: &Function, route: &Route, model: &Model) -> Result<()
     if !samples.is_empty() && interface.bind_some(&samples)?.iter().all(Option::is_some) {
         unmetered.call(samples).await?;
     } else if let Ok(inputs) = interface.make_up(1) {
-        // Nothing says that such inputs are valid.
+        // Made-up inputs may be invalid, so an error is ignored.
         let _ = unmetered.call_positional(inputs).timeout(WARM_UP_LIMIT).await;
     }
     Ok(())

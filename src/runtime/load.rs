@@ -130,7 +130,7 @@ impl Load {
     /// The target: where nodes that name no device run, such as `CPU:1` or `/device:NPU`. Calls of
     /// a pure function spread over all the devices that match.
     ///
-    /// By default they are all those of the best type that can run any of the function.
+    /// By default the target is all the devices of the best type that can run any of the function.
     pub fn device(self, pattern: &str) -> Self {
         Self { device: pattern.parse(), ..self }
     }
@@ -141,10 +141,10 @@ impl Load {
         Self { is_soft: on, ..self }
     }
 
-    /// Compiles each signature that is spread for this many devices at once, or for all that match if
-    /// they are fewer. Each call that finds a copy missing has one made again. So a crash does
-    /// not make calls wait for a compilation. By default a further copy is made only once those that
-    /// exist are busy or late.
+    /// Compiles this many replicas of each signature that can be spread over devices, or one for
+    /// each matching device if those are fewer. A call that finds a replica missing has it compiled
+    /// again in the background, so a crash does not make calls wait for a compilation. By default a
+    /// further replica is compiled only once the existing ones are busy or late.
     pub fn replicas(self, count: usize) -> Self {
         Self { replicas: count, ..self }
     }

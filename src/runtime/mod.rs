@@ -103,18 +103,20 @@ impl Runtime {
         Library::new(VariableStore::new(self.devices.runtime.clone(), None), Default::default())
     }
 
-    /// Connects to a worker at `HOST:PORT`: a stock `tf.distribute.Server` or a
-    /// [tensorcast one](crate::worker). Set any options, then await it.
+    /// Connects to a worker at `HOST:PORT`: a stock `tf.distribute.Server` or a [tensorcast
+    /// one](crate::worker). Set any options, then await it.
     ///
-    /// Its devices join as `/job:worker/replica:0/task:N`. If it is lost they crash, and whenever it
-    /// is back they join again, until it is [disconnected](Self::disconnect).
+    /// The worker's devices join as `/job:worker/replica:0/task:N`. If the worker is lost they
+    /// crash, and whenever it is back they join again, until the worker is
+    /// [disconnected](Self::disconnect).
     #[cfg(feature = "remote")]
     pub fn connect(&self, address: impl fmt::Display) -> Connect {
         Connect::new(self.devices.runtime.clone(), address.to_string())
     }
 
     /// [Removes](Devices::remove_all) the devices of the worker that was connected at this address,
-    /// and frees all that this runtime has there. If they cannot be removed, it stays connected.
+    /// and frees all that this runtime has there. If the devices cannot be removed, the worker
+    /// stays connected.
     #[cfg(feature = "remote")]
     pub async fn disconnect(&self, address: impl fmt::Display) -> crate::error::Result<()> {
         self.devices.runtime.connections.disconnect(&address.to_string()).await
@@ -125,8 +127,8 @@ impl Runtime {
         &self.devices
     }
 
-    /// Refuses new calls, waits for those in flight, and joins the runtime's threads. That holds for
-    /// every clone.
+    /// Refuses new calls, waits for those in flight, and joins the runtime's threads. This affects
+    /// every clone of the runtime.
     ///
     /// To bound the wait, put a timeout around this: dropping the future cancels what is left.
     pub async fn shutdown(self) {

@@ -45,7 +45,7 @@ impl<T> Outputs<T> {
         self.interface.info.outputs().iter().map(TensorSpec::name).zip(&self.values)
     }
 
-    /// The outputs in that order.
+    /// The outputs, in the order of [`iter`](Self::iter).
     pub fn into_vec(self) -> Vec<T> {
         self.values
     }

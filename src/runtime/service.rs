@@ -17,15 +17,15 @@ use crate::tensor::Tensor;
 
 /// A [`Function`] as a `tower::Service`, from inputs by name to [`Outputs`].
 ///
-/// It is ready when a call would get a place on a device, or in the next batch, without queueing,
-/// and so not while no device can run the function.
-/// Readiness reserves nothing: if another caller takes the place first, the call queues. A call
-/// starts at once, and dropping its future cancels it.
+/// The service is ready when a call would get a place on a device, or in the next batch, without
+/// queueing, and so not while no device can run the function. Readiness reserves nothing: if
+/// another caller takes the place first, the call queues. A call starts at once, and dropping its
+/// future cancels it.
 #[derive(Debug)]
 pub struct FunctionService {
     function: Function,
     waker: CapacityWaker,
-    /// The wait for a device. `Shared` makes it `Sync`.
+    /// Waits for the function to have a device. The future is `Shared` only to be `Sync`.
     placing: Option<Shared<BoxFuture<'static, ()>>>,
 }
 
@@ -35,7 +35,8 @@ impl Function {
         FunctionService { function: self.clone(), waker: CapacityWaker::default(), placing: None }
     }
 
-    /// Ends once it has a device, or a call would fail for another reason than the lack of one.
+    /// Ends once the function has a device, or once a call would fail for another reason than the
+    /// lack of one.
     async fn until_placed(self) {
         loop {
             let replica_set = self.with_route(|route| route.replica_set.clone());
@@ -85,7 +86,8 @@ impl Service<Vec<(String, Tensor)>> for FunctionService {
 
     fn call(&mut self, inputs: Vec<(String, Tensor)>) -> Call {
         let mut call = self.function.call(inputs);
-        // Or calls that had not been polled would not count against readiness.
+        // The call starts now, since calls that had not been polled would not count against
+        // readiness.
         call.begin();
         call
     }

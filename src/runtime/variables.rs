@@ -58,8 +58,8 @@ impl Variables {
         self.between_calls(Access::Write, |variable_store| variable_store.set(values)).await
     }
 
-    /// Where a variable lives. It has no device if it is a constant or is lost, or until a function
-    /// needs it.
+    /// The device that a variable lives on. A variable has none if it is a constant or is lost, or
+    /// until a function needs it.
     pub async fn device(&self, name: &str) -> Result<Option<Device>> {
         let name = name.to_owned();
         self.with(move |variable_store| variable_store.device_of(&name)).await

@@ -1,5 +1,5 @@
-//! Functions without a model around them, for a worker. Their variables are its clients' concern,
-//! and reach them as arguments.
+//! Functions without a model around them, for a worker. The worker's clients manage the variables,
+//! which reach the functions as arguments.
 
 use std::sync::Arc;
 
@@ -27,9 +27,9 @@ pub struct WorkerFunction {
     pub functions: Vec<(String, Bytes)>,
     pub function: FunctionRef,
     pub optimizer: Optimizer,
-    /// A parameter or a constant for each of its arguments.
+    /// A parameter or a constant for each of the function's arguments.
     pub arguments: Vec<Node>,
-    /// Gives the handle that a node inside it declares.
+    /// Returns the handle that a node inside the function declares.
     pub resource: Box<ResolveHandle>,
 }
 
@@ -74,7 +74,7 @@ impl Devices {
         Ok(kernel(&mut Args::new(&[], &mut [], true), &cx)?.remove(0))
     }
 
-    /// Its calls are never spread or retried.
+    /// Compiles a function for one device. Its calls are never spread over replicas or retried.
     pub(crate) async fn compile_for_worker(
         &self,
         name: &str,

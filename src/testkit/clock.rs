@@ -1,4 +1,4 @@
-//! Virtual time. tokio's paused clock has whole milliseconds, and this fills in between them.
+//! Virtual time. tokio's paused clock has whole milliseconds, and this clock fills in between them.
 
 use std::collections::BTreeMap;
 use std::pin::Pin;
@@ -17,7 +17,7 @@ pub struct Clock {
 struct Timers {
     /// When the last timer fired.
     reached: Duration,
-    /// By their time, and then in the order in which they were set.
+    /// The timers, by their time and then by the order in which they were set.
     waiting: BTreeMap<(Duration, u64), Waker>,
     made: u64,
     /// The executor, while it waits for tokio to reach the first timer.
@@ -25,7 +25,7 @@ struct Timers {
 }
 
 impl Clock {
-    /// Must be made, and read, inside the tokio runtime whose clock it follows.
+    /// The clock must be made, and read, inside the tokio runtime whose clock it follows.
     pub fn new() -> Arc<Self> {
         Arc::new(Self { start: tokio::time::Instant::now().into_std(), timers: Mutex::default() })
     }
@@ -49,7 +49,7 @@ impl Clock {
         Sleep { clock: self.clone(), key: (moment - self.start, timers.made) }
     }
 
-    /// When the first timer is due. `watcher` hears if one is set before that.
+    /// When the first timer is due. `watcher` is woken if another timer is set meanwhile.
     pub fn next(&self, watcher: &Waker) -> Option<Duration> {
         let mut timers = self.timers.lock();
         timers.watcher = Some(watcher.clone());

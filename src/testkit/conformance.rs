@@ -31,9 +31,10 @@ use crate::tensor::{DType, Element, Tensor};
 pub enum Verdict {
     /// The device did as it should.
     Passed,
-    /// Its type [supports](crate::backend::DeviceFactory::supports) none of the check's ops.
+    /// The device's type [supports](crate::backend::DeviceFactory::supports) none of the check's
+    /// ops.
     Skipped,
-    /// With what went wrong.
+    /// The check failed, and the text says what went wrong.
     Failed(String),
 }
 
@@ -61,7 +62,7 @@ impl fmt::Display for Report {
 }
 
 /// Checks one device of a runtime, real or simulated, that nothing else is using. The last check
-/// crashes it, so its restart budget must allow for that.
+/// crashes the device, so its restart budget must allow for that.
 pub async fn run(runtime: &Runtime, device: impl Into<DeviceSelector>) -> Result<Report> {
     let device = runtime.devices().snapshot().select(&device.into())?;
     let mut verdicts = Vec::new();
@@ -81,7 +82,7 @@ pub async fn run(runtime: &Runtime, device: impl Into<DeviceSelector>) -> Result
 }
 
 const UNSUPPORTED: &str = "the device takes none of the function's nodes";
-/// Long enough for any device, and it keeps a broken one from hanging the suite.
+/// This is long enough for any device, and keeps a broken one from hanging the suite.
 const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 
 struct Suite<'a> {
@@ -159,7 +160,7 @@ impl Suite<'_> {
         outcomes.into_iter().max_by_key(rank).unwrap_or(Ok(()))
     }
 
-    /// One program must take any shapes in turn: scalars, empty tensors and broadcasts.
+    /// One program must take any shapes one after another: scalars, empty tensors and broadcasts.
     async fn shapes(&self) -> Result<()> {
         let function = self.compile(affine::<f32>).await?;
         for shape in [&[][..], &[0, 3], &[1], &[2, 1, 3], &[300, 400], &[1]] {
@@ -342,7 +343,7 @@ impl Suite<'_> {
             }) {
                 Some((true, DeviceChange::Restarted, successor)) => break successor,
                 Some((true, DeviceChange::GivenUp | DeviceChange::Removed, _)) | None => {
-                    bail!(Internal, "it was not restarted")
+                    bail!(Internal, "the device was not restarted")
                 }
                 Some(_) => {}
             }

@@ -1,7 +1,7 @@
 //! Runs every task of a simulation on one thread, in an order that the seed decides.
 //!
-//! It is itself the main future of a tokio runtime with a paused clock, so that the code under test
-//! can use tokio's tasks and timers. Time moves only when neither has anything to run.
+//! The executor is itself the main future of a tokio runtime with a paused clock, so that the code
+//! under test can use tokio's tasks and timers. Time moves only when neither has anything to run.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::future::poll_fn;
@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use super::clock::Clock;
 use crate::actors::simulator::LocalTask;
 
-/// The most polls before tokio's own tasks get a turn.
+/// The most polls before tokio's own tasks get to run.
 const POLLS_PER_YIELD: usize = 32;
 /// With this many polls at one moment, some task is spinning and time would never move.
 const MAX_POLLS_AT_ONCE: u64 = 50_000_000;
@@ -28,7 +28,7 @@ pub struct TaskQueue(Mutex<TaskQueueState>);
 
 #[derive(Default)]
 struct TaskQueueState {
-    /// Each with the incarnation that owns it.
+    /// The new tasks, each with the incarnation that owns it.
     spawned: Vec<(Option<u64>, LocalTask)>,
     woken: Vec<u64>,
     frozen: BTreeSet<u64>,
@@ -81,7 +81,7 @@ impl TaskQueue {
         self.0.lock().live
     }
 
-    /// For tokio to call when it has nothing to run.
+    /// tokio calls this when it has nothing to run.
     pub fn on_tokio_idle(&self) {
         if self.0.lock().tokio_idle == TokioIdle::Asked {
             self.change(|state| state.tokio_idle = TokioIdle::Yes);
@@ -238,7 +238,7 @@ impl<'a> Executor<'a> {
 }
 
 impl Drop for Executor<'_> {
-    /// Tasks refer to the agenda, so it must not keep any.
+    /// Tasks refer to the queue, so the queue must not keep any.
     fn drop(&mut self) {
         let mut state = self.task_queue.0.lock();
         state.is_over = true;

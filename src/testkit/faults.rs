@@ -10,7 +10,7 @@ use crate::error::{Error, Result, ensure};
 /// The work of starting any segment.
 const OVERHEAD: usize = 2000;
 
-/// Of a device's name, through all its incarnations.
+/// The speed and faults of a device, which stay with its name through all its incarnations.
 pub struct SimDeviceState {
     pub speed: f64,
     /// The incarnation that last had work.
@@ -24,7 +24,7 @@ pub struct SimDeviceState {
 pub struct Faults {
     pub slowdown: Option<f64>,
     pub is_unplugged: bool,
-    /// Incarnations.
+    /// The incarnations that are frozen.
     pub frozen: Vec<u64>,
     pub failing_runs: Vec<FailingRun>,
     pub failing_ops: BTreeMap<String, Error>,
@@ -49,7 +49,7 @@ impl Default for SimDeviceState {
 }
 
 impl SimDeviceState {
-    /// Returns when the work will be done.
+    /// Gives the device work, and returns when the work will be done.
     pub fn occupy(&mut self, device: &Device, work: usize, now: Duration) -> Duration {
         let nanoseconds =
             (OVERHEAD + work) as f64 * self.faults.slowdown.unwrap_or(1.0) / self.speed;

@@ -17,9 +17,9 @@ const EVENTS_SHOWN: usize = 200;
 pub enum Kind {
     /// A call has begun.
     Called,
-    /// It has found a device full, and asks for a place in its queue.
+    /// The call has found a device full, and asks for a place in its queue.
     Queued,
-    /// Every device that it needs has admitted it.
+    /// Every device that the call needs has admitted it.
     Admitted,
     /// A device has begun its part.
     PartitionStarted,
@@ -29,21 +29,21 @@ pub enum Kind {
     PartitionEnded,
     /// The call will run again, after a crash.
     Retried,
-    /// Its callback is called.
+    /// The call's callback is called.
     Done,
     /// A device was added.
     Joined,
-    /// Its removal has begun.
+    /// A device's removal has begun.
     Draining,
-    /// Its removal has failed.
+    /// A device's removal has failed.
     Resumed,
-    /// It was removed.
+    /// A device was removed.
     Removed,
-    /// It crashed, or could not be restarted.
+    /// A device crashed, or could not be restarted.
     Crashed,
-    /// Its new incarnation serves.
+    /// A device's new incarnation is serving.
     Restarted,
-    /// It has used up its restart budget.
+    /// A device has used up its restart budget.
     GivenUp,
     /// The test has caused a fault, or ended one.
     Fault,
@@ -61,13 +61,13 @@ pub struct Event {
     pub run: Option<u128>,
     /// The name of the call's function.
     pub function: Option<Arc<str>>,
-    /// Where it happened. A fault may be for a pattern of devices.
+    /// The device on which the event happened. A fault may be for a pattern of devices.
     pub device: Option<DeviceName>,
     /// Where a tensor was sent.
     pub to: Option<DeviceName>,
-    /// The size of that tensor.
+    /// The size of the tensor that was sent.
     pub bytes: Option<usize>,
-    /// Why it failed, crashed or was retried.
+    /// Why a call failed or was retried, or why a device crashed.
     pub error: Option<Error>,
     pub(super) note: String,
 }
@@ -79,7 +79,7 @@ impl Event {
     }
 }
 
-/// Without the task, if that is this process.
+/// Leaves the task out of the names of this process's devices.
 fn shorten(text: impl fmt::Display) -> String {
     text.to_string().replace("/job:localhost/replica:0/task:0/device:", "")
 }
@@ -148,18 +148,18 @@ macro_rules! refinements {
 }
 
 refinements! {
-    /// Only those on devices that match. Panics if that is not a device name.
+    /// Matches only events on these devices. Panics if `devices` is not a device name or pattern.
     on(devices: &str) { device: devices_named(devices) }
-    /// Only those of calls of this function or signature.
+    /// Matches only the events of calls of this function or signature.
     of(function: &str) { function: function.to_owned() }
-    /// Only those with an error of this code.
+    /// Matches only events with an error of this code.
     failing(code: Code) { outcome: Some(code) }
-    /// Only those without an error.
+    /// Matches only events without an error.
     succeeding() { outcome: None }
 }
 
 impl Pattern {
-    /// Whether it picks the event.
+    /// Whether the pattern matches the event.
     pub fn matches(&self, event: &Event) -> bool {
         let is_on = |devices: &DeviceName| {
             event.device.as_ref().is_some_and(|device| devices.matches(device))
@@ -229,7 +229,7 @@ impl Flow {
         }
     }
 
-    /// The marked events, and the end of the rest.
+    /// Prints the marked events and the latest of the others.
     pub(super) fn excerpt(&self, is_marked: impl Fn(usize, &Event) -> bool) -> String {
         let (first, mut marks) = (self.len().saturating_sub(EVENTS_SHOWN), 0);
         let mut text = if first > 0 {

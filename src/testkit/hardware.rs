@@ -6,7 +6,7 @@ use crate::backend::{Backend, DeviceContext, DeviceFactory, Node};
 use crate::device::{MemoryInfo, PhysicalDevice};
 use crate::error::Result;
 
-/// What a simulated device has unless it is told otherwise.
+/// The memory of a simulated device that is given no limit.
 const DEFAULT_MEMORY: u64 = 16 << 30;
 
 /// A device that computes real values with the CPU's kernels, and takes virtual time for them. A
@@ -21,8 +21,9 @@ pub struct SimDevice {
 }
 
 impl SimDevice {
-    /// Of any type and task, such as `NPU:0` or `/job:worker/replica:0/task:1/device:GPU:0`. A type
-    /// that has a factory gets its backend from that. Any other is preferred to the CPU.
+    /// The name may have any type and task, such as `NPU:0` or
+    /// `/job:worker/replica:0/task:1/device:GPU:0`. A type that has a factory gets its backend from
+    /// that factory. Any other type is preferred to the CPU.
     pub fn new(name: &str) -> Self {
         Self { name: name.to_owned(), speed: 1.0, memory: None, ops: None }
     }
@@ -33,12 +34,13 @@ impl SimDevice {
         Self { speed, ..self }
     }
 
-    /// Its memory limit in bytes.
+    /// The device's memory limit in bytes.
     pub fn memory_limit(self, bytes: u64) -> Self {
         Self { memory: Some(bytes), ..self }
     }
 
-    /// The only ops that its type has kernels for. Give them with the first device of a new type.
+    /// The only ops that the device's type has kernels for. Give them with the first device of a
+    /// new type.
     pub fn only_ops<S: Into<String>>(self, ops: impl IntoIterator<Item = S>) -> Self {
         Self { ops: Some(ops.into_iter().map(Into::into).collect()), ..self }
     }

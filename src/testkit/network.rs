@@ -36,9 +36,9 @@ fn joins([a, b]: &Pair, [from, to]: &Pair) -> bool {
 }
 
 pub struct MessageRoute {
-    /// A health check has none.
+    /// Where the message can be held. A health check cannot be.
     point: Option<Point>,
-    /// From and to. Callers and the supervisor are at the host CPU.
+    /// The sender and the receiver. Callers and the supervisor are at the host CPU.
     ends: Pair,
 }
 
@@ -58,7 +58,7 @@ pub struct HoldState {
 
 #[derive(Default)]
 pub struct Network {
-    /// The last that joins two devices applies.
+    /// The last link that joins two devices applies.
     pub links: Vec<(Pair, Link)>,
     pub cuts: Vec<Pair>,
     pub holds: BTreeMap<u64, HoldState>,
@@ -157,17 +157,17 @@ impl Hold {
         Self { world, number }
     }
 
-    /// How many messages it has stopped.
+    /// How many messages the hold has stopped.
     pub fn count(&self) -> usize {
         self.world.network.lock().holds.get(&self.number).map_or(0, |hold| hold.stopped)
     }
 
-    /// Waits until it has stopped a message.
+    /// Waits until the hold has stopped a message.
     pub async fn reached(&self) {
         self.reached_by(1).await;
     }
 
-    /// Waits until it has stopped that many.
+    /// Waits until the hold has stopped that many messages.
     pub async fn reached_by(&self, messages: usize) {
         self.world.until(|| self.count() >= messages).await;
     }

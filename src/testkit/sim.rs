@@ -105,7 +105,7 @@ impl Sim {
         Ok(added)
     }
 
-    /// For the simulation, and for the cost model.
+    /// Sets a device's speed, both for the simulation and for the cost model.
     pub(super) fn set_speed(&self, device: &DeviceName, speed: f64) {
         self.world.with_device_state(device, |device_state| device_state.speed = speed);
         let device_type = device.device_type().unwrap_or_default();
@@ -146,23 +146,24 @@ impl Sim {
         });
     }
 
-    /// Ends their incarnations. The supervisor restarts them.
+    /// Ends the devices' incarnations. The supervisor restarts the devices.
     #[track_caller]
     pub fn crash(&self, devices: &str) {
-        // One that is down already stays so.
+        // A device that is down already stays down.
         self.each(devices, format_args!("crash"), |device| {
             drop(self.devices.crash(device, "the test crashed it"))
         });
     }
 
-    /// Crashes them, and fails every restart until they are [healed](Self::heal) or given up.
+    /// Crashes the devices, and fails every restart until they are [healed](Self::heal) or given
+    /// up.
     #[track_caller]
     pub fn unplug(&self, devices: &str) {
         self.inject(devices, format_args!("unplug"), |faults, _| faults.is_unplugged = true);
         self.crash(devices);
     }
 
-    /// Stops their actors and their computing, silently. The health checks will notice.
+    /// Stops the devices' actors and their computing, silently. The health checks will notice.
     #[track_caller]
     pub fn freeze(&self, devices: &str) {
         self.each(devices, format_args!("freeze"), |device| {
@@ -173,7 +174,7 @@ impl Sim {
         });
     }
 
-    /// Makes their work take `factor` times as long.
+    /// Makes the devices' work take `factor` times as long.
     #[track_caller]
     pub fn slow_down(&self, devices: &str, factor: f64) {
         assert!(factor > 0.0, "the factor must be more than 0, not {factor}");
@@ -182,7 +183,8 @@ impl Sim {
         });
     }
 
-    /// Takes all of their free memory but `leave` bytes. They must have a limit of their own.
+    /// Takes all of the devices' free memory but `leave` bytes. Each device must have a limit of
+    /// its own.
     #[track_caller]
     pub fn fill_memory(&self, devices: &str, leave: u64) {
         self.inject(
@@ -199,8 +201,8 @@ impl Sim {
         );
     }
 
-    /// Fails the `nth` run that each starts from now on, counted from 1. A [fatal](Error::fatal)
-    /// error crashes the device.
+    /// Fails the `nth` run that each device starts from now on, counted from 1. A
+    /// [fatal](Error::fatal) error crashes the device.
     #[track_caller]
     pub fn fail_run(&self, devices: &str, nth: usize, error: Error) {
         assert!(nth > 0, "runs are counted from 1");
@@ -264,7 +266,8 @@ impl Sim {
         Flow(self.world.events.as_ref().map(|events| events.lock().clone()).unwrap_or_default())
     }
 
-    /// The first event that matches from now on. It looks from this call, not from its first poll.
+    /// The first event that matches from now on. The search starts at this call, not at the
+    /// future's first poll.
     #[track_caller]
     pub fn next<P: Into<Pattern>>(
         &self,

@@ -56,7 +56,7 @@ impl Default for Simulation {
 }
 
 impl Simulation {
-    /// With `CPU:0` alone, and the seed 0.
+    /// A simulation with `CPU:0` alone, and the seed 0.
     pub fn new() -> Self {
         Self::default()
     }
@@ -193,7 +193,7 @@ impl Simulation {
         self.links.iter().for_each(|(one, other, link)| sim.link(one, other, *link));
         let described = described.into_iter().map(|(name, properties)| SimDevice {
             speed: properties.simulated_speed(),
-            // It must not inherit the limit of the first CPU.
+            // The device must not inherit the limit of the first CPU.
             memory: properties.memory.or(own.and_then(|own| own.memory).map(|_| u64::MAX)),
             ..SimDevice::new(&name.to_string())
         });

@@ -31,9 +31,9 @@ pub struct World {
     pub clock: Arc<Clock>,
     pub network: Mutex<Network>,
     pub device_states: Mutex<BTreeMap<DeviceName, SimDeviceState>>,
-    /// `None` if nothing is recorded.
+    /// The flow, or `None` if nothing is recorded.
     pub events: Option<Mutex<Vec<Event>>>,
-    /// Rung when the network changes.
+    /// This is notified when the network changes.
     pub changed: Notify,
     pub recorded: Notify,
     rng: Mutex<Rng>,

@@ -341,7 +341,9 @@ fn bench_makes_up_inputs_batches_and_plots_a_sweep() {
     let batched =
         shell.json("bench layers --rows 2 --batch 8 --concurrency 8 --seconds 0.05 --json");
     assert!(batched["calls"].as_u64() >= Some(8) && batched["errors"] == 0);
-    assert!(shell.run("bench toolbox --signature add --batch 8", 1).contains("it writes"));
+    assert!(
+        shell.run("bench toolbox --signature add --batch 8", 1).contains("the function writes")
+    );
     assert!(shell.run("bench toolbox --rows 99999999999", 1).contains("at most"));
 
     let sweep = shell.json("bench toolbox --sweep 1ns --plot p.svg --seconds 0.02 --json");

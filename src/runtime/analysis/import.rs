@@ -19,9 +19,9 @@ pub struct ImportedFunction {
 
 pub struct InitOp {
     pub graph: Graph,
-    /// The paths that it takes.
+    /// The paths of the assets, which are the init op's arguments.
     pub assets: Vec<Tensor>,
-    /// The tables that it fills and no signature writes.
+    /// The tables that the init op fills and no signature writes.
     pub constants: BTreeSet<String>,
 }
 
@@ -70,7 +70,7 @@ impl ModelSource {
         ImportedFunction { interface, graph }
     }
 
-    /// Drafts a signature again, from the graph file as it was loaded.
+    /// Imports a signature again, from the graph file as it was loaded.
     pub fn import_signature(&self, name: &str) -> Result<(Interface, Graph)> {
         let model = self.files.read_graph()?;
         let found = self.interfaces(&model)?.into_iter().find(|it| it.info.name == name);
@@ -79,7 +79,7 @@ impl ModelSource {
         Ok((interface, graph?))
     }
 
-    /// Drafts a function between any tensors, from the graph file as it was loaded.
+    /// Imports a function between any tensors, from the graph file as it was loaded.
     pub fn import_subgraph(
         &self,
         feeds: Vec<String>,
@@ -93,7 +93,7 @@ impl ModelSource {
         Ok((interface, graph?))
     }
 
-    /// The graph of a function that has been drafted before.
+    /// Imports the graph of a function that has been imported before.
     pub fn import_again(&self, interface: &Interface) -> Result<Graph> {
         Ok(self.import(&self.files.read_graph()?, &interface.boundary())?.0)
     }
@@ -140,7 +140,7 @@ impl ModelSource {
         Ok(graph.has_effects().then_some(InitOp { graph, assets: paths, constants }))
     }
 
-    /// Where the checkpoint keeps each variable, by the model's restore op.
+    /// Finds where the checkpoint keeps each variable, by reading the model's restore op.
     pub(super) fn find_saved(&self, model: &MetaGraph) -> Result<BTreeMap<String, Saved>> {
         let Some(saver) = model.meta.saver_def.as_ref().filter(|_| self.bundle().is_some()) else {
             return Ok(BTreeMap::new());
@@ -150,7 +150,7 @@ impl ModelSource {
             targets: vec![&saver.restore_op_name],
             ..Boundary::default()
         };
-        // It is read rather than run, which takes every optimization.
+        // The restore op is read rather than run, and is readable only with every optimization.
         let (restore, _) =
             self.runtime.import_graph(&model.library, Optimizer::all(), |inliner| {
                 inliner.subgraph(&model.graph, &boundary)
@@ -164,7 +164,7 @@ fn ensure_fed(graph: &Graph) -> Result<()> {
     let unfed = Vec::from_iter(placeholders.map(|node| format!("{}:0", node.name)));
     ensure!(
         unfed.is_empty(),
-        "it needs values for the placeholders {}; feed them too",
+        "the function needs values for the placeholders {}; feed them too",
         choices(unfed)
     );
     Ok(())

@@ -24,6 +24,7 @@ pub struct ImportOptions {
     pub optimizer: Optimizer,
 }
 
+/// A model's signatures and init op as graphs without weights, and the source of those weights.
 pub struct Analysis {
     pub source: Arc<ModelSource>,
     pub info: ModelInfo,

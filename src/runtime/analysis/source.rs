@@ -18,16 +18,16 @@ pub struct ModelSource {
     pub optimizer: Optimizer,
     pub(super) files: ModelFiles,
     pub(super) saved: BTreeMap<String, Saved>,
-    /// These live on the device. The other saved variables are constants.
+    /// The variables that live on a device. The other saved variables are constants.
     pub(super) written: BTreeSet<String>,
-    /// What only the init op writes, once it has. These are constants too.
+    /// The values that only the init op writes, once it has run. They are constants too.
     initialized: OnceLock<BTreeMap<String, Tensor>>,
     pub(super) uninitialized: Uninitialized,
-    /// For the nodes of its signatures.
+    /// Counts the nodes of the signatures against the memory budget.
     pub(super) reservations: Vec<Reservation>,
 }
 
-/// The variables of an init op that cannot run, and what it lacks.
+/// The variables of an init op that cannot run, and the ops that it lacks.
 #[derive(Default)]
 pub(super) struct Uninitialized {
     pub variables: BTreeSet<String>,
@@ -44,7 +44,7 @@ impl ModelSource {
         Self { runtime, optimizer, files, saved, written, initialized, uninitialized, reservations }
     }
 
-    /// Reads the weights that a drafted graph needs, and folds them in.
+    /// Reads the weights that an imported graph needs, and folds them in.
     pub fn freeze(&self, graph: Graph, optimizer: Optimizer) -> Result<Graph> {
         let mut frozen = Usage::of(&graph).written;
         frozen.retain(|name| self.is_frozen(name));
@@ -59,7 +59,8 @@ impl ModelSource {
         })
     }
 
-    /// The model's functions, in memory of their own rather than in that of the whole file.
+    /// Copies the model's functions out of the graph file, so that they do not keep the whole file
+    /// in memory.
     pub fn functions(&self) -> Result<BTreeMap<String, Bytes>> {
         let graph = self.files.read_graph()?.graph;
         let entries = graph.library.iter().flat_map(Library::entries);

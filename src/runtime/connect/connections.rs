@@ -11,7 +11,7 @@ use crate::device::{Device, DeviceManager, DeviceName};
 use crate::error::{Result, bail, choices, ensure, error};
 use crate::remote::{Address, ClusterState, wire};
 
-/// A request to disconnect.
+/// A request to disconnect, which is the channel for its outcome.
 pub type DisconnectRequest = oneshot::Sender<Result<()>>;
 
 /// A runtime's workers, by task.

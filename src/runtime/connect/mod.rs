@@ -85,7 +85,7 @@ impl Connect {
             on_loss,
         })?;
         let session = endpoint.open().await?;
-        // The keeper adds the devices, so that they have it even if this future is dropped.
+        // The monitor adds the devices, so that they are monitored even if this future is dropped.
         let (reply, joined) = oneshot::channel();
         system.host.spawn(WorkerMonitor { system: system.clone(), endpoint, reservation }.run(
             session,

@@ -17,8 +17,9 @@ use crate::remote::{Endpoint, Session};
 const FIRST_BACKOFF: Duration = Duration::from_millis(20);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(1);
 
-/// Looks after one worker, on the supervisor's thread. The supervisor restarts its devices if it is
-/// soon back. If they have been given up by then, this adds them again.
+/// Looks after one worker, on the supervisor's thread. The supervisor restarts the worker's devices
+/// if the worker is soon back. If the devices have been given up by then, the monitor adds them
+/// again.
 pub struct WorkerMonitor {
     pub system: SystemHandle,
     pub endpoint: Arc<Endpoint>,
@@ -118,8 +119,8 @@ impl WorkerMonitor {
         if devices.is_empty() { Ok(Vec::new()) } else { self.system.add(|| Ok(devices)).await }
     }
 
-    /// Drains the devices, moves their state away and closes the session. If the worker has given the
-    /// time of its `departure`, we keep the state that no device can take.
+    /// Drains the devices, moves their state away and closes the session. If the worker has given
+    /// the time of its `departure`, the host keeps the state that no device can take.
     async fn leave(&self, departure: Option<Instant>) -> Result<()> {
         loop {
             let (epoch, devices) =
@@ -127,11 +128,11 @@ impl WorkerMonitor {
             let notice = departure.map(|time| time.saturating_duration_since(Instant::now()));
             let selectors = devices.iter().map(|device| device.name().into()).collect();
             match self.system.remove_with_notice(selectors, notice).await {
-                // The user is removing one of them, which may yet fail.
+                // The user is removing one of the devices, and that removal may yet fail.
                 Err(error) if error.code() == Code::FailedPrecondition && notice.is_some() => {
                     self.system.change_after(epoch).await?
                 }
-                // One of them was given up meanwhile.
+                // One of the devices was given up meanwhile.
                 Err(error)
                     if error.code() == Code::InvalidArgument && self.system.epoch() > epoch => {}
                 outcome => break outcome?,

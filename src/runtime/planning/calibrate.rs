@@ -1,4 +1,5 @@
-//! Describes a runtime's devices: as the user or a simulation has, or else by timing probes.
+//! Describes a runtime's devices for the cost model, from what was declared or else by timing
+//! probes.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -27,7 +28,7 @@ struct HardwareKey {
 pub struct HardwareProfiles {
     pub places_automatically: bool,
     declared: Mutex<DeclaredHardware>,
-    /// Locked while probes run, so that they do not disturb each other.
+    /// This is locked while probes run, so that they do not disturb each other.
     measured: tokio::sync::Mutex<BTreeMap<HardwareKey, Measured>>,
 }
 
@@ -92,8 +93,8 @@ impl RuntimeContext {
         self.describe(&DeviceSnapshot::of(self).serving, true).await
     }
 
-    /// Without `needs_times`, devices that are all one processor are not timed, since no speed
-    /// would change a choice between them.
+    /// Describes devices, timing those that were not declared. Without `needs_times`, devices that
+    /// are all one processor are not timed, since no speed would change a choice between them.
     pub async fn describe(self: &Arc<Self>, devices: &[Device], needs_times: bool) -> Cluster {
         let DeclaredHardware { devices: declared, links } = self.hardware.declared.lock().clone();
         let is_simulated = self.system.host.is_simulated();

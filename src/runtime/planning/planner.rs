@@ -33,7 +33,7 @@ struct PlannedFunction {
 #[must_use = "nothing is planned until this is awaited"]
 pub struct Planner {
     variable_store: Arc<VariableStore>,
-    /// It may block.
+    /// Reads the function with its weights. It may block.
     read_function: Box<dyn FnOnce() -> Result<PlannedFunction> + Send>,
     policy: Result<Policy>,
     inputs: Examples,
@@ -76,8 +76,8 @@ impl Planner {
     }
 
     /// Sample inputs, by name. Their shapes count, and so do integers and text that decide other
-    /// shapes or the turns of a loop. For any other input, each size that its signature leaves open
-    /// counts as 1.
+    /// shapes or the iterations of a loop. For any other input, each size that its signature leaves
+    /// open counts as 1.
     pub fn inputs<K: AsRef<str>>(self, inputs: impl IntoIterator<Item = (K, Tensor)>) -> Self {
         Self { inputs: examples(inputs), ..self }
     }
@@ -172,7 +172,7 @@ impl Function {
         self.with_route(|route| route.replica_set.prepared().clone())
     }
 
-    /// Of a function with one input. This may block.
+    /// The workload of a function with one input. This may block.
     pub(in crate::runtime) fn workload(&self, input: Tensor) -> Result<Workload> {
         let prepared = self.prepared();
         Ok(prepared.variable_store.workload(

@@ -15,11 +15,12 @@ use crate::runtime::function::Function;
 use crate::runtime::variable_store::VariableStore;
 use crate::tensor::{DType, Tensor};
 
-/// The probes take turns, so that a passing disturbance spoils few of the calls of each.
+/// The probes are timed in rotation, so that a passing disturbance spoils few of the calls of each.
 const ROUNDS: usize = 9;
 const TIME_PER_ROUND: Duration = Duration::from_millis(6);
 const CALL_TIMEOUT: Duration = Duration::from_secs(20);
-/// The sizes of cache that one probe fits in and another outgrows. Any other counts as the nearest.
+/// The sizes of cache that one probe fits in and another outgrows. A size outside this range is
+/// clamped to it.
 const CACHES: [u64; 2] = [4 << 20, 24 << 20];
 /// The floats that are sent to find a link's bandwidth.
 const TRANSFER_LEN: usize = 1 << 18;
@@ -27,14 +28,14 @@ const TRANSFER_LEN: usize = 1 << 18;
 #[derive(Clone)]
 pub struct Measured {
     pub properties: DeviceProperties,
-    /// From the caller, unless the device is a CPU in this process.
+    /// The link from the caller, unless the device is a CPU in this process.
     pub link: Option<Link>,
 }
 
 type Float = Value<f32>;
 
 struct Probe {
-    /// The term of [`Rates`] that it measures.
+    /// The term of [`Rates`] that the probe measures.
     term: Option<usize>,
     function: Function,
     input: Tensor,
@@ -46,7 +47,7 @@ fn fill(f: &mut FunctionBuilder, shape: &[usize], value: Float) -> Float {
     f.op("Fill", (sizes, value)).attr("T", DType::F32).output()
 }
 
-/// Multiplies by so many different matrices in turn, so many times in all.
+/// A chain of `count` matrix multiplications, which cycles through `matrices` different weights.
 fn matmuls(rows: usize, width: usize, matrices: usize, count: usize) -> FunctionBuilder {
     chain(&[rows, width], |f, x| {
         let matrix = |number: usize| {
@@ -158,7 +159,8 @@ impl Probe {
     }
 }
 
-/// `None` if it cannot even be called. A probe that it cannot run leaves that rate at its default.
+/// Times the probes on a device, or returns `None` if the device cannot even be called. A probe
+/// that the device cannot run leaves its rate at the default.
 pub async fn measure(
     runtime: &Arc<RuntimeContext>,
     device: &Device,
@@ -188,7 +190,7 @@ pub async fn measure(
         *properties.cache.insert(properties.cache.unwrap_or(8 << 20).clamp(CACHES[0], CACHES[1]));
     let is_informative = |(term, _): &(usize, _)| match *term {
         Rates::MEMORY => (large as u64) << 22 >= cache,
-        // A compiler would take seconds to make one op of them all.
+        // A compiler would take seconds to fuse all these ops into one.
         Rates::OPS => !device.compiles_shapes(),
         _ => true,
     };

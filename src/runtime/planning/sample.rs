@@ -52,7 +52,7 @@ impl Interface {
         Ok((values, notes.into_iter().flatten().collect()))
     }
 
-    /// Those of a model's examples that are for this function.
+    /// The examples of a model that fit this function's inputs.
     pub fn own_examples(&self, examples: &[(String, Tensor)]) -> Vec<(String, Tensor)> {
         let fits = |(name, tensor): &&(String, Tensor)| {
             position(&self.info.inputs, name).map(|index| &self.info.inputs[index]).is_some_and(
@@ -83,7 +83,7 @@ impl VariableStore {
         Ok(Some(self.workload(graph, fuses, arguments)))
     }
 
-    /// The graph has its weights. This may block.
+    /// Makes a dry run of a graph that has its weights. This may block.
     pub fn workload(&self, graph: &Graph, fuses: bool, arguments: Vec<Value>) -> Workload {
         let used = Usage::of(graph).used;
         // A variable that has been lost has no shape, and the nodes that read it are then gaps.

@@ -20,9 +20,11 @@ use crate::place::Assignment;
 pub use prepared::{GraphLoader, PreparedFunction};
 pub use set::ReplicaSet;
 
+/// The function as it is compiled for one target.
 #[derive(Clone)]
 struct Replica {
     executable: Arc<Executable>,
+    /// The device that gets the nodes that ask for no other.
     target: Device,
 }
 
@@ -34,19 +36,20 @@ impl Replica {
 
 #[derive(Default)]
 struct Replicas {
-    /// That of the devices they were last checked against.
+    /// The epoch of the devices that the replicas were last reconciled with.
     epoch: u64,
     list: Vec<Replica>,
-    /// Some target has no replica yet.
+    /// Whether some target has no replica yet.
     can_grow: bool,
-    /// Targets that failed to compile it in this epoch, or that would change nothing.
+    /// The targets that failed to compile the function in this epoch, or whose replica would repeat
+    /// another.
     skipped: Vec<Device>,
-    /// By target, how often in a row a device has crashed while it compiled.
+    /// For each target, how often in a row a device has crashed while compiling the function.
     crashes: BTreeMap<DeviceName, u32>,
 }
 
 impl Replicas {
-    /// Those that can take a call.
+    /// The replicas that can take a call.
     fn usable(&self) -> impl Iterator<Item = &Replica> {
         self.list.iter().filter(|replica| replica.executable.load().is_some())
     }

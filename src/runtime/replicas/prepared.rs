@@ -11,13 +11,13 @@ use crate::plan::Workload;
 use crate::runtime::variable_store::VariableStore;
 use crate::tensor::Tensor;
 
-/// A graph with more bytes of constants than this is made again for each replica, since keeping it
-/// would keep its weights twice.
+/// A graph with more bytes of constants than this is imported again for each replica, since keeping
+/// the graph would keep its weights twice.
 const MAX_KEPT_BYTES: usize = 1 << 20;
-/// Its outline still has constants up to this size, since the placer looks at sizes and strides.
+/// A stripped graph keeps constants up to this size, since the placer looks at sizes and strides.
 const MAX_SMALL_CONSTANT_BYTES: usize = 256;
 
-/// Makes the graph again, with its weights. It may block.
+/// Imports a function's graph again, with its weights. It may block.
 pub type GraphLoader = Box<dyn Fn() -> Result<Graph> + Send + Sync>;
 
 /// An optimized graph, with all that placing and compiling need to know about it.
@@ -27,19 +27,20 @@ pub struct PreparedFunction {
     pub fuses: bool,
     /// A function with a workload is placed by the cost model, and any other by the rules.
     pub(super) workload: Option<Workload>,
-    /// The graph, without its weights if there is a recipe.
+    /// The graph, without its weights if `reload` is set.
     pub(super) stripped_graph: Arc<Graph>,
     reload: Option<GraphLoader>,
     pub(super) usage: Usage,
     pub(super) has_hidden_state: bool,
-    /// It has a random op whose sequence a new kernel would begin again.
+    /// Whether the graph has a random op whose sequence a new kernel would begin again.
     is_seeded: bool,
-    /// No node asks for anything, so a replica that is all on its target has no better placement.
+    /// Whether no node has a placement constraint. A replica that is all on its target then has no
+    /// better placement.
     pub(super) is_unconstrained: bool,
 }
 
 impl PreparedFunction {
-    /// This may block.
+    /// Also declares the graph's variables to their store. This may block.
     pub fn new(
         variable_store: Arc<VariableStore>,
         graph: &Graph,
@@ -78,13 +79,13 @@ impl PreparedFunction {
         }
     }
 
-    /// For a graph whose arguments may be resources, which the runtime does not follow.
+    /// Marks a function whose arguments may be resources, which the runtime does not follow.
     #[cfg(feature = "remote")]
     pub fn with_hidden_state(self) -> Self {
         Self { has_hidden_state: true, ..self }
     }
 
-    /// With its weights. This may block.
+    /// Returns the graph with its weights. This may block.
     pub fn graph(&self) -> Result<Graph> {
         self.reload
             .as_ref()
@@ -98,8 +99,12 @@ impl PreparedFunction {
     /// Fails if each call must be a run of its own.
     pub fn ensure_pure(&self) -> Result<()> {
         let written = &self.usage.written;
-        ensure!(written.is_empty(), FailedPrecondition, "it writes {}", choices(written));
-        ensure!(!self.has_stateful_kernels(), FailedPrecondition, "it has a stateful or seeded op");
+        ensure!(written.is_empty(), FailedPrecondition, "the function writes {}", choices(written));
+        ensure!(
+            !self.has_stateful_kernels(),
+            FailedPrecondition,
+            "the function has a stateful or seeded op"
+        );
         Ok(())
     }
 

@@ -20,7 +20,7 @@ use crate::error::Result;
 use crate::graph::Graph;
 use crate::place::Placement;
 
-/// How often a call that waits for a replica to be compiled looks whether a stalled one answers again.
+/// How often a call that waits for a new replica checks whether a stalled replica answers again.
 const STALL_POLL: Duration = Duration::from_millis(2);
 
 type SharedOutcome = Shared<BoxFuture<'static, Result<()>>>;
@@ -36,20 +36,21 @@ struct Reconciliation {
 pub struct ReplicaSet {
     prepared: Arc<PreparedFunction>,
     replicas: ArcSwap<Replicas>,
-    /// The replica that took the last call, and the next to be compared with it.
+    /// The replica that took the last call. `next_candidate` rotates through the others to compare
+    /// it with.
     last_chosen: AtomicUsize,
     next_candidate: AtomicUsize,
-    /// It grows to this many replicas even if they are idle.
+    /// The set grows to this many replicas even if they are idle.
     min_replicas: AtomicUsize,
-    /// All the calls that need a review share one, and it outlives their deadlines, or calls with
-    /// short ones would never see it finish.
+    /// The latest reconciliation. All the calls that need one share it, and it outlives their
+    /// deadlines, or calls with short deadlines would never see it finish.
     reconciliation: Mutex<Option<SharedOutcome>>,
     is_reconciling: AtomicBool,
     latency_estimator: Arc<LatencyEstimator>,
 }
 
 impl ReplicaSet {
-    /// `graph` is the one that the compiler was made for.
+    /// Compiles the first replica. `graph` is the function's graph with its weights.
     pub async fn compile(prepared: PreparedFunction, graph: Graph) -> Result<Arc<Self>> {
         let prepared = Arc::new(prepared);
         let (replicas, outcome) =
@@ -84,7 +85,8 @@ impl ReplicaSet {
         self.prepared.system()
     }
 
-    /// The first replica's, once every change of devices so far has been taken into account.
+    /// The placement of the first replica, once every change of devices so far has been taken into
+    /// account.
     pub async fn placement(self: &Arc<Self>) -> Result<Placement> {
         let epoch = self.system().epoch();
         loop {
@@ -97,7 +99,8 @@ impl ReplicaSet {
         }
     }
 
-    /// Compiles it for more devices, if it is spread, until it has this many replicas.
+    /// Compiles replicas for more devices until there are `count`, if the function can have
+    /// several.
     pub async fn grow_to(self: &Arc<Self>, count: usize) {
         for _ in self.replicas()..count {
             if !self.replicas.load().can_grow || self.start_reconcile(true).outcome.await.is_err() {
@@ -116,7 +119,8 @@ impl ReplicaSet {
         self.replicas.load().usable().next().is_some()
     }
 
-    /// Also true if there is no replica, since only a call finds one or learns why it cannot.
+    /// Whether a replica that calls would go to passes the test. This is also true if there is no
+    /// replica, since only a call gets one compiled or learns why none can be.
     fn any_executable(&self, test: impl Fn(&Executable) -> bool) -> bool {
         let replicas = self.replicas.load();
         let mut usable = replicas.usable().map(|replica| &*replica.executable).peekable();
@@ -126,8 +130,9 @@ impl ReplicaSet {
                 .any(|executable| !(any_answers && executable.is_stalled()) && test(executable))
     }
 
-    /// The less busy of two replicas, or else the one that has been late less, with its load. That
-    /// costs the same however many there are. One that is stalled is the last resort.
+    /// Compares two replicas, and returns the less busy one, or else the one that has been late
+    /// less, with its load. The cost does not grow with the number of replicas. A stalled replica
+    /// is the last resort.
     fn choose<'a>(
         &self,
         replicas: &'a [Replica],
@@ -144,7 +149,8 @@ impl ReplicaSet {
             let first = nearest.unwrap_or_else(|| self.last_chosen.load(Relaxed));
             let step = 1 + self.next_candidate.fetch_add(1, Relaxed) % (replicas.len() - 1);
             let pair = [first, (first + step) % replicas.len()];
-            // To leave a handle's device would cost a copy, for as long as that device stayed idle.
+            // Misses are ignored for a call with a handle: leaving the handle's device would cost a
+            // copy, for as long as that device stayed idle.
             let misses =
                 |index: usize| nearest.map_or_else(|| replicas[index].executable.misses(), |_| 0);
             let cost = |&(index, load): &(usize, usize)| (load, misses(index));
@@ -160,7 +166,7 @@ impl ReplicaSet {
         Some((&replicas[index], load))
     }
 
-    /// Whether every replica is stalled, and a review may find another.
+    /// Whether every replica is stalled, and reconciling may find another.
     fn needs_responsive_replica(&self, replicas: &Replicas) -> bool {
         let mut usable = replicas.usable().peekable();
         (replicas.can_grow || replicas.epoch < self.system().epoch())
@@ -168,7 +174,8 @@ impl ReplicaSet {
             && usable.all(|replica| replica.executable.is_stalled())
     }
 
-    /// Hands the request back if no replica can take it, or if it had better wait for a new one.
+    /// Submits the request to a replica. Hands the request back if no replica can take it, or if it
+    /// had better wait for a new one.
     fn submit(self: &Arc<Self>, request: CallRequest) -> Option<CallRequest> {
         let replicas = self.replicas.load();
         let Some((replica, load)) = self.choose(&replicas.list, &request) else {
@@ -177,7 +184,7 @@ impl ReplicaSet {
         if replica.executable.is_stalled() && self.needs_responsive_replica(&replicas) {
             return Some(request);
         }
-        // Calls go on as they were while a better placement, or one more, is compiled.
+        // Calls keep using the current replicas while a better or a further one is compiled.
         let wants_more = load > 0
             || replica.executable.misses() > 0
             || replicas.list.len() < self.min_replicas.load(Relaxed);
@@ -207,7 +214,7 @@ impl ReplicaSet {
         }
     }
 
-    /// Waits until another replica has been looked for, or a stalled one answers again.
+    /// Waits until a reconciliation has ended, or a stalled replica answers again.
     async fn wait_for_responsive_replica(self: &Arc<Self>) {
         let outcome = self.start_reconcile(true).outcome;
         loop {
@@ -223,13 +230,13 @@ impl ReplicaSet {
     async fn reconciled(self: &Arc<Self>) -> Result<()> {
         let Reconciliation { outcome, is_new } = self.start_reconcile(false);
         match outcome.await {
-            // One that began earlier may have missed a device that has joined since.
+            // A reconciliation that began earlier may have missed a device that has joined since.
             Err(_) if !is_new => self.start_reconcile(false).outcome.await,
             outcome => outcome,
         }
     }
 
-    /// The review in progress, or else a new one.
+    /// Starts a reconciliation in the background, or joins the one in progress.
     fn start_reconcile(self: &Arc<Self>, wants_more: bool) -> Reconciliation {
         let mut latest = self.reconciliation.lock();
         if let Some(outcome) = latest.clone().filter(|_| self.is_reconciling.load(Relaxed)) {

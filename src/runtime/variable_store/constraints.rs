@@ -18,7 +18,7 @@ pub struct VariableConstraints(BTreeMap<String, VariableConstraint>);
 
 struct VariableConstraint {
     handle: Node,
-    /// That of the first function to use it.
+    /// The policy of the first function that uses the variable.
     policy: Policy,
     users: Vec<VariableUser>,
 }
@@ -30,7 +30,8 @@ struct VariableUser {
     takes: Vec<String>,
 }
 
-/// A node out of its graph. Groups are numbered within a graph, so only their requests are kept.
+/// Copies a node out of its graph. Colocation groups are numbered within a graph, so only the
+/// device that they request is kept.
 fn detached(node: &Node) -> Node {
     let mut node = Node { after: Vec::new(), bodies: Vec::new(), ..node.clone() };
     let groups = std::mem::take(&mut node.constraint.groups);
@@ -106,7 +107,7 @@ impl VariableConstraints {
         Ok(())
     }
 
-    /// These variables, and all that some op needs on one device with them.
+    /// Returns these variables, and all that some op needs on one device with them.
     pub fn with_colocated(&self, names: &BTreeSet<String>) -> BTreeSet<String> {
         let (mut found, mut unseen) = (BTreeSet::new(), Vec::from_iter(names));
         while let Some(name) = unseen.pop() {
@@ -117,8 +118,8 @@ impl VariableConstraints {
         found
     }
 
-    /// Places those of `names` that share the first one's policy, and their partners among
-    /// `names`. `None` means that a restart is worth waiting for.
+    /// Places the variables of `names` that share the first one's policy, and those of `names` that
+    /// are colocated with them. Returns `None` if a device's restart is worth waiting for.
     pub fn place(
         &self,
         names: &BTreeSet<String>,
@@ -145,7 +146,8 @@ impl VariableConstraints {
         if exact.is_err() && policy.is_soft { snapshot.solve(policy, &fixed, solve) } else { exact }
     }
 
-    /// The handles come first, in the order of their names.
+    /// Builds the graph that the placer is given. The handles come first, in the order of their
+    /// names.
     fn graph_of(&self, names: &BTreeSet<String>) -> Graph {
         let mut graph = Graph::default();
         let handles: HashMap<_, _> = names

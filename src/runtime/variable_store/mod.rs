@@ -25,7 +25,8 @@ use placed::PlacedVariable;
 pub use placing::VariableLocations;
 pub use values::{VariableValues, is_same_value};
 
-/// Its methods may block.
+/// Owns the variables of one model or library. Its methods may block, so they must not run on an
+/// actor's thread.
 pub struct VariableStore {
     /// Keeps these variables apart from others of the same names on a device.
     pub id: Uuid,
@@ -47,7 +48,8 @@ struct VariableTable {
 
 enum VariableState {
     OnDevice(PlacedVariable),
-    /// It has been set, or its device had to go. It gets one when a function next needs it.
+    /// The variable has been set, or its device had to go. It gets a device when a function next
+    /// needs it.
     OnHost(Option<Tensor>),
     Lost(Error),
 }
@@ -61,7 +63,8 @@ impl VariableTable {
         }
     }
 
-    /// What was never written starts again from its initial value. The rest is lost.
+    /// Updates the variables whose device has ended. Those that were never written start again from
+    /// their initial values, and the rest are lost.
     fn mark_lost(&mut self) {
         self.states.retain(|name, state| {
             let VariableState::OnDevice(placed) = state else { return true };
@@ -86,7 +89,7 @@ impl VariableStore {
         Arc::new(Self { id: Uuid::new_v4(), runtime, source, barrier, table })
     }
 
-    /// What values count against while they are on no device.
+    /// The budget that values count against while they are on no device.
     pub fn budget(&self) -> &Memory {
         &self.runtime.cpu.budget
     }
@@ -95,8 +98,9 @@ impl VariableStore {
         self.source.as_ref().is_some_and(|source| source.is_frozen(name))
     }
 
-    /// Notes what a graph does with variables, so that they go where it can. A graph from before
-    /// the weights were read still names the variables that become constants.
+    /// Records what a graph does with variables, so that they are placed where the graph can use
+    /// them. A graph from before the weights were read still names the variables that become
+    /// constants.
     pub fn declare(&self, graph: &Graph, policy: &Policy, has_unfrozen_constants: bool) {
         self.table
             .lock()

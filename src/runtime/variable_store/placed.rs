@@ -21,7 +21,7 @@ impl PlacedVariable {
         self.registration.device()
     }
 
-    /// Whether its device has neither crashed nor been removed.
+    /// Whether the variable's device has neither crashed nor been removed.
     pub fn is_intact(&self) -> bool {
         self.device().check().is_ok()
     }
@@ -38,12 +38,13 @@ impl PlacedVariable {
 impl Drop for PlacedVariable {
     fn drop(&mut self) {
         self.lease.end();
-        // Programs that were compiled here hold the cell for a while yet.
+        // Programs that were compiled for this device hold the cell for a while yet, so it is
+        // emptied now.
         self.cell.value.lock().take();
     }
 }
 
-/// What the cell of a variable on that device holds, for the variable to have this value.
+/// Makes what a variable's cell on that device must hold for the variable to have this value.
 pub fn contents_for(
     device: &Device,
     handle: &Node,

@@ -19,7 +19,7 @@ pub struct VariableLocations {
 }
 
 impl VariableStore {
-    /// Finds the variables devices if they have none. `None` means that they must be asked for
+    /// Gives a device to each of the variables that has none. Returns `None` if the caller must ask
     /// again after the next change of devices.
     pub fn place_variables(
         self: &Arc<Self>,
@@ -66,7 +66,7 @@ impl VariableStore {
         Ok(Some(locations))
     }
 
-    /// Devices for at least one of the variables.
+    /// Chooses devices for at least one of the variables.
     fn choose_devices(
         &self,
         table: &VariableTable,
@@ -93,7 +93,7 @@ impl VariableStore {
             let (value, is_written) = match table.states.get(name) {
                 Some(VariableState::OnDevice(placed)) => {
                     let value = placed.read();
-                    // A crash empties the cell, and that must not pass for the value.
+                    // A crash empties the cell, and an empty cell must not pass for the value.
                     (placed.device().check().and(value), placed.lease.is_written())
                 }
                 Some(VariableState::OnHost(value)) => (Ok(value.clone()), true),
@@ -132,7 +132,7 @@ impl Migratable for VariableStore {
     fn migrate(self: Arc<Self>, from: &Device, _: &StaticDeviceManager) -> Result<()> {
         let (mut table, mut snapshot, mut refusal) =
             (self.table.lock(), DeviceSnapshot::of(&self.runtime), None);
-        snapshot.narrow(from);
+        snapshot.exclude(from);
         loop {
             table.mark_lost();
             let is_here =
@@ -144,10 +144,11 @@ impl Migratable for VariableStore {
             let devices = self
                 .choose_devices(&table, &names, &snapshot)
                 .map_err(|error| refusal.take().unwrap_or(error))?;
-            if let Err((device, error)) =
-                self.move_to(&mut table, &devices.expect("a narrowed scene waits for nothing"))
-            {
-                snapshot.narrow(&device);
+            if let Err((device, error)) = self.move_to(
+                &mut table,
+                &devices.expect("a snapshot with a device excluded waits for no restart"),
+            ) {
+                snapshot.exclude(&device);
                 refusal = Some(error);
             }
         }

@@ -61,13 +61,13 @@ impl VariableStore {
         names.into_iter().map(|name| Ok((name.clone(), self.read_initial(&name)?))).collect()
     }
 
-    /// Like `initial`, but without holding the ledger while a file is read.
+    /// Like `initial`, but without holding the table's lock while a file is read.
     fn read_initial(&self, name: &str) -> Result<Option<Tensor>> {
         let defined = self.table.lock().initial.get(name).cloned();
         defined.map_or_else(|| self.saved_value(name), |value| Ok(Some(value)))
     }
 
-    /// The present values of those of these variables that have one, in the host's memory.
+    /// Copies to the host's memory the present value of each of these variables that has one.
     pub fn copy_values(&self, names: &BTreeSet<String>) -> Result<BTreeMap<String, Tensor>> {
         let (mut table, mut copies) = (self.table.lock(), BTreeMap::new());
         let arena = &mut Arena::for_weights(self.budget().clone());
@@ -85,7 +85,8 @@ impl VariableStore {
 
     /// The outer `None` means that the variable has its initial value.
     fn placed_value(table: &mut VariableTable, name: &str) -> Result<Option<Option<Tensor>>> {
-        // Read first: if the device is still there afterwards, no crash had emptied the cell.
+        // The cell is read first: if the device is still there afterwards, no crash had emptied the
+        // cell.
         let held = table.placed(name).map(PlacedVariable::read);
         if table.placed(name).is_some_and(|placed| !placed.is_intact()) {
             table.mark_lost();
@@ -98,7 +99,7 @@ impl VariableStore {
         table.states.get(name).map(value).transpose()
     }
 
-    /// Sets all of them or none.
+    /// Sets all of the variables, or none.
     pub fn set(&self, values: Vec<(String, Tensor)>) -> Result<()> {
         let (mut table, mut copies) = (self.table.lock(), Vec::new());
         for (name, value) in &values {
@@ -130,8 +131,9 @@ impl VariableStore {
         Ok(())
     }
 
-    /// Resets all of them or none, to values that were read [ahead](Self::initial_values) where it can.
-    /// One that is on a device still counts as written, which is the safe side.
+    /// Resets all of the variables or none, where possible to values that were read
+    /// [ahead](Self::initial_values). A variable that is on a device still counts as written, which
+    /// is the safe side.
     pub fn reset(&self, mut initial: VariableValues) -> Result<()> {
         let (mut table, mut copies) = (self.table.lock(), Vec::new());
         for name in table.states.keys() {
