@@ -49,6 +49,7 @@ pub trait Waiter: PermitHolder {
 /// Whether a call may queue for a device that is full.
 #[derive(Clone, Copy, PartialEq)]
 pub enum QueuePolicy {
+    /// The call fails rather than queue.
     NoWait,
     /// The call queues if the queue has room, and there is time before its deadline.
     Bounded,

@@ -27,7 +27,7 @@ struct ModelJobs {
 
 /// Stands for one job in the threads' queue. If the threads stop and drop a token, one job is
 /// dropped too.
-struct Token(Option<Arc<FairQueue>>);
+struct JobToken(Option<Arc<FairQueue>>);
 
 impl FairQueue {
     pub fn spawn(self: &Arc<Self>, pool: &Pool, model: Uuid, job: Job) {
@@ -41,7 +41,7 @@ impl FairQueue {
             }
         }
         drop(models);
-        let token = Token(Some(self.clone()));
+        let token = JobToken(Some(self.clone()));
         pool.spawn(move || token.redeem());
     }
 
@@ -63,13 +63,13 @@ impl FairQueue {
     }
 }
 
-impl Token {
+impl JobToken {
     fn redeem(mut self) {
         self.0.take().inspect(|queue| queue.with_next(|job| job()));
     }
 }
 
-impl Drop for Token {
+impl Drop for JobToken {
     fn drop(&mut self) {
         self.0.take().inspect(|queue| queue.with_next(drop));
     }

@@ -82,7 +82,7 @@ impl Route {
                 let arguments = Vec::from_iter(inputs.iter().zip(&open_inputs).map(mark));
                 proved = match prover(&arguments) {
                     Err(error) if error.code() == Code::Aborted => None,
-                    verdict => Some((inputs, verdict?)),
+                    proof => Some((inputs, proof?)),
                 };
             }
             Ok(BatchedFunction {

@@ -10,7 +10,7 @@ use tracing::Instrument;
 use super::function::Function;
 use super::info::TensorSpec;
 use super::interface::Interface;
-use super::library::{Functions, Library};
+use super::library::{EncodedFunctions, Library};
 use super::planning::sample::{Examples, examples};
 use super::prepare::ensure_supported;
 
@@ -202,7 +202,7 @@ impl IntoFuture for Instantiate {
 }
 
 struct Template {
-    functions: Functions,
+    functions: EncodedFunctions,
     function: FunctionRef,
     key: InstanceKey,
     variable_store: Arc<VariableStore>,

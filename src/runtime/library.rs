@@ -19,7 +19,7 @@ use crate::proto::FunctionDefLibrary;
 use crate::tensor::Tensor;
 
 /// Encoded definitions, by name.
-pub(super) type Functions = Arc<BTreeMap<String, Bytes>>;
+pub(super) type EncodedFunctions = Arc<BTreeMap<String, Bytes>>;
 
 /// Functions that can call one another, and the variables that they share. Clones refer to the
 /// same library.
@@ -31,7 +31,7 @@ pub struct Library(Arc<LibraryInner>);
 
 struct LibraryInner {
     variable_store: Arc<VariableStore>,
-    functions: Mutex<Functions>,
+    functions: Mutex<EncodedFunctions>,
     instances: Mutex<HashMap<InstanceKey, Weak<FunctionInner>>>,
 }
 
@@ -107,7 +107,7 @@ impl Library {
         &self.0.variable_store
     }
 
-    pub(super) fn functions(&self) -> Functions {
+    pub(super) fn functions(&self) -> EncodedFunctions {
         self.0.functions.lock().clone()
     }
 

@@ -38,7 +38,7 @@ const WARM_UP_LIMIT: Duration = Duration::from_secs(2);
 pub struct LiveModel(Arc<Versions>);
 
 pub(super) struct Versions {
-    pub current: ArcSwap<Version>,
+    pub current: ArcSwap<ModelVersion>,
     pub swapped: Notify,
     /// The signatures that every version has. Their routes come first, in this order.
     signatures: Vec<Arc<Interface>>,
@@ -55,7 +55,7 @@ struct BatchedRoute {
 }
 
 /// One pointer switches all the routes, so no caller sees a new signature and then an old one.
-pub(super) struct Version {
+pub(super) struct ModelVersion {
     model: Model,
     pub routes: Vec<Route>,
 }
@@ -67,7 +67,7 @@ impl LiveModel {
         let functions = Vec::from_iter(signatures.flat_map(|it| model.signature(it.name())));
         let routes = functions.iter().map(|function| function.with_route(Route::clone)).collect();
         Self(Arc::new(Versions {
-            current: ArcSwap::from_pointee(Version { model, routes }),
+            current: ArcSwap::from_pointee(ModelVersion { model, routes }),
             swapped: Notify::new(),
             signatures: functions.iter().map(|function| function.0.interface.clone()).collect(),
             batched: Mutex::default(),
@@ -130,7 +130,7 @@ impl Versions {
         let route =
             current.routes[wanted.index].batched(interface, wanted.batching.clone()).await?;
         let routes = [&current.routes[..], &[route]].concat();
-        self.current.store(Arc::new(Version { model: current.model.clone(), routes }));
+        self.current.store(Arc::new(ModelVersion { model: current.model.clone(), routes }));
         batched.push(wanted);
         Ok(current.routes.len())
     }
@@ -150,7 +150,7 @@ impl Versions {
             routes.push(routes[index].batched(&self.signatures[index], batching).await?);
         }
         let system = model.context().runtime().system.clone();
-        self.current.store(Arc::new(Version { model, routes }));
+        self.current.store(Arc::new(ModelVersion { model, routes }));
         self.swapped.notify_waiters();
         // Freeing the old version takes time, so a loader thread does it. If the runtime has shut
         // down, it happens here instead.
