@@ -99,7 +99,8 @@ impl Host {
 
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
         match self {
-            Self::Real(tokio) => drop(tokio.spawn(task)),
+            // Boxing compiles tokio's task machinery once, and not for each type of future.
+            Self::Real(tokio) => drop(tokio.spawn(task.boxed())),
             Self::Simulated { simulator, owner } => {
                 simulator.spawn(owner.as_ref(), Box::new(|| task.boxed_local()))
             }

@@ -52,7 +52,8 @@ impl Drop for NetworkThread {
 
 impl Tasks {
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        self.0.spawn(task);
+        // Boxing compiles tokio's task machinery once, and not for each type of future.
+        self.0.spawn(task.boxed());
     }
 
     /// Like [`run`](Self::run), but the work finishes even if the returned future is dropped.
