@@ -15,7 +15,7 @@ use crate::actors::admission::CapacityWaker;
 use crate::actors::host::{TaskGuard, one_way};
 use crate::actors::request::CallRequest;
 use crate::error::Result;
-use crate::rows::Layout;
+use crate::rows::RowsPerOutput;
 
 /// The cache of proofs is cleared when it has this many.
 const MAX_PROOFS: usize = 4096;
@@ -46,7 +46,7 @@ enum BatcherEvent {
 
 struct ProofFinished {
     key: BatchKey,
-    proof: Result<Layout>,
+    proof: Result<RowsPerOutput>,
 }
 
 one_way!(Enqueue, BatcherEvent, ProofFinished);
@@ -85,7 +85,7 @@ pub struct BatchActor {
     shared: Arc<BatcherShared>,
     independence: RowIndependence,
     /// The outcome of each key's proof. `None` means that calls with the key cannot be batched.
-    proofs: HashMap<BatchKey, Option<Arc<Layout>>>,
+    proofs: HashMap<BatchKey, Option<Arc<RowsPerOutput>>>,
     is_proving: bool,
     has_warned: bool,
     /// The pending batches, oldest first.
@@ -106,7 +106,7 @@ impl BatchActor {
     pub(super) fn new(
         shared: Arc<BatcherShared>,
         independence: RowIndependence,
-        proved: Option<(BatchKey, Layout)>,
+        proved: Option<(BatchKey, RowsPerOutput)>,
     ) -> Self {
         Self {
             shared,
@@ -209,7 +209,7 @@ impl BatchActor {
         key: &BatchKey,
         members: &[BatchMember],
         context: &Context<Self>,
-    ) -> Option<Arc<Layout>> {
+    ) -> Option<Arc<RowsPerOutput>> {
         let (prover, example) = match (&self.independence, self.proofs.get(key), members) {
             (RowIndependence::Assumed(layout), ..) => return Some(layout.clone()),
             (_, Some(proof), _) => return proof.clone(),

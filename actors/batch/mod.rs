@@ -21,7 +21,7 @@ use super::request::{CallRequest, Router};
 use super::system_handle::SystemHandle;
 use crate::device::Argument;
 use crate::error::{Result, error};
-use crate::rows::Layout;
+use crate::rows::RowsPerOutput;
 use crate::tensor::Tensor;
 use actor::{BatchActor, Enqueue};
 use key::BatchKey;
@@ -30,11 +30,11 @@ pub use options::Batching;
 
 /// Proves that calls with such arguments can be batched. Each argument comes with whether it has
 /// rows. A prover may block.
-pub type Prover = dyn Fn(&[(Tensor, bool)]) -> Result<Layout> + Send + Sync;
+pub type Prover = dyn Fn(&[(Tensor, bool)]) -> Result<RowsPerOutput> + Send + Sync;
 
 /// How it is known that a function keeps rows apart.
 pub enum RowIndependence {
-    Assumed(Arc<Layout>),
+    Assumed(Arc<RowsPerOutput>),
     Proof(Arc<Prover>),
 }
 
@@ -54,7 +54,7 @@ pub struct BatchedFunction {
     pub open_inputs: Vec<bool>,
     pub independence: RowIndependence,
     /// Example arguments whose proof has been made already, with its outcome.
-    pub proved: Option<(Vec<Tensor>, Layout)>,
+    pub proved: Option<(Vec<Tensor>, RowsPerOutput)>,
 }
 
 /// What the actor shares with its callers and its batches.

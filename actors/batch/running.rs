@@ -11,7 +11,7 @@ use crate::actors::done::{CallHandle, CallOutput};
 use crate::actors::request::{CallRequest, KeepAlive};
 use crate::device::Argument;
 use crate::error::{Code, Error, Result};
-use crate::rows::Layout;
+use crate::rows::RowsPerOutput;
 use crate::tensor::Tensor;
 
 /// A larger batch takes too long to copy on an actor's thread.
@@ -39,7 +39,7 @@ pub struct RunningBatch {
     pub shared: Arc<BatcherShared>,
     pub key: BatchKey,
     /// How the results are split. Without a layout, the calls run one by one.
-    pub layout: Option<Arc<Layout>>,
+    pub layout: Option<Arc<RowsPerOutput>>,
     pub members: Vec<BatchMember>,
     pub keep_alive: KeepAlive,
 }

@@ -2,20 +2,48 @@
 
 use std::sync::Arc;
 
-use super::Node;
+use super::{KernelContext, Node, OpDef};
 use crate::device::Device;
-use crate::error::{Result, ensure};
-use crate::graph::{self, Flow};
+use crate::error::{Result, bail, ensure};
+use crate::graph::{self, Flow, ResourceUse};
 use crate::kernels::Registry;
 use crate::tensor::Tensor;
 
-/// Computes one node. Any closure of this signature is one.
+/// Computes one node. Any closure from inputs to outputs is one, and [`with_context`] makes one of a
+/// closure that needs a [`KernelContext`]. A type of your own implements either of the two methods.
 ///
-/// It runs on a compute thread, for any number of calls at once. An error or a panic fails only
+/// A kernel runs on a compute thread, for any number of calls at once. An error or a panic fails only
 /// that call, but a [fatal](crate::Error::fatal) error crashes the device.
 pub trait Kernel: Send + Sync + 'static {
     /// Returns a value for each of the node's outputs.
-    fn compute(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>>;
+    fn compute(&self, _inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        bail!(Unimplemented, "the kernel implements neither `compute` nor `compute_in`")
+    }
+
+    /// Like [`compute`](Self::compute), which it calls by default, but with a context. This is the
+    /// method that the runtime calls.
+    fn compute_in(&self, _context: &KernelContext, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        self.compute(inputs)
+    }
+}
+
+/// Makes a kernel of a closure that takes a [`KernelContext`] before its inputs.
+pub fn with_context<F>(compute: F) -> impl Kernel
+where
+    F: Fn(&KernelContext, &[Tensor]) -> Result<Vec<Tensor>> + Send + Sync + 'static,
+{
+    struct WithContext<F>(F);
+
+    impl<F> Kernel for WithContext<F>
+    where
+        F: Fn(&KernelContext, &[Tensor]) -> Result<Vec<Tensor>> + Send + Sync + 'static,
+    {
+        fn compute_in(&self, context: &KernelContext, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+            (self.0)(context, inputs)
+        }
+    }
+
+    WithContext(compute)
 }
 
 impl<F: Fn(&[Tensor]) -> Result<Vec<Tensor>> + Send + Sync + 'static> Kernel for F {
@@ -28,7 +56,7 @@ impl<F: Fn(&[Tensor]) -> Result<Vec<Tensor>> + Send + Sync + 'static> Kernel for
 /// [`RuntimeBuilder::kernel_creator`](crate::RuntimeBuilder::kernel_creator).
 ///
 /// A node that it takes is never folded or fused. It is not asked about calls, loops, branches,
-/// `Const`, `Identity`, `NoOp`, or the ops on variables.
+/// `Const`, `Identity`, `NoOp`, or the built-in ops on variables, tables and tensor arrays.
 pub trait KernelCreator: Send + Sync + 'static {
     /// Whether it takes the node. The answer for a node must always be the same.
     fn can_create(&self, node: Node<'_>) -> bool;
@@ -44,34 +72,6 @@ pub trait KernelCreator: Send + Sync + 'static {
     }
 }
 
-/// An op that tensorcast does not have. Give it to
-/// [`RuntimeBuilder::op`](crate::RuntimeBuilder::op), along with a kernel or a backend for it.
-#[derive(Clone, Debug)]
-#[must_use]
-pub struct OpDef {
-    name: String,
-    outputs: Option<Vec<String>>,
-    is_stateful: bool,
-}
-
-impl OpDef {
-    /// An op with one output, which depends on its inputs and attributes alone.
-    pub fn new(name: impl Into<String>) -> Self {
-        Self { name: name.into(), outputs: None, is_stateful: false }
-    }
-
-    /// Its outputs, by the names that TensorFlow's definition of the op gives them.
-    pub fn outputs<S: Into<String>>(self, names: impl IntoIterator<Item = S>) -> Self {
-        Self { outputs: Some(names.into_iter().map(Into::into).collect()), ..self }
-    }
-
-    /// It has effects, or remembers. It then always runs, and a function that uses it is neither
-    /// spread nor retried. Its kernel is made again if any device of the function goes.
-    pub fn stateful(self) -> Self {
-        Self { is_stateful: true, ..self }
-    }
-}
-
 /// One kernel for every node of an op.
 struct ForOp<K>(String, Arc<K>);
 
@@ -82,7 +82,7 @@ impl<K: Kernel> KernelCreator for ForOp<K> {
 
     fn create(&self, _: Node<'_>, _: &Device) -> Result<Box<dyn Kernel>> {
         let kernel = self.1.clone();
-        Ok(Box::new(move |inputs: &[Tensor]| kernel.compute(inputs)))
+        Ok(Box::new(with_context(move |context, inputs| kernel.compute_in(context, inputs))))
     }
 }
 
@@ -104,23 +104,21 @@ impl CustomKernels {
     }
 
     pub fn declare_in(&self, registry: &mut Registry) -> Result<()> {
-        for OpDef { name, outputs, is_stateful } in &self.ops {
-            let is_new =
-                registry.get(name).is_none() && is_replaceable(&graph::Node::new("", name, &[]));
+        let can_have_kernel = |registry: &Registry, op: &str| {
+            let mut node = graph::Node::new("", op, &[]);
+            registry.resolve(&mut node);
+            is_replaceable(&node)
+        };
+        for op @ OpDef { name, .. } in &self.ops {
             ensure!(
-                is_new,
+                registry.get(name).is_none() && can_have_kernel(registry, name),
                 AlreadyExists,
                 "op {name:?} exists already; a kernel alone replaces it"
             );
-            let op = registry.declare(name);
-            (op.stateful, op.has_effects, op.has_hidden_state) =
-                (*is_stateful, *is_stateful, *is_stateful);
-            if let Some(outputs) = outputs {
-                op.outputs(&outputs.iter().map(String::as_str).collect::<Vec<_>>());
-            }
+            op.declare_in(registry);
         }
         for name in &self.named {
-            let is_replaceable = is_replaceable(&graph::Node::new("", name, &[]));
+            let is_replaceable = can_have_kernel(registry, name);
             ensure!(is_replaceable, "the runtime runs {name:?} itself, so it cannot have a kernel");
             let is_known = registry.get(name).is_some();
             ensure!(
@@ -151,11 +149,5 @@ fn is_replaceable(node: &graph::Node) -> bool {
     let op = node.op.as_str();
     let is_structure = Flow::of(op).is_some()
         || matches!(op, "StatefulPartitionedCall" | "Placeholder" | graph::Node::RECURSE);
-    let takes_variable = op.ends_with("VariableOp")
-        || node.is_handle()
-        || matches!(op, "VarIsInitializedOp" | "VariableShape" | "RngReadAndSkip")
-        || ["Resource", "LookupTable", "InitializeTable", "TensorArray"]
-            .iter()
-            .any(|start| op.starts_with(start));
-    !node.is_plumbing() && !is_structure && !takes_variable
+    !node.is_plumbing() && !is_structure && node.traits.resource_use == ResourceUse::None
 }

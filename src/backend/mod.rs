@@ -14,6 +14,8 @@
 mod custom;
 mod factories;
 mod factory;
+mod kernel_context;
+mod op_def;
 mod partition;
 
 use std::cell::Cell;
@@ -21,9 +23,11 @@ use std::fmt;
 use std::sync::Arc;
 
 pub(crate) use custom::CustomKernels;
-pub use custom::{Kernel, KernelCreator, OpDef};
+pub use custom::{Kernel, KernelCreator, with_context};
 pub(crate) use factories::{BackendSpec, Factories, RegisteredFactory};
 pub use factory::{DeviceContext, DeviceFactory};
+pub use kernel_context::KernelContext;
+pub use op_def::OpDef;
 pub use partition::{Node, Partition};
 
 use crate::device::Pending;

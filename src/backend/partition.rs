@@ -5,8 +5,8 @@ use std::fmt;
 use uuid::Uuid;
 
 use crate::error::Result;
-use crate::graph::{self, Graph, Port};
-use crate::tensor::{DType, Tensor};
+use crate::graph::{self, FunctionRef, Graph, Port};
+use crate::tensor::{DType, PartialShape, Tensor};
 
 /// TensorFlow ops for one device, with weights as `Const` nodes.
 ///
@@ -148,6 +148,67 @@ impl<'a> Node<'a> {
     /// A type attribute.
     pub fn dtype(&self, name: &str) -> Result<Option<DType>> {
         self.node.attrs.optional(name)
+    }
+
+    /// An attribute that is a list of floats.
+    pub fn floats(&self, name: &str) -> Result<Option<Vec<f32>>> {
+        self.node.attrs.optional(name)
+    }
+
+    /// An attribute that is a list of booleans.
+    pub fn bools(&self, name: &str) -> Result<Option<Vec<bool>>> {
+        self.node.attrs.optional(name)
+    }
+
+    /// An attribute that is a list of strings.
+    pub fn strings(&self, name: &str) -> Result<Option<Vec<&'a str>>> {
+        self.node.attrs.optional(name)
+    }
+
+    /// A string attribute that need not be UTF-8.
+    pub fn bytes(&self, name: &str) -> Result<Option<&'a [u8]>> {
+        self.node.attrs.optional(name)
+    }
+
+    /// An attribute that is a list of strings, which need not be UTF-8.
+    pub fn byte_strings(&self, name: &str) -> Result<Option<Vec<&'a [u8]>>> {
+        self.node.attrs.optional(name)
+    }
+
+    /// An attribute that is a list of types.
+    pub fn dtypes(&self, name: &str) -> Result<Option<Vec<DType>>> {
+        self.node.attrs.optional(name)
+    }
+
+    /// A shape attribute.
+    pub fn shape(&self, name: &str) -> Result<Option<&'a PartialShape>> {
+        self.node.attrs.optional(name)
+    }
+
+    /// An attribute that is a list of shapes.
+    pub fn shapes(&self, name: &str) -> Result<Option<Vec<&'a PartialShape>>> {
+        self.node.attrs.optional(name)
+    }
+
+    /// A tensor attribute.
+    pub fn tensor(&self, name: &str) -> Result<Option<&'a Tensor>> {
+        self.node.attrs.optional(name)
+    }
+
+    /// An attribute that is a list of tensors.
+    pub fn tensors(&self, name: &str) -> Result<Option<Vec<&'a Tensor>>> {
+        self.node.attrs.optional(name)
+    }
+
+    /// The name of the function that an attribute refers to.
+    pub fn function(&self, name: &str) -> Result<Option<&'a str>> {
+        Ok(self.node.attrs.optional::<&FunctionRef>(name)?.map(|function| &*function.name))
+    }
+
+    /// The names of the functions in an attribute that is a list of them.
+    pub fn functions(&self, name: &str) -> Result<Option<Vec<&'a str>>> {
+        let functions = self.node.attrs.optional::<Vec<&FunctionRef>>(name)?;
+        Ok(functions.map(|all| all.into_iter().map(|function| &*function.name).collect()))
     }
 }
 

@@ -2,41 +2,60 @@
 
 use std::collections::HashMap;
 
+use uuid::Uuid;
+
+use super::CpuContext;
 use super::execute::BRIEF_WORK;
-use crate::backend::{self, CustomKernels};
+use crate::backend::{self, KernelContext};
 use crate::device::Device;
 use crate::error::{Result, ensure};
-use crate::graph::{Graph, NodeId};
+use crate::graph::{Graph, Node, NodeId};
 use crate::kernels::{Denormals, Kernel};
 
-/// Builds the kernels that users have for nodes of this graph. Those nodes' ops become
-/// descriptions, which nothing fuses.
+/// Builds the kernels that users have for nodes of this graph, and marks those nodes.
 pub fn take_custom_kernels(
-    custom: &CustomKernels,
+    cpu: &CpuContext,
     device: &Device,
+    model: Uuid,
     graph: &mut Graph,
 ) -> Result<HashMap<NodeId, Kernel>> {
     let mut kernels = HashMap::new();
     for (id, node) in graph.nodes.iter_mut().enumerate() {
-        if let Some(creator) = custom.find(device.info().device_type(), node) {
-            let kernel = creator.create(backend::Node::alone(node), device);
-            let kernel = kernel.map_err(|error| error.within(node.describe()))?;
-            kernels.insert(id, adapt(kernel, node.outputs, device.clone()));
-            node.op += ", custom";
+        if let Some(kernel) = user_kernel(cpu, device, model, node) {
+            kernels.insert(id, kernel?);
+            mark_custom(node);
         }
     }
     Ok(kernels)
 }
 
-fn adapt(kernel: Box<dyn backend::Kernel>, count: usize, device: Device) -> Kernel {
-    Box::new(move |args, cx| {
-        // Its cost is unknown, so it never runs on an actor's thread.
+/// Labels a node that runs a user's kernel, so that nothing fuses it.
+pub fn mark_custom(node: &mut Node) {
+    node.set_label(format!("{}, custom", node.op));
+}
+
+/// Builds the kernel that a user has for this node on this device, if there is one.
+pub fn user_kernel(
+    cpu: &CpuContext,
+    device: &Device,
+    model: Uuid,
+    node: &Node,
+) -> Option<Result<Kernel>> {
+    let creator = cpu.custom.find(device.info().device_type(), node)?;
+    let kernel = match creator.create(backend::Node::alone(node), device) {
+        Ok(kernel) => kernel,
+        Err(error) => return Some(Err(error.within(node.describe()))),
+    };
+    let (count, device, resources) = (node.outputs, device.clone(), cpu.user_resources(model));
+    Some(Ok(Box::new(move |args, cx| {
+        // The kernel's cost is unknown, so it never runs on an actor's thread.
         cx.spend(BRIEF_WORK)?;
         let _mode = Denormals::KEPT.enter();
-        let mut outputs = kernel.compute(&args.iter().cloned().collect::<Vec<_>>())?;
+        let context = KernelContext { inner: cx, device: &device, resources: &resources };
+        let mut outputs = kernel.compute_in(&context, &Vec::from_iter(args.iter().cloned()))?;
         let made = outputs.len();
         ensure!(made == count, Internal, "the kernel returned {made} outputs, not {count}");
         outputs.iter_mut().try_for_each(|output| output.charge_to(device.memory()))?;
         Ok(outputs.into())
-    })
+    })))
 }

@@ -19,26 +19,34 @@ use crate::tensor::{DType, IdleArenas, Reservation, Tensor};
 pub const BRIEF_WORK: usize = 100_000;
 /// The work of a step itself, whatever its tensors.
 const STEP_WORK: usize = 50;
-/// The work between two questions whether to pause.
+/// The work between two checks of whether to pause.
 const WORK_BETWEEN_CHECKS: usize = 20_000;
 
 /// How deep a recursion may go.
 const MAX_FRAMES: usize = 10_000;
 
 pub enum Action {
-    /// With the op, and its quicker form if it has one.
-    Call(Kernel, Box<str>, Option<ScalarOp>),
-    /// Does the work of the steps up to the target and jumps there, or else does nothing. With
-    /// their ops.
-    FusedStep(Box<FusedRowwise>, Box<str>, usize),
+    /// Calls a kernel.
+    Call {
+        kernel: Kernel,
+        label: Box<str>,
+        /// A quicker form of the op, for scalar inputs.
+        scalar: Option<ScalarOp>,
+    },
+    /// Does the work of the steps up to `target` and jumps there, or else does nothing.
+    FusedStep {
+        rowwise: Box<FusedRowwise>,
+        label: Box<str>,
+        target: usize,
+    },
     /// Moves all the inputs to the outputs at once.
     Assign,
-    /// The same for inputs that all die here, none of them in the slot of an output.
+    /// Like `Assign`, for inputs that all die here and are in no output's slot.
     Move,
-    /// If the batch in this slot is large, puts its first part there instead.
+    /// If the batch in this slot is large, replaces the batch with its first part.
     Divide(usize),
-    /// Takes a part's result from its slot. Then it puts the next part in the input's slot and
-    /// jumps to the start, or after the last part puts all their results in the result's.
+    /// Takes a part's result from the slot `result`. Then puts the next part in the slot `input`
+    /// and jumps to `start`, or after the last part puts the joined results in `result`.
     Rejoin {
         result: usize,
         input: usize,
@@ -49,9 +57,9 @@ pub enum Action {
     JumpUnless(usize),
     /// Jumps to the target that the input selects, or to the last if it is out of range.
     Switch(Box<[usize]>),
-    /// Sets the slots aside, and goes to a recursive function with the inputs in new ones.
+    /// Sets the slots aside, and goes to a recursive function with the inputs in new slots.
     Enter(Subroutine),
-    /// Goes back to the last `Enter`, whose outputs the inputs become.
+    /// Goes back to the last `Enter`, and makes this step's inputs the outputs of that `Enter`.
     Return,
 }
 
@@ -65,13 +73,13 @@ pub struct Step {
     pub action: Action,
     pub inputs: Box<[Operand]>,
     pub outputs: SmallVec<[usize; 2]>,
-    /// Slots that are let go of after the inputs are read and before the outputs are written.
+    /// The slots that are emptied after the inputs are read and before the outputs are written.
     pub dying: SmallVec<[usize; 2]>,
     /// Names the node in errors.
     pub about: Box<str>,
 }
 
-pub struct Plan {
+pub struct LoweredGraph {
     pub steps: Vec<Step>,
     pub parameters: usize,
     pub slots: usize,
@@ -80,13 +88,13 @@ pub struct Plan {
 
 pub struct CpuProgram {
     cpu: Arc<CpuContext>,
-    plan: Plan,
+    plan: LoweredGraph,
     arenas: Arc<IdleArenas>,
     _weights: Lease,
 }
 
 impl CpuProgram {
-    pub fn new(backend: &CpuBackend, plan: Plan, weights: Lease) -> Self {
+    pub fn new(backend: &CpuBackend, plan: LoweredGraph, weights: Lease) -> Self {
         let arenas = IdleArenas::new(backend.device.memory());
         Self { cpu: backend.cpu.clone(), plan, arenas, _weights: weights }
     }
@@ -118,7 +126,7 @@ struct State {
     next: usize,
     /// The `Enter` steps that have not returned, each with its slots.
     callers: Vec<(usize, Vec<Tensor>, Reservation)>,
-    /// Between a `Divide` and its last `Rejoin`.
+    /// The batch that is being divided, between a `Divide` and its last `Rejoin`.
     parts: Option<Box<Parts>>,
 }
 
@@ -183,14 +191,14 @@ impl State {
             }
             let mut next = self.next + 1;
             match &step.action {
-                Action::Call(kernel, op, scalar) => {
+                Action::Call { kernel, label: op, scalar } => {
                     turn.observer.map_or(Ok(()), |observer| observer.allow_op(op))?;
                     if !scalar.is_some_and(|scalar| self.compute_scalar(step, scalar)) {
                         self.call(step, kernel, cx, turn.is_brief())?;
                     }
                     turn.observer.inspect(|observer| observer.end_op(op, &step.about));
                 }
-                Action::FusedStep(rowwise, ops, target) => {
+                Action::FusedStep { rowwise, label: ops, target } => {
                     let Some(layout) = rowwise.plan(&self.args(step, true)) else {
                         self.next = next;
                         continue;
@@ -255,7 +263,7 @@ impl State {
         Args::new(&step.inputs, &mut self.slots, keep_inputs)
     }
 
-    /// Returns whether the inputs were such as it takes.
+    /// Runs a step's scalar form. Returns whether that form could take the inputs.
     #[inline]
     fn compute_scalar(&mut self, step: &Step, op: ScalarOp) -> bool {
         let ([a, b], &[slot]) = (&step.inputs[..], &step.outputs[..]) else { return false };
@@ -278,7 +286,7 @@ impl State {
         Ok(())
     }
 
-    /// Does all of a shortcut's step, or changes no slot.
+    /// Does all of a fused step, or changes no slot.
     #[inline]
     fn evaluate(
         &mut self,

@@ -19,7 +19,8 @@ impl CpuFactory {
         Self { cpu, hardware: OnceLock::new() }
     }
 
-    /// The model and the NUMA node come from Linux. Elsewhere the architecture stands in.
+    /// Describes the processor. Its model and NUMA node come from Linux, and elsewhere the
+    /// architecture stands in.
     fn inspect(&self) -> PhysicalDevice {
         let architecture = std::env::consts::ARCH;
         let device = PhysicalDevice::new(
@@ -61,7 +62,7 @@ impl DeviceFactory for CpuFactory {
     }
 }
 
-/// The node of the first core that this process may use.
+/// The NUMA node of the first core that this process may use.
 fn numa_node() -> Option<u32> {
     let cores = system_field("/proc/self/status", "Cpus_allowed_list")?;
     let entries =
@@ -72,7 +73,7 @@ fn numa_node() -> Option<u32> {
         .find_map(|entry| entry.file_name().to_str()?.strip_prefix("node")?.parse().ok())
 }
 
-/// In bytes, where Linux reports it.
+/// The size in bytes of the largest cache, where Linux reports it.
 pub fn largest_cache() -> Option<u64> {
     let size = |entry: fs::DirEntry| {
         let text = fs::read_to_string(entry.path().join("size")).ok()?;

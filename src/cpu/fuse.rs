@@ -1,32 +1,34 @@
-//! Folds the ops around a matrix product or convolution into its kernel.
+//! Fuses the ops around a matrix multiplication or convolution into its kernel.
 
 use std::collections::HashMap;
 
 use crate::error::Result;
-use crate::graph::{Graph, Node, NodeId, Port};
+use crate::graph::{Graph, Node, NodeId, Port, RowRule};
 use crate::kernels::{Activation, Context, FusedContraction, Fusion, Kernel, Setup};
 use crate::tensor::Tensor;
 
 const GET_ITEM: &str = "TensorListGetItem";
 
-/// Takes a kernel's final weights, and returns the copy of them to keep.
+/// Takes a kernel's final weights, and returns the shared copy to keep.
 type Adopt<'a> = dyn FnMut(Tensor) -> Result<Tensor> + 'a;
 
-/// A product's kernel, and what it stands for.
+/// The kernel of a matrix multiplication or convolution, and the nodes that it stands for.
 pub struct Fused {
     pub kernel: Kernel,
     pub product: NodeId,
-    /// The other nodes whose work it does.
+    /// Whether the first input is a batch of images, which the kernel keeps apart.
+    pub is_convolution: bool,
+    /// The other nodes whose work the kernel does.
     pub absorbed: Vec<NodeId>,
-    /// The constant that it has packed, and the bytes that it keeps.
+    /// The constant that the kernel has packed, and the bytes that the packed form takes.
     pub weights: (NodeId, usize),
 }
 
-/// Rewrites `graph` and returns the kernels of its fused nodes. Their ops become descriptions,
-/// such as `Conv2D+BiasAdd+Relu`. It has no `Identity`, before or after.
+/// Rewrites `graph` and returns the kernels of its fused nodes, which get labels such as
+/// `Conv2D+BiasAdd+Relu`. The graph must have no `Identity`, and gets none.
 pub fn fuse(cx: &Context, graph: &mut Graph, adopt: &mut Adopt) -> Result<HashMap<NodeId, Fused>> {
     let mut fuser = Fuser { readers: readers(graph), graph, kernels: HashMap::new() };
-    // Latest first: where two products meet in a sum, the later one takes it.
+    // Where two contractions meet in a sum, the later one takes the sum, so it goes first.
     for id in (0..fuser.graph.nodes.len()).rev() {
         fuser.fuse_contraction(cx, id, adopt)?;
     }
@@ -58,9 +60,9 @@ pub fn bypass_identities(graph: &mut Graph) {
 struct Readers {
     count: usize,
     last: Option<NodeId>,
-    /// Whether any of them reads an output other than the first.
+    /// Whether any reader takes an output other than the first.
     beyond_first: bool,
-    /// Whether any node does other than get an item from it.
+    /// Whether any reader does more than get an item of the node's list.
     may_change: bool,
 }
 
@@ -75,7 +77,7 @@ fn readers(graph: &Graph) -> Vec<Readers> {
         let known = &mut readers[port.node];
         (known.count, known.last) = (known.count + 1, last);
         known.beyond_first |= port.index > 0;
-        known.may_change |= last.is_some_and(|id: NodeId| graph.nodes[id].op != GET_ITEM);
+        known.may_change |= last.is_some_and(|id: NodeId| !graph.nodes[id].runs(GET_ITEM));
     }
     readers
 }
@@ -86,11 +88,11 @@ struct Fuser<'a> {
     kernels: HashMap<NodeId, Fused>,
 }
 
-/// The nodes that a product can absorb.
+/// The nodes that a matrix multiplication or convolution can absorb.
 #[derive(Default)]
 struct Chain {
     fusion: Fusion,
-    /// Each with the input through which the product's value reaches it.
+    /// Each absorbed node, with the input through which the contraction's value reaches that node.
     absorbed: Vec<(NodeId, Port)>,
     /// The node that adds the residual, and the residual.
     sum: Option<(NodeId, Port)>,
@@ -99,7 +101,8 @@ struct Chain {
 impl Fuser<'_> {
     fn fuse_contraction(&mut self, cx: &Context, id: NodeId, adopt: &mut Adopt) -> Result<()> {
         let node = &self.graph.nodes[id];
-        let Some(&source) = node.inputs.get(FusedContraction::WEIGHTS) else { return Ok(()) };
+        let source = node.inputs.get(FusedContraction::WEIGHTS).filter(|_| node.label.is_none());
+        let Some(&source) = source else { return Ok(()) };
         let Some(weights) = self.graph.constant(source).cloned() else { return Ok(()) };
         let Some(mut product) = FusedContraction::parse(&Setup::new(node), &weights) else {
             return Ok(());
@@ -111,7 +114,7 @@ impl Fuser<'_> {
         let pad = node.inputs[0].node;
         let mut absorbed = Vec::from_iter(chain.absorbed.iter().map(|&(absorbed, _)| absorbed));
         if let ("Pad", &[image, paddings], 1) = (
-            self.graph.nodes[pad].op.as_str(),
+            self.graph.nodes[pad].label(),
             &self.graph.nodes[pad].inputs[..],
             self.readers[pad].count,
         ) && self
@@ -136,39 +139,44 @@ impl Fuser<'_> {
         if chain.sum.is_none() && product.keeps_rows_apart() {
             node.inputs.extend(self.list_and_index(node.inputs[0]).into_iter().flatten());
         }
+        let (mut label, is_convolution) =
+            (node.op.clone(), node.traits.rows == Some(RowRule::Convolution));
         for &(absorbed, input) in &chain.absorbed {
-            node.op = format!("{}+{}", node.op, remove(self.graph, absorbed).op);
+            label = format!("{label}+{}", remove(self.graph, absorbed).op);
             if absorbed > home {
                 self.graph.nodes[absorbed] = Node::new("", "Identity", &[input]);
             }
         }
+        node.set_label(label);
         let mut kept = 0;
         let keep = &mut |tensor| adopt(tensor).inspect(|tensor| kept += tensor.footprint());
         let kernel = product
             .fuse(cx, weights, chain.fusion, keep)
             .map_err(|error| error.within(node.describe()))?;
-        self.kernels
-            .insert(home, Fused { kernel, product: id, absorbed, weights: (source.node, kept) });
+        self.kernels.insert(
+            home,
+            Fused { kernel, product: id, is_convolution, absorbed, weights: (source.node, kept) },
+        );
         self.graph.nodes[home] = node;
         Ok(())
     }
 
-    /// Where an item comes from, if it is from a parameter that is only ever read. To hold on to
-    /// any other list would keep its next writer from changing it in place.
+    /// The list and the index of an item, if the list is a parameter that is only ever read.
+    /// Holding any other list would keep its next writer from changing it in place.
     fn list_and_index(&self, item: Port) -> Option<[Port; 2]> {
         let node = &self.graph.nodes[item.node];
-        let (GET_ITEM, &[list, index, _]) = (node.op.as_str(), &node.inputs[..]) else {
+        let (GET_ITEM, &[list, index, _]) = (node.label(), &node.inputs[..]) else {
             return None;
         };
         (self.graph.nodes[list.node].op == Node::PARAMETER && !self.readers[list.node].may_change)
             .then_some([list, index])
     }
 
-    /// The one node that reads `id`, and which of its inputs does.
+    /// The one node that reads `id`, and the input through which it reads.
     fn sole_reader(&self, id: NodeId) -> Option<(NodeId, usize)> {
-        let reader = self.readers[id]
-            .last
-            .filter(|reader| self.readers[id].count == 1 && !self.kernels.contains_key(reader))?;
+        let reader = self.readers[id].last.filter(|reader| {
+            self.readers[id].count == 1 && self.graph.nodes[*reader].label.is_none()
+        })?;
         Some((
             reader,
             self.graph.nodes[reader].inputs.iter().position(|&port| port == Port::first(id))?,
@@ -216,7 +224,8 @@ impl Fuser<'_> {
         chain
     }
 
-    /// If the node only reshapes its input and keeps the last axis, the least rank of its result.
+    /// The least rank of the node's result, if the node only reshapes its input and keeps the last
+    /// axis.
     fn rank_after_reshape(&self, node: &Node, rank: usize, channels: usize) -> Option<usize> {
         match (node.op.as_str(), &node.inputs[..]) {
             ("Squeeze", _) if channels > 1 => {
@@ -225,7 +234,7 @@ impl Fuser<'_> {
             }
             ("Reshape", &[_, shape]) => {
                 let maker = &self.graph.nodes[shape.node];
-                let (last_part, rank) = match (maker.op.as_str(), &maker.inputs[..]) {
+                let (last_part, rank) = match (maker.label(), &maker.inputs[..]) {
                     ("Pack", [.., last]) => (*last, maker.inputs.len()),
                     ("ConcatV2", [.., last, _axis]) => (*last, 1),
                     _ => (shape, self.graph.constant(shape)?.len()),

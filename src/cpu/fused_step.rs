@@ -1,25 +1,27 @@
-//! Finds the runs of nodes that one formula can compute.
+//! Finds the sequences of nodes that one [`FusedRowwise`] can compute.
 //!
-//! Their own steps stay in the program, and the formula's step jumps over them. So whatever it
-//! cannot take, and every error, is left to the ordinary kernels.
+//! The nodes' own steps stay in the program, and the fused step jumps over them. So the ordinary
+//! kernels handle any inputs that the fused step cannot take, and report every error.
 
 use std::collections::HashMap;
 
 use crate::graph::{Graph, Node, NodeId, Port};
 use crate::kernels::FusedRowwise;
 
-/// Bounds a step's time, and the search through its values.
+/// The limit on the nodes of a fused step, which bounds the step's time and the search through its
+/// values.
 const MAX_NODES: usize = 48;
 
 pub struct FusedStep {
     pub rowwise: FusedRowwise,
     pub last: NodeId,
     pub results: Vec<Port>,
-    /// Its first node, with all its ops.
+    /// The sequence's first node, labelled with all the sequence's ops.
     pub about: Node,
 }
 
-/// By their first nodes. `is_taken` tells of the nodes that have another kernel already.
+/// Finds a graph's fused steps, keyed by their first nodes. `is_taken` says whether a node has
+/// another kernel already.
 pub fn fused_steps(graph: &Graph, is_taken: &dyn Fn(NodeId) -> bool) -> HashMap<NodeId, FusedStep> {
     let last_readers = graph.last_readers();
     let is_step = |&id: &NodeId| is_taken(id) || !graph.nodes[id].is_plumbing();
@@ -38,7 +40,7 @@ pub fn fused_steps(graph: &Graph, is_taken: &dyn Fn(NodeId) -> bool) -> HashMap<
         });
         let is_read_later = |port: &Port| last_readers.get(port).is_some_and(|&it| it > last);
         let results = Vec::from_iter(outputs.filter(is_read_later));
-        // Of a batch normalisation it has only the first output.
+        // A fused step computes only the first output of a batch normalization.
         let is_missed = |port: &Port| (first..=last).contains(&port.node);
         let reads_missed = |port: &Port| is_missed(port) && !graph.nodes[port.node].is_plumbing();
         if rowwise.inputs.iter().any(reads_missed)
@@ -50,7 +52,7 @@ pub fn fused_steps(graph: &Graph, is_taken: &dyn Fn(NodeId) -> bool) -> HashMap<
         for op in members.iter().map(|&id| graph.nodes[id].op.as_str()) {
             ops.extend((!ops.contains(&op)).then_some(op));
         }
-        let about = Node { op: ops.join("+"), ..graph.nodes[first].clone() };
+        let about = Node { label: Some(ops.join("+")), ..graph.nodes[first].clone() };
         found.insert(first, FusedStep { rowwise, last, results, about });
     }
     found

@@ -1,40 +1,37 @@
-//! Takes a batch through a run of convolutions a few images at a time.
+//! Takes a batch through a sequence of convolutions a few images at a time.
 //!
-//! Layer by layer, a large batch's activations outgrow the caches, and it costs more than its
-//! images would as separate calls. That is so where there are depthwise convolutions. Dense ones alone
-//! have arithmetic enough to hide the traffic, and do better with the whole batch.
+//! Layer by layer, a large batch's activations outgrow the caches, and with depthwise convolutions
+//! the batch then costs more than its images would as separate calls. Dense convolutions alone have
+//! arithmetic enough to hide the traffic, and do better with the whole batch.
 
 use std::collections::HashMap;
 
 use super::fuse::Fused;
 use crate::error::Result;
-use crate::graph::{Graph, Node, NodeId, Port};
-use crate::kernels::{Activation, Context};
+use crate::graph::{Graph, Node, NodeId, Port, RowRule};
+use crate::kernels::Context;
 use crate::tensor::{DType, Shape, Tensor};
 
 const DEPTHWISE: &str = "DepthwiseConv2dNative";
-/// Every part reads all of a run's weights, so they should stay in the cache.
+/// Every part of the batch reads all the layers' weights, so the weights should stay in the cache.
 const MAX_WEIGHT_BYTES: usize = 2 << 20;
-/// Bounds the search.
+/// The limit on the nodes that the search looks at.
 const MAX_NODES: usize = 2048;
-/// Smaller images go together, so that a product has rows enough.
+/// Smaller images go together, so that a matrix multiplication has rows enough.
 const PART_PIXELS: usize = 4096;
 
-/// Consecutive steps that keep images apart. They begin and end with a convolution. Nothing else
-/// reads their one input, nor any of their values but the last.
+/// Consecutive steps that keep images apart, and that begin and end with a convolution. No other
+/// step reads their one input, nor any of their values but the last.
 pub struct Layers {
     pub input: Port,
     pub last: NodeId,
 }
 
-/// By their first nodes.
+/// Finds a graph's sequences of layers, keyed by their first nodes.
 pub fn find_layers(graph: &Graph, fused: &HashMap<NodeId, Fused>) -> HashMap<NodeId, Layers> {
     let last_readers = graph.last_readers();
     let last_reader = |port: Port| last_readers.get(&port).copied().unwrap_or(0);
-    let convolution = |id: NodeId| {
-        let op = graph.nodes[id].op.split('+').next();
-        fused.get(&id).filter(|_| matches!(op, Some("Conv2D" | DEPTHWISE)))
-    };
+    let convolution = |id: NodeId| fused.get(&id).filter(|fused| fused.is_convolution);
     let starting_at = |first: NodeId| {
         convolution(first)?;
         let input = graph.nodes[first].inputs[0];
@@ -65,7 +62,7 @@ pub fn find_layers(graph: &Graph, fused: &HashMap<NodeId, Fused>) -> HashMap<Nod
             let readers = (0..node.outputs).map(|index| last_reader(Port { node: id, index }));
             reach = readers.fold(reach, usize::max);
         }
-        let is_depthwise = |node: &Node| node.op.starts_with(DEPTHWISE);
+        let is_depthwise = |node: &Node| node.op == DEPTHWISE;
         let last = last.filter(|&last| graph.nodes[first..=last].iter().any(is_depthwise))?;
         Some(Layers { input, last })
     };
@@ -83,26 +80,30 @@ fn is_shared(constant: &Tensor) -> bool {
     matches!(constant.shape(), [] | [_] | [_, _] | [_, _, _] | [1, _, _, _])
 }
 
-/// For a node whose inputs are batches of rank 4 or shared constants: whether its first output is
-/// such a batch, each image of which comes from the same image of those.
+/// Whether each image of the node's first output comes from the same image of its inputs. The
+/// inputs are batches of rank 4 or shared constants.
 fn keeps_images_apart(graph: &Graph, node: &Node, has_images: &dyn Fn(Port) -> bool) -> bool {
     let integers = |port: Port| graph.constant(port)?.integers().ok();
-    match (node.op.as_str(), &node.inputs[..]) {
-        ("Add" | "AddV2" | "Sub" | "Mul" | "RealDiv" | "Maximum" | "Minimum", &[a, b]) => {
-            has_images(a) || has_images(b)
+    match (node.traits.rows, &node.inputs[..]) {
+        (Some(RowRule::Elementwise), inputs) => {
+            !node.has_effects && inputs.iter().any(|&input| has_images(input))
         }
-        ("ConcatV2", [parts @ .., axis]) => {
+        (Some(RowRule::Concat { is_axis_first: false }), [parts @ .., axis]) => {
             parts.iter().all(|&part| has_images(part))
                 && integers(*axis).is_some_and(|axis| matches!(axis[..], [-3..=-1 | 1..=3]))
         }
-        (_, &[x, ref rest @ ..]) if has_images(x) && !rest.iter().any(|&it| has_images(it)) => {
-            match (node.op.as_str(), rest) {
-                ("MaxPool" | "AvgPool" | "BiasAdd", _) => true,
-                ("FusedBatchNormV3", _) => {
+        (Some(rule), &[x, ref rest @ ..])
+            if has_images(x) && !rest.iter().any(|&it| has_images(it)) =>
+        {
+            match (rule, rest) {
+                (RowRule::BATCH, []) | (RowRule::BiasAdd, _) => true,
+                (RowRule::BatchNorm, _) => {
                     node.attrs.get::<bool>("is_training").is_ok_and(|it| !it)
                 }
-                ("Pad", &[sizes]) => integers(sizes).is_some_and(|it| it.starts_with(&[0, 0])),
-                _ => rest.is_empty() && Activation::of(node).is_some(),
+                (RowRule::Pad, &[sizes, ..]) => {
+                    integers(sizes).is_some_and(|it| it.starts_with(&[0, 0]))
+                }
+                _ => false,
             }
         }
         _ => false,
@@ -112,14 +113,14 @@ fn keeps_images_apart(graph: &Graph, node: &Node, has_images: &dyn Fn(Port) -> b
 /// A batch on its way through some layers.
 pub struct Parts {
     batch: Tensor,
-    /// The images in a part.
+    /// The number of images in a part.
     each: usize,
     done: usize,
     results: Option<Tensor>,
 }
 
 impl Parts {
-    /// `None` if the batch is best left whole.
+    /// Divides a batch, or returns `None` if the batch is best left whole.
     pub fn of(batch: &Tensor) -> Option<Self> {
         let (DType::F32, &[images @ (2..), height, width, _]) = (batch.dtype(), batch.shape())
         else {
@@ -139,7 +140,7 @@ impl Parts {
         self.batch.shape()[0]
     }
 
-    /// The next part, or after the last one the results of them all.
+    /// The next part, or after the last part the joined results.
     pub fn current(&self) -> Result<Tensor> {
         if let Some(results) = self.results.as_ref().filter(|_| self.is_done()) {
             return Ok(results.clone());
@@ -152,7 +153,7 @@ impl Parts {
         self.done == self.images()
     }
 
-    /// Takes the current part's result. If it fails, it may be tried again.
+    /// Takes the current part's result. After a failure the call may be repeated.
     pub fn finish_part(&mut self, cx: &Context, result: &Tensor) -> Result<()> {
         let (shape, part) = (with_images(result, self.images()), result.as_slice::<f32>()?);
         let results = match &mut self.results {

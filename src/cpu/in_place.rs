@@ -1,32 +1,25 @@
-//! Keeps the reads of a value's parts from holding all of it when another part is written.
+//! Lets a part of a value be written in place, although other parts of the value are read.
 //!
-//! A write to a variable, or to a tensor that a loop updates, is in place only if nothing else holds
-//! the buffer. So such reads come before the write where they can, and their results are copies.
+//! A write to a variable, or to a tensor that a loop updates, is in place only if nothing else
+//! holds the buffer. So reads of parts come before the write where they can, and their results are
+//! copies.
 
 use std::collections::HashSet;
 
-use crate::graph::{Graph, Node, NodeId, Port};
+use crate::graph::{BufferUse, Graph, Node, NodeId, Port};
 use crate::kernels::{Kernel, Registry};
 
-/// Whether its result may be a part of its first input's buffer.
 fn is_slice(node: &Node) -> bool {
-    matches!(node.op.as_str(), "Slice" | "StridedSlice")
+    node.traits.buffer_use == BufferUse::Slices
 }
 
-/// Whether it may need far less than all of its first input.
+/// Whether the node may need far less than all of its first input.
 fn reads_part(node: &Node) -> bool {
-    is_slice(node)
-        || matches!(node.op.as_str(), "Gather" | "GatherV2" | "GatherNd" | "Shape" | "Size")
+    is_slice(node) || node.traits.buffer_use == BufferUse::Gathers || node.traits.reads_only_shapes
 }
 
-/// Whether its result may be all of its first input's buffer.
-fn is_alias(node: &Node) -> bool {
-    matches!(node.op.as_str(), "Identity" | "StopGradient" | "Reshape" | "Squeeze" | "ExpandDims")
-}
-
-/// Whether its result is its first input with some parts changed.
 fn updates_tensor(node: &Node) -> bool {
-    node.op == "TensorStridedSliceUpdate" || node.op.starts_with("TensorScatter")
+    node.traits.buffer_use == BufferUse::Updates
 }
 
 fn writes(ops: &Registry, node: &Node) -> bool {
@@ -35,7 +28,7 @@ fn writes(ops: &Registry, node: &Node) -> bool {
         || node.bodies.iter().flat_map(|body| &body.nodes).any(|node| writes(ops, node))
 }
 
-/// Whether only its edges say when it may run.
+/// Whether only the node's edges say when the node may run.
 fn is_movable(ops: &Registry, node: &Node) -> bool {
     let is_pure = ops.get(&node.op).is_some_and(|op| !op.stateful && !op.is_declared);
     (is_pure || node.is_plumbing()) && !node.has_effects && node.bodies.is_empty()
@@ -49,7 +42,7 @@ fn partial_readers(graph: &Graph) -> Vec<NodeId> {
         (HashSet::<Port>::from_iter(updated.map(|&port| graph.source(port))), Vec::new());
     for (id, node) in graph.nodes.iter().enumerate() {
         let reads_one = node.inputs.first().is_some_and(|input| written.contains(input));
-        let shares = reads_one && (is_slice(node) || is_alias(node));
+        let shares = reads_one && (is_slice(node) || node.traits.buffer_use == BufferUse::Reshapes);
         if shares || node.op == "ReadVariableOp" || updates_tensor(node) {
             written.insert(Port::first(id));
         }
@@ -58,7 +51,8 @@ fn partial_readers(graph: &Graph) -> Vec<NodeId> {
     readers
 }
 
-/// Moves each partial reader, with what it needs, before the writes that it does not wait for.
+/// Moves each partial reader, with the nodes that it needs, before the writes that it does not wait
+/// for.
 pub fn read_before_writing(ops: &Registry, graph: &mut Graph) {
     let (readers, nodes) = (partial_readers(graph), &graph.nodes);
     if readers.is_empty() {
@@ -73,7 +67,7 @@ pub fn read_before_writing(ops: &Registry, graph: &mut Graph) {
             false => id + 1,
         });
     }
-    // The node that each is to come just before, or itself.
+    // For each node, the node that it is to come just before, or the node itself if it stays.
     let mut places = Vec::from_iter(0..nodes.len());
     for reader in readers {
         let next = writers.get(writers.partition_point(|&writer| writer < earliest[reader]));
@@ -87,7 +81,7 @@ pub fn read_before_writing(ops: &Registry, graph: &mut Graph) {
     graph.reorder(&order);
 }
 
-/// The slices whose results should not stay views. One that is only cut further may.
+/// The slices whose results should be copies. A slice that is only sliced further may stay a view.
 pub fn slices_to_copy(graph: &Graph) -> HashSet<NodeId> {
     let mut slices = HashSet::<NodeId>::from_iter(partial_readers(graph));
     slices.retain(|&id| is_slice(&graph.nodes[id]));

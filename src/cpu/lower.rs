@@ -1,12 +1,14 @@
 //! Turns a graph into steps over numbered slots. Loops and branches become jumps.
 //!
-//! This is also the memory plan: each value's last reader is marked, so that it can overwrite the
-//! value in place, and after it the buffer goes back to the arena and the slot to the next value.
+//! Lowering also plans memory. Each value's last reader is marked, and may overwrite the value in
+//! place. After that reader the buffer goes back to the arena, and the slot to the next value.
 
 use std::collections::HashMap;
 
+use uuid::Uuid;
+
 use super::custom::take_custom_kernels;
-use super::execute::{Action, CpuProgram, Plan, Step, Subroutine};
+use super::execute::{Action, CpuProgram, LoweredGraph, Step, Subroutine};
 use super::fuse::{bypass_identities, fuse};
 use super::fused_step::{FusedStep, fused_steps};
 use super::images::{Layers, find_layers};
@@ -20,7 +22,7 @@ use crate::graph::{Flow, Graph, Node, Port};
 use crate::kernels::{Context, Operand, ScalarOp, Variables};
 use crate::tensor::Arena;
 
-/// Bounds the search for slots that an assignment both reads and writes.
+/// The limit on the search for slots that an assignment both reads and writes.
 const MAX_MOVED: usize = 64;
 
 pub fn lower(backend: &CpuBackend, partition: Partition) -> Result<CpuProgram> {
@@ -31,6 +33,7 @@ pub fn lower(backend: &CpuBackend, partition: Partition) -> Result<CpuProgram> {
     let mut lowering = Lowering {
         cpu,
         device,
+        model,
         variables,
         fuses,
         subroutines: HashMap::new(),
@@ -43,7 +46,11 @@ pub fn lower(backend: &CpuBackend, partition: Partition) -> Result<CpuProgram> {
     let arguments = lowering.slots.take(parameters).into_iter().map(Operand::LastUse).collect();
     let results = lowering.graph(graph, arguments)?.operands;
     let Lowering { steps, slots, lease, .. } = lowering;
-    Ok(CpuProgram::new(backend, Plan { steps, parameters, slots: slots.count, results }, lease))
+    Ok(CpuProgram::new(
+        backend,
+        LoweredGraph { steps, parameters, slots: slots.count, results },
+        lease,
+    ))
 }
 
 #[derive(Default)]
@@ -70,13 +77,13 @@ impl Slots {
     }
 }
 
-/// The values of one graph. [`Operand::LastUse`] marks those that it owns.
+/// The values of one graph. [`Operand::LastUse`] marks the values that the graph owns.
 struct Values {
     operands: HashMap<Port, Operand>,
     reads_left: HashMap<Port, usize>,
 }
 
-/// One step's inputs, and the slots that are dead after it.
+/// One step's inputs, and the slots that are dead after the step.
 #[derive(Default)]
 struct Reads {
     operands: Vec<Operand>,
@@ -92,7 +99,8 @@ impl Values {
         Self { operands: HashMap::new(), reads_left }
     }
 
-    /// Records a value. Returns its slot if it is owned and nothing will read it.
+    /// Records a value. Returns the value's slot if the graph owns the value and nothing will read
+    /// it.
     fn define(&mut self, port: Port, operand: Operand) -> Option<usize> {
         match (self.reads_left.contains_key(&port), &operand) {
             (false, Operand::LastUse(slot)) => Some(*slot),
@@ -121,6 +129,7 @@ impl Values {
 struct Lowering<'a> {
     cpu: &'a CpuContext,
     device: &'a Device,
+    model: Uuid,
     variables: &'a Variables<'a>,
     fuses: bool,
     /// The recursive calls around the nodes being lowered, by their callee.
@@ -133,9 +142,9 @@ struct Lowering<'a> {
 impl Lowering<'_> {
     /// Emits a graph and returns the reads of its results.
     fn graph(&mut self, mut graph: Graph, arguments: Vec<Operand>) -> Result<Reads> {
-        let CpuContext { ops, simd, pool, custom, budget, .. } = self.cpu;
+        let CpuContext { ops, simd, pool, budget, .. } = self.cpu;
         read_before_writing(ops, &mut graph);
-        let mut kernels = take_custom_kernels(custom, self.device, &mut graph)?;
+        let mut kernels = take_custom_kernels(self.cpu, self.device, self.model, &mut graph)?;
         bypass_identities(&mut graph);
         let (mut ahead, mut open) = (HashMap::new(), None);
         let (mut layers, mut divided) = (HashMap::new(), None);
@@ -197,7 +206,7 @@ impl Lowering<'_> {
                     let kernel = kernel.map_err(|error| error.within(node.describe()))?;
                     let kernel = if copied.contains(&id) { copying(kernel) } else { kernel };
                     self.push(
-                        Action::Call(kernel, node.op.as_str().into(), scalar),
+                        Action::Call { kernel, label: node.label().into(), scalar },
                         reads,
                         outputs,
                         node.describe(),
@@ -216,7 +225,8 @@ impl Lowering<'_> {
         Ok(values.read(&graph.results))
     }
 
-    /// Fills in the step before a shortcut's nodes, so that it leaves the slots as they have.
+    /// Fills in the step that precedes a fused sequence, so that the step leaves the slots as the
+    /// sequence would.
     fn complete(&mut self, step: usize, fused_step: FusedStep, values: &Values) {
         let (FusedStep { rowwise, results, about, .. }, past) = (fused_step, self.steps.len());
         let step = &mut self.steps[step];
@@ -228,7 +238,11 @@ impl Lowering<'_> {
             }
         }
         step.outputs = results.iter().filter_map(|port| values.operands[port].slot()).collect();
-        step.action = Action::FusedStep(Box::new(rowwise), about.op.into(), past);
+        step.action = Action::FusedStep {
+            rowwise: Box::new(rowwise),
+            label: about.label().into(),
+            target: past,
+        };
     }
 
     fn push(&mut self, action: Action, reads: Reads, outputs: Vec<usize>, about: String) -> usize {
@@ -294,7 +308,7 @@ impl Lowering<'_> {
         self.push(Action::Enter(subroutine), reads, outputs, node.describe());
     }
 
-    /// The loop's variables live in its output slots throughout.
+    /// Emits a loop, whose variables live in its output slots throughout.
     fn repeat(
         &mut self,
         node: &Node,
@@ -312,7 +326,7 @@ impl Lowering<'_> {
         let verdict =
             self.graph(condition, variables.iter().copied().map(Operand::Slot).collect())?;
         let test = self.jump(verdict, node);
-        // What the body passes through unchanged, it only borrows.
+        // The body only borrows the variables that it passes through unchanged.
         let changing: Vec<bool> =
             (0..variables.len()).map(|index| !body.passes_through(index)).collect();
         let lend =

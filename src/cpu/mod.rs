@@ -12,18 +12,22 @@ mod lower;
 mod trials;
 mod weights;
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
+pub use custom::{mark_custom, user_kernel};
 pub use factory::{CpuFactory, largest_cache};
 pub use fuse::{Fused, bypass_identities, fuse};
+use parking_lot::Mutex;
+use uuid::Uuid;
 use weights::{DeviceWeights, SharedWeights};
 
 use crate::backend::{Backend, CustomKernels, Partition, Program};
-use crate::device::Device;
+use crate::device::{Device, Resources};
 use crate::error::Result;
-use crate::kernels::{Registry, Simd};
+use crate::kernels::{Evaluator, Registry, Simd};
 use crate::pool::Pool;
-use crate::tensor::Memory;
+use crate::tensor::{Arena, Memory};
 
 /// What all the CPU backends of a runtime have in common.
 pub struct CpuContext {
@@ -31,9 +35,11 @@ pub struct CpuContext {
     pub custom: CustomKernels,
     pub simd: Simd,
     pub pool: Pool,
-    /// For loading, and for the CPU devices that have no limit of their own.
+    /// The memory for loading, and for the CPU devices that have no limit of their own.
     pub budget: Memory,
     weights: Arc<SharedWeights>,
+    /// What users' kernels keep for each model.
+    user_resources: Mutex<HashMap<Uuid, Arc<Resources>>>,
 }
 
 impl CpuContext {
@@ -41,7 +47,30 @@ impl CpuContext {
         let mut ops = Registry::builtin();
         custom.declare_in(&mut ops)?;
         let simd = Simd::from_environment()?;
-        Ok(Self { ops, custom, simd, pool, budget, weights: Arc::default() })
+        let (weights, user_resources) = Default::default();
+        Ok(Self { ops, custom, simd, pool, budget, weights, user_resources })
+    }
+
+    fn user_resources(&self, model: Uuid) -> Arc<Resources> {
+        let new = || Arc::new(Resources::new("localhost"));
+        self.user_resources.lock().entry(model).or_insert_with(new).clone()
+    }
+
+    /// Has users' kernels find a model's resources under a second id too.
+    pub fn share_user_resources(&self, model: Uuid, alias: Uuid) {
+        let resources = self.user_resources(model);
+        self.user_resources.lock().insert(alias, resources);
+    }
+
+    /// Drops what users' kernels have kept for a model.
+    pub fn forget_model(&self, model: Uuid) {
+        let resources = self.user_resources.lock().remove(&model);
+        // Users' destructors run with no lock held.
+        drop(resources);
+    }
+
+    pub fn evaluator(&self, arena: Arena) -> Evaluator<'_> {
+        Evaluator::new(&self.ops, self.simd, &self.pool, arena)
     }
 }
 

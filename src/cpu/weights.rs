@@ -18,7 +18,7 @@ const MIN_BYTES: usize = 16 << 10;
 pub struct SharedWeights(Mutex<HashMap<u32, Vec<Weak<Tensor>>>>);
 
 impl SharedWeights {
-    /// An identical tensor that is in use already, or else this one.
+    /// Returns an identical tensor that is in use already, or else the given tensor.
     fn share(&self, tensor: &Tensor, bytes: &[u8]) -> Arc<Tensor> {
         let identical = |known: &Arc<Tensor>| {
             (known.dtype(), known.shape()) == (tensor.dtype(), tensor.shape())
@@ -69,7 +69,7 @@ impl Lease {
         Ok(Self { small: device.memory.reserve_for_weights(0)?, large: Vec::new(), device })
     }
 
-    /// Charges for a constant, and returns the copy of it to use.
+    /// Charges the device for a constant, and returns the shared copy to use.
     pub fn adopt(&mut self, tensor: Tensor) -> Result<Tensor> {
         let size = tensor.opaque().map_or_else(|| tensor.footprint(), Table::footprint) as u64;
         let Some(bytes) = tensor.raw().ok().filter(|bytes| bytes.len() >= MIN_BYTES) else {

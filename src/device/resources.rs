@@ -48,7 +48,7 @@ impl Container {
 }
 
 impl Resources {
-    pub(super) fn new(default_container: &str) -> Self {
+    pub(crate) fn new(default_container: &str) -> Self {
         Self {
             default_container: default_container.to_owned(),
             containers: Mutex::new(Ok(Containers::new())),

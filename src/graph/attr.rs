@@ -18,7 +18,7 @@ pub enum Attr {
     Type(i32),
     Shape(PartialShape),
     Tensor(Tensor),
-    /// Shared, since placeholders can copy one into itself at each level of calls.
+    /// The function is shared, since placeholders can copy one into itself at each level of calls.
     Function(Arc<FunctionRef>),
     List(Vec<Attr>),
     /// A value that could not be decoded. It is an error only once something needs it.
@@ -54,7 +54,7 @@ impl Attrs {
         Self(attrs.map(|(name, value)| (name.clone(), decode(value))).collect())
     }
 
-    /// The bytes that a clone takes, which shares tensors and functions.
+    /// The bytes that a clone takes. A clone shares tensors and functions with the original.
     pub fn footprint(&self) -> usize {
         self.iter().map(|(name, attr)| size_of::<String>() + name.len() + attr.footprint()).sum()
     }
@@ -173,6 +173,7 @@ from_attr! {
     &'a str, "a string", Attr::Bytes(bytes) => {
         str::from_utf8(bytes).map_err(|_| error!(InvalidArgument, "expected UTF-8"))
     };
+    &'a [u8], "a string", Attr::Bytes(bytes) => Ok(bytes);
     DType, "a type", Attr::Type(number) => decode_dtype(*number);
     &'a PartialShape, "a shape", Attr::Shape(shape) => Ok(shape);
     &'a Tensor, "a tensor", Attr::Tensor(tensor) => Ok(tensor);

@@ -16,6 +16,7 @@ pub struct Group {
     /// Each call of a function has groups of its own.
     pub id: usize,
     pub name: String,
-    /// What the node of that name asks for. That holds even once the node is optimized away.
+    /// The device that the group's namesake node requests. The request holds even once that node is
+    /// optimized away.
     pub device: Option<Arc<str>>,
 }

@@ -1,4 +1,4 @@
-//! Dtypes, shapes and constants, from their protobuf forms.
+//! Decodes dtypes, shapes and constants from protobuf messages.
 
 use num_complex::Complex;
 use prost::encoding::decode_varint;
@@ -7,7 +7,7 @@ use crate::error::{Result, bail, ensure, error};
 use crate::proto::{TensorProto, TensorShapeProto};
 use crate::tensor::{DType, Element, Memory, PartialShape, Tensor, Zeros, element_count};
 
-/// A reference to a TF1 variable has its dtype's number plus this.
+/// A reference to a TF1 variable has its dtype's number plus this offset.
 const REFERENCE: i32 = 100;
 
 /// A constant may repeat one value, so a few bytes of a file can ask for any size.
@@ -72,7 +72,7 @@ pub fn decode_tensor(proto: &TensorProto) -> Result<Tensor> {
     decode_tensor_with(proto, &|dtype, shape| Tensor::zeros(dtype, shape))
 }
 
-/// A model's constant, which counts against the budget for as long as it lives.
+/// Decodes a model's constant, which counts against the budget for as long as it lives.
 pub fn decode_weights(proto: &TensorProto, budget: &Memory) -> Result<Tensor> {
     let zeros = |dtype, shape: &[usize]| Tensor::zeroed_weights(dtype, shape, budget);
     decode_tensor_with(proto, &zeros)?.counted_as_weights(budget)

@@ -1,4 +1,4 @@
-//! Dtypes, shapes and constants, into their protobuf forms.
+//! Encodes dtypes, shapes and constants as protobuf messages.
 
 use bytes::Bytes;
 

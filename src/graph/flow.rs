@@ -32,8 +32,8 @@ impl Flow {
         usize::from(matches!(self, Self::If | Self::Case))
     }
 
-    /// Which of `count` ways a value selects. A true condition selects the first, and an index out
-    /// of range the last.
+    /// Which of `count` branches a value selects. A true condition selects the first branch, and an
+    /// index out of range selects the last.
     pub fn choose(self, selector: &Tensor, count: usize) -> Result<usize> {
         if self != Self::Case {
             return is_true(selector).map(|holds| usize::from(!holds));

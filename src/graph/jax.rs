@@ -10,7 +10,7 @@ pub struct JaxModule<'a> {
     pub bytecode: &'a [u8],
     pub inputs: Vec<DType>,
     pub results: Vec<(DType, Shape)>,
-    /// In capitals, such as `CUDA`.
+    /// The platforms that the module was exported for, in capitals, such as `CUDA`.
     pub platforms: Vec<&'a str>,
     pub checks_platform: bool,
 }
@@ -21,7 +21,7 @@ const POLYMORPHIC: &str = "its shapes are polymorphic; export it with every size
 impl<'a> JaxModule<'a> {
     pub const OP: &'static str = "XlaCallModule";
 
-    /// The error says what to do about a module of another kind.
+    /// Reads the node's module. If a plugin cannot compile the module, the error says what to do.
     pub fn of(node: &'a Node) -> Result<Self> {
         let attrs = &node.attrs;
         let Some(Attr::Bytes(bytecode)) = attrs.raw("module") else {

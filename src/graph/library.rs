@@ -32,7 +32,7 @@ impl Library {
         })
     }
 
-    /// One function can be encoded in many ways, as its maps have no order.
+    /// Whether two encodings are of one function. Their bytes may differ, as maps have no order.
     pub fn define_the_same(left: &Bytes, right: &Bytes) -> bool {
         left == right
             || FunctionDef::decode(left.clone())

@@ -8,8 +8,9 @@ mod flow;
 mod jax;
 mod library;
 mod prune;
+mod row_rule;
 mod signature;
-mod sizing;
+mod traits;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -21,8 +22,10 @@ pub use encode::{encode_dtype, encode_shape, encode_tensor};
 pub use flow::{Flow, is_true};
 pub use jax::JaxModule;
 pub use library::{Library, split_tensor_name};
+pub use row_rule::{ListRule, RaggedRule, RowRule};
 pub use signature::{Signature, limit_outputs};
 use smallvec::SmallVec;
+pub use traits::{BufferUse, Monotonic, OpTraits, OutputShape, ResourceUse, SizeInputs};
 
 use crate::tensor::Tensor;
 
@@ -35,7 +38,7 @@ pub type NodeId = usize;
 pub struct Port {
     /// The node's position in its graph.
     pub node: usize,
-    /// Which of its outputs.
+    /// The index of the output among the node's outputs.
     pub index: usize,
 }
 
@@ -53,17 +56,20 @@ pub struct Node {
     /// The library function that the node came from, if any.
     pub function: Option<Arc<str>>,
     pub op: String,
+    /// A backend sets this once the node runs another kernel than its op's, as in `MatMul+Relu`.
+    pub label: Option<String>,
+    pub traits: OpTraits,
     pub inputs: Ports,
     /// Nodes that must have run before this one.
     pub after: Vec<NodeId>,
     pub outputs: usize,
     pub attrs: Attrs,
-    /// Whether running it matters even if no one reads its outputs.
+    /// Whether the node must run even if nothing reads its outputs.
     pub has_effects: bool,
     /// The graphs of a [`Flow`] node.
     pub bodies: Vec<Graph>,
     pub constraint: PlacementConstraint,
-    /// None of the built-in kernels takes it, so it needs a user's kernel or backend.
+    /// No built-in kernel takes the node, so it needs a user's kernel or backend.
     pub lacks_kernel: bool,
 }
 
@@ -79,19 +85,21 @@ impl Node {
     /// The attributes that a dense table's two inputs become.
     pub const RESERVED_KEYS: [&'static str; 2] = ["_empty_key", "_deleted_key"];
 
-    /// About how many bytes it takes while it is compiled, in all the forms that it then has.
+    /// About how many bytes the node takes while it is compiled, in all the forms that it then has.
     pub fn loading_footprint(&self) -> u64 {
         const COPIES: usize = 5;
         let edges = size_of::<Port>() * (self.inputs.len() + self.after.len());
         (COPIES * (size_of::<Self>() + self.name.len() + edges + self.attrs.footprint())) as u64
     }
 
-    /// A node with one output and no attributes.
+    /// A node with one output, no attributes, and the default traits until they are resolved.
     pub fn new(name: impl Into<String>, op: &str, inputs: &[Port]) -> Self {
         Self {
             name: name.into(),
             function: None,
             op: op.to_owned(),
+            label: None,
+            traits: OpTraits::default(),
             inputs: inputs.into(),
             after: Vec::new(),
             outputs: 1,
@@ -111,17 +119,34 @@ impl Node {
 
     /// A `NoOp` that follows all of `after`.
     pub fn join(name: impl Into<String>, after: Vec<NodeId>) -> Self {
-        Self { after, outputs: 0, ..Self::new(name, "NoOp", &[]) }
+        let traits = OpTraits { forwards_inputs: true, ..OpTraits::default() };
+        Self { after, outputs: 0, traits, ..Self::new(name, "NoOp", &[]) }
     }
 
     /// A `VarHandleOp` for the variable of that name.
     pub fn handle(name: &str) -> Self {
         let mut node = Self::new(name, "VarHandleOp", &[]);
+        node.traits.resource_use = ResourceUse::DeclaresVariable;
         node.attrs.set("shared_name", Attr::Bytes(name.into()));
         node
     }
 
-    /// The nodes that it reads, then those that it waits for.
+    /// Notes that the node runs another kernel than its op's, of which no trait is known.
+    pub fn set_label(&mut self, label: String) {
+        (self.label, self.traits) = (Some(label), OpTraits::default());
+    }
+
+    /// What the node runs, for messages, traces and plans.
+    pub fn label(&self) -> &str {
+        self.label.as_ref().unwrap_or(&self.op)
+    }
+
+    /// Whether the node runs the built-in kernel of that op.
+    pub fn runs(&self, op: &str) -> bool {
+        self.label.is_none() && self.op == op
+    }
+
+    /// The nodes that this node reads, then the nodes that it waits for.
     pub fn sources(&self) -> impl Iterator<Item = &NodeId> {
         self.inputs.iter().map(|port| &port.node).chain(&self.after)
     }
@@ -130,7 +155,7 @@ impl Node {
         self.inputs.iter_mut().map(|port| &mut port.node).chain(&mut self.after)
     }
 
-    /// Whether it only holds, names or orders values. Every backend takes these.
+    /// Whether the node only holds, names or orders values. Every backend takes such nodes.
     pub fn is_plumbing(&self) -> bool {
         matches!(self.op.as_str(), "Const" | "Identity" | "NoOp" | Self::PARAMETER)
     }
@@ -154,18 +179,12 @@ impl Node {
     }
 
     pub fn is_table(&self) -> bool {
-        matches!(
-            self.op.as_str(),
-            "HashTableV2"
-                | "MutableHashTableV2"
-                | "MutableHashTableOfTensorsV2"
-                | "MutableDenseHashTableV2"
-        )
+        self.traits.resource_use == ResourceUse::DeclaresTable
     }
 
-    /// Whether it gives the handle of a variable. A table counts as one.
+    /// Whether the node gives the handle of a variable. A table counts as a variable.
     pub fn is_handle(&self) -> bool {
-        self.op == "VarHandleOp" || self.is_table()
+        self.traits.is_handle()
     }
 
     /// The name that identifies a handle's variable within its model.
@@ -180,12 +199,13 @@ impl Node {
         })
     }
 
-    /// `None` for an anonymous resource, which is one of its own whatever other nodes there are.
+    /// The name of the node's resource. An anonymous resource has none, and belongs to its node
+    /// alone.
     pub fn shared_name(&self) -> Option<&str> {
         self.text("shared_name").filter(|name| *name != Self::ANONYMOUS)
     }
 
-    /// Whether other nodes and later calls can find its resource by name.
+    /// Whether other nodes and later calls can find the node's resource by name.
     pub fn is_shared(&self) -> bool {
         self.shared_name().is_some() || self.attrs.get("use_node_name_sharing").unwrap_or(false)
     }
@@ -198,9 +218,9 @@ impl Node {
     pub fn describe(&self) -> String {
         match &self.function {
             Some(function) => {
-                format!("node {:?} ({}) in function {function:?}", self.name, self.op)
+                format!("node {:?} ({}) in function {function:?}", self.name, self.label())
             }
-            None => format!("node {:?} ({})", self.name, self.op),
+            None => format!("node {:?} ({})", self.name, self.label()),
         }
     }
 }
@@ -241,7 +261,7 @@ impl Graph {
         self.nodes[port.node].value()
     }
 
-    /// The last node to read each value that is read. For a result it is `NodeId::MAX`.
+    /// The last node to read each value. The last reader of a result is `NodeId::MAX`.
     pub fn last_readers(&self) -> HashMap<Port, NodeId> {
         let inputs = self.nodes.iter().enumerate();
         let inputs = inputs.flat_map(|(id, node)| node.inputs.iter().map(move |&port| (port, id)));

@@ -18,7 +18,7 @@ pub fn limit_outputs(count: usize) -> Result<usize> {
     Ok(count)
 }
 
-/// In the order of the ops' names.
+/// The lines of `signatures.txt`, sorted by op.
 static LINES: LazyLock<Vec<(&str, &str)>> = LazyLock::new(|| {
     include_str!("signatures.txt").lines().filter_map(|line| line.split_once('(')).collect()
 });
@@ -33,7 +33,7 @@ pub struct Signature {
 #[derive(Clone, Copy)]
 enum Types {
     One(&'static str),
-    /// With the attribute that counts them first.
+    /// A list of one type: the attribute that gives its length, then the type.
     Repeated(&'static str, &'static str),
     List(&'static str),
 }
@@ -47,7 +47,8 @@ impl Types {
         }
     }
 
-    /// `None` if the attribute that says is missing.
+    /// How many tensors the argument stands for, or `None` if the attribute that counts them is
+    /// missing.
     fn count(self, attrs: &Attrs) -> Option<usize> {
         match self {
             Self::One(_) => Some(1),
@@ -62,6 +63,11 @@ impl Signature {
         let (_, line) = LINES[LINES.binary_search_by_key(&op, |&(name, _)| name).ok()?];
         let (inputs, outputs) = line.trim_end_matches('!').split_once(')')?;
         Some(Self { inputs, outputs, is_stateful: line.ends_with('!') })
+    }
+
+    /// Whether this attribute gives the dtype of an input.
+    pub fn has_type_attr(self, name: &str) -> bool {
+        self.inputs.split(',').any(|input| input == name)
     }
 
     fn outputs(self) -> impl Iterator<Item = (&'static str, Types)> {

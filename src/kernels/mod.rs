@@ -17,18 +17,16 @@ mod sparse;
 mod state;
 mod text;
 
-#[cfg(any(feature = "remote", feature = "pjrt"))]
-pub use array::List;
-pub use array::list_footprint;
+pub use array::{List, list, list_footprint};
 pub use base::{
-    Args, Context, DryRun, IsCancelled, Kernel, Loop, Operand, Registry, Setup, Tally, Variables,
-    resolve_axis,
+    Args, Context, DryRun, Evaluator, IsCancelled, Kernel, Loop, Operand, Registry, Setup, Tally,
+    Variables, resolve_axis,
 };
 pub use math::{Activation, ScalarOp};
 pub use nn::{FusedContraction, Fusion};
 pub use rowwise::{FusedRowwise, RowwisePlan, TinyValues};
 pub use simd::{Denormals, Simd};
-pub use state::Table;
+pub use state::{Table, is_unsupported_writer};
 #[cfg(feature = "remote")]
 pub use text::{combine_hashes, murmur};
 // The PJRT lowerings use these, so that they agree with the kernels.

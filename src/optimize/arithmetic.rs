@@ -8,6 +8,7 @@ use std::collections::HashSet;
 use num_complex::Complex;
 
 use crate::graph::{Attrs, Graph, Node, Port};
+use crate::kernels::Registry;
 use crate::tensor::{DType, Tensor};
 
 /// How far into a sum the 1 of `log(1 + a + b)` is looked for.
@@ -16,7 +17,7 @@ const MAX_SUM_DEPTH: usize = 8;
 /// The two groups of rewrites, in the order in which TensorFlow runs them, with constant folding in
 /// between.
 #[derive(Clone, Copy)]
-pub enum Stage {
+pub enum RewriteStage {
     /// Division by a constant, and chains of constant terms or factors.
     Constants,
     /// Pairs of functions that have a better form.
@@ -26,20 +27,21 @@ pub enum Stage {
 /// Applies one stage's rewrites, and returns whether any changed the graph. No rewrite crosses
 /// devices, or removes or makes a node that has a user's kernel.
 pub fn rewrite_arithmetic(
+    ops: &Registry,
     graph: &mut Graph,
-    stage: Stage,
+    stage: RewriteStage,
     has_custom_kernel: &dyn Fn(&Node) -> bool,
 ) -> bool {
     let mut readers = vec![0; graph.nodes.len()];
     let inputs = graph.nodes.iter().flat_map(|node| &node.inputs);
     inputs.chain(&graph.results).for_each(|port| readers[port.node] += 1);
 
-    let mut rewriter = Rewriter { nodes: Vec::new(), has_custom_kernel };
+    let mut rewriter = Rewriter { ops, nodes: Vec::new(), has_custom_kernel };
     let (mut new_ids, mut has_changed) = (Vec::with_capacity(readers.len()), false);
     for (mut node, readers) in std::mem::take(&mut graph.nodes).into_iter().zip(readers) {
         node.sources_mut().for_each(|source| *source = new_ids[*source]);
         for body in &mut node.bodies {
-            has_changed |= rewrite_arithmetic(body, stage, has_custom_kernel);
+            has_changed |= rewrite_arithmetic(ops, body, stage, has_custom_kernel);
         }
         for rule in stage.rules() {
             has_changed |= rewriter.apply(*rule, &mut node);
@@ -59,7 +61,7 @@ pub fn rewrite_arithmetic(
 /// replacement needs.
 type Rule = fn(&mut Rewriter, &Node) -> Option<Node>;
 
-impl Stage {
+impl RewriteStage {
     fn rules(self) -> &'static [Rule] {
         match self {
             Self::Constants => &[multiply_by_reciprocal, combine_constants],
@@ -76,6 +78,7 @@ struct NodeEntry {
 }
 
 struct Rewriter<'a> {
+    ops: &'a Registry,
     nodes: Vec<NodeEntry>,
     has_custom_kernel: &'a dyn Fn(&Node) -> bool,
 }
@@ -311,35 +314,6 @@ fn negate_comparison(rewriter: &mut Rewriter, node: &Node) -> Option<Node> {
     Some(Node { attrs: comparison.attrs.clone(), ..derive(node, op, &comparison.inputs) })
 }
 
-/// A function that keeps or reverses the order of its arguments.
-struct Monotonic {
-    reverses: bool,
-    /// Whether the function gives NaN for some numbers.
-    is_partial: bool,
-    /// Whether TensorFlow trusts the function not to make ties, and so drops it before `ArgMax`.
-    is_strict: bool,
-}
-
-impl Monotonic {
-    fn of(op: &str) -> Option<Self> {
-        let (reverses, is_partial, is_strict) = match op {
-            "Acosh" | "Asin" | "Log" | "Log1p" | "Sqrt" => (false, true, true),
-            "Atanh" => (false, true, false),
-            "Asinh" => (false, false, true),
-            "Atan" | "Ceil" | "Elu" | "Erf" | "Exp" | "Expm1" | "Floor" | "Relu" | "Relu6"
-            | "Rint" | "Selu" | "Sigmoid" | "Sign" | "Sinh" | "Softplus" | "Softsign" | "Tanh" => {
-                (false, false, false)
-            }
-            "Rsqrt" => (true, true, true),
-            "Acos" => (true, true, false),
-            "Neg" => (true, false, true),
-            "Erfc" => (true, false, false),
-            _ => return None,
-        };
-        Some(Self { reverses, is_partial, is_strict })
-    }
-}
-
 /// `max(log(x))` is `log(max(x))`, which negative elements do not make NaN, and `argmax(log(x))` is
 /// `argmax(x)`.
 fn reduce_first(rewriter: &mut Rewriter, node: &Node) -> Option<Node> {
@@ -353,7 +327,8 @@ fn reduce_first(rewriter: &mut Rewriter, node: &Node) -> Option<Node> {
     };
     let (mut functions, mut input) = (Vec::new(), *node.inputs.first()?);
     while let Some(function) = rewriter.sole_producer(input)
-        && let (Some(kind), &[x]) = (Monotonic::of(&function.op), &function.inputs[..])
+        && let (Some(kind), &[x]) =
+            (rewriter.ops.get(&function.op)?.traits.monotonic, &function.inputs[..])
         && (kind.is_strict || !is_index)
         && (opposite.is_some() || !kind.reverses)
     {
@@ -363,11 +338,10 @@ fn reduce_first(rewriter: &mut Rewriter, node: &Node) -> Option<Node> {
     // Moving any other function would change no value, and would stop an activation from fusing
     // with its matrix multiplication or convolution.
     functions.truncate(1 + functions.iter().rposition(|(_, kind)| is_index || kind.is_partial)?);
-    let mut result = node.clone();
+    let is_reversed = functions.iter().filter(|(_, kind)| kind.reverses).count() % 2 == 1;
+    let op = if is_reversed { opposite? } else { &node.op };
+    let mut result = Node { op: op.to_owned(), ..node.clone() };
     result.inputs[0] = functions.last()?.0.inputs[0];
-    if functions.iter().filter(|(_, kind)| kind.reverses).count() % 2 == 1 {
-        result.op = opposite?.to_owned();
-    }
     let functions = functions.into_iter().rev().filter(|_| !is_index);
     for op in Vec::from_iter(functions.map(|(function, _)| function.op.clone())) {
         result = derive(node, &op, &[rewriter.add(result, 1)]);

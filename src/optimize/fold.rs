@@ -4,10 +4,9 @@ use std::collections::{HashMap, HashSet};
 
 use super::Optimizer;
 use super::merge::CseTable;
-use super::variables::on_value;
-use crate::error::{Result, catch_panic};
+use crate::error::Result;
 use crate::graph::{Attr, Flow, Graph, Node, NodeId, Port, Ports};
-use crate::kernels::{Context, Registry, Simd};
+use crate::kernels::{Evaluator, Registry, Simd};
 use crate::pool::Pool;
 use crate::tensor::{Arena, DType, Memory, Tensor};
 
@@ -35,7 +34,7 @@ pub struct Folder<'a> {
 
 /// What became of a node.
 struct Moved {
-    /// What to wait for instead of it, if anything still needs waiting for.
+    /// The node to wait for instead, if anything still needs waiting for.
     wait: Option<NodeId>,
     outputs: Outputs,
 }
@@ -59,7 +58,7 @@ impl<'a> Folder<'a> {
         Self { ops, simd, pool, budget, frozen, options, has_custom_kernel, values, work_left }
     }
 
-    /// Returns an equivalent graph, pruned. It fails only if a variable cannot be read.
+    /// Returns an equivalent graph, pruned. This fails only if a variable cannot be read.
     pub fn fold(&mut self, mut old: Graph) -> Result<Graph> {
         old.prune();
         let (mut graph, mut cse) = (Graph::default(), CseTable::default());
@@ -89,13 +88,11 @@ impl<'a> Folder<'a> {
         if let Some(flow) = Flow::of(&node.op) {
             return self.rewrite_flow(graph, node, flow);
         }
+        // Folding follows every pass that makes nodes, so new nodes get their traits here.
+        self.ops.resolve(&mut node);
         self.work_left += PASSES * node.value().map_or(0, Tensor::len);
         self.freeze(graph, cse, &mut node)?;
-        let forwards = matches!(
-            node.op.as_str(),
-            "Identity" | "IdentityN" | "StopGradient" | "PreventGradient" | "NoOp"
-        );
-        if forwards
+        if node.traits.forwards_inputs
             && node.after.is_empty()
             && node.inputs.len() == node.outputs
             && !moves_its_input(graph, &node)
@@ -126,7 +123,7 @@ impl<'a> Folder<'a> {
 
     /// Rewrites a read of a variable that nothing writes to use a constant.
     fn freeze(&mut self, graph: &mut Graph, cse: &mut CseTable, node: &mut Node) -> Result<()> {
-        let Some(op) = on_value(&node.op).map(str::to_owned) else { return Ok(()) };
+        let Some((mut on_value, axis)) = node.on_value() else { return Ok(()) };
         let handle = node.inputs.first();
         let handle = handle.map(|&handle| &graph.nodes[graph.source(handle).node]);
         let Some((handle, name)) = handle.zip(handle.and_then(Node::variable)) else {
@@ -142,27 +139,26 @@ impl<'a> Folder<'a> {
         }) else {
             return Ok(());
         };
-        // As before, it runs where the variable is.
-        node.constraint.device = handle.constraint.device.clone().or(node.constraint.device.take());
-        node.inputs[0] = Port::first(self.add(graph, cse, Node::constant(name, value)));
-        if node.op == "ReadVariableOp" {
+        // The node still runs where the variable is.
+        on_value.constraint.device =
+            handle.constraint.device.clone().or(node.constraint.device.take());
+        let mut constant =
+            |name, value| Port::first(self.add(graph, cse, Node::constant(name, value)));
+        on_value.inputs[0] = constant(&name, value);
+        on_value.inputs.extend(axis.map(|axis| constant(&node.name, axis)));
+        self.ops.resolve(&mut on_value);
+        if on_value.traits.forwards_inputs {
             // Nothing writes the variable, so the read has no order to keep.
-            (node.attrs, node.after) = Default::default();
-        } else if node.op == "ResourceGather" {
-            let axis = Tensor::scalar(node.attrs.optional("batch_dims")?.unwrap_or(0i64));
-            node.inputs.push(Port::first(self.add(graph, cse, Node::constant(&node.name, axis))));
-            node.attrs.remove("validate_indices");
+            (on_value.attrs, on_value.after) = Default::default();
         }
-        if op.starts_with("Gather") {
-            node.attrs.remove("dtype");
-        }
-        node.op = op;
+        *node = on_value;
         Ok(())
     }
 
-    /// A fold that fails is left to fail when it runs, if it ever does.
+    /// Computes a node whose inputs are constants. A node that fails is left to fail when it runs,
+    /// if it ever does.
     fn evaluate(&mut self, graph: &Graph, node: &Node) -> Option<Vec<Tensor>> {
-        let op = self.ops.get(&node.op).filter(|op| !op.stateful && !node.inputs.is_empty())?;
+        self.ops.get(&node.op).filter(|op| !op.stateful && !node.inputs.is_empty())?;
         let inputs =
             node.inputs.iter().map(|&input| graph.constant(input)).collect::<Option<Vec<_>>>()?;
         // A string can be of any size, which the count of work does not see.
@@ -176,19 +172,18 @@ impl<'a> Folder<'a> {
             node.inputs.iter().copied().zip(inputs.iter().map(|input| input.len())).collect();
         let given: usize = distinct.into_iter().map(|(_, len)| len).sum();
         let allowance = WORK_PER_NODE + PASSES * given;
-        let kernel = catch_panic(|| op.build(node, None)).flatten().ok()?;
-        let mut arena = Arena::for_weights(self.budget.clone());
-        let cx = Context::new(self.simd, self.pool, &mut arena)
+        let arena = || Arena::for_weights(self.budget.clone());
+        let mut evaluator = Evaluator::new(self.ops, self.simd, self.pool, arena())
             .with_allowance(allowance.min(self.work_left));
-        let mut outputs = cx.call(&kernel, inputs.into_iter().cloned().collect()).ok()?;
+        let mut outputs = evaluator.evaluate(node, inputs.into_iter().cloned().collect()).ok()?;
         for output in outputs.iter_mut().filter(|output| output.pins_larger_buffer()) {
-            *output = cx.copy(output).ok()?;
+            *output = arena().copy(output).ok()?;
         }
-        self.work_left -= cx.spent();
+        self.work_left -= evaluator.spent();
         let made: usize = outputs.iter().map(Tensor::len).sum();
         // A tensor list is no constant that another backend could take.
         let is_plain = outputs.iter().all(|output| output.dtype() != DType::Variant);
-        (is_plain && made <= given.max(WORK_PER_NODE)).then(|| outputs.into_vec())
+        (is_plain && made <= given.max(WORK_PER_NODE)).then_some(outputs)
     }
 
     /// Moves constants and variable handles into the bodies, where they can be folded and packed.

@@ -10,7 +10,7 @@ mod saved;
 mod support;
 mod variables;
 
-pub use arithmetic::{Stage, rewrite_arithmetic};
+pub use arithmetic::{RewriteStage, rewrite_arithmetic};
 pub use fold::{Folder, Frozen};
 pub use inline::{Boundary, Inliner};
 pub use options::Optimizer;

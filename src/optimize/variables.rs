@@ -2,19 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::graph::{Graph, Port};
-
-/// For an op that only reads a variable or table, the op that does the same with its value.
-pub fn on_value(op: &str) -> Option<&str> {
-    match op {
-        "ReadVariableOp" => Some("Identity"),
-        "ResourceGather" => Some("GatherV2"),
-        "ResourceGatherNd" => Some("GatherNd"),
-        "VariableShape" => Some("Shape"),
-        "LookupTableFindV2" | "LookupTableSizeV2" | "LookupTableExportV2" => Some(op),
-        _ => None,
-    }
-}
+use crate::graph::{Graph, Port, ResourceUse};
 
 /// The variables that some folded graphs use.
 #[derive(Clone, Default)]
@@ -35,7 +23,8 @@ impl Usage {
         usage.written.extend(returned(graph));
         graph.visit(&mut |graph, node| {
             usage.used.extend(node.variable());
-            if node.op != "Identity" && on_value(&node.op).is_none() {
+            let only_reads = matches!(node.traits.resource_use, ResourceUse::Reads { .. });
+            if node.op != "Identity" && !only_reads {
                 usage.written.extend(node.inputs.iter().filter_map(|port| variable(graph, port)));
             }
             usage.written.extend(node.bodies.iter().flat_map(returned));

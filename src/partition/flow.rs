@@ -9,18 +9,18 @@ use super::partitioner::{
 };
 use crate::graph::{Flow, Graph, Node, NodeId, Port};
 use crate::kernels::Operand;
-use crate::place::Spot;
+use crate::place::NodeAssignment;
 
 /// For each of a graph's parameters, the devices that read it.
-pub fn readers(graph: &Graph, spots: &[Spot]) -> Vec<DeviceIndices> {
+pub fn readers(graph: &Graph, by_node: &[NodeAssignment]) -> Vec<DeviceIndices> {
     let positions: HashMap<_, _> = graph.parameters.iter().zip(0..).collect();
     let mut readers = vec![DeviceIndices::new(); positions.len()];
-    for (node, spot) in graph.nodes.iter().zip(spots) {
-        let needs = if spot.is_split { needs(node, spot) } else { Vec::new() };
+    for (node, assigned) in graph.nodes.iter().zip(by_node) {
+        let needs = if assigned.is_split { needs(node, assigned) } else { Vec::new() };
         for (index, port) in node.inputs.iter().enumerate() {
             if let Some(&parameter) = positions.get(&port.node) {
                 let readers: &mut DeviceIndices = &mut readers[parameter];
-                readers.extend(needs.get(index).unwrap_or(&[spot.device].into()));
+                readers.extend(needs.get(index).unwrap_or(&[assigned.device].into()));
             }
         }
     }
@@ -31,51 +31,51 @@ fn flow_of(node: &Node) -> Flow {
     Flow::of(&node.op).expect("only a node with bodies is split")
 }
 
-fn participants(spot: &Spot) -> DeviceIndices {
+fn participants(assigned: &NodeAssignment) -> DeviceIndices {
     let mut devices = DeviceIndices::new();
-    spot.collect_devices(&mut devices);
+    assigned.collect_devices(&mut devices);
     devices
 }
 
 /// For each input of a split node, the devices that take it. There is at least one.
-fn needs(node: &Node, spot: &Spot) -> Vec<DeviceIndices> {
+fn needs(node: &Node, assigned: &NodeAssignment) -> Vec<DeviceIndices> {
     let (flow, first) = (flow_of(node), flow_of(node).first_argument());
     let mut needs = vec![DeviceIndices::new(); node.inputs.len()];
-    needs[..first].fill(participants(spot));
-    for (body, spots) in node.bodies.iter().zip(&spot.bodies) {
+    needs[..first].fill(participants(assigned));
+    for (body, by_node) in node.bodies.iter().zip(&assigned.bodies) {
         needs[first..]
             .iter_mut()
-            .zip(readers(body, spots))
+            .zip(readers(body, by_node))
             .for_each(|(all, more)| all.extend(more));
     }
     for (index, devices) in needs.iter_mut().enumerate().filter(|(_, devices)| devices.is_empty()) {
         devices.insert(if flow == Flow::While {
-            producer(node, spot, 1, index)
+            producer(node, assigned, 1, index)
         } else {
-            spot.device
+            assigned.device
         });
     }
     needs
 }
 
 /// The device that computes one result of one body.
-fn producer(node: &Node, spot: &Spot, body: usize, result: usize) -> usize {
-    spot.bodies[body][node.bodies[body].results[result].node].device
+fn producer(node: &Node, assigned: &NodeAssignment, body: usize, result: usize) -> usize {
+    assigned.bodies[body][node.bodies[body].results[result].node].device
 }
 
-pub fn split(outer: &mut Partitioner, id: NodeId, node: &Node, spot: &Spot) {
-    let (flow, devices) = (flow_of(node), participants(spot));
-    let (first, needs) = (flow.first_argument(), needs(node, spot));
+pub fn split(outer: &mut Partitioner, id: NodeId, node: &Node, assigned: &NodeAssignment) {
+    let (flow, devices) = (flow_of(node), participants(assigned));
+    let (first, needs) = (flow.first_argument(), needs(node, assigned));
     outer.begin_stage(&devices);
     let parameters: Vec<_> =
         needs[first..].iter().map(|takers| outer.parts.slots(takers)).collect();
     assign(outer, &node.inputs[first..], &parameters, &devices);
     devices.iter().for_each(|&device| outer.wait_for(&node.after, device));
 
-    let split = SplitNode { node, spot, devices: &devices, parameters: &parameters };
+    let split = SplitNode { node, assigned, devices: &devices, parameters: &parameters };
     let holders = |index: usize| match flow {
         Flow::While => needs[index].clone(),
-        _ => [producer(node, spot, 0, index)].into(),
+        _ => [producer(node, assigned, 0, index)].into(),
     };
     let outputs: Vec<_> =
         (0..node.outputs).map(|index| outer.parts.slots(&holders(index))).collect();
@@ -112,7 +112,7 @@ fn assign(
 
 struct SplitNode<'a> {
     node: &'a Node,
-    spot: &'a Spot,
+    assigned: &'a NodeAssignment,
     devices: &'a DeviceIndices,
     /// The slots of the parameters, which all the bodies share. A loop's variables live in them
     /// throughout.
@@ -124,7 +124,7 @@ impl<'a> SplitNode<'a> {
         Partitioner::cut(
             parts,
             &self.node.bodies[body],
-            &self.spot.bodies[body],
+            &self.assigned.bodies[body],
             self.devices,
             self.parameters,
         )
@@ -165,7 +165,7 @@ impl<'a> SplitNode<'a> {
     }
 
     fn repeat(&self, parts: &mut PartSpecs, outputs: &[SlotsByDevice]) -> StepsByDevice {
-        let leader = producer(self.node, self.spot, 0, 0);
+        let leader = producer(self.node, self.assigned, 0, 0);
         let mut partitioner = self.cut(parts, 1);
         assign(&mut partitioner, &self.node.bodies[1].results, self.parameters, self.devices);
         // The leader, which computes the condition, must not run far ahead, or what it sends would

@@ -31,13 +31,14 @@ pub struct PartSpec {
 
 /// Returns a part for each of the assignment's devices.
 pub fn partition(graph: Graph, assignment: &Assignment) -> Vec<PartSpec> {
-    let Assignment { devices, spots, inputs, outputs } = assignment;
-    if devices.len() == 1 && spots.iter().all(|spot| !spot.is_split && !spot.on_host) {
+    let Assignment { devices, by_node, inputs, outputs } = assignment;
+    if devices.len() == 1 && by_node.iter().all(|assigned| !assigned.is_split && !assigned.on_host)
+    {
         let script = Script::of_one_segment(graph.parameters.len(), graph.results.len());
         return vec![PartSpec { script, segments: vec![Segment { graph, on_host: false }] }];
     }
     let mut parts = PartSpecs(devices.iter().map(|_| PartSpec::default()).collect());
-    let mut holders = flow::readers(&graph, spots);
+    let mut holders = flow::readers(&graph, by_node);
     for (port, &device) in graph.results.iter().zip(outputs) {
         let returned = graph.parameters.iter().position(|&node| node == port.node);
         returned.map(|index| holders[index].insert(device));
@@ -51,7 +52,7 @@ pub fn partition(graph: Graph, assignment: &Assignment) -> Vec<PartSpec> {
         parameters.push(slots);
     }
     let everyone = (0..devices.len()).collect();
-    let mut partitioner = Partitioner::cut(&mut parts, &graph, spots, &everyone, &parameters);
+    let mut partitioner = Partitioner::cut(&mut parts, &graph, by_node, &everyone, &parameters);
     let mut results = vec![Vec::new(); devices.len()];
     for (&port, &device) in graph.results.iter().zip(outputs) {
         results[device].push(partitioner.operand(port, device));

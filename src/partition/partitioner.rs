@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use super::{PartSpec, ScriptStep, Segment, flow};
 use crate::graph::{Graph, Node, NodeId, Port};
 use crate::kernels::Operand;
-use crate::place::Spot;
+use crate::place::NodeAssignment;
 use crate::tensor::Tensor;
 
 /// For each device that has a value, its slot there.
@@ -92,28 +92,28 @@ impl<'a> Partitioner<'a> {
     pub fn cut(
         parts: &'a mut PartSpecs,
         graph: &'a Graph,
-        spots: &[Spot],
+        by_node: &[NodeAssignment],
         devices: &DeviceIndices,
         parameters: &[SlotsByDevice],
     ) -> Self {
         let stages = devices.iter().map(|&device| (device, vec![ScriptStage::default()])).collect();
         let (node_stages, values, synchronized, owned) = Default::default();
-        let is_copied = copied_nodes(graph, spots);
+        let is_copied = copied_nodes(graph, by_node);
         let mut partitioner =
             Self { parts, graph, is_copied, stages, node_stages, values, synchronized, owned };
         for (&node, slots) in graph.parameters.iter().zip(parameters) {
             partitioner.define(Port::first(node), slots);
         }
         let targets: HashSet<_> = graph.targets.iter().collect();
-        for (wave, _, id) in partitioner.waves(spots) {
-            let (node, spot) = (&graph.nodes[id], &spots[id]);
-            if spot.is_split {
-                flow::split(&mut partitioner, id, node, spot);
+        for (wave, _, id) in partitioner.waves(by_node) {
+            let (node, assigned) = (&graph.nodes[id], &by_node[id]);
+            if assigned.is_split {
+                flow::split(&mut partitioner, id, node, assigned);
             } else {
                 partitioner.add(
                     id,
-                    spot.device,
-                    SegmentKey { wave, on_host: spot.on_host },
+                    assigned.device,
+                    SegmentKey { wave, on_host: assigned.on_host },
                     targets.contains(&id),
                 );
             }
@@ -124,33 +124,33 @@ impl<'a> Partitioner<'a> {
 
     /// Returns the wave, rank and id of each node, in the order in which the nodes are laid out.
     /// Within a wave the device's nodes come first, then the host's, then the split nodes.
-    fn waves(&self, spots: &[Spot]) -> Vec<(usize, u8, NodeId)> {
-        let (mut waves, mut order) = (vec![None; spots.len()], Vec::new());
+    fn waves(&self, by_node: &[NodeAssignment]) -> Vec<(usize, u8, NodeId)> {
+        let (mut waves, mut order) = (vec![None; by_node.len()], Vec::new());
         // A value is sent when its segment ends. Its readers on the same device wait for the next
         // wave, so that readers on other devices need not wait for them.
-        let mut is_sent = vec![false; spots.len()];
-        for (node, spot) in self.graph.nodes.iter().zip(spots) {
+        let mut is_sent = vec![false; by_node.len()];
+        for (node, assigned) in self.graph.nodes.iter().zip(by_node) {
             for port in &node.inputs {
-                is_sent[port.node] |= spots[port.node].device != spot.device;
+                is_sent[port.node] |= by_node[port.node].device != assigned.device;
             }
         }
-        for (id, (node, spot)) in self.graph.nodes.iter().zip(spots).enumerate() {
+        for (id, (node, assigned)) in self.graph.nodes.iter().zip(by_node).enumerate() {
             if self.is_copied[id] || node.op == Node::PARAMETER {
                 continue;
             }
             let after = |&source: &NodeId| {
-                let other = &spots[source];
-                let is_apart = (other.device, other.on_host) != (spot.device, spot.on_host);
+                let other = &by_node[source];
+                let is_apart = (other.device, other.on_host) != (assigned.device, assigned.on_host);
                 let wave: usize = waves[source]?;
                 Some(
                     wave + usize::from(
-                        is_apart || is_sent[source] || other.is_split || spot.is_split,
+                        is_apart || is_sent[source] || other.is_split || assigned.is_split,
                     ),
                 )
             };
             let wave = node.sources().filter_map(after).max().unwrap_or(0);
             waves[id] = Some(wave);
-            order.push((wave, if spot.is_split { 2 } else { u8::from(spot.on_host) }, id));
+            order.push((wave, if assigned.is_split { 2 } else { u8::from(assigned.on_host) }, id));
         }
         order.sort_unstable();
         order
@@ -341,14 +341,16 @@ impl<'a> Partitioner<'a> {
 
 /// Marks the nodes that each segment gets its own copy of: constants, and variables' handles that
 /// only segments on their own device read.
-fn copied_nodes(graph: &Graph, spots: &[Spot]) -> Vec<bool> {
+fn copied_nodes(graph: &Graph, by_node: &[NodeAssignment]) -> Vec<bool> {
     let is_source = |node: &Node| node.after.is_empty() && (node.op == "Const" || node.is_handle());
     let mut is_copied: Vec<_> = graph.nodes.iter().map(is_source).collect();
-    let reads = graph.nodes.iter().zip(spots).flat_map(|(node, spot)| {
-        node.inputs.iter().map(move |port| (port, Some(spot.device).filter(|_| !spot.is_split)))
+    let reads = graph.nodes.iter().zip(by_node).flat_map(|(node, assigned)| {
+        node.inputs
+            .iter()
+            .map(move |port| (port, Some(assigned.device).filter(|_| !assigned.is_split)))
     });
     for (port, reader) in reads.chain(graph.results.iter().map(|port| (port, None))) {
-        if graph.constant(*port).is_none() && reader != Some(spots[port.node].device) {
+        if graph.constant(*port).is_none() && reader != Some(by_node[port.node].device) {
             is_copied[port.node] = false;
         }
     }

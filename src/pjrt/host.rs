@@ -6,9 +6,9 @@ use tokio::sync::oneshot;
 
 use super::thread::{CallerWatch, received};
 use crate::device::Pending;
-use crate::error::{Result, error};
+use crate::error::Result;
 use crate::graph::Node;
-use crate::kernels::{Context, DryRun, Registry, Simd};
+use crate::kernels::{DryRun, Evaluator, Registry, Simd};
 use crate::pool::Pool;
 use crate::tensor::{Arena, Memory, Tensor};
 
@@ -33,12 +33,9 @@ impl Host {
     ) -> Pending<Vec<Tensor>> {
         let (host, (sender, outcome)) = (self.clone(), oneshot::channel());
         self.pool.spawn(move || {
-            let outputs = {
-                let arena = &mut Arena::new(host.memory.clone());
-                let is_cancelled = || caller.check().is_err();
-                let cx = Context::new(host.simd, &host.pool, arena);
-                host.call(&node, inputs, &cx.cancelled_by(Some(&is_cancelled)))
-            };
+            let is_cancelled = || caller.check().is_err();
+            let evaluator = host.evaluator(Arena::new(host.memory.clone()));
+            let outputs = evaluator.cancelled_by(&is_cancelled).evaluate(&node, inputs);
             drop(sender.send(outputs));
         });
         received(outcome)
@@ -46,22 +43,15 @@ impl Host {
 
     /// Runs a node if that takes next to no time.
     pub fn fold(&self, node: &Node, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
-        let arena = &mut Arena::default();
-        self.call(
-            node,
-            inputs,
-            &Context::new(self.simd, &self.pool, arena).with_allowance(FOLDED_WORK),
-        )
+        self.evaluator(Arena::default()).with_allowance(FOLDED_WORK).evaluate(node, inputs)
     }
 
     /// Checks a node's inputs as a run would, and gives results whose elements mean nothing.
     pub fn dry_run(&self, node: &Node, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
-        let (arena, dry_run) = (&mut Arena::default(), DryRun::new(true));
-        self.call(node, inputs, &Context::new(self.simd, &self.pool, arena).with_dry_run(&dry_run))
+        self.evaluator(Arena::default()).with_dry_run(&DryRun::new(true)).evaluate(node, inputs)
     }
 
-    fn call(&self, node: &Node, inputs: Vec<Tensor>, cx: &Context) -> Result<Vec<Tensor>> {
-        let op = self.ops.get(&node.op).ok_or_else(|| error!(Unimplemented, "it has no kernel"))?;
-        Ok(cx.call(&op.build(node, None)?, inputs)?.into_vec())
+    fn evaluator(&self, arena: Arena) -> Evaluator<'_> {
+        Evaluator::new(&self.ops, self.simd, &self.pool, arena)
     }
 }

@@ -1,17 +1,17 @@
-//! Keeps off a device that compiles for each shape the nodes that it would run badly: those whose
-//! shapes vary with the data, and light ones between nodes that it cannot run.
+//! Keeps nodes off a device that compiles for each shape, if the device would run them badly: nodes
+//! whose shapes vary with the data, and light nodes between nodes that the device cannot run.
 
 use std::collections::{HashMap, HashSet};
 
 use super::Placer;
 use super::flat::Flat;
 use super::groups::Groups;
-use crate::graph::{Flow, Graph, JaxModule, Node, Port};
+use crate::graph::{Flow, Graph, JaxModule, Node, OutputShape, Port};
 
 /// What varies from call to call, given inputs of the same shapes.
 #[derive(Clone, Copy, Default)]
 struct Variation {
-    /// It is more than arithmetic on shapes and on the caller's own numbers.
+    /// The value is more than arithmetic on shapes and on the caller's own numbers.
     value: bool,
     shape: bool,
 }
@@ -30,13 +30,14 @@ impl Placer<'_> {
         let is_taken = |node: &Node| self.support(node, kind).is_some();
         let mut fallbacks = HashMap::new();
         let mut fallback = |id: usize| {
-            let demand = groups.own_demand(id).filter(|_| !groups.is_constrained(id))?;
-            *fallbacks.entry(demand.clone()).or_insert_with(|| {
-                self.candidates(demand, target).into_iter().find(|&device| !compiles[device])
+            let requirements =
+                groups.own_requirements(id).filter(|_| !groups.is_constrained(id))?;
+            *fallbacks.entry(requirements.clone()).or_insert_with(|| {
+                self.candidates(requirements, target).into_iter().find(|&device| !compiles[device])
             })
         };
 
-        // The nodes that are elsewhere because they have to be.
+        // Marks the nodes that cannot be on the device.
         let mut is_left = Vec::new();
         walk(graph, &vec![Variation::default(); graph.parameters.len()], &is_taken, &mut is_left);
         for (id, entry) in flat.entries.iter().enumerate() {
@@ -60,7 +61,7 @@ fn walk(
     varies: &mut Vec<bool>,
 ) -> Vec<Variation> {
     let given: HashMap<_, _> = graph.parameters.iter().zip(arguments).collect();
-    // For each node, one for each output or else one for all.
+    // Each node has a variation for each output, or else one for all its outputs.
     let mut all = Vec::<Vec<Variation>>::with_capacity(graph.nodes.len());
     let at = |all: &[Vec<Variation>], port: &Port| {
         let outputs = &all[port.node];
@@ -74,15 +75,21 @@ fn walk(
             continue;
         }
         let takes_varying = inputs.iter().any(|input| input.shape);
-        let is_sized = inputs[graph.sizing_inputs(node)].iter().any(|input| input.value);
-        let shape = node.sizes_by_data() || ((takes_varying || is_sized) && !node.ends_variation());
-        let value = match &node.op[..] {
-            _ if node.reads_only_shapes() => takes_varying,
-            "Max" | "Min" | "Sum" | "ArgMax" | "ArgMin" => true,
-            _ => shape || !is_taken(node) || inputs.iter().any(|input| input.value),
+        let traits = node.traits;
+        let is_sized = inputs[graph.size_inputs(node)].iter().any(|input| input.value);
+        let shape = match traits.output_shape {
+            OutputShape::Static => takes_varying || is_sized,
+            OutputShape::DataDependent => true,
+            OutputShape::Fixed => false,
+        };
+        let value = match traits.reads_only_shapes {
+            true => takes_varying,
+            false => {
+                traits.is_statistic || shape || !is_taken(node) || inputs.iter().any(|it| it.value)
+            }
         };
         varies.push(shape || takes_varying || is_sized);
-        let own = Variation { value, shape: shape && !node.reads_only_shapes() };
+        let own = Variation { value, shape: shape && !traits.reads_only_shapes };
         all.push(vec![given.get(&id).map_or(own, |&&given| given)]);
     }
     graph.results.iter().map(|port| at(&all, port)).collect()
@@ -101,7 +108,7 @@ fn walk_bodies(
             inputs.iter_mut().enumerate().filter(|(index, _)| !body.passes_through(*index))
         {
             let next = &body.nodes[body.source(body.results[index]).node];
-            let is_appended_to = matches!(&next.op[..], "ConcatV2" | "TensorListPushBack")
+            let is_appended_to = next.traits.appends
                 && next.inputs.iter().any(|&part| body.source(part).node == body.parameters[index]);
             *input = Variation { value: true, shape: input.shape || is_appended_to };
         }
@@ -120,12 +127,11 @@ fn walk_bodies(
 }
 
 fn is_heavy(node: &Node) -> bool {
-    let op = &node.op[..];
-    op.contains("MatMul") || op.contains("Conv") || op == "Einsum" || op == JaxModule::OP
+    node.traits.is_heavy || node.op == JaxModule::OP
 }
 
-/// The nodes of each cluster that touches one that is left out, and has nothing heavy to pay for the
-/// transfers. A cluster is what a device can run without hearing from another in between.
+/// The nodes of each cluster that touches a node on another device, and has no heavy node to pay
+/// for the transfers. A cluster is what a device can run without hearing from another device.
 fn light_clusters(
     flat: &Flat,
     placed: &[usize],

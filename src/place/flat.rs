@@ -7,18 +7,18 @@ use smallvec::SmallVec;
 
 use crate::graph::{Flow, Graph, Node, Port};
 
-pub struct Entry<'a> {
+pub struct FlatEntry<'a> {
     pub node: &'a Node,
-    /// The entries that it reads, then those that it waits for.
+    /// The entries that this entry reads, then the entries that it waits for.
     pub inputs: SmallVec<[usize; 2]>,
-    /// The loop, branch or call that it is in.
+    /// The loop, branch or call that holds this entry.
     pub parent: Option<usize>,
-    /// The entries inside it, which follow it.
+    /// The entries of this entry's bodies, which follow it in the list.
     pub inside: Range<usize>,
 }
 
-impl Entry<'_> {
-    /// Whether its value can be had on any device that wants it.
+impl FlatEntry<'_> {
+    /// Whether the entry's value can be had on any device that wants it.
     pub fn is_free(&self) -> bool {
         matches!(self.node.op.as_str(), "Const" | Node::PARAMETER)
     }
@@ -26,16 +26,16 @@ impl Entry<'_> {
 
 #[derive(Default)]
 pub struct Flat<'a> {
-    pub entries: Vec<Entry<'a>>,
-    /// Those of the outermost graph.
+    pub entries: Vec<FlatEntry<'a>>,
+    /// The entries of the outermost graph's parameters.
     pub parameters: Vec<usize>,
-    /// An entry, and a `VarHandleOp` whose variable must be on its device.
+    /// Pairs of an entry and a `VarHandleOp` whose variable must be on that entry's device.
     pub resource_edges: Vec<(usize, usize)>,
     /// The first `VarHandleOp` of each variable.
     pub variables: BTreeMap<String, usize>,
 }
 
-/// For each value, the `VarHandleOp` that it comes from, if it is a handle.
+/// For each value that is a handle, the `VarHandleOp` that made the handle.
 type Handles = Vec<Option<usize>>;
 
 impl<'a> Flat<'a> {
@@ -58,7 +58,7 @@ impl<'a> Flat<'a> {
         for (position, node) in graph.nodes.iter().enumerate() {
             let id = self.entries.len();
             let inputs = node.sources().map(|&source| ids[source]).collect();
-            self.entries.push(Entry { node, inputs, parent, inside: id + 1..id + 1 });
+            self.entries.push(FlatEntry { node, inputs, parent, inside: id + 1..id + 1 });
             ids.push(id);
             let taken: Handles =
                 node.inputs.iter().map(|port| handles.get(port).copied()).collect();
@@ -84,7 +84,7 @@ impl<'a> Flat<'a> {
             if node.op != "IdentityN" {
                 self.resource_edges.extend(taken.iter().flatten().map(|&handle| (id, handle)));
             }
-            return if node.op.starts_with("Identity") { taken } else { Vec::new() };
+            return if node.traits.forwards_inputs { taken } else { Vec::new() };
         };
         let (arguments, edges_before) =
             (&taken[flow.first_argument()..], self.resource_edges.len());

@@ -1,4 +1,5 @@
-//! The sets of nodes that must share a device, and what each set asks of it.
+//! The colocation groups: the sets of nodes that must share a device, and what each set requires of
+//! the device.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -15,7 +16,7 @@ const MEMBERS_SHOWN: usize = 8;
 
 /// What a node or a group needs of its device.
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
-pub struct Demand<'a> {
+pub struct Requirements<'a> {
     pub request: DeviceName,
     /// A device that is settled already, whatever is requested.
     pub pinned: Option<usize>,
@@ -23,8 +24,9 @@ pub struct Demand<'a> {
     kernels: SmallVec<[(&'a str, i32); 2]>,
 }
 
-impl Demand<'_> {
-    /// `None` if the device lacks a kernel.
+impl Requirements<'_> {
+    /// The priority of the device's kernels, or `None` if the device lacks a kernel for some
+    /// member.
     pub fn priority_on(&self, device: &Device) -> Option<i32> {
         self.priority(device.info().kind())
     }
@@ -36,8 +38,8 @@ impl Demand<'_> {
 
 /// Why two nodes are to share a device.
 #[derive(Clone, Copy, PartialEq)]
-enum Link {
-    /// The first uses the second's variable, and gives up a request that conflicts.
+enum ColocationReason {
+    /// The first node uses the second node's variable, and gives up a request that conflicts.
     Resource,
     Colocation,
 }
@@ -47,10 +49,10 @@ pub struct Groups<'a> {
     placer: &'a Placer<'a>,
     flat: &'a Flat<'a>,
     parents: Vec<usize>,
-    /// Each node's own, for explanations.
-    own: Vec<Demand<'a>>,
-    /// By root, for groups of more than one node.
-    united: BTreeMap<usize, Demand<'a>>,
+    /// Each node's own requirements, which error messages quote.
+    own: Vec<Requirements<'a>>,
+    /// The requirements of each group of more than one node, by the group's root.
+    united: BTreeMap<usize, Requirements<'a>>,
 }
 
 impl<'a> Groups<'a> {
@@ -70,7 +72,7 @@ impl<'a> Groups<'a> {
                 .map(|&(_, call)| call)
                 .filter(|&call| flat.entries[call].inside.contains(&id));
             recursions.extend(around.or(entry.node.callee().map(|_| id)).map(|call| (id, call)));
-            let mut own = groups.fixed_demand(entry.node, &types, target)?;
+            let mut own = groups.fixed_requirements(entry.node, &types, target)?;
             if own.pinned.is_none() && around.is_none() {
                 own.request = groups
                     .request(entry.node, &headed)
@@ -84,19 +86,28 @@ impl<'a> Groups<'a> {
             }
         }
         for &(user, handle) in flat.resource_edges.iter().chain(&recursions) {
-            groups.unite(user, handle, Link::Resource)?;
+            groups.unite(user, handle, ColocationReason::Resource)?;
         }
         let mut firsts = BTreeMap::new();
         for (id, entry) in flat.entries.iter().enumerate() {
             for group in &entry.node.constraint.groups {
-                groups.unite(id, *firsts.entry(group.id).or_insert(id), Link::Colocation)?;
+                groups.unite(
+                    id,
+                    *firsts.entry(group.id).or_insert(id),
+                    ColocationReason::Colocation,
+                )?;
             }
         }
         Ok(groups)
     }
 
     /// A node's kernels, and the device that it has to be on if there is one.
-    fn fixed_demand(&self, node: &Node, types: &[&'a str], target: usize) -> Result<Demand<'a>> {
+    fn fixed_requirements(
+        &self,
+        node: &Node,
+        types: &[&'a str],
+        target: usize,
+    ) -> Result<Requirements<'a>> {
         let placer = self.placer;
         let support = |&device_type: &&'a str| {
             Some((device_type, placer.support(node, device_type)?.priority))
@@ -104,7 +115,7 @@ impl<'a> Groups<'a> {
         let home = node.variable().and_then(|name| placer.variables.get(&name));
         let home = home.map(|home| placer.index_of(home)).transpose()?;
         let pinned = home.or(placer.policy.is_single_device.then_some(target));
-        Ok(Demand {
+        Ok(Requirements {
             request: DeviceName::default(),
             pinned,
             kernels: types.iter().filter_map(support).collect(),
@@ -139,12 +150,12 @@ impl<'a> Groups<'a> {
         id
     }
 
-    pub fn demand(&self, root: usize) -> &Demand<'a> {
+    pub fn requirements(&self, root: usize) -> &Requirements<'a> {
         self.united.get(&root).unwrap_or(&self.own[root])
     }
 
-    /// `None` for a node that is in a group with others.
-    pub fn own_demand(&self, id: usize) -> Option<&Demand<'a>> {
+    /// A node's own requirements, or `None` if the node is in a group with others.
+    pub fn own_requirements(&self, id: usize) -> Option<&Requirements<'a>> {
         (self.parents[id] == id && !self.united.contains_key(&id)).then(|| &self.own[id])
     }
 
@@ -153,31 +164,31 @@ impl<'a> Groups<'a> {
         self.own[id].pinned.is_some() || self.own[id].request != DeviceName::default()
     }
 
-    fn unite(&mut self, first: usize, second: usize, link: Link) -> Result<()> {
+    fn unite(&mut self, first: usize, second: usize, link: ColocationReason) -> Result<()> {
         let roots = [self.root(first), self.root(second)];
         if roots[0] == roots[1] {
             return Ok(());
         }
         // Only a node's own request gives way, not that of another variable which it uses.
-        let yields = link == Link::Resource && !self.united.contains_key(&roots[0]);
-        match self.combine(self.demand(roots[0]), self.demand(roots[1]), yields) {
-            Ok(demand) => {
+        let yields = link == ColocationReason::Resource && !self.united.contains_key(&roots[0]);
+        match self.combine(self.requirements(roots[0]), self.requirements(roots[1]), yields) {
+            Ok(requirements) => {
                 self.parents[roots[0]] = roots[1];
                 self.united.remove(&roots[0]);
-                self.united.insert(roots[1], demand);
+                self.united.insert(roots[1], requirements);
                 Ok(())
             }
-            Err(_) if link == Link::Colocation && self.placer.policy.is_soft => Ok(()),
+            Err(_) if link == ColocationReason::Colocation && self.placer.policy.is_soft => Ok(()),
             Err(conflict) => Err(self.explain(&roots, conflict)),
         }
     }
 
     fn combine(
         &self,
-        first: &Demand<'a>,
-        second: &Demand<'a>,
+        first: &Requirements<'a>,
+        second: &Requirements<'a>,
         yields: bool,
-    ) -> Result<Demand<'a>, &'static str> {
+    ) -> Result<Requirements<'a>, &'static str> {
         const REQUESTS: &str = "they ask for different devices";
         if first.pinned.zip(second.pinned).is_some_and(|(first, second)| first != second) {
             return Err("they are tied to different devices");
@@ -189,41 +200,41 @@ impl<'a> Groups<'a> {
             true if !first.request.is_compatible_with(&second.request) => second.request.clone(),
             _ => self.merge(&first.request, &second.request).map_err(|_| REQUESTS)?,
         };
-        let mut demand = Demand {
+        let mut requirements = Requirements {
             request,
             pinned: first.pinned.or(second.pinned),
             kernels: first.kernels.iter().filter_map(both).collect(),
         };
-        if let Some(device) = demand.pinned.map(|device| &self.placer.devices[device]) {
-            if !std::mem::take(&mut demand.request).matches(device.name())
+        if let Some(device) = requirements.pinned.map(|device| &self.placer.devices[device]) {
+            if !std::mem::take(&mut requirements.request).matches(device.name())
                 && !yields
                 && !self.placer.policy.is_soft
             {
                 return Err(REQUESTS);
             }
-            demand.priority_on(device).ok_or("their device lacks a kernel")?;
+            requirements.priority_on(device).ok_or("their device lacks a kernel")?;
         }
-        if demand.kernels.is_empty() {
+        if requirements.kernels.is_empty() {
             Err("no type of device has kernels for all of them")
         } else {
-            Ok(demand)
+            Ok(requirements)
         }
     }
 
     /// Says why no device can take a group.
     pub fn explain_dead_end(&mut self, root: usize) -> Error {
-        let (demand, policy) = (self.demand(root), self.placer.policy);
-        let has_kernels = |device: &&Device| demand.priority_on(device).is_some();
+        let (requirements, policy) = (self.requirements(root), self.placer.policy);
+        let has_kernels = |device: &&Device| requirements.priority_on(device).is_some();
         let mut able = self.placer.devices.iter().filter(has_kernels);
-        let task = demand.request.address_space().or(&policy.pattern.address_space());
-        let cause = if demand.kernels.is_empty() {
+        let task = requirements.request.address_space().or(&policy.pattern.address_space());
+        let cause = if requirements.kernels.is_empty() {
             "no device that is serving has a kernel".to_owned()
-        } else if demand.pinned.is_some() {
+        } else if requirements.pinned.is_some() {
             "the device lacks a kernel".to_owned()
         } else if !policy.is_soft && able.any(|device| task.matches(device.name())) {
             format!(
                 "no device that matches {:?} can run it, and soft placement is off",
-                demand.request
+                requirements.request
             )
         } else {
             format!("no device in {task:?} can run it")
@@ -237,7 +248,7 @@ impl<'a> Groups<'a> {
         let types = kinds_of(self.placer.devices).len();
         members.sort_by_key(|&id| !self.is_constrained(id) && self.own[id].kernels.len() == types);
         let describe = |&id: &usize| {
-            let (Demand { request, pinned, kernels }, node) =
+            let (Requirements { request, pinned, kernels }, node) =
                 (&self.own[id], self.flat.entries[id].node);
             let mut text = node.describe();
             if let Some(device) = pinned {

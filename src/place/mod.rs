@@ -1,33 +1,33 @@
 //! The placer: which device runs each node, by TensorFlow's rules.
 
+mod choices;
 mod clusters;
 mod flat;
-mod freedom;
 mod groups;
 mod placement;
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 
+pub use choices::PlacementChoices;
 use flat::Flat;
 pub use flat::variable_users;
-pub use freedom::Freedom;
 use groups::Groups;
-pub use placement::{Assignment, PlacedNode, Placement, Spot};
+pub use placement::{Assignment, NodeAssignment, PlacedNode, Placement};
 
 use crate::device::{Device, DeviceName};
 use crate::error::{Result, choices, ensure, error};
 use crate::graph::{Flow, Graph, Node};
 
-/// That a type of device can run a node.
+/// How a type of device runs a node.
 #[derive(Clone, Copy, Default)]
 pub struct Support {
     pub priority: i32,
-    /// The host runs it in the device's name, apart from the backend's own nodes.
+    /// The host runs the node on the device's behalf, apart from the backend's own nodes.
     pub on_host: bool,
 }
 
-/// Answers for a node and a kind of device.
+/// Says whether and how a kind of device runs a node.
 pub type Kernels<'a> = dyn Fn(&Node, &str) -> Option<Support> + 'a;
 
 /// What a user asks of a function's placement.
@@ -40,7 +40,8 @@ pub struct Policy {
     pub is_single_device: bool,
     /// The graph is a model's, and may name the task that it was exported on.
     pub is_exported: bool,
-    /// Each is empty, or has an entry for every parameter or result.
+    /// The devices that the user named for the parameters and for the results. Each list is empty
+    /// or complete.
     pub inputs: Vec<Option<DeviceName>>,
     pub outputs: Vec<Option<DeviceName>>,
 }
@@ -73,11 +74,11 @@ impl Policy {
 
 #[derive(Clone, Copy)]
 pub struct Placer<'a> {
-    /// Those that can take nodes, the best first.
+    /// The devices that can take nodes, the best first.
     pub devices: &'a [Device],
     pub kernels: &'a Kernels<'a>,
     pub policy: &'a Policy,
-    /// Where the variables that have a device are.
+    /// The device of each variable that has been placed.
     pub variables: &'a BTreeMap<String, Device>,
 }
 
@@ -105,7 +106,8 @@ impl<'a> Placer<'a> {
         Ok(targets)
     }
 
-    /// If none matches, soft placement takes all that are in the pattern's task.
+    /// The devices that match the policy's pattern. If none does, soft placement takes all the
+    /// devices of the pattern's task.
     fn matching_the_pattern(&self) -> Vec<&'a Device> {
         let matching = |pattern: &DeviceName| {
             Vec::from_iter(self.devices.iter().filter(|device| pattern.matches(device.name())))
@@ -118,7 +120,8 @@ impl<'a> Placer<'a> {
         }
     }
 
-    /// Whether a kind of device can run some of a graph's work, or all of it if it has to.
+    /// Whether a kind of device can run some of a graph's work, or all of the work if the policy
+    /// requires that.
     fn is_useful(&self, kind: &str, graph: &Graph) -> bool {
         let runs = |node: &Node| (self.kernels)(node, kind).is_some();
         let is_work = |node: &Node| !node.is_plumbing() && node.bodies.is_empty();
@@ -132,7 +135,7 @@ impl<'a> Placer<'a> {
         self.place_with(graph, target, |_, _, _| {})
     }
 
-    /// `revise` may change the device that the rules have given each entry.
+    /// Places the graph. `revise` may change the device that the rules have given each entry.
     fn place_with(
         &self,
         graph: &Graph,
@@ -150,7 +153,7 @@ impl<'a> Placer<'a> {
         Ok(Assignment::new(self, graph, &placed, &outputs, target))
     }
 
-    /// A device for each group: the first member to be placed decides for all.
+    /// Chooses a device for each group. The first member to be placed decides for all.
     fn choose(&self, flat: &Flat, groups: &mut Groups, target: usize) -> Result<Vec<usize>> {
         let (mut placed, mut chosen) = (Vec::new(), HashMap::new());
         let mut known = HashMap::new();
@@ -160,15 +163,14 @@ impl<'a> Placer<'a> {
                 placed.push(device);
                 continue;
             }
-            let demand = groups.demand(root);
-            if !known.contains_key(demand) {
-                known.insert(demand.clone(), self.candidates(demand, target));
+            let requirements = groups.requirements(root);
+            if !known.contains_key(requirements) {
+                known.insert(requirements.clone(), self.candidates(requirements, target));
             }
-            let candidates: &Vec<usize> = &known[demand];
+            let candidates: &Vec<usize> = &known[requirements];
             let Some(&best) = candidates.first() else { return Err(groups.explain_dead_end(root)) };
-            // These are cheaper than moving their input would be.
-            let follows =
-                matches!(entry.node.op.as_str(), "Shape" | "Size" | "Rank" | "Identity" | "NoOp");
+            // Running these nodes beside their input is cheaper than moving the input.
+            let follows = entry.node.traits.reads_only_shapes || entry.node.traits.forwards_inputs;
             let source =
                 entry.inputs.first().filter(|&&input| follows && !flat.entries[input].is_free());
             let beside =
@@ -179,27 +181,35 @@ impl<'a> Placer<'a> {
     }
 
     /// The devices that can take a group, the best first.
-    fn candidates(&self, demand: &groups::Demand, target: usize) -> Vec<usize> {
-        if let Some(device) = demand.pinned {
-            return demand.priority_on(&self.devices[device]).map(|_| device).into_iter().collect();
+    fn candidates(&self, requirements: &groups::Requirements, target: usize) -> Vec<usize> {
+        if let Some(device) = requirements.pinned {
+            return requirements
+                .priority_on(&self.devices[device])
+                .map(|_| device)
+                .into_iter()
+                .collect();
         }
         let matching = |request: DeviceName| -> Vec<usize> {
             // A node never leaves the job that the user named, unless it names another itself.
             let pattern = request.or(&self.policy.pattern.address_space());
             let pattern = if request.job().is_some() { &request } else { &pattern };
             let fits = |device: &Device| {
-                pattern.matches(device.name()) && demand.priority_on(device).is_some()
+                pattern.matches(device.name()) && requirements.priority_on(device).is_some()
             };
             (0..self.devices.len()).filter(|&index| fits(&self.devices[index])).collect()
         };
-        let mut candidates = matching(demand.request.clone());
+        let mut candidates = matching(requirements.request.clone());
         if candidates.is_empty() && self.policy.is_soft {
-            candidates = matching(demand.request.address_space());
+            candidates = matching(requirements.request.address_space());
         }
         let task = self.devices[target].name().address_space();
         candidates.sort_by_key(|&index| {
             let device = &self.devices[index];
-            (index != target, !task.matches(device.name()), Reverse(demand.priority_on(device)))
+            (
+                index != target,
+                !task.matches(device.name()),
+                Reverse(requirements.priority_on(device)),
+            )
         });
         candidates
     }
@@ -235,7 +245,7 @@ impl<'a> Placer<'a> {
     }
 }
 
-/// The distinct kinds, in order.
+/// The distinct kinds of the devices, in order.
 fn kinds_of<'a>(devices: impl IntoIterator<Item = &'a Device>) -> Vec<&'a str> {
     let mut kinds = Vec::new();
     for kind in devices.into_iter().map(|device| device.info().kind()) {

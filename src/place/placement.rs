@@ -10,21 +10,21 @@ use crate::graph::{Graph, Node};
 
 /// Where one node runs.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Spot {
+pub struct NodeAssignment {
     /// A position in [`Assignment::devices`].
     pub device: usize,
-    /// The host runs it in the device's name.
+    /// The host runs the node on the device's behalf.
     pub on_host: bool,
-    /// It is a loop, branch or call that no one backend can take whole.
+    /// The node is a loop, branch or call that no one backend can take whole.
     pub is_split: bool,
-    pub bodies: Vec<Vec<Spot>>,
+    pub bodies: Vec<Vec<NodeAssignment>>,
 }
 
-impl Spot {
+impl NodeAssignment {
     /// Adds the devices of this node and of all that is inside it.
     pub fn collect_devices(&self, devices: &mut BTreeSet<usize>) {
         devices.insert(self.device);
-        self.bodies.iter().flatten().for_each(|spot| spot.collect_devices(devices));
+        self.bodies.iter().flatten().for_each(|assigned| assigned.collect_devices(devices));
     }
 
     fn needs_host(&self) -> bool {
@@ -34,10 +34,10 @@ impl Spot {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Assignment {
-    /// Those that take part, by name. Runs ask them for admission in this order.
+    /// The devices that take part, sorted by name. Runs ask them for admission in this order.
     pub devices: Vec<Device>,
-    /// For each node of the graph.
-    pub spots: Vec<Spot>,
+    /// The assignment of each node of the graph.
+    pub by_node: Vec<NodeAssignment>,
     /// For each parameter, the only device that the caller hands it to, if there is one.
     pub inputs: Vec<Option<usize>>,
     /// For each result, the device that returns it.
@@ -47,14 +47,14 @@ pub struct Assignment {
 impl Assignment {
     /// The device of every node, in the order of [`Graph::visit`].
     pub fn flatten(&self) -> Vec<&Device> {
-        fn add<'a>(spots: &[Spot], devices: &'a [Device], all: &mut Vec<&'a Device>) {
-            for spot in spots {
-                all.push(&devices[spot.device]);
-                spot.bodies.iter().for_each(|body| add(body, devices, all));
+        fn add<'a>(by_node: &[NodeAssignment], devices: &'a [Device], all: &mut Vec<&'a Device>) {
+            for assigned in by_node {
+                all.push(&devices[assigned.device]);
+                assigned.bodies.iter().for_each(|body| add(body, devices, all));
             }
         }
         let mut all = Vec::new();
-        add(&self.spots, &self.devices, &mut all);
+        add(&self.by_node, &self.devices, &mut all);
         all
     }
 
@@ -72,20 +72,20 @@ impl Assignment {
         used.sort_by_key(|&device| placer.devices[device].name());
         let renumbered: BTreeMap<_, _> = used.iter().copied().zip(0..).collect();
         let devices: Vec<_> = used.iter().map(|&device| placer.devices[device].clone()).collect();
-        let spots =
+        let by_node =
             spots_of(placer, &devices, graph, &mut placed.iter().map(|device| renumbered[device]));
         let input = |(index, &node): (usize, &usize)| {
-            placer.policy.inputs.get(index)?.as_ref().map(|_| spots[node].device)
+            placer.policy.inputs.get(index)?.as_ref().map(|_| by_node[node].device)
         };
         let output = |index: usize| match outputs.get(index) {
             Some(Some(device)) => renumbered[device],
-            _ => spots[graph.results[index].node].device,
+            _ => by_node[graph.results[index].node].device,
         };
         Self {
             inputs: graph.parameters.iter().enumerate().map(input).collect(),
             outputs: (0..graph.results.len()).map(output).collect(),
             devices,
-            spots,
+            by_node,
         }
     }
 }
@@ -95,25 +95,27 @@ fn spots_of(
     devices: &[Device],
     graph: &Graph,
     placed: &mut dyn Iterator<Item = usize>,
-) -> Vec<Spot> {
-    let spot = |node: &Node| {
+) -> Vec<NodeAssignment> {
+    let assigned = |node: &Node| {
         let device = placed.next().expect("every node has been placed");
         let bodies =
             node.bodies.iter().map(|body| spots_of(placer, devices, body, placed)).collect();
-        let mut spot = Spot { device, on_host: false, is_split: false, bodies };
+        let mut assigned = NodeAssignment { device, on_host: false, is_split: false, bodies };
         if !node.is_plumbing() {
             let support = (placer.kernels)(node, devices[device].info().kind());
-            spot.on_host = support.is_some_and(|support| support.on_host);
-            let is_apart = |inner: &Spot| inner.device != device || inner.is_split || inner.on_host;
+            assigned.on_host = support.is_some_and(|support| support.on_host);
+            let is_apart =
+                |inner: &NodeAssignment| inner.device != device || inner.is_split || inner.on_host;
             if node.callee().is_some() {
-                spot.on_host = spot.needs_host();
+                assigned.on_host = assigned.needs_host();
             } else if !node.bodies.is_empty() {
-                spot.is_split = support.is_none() || spot.bodies.iter().flatten().any(is_apart);
+                assigned.is_split =
+                    support.is_none() || assigned.bodies.iter().flatten().any(is_apart);
             }
         }
-        spot
+        assigned
     };
-    graph.nodes.iter().map(spot).collect()
+    graph.nodes.iter().map(assigned).collect()
 }
 
 /// Which device runs each node of a function, after optimization and before any fusion.
@@ -124,12 +126,12 @@ pub struct Placement(Arc<(Arc<Graph>, Assignment)>);
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct PlacedNode<'a> {
-    /// Its name in its function. Other functions may have nodes of that name too.
+    /// The node's name in its function. Other functions may have nodes of that name too.
     pub name: &'a str,
     /// TensorFlow's name for the op.
     pub op: &'a str,
-    /// Where it runs. A constant is counted with its first reader, and a loop or branch that spans
-    /// devices with one of them.
+    /// Where the node runs. A constant is counted with its first reader, and a loop or branch that
+    /// spans devices is counted with one of those devices.
     pub device: &'a Device,
 }
 
@@ -151,19 +153,19 @@ impl Placement {
     pub fn nodes(&self) -> impl Iterator<Item = PlacedNode<'_>> {
         fn pairs<'a>(
             graph: &'a Graph,
-            spots: &'a [Spot],
-        ) -> impl Iterator<Item = (&'a Node, &'a Spot)> {
-            graph.nodes.iter().zip(spots).rev()
+            by_node: &'a [NodeAssignment],
+        ) -> impl Iterator<Item = (&'a Node, &'a NodeAssignment)> {
+            graph.nodes.iter().zip(by_node).rev()
         }
-        let mut stack: Vec<_> = pairs(&self.0.0, &self.assignment().spots).collect();
+        let mut stack: Vec<_> = pairs(&self.0.0, &self.assignment().by_node).collect();
         let all = std::iter::from_fn(move || {
-            let (node, spot) = stack.pop()?;
-            let bodies = node.bodies.iter().zip(&spot.bodies).rev();
-            stack.extend(bodies.flat_map(|(body, spots)| pairs(body, spots)));
+            let (node, assigned) = stack.pop()?;
+            let bodies = node.bodies.iter().zip(&assigned.bodies).rev();
+            stack.extend(bodies.flat_map(|(body, by_node)| pairs(body, by_node)));
             Some(PlacedNode {
                 name: &node.name,
                 op: &node.op,
-                device: &self.devices()[spot.device],
+                device: &self.devices()[assigned.device],
             })
         });
         all.filter(|node| node.op != Node::PARAMETER)

@@ -12,7 +12,7 @@ use super::workload::{Role, TaskId, Weight, Workload};
 use crate::device::{Device, DeviceName};
 use crate::error::Result;
 use crate::graph::Graph;
-use crate::place::{Assignment, Freedom, Placer};
+use crate::place::{Assignment, PlacementChoices, Placer};
 
 pub struct Predictor<'a> {
     placer: Placer<'a>,
@@ -81,14 +81,14 @@ impl<'a> Predictor<'a> {
             }
             _ => false,
         };
-        self.placer.place_by(self.graph, target, |freedom: Freedom| {
+        self.placer.place_by(self.graph, target, |choices: PlacementChoices| {
             let allowed = |(id, device): (TaskId, &Option<usize>)| {
-                let is_allowed = |device: &usize| freedom.candidates[id].contains(device);
+                let is_allowed = |device: &usize| choices.candidates[id].contains(device);
                 device.filter(|it| is_allowed(it) || !self.workload.tasks[id].is_scheduled())
             };
             let current =
                 held.as_ref().and_then(|held| held.iter().enumerate().map(allowed).collect());
-            Search { problem: &problem, free_bytes, has }.best(&freedom, current)
+            Search { problem: &problem, free_bytes, has }.best(&choices, current)
         })
     }
 

@@ -11,7 +11,7 @@ use super::Session;
 use super::value::RemoteValue;
 use crate::device::Device;
 use crate::error::{Result, error};
-use crate::graph::{Attr, Attrs, Graph, Node};
+use crate::graph::{Attr, Graph, Node};
 use crate::tensor::{DType, Tensor, Variable};
 
 /// A smaller constant stays in its function, where the worker can fold it.
@@ -76,7 +76,8 @@ pub fn take_captures(
                 captures.push(capture);
                 captures.len() - 1
             });
-            (node.op, node.attrs) = (OP.to_owned(), Attrs::default());
+            *node =
+                Node { after: std::mem::take(&mut node.after), ..Node::new(&node.name, OP, &[]) };
             node.attrs.set("index", Attr::Int(index as i64));
             Ok(())
         };

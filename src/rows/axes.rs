@@ -8,14 +8,13 @@ use std::rc::Rc;
 
 use super::fact::{Fact, Form};
 use super::labels;
-use super::rules::Rule;
-use crate::graph::{FromAttr, Node};
+use crate::graph::{FromAttr, Node, RowRule};
 use crate::kernels::resolve_axis;
 use crate::tensor::PartialShape;
 
 /// A node whose inputs its rule allows, and its kernel accepts for one row.
 pub struct Application<'a> {
-    pub rule: Rule,
+    pub rule: RowRule,
     pub node: &'a Node,
     pub inputs: &'a [Rc<Fact>],
 }
@@ -23,47 +22,86 @@ pub struct Application<'a> {
 impl<'a> Application<'a> {
     /// The form of an output that has this shape for one row, or `None` if it mixes the rows.
     pub fn form(&self, output: usize, shape: &[usize]) -> Option<Form> {
-        let blocks = || Some(self.integers(1)?.iter().product::<i64>() as usize);
+        let blocks = || match self.attr::<usize>("block_size") {
+            Some(side) => side.checked_mul(side),
+            None => Some(self.integers(1)?.iter().product::<i64>() as usize),
+        };
         match (self.rule, &self.inputs[0].form) {
             _ if self.inputs.iter().all(|input| input.is_shared()) => Some(Form::Shared),
-            (Rule::SpaceToBatch, Form::Rows(0)) => blocks().map(Form::Blocks),
-            (Rule::Convolution, blocks @ Form::Blocks(_)) => Some(blocks.clone()),
-            (Rule::BatchToSpace, &Form::Blocks(count)) => {
+            (RowRule::SpaceToBatch, Form::Rows(0)) => blocks().map(Form::Blocks),
+            (RowRule::Convolution, blocks @ Form::Blocks(_)) => Some(blocks.clone()),
+            (RowRule::BatchToSpace, &Form::Blocks(count)) => {
                 (blocks()? == count).then_some(Form::Rows(0))
             }
-            (Rule::BatchNorm, _) if output > 0 => None,
-            _ => self.axis(shape).map(Form::Rows),
+            (RowRule::BatchNorm, _) if output > 0 => None,
+            (RowRule::MaxPoolWithArgmax, _)
+                if output > 0 && self.attr("include_batch_in_index") == Some(true) =>
+            {
+                None
+            }
+            (RowRule::Reduce, Form::Rows(_)) if self.node.op == "All" && shape.is_empty() => {
+                Some(Form::Conjunction)
+            }
+            _ => self.axis(shape).filter(|&axis| axis < shape.len()).map(Form::Rows),
         }
     }
 
     fn axis(&self, shape: &[usize]) -> Option<usize> {
         let (inputs, first, rank) = (self.inputs, &*self.inputs[0], shape.len());
         match self.rule {
-            Rule::Elementwise => labels::elementwise(inputs, rank),
-            Rule::MatMul => labels::matrix_product(self.node, inputs, rank),
-            Rule::Einsum => labels::einsum(self.attr("equation")?, inputs, rank),
-            Rule::SameShape => common_axis(inputs.iter().filter(|input| input.rank() > 0)),
-            Rule::Select => {
+            RowRule::Elementwise => labels::elementwise(inputs, rank),
+            RowRule::MatMul => labels::matrix_product(self.node, inputs, rank),
+            RowRule::Einsum => labels::einsum(self.attr("equation")?, inputs, rank),
+            RowRule::SameShape => {
+                let tensors = || inputs.iter().filter(|input| input.rank() > 0);
+                common_axis(tensors()).filter(|_| tensors().all(|input| input.shape == shape))
+            }
+            RowRule::EachElement => {
+                first.axis().filter(|_| inputs[1..].iter().all(|it| it.len() <= 1))
+            }
+            RowRule::InnerAxes { inputs: count, axes } => {
+                let (axis, inputs) = self.batch_axis(count, shape)?;
+                let is_outer = axis + usize::from(axes) < first.rank();
+                (is_outer && inputs.iter().all(|input| input.rank() == first.rank()))
+                    .then_some(axis)
+            }
+            RowRule::FirstAxis { inputs: count, min_rank } => {
+                let (axis, _) = self.batch_axis(count, shape)?;
+                (axis == 0 && first.rank() >= min_rank.into()).then_some(axis)
+            }
+            RowRule::MatrixDiag => first.axis().filter(|axis| axis + 2 < rank),
+            RowRule::ReverseSequence => {
+                let axis =
+                    first.axis().filter(|&axis| axis == self.attr("batch_dim").unwrap_or(0))?;
+                (inputs[1].axis()? == 0).then_some(axis)
+            }
+            RowRule::GatherNd => {
+                inputs[1].axis().filter(|axis| first.is_shared() && axis + 1 < inputs[1].rank())
+            }
+            RowRule::Select => {
                 let axis = common_axis(&inputs[1..])?;
                 // The condition's axes are the first of the others'.
                 (first.axis() == (axis < first.rank()).then_some(axis)).then_some(axis)
             }
-            Rule::Pack => {
+            RowRule::Pack => {
                 let new = resolve_axis(self.attr("axis").unwrap_or(0), rank).ok()?;
                 common_axis(inputs).map(|axis| axis + usize::from(new <= axis))
             }
-            Rule::Concat => {
+            RowRule::Concat { is_axis_first: true } => {
+                self.apart_from(common_axis(&inputs[1..])?, 0, rank)
+            }
+            RowRule::Concat { is_axis_first: false } => {
                 let last = inputs.len() - 1;
                 self.apart_from(common_axis(&inputs[..last])?, last, rank)
             }
-            Rule::Split => self.apart_from(inputs[1].axis()?, 0, rank),
-            Rule::Gather => self.gather(),
+            RowRule::Split => self.apart_from(inputs[1].axis()?, 0, rank),
+            RowRule::Gather => self.gather(),
             // A default for each key would have to grow with the rows.
-            Rule::Lookup => {
+            RowRule::Lookup => {
                 inputs[1].axis().filter(|_| inputs[2].rank() + inputs[1].rank() <= rank)
             }
-            Rule::Fill => first.scaled_size(),
-            Rule::BroadcastTo => {
+            RowRule::Fill => first.scaled_size(),
+            RowRule::BroadcastTo => {
                 let axis = inputs[1].scaled_size()?;
                 let own = (axis + first.rank()).checked_sub(rank);
                 let fits = match first.axis() {
@@ -72,10 +110,10 @@ impl<'a> Application<'a> {
                 };
                 fits.then_some(axis)
             }
-            Rule::Tile if first.is_shared() => {
+            RowRule::Tile if first.is_shared() => {
                 inputs[1].scaled_size().filter(|&axis| first.shape[axis] == 1)
             }
-            Rule::TransposedConvolution => {
+            RowRule::TransposedConvolution => {
                 let has_batch = first.shape != [2];
                 inputs[2]
                     .axis()
@@ -83,6 +121,16 @@ impl<'a> Application<'a> {
             }
             _ => self.moved(first.axis()?, shape),
         }
+    }
+
+    /// The axis on which the first `count` inputs and the result all have as many rows, and those
+    /// inputs.
+    fn batch_axis(&self, count: u8, shape: &[usize]) -> Option<(usize, &[Rc<Fact>])> {
+        let all = self.inputs.len();
+        let inputs = &self.inputs[..if count == u8::MAX { all } else { all.min(count.into()) }];
+        let axis = common_axis(inputs)?;
+        let rows = *shape.get(axis)?;
+        inputs.iter().all(|input| input.shape[axis] == rows).then_some((axis, inputs))
     }
 
     /// For the ops whose first input alone has the rows, on `axis`.
@@ -95,32 +143,30 @@ impl<'a> Application<'a> {
         let beside =
             |new: i64| resolve_axis(new, rank + 1).ok().map(|new| axis + usize::from(new <= axis));
         let stays = match self.rule {
-            Rule::Images | Rule::Convolution => axis == 0,
-            Rule::BatchNorm => axis == 0 && self.attr("is_training") == Some(false),
-            Rule::BiasAdd => {
+            RowRule::Convolution | RowRule::MaxPoolWithArgmax => axis == 0,
+            RowRule::BatchNorm => axis == 0 && self.attr("is_training") == Some(false),
+            RowRule::BiasAdd => {
                 let is_first =
                     self.attr("data_format").is_some_and(|it: &str| it.starts_with("NC"));
                 axis != if is_first { 1 } else { rank - 1 }
             }
-            Rule::AlongLast => axis + 1 < rank,
-            Rule::EnsureShape => {
+            RowRule::EnsureShape => {
                 self.attr::<&PartialShape>("shape")?.dims().is_none_or(|dims| dims[axis].is_none())
             }
-            Rule::Pad => self.integers(1)?[2 * axis..][..2] == [0, 0],
-            Rule::Tile => self.integers(1)?[axis] == 1,
-            Rule::Slice => {
+            RowRule::Pad => self.integers(1)?[2 * axis..][..2] == [0, 0],
+            RowRule::Tile => self.integers(1)?[axis] == 1,
+            RowRule::Slice => {
                 let is_whole = match self.inputs[2].scaled_size() {
                     Some(scaled) => scaled == axis,
                     None => self.integers(2)?[axis] == -1,
                 };
                 is_whole && shape[axis] == from[axis]
             }
-            Rule::AlongAxes => return self.apart_from(axis, 1, rank),
-            Rule::SplitV => return self.apart_from(axis, 2, rank),
-            Rule::Reduce if shape.len() == rank => return self.apart_from(axis, 1, rank),
-            Rule::Reduce => return without(resolve(&self.integers(1)?, rank)?),
-            Rule::Unpack => return without(resolve(&[self.attr("axis").unwrap_or(0)], rank)?),
-            Rule::Squeeze => {
+            RowRule::AlongAxes { input } => return self.apart_from(axis, input.into(), rank),
+            RowRule::Reduce if shape.len() == rank => return self.apart_from(axis, 1, rank),
+            RowRule::Reduce => return without(resolve(&self.integers(1)?, rank)?),
+            RowRule::Unpack => return without(resolve(&[self.attr("axis").unwrap_or(0)], rank)?),
+            RowRule::Squeeze => {
                 return without(
                     match self.attr::<Vec<i64>>("squeeze_dims").unwrap_or_default()[..] {
                         [] => (0..rank).filter(|&it| from[it] == 1).collect(),
@@ -128,19 +174,19 @@ impl<'a> Application<'a> {
                     },
                 );
             }
-            Rule::ExpandDims => return beside(*self.integers(1)?.first()?),
-            Rule::OneHot => return beside(self.attr("axis").unwrap_or(-1)),
-            Rule::Transpose => {
+            RowRule::ExpandDims => return beside(*self.integers(1)?.first()?),
+            RowRule::OneHot => return beside(self.attr("axis").unwrap_or(-1)),
+            RowRule::Transpose => {
                 return resolve(&self.integers(1)?, rank)?.iter().position(|&it| it == axis);
             }
-            Rule::Reshape => {
+            RowRule::Reshape => {
                 let open = || self.integers(1)?.iter().position(|&size| size == -1);
                 let to = self.inputs[1].scaled_size().or_else(open)?;
                 let outer = |shape: &[usize]| shape.iter().product::<usize>();
                 return (outer(from) > 0 && outer(&from[..axis]) == outer(&shape[..to]))
                     .then_some(to);
             }
-            Rule::StridedSlice => return self.strided_slice(axis),
+            RowRule::StridedSlice => return self.strided_slice(axis),
             _ => false,
         };
         stays.then_some(axis)
@@ -148,7 +194,10 @@ impl<'a> Application<'a> {
 
     fn gather(&self) -> Option<usize> {
         let (params, indices) = (&self.inputs[0], &self.inputs[1]);
-        let along = *resolve(&self.integers(2)?, params.rank())?.first()?;
+        let along = match self.inputs.len() {
+            2 => 0,
+            _ => *resolve(&self.integers(2)?, params.rank())?.first()?,
+        };
         let paired = match self.attr("batch_dims").unwrap_or(0i64) {
             count @ 0.. => count as usize,
             count => resolve_axis(count, indices.rank()).ok()?,

@@ -6,8 +6,11 @@ use super::function::{Function, Route, Target};
 use super::info::TensorSpec;
 use super::interface::Interface;
 use crate::actors::{BatchedFunction, Batcher, Batching, Prover, RowIndependence};
+use crate::cpu::user_kernel;
+use crate::device::DeviceManager;
 use crate::error::{Code, Error, Result, ensure};
-use crate::rows::Skeleton;
+use crate::graph::Node;
+use crate::rows::WeightlessGraph;
 use crate::tensor::Tensor;
 
 impl Function {
@@ -71,10 +74,15 @@ impl Route {
             return Ok(BatchedFunction { name, target, open_inputs, independence, proved: None });
         }
         let prove = move || {
-            let cpu = prepared.variable_store.runtime.cpu.clone();
-            let skeleton = Skeleton::new(prepared.graph()?);
-            let prover: Arc<Prover> =
-                Arc::new(move |arguments| skeleton.prove(&cpu, arguments).map_err(unproved));
+            let (runtime, model) =
+                (prepared.variable_store.runtime.clone(), prepared.variable_store.id);
+            let skeleton = WeightlessGraph::new(prepared.graph()?);
+            let prover: Arc<Prover> = Arc::new(move |arguments| {
+                let (cpu, devices) = (&runtime.cpu, runtime.system.snapshot());
+                let user_kernels =
+                    |node: &Node| user_kernel(cpu, &devices.host_cpu()?, model, node);
+                skeleton.prove(cpu, &user_kernels, arguments).map_err(unproved)
+            });
             // If the signature does not say enough, the proof waits for the first calls.
             let mut proved = None;
             if let Ok(inputs) = interface.make_up(1) {

@@ -9,7 +9,10 @@ use super::context::RuntimeContext;
 use super::planning::calibrate::HardwareProfiles;
 use super::{Devices, Runtime};
 use crate::actors::{ActorSystem, Capacity, Hosting, Supervision};
-use crate::backend::{Backend, CustomKernels, DeviceFactory, Factories, KernelCreator, OpDef};
+use crate::backend::{
+    Backend, CustomKernels, DeviceFactory, Factories, KernelContext, KernelCreator, OpDef,
+    with_context,
+};
 use crate::cpu::{CpuBackend, CpuContext, CpuFactory};
 use crate::device::{CPU, Device, DeviceManager, DeviceName, DeviceOptions, MemoryInfo};
 use crate::error::{Result, ensure};
@@ -130,6 +133,18 @@ impl RuntimeBuilder {
         compute: impl Fn(&[Tensor]) -> Result<Vec<Tensor>> + Send + Sync + 'static,
     ) -> Self {
         self.custom.add(device_type, op, compute);
+        self
+    }
+
+    /// Like [`kernel`](Self::kernel), for a closure that also takes a [`KernelContext`]: the compute
+    /// threads, the memory budget and its model's resources.
+    pub fn kernel_with_context(
+        mut self,
+        device_type: &str,
+        op: &str,
+        compute: impl Fn(&KernelContext, &[Tensor]) -> Result<Vec<Tensor>> + Send + Sync + 'static,
+    ) -> Self {
+        self.custom.add(device_type, op, with_context(compute));
         self
     }
 

@@ -100,6 +100,7 @@ impl ModelContext {
             policy = Policy { pattern, is_single_device: true, ..Policy::default() };
         }
         let variable_store = VariableStore::new(runtime.clone(), Some(self.source.clone()));
+        runtime.cpu.share_user_resources(self.variable_store.id, variable_store.id);
         Self { variable_store, policy, ..self.clone() }
     }
 }

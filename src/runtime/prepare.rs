@@ -7,7 +7,9 @@ use crate::cpu::CpuContext;
 use crate::device::{Device, DeviceManager};
 use crate::error::{Result, ensure};
 use crate::graph::{Graph, Library, Node};
-use crate::optimize::{Folder, Frozen, Inliner, Optimizer, Stage, rewrite_arithmetic, unsupported};
+use crate::optimize::{
+    Folder, Frozen, Inliner, Optimizer, RewriteStage, rewrite_arithmetic, unsupported,
+};
 
 impl RuntimeContext {
     /// Imports a graph and optimizes it, without reading its weights. Also lists all in the graph that
@@ -22,8 +24,8 @@ impl RuntimeContext {
         let graph = import(Inliner::new(ops, library, optimizer.inlines, budget)?)?;
         let mut graph = self.fold(graph, optimizer, &|_| Ok(None))?;
         if optimizer.rewrites_arithmetic {
-            for stage in [Stage::Constants, Stage::Functions] {
-                if rewrite_arithmetic(&mut graph, stage, &|node| custom.has_any(node)) {
+            for stage in [RewriteStage::Constants, RewriteStage::Functions] {
+                if rewrite_arithmetic(ops, &mut graph, stage, &|node| custom.has_any(node)) {
                     graph = self.fold(graph, optimizer, &|_| Ok(None))?;
                 }
             }

@@ -15,7 +15,7 @@ use super::{Devices, VariableStore};
 use crate::device::DeviceName;
 use crate::error::Result;
 use crate::graph::{FunctionRef, Graph, Library, Node};
-use crate::kernels::{Args, Context, Registry, Variables};
+use crate::kernels::{Registry, Variables};
 use crate::optimize::Optimizer;
 use crate::place::Policy;
 use crate::tensor::{Arena, Memory, Tensor};
@@ -67,11 +67,17 @@ impl Devices {
         &self.runtime.cpu.ops
     }
 
+    /// Whether an op's outputs are just its inputs, so that it needs no kernel.
+    pub(crate) fn forwards_inputs(&self, op: &str) -> bool {
+        let mut node = Node::new("", op, &[]);
+        self.ops().resolve(&mut node);
+        node.traits.forwards_inputs && !self.runtime.cpu.custom.has_any(&node)
+    }
+
     /// The handle of the variable or table that a node declares.
     pub(crate) fn make_handle(&self, node: &Node, variables: &Variables) -> Result<Tensor> {
-        let (kernel, mut arena) = (self.ops().build(node, variables)?, Arena::default());
-        let cx = Context::new(self.runtime.cpu.simd, &self.runtime.cpu.pool, &mut arena);
-        Ok(kernel(&mut Args::new(&[], &mut [], true), &cx)?.remove(0))
+        let mut evaluator = self.runtime.cpu.evaluator(Arena::default()).with_variables(variables);
+        Ok(evaluator.evaluate(node, Vec::new())?.remove(0))
     }
 
     /// Compiles a function for one device. Its calls are never spread over replicas or retried.

@@ -27,8 +27,6 @@ use crate::proto::{decoded_footprint, schema, text};
 use crate::tensor::{Memory, Reservation};
 
 const INIT_SIGNATURE: &str = "__saved_model_init_op";
-/// The prefixes of the names of the ops that read assets.
-const READING_OPS: [&str; 1] = ["InitializeTableFromTextFile"];
 
 /// Which files make up a model.
 #[derive(Clone, Debug, Default)]
@@ -65,15 +63,14 @@ pub struct MetaGraph {
     _charge: Reservation,
 }
 
-/// Whether an op is to be given the model's [`Assets`].
-pub fn reads_assets(op: &str) -> bool {
-    READING_OPS.iter().any(|name| op.starts_with(name))
-}
-
 impl ModelFiles {
     /// Opens a SavedModel or GraphDef. The files are not safe from change until the snapshot is
-    /// finished.
-    pub fn open(location: Location, snapshot: &mut Snapshot) -> Result<(Self, MetaGraph)> {
+    /// finished. Assets are opened if the graph has one of the ops in `asset_readers`.
+    pub fn open(
+        location: Location,
+        asset_readers: &[&str],
+        snapshot: &mut Snapshot,
+    ) -> Result<(Self, MetaGraph)> {
         let Location { path: named, tags, checkpoint, allowed } = location;
         let (path, format) = locate::graph_file(&named)?;
         let folder = if named == path { named.parent().unwrap_or(&named) } else { &named };
@@ -113,7 +110,7 @@ impl ModelFiles {
             let refusal = path.and_then(|path| links.resolve(&path).err());
             refusal.filter(|error| error.code() == Code::PermissionDenied).map_or(Ok(()), Err)?;
         }
-        if meta_graph.may_read_assets() {
+        if meta_graph.may_have_any(asset_readers) {
             files.assets = Some(Arc::new(Assets::open(&files.assets_folder(), &links, snapshot)?));
         }
         snapshot.start_copying()?;
@@ -247,10 +244,10 @@ impl MetaGraph {
     }
 
     /// The functions' bytes are searched rather than decoded, since most of them are never called.
-    fn may_read_assets(&self) -> bool {
+    fn may_have_any(&self, wanted: &[&str]) -> bool {
         let functions = self.graph.library.iter().flat_map(|library| &library.function);
         let ops = self.graph.node.iter().map(|node| node.op.as_bytes());
-        let readers = READING_OPS.map(memchr::memmem::Finder::new);
+        let readers = Vec::from_iter(wanted.iter().map(memchr::memmem::Finder::new));
         ops.chain(functions.map(|bytes| &bytes[..]))
             .any(|text| readers.iter().any(|reader| reader.find(text).is_some()))
     }

@@ -10,6 +10,7 @@ mod dtype;
 mod memory;
 pub mod npy;
 mod raw;
+mod resource;
 mod shape;
 mod small;
 mod storage;

@@ -65,6 +65,7 @@ async fn compute(
         ..Node::new("", op, &[])
     };
     let (op, step) = (operation.name.as_str(), context.id as i64);
+    let ops = context.env.devices.ops();
     match (op, &inputs[..]) {
         _ if operation.is_function => {}
         ("_Send" | "_HostSend", [tensor]) => {
@@ -89,14 +90,13 @@ async fn compute(
             handle.opaque::<Variable>().inspect(|variable| drop(variable.value.lock().take()));
             return Ok(Vec::new());
         }
-        (_, reserved @ ([] | [_, _])) if reserved.is_empty() || op.contains("DenseHashTable") => {
-            let mut declaration = node(context.env.devices.ops().current_name(op));
+        (_, reserved @ ([] | [_, _])) if ops.get(op).is_some_and(|op| op.traits.is_handle()) => {
+            let mut declaration = node(ops.current_name(op));
+            ops.resolve(&mut declaration);
             for (name, key) in Node::RESERVED_KEYS.into_iter().zip(reserved) {
                 declaration.attrs.set(name, Attr::Tensor(key.clone()));
             }
-            if declaration.is_handle() {
-                return Ok(vec![context.resources(device)(&declaration)?]);
-            }
+            return Ok(vec![context.resources(device)(&declaration)?]);
         }
         _ => {}
     }

@@ -2,6 +2,7 @@
 
 use super::rows::tally;
 use crate::error::{Result, bail, ensure};
+use crate::graph::RowRule;
 use crate::kernels::base::{
     Context, Kernel, Number, Registry, Setup, dims, kernel, same_dtype, size, with_wide,
 };
@@ -19,10 +20,11 @@ pub fn register(ops: &mut Registry) {
                 (cx.cast(boundaries.clone(), dtype)?, cx.cast(args[0].clone(), dtype)?);
             cx.cast(search(cx, &sorted, &x, 1, true)?, DType::I32)
         })
-    });
-    ops.add("LowerBound", 2, |setup| bound(setup, false));
-    ops.add("UpperBound", 2, |setup| bound(setup, true));
-    ops.add("HistogramFixedWidth", 3, histogram);
+    })
+    .elementwise();
+    ops.add("LowerBound", 2, |setup| bound(setup, false)).keeps_rows_apart(RowRule::batch_of(2));
+    ops.add("UpperBound", 2, |setup| bound(setup, true)).keeps_rows_apart(RowRule::batch_of(2));
+    ops.add("HistogramFixedWidth", 3, histogram).fixed_shape();
 }
 
 fn bound(setup: &Setup, after_equals: bool) -> Result<Kernel> {

@@ -4,20 +4,29 @@ use super::pad::{margins, pad_with_zeros};
 use super::slice::crop;
 use super::strided::transpose;
 use crate::error::{Result, bail, ensure};
+use crate::graph::{RowRule, SizeInputs};
 use crate::kernels::base::{Context, Kernel, Registry, Setup, dims, kernel, sizes};
 use crate::tensor::{Shape, Tensor, element_count};
 
 pub fn register(ops: &mut Registry) {
     ops.add_plain("SpaceToBatchND", 3, |args, cx| {
         space_to_batch(cx, &args[0], &sizes(&args[1])?, &args[2])
-    });
+    })
+    .keeps_rows_apart(RowRule::SpaceToBatch)
+    .takes_sizes(SizeInputs::From(1));
     ops.add_plain("BatchToSpaceND", 3, |args, cx| {
         batch_to_space(cx, &args[0], &sizes(&args[1])?, &args[2])
-    });
-    ops.add("SpaceToBatch", 2, |setup| square_blocks(setup, space_to_batch));
-    ops.add("BatchToSpace", 2, |setup| square_blocks(setup, batch_to_space));
-    ops.add("SpaceToDepth", 1, |setup| depth_blocks(setup, true));
-    ops.add("DepthToSpace", 1, |setup| depth_blocks(setup, false));
+    })
+    .keeps_rows_apart(RowRule::BatchToSpace)
+    .takes_sizes(SizeInputs::From(1));
+    ops.add("SpaceToBatch", 2, |setup| square_blocks(setup, space_to_batch))
+        .keeps_rows_apart(RowRule::SpaceToBatch)
+        .takes_sizes(SizeInputs::From(1));
+    ops.add("BatchToSpace", 2, |setup| square_blocks(setup, batch_to_space))
+        .keeps_rows_apart(RowRule::BatchToSpace)
+        .takes_sizes(SizeInputs::From(1));
+    ops.add("SpaceToDepth", 1, |setup| depth_blocks(setup, true)).keeps_rows_apart(RowRule::BATCH);
+    ops.add("DepthToSpace", 1, |setup| depth_blocks(setup, false)).keeps_rows_apart(RowRule::BATCH);
 }
 
 fn square_blocks(

@@ -6,6 +6,7 @@ use super::list_parts::zeroed_list;
 use super::rows::zeros;
 use super::strided::strided;
 use crate::error::{Result, bail, ensure};
+use crate::graph::{RaggedRule, RowRule, SizeInputs};
 use crate::kernels::base::{
     Args, Context, Kernel, Number, Registry, Setup, kernel, resolve_axis, same_dtype, size, sizes,
     with_wide,
@@ -17,23 +18,33 @@ pub fn register(ops: &mut Registry) {
         let value = setup.get::<&Tensor>("value")?.clone();
         kernel(move |_, _| Ok(value.clone()))
     });
-    ops.add_plain("Fill", 2, |args, cx| filled(cx, &sizes(&args[0])?, &args[1]));
+    ops.add_plain("Fill", 2, |args, cx| filled(cx, &sizes(&args[0])?, &args[1]))
+        .keeps_rows_apart(RowRule::Fill)
+        .takes_sizes(SizeInputs::At(0));
     ops.add_plain("ZerosLike", 1, |args, cx| match args[0].dtype() {
         DType::Variant => zeroed_list(cx, &args[0], 0),
         dtype => zeros(cx, dtype, args[0].shape()),
-    });
+    })
+    .elementwise();
     ops.add("Empty", 1, |setup| {
         let dtype = setup.get("dtype")?;
         kernel(move |args, cx| zeros(cx, dtype, &sizes(&args[0])?))
     })
-    .hints(&["init"]);
+    .hints(&["init"])
+    .keeps_rows_apart(RowRule::Fill)
+    .takes_sizes(SizeInputs::At(0));
     ops.add_plain("LinSpace", 3, evenly_spaced);
     ops.add_plain("OnesLike", 1, |args, cx| {
         filled(cx, args[0].shape(), &cx.cast(Tensor::scalar(1), args[0].dtype())?)
-    });
-    ops.add_plain("Range", 3, range);
-    ops.add("OneHot", 4, one_hot);
-    ops.add_plain("MatrixBandPart", 3, band_part);
+    })
+    .elementwise();
+    ops.add_plain("Range", 3, range)
+        .keeps_ragged_rows_apart(RaggedRule::Range)
+        .takes_sizes(SizeInputs::From(0));
+    ops.add("OneHot", 4, one_hot).keeps_rows_apart(RowRule::OneHot).takes_sizes(SizeInputs::At(1));
+    ops.add_plain("MatrixBandPart", 3, band_part)
+        .keeps_rows_apart(RowRule::MATRICES)
+        .takes_sizes(SizeInputs::From(1));
 }
 
 pub fn filled(cx: &Context, shape: &[usize], value: &Tensor) -> Result<Tensor> {

@@ -4,6 +4,7 @@ use super::create::filled;
 use super::rows::{pick, zeros};
 use super::strided::strided;
 use crate::error::{Result, bail, ensure};
+use crate::graph::RowRule;
 use crate::kernels::base::{Args, Context, Registry, kernel};
 use crate::tensor::Tensor;
 
@@ -32,19 +33,27 @@ pub fn register(ops: &mut Registry) {
         let len: usize = half.iter().product();
         strided(cx, &args[0], 0, &[len], &[len as isize + 1])?.reshape(half)
     });
-    let table: [(_, _, _, BandOp); 3] = [
-        (["MatrixDiag", "MatrixDiagV2", "MatrixDiagV3"], 1, 5, make),
-        (["MatrixDiagPart", "MatrixDiagPartV2", "MatrixDiagPartV3"], 1, 3, read),
-        (["MatrixSetDiag", "MatrixSetDiagV2", "MatrixSetDiagV3"], 2, 3, replace),
+    let table: [(_, _, _, BandOp, _); 3] = [
+        (["MatrixDiag", "MatrixDiagV2", "MatrixDiagV3"], 1, 5, make, RowRule::MatrixDiag),
+        (["MatrixDiagPart", "MatrixDiagPartV2", "MatrixDiagPartV3"], 1, 3, read, RowRule::MATRICES),
+        (
+            ["MatrixSetDiag", "MatrixSetDiagV2", "MatrixSetDiagV3"],
+            2,
+            3,
+            replace,
+            RowRule::FirstAxis { inputs: 2, min_rank: 3 },
+        ),
     ];
-    for ([v1, v2, v3], v1_inputs, inputs, run) in table {
+    for ([v1, v2, v3], v1_inputs, inputs, run, rule) in table {
         for (name, inputs) in [(v1, v1_inputs), (v2, inputs)] {
-            ops.add(name, inputs, move |_| kernel(move |args, cx| run(args, cx, [false; 2])));
+            ops.add(name, inputs, move |_| kernel(move |args, cx| run(args, cx, [false; 2])))
+                .keeps_rows_apart(rule);
         }
         ops.add(v3, inputs, move |setup| {
             let alignment = setup.choice("align", &ALIGNMENTS)?;
             kernel(move |args, cx| run(args, cx, alignment))
-        });
+        })
+        .keeps_rows_apart(rule);
     }
 }
 

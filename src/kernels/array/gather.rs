@@ -2,22 +2,32 @@
 
 use super::rows::check_indices;
 use crate::error::{Result, bail, ensure};
+use crate::graph::{BufferUse, RaggedRule, RowRule, SizeInputs};
 use crate::kernels::base::{Args, Context, Registry, kernel, resolve_axis, strides_of};
 use crate::kernels::simd::prefetch;
 use crate::tensor::{DType, Element, Shape, Tensor, with_word};
 
 pub fn register(ops: &mut Registry) {
     ops.add_plain("Gather", 2, |args, cx| gather(cx, &args[0], &args[1], 0, 0))
-        .hints(&["validate_indices"]);
+        .hints(&["validate_indices"])
+        .keeps_rows_apart(RowRule::Gather)
+        .uses_buffer(BufferUse::Gathers);
     ops.add("GatherV2", 3, |setup| {
         let batch_dims = setup.get_or("batch_dims", 0)?;
         kernel(move |args, cx| gather(cx, &args[0], &args[1], args[2].integer()?, batch_dims))
-    });
+    })
+    .keeps_rows_apart(RowRule::Gather)
+    .uses_buffer(BufferUse::Gathers)
+    .takes_sizes(SizeInputs::Last);
     ops.add("GatherNd", 2, |setup| {
         setup.choice("bad_indices_policy", &[("", ()), ("DEFAULT", ()), ("ERROR", ())])?;
         kernel(gather_nd)
-    });
-    ops.add_plain("Where", 1, true_indices);
+    })
+    .keeps_rows_apart(RowRule::GatherNd)
+    .uses_buffer(BufferUse::Gathers);
+    ops.add_plain("Where", 1, true_indices)
+        .keeps_ragged_rows_apart(RaggedRule::Where)
+        .data_dependent_shape();
 }
 
 pub fn wide_indices(cx: &Context, indices: &Tensor) -> Result<Tensor> {

@@ -35,10 +35,10 @@ struct Node {
     _charge: Option<Reservation>,
 }
 
-#[derive(Clone)]
 enum Contents {
     Branch([Link; WIDTH]),
-    Leaf(Box<[Option<Tensor>; WIDTH]>),
+    /// The last leaf may be short, so that a short list is small.
+    Leaf(Vec<Option<Tensor>>),
 }
 
 fn digit(index: usize, level: u32) -> usize {
@@ -125,17 +125,17 @@ impl Items {
         Ok(())
     }
 
-    /// Returns the leaf of an item, after copying each shared node on the path to it.
-    fn leaf_mut(
-        &mut self,
-        cx: Option<&Context>,
-        index: usize,
-    ) -> Result<&mut [Option<Tensor>; WIDTH]> {
+    /// Returns the leaf of an item, after copying each shared node on the path to it. The leaf has
+    /// room for all of its items.
+    fn leaf_mut(&mut self, cx: Option<&Context>, index: usize) -> Result<&mut [Option<Tensor>]> {
         assert!(index < self.len);
         let (mut link, mut level) = (&mut self.root, self.height);
+        let room = (self.len - index / WIDTH * WIDTH).min(WIDTH).next_power_of_two();
+        let is_short =
+            |node: &Node| matches!(&node.contents, Contents::Leaf(it) if it.len() < room);
         loop {
-            if link.as_ref().is_none_or(|node| Arc::strong_count(node) > 1) {
-                *link = Some(Node::like(cx, link.as_deref(), level)?);
+            if link.as_ref().is_none_or(|node| Arc::strong_count(node) > 1 || is_short(node)) {
+                *link = Some(Node::like(cx, link.as_deref(), if level == 0 { room } else { 0 })?);
             }
             match &mut link.as_mut().and_then(Arc::get_mut).expect("it is unshared").contents {
                 Contents::Branch(links) => link = &mut links[digit(index, level)],
@@ -147,14 +147,17 @@ impl Items {
 }
 
 impl Node {
-    /// A copy of `model`, or else an empty node.
-    fn like(cx: Option<&Context>, model: Option<&Self>, level: u32) -> Result<Arc<Self>> {
-        let bytes = size_of::<Self>() + if level == 0 { WIDTH * size_of::<Tensor>() } else { 0 };
+    /// A copy of `model`, or else an empty node. A leaf has `room` for items, and a branch has none.
+    fn like(cx: Option<&Context>, model: Option<&Self>, room: usize) -> Result<Arc<Self>> {
+        let bytes = size_of::<Self>() + room * size_of::<Tensor>();
         let work = if model.is_some() { WIDTH * ITEM_WORK } else { ITEM_WORK };
         let _charge = cx.map(|cx| cx.spend(work).and_then(|()| cx.reserve(bytes))).transpose()?;
-        let contents = match model {
-            Some(model) => model.contents.clone(),
-            None if level == 0 => Contents::Leaf(Box::default()),
+        let contents = match model.map(|model| &model.contents) {
+            Some(Contents::Branch(links)) => Contents::Branch(links.clone()),
+            Some(Contents::Leaf(items)) => {
+                Contents::Leaf((0..room).map(|at| items.get(at).cloned().flatten()).collect())
+            }
+            None if room > 0 => Contents::Leaf(vec![None; room]),
             None => Contents::Branch(Default::default()),
         };
         Ok(Arc::new(Self { contents, _charge }))
@@ -170,7 +173,7 @@ impl Index<usize> for Items {
         while let Some(node) = link {
             match &node.contents {
                 Contents::Branch(links) => link = &links[digit(index, level)],
-                Contents::Leaf(items) => return &items[digit(index, 0)],
+                Contents::Leaf(items) => return items.get(digit(index, 0)).unwrap_or(&None),
             }
             level -= 1;
         }

@@ -4,6 +4,7 @@ use smallvec::SmallVec;
 
 use super::items::ITEM_WORK;
 use crate::error::{Result, ensure};
+use crate::graph::{RowRule, SizeInputs};
 use crate::kernels::base::{ANY, Context, Registry, kernel, resolve_axis, same_dtype};
 use crate::tensor::{DType, Element, Shape, Tensor, element_count, with_word};
 
@@ -13,14 +14,21 @@ pub fn register(ops: &mut Registry) {
     ops.add_plain("ConcatV2", 2..=ANY, |args, cx| {
         let count = args.len() - 1;
         concat(cx, &args.iter().take(count).collect::<Parts>(), args[count].integer()?)
-    });
+    })
+    .keeps_rows_apart(RowRule::Concat { is_axis_first: false })
+    .takes_sizes(SizeInputs::Last)
+    .appends();
     ops.add_plain("Concat", 2..=ANY, |args, cx| {
         concat(cx, &args.iter().skip(1).collect::<Parts>(), args[0].integer()?)
-    });
+    })
+    .keeps_rows_apart(RowRule::Concat { is_axis_first: true })
+    .takes_sizes(SizeInputs::At(0))
+    .appends();
     ops.add("Pack", 1..=ANY, |setup| {
         let axis = setup.get_or("axis", 0)?;
         kernel(move |args, cx| stack(cx, &args.iter().collect::<Parts>(), axis))
-    });
+    })
+    .keeps_rows_apart(RowRule::Pack);
 }
 
 pub fn concat(cx: &Context, parts: &[&Tensor], axis: i64) -> Result<Tensor> {

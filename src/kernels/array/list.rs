@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::items::{ITEM_WORK, Items};
 use super::read_ahead::Source;
 use crate::error::{Result, bail, ensure, error};
+use crate::graph::{ListRule, SizeInputs};
 use crate::kernels::array::{stack, zeros};
 use crate::kernels::base::{
     Args, Context, Kernel, Registry, Setup, kernel, kernel_with_outputs, size,
@@ -28,7 +29,9 @@ pub fn register(ops: &mut Registry) {
             list.items.resize(cx, size(&args[1])?)?;
             Ok(list.into_tensor())
         })
-    });
+    })
+    .keeps_list_rows_apart(ListRule::Reserve)
+    .takes_sizes(SizeInputs::From(0));
     ops.add("EmptyTensorList", 2, |setup| {
         let dtype = setup.get("element_dtype")?;
         kernel(move |args, _| {
@@ -38,16 +41,19 @@ pub fn register(ops: &mut Registry) {
             Ok(list.into_tensor())
         })
     });
-    ops.add_plain("TensorListFromTensor", 2, from_tensor);
+    ops.add_plain("TensorListFromTensor", 2, from_tensor)
+        .keeps_list_rows_apart(ListRule::FromTensor);
     ops.add_plain("TensorListLength", 1, |args, _| {
         Ok(Tensor::scalar(list(&args[0])?.items.len() as i32))
-    });
+    })
+    .reads_only_shapes();
     ops.add_plain("TensorListGetItem", 3, |args, cx| {
         let list = list(&args[0])?;
         list.item_or_zeros(cx, list.index(&args[1])?, &args[2])
     })
-    .output_types(&[(0, "element_dtype")]);
-    ops.add("TensorListSetItem", 3, set_item);
+    .output_types(&[(0, "element_dtype")])
+    .keeps_list_rows_apart(ListRule::GetItem);
+    ops.add("TensorListSetItem", 3, set_item).keeps_list_rows_apart(ListRule::SetItem);
     ops.add_plain("TensorListPushBack", 2, |args, cx| {
         let item = args[1].clone();
         update(args.take(0), |list| {
@@ -57,7 +63,9 @@ pub fn register(ops: &mut Registry) {
             list.items.resize(cx, last + 1)?;
             list.items.set(cx, last, Some(item))
         })
-    });
+    })
+    .data_dependent_shape()
+    .appends();
     ops.add("TensorListPopBack", 2, |_| {
         kernel_with_outputs(|args, cx| {
             let source = list(&args[0])?;
@@ -88,7 +96,8 @@ pub fn register(ops: &mut Registry) {
             list.stack(cx, &mut (0..len).map(Ok), &args[1])
         })
     })
-    .output_types(&[(0, "element_dtype")]);
+    .output_types(&[(0, "element_dtype")])
+    .keeps_list_rows_apart(ListRule::Stack);
     ops.add_plain("TensorListGather", 3, |args, cx| {
         let list = list(&args[0])?;
         list.stack(

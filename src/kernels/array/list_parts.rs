@@ -16,12 +16,13 @@ use crate::tensor::{DType, PartialShape, Tensor};
 const MAX_DEPTH: usize = 64;
 
 pub fn register(ops: &mut Registry) {
-    ops.add_plain("TensorListScatter", 3, scatter_into_new);
-    ops.add_plain("TensorListScatterV2", 4, scatter_into_new);
+    ops.add_plain("TensorListScatter", 3, scatter_into_new).fixed_shape();
+    ops.add_plain("TensorListScatterV2", 4, scatter_into_new).fixed_shape();
     ops.add_plain("TensorListScatterIntoExistingList", 3, |args, cx| {
         let (rows, indices) = (args[1].clone(), args[2].clone());
         update(args.take(0), |list| scatter(cx, list, &rows, &indices))
-    });
+    })
+    .fixed_shape();
     ops.add_plain("TensorListSplit", 3, split_into_new);
     ops.add("TensorListConcat", 1, |setup| {
         let any = PartialShape::default();
@@ -47,7 +48,8 @@ pub fn register(ops: &mut Registry) {
             };
             cx.cast(shape, dtype)
         })
-    });
+    })
+    .reads_only_shapes();
 }
 
 fn written_size(size: &Option<usize>) -> i64 {

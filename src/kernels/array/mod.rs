@@ -24,9 +24,7 @@ mod unique;
 pub use create::filled;
 pub use gather::{gather, wide_indices};
 pub use join::{concat, stack};
-#[cfg(any(feature = "remote", feature = "pjrt"))]
-pub use list::List;
-pub use list::list_footprint;
+pub use list::{List, list, list_footprint};
 pub use list_parts::add_lists;
 pub use pad::pad_with_zeros;
 pub use read_ahead::read_ahead;

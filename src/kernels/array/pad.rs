@@ -3,6 +3,7 @@
 use super::create::filled;
 use super::rows::{Merge, zeros};
 use crate::error::{Result, bail, ensure};
+use crate::graph::{RowRule, SizeInputs};
 use crate::kernels::base::{Context, Registry, kernel, same_dtype, sizes};
 use crate::tensor::{Element, Shape, Tensor, with_word};
 
@@ -19,12 +20,16 @@ enum Border<'a> {
 pub fn register(ops: &mut Registry) {
     ops.add_plain("Pad", 2, |args, cx| {
         pad_with_zeros(cx, &args[0], &margins(&args[1], args[0].rank())?)
-    });
+    })
+    .keeps_rows_apart(RowRule::Pad)
+    .takes_sizes(SizeInputs::At(1));
     ops.add_plain("PadV2", 3, |args, cx| {
         same_dtype(&args[0], &args[2])?;
         ensure!(args[2].len() == 1, "the value to pad with must be a scalar");
         pad(cx, &args[0], &margins(&args[1], args[0].rank())?, Border::Constant(&args[2]))
-    });
+    })
+    .keeps_rows_apart(RowRule::Pad)
+    .takes_sizes(SizeInputs::At(1));
     ops.add("MirrorPad", 2, |setup| {
         let skip = setup.choice("mode", &[("REFLECT", 1), ("SYMMETRIC", 0)])?;
         kernel(move |args, cx| {
@@ -38,13 +43,17 @@ pub fn register(ops: &mut Registry) {
             );
             pad(cx, x, &margins, Border::Mirror(skip))
         })
-    });
+    })
+    .keeps_rows_apart(RowRule::Pad)
+    .takes_sizes(SizeInputs::At(1));
     ops.add("MirrorPadGrad", 2, |setup| {
         let skip = setup.choice("mode", &[("REFLECT", 1), ("SYMMETRIC", 0)])?;
         kernel(move |args, cx| {
             fold_margins(cx, &args[0], &margins(&args[1], args[0].rank())?, skip)
         })
-    });
+    })
+    .keeps_rows_apart(RowRule::Pad)
+    .takes_sizes(SizeInputs::At(1));
 }
 
 /// Reads the sizes before and after each of `rank` axes.

@@ -6,19 +6,20 @@ use super::rows::{check_indices, indices_where, pick};
 use super::slice::split;
 use super::strided::reverse;
 use crate::error::{Result, ensure};
+use crate::graph::RowRule;
 use crate::kernels::base::{
     Args, Context, Kernel, Registry, Setup, dims, kernel, resolve_axis, strides_of,
 };
 use crate::tensor::Tensor;
 
 pub fn register(ops: &mut Registry) {
-    ops.add_plain("Roll", 3, roll);
+    ops.add_plain("Roll", 3, roll).keeps_rows_apart(RowRule::AlongAxes { input: 2 });
     ops.add_plain("Reverse", 2, |args, cx| {
         let (x, marks) = (&args[0], args[1].as_slice::<bool>()?);
         ensure!(dims(&args[1])? == [x.rank()], "expected a flag for each of {} axes", x.rank());
         reverse(cx, x, indices_where(cx, x.rank(), &|axis| marks[axis])?.words())
     });
-    ops.add("ReverseSequence", 2, reverse_sequence);
+    ops.add("ReverseSequence", 2, reverse_sequence).keeps_rows_apart(RowRule::ReverseSequence);
 }
 
 fn roll(args: &mut Args, cx: &Context) -> Result<Tensor> {

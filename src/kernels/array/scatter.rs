@@ -3,6 +3,7 @@
 use super::gather::wide_indices;
 use super::rows::{Merge, check_indices, flat_index, offsets, row_shape, tally, zeros};
 use crate::error::{Result, bail, ensure};
+use crate::graph::BufferUse;
 use crate::kernels::base::{
     ANY, Args, Context, Kernel, Registry, Setup, dims, kernel, kernel_with_outputs, sizes,
 };
@@ -22,7 +23,9 @@ pub fn register(ops: &mut Registry) {
                 let (indices, updates) = (args[1].clone(), args[2].clone());
                 scatter(cx, merge, args.take(0), &indices, &updates, lenient)
             })
-        });
+        })
+        .uses_buffer(BufferUse::Updates)
+        .fixed_shape();
     }
     ops.add("ScatterNd", 3, |setup| {
         let lenient = ignores_bad_indices(setup)?;
@@ -31,10 +34,13 @@ pub fn register(ops: &mut Registry) {
             let base = zeros(cx, args[1].dtype(), &sizes(&args[2])?)?;
             scatter(cx, Merge::Add, base, &args[0], &args[1], lenient)
         })
-    });
-    ops.add("DynamicPartition", 2, partition).outputs_counted_by("num_partitions");
-    ops.add_plain("DynamicStitch", 2..=ANY, stitch);
-    ops.add_plain("ParallelDynamicStitch", 2..=ANY, stitch);
+    })
+    .fixed_shape();
+    ops.add("DynamicPartition", 2, partition)
+        .outputs_counted_by("num_partitions")
+        .data_dependent_shape();
+    ops.add_plain("DynamicStitch", 2..=ANY, stitch).fixed_shape();
+    ops.add_plain("ParallelDynamicStitch", 2..=ANY, stitch).fixed_shape();
     ops.add_plain("InvertPermutation", 1, |args, cx| {
         let ([len], places) = (dims(&args[0])?, wide_indices(cx, &args[0])?);
         check_indices(cx, places.words(), len)?;

@@ -1,6 +1,7 @@
 //! Ops that pass a tensor through, report its shape or give it another.
 
 use crate::error::{Result, bail, ensure};
+use crate::graph::{BufferUse, RowRule, SizeInputs};
 use crate::kernels::base::{
     ANY, Args, Context, Kernel, Outputs, Registry, Setup, kernel, kernel_with_outputs, resolve_axis,
 };
@@ -16,35 +17,56 @@ pub fn register(ops: &mut Registry) {
         "GuaranteeConst",
         "PlaceholderWithDefault",
     ] {
-        ops.add_plain(name, 1, |args, _| Ok(args.take(0))).hints(&["message", "shape"]);
+        ops.add_plain(name, 1, |args, _| Ok(args.take(0)))
+            .hints(&["message", "shape"])
+            .forwards_inputs();
     }
     ops.add("IdentityN", 0..=ANY, |_| {
         kernel_with_outputs(|args, _| Ok((0..args.len()).map(|index| args.take(index)).collect()))
     })
-    .output_per_input();
-    ops.add("NoOp", 0, |_| kernel_with_outputs(|_, _| Ok(Outputs::new()))).outputs(&[]);
+    .output_per_input()
+    .forwards_inputs();
+    ops.add("NoOp", 0, |_| kernel_with_outputs(|_, _| Ok(Outputs::new())))
+        .outputs(&[])
+        .forwards_inputs();
     ops.add("EnsureShape", 1, |setup| {
         let shape = setup.get::<&PartialShape>("shape")?.clone();
         kernel(move |args, _| {
             ensure!(shape.accepts(args[0].shape()), "expected shape {shape}");
             Ok(args.take(0))
         })
-    });
-    ops.add("Shape", 1, shapes);
-    ops.add("ShapeN", 1..=ANY, shapes).output_per_input();
+    })
+    .keeps_rows_apart(RowRule::EnsureShape);
+    ops.add("Shape", 1, shapes).reads_only_shapes().keeps_rows_apart(RowRule::Shape);
+    ops.add("ShapeN", 1..=ANY, shapes)
+        .output_per_input()
+        .reads_only_shapes()
+        .keeps_rows_apart(RowRule::Shape);
     ops.add("Size", 1, |setup| {
         let dtype = setup.get_or("out_type", DType::I32)?;
         kernel(move |args, cx| size_tensor(cx, dtype, &[], &[args[0].len()]))
-    });
-    ops.add_plain("Rank", 1, |args, _| Ok(Tensor::scalar(args[0].rank() as i32)));
-    ops.add_plain("Reshape", 2, reshape);
+    })
+    .reads_only_shapes()
+    .keeps_rows_apart(RowRule::Size);
+    ops.add_plain("Rank", 1, |args, _| Ok(Tensor::scalar(args[0].rank() as i32)))
+        .reads_only_shapes()
+        .keeps_rows_apart(RowRule::Rank);
+    ops.add_plain("Reshape", 2, reshape)
+        .keeps_rows_apart(RowRule::Reshape)
+        .takes_sizes(SizeInputs::At(1))
+        .uses_buffer(BufferUse::Reshapes);
     ops.add_plain("ExpandDims", 2, |args, _| {
         let mut shape = Shape::from_slice(args[0].shape());
         shape.insert(resolve_axis(args[1].integer()?, shape.len() + 1)?, 1);
         args.take(0).reshape(shape)
-    });
-    ops.add("Squeeze", 1, squeeze);
-    ops.add("Bitcast", 1, bitcast);
+    })
+    .keeps_rows_apart(RowRule::ExpandDims)
+    .takes_sizes(SizeInputs::At(1))
+    .uses_buffer(BufferUse::Reshapes);
+    ops.add("Squeeze", 1, squeeze)
+        .keeps_rows_apart(RowRule::Squeeze)
+        .uses_buffer(BufferUse::Reshapes);
+    ops.add("Bitcast", 1, bitcast).keeps_rows_apart(RowRule::InnerAxes { inputs: 1, axes: 0 });
 }
 
 fn size_tensor(cx: &Context, dtype: DType, shape: &[usize], sizes: &[usize]) -> Result<Tensor> {

@@ -5,6 +5,7 @@ use smallvec::SmallVec;
 use super::rows::zeros;
 use super::strided::{broadcast_to, strided};
 use crate::error::{Result, bail, ensure};
+use crate::graph::{BufferUse, RowRule, SizeInputs};
 use crate::kernels::base::{
     Args, Context, Kernel, Outputs, Registry, Setup, Walk, kernel, kernel_with_outputs,
     resolve_axis, same_dtype, sizes, strides_of,
@@ -12,21 +13,28 @@ use crate::kernels::base::{
 use crate::tensor::{DType, Element, Shape, Tensor, with_word};
 
 pub fn register(ops: &mut Registry) {
-    ops.add_plain("Slice", 3, slice);
+    ops.add_plain("Slice", 3, slice)
+        .keeps_rows_apart(RowRule::Slice)
+        .takes_sizes(SizeInputs::Last)
+        .uses_buffer(BufferUse::Slices);
     ops.add("StridedSlice", 4, |setup| {
         let select = selector(setup)?;
         kernel(move |args, cx| {
             let part = select(cx, args[0].shape(), args)?;
             strided(cx, &args[0], part.start, &part.shape, &part.strides)
         })
-    });
+    })
+    .keeps_rows_apart(RowRule::StridedSlice)
+    .takes_sizes(SizeInputs::SliceBounds)
+    .uses_buffer(BufferUse::Slices);
     ops.add("TensorStridedSliceUpdate", 5, |setup| {
         let prepare = slice_updater(setup)?;
         kernel(move |args, cx| {
             let (update, mut base) = (prepare(cx, args[0].shape(), args)?, args.take(0));
             update.apply(cx, &mut base).map(|()| base)
         })
-    });
+    })
+    .uses_buffer(BufferUse::Updates);
     ops.add("StridedSliceGrad", 5, |setup| {
         let select = selector(setup)?;
         kernel(move |args, cx| {
@@ -52,8 +60,13 @@ pub fn register(ops: &mut Registry) {
             split(cx, &args[1], axis, std::iter::repeat_n(len / parts, parts))
         })
     })
-    .outputs_counted_by("num_split");
-    ops.add("SplitV", 3, split_by_sizes).outputs_counted_by("num_split");
+    .outputs_counted_by("num_split")
+    .keeps_rows_apart(RowRule::Split)
+    .takes_sizes(SizeInputs::At(0));
+    ops.add("SplitV", 3, split_by_sizes)
+        .outputs_counted_by("num_split")
+        .keeps_rows_apart(RowRule::AlongAxes { input: 2 })
+        .takes_sizes(SizeInputs::From(1));
     ops.add("Unpack", 1, |setup| {
         let (parts, axis): (usize, i64) = (setup.get("num")?, setup.get_or("axis", 0)?);
         kernel_with_outputs(move |args, cx| {
@@ -66,7 +79,8 @@ pub fn register(ops: &mut Registry) {
                 .collect()
         })
     })
-    .outputs_counted_by("num");
+    .outputs_counted_by("num")
+    .keeps_rows_apart(RowRule::Unpack);
 }
 
 /// The box of the given shape whose first corner is `begin`.

@@ -3,6 +3,7 @@
 use smallvec::SmallVec;
 
 use crate::error::{Result, ensure, error};
+use crate::graph::{RowRule, SizeInputs};
 use crate::kernels::base::{
     Args, Context, Registry, Walk, broadcast_shape, resolve_axis, sizes, strides_of,
 };
@@ -12,10 +13,16 @@ pub fn register(ops: &mut Registry) {
     ops.add_plain("Transpose", 2, |args, cx| {
         let axes = args[1].integers()?.into_iter().map(|axis| resolve_axis(axis, args[0].rank()));
         transpose(cx, &args[0], &axes.collect::<Result<Shape>>()?)
-    });
-    ops.add_plain("ReverseV2", 2, |args, cx| reverse(cx, &args[0], &args[1].integers()?));
-    ops.add_plain("Tile", 2, tile);
-    ops.add_plain("BroadcastTo", 2, |args, cx| broadcast_to(cx, &args[0], &sizes(&args[1])?));
+    })
+    .keeps_rows_apart(RowRule::Transpose)
+    .takes_sizes(SizeInputs::At(1));
+    ops.add_plain("ReverseV2", 2, |args, cx| reverse(cx, &args[0], &args[1].integers()?))
+        .keeps_rows_apart(RowRule::AlongAxes { input: 1 })
+        .takes_sizes(SizeInputs::At(1));
+    ops.add_plain("Tile", 2, tile).keeps_rows_apart(RowRule::Tile).takes_sizes(SizeInputs::At(1));
+    ops.add_plain("BroadcastTo", 2, |args, cx| broadcast_to(cx, &args[0], &sizes(&args[1])?))
+        .keeps_rows_apart(RowRule::BroadcastTo)
+        .takes_sizes(SizeInputs::At(1));
 }
 
 pub fn broadcast_to(cx: &Context, x: &Tensor, shape: &[usize]) -> Result<Tensor> {

@@ -8,6 +8,7 @@ use super::join::concat;
 use super::rows::{indices_where, tally};
 use super::strided::transpose;
 use crate::error::{Result, bail};
+use crate::graph::RaggedRule;
 use crate::kernels::base::{
     Context, Kernel, Outputs, Registry, Setup, dims, kernel_with_outputs, resolve_axis,
 };
@@ -18,10 +19,15 @@ const LOOKUP_WORK: usize = 50;
 
 pub fn register(ops: &mut Registry) {
     for (name, inputs) in [("Unique", 1), ("UniqueV2", 2)] {
-        ops.add(name, inputs, |setup| unique(setup, false)).outputs(&["y", "idx"]);
+        ops.add(name, inputs, |setup| unique(setup, false))
+            .outputs(&["y", "idx"])
+            .data_dependent_shape()
+            .keeps_ragged_rows_apart(RaggedRule::Unique);
     }
     for (name, inputs) in [("UniqueWithCounts", 1), ("UniqueWithCountsV2", 2)] {
-        ops.add(name, inputs, |setup| unique(setup, true)).outputs(&["y", "idx", "count"]);
+        ops.add(name, inputs, |setup| unique(setup, true))
+            .outputs(&["y", "idx", "count"])
+            .data_dependent_shape();
     }
     ops.add("ListDiff", 2, |setup| {
         let index_type = setup.get_or("out_idx", DType::I32)?;
@@ -34,7 +40,8 @@ pub fn register(ops: &mut Registry) {
             Ok(Outputs::from_iter([gather(cx, &args[0], &kept, 0, 0)?, cx.cast(kept, index_type)?]))
         })
     })
-    .outputs(&["out", "idx"]);
+    .outputs(&["out", "idx"])
+    .data_dependent_shape();
 }
 
 fn unique(setup: &Setup, with_counts: bool) -> Result<Kernel> {

@@ -44,7 +44,7 @@ pub struct Args<'a> {
 }
 
 impl<'a> Args<'a> {
-    /// With `keep_inputs` the slots stay intact, so that the call can be abandoned and made again.
+    /// With `keep_inputs` the slots stay intact, so that the call can be abandoned and repeated.
     #[inline]
     pub fn new(operands: &'a [Operand], slots: &'a mut [Tensor], keep_inputs: bool) -> Self {
         Self { operands, slots, keep_inputs }

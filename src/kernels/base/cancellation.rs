@@ -5,14 +5,15 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use crate::error::{Result, ensure};
 
-/// The work between two questions whether the run is cancelled: a millisecond or so.
+/// The work between two checks of whether the run is cancelled: a millisecond or so.
 pub const WORK_BETWEEN_POLLS: usize = 1 << 19;
 
 /// Answers whether the run is cancelled or late. Any of a kernel's threads may ask.
 pub type IsCancelled<'a> = dyn Fn() -> bool + Sync + 'a;
 
-/// Once it has heard of a cancellation, every later check fails. So a kernel that gives up one
-/// method for another, or whose helper leaves its part undone, cannot go on to succeed.
+/// A kernel's view of its run's cancellation. Once one check has failed, every later check fails.
+/// So a kernel that gives up one method for another, or whose helper leaves its part undone, cannot
+/// go on to succeed.
 #[derive(Default)]
 pub struct Cancellation<'a> {
     source: Option<&'a IsCancelled<'a>>,
@@ -24,13 +25,13 @@ impl<'a> Cancellation<'a> {
         Self { source, is_known: AtomicBool::new(false) }
     }
 
-    /// Whether some thread has heard of it. This asks nobody.
+    /// Whether some thread has seen the cancellation. This does not ask the run.
     #[inline]
     pub fn is_known(&self) -> bool {
         self.is_known.load(Relaxed)
     }
 
-    /// Fails if some thread has heard of it.
+    /// Fails if some thread has seen the cancellation.
     #[inline]
     pub(super) fn check(&self) -> Result<()> {
         if self.is_known() { self.poll() } else { Ok(()) }
@@ -38,7 +39,7 @@ impl<'a> Cancellation<'a> {
 
     /// Asks the run, and fails if it is cancelled.
     #[cold]
-    pub(super) fn poll(&self) -> Result<()> {
+    pub fn poll(&self) -> Result<()> {
         if !self.is_known() && self.source.is_some_and(|is_cancelled| is_cancelled()) {
             self.is_known.store(true, Relaxed);
         }
@@ -46,7 +47,7 @@ impl<'a> Cancellation<'a> {
         Ok(())
     }
 
-    /// For one thread's way through a long loop.
+    /// Tracks one thread's way through a long loop.
     #[inline]
     pub fn progress(&self) -> Progress<'_> {
         Progress { cancellation: self, unpolled: Cell::new(0) }
@@ -63,7 +64,7 @@ pub struct Progress<'a> {
 }
 
 impl Progress<'_> {
-    /// Comes before a step of that much work.
+    /// Counts the work of the step that is about to be done, and polls if a poll is due.
     #[inline]
     pub fn advance(&self, work: usize) -> Result<()> {
         self.unpolled.set(self.unpolled.get().saturating_add(work));

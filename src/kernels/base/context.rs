@@ -20,8 +20,8 @@ use crate::tensor::{Arena, DType, Element, Reservation, Tensor, convert};
 /// Spending also fails once the run is cancelled. A kernel that spends once for a loop that is not
 /// linear in its tensors reports its [progress](Self::progress) through that loop.
 ///
-/// While it lives, its thread flushes denormals as TensorFlow's do. Users' code must not run in that
-/// mode.
+/// While a context lives, its thread flushes denormals as TensorFlow's threads do. Users' code must
+/// not run in that mode.
 pub struct Context<'a> {
     pub simd: Simd,
     pub cancellation: Cancellation<'a>,
@@ -29,7 +29,7 @@ pub struct Context<'a> {
     arena: RefCell<&'a mut Arena>,
     spent: Cell<usize>,
     allowance: usize,
-    /// Spending beyond this exceeds the allowance, or is due for a poll.
+    /// Spending beyond this amount exceeds the allowance, or is due for a poll.
     next_stop: Cell<usize>,
     pub(super) order: Cell<Order>,
     pub(super) dry_run: Option<&'a DryRun>,
@@ -81,7 +81,7 @@ impl<'a> Context<'a> {
         self.arena.borrow().is_roomy()
     }
 
-    /// Tells a rehearsal of the next loop's kind, its work in that kind's unit, and its arithmetic.
+    /// Tells a dry run the next loop's kind, its work in that kind's unit, and its arithmetic.
     #[inline]
     pub fn announce(&self, describe: impl FnOnce() -> (Loop, f64, f64)) {
         if let Some(dry_run) = self.dry_run {
@@ -106,7 +106,7 @@ impl<'a> Context<'a> {
         self.cancellation.poll()
     }
 
-    /// For a long loop on the kernel's own thread.
+    /// Tracks a long loop on the kernel's own thread.
     #[inline]
     pub fn progress(&self) -> Progress<'_> {
         self.cancellation.progress()
@@ -153,7 +153,8 @@ impl<'a> Context<'a> {
         self.reserve(bytes).map(drop)
     }
 
-    /// The tensor in the device's own memory and no more of it, as one that outlives the run must be.
+    /// Returns the tensor in a buffer of the device's that holds nothing else, as a tensor that
+    /// outlives the run needs.
     pub fn own(&self, tensor: &Tensor) -> Result<Tensor> {
         if self.arena.borrow().accounts_for(tensor) && !tensor.pins_larger_buffer() {
             return Ok(tensor.clone());
@@ -182,7 +183,7 @@ impl<'a> Context<'a> {
         self.dry_run.is_none_or(|dry_run| dry_run.writes(tensor.len()))
     }
 
-    /// A tensor of the given shape from as many values.
+    /// Makes a tensor of the given shape from an iterator of its elements.
     pub fn collect<T: Element>(
         &self,
         shape: &[usize],

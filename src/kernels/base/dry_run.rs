@@ -14,15 +14,15 @@ const MAX_INDEX_WORK: usize = 1 << 18;
 /// The kinds of inner loop, which get through their work at different rates.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Loop {
-    /// Tiles of a matrix product. It and the next two are counted in floating-point operations,
-    /// those on padding included.
+    /// Tiles of a matrix multiplication. This kind and the next two are counted in floating-point
+    /// operations, those on padding included.
     Gemm,
     /// Tiles that are one vector wide.
     NarrowGemm,
     Dots,
     /// Depthwise convolution and pooling, counted in taps.
     Window,
-    /// Any other, in the units of [`Context::spend`](super::Context::spend).
+    /// Any other loop, in the units of [`Context::spend`](super::Context::spend).
     Elements,
 }
 
@@ -33,12 +33,12 @@ impl Loop {
 /// What a kernel would have done.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Tally {
-    /// By [`Loop`], the work that stays on one thread, and the work that threads share.
+    /// For each [`Loop`], the work that stays on one thread, and the work that threads share.
     pub whole: [f64; Loop::COUNT],
     pub split: [f64; Loop::COUNT],
-    /// How many loops they share.
+    /// How many loops the threads share.
     pub splits: f64,
-    /// The arithmetic of its products or windows, or else its work.
+    /// The arithmetic of the kernel's matrix multiplications or windows, or else all its work.
     pub operations: f64,
 }
 
@@ -47,14 +47,14 @@ impl Tally {
         self.whole[Loop::Elements as usize] + self.split[Loop::Elements as usize]
     }
 
-    /// Whether it has a product or a window.
+    /// Whether the kernel has a matrix multiplication or a window.
     pub fn is_heavy(&self) -> bool {
         (0..Loop::Elements as usize).any(|kind| self.whole[kind] + self.split[kind] > 0.0)
     }
 }
 
 pub struct DryRun {
-    /// Its loops are left out, so the results' elements mean nothing.
+    /// The kernel's loops are left out, so the results' elements mean nothing.
     skips_loops: bool,
     tally: RefCell<Tally>,
     /// The next loop's kind, work and operations.
@@ -86,7 +86,7 @@ impl DryRun {
         !self.skips_loops || elements <= MAX_INDEX_WORK
     }
 
-    /// Notes a loop of at most that many parts. Returns the work to spend on it.
+    /// Notes a loop of at most `parts` parts. Returns the work to spend on the loop.
     pub(super) fn note_loop(&self, work: usize, parts: usize) -> usize {
         let plain = (Loop::Elements, work as f64, 0.0);
         let (kind, amount, operations) = self.announced.take().unwrap_or(plain);
@@ -101,7 +101,7 @@ impl DryRun {
         self.explain(work)
     }
 
-    /// Returns the work to spend on it.
+    /// Notes an allocation. Returns the work to spend on the allocation.
     pub(super) fn note_allocation(&self, elements: usize, dtype: DType) -> usize {
         let size = dtype.footprint();
         self.is_indexing.set(dtype.is_integer() || dtype == DType::Bool);

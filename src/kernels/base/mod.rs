@@ -4,11 +4,13 @@ mod args;
 mod cancellation;
 mod context;
 mod dry_run;
+mod evaluator;
 mod number;
 mod parallel;
 mod registry;
 mod sort;
 mod split;
+mod traits;
 mod walk;
 
 pub use args::{Args, Operand};
@@ -17,6 +19,7 @@ pub use context::Context;
 #[cfg(test)]
 pub use context::for_each_context;
 pub use dry_run::{DryRun, Loop, Tally};
+pub use evaluator::Evaluator;
 pub(crate) use number::with_wide;
 pub use number::{Number, flushed};
 pub use parallel::Shared;

@@ -18,7 +18,7 @@ pub trait Number: Element + Copy + PartialOrd {
 
     fn plus(self, other: Self) -> Self;
     fn times(self, other: Self) -> Self;
-    /// Division by a count. With none, floats give NaN and integers zero.
+    /// Divides by a count. For a count of zero, floats give NaN and integers give zero.
     fn per(self, count: usize) -> Self;
 
     #[inline(always)]

@@ -19,7 +19,8 @@ impl Context<'_> {
         self.pool.threads()
     }
 
-    /// The opposite of what it gave last time.
+    /// Returns forwards and backwards by turns, so that a loop starts on the data that the previous
+    /// loop left in the cache.
     pub fn alternate(&self) -> Order {
         let was_forwards = self.order.get() == Order::Forwards;
         self.order.replace(if was_forwards { Order::Backwards } else { Order::Forwards })

@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 
 use super::{Args, Context};
 use crate::error::{Result, bail, ensure, error};
-use crate::graph::{Attr, Attrs, FromAttr, Node, limit_outputs};
+use crate::graph::{Attr, Attrs, FromAttr, Node, OpTraits, ResourceUse, limit_outputs};
 use crate::tensor::{DType, Tensor, Variable};
 
 /// Finds a variable by container and name, as a kernel is built.
@@ -50,18 +50,17 @@ impl From<RangeInclusive<usize>> for Arity {
     }
 }
 
-enum Gives {
+enum OutputLayout {
     One,
-    /// Single tensors, by the names that function bodies use for them.
-    Named(Vec<String>),
     /// A list whose length is an integer attribute.
     Counted(&'static str),
     OnePerInput,
-    Lists(&'static [(&'static str, &'static str)]),
+    /// Each output's name in function bodies, and the attribute that gives its length or else `""`.
+    Named(Vec<(String, String)>),
 }
 
-fn total_length(lists: &[(&str, &str)], attrs: &Attrs) -> Result<usize> {
-    lists.iter().try_fold(0usize, |total, &(_, attr)| {
+fn total_length(lists: &[(String, String)], attrs: &Attrs) -> Result<usize> {
+    lists.iter().try_fold(0usize, |total, (_, attr)| {
         Ok(total.saturating_add(match attrs.raw(attr) {
             None => usize::from(attr.is_empty()),
             Some(Attr::List(items)) => items.len(),
@@ -74,21 +73,22 @@ pub type Build = Arc<dyn Fn(&Setup) -> Result<Kernel> + Send + Sync>;
 
 pub struct Op {
     inputs: Arity,
-    outputs: Gives,
+    outputs: OutputLayout,
     hints: &'static [&'static str],
     output_types: &'static [(usize, &'static str)],
-    /// Its results depend on more than its inputs, so it is never folded.
+    /// The op's results depend on more than its inputs, so it is never folded.
     pub stateful: bool,
-    /// It runs even if no one reads its outputs.
+    /// The op runs even if nothing reads its outputs.
     pub has_effects: bool,
-    /// Its kernel keeps state that the runtime cannot see, so no run of it can be repeated and no
-    /// second kernel can stand in for it.
+    /// The op's kernel keeps state that the runtime cannot see, so no run can be repeated and no
+    /// second kernel can stand in for the first.
     pub has_hidden_state: bool,
-    /// A user declared it, and brings its kernels.
+    /// A user declared the op, and brings its kernels.
     pub is_declared: bool,
     pub is_random: bool,
-    /// How many of its first inputs are variables that it writes.
+    /// How many of the op's first inputs are variables that it writes.
     pub written_variables: usize,
+    pub traits: OpTraits,
 
     #[cfg_attr(not(test), expect(dead_code))]
     family: &'static str,
@@ -97,29 +97,29 @@ pub struct Op {
 
 impl Op {
     pub fn outputs(&mut self, names: &[&str]) -> &mut Self {
-        self.outputs = Gives::Named(names.iter().map(|&name| name.to_owned()).collect());
-        self
+        self.output_lists(&Vec::from_iter(names.iter().map(|&name| (name, ""))))
     }
 
     pub fn outputs_counted_by(&mut self, attr: &'static str) -> &mut Self {
-        self.outputs = Gives::Counted(attr);
+        self.outputs = OutputLayout::Counted(attr);
         self
     }
 
     /// Each output's name, with the number or list attribute that gives its length, or `""` for a
     /// single tensor.
-    pub fn output_lists(&mut self, lists: &'static [(&'static str, &'static str)]) -> &mut Self {
-        self.outputs = Gives::Lists(lists);
+    pub fn output_lists(&mut self, lists: &[(&str, &str)]) -> &mut Self {
+        let owned = lists.iter().map(|&(name, attr)| (name.to_owned(), attr.to_owned()));
+        self.outputs = OutputLayout::Named(owned.collect());
         self
     }
 
     pub fn output_per_input(&mut self) -> &mut Self {
-        self.outputs = Gives::OnePerInput;
+        self.outputs = OutputLayout::OnePerInput;
         self
     }
 
-    /// Attributes that cannot change the result. Any other that the kernel does not read is
-    /// refused.
+    /// Lists the attributes that cannot change the result. Any other attribute that the kernel does
+    /// not read is refused.
     pub fn hints(&mut self, names: &'static [&'static str]) -> &mut Self {
         self.hints = names;
         self
@@ -137,7 +137,7 @@ impl Op {
         self
     }
 
-    /// Its kernel continues one sequence if the attribute `seed` or `seed2` is set.
+    /// The op's kernel continues one sequence of numbers if the attribute `seed` or `seed2` is set.
     pub fn draws_random_numbers(&mut self) -> &mut Self {
         self.is_random = true;
         self.reads_state()
@@ -158,27 +158,23 @@ impl Op {
 
     pub fn writes_variables(&mut self, count: usize) -> &mut Self {
         self.written_variables = count;
-        self.with_effects()
+        self.with_effects().uses_resource(ResourceUse::Other)
     }
 
     pub fn output_count(&self, attrs: &Attrs, inputs: usize) -> Result<usize> {
         limit_outputs(match self.outputs {
-            Gives::One => 1,
-            Gives::Named(ref names) => names.len(),
-            Gives::Counted(attr) => attrs.get(attr)?,
-            Gives::OnePerInput => inputs,
-            Gives::Lists(lists) => total_length(lists, attrs)?,
+            OutputLayout::One => 1,
+            OutputLayout::Counted(attr) => attrs.get(attr)?,
+            OutputLayout::OnePerInput => inputs,
+            OutputLayout::Named(ref lists) => total_length(lists, attrs)?,
         })
     }
 
     /// The flat indices of what a function body calls `node:name`.
     pub fn outputs_named(&self, name: &str, node: &Node) -> Option<Range<usize>> {
         match &self.outputs {
-            Gives::Named(names) => {
-                names.iter().position(|known| known == name).map(|at| at..at + 1)
-            }
-            Gives::Lists(lists) => {
-                let at = lists.iter().position(|(known, _)| *known == name)?;
+            OutputLayout::Named(lists) => {
+                let at = lists.iter().position(|(known, _)| known == name)?;
                 let start = total_length(&lists[..at], &node.attrs).ok()?;
                 Some(start..start + total_length(&lists[at..=at], &node.attrs).ok()?)
             }
@@ -265,9 +261,9 @@ impl<'a> Setup<'a> {
 #[derive(Default)]
 pub struct Registry {
     ops: HashMap<String, Op>,
-    /// Older names of ops.
+    /// The op that each older name stands for.
     aliases: HashMap<&'static str, String>,
-    /// That of the ops being added.
+    /// The family of the ops that are being added.
     family: &'static str,
 }
 
@@ -303,7 +299,7 @@ impl Registry {
     fn insert(&mut self, name: &str, inputs: Arity, build: Build) -> &mut Op {
         let op = Op {
             inputs,
-            outputs: Gives::One,
+            outputs: OutputLayout::One,
             hints: &[],
             output_types: &[],
             stateful: false,
@@ -312,6 +308,7 @@ impl Registry {
             is_declared: false,
             is_random: false,
             written_variables: 0,
+            traits: OpTraits::default(),
             family: self.family,
             build,
         };
@@ -335,6 +332,21 @@ impl Registry {
         self.ops.get(self.current_name(name))
     }
 
+    pub fn find(&self, name: &str) -> Result<&Op> {
+        self.get(name).ok_or_else(|| error!(Unimplemented, "the op is not supported"))
+    }
+
+    /// Gives the node the traits of its op.
+    pub fn resolve(&self, node: &mut Node) {
+        node.traits = self.get(&node.op).map(|op| op.traits).unwrap_or_default();
+    }
+
+    /// The names of the ops that read a model's assets, older names included.
+    pub fn asset_readers(&self) -> Vec<&str> {
+        let names = self.ops.keys().map(String::as_str).chain(self.aliases.keys().copied());
+        names.filter(|name| self.get(name).is_some_and(|op| op.traits.reads_assets)).collect()
+    }
+
     /// Lists the ops that follow under this heading in the docs.
     pub fn begin_family(&mut self, family: &'static str) {
         self.family = family;
@@ -347,8 +359,6 @@ impl Registry {
     }
 
     pub fn build(&self, node: &Node, variables: &Variables) -> Result<Kernel> {
-        let op =
-            self.get(&node.op).ok_or_else(|| error!(Unimplemented, "the op is not supported"))?;
-        op.build(node, Some(variables))
+        self.find(&node.op)?.build(node, Some(variables))
     }
 }

@@ -7,11 +7,12 @@ use crate::error::Result;
 
 /// The standard library sorts this many values in a few milliseconds.
 const SORTED_AT_ONCE: usize = 1 << 16;
-/// The values whose median is a pivot.
+/// The number of values whose median is a pivot.
 const SAMPLES: usize = 63;
 const COMPARISON_WORK: usize = 4;
 
-/// Like [`slice::sort_unstable_by`], which sorts the parts that this divides a long slice into.
+/// Like [`slice::sort_unstable_by`], but divides a long slice into parts and can be cancelled
+/// between them.
 pub fn sort_by<T>(
     progress: &Progress,
     values: &mut [T],

@@ -1,7 +1,8 @@
 //! Lends a loop's chunks to idle threads.
 //!
 //! Each thread begins with the same share of every loop, so from one kernel to the next it tends to
-//! get what is already in its cache. When that is done it takes from the far end of the others'.
+//! get what is already in its cache. A thread that has done its share takes from the far end of the
+//! other shares.
 #![allow(unsafe_code)]
 
 use std::any::Any;
@@ -15,7 +16,7 @@ use smallvec::SmallVec;
 use crate::kernels::simd::Denormals;
 use crate::pool::{Backoff, Pool, Shareable, thread_index};
 
-/// Beyond this many, threads have shares in common.
+/// Beyond this many threads, some threads have a share in common.
 const MAX_SHARES: usize = 32;
 
 pub type Task<'a> = dyn Fn(usize) + Sync + 'a;
@@ -75,7 +76,7 @@ impl Unclaimed {
 struct Split {
     task: *const Task<'static>,
     order: Order,
-    /// The owner's mode, which its helpers take on.
+    /// The denormal mode of the loop's owner, which the helpers take on.
     denormals: Denormals,
     shares: SmallVec<[Unclaimed; 4]>,
     unfinished: AtomicU32,

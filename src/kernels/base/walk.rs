@@ -14,7 +14,7 @@ pub fn strides_of(shape: &[usize]) -> SmallVec<[isize; 6]> {
     strides
 }
 
-/// The shape that numpy's rules give to an operation on these two.
+/// The shape that NumPy's broadcasting gives to an operation on these two shapes.
 pub fn broadcast_shape(left: &[usize], right: &[usize]) -> Result<Shape> {
     let (longer, shorter) = if left.len() < right.len() { (right, left) } else { (left, right) };
     let mut shape = Shape::from_slice(longer);
@@ -67,7 +67,7 @@ impl<const N: usize> Walk<N> {
     }
 
     /// Covers `len` output elements from `start` on with runs along the inner axis. `run` gets each
-    /// one's offsets in the inputs, and its place counted from `start`.
+    /// run's offsets in the inputs, and its place counted from `start`.
     #[inline]
     pub fn for_each_run(
         &self,

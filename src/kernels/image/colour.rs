@@ -1,6 +1,7 @@
 //! Hue, saturation and contrast.
 
 use crate::error::{Result, ensure};
+use crate::graph::RowRule;
 use crate::kernels::base::{Args, Context, Registry};
 use crate::kernels::math::{ADD, MUL, Reduction, SUB, map_rows};
 use crate::kernels::nn::{doubles, float_scalar};
@@ -9,23 +10,28 @@ use crate::tensor::Tensor;
 type Pixel = [f64; 3];
 
 pub fn register(ops: &mut Registry) {
-    ops.add_plain("RGBToHSV", 1, |args, cx| map_pixels(cx, &args[0], 1, &to_hsv));
-    ops.add_plain("HSVToRGB", 1, |args, cx| map_pixels(cx, &args[0], 1, &to_rgb));
+    ops.add_plain("RGBToHSV", 1, |args, cx| map_pixels(cx, &args[0], 1, &to_hsv))
+        .keeps_rows_apart(RowRule::LAST_AXIS);
+    ops.add_plain("HSVToRGB", 1, |args, cx| map_pixels(cx, &args[0], 1, &to_rgb))
+        .keeps_rows_apart(RowRule::LAST_AXIS);
     ops.add_plain("AdjustHue", 2, |args, cx| {
         let turn = f64::from(float_scalar(&args[1])?);
         map_pixels(cx, &args[0], 3, &|pixel| {
             let (hue, low, high) = hue_and_range(pixel);
             pure((hue + turn).rem_euclid(1.0)).map(|share| low + (high - low) * share)
         })
-    });
+    })
+    .keeps_rows_apart(RowRule::LAST_AXIS);
     ops.add_plain("AdjustSaturation", 2, |args, cx| {
         let factor = f64::from(float_scalar(&args[1])?);
         map_pixels(cx, &args[0], 3, &|pixel| {
             let [hue, saturation, value] = to_hsv(pixel);
             to_rgb([hue, (saturation * factor).clamp(0.0, 1.0), value])
         })
-    });
-    ops.add_plain("AdjustContrastv2", 2, contrast);
+    })
+    .keeps_rows_apart(RowRule::LAST_AXIS);
+    ops.add_plain("AdjustContrastv2", 2, contrast)
+        .keeps_rows_apart(RowRule::InnerAxes { inputs: 1, axes: 3 });
 }
 
 fn map_pixels(

@@ -6,7 +6,7 @@ use crate::kernels::base::{Kernel, Registry, Setup, dims, kernel, sizes};
 use crate::tensor::{DType, Tensor};
 
 pub fn register(ops: &mut Registry) {
-    ops.add("CropAndResize", 4, crop_and_resize);
+    ops.add("CropAndResize", 4, crop_and_resize).fixed_shape();
 }
 
 /// Where sample `index` of `count` lies in an image of `size`, unless that is outside it.

@@ -12,7 +12,8 @@ pub fn register(ops: &mut Registry) {
         let nearest = setup.choice("method", &[("bilinear", false), ("nearest", true)])?;
         let dtype = setup.get("T")?;
         kernel(move |args, cx| cx.cast(of_image(args, cx, nearest)?, dtype))
-    });
+    })
+    .fixed_shape();
     ops.add("CropAndResizeGradBoxes", 4, |setup| {
         setup.choice("method", &[("bilinear", ())])?;
         kernel(of_boxes)

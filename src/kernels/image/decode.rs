@@ -27,7 +27,7 @@ pub fn register(ops: &mut Registry) {
         ("DecodePng", 1, &[Gif, Jpeg, Png, WebP]),
         ("DecodeWebP", 1, &[Jpeg, Png, WebP]),
     ] {
-        ops.add(name, inputs, move |setup| decoder(setup, formats));
+        ops.add(name, inputs, move |setup| decoder(setup, formats)).data_dependent_shape();
     }
     ops.add("ExtractJpegShape", 1, |setup| {
         let dtype = setup.get_or("output_type", DType::I32)?;

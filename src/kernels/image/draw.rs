@@ -1,6 +1,7 @@
 //! `DrawBoundingBoxes`: outlines one pixel wide.
 
 use crate::error::{Result, ensure};
+use crate::graph::RowRule;
 use crate::kernels::base::{Args, Context, Registry, dims};
 use crate::tensor::Tensor;
 
@@ -19,8 +20,8 @@ const PALETTE: [[f32; 4]; 10] = [
 ];
 
 pub fn register(ops: &mut Registry) {
-    ops.add_plain("DrawBoundingBoxes", 2, draw);
-    ops.add_plain("DrawBoundingBoxesV2", 3, draw);
+    ops.add_plain("DrawBoundingBoxes", 2, draw).keeps_rows_apart(RowRule::batch_of(2));
+    ops.add_plain("DrawBoundingBoxesV2", 3, draw).keeps_rows_apart(RowRule::batch_of(2));
 }
 
 fn draw(args: &mut Args, cx: &Context) -> Result<Tensor> {

@@ -4,11 +4,13 @@ use png::{BitDepth, ColorType, Compression, Encoder};
 
 use super::jpeg::{self, Settings};
 use crate::error::{Result, bail, ensure, error};
+use crate::graph::RowRule;
 use crate::kernels::base::{Context, Kernel, Registry, Setup, dims, kernel};
 use crate::tensor::{DType, Tensor};
 
 pub fn register(ops: &mut Registry) {
-    ops.add("EncodePng", 1, png_encoder);
+    ops.add("EncodePng", 1, png_encoder)
+        .keeps_rows_apart(RowRule::InnerAxes { inputs: 1, axes: 3 });
     ops.add("EncodeJpeg", 1, jpeg_encoder);
     ops.add_plain("EncodeJpegVariableQuality", 2, |args, cx| {
         ensure!(args[1].rank() == 0, "expected one quality, got {}", args[1].summary());

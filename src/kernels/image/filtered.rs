@@ -5,6 +5,7 @@ use std::f32::consts::PI;
 use super::resize::{ResizeGrid, axes};
 use super::resize_grad::{AxisResampling, gradient};
 use crate::error::{Result, bail, ensure};
+use crate::graph::RowRule;
 use crate::kernels::base::{Args, Context, Kernel, Registry, Setup, kernel};
 use crate::kernels::nn::Resampling;
 use crate::tensor::{DType, Tensor};
@@ -13,21 +14,27 @@ use crate::tensor::{DType, Tensor};
 const CUBIC_STEPS: f32 = 1024.0;
 
 pub fn register(ops: &mut Registry) {
-    let directions: [(_, _, Direction); 2] = [
-        ("ResizeBicubic", "ScaleAndTranslate", resize),
-        ("ResizeBicubicGrad", "ScaleAndTranslateGrad", gradient),
+    let directions: [(_, _, Direction, _); 2] = [
+        ("ResizeBicubic", "ScaleAndTranslate", resize, RowRule::BATCH),
+        ("ResizeBicubicGrad", "ScaleAndTranslateGrad", gradient, RowRule::batch_of(2)),
     ];
-    for (cubic, scaled, run) in directions {
+    for (cubic, scaled, run, rule) in directions {
         ops.add(cubic, 2, move |setup| {
             let grid = ResizeGrid::parse(setup)?;
             kernel(move |args, cx| run(cx, args, &|_, sizes| bicubic(cx, grid, sizes)))
-        });
-        ops.add(scaled, 4, move |setup| scale_and_translate(setup, run));
+        })
+        .keeps_rows_apart(rule)
+        .fixed_shape();
+        ops.add(scaled, 4, move |setup| scale_and_translate(setup, run))
+            .keeps_rows_apart(rule)
+            .fixed_shape();
     }
     ops.add("ResizeArea", 2, |setup| {
         let grid = ResizeGrid::parse(setup)?;
         kernel(move |args, cx| resize(cx, args, &|_, sizes| area(cx, grid, sizes)))
-    });
+    })
+    .keeps_rows_apart(RowRule::BATCH)
+    .fixed_shape();
 }
 
 type Direction = fn(&Context, &Args, &AxisResampling) -> Result<Tensor>;

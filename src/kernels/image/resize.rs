@@ -2,6 +2,7 @@
 
 use super::bilinear::bilinear;
 use crate::error::{Result, bail, ensure};
+use crate::graph::{RowRule, SizeInputs};
 use crate::kernels::array::gather;
 use crate::kernels::base::{Args, Registry, Setup, dims, kernel, sizes};
 
@@ -14,11 +15,17 @@ pub fn register(ops: &mut Registry) {
             });
             gather(cx, &gather(cx, &args[0], &across?, 2, 0)?, &down?, 1, 0)
         })
-    });
+    })
+    .keeps_rows_apart(RowRule::BATCH)
+    .takes_sizes(SizeInputs::At(1))
+    .fixed_shape();
     ops.add("ResizeBilinear", 2, |setup| {
         let grid = ResizeGrid::parse(setup)?;
         kernel(move |args, cx| bilinear(cx, &args[0], grid, axes(args)?))
-    });
+    })
+    .keeps_rows_apart(RowRule::BATCH)
+    .takes_sizes(SizeInputs::At(1))
+    .fixed_shape();
 }
 
 #[inline(always)]

@@ -2,6 +2,7 @@
 
 use super::resize::ResizeGrid;
 use crate::error::{Result, bail, ensure};
+use crate::graph::RowRule;
 use crate::kernels::base::{Args, Context, Registry, dims, kernel, sizes};
 use crate::kernels::nn::Resampling;
 use crate::tensor::{DType, Tensor};
@@ -17,7 +18,9 @@ pub fn register(ops: &mut Registry) {
                 })
             })
         })
-    });
+    })
+    .keeps_rows_apart(RowRule::batch_of(2))
+    .fixed_shape();
     ops.add("ResizeNearestNeighborGrad", 2, |setup| {
         let grid = ResizeGrid::parse(setup)?;
         kernel(move |args, cx| {
@@ -30,7 +33,9 @@ pub fn register(ops: &mut Registry) {
                 })
             })
         })
-    });
+    })
+    .keeps_rows_apart(RowRule::BATCH)
+    .fixed_shape();
 }
 
 /// Gives the map along the height (0) or the width (1), from its old and new size.

@@ -12,15 +12,15 @@ use crate::kernels::nn::float_scalar;
 use crate::tensor::Tensor;
 
 pub fn register(ops: &mut Registry) {
-    ops.add("NonMaxSuppression", 3, suppress);
-    ops.add("NonMaxSuppressionV2", 4, suppress);
-    ops.add("NonMaxSuppressionV3", 5, suppress);
-    ops.add("NonMaxSuppressionV4", 5, suppress).outputs(&["selected_indices", "valid_outputs"]);
-    ops.add("NonMaxSuppressionV5", 6, suppress).outputs(&[
-        "selected_indices",
-        "selected_scores",
-        "valid_outputs",
-    ]);
+    ops.add("NonMaxSuppression", 3, suppress).data_dependent_shape();
+    ops.add("NonMaxSuppressionV2", 4, suppress).data_dependent_shape();
+    ops.add("NonMaxSuppressionV3", 5, suppress).data_dependent_shape();
+    ops.add("NonMaxSuppressionV4", 5, suppress)
+        .outputs(&["selected_indices", "valid_outputs"])
+        .data_dependent_shape();
+    ops.add("NonMaxSuppressionV5", 6, suppress)
+        .outputs(&["selected_indices", "selected_scores", "valid_outputs"])
+        .data_dependent_shape();
 }
 
 /// Two opposite corners, each as y and x.

@@ -2,17 +2,15 @@
 
 use super::suppress::Suppression;
 use crate::error::{Error, Result, ensure};
+use crate::graph::RowRule;
 use crate::kernels::base::{Kernel, Registry, Setup, dims, kernel_with_outputs, size};
 use crate::kernels::nn::float_scalar;
 use crate::tensor::DType;
 
 pub fn register(ops: &mut Registry) {
-    ops.add("CombinedNonMaxSuppression", 6, combined).outputs(&[
-        "nmsed_boxes",
-        "nmsed_scores",
-        "nmsed_classes",
-        "valid_detections",
-    ]);
+    ops.add("CombinedNonMaxSuppression", 6, combined)
+        .outputs(&["nmsed_boxes", "nmsed_scores", "nmsed_classes", "valid_detections"])
+        .keeps_rows_apart(RowRule::batch_of(2));
 }
 
 fn combined(setup: &Setup) -> Result<Kernel> {

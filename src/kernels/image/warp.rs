@@ -1,13 +1,14 @@
 //! Projective transforms of images.
 
 use crate::error::{Result, bail, ensure};
+use crate::graph::RowRule;
 use crate::kernels::base::{Kernel, Registry, Setup, dims, kernel, sizes};
 use crate::kernels::nn::float_scalar;
 use crate::tensor::{DType, Tensor};
 
 pub fn register(ops: &mut Registry) {
-    ops.add("ImageProjectiveTransformV2", 3, transform);
-    ops.add("ImageProjectiveTransformV3", 4, transform);
+    ops.add("ImageProjectiveTransformV2", 3, transform).keeps_rows_apart(RowRule::batch_of(2));
+    ops.add("ImageProjectiveTransformV3", 4, transform).keeps_rows_apart(RowRule::batch_of(2));
 }
 
 /// What lies beyond an image's edges.

@@ -2,6 +2,7 @@
 
 use super::MatMul;
 use crate::error::{Result, bail, ensure, error};
+use crate::graph::RowRule;
 use crate::kernels::array::{strided, transpose};
 use crate::kernels::base::{Context, Registry, kernel, strides_of};
 use crate::kernels::math::Reduction;
@@ -79,7 +80,9 @@ pub fn register(ops: &mut Registry) {
             let spread = operands.iter().map(|operand| operand.spread).max().unwrap_or(0);
             einsum(cx, &operands, &output.labels(spread)?)
         })
-    });
+    })
+    .keeps_rows_apart(RowRule::Einsum)
+    .heavy();
 }
 
 struct Operand<'a> {

@@ -6,6 +6,7 @@ use smallvec::SmallVec;
 
 use super::{Batch, ElementRun, Epilogue, Matrices, Packed, Rows, multiply};
 use crate::error::{Result, bail, ensure};
+use crate::graph::RowRule;
 use crate::kernels::array::transpose;
 use crate::kernels::base::{Context, Registry, Setup, Walk, broadcast_shape, kernel, same_dtype};
 use crate::kernels::math::{ADD, SUB, complex};
@@ -28,7 +29,9 @@ pub fn register(ops: &mut Registry) {
                 None => matmul.apply(cx, &args[0], &args[1]),
             })
         })
-        .hints(&["grad_a", "grad_b", "grad_x", "grad_y"]);
+        .hints(&["grad_a", "grad_b", "grad_x", "grad_y"])
+        .keeps_rows_apart(RowRule::MatMul)
+        .heavy();
     }
 }
 

@@ -3,6 +3,7 @@
 use super::batched::{for_each_matrix, matrices, side};
 use super::matrix::{Matrix, dot, subtract};
 use crate::error::{Result, ensure};
+use crate::graph::RowRule;
 use crate::kernels::base::{Kernel, Progress, Registry, Setup, kernel_with_outputs};
 use crate::tensor::Tensor;
 
@@ -11,9 +12,11 @@ pub const JACOBI_PASSES: usize = 20;
 const MAX_SWEEPS: usize = 60;
 
 pub fn register(ops: &mut Registry) {
-    ops.add("Qr", 1, qr).outputs(&["q", "r"]);
-    ops.add("Svd", 1, svd).outputs(&["s", "u", "v"]);
-    ops.add("SelfAdjointEigV2", 1, eigenvalues).outputs(&["e", "v"]);
+    ops.add("Qr", 1, qr).outputs(&["q", "r"]).keeps_rows_apart(RowRule::MATRICES);
+    ops.add("Svd", 1, svd).outputs(&["s", "u", "v"]).keeps_rows_apart(RowRule::MATRICES);
+    ops.add("SelfAdjointEigV2", 1, eigenvalues)
+        .outputs(&["e", "v"])
+        .keeps_rows_apart(RowRule::MATRICES);
 }
 
 fn qr(setup: &Setup) -> Result<Kernel> {

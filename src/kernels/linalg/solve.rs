@@ -4,6 +4,7 @@ use super::batched::{for_each_matrix, matrices, side};
 use super::matrix::{Matrix, dot, subtract};
 use super::orthogonal::{JACOBI_PASSES, shortest_solution};
 use crate::error::{Result, bail, ensure, error};
+use crate::graph::RowRule;
 use crate::kernels::base::{
     Args, Context, Kernel, Outputs, Progress, Registry, Setup, kernel_with_outputs,
 };
@@ -19,8 +20,9 @@ pub fn register(ops: &mut Registry) {
                 Ok(vec![cholesky(a, progress)?.unwrap_or_else(failed)])
             })
         })
-    });
-    ops.add("Lu", 1, lu).outputs(&["lu", "p"]);
+    })
+    .keeps_rows_apart(RowRule::MATRICES);
+    ops.add("Lu", 1, lu).outputs(&["lu", "p"]).keeps_rows_apart(RowRule::MATRICES);
     ops.add("MatrixDeterminant", 1, |_| {
         kernel_with_outputs(|args, cx| {
             for_each_matrix(cx, [&args[0]], &[&[]], side(&args[0])? / 2, &|[a], progress| {
@@ -28,7 +30,8 @@ pub fn register(ops: &mut Registry) {
                 Ok(vec![Matrix::vector([sign * log.exp()])])
             })
         })
-    });
+    })
+    .keeps_rows_apart(RowRule::MATRICES);
     ops.add("LogMatrixDeterminant", 1, |_| {
         kernel_with_outputs(|args, cx| {
             for_each_matrix(cx, [&args[0]], &[&[], &[]], side(&args[0])? / 2, &|[a], progress| {
@@ -39,7 +42,8 @@ pub fn register(ops: &mut Registry) {
             })
         })
     })
-    .outputs(&["sign", "log_abs_determinant"]);
+    .outputs(&["sign", "log_abs_determinant"])
+    .keeps_rows_apart(RowRule::MATRICES);
     ops.add("MatrixInverse", 1, |setup| {
         let adjoint = setup.get_or("adjoint", false)?;
         kernel_with_outputs(move |args, cx| {
@@ -49,7 +53,8 @@ pub fn register(ops: &mut Registry) {
                 Ok(vec![lu.solve(&Matrix::identity(n, n), progress)?])
             })
         })
-    });
+    })
+    .keeps_rows_apart(RowRule::MATRICES);
     ops.add("MatrixSolve", 2, |setup| {
         let adjoint = setup.get_or("adjoint", false)?;
         kernel_with_outputs(move |args, cx| {
@@ -58,7 +63,8 @@ pub fn register(ops: &mut Registry) {
                 Lu::invertible(a.transposed_if(adjoint), progress)?.solve(&b, progress)
             })
         })
-    });
+    })
+    .keeps_rows_apart(RowRule::InnerAxes { inputs: 2, axes: 2 });
     ops.add("MatrixTriangularSolve", 2, |setup| {
         let (lower, adjoint) = (setup.get_or("lower", true)?, setup.get_or("adjoint", false)?);
         let triangle = if lower == adjoint { Triangle::Upper } else { Triangle::Lower };
@@ -67,8 +73,10 @@ pub fn register(ops: &mut Registry) {
                 triangle.solve(&a.transposed_if(adjoint), b, progress)
             })
         })
-    });
-    ops.add("MatrixSolveLs", 3, least_squares);
+    })
+    .keeps_rows_apart(RowRule::InnerAxes { inputs: 2, axes: 2 });
+    ops.add("MatrixSolveLs", 3, least_squares)
+        .keeps_rows_apart(RowRule::InnerAxes { inputs: 2, axes: 2 });
 }
 
 fn same_batches(args: &Args) -> Result<()> {

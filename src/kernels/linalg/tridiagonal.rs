@@ -3,6 +3,7 @@
 use super::batched::{for_each_matrix, matrices};
 use super::matrix::{Matrix, subtract};
 use crate::error::{Result, ensure};
+use crate::graph::RowRule;
 use crate::kernels::base::{Args, Registry, kernel_with_outputs};
 
 pub fn register(ops: &mut Registry) {
@@ -16,7 +17,8 @@ pub fn register(ops: &mut Registry) {
                 Ok(vec![solve(&bands, b, pivots).unwrap_or(failed)])
             })
         })
-    });
+    })
+    .keeps_rows_apart(RowRule::InnerAxes { inputs: 2, axes: 2 });
     ops.add("TridiagonalMatMul", 4, |_| {
         kernel_with_outputs(|args, cx| {
             let inputs = [0, 1, 2, 3].map(|input| &args[input]);
@@ -28,7 +30,8 @@ pub fn register(ops: &mut Registry) {
                 })])
             })
         })
-    });
+    })
+    .keeps_rows_apart(RowRule::InnerAxes { inputs: 4, axes: 2 });
 }
 
 /// Returns the size of the last input's matrices, and checks that each other input has `bands`

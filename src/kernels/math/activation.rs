@@ -71,5 +71,6 @@ pub fn register(ops: &mut Registry) {
                 _ => bail!(InvalidArgument, "expected floats"),
             }
         })
-    });
+    })
+    .elementwise();
 }

@@ -5,6 +5,7 @@ use num_traits::{PrimInt, WrappingSub};
 use super::broadcast::{SliceFn, broadcast, zip};
 use super::complex::{self, Double};
 use crate::error::{Result, bail, ensure};
+use crate::graph::RowRule;
 use crate::kernels::array::add_lists;
 use crate::kernels::base::{
     ANY, Args, Context, Number, Registry, broadcast_shape, flushed, kernel, same_dtype, with_wide,
@@ -150,14 +151,18 @@ fn table() -> impl Iterator<Item = (&'static str, Binary)> {
 
 pub fn register(ops: &mut Registry) {
     for (name, op) in table() {
-        ops.add(name, 2, move |_| kernel(move |args, cx| op.apply(cx, &args[0], &args[1])));
+        ops.add(name, 2, move |_| kernel(move |args, cx| op.apply(cx, &args[0], &args[1])))
+            .elementwise();
     }
-    ops.add_plain("Add", 2, add);
-    ops.add_plain("AddV2", 2, add);
-    ops.add_plain("AddN", 1..=ANY, add_n);
-    ops.add_plain("AccumulateNV2", 1..=ANY, add_n).hints(&["shape"]);
-    ops.add_plain("Cross", 2, cross);
-    ops.add_plain("Pow", 2, |args, cx| power(Some(&args[1])).apply(cx, &args[0], &args[1]));
+    ops.add_plain("Add", 2, add).elementwise();
+    ops.add_plain("AddV2", 2, add).elementwise();
+    ops.add_plain("AddN", 1..=ANY, add_n).keeps_rows_apart(RowRule::SameShape);
+    ops.add_plain("AccumulateNV2", 1..=ANY, add_n)
+        .hints(&["shape"])
+        .keeps_rows_apart(RowRule::SameShape);
+    ops.add_plain("Cross", 2, cross).keeps_rows_apart(RowRule::InnerAxes { inputs: 2, axes: 1 });
+    ops.add_plain("Pow", 2, |args, cx| power(Some(&args[1])).apply(cx, &args[0], &args[1]))
+        .elementwise();
     ops.add_plain("ClipByValue", 3, |args, cx| {
         let fits = |bound: &Tensor| bound.rank() == 0 || bound.shape() == args[0].shape();
         ensure!(
@@ -165,7 +170,8 @@ pub fn register(ops: &mut Registry) {
             "each bound must be a scalar or have the input's shape"
         );
         MAXIMUM.apply(cx, &MINIMUM.apply(cx, &args[0], &args[2])?, &args[1])
-    });
+    })
+    .keeps_rows_apart(RowRule::SameShape);
 }
 
 impl Binary {

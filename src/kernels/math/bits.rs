@@ -11,14 +11,18 @@ pub fn register(ops: &mut Registry) {
         let mut y = cx.allocate(args[0].dtype(), args[0].shape())?;
         y.raw_mut()?.iter_mut().zip(args[0].raw()?).for_each(|(y, x)| *y = !x);
         Ok(y)
-    });
+    })
+    .elementwise();
     ops.add_plain("PopulationCount", 1, |args, cx| {
         let integers = args[0].raw()?.chunks(bytes_per_integer(&args[0])?);
         let ones = |bytes: &[u8]| bytes.iter().map(|byte| byte.count_ones() as u8).sum::<u8>();
         cx.collect(args[0].shape(), integers.map(ones))
-    });
-    ops.add_plain("LeftShift", 2, |args, cx| shift(args, cx, integers!(|a, b| a << b)));
-    ops.add_plain("RightShift", 2, |args, cx| shift(args, cx, integers!(|a, b| a >> b)));
+    })
+    .elementwise();
+    ops.add_plain("LeftShift", 2, |args, cx| shift(args, cx, integers!(|a, b| a << b)))
+        .elementwise();
+    ops.add_plain("RightShift", 2, |args, cx| shift(args, cx, integers!(|a, b| a >> b)))
+        .elementwise();
     ops.add_plain("NextAfter", 2, |args, cx| {
         let dtype = args[0].dtype();
         ensure!(matches!(dtype, DType::F32 | DType::F64), "expected float32 or float64");
@@ -29,7 +33,8 @@ pub fn register(ops: &mut Registry) {
             None => a + b,
         });
         next.apply(cx, &args[0], &args[1])
-    });
+    })
+    .elementwise();
 }
 
 fn bytes_per_integer(x: &Tensor) -> Result<usize> {

@@ -4,6 +4,7 @@ use super::binary::{MAXIMUM, SUB};
 use super::broadcast::{broadcast, zip};
 use super::complex::{self, Double};
 use crate::error::{Result, bail, ensure};
+use crate::graph::RowRule;
 use crate::kernels::base::{
     Args, Context, Kernel, Number, Registry, Setup, Walk, broadcast_shape, kernel, same_dtype,
     with_wide,
@@ -11,12 +12,13 @@ use crate::kernels::base::{
 use crate::tensor::{DType, Element, Tensor, with_word};
 
 pub fn register(ops: &mut Registry) {
-    ops.add_plain("Less", 2, |args, cx| ordered::<false>(cx, &args[0], &args[1]));
-    ops.add_plain("LessEqual", 2, |args, cx| ordered::<true>(cx, &args[0], &args[1]));
-    ops.add_plain("Greater", 2, |args, cx| ordered::<false>(cx, &args[1], &args[0]));
-    ops.add_plain("GreaterEqual", 2, |args, cx| ordered::<true>(cx, &args[1], &args[0]));
-    ops.add("Equal", 2, equality::<true>);
-    ops.add("NotEqual", 2, equality::<false>);
+    ops.add_plain("Less", 2, |args, cx| ordered::<false>(cx, &args[0], &args[1])).elementwise();
+    ops.add_plain("LessEqual", 2, |args, cx| ordered::<true>(cx, &args[0], &args[1])).elementwise();
+    ops.add_plain("Greater", 2, |args, cx| ordered::<false>(cx, &args[1], &args[0])).elementwise();
+    ops.add_plain("GreaterEqual", 2, |args, cx| ordered::<true>(cx, &args[1], &args[0]))
+        .elementwise();
+    ops.add("Equal", 2, equality::<true>).elementwise();
+    ops.add("NotEqual", 2, equality::<false>).elementwise();
     ops.add("ApproximateEqual", 2, |setup| {
         let tolerance = Tensor::scalar(setup.get_or("tolerance", 1e-5f32)?);
         kernel(move |args, cx| {
@@ -25,15 +27,17 @@ pub fn register(ops: &mut Registry) {
             let distance = MAXIMUM.apply(cx, &SUB.apply(cx, a, b)?, &SUB.apply(cx, b, a)?)?;
             ordered::<true>(cx, &distance, &cx.cast(tolerance.clone(), a.dtype())?)
         })
-    });
-    ops.add_plain("LogicalAnd", 2, logical::<true>);
-    ops.add_plain("LogicalOr", 2, logical::<false>);
+    })
+    .keeps_rows_apart(RowRule::SameShape);
+    ops.add_plain("LogicalAnd", 2, logical::<true>).elementwise();
+    ops.add_plain("LogicalOr", 2, logical::<false>).elementwise();
     ops.add_plain("LogicalNot", 1, |args, cx| {
         cx.collect(args[0].shape(), args[0].as_slice::<bool>()?.iter().map(|x| !x))
-    });
-    ops.add_plain("IsNan", 1, |args, cx| classify(cx, &args[0], f64::is_nan));
-    ops.add_plain("IsInf", 1, |args, cx| classify(cx, &args[0], f64::is_infinite));
-    ops.add_plain("IsFinite", 1, |args, cx| classify(cx, &args[0], f64::is_finite));
+    })
+    .elementwise();
+    ops.add_plain("IsNan", 1, |args, cx| classify(cx, &args[0], f64::is_nan)).elementwise();
+    ops.add_plain("IsInf", 1, |args, cx| classify(cx, &args[0], f64::is_infinite)).elementwise();
+    ops.add_plain("IsFinite", 1, |args, cx| classify(cx, &args[0], f64::is_finite)).elementwise();
     ops.add("CheckNumerics", 1, |setup| {
         let message = setup.get::<&str>("message")?.to_owned();
         kernel(move |args, cx| {
@@ -45,8 +49,9 @@ pub fn register(ops: &mut Registry) {
             Ok(args.take(0))
         })
     })
-    .with_effects();
-    ops.add_plain("SelectV2", 3, |args, cx| select(cx, &args[0], &args[1], &args[2]));
+    .with_effects()
+    .elementwise();
+    ops.add_plain("SelectV2", 3, |args, cx| select(cx, &args[0], &args[1], &args[2])).elementwise();
     ops.add_plain("Select", 3, |args, cx| {
         // This older form broadcasts only its condition, and along the first axis.
         let (condition, shape) = (&args[0], args[1].shape());
@@ -60,7 +65,8 @@ pub fn register(ops: &mut Registry) {
             .map(|axis| condition.shape().get(axis).copied().unwrap_or(1))
             .collect();
         select(cx, &condition.clone().reshape(padded)?, &args[1], &args[2])
-    });
+    })
+    .keeps_rows_apart(RowRule::Select);
 }
 
 fn ordered<const OR_EQUAL: bool>(cx: &Context, a: &Tensor, b: &Tensor) -> Result<Tensor> {

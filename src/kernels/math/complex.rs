@@ -5,6 +5,7 @@ use num_complex::Complex;
 use super::broadcast::{broadcast, zip};
 use super::unary::map;
 use crate::error::{Result, bail};
+use crate::graph::RowRule;
 use crate::kernels::array::transpose;
 use crate::kernels::base::{Context, Registry, resolve_axis, same_dtype};
 use crate::tensor::{DType, Shape, Tensor, with_complex, with_types};
@@ -13,19 +14,26 @@ pub type Double = Complex<f64>;
 
 pub fn register(ops: &mut Registry) {
     ops.add_plain("Complex", 2, |args, cx| join(cx, &args[0], &args[1]))
-        .output_types(&[(0, "Tout")]);
-    ops.add_plain("Real", 1, |args, cx| real(cx, &args[0])).output_types(&[(0, "Tout")]);
+        .output_types(&[(0, "Tout")])
+        .elementwise();
+    ops.add_plain("Real", 1, |args, cx| real(cx, &args[0]))
+        .output_types(&[(0, "Tout")])
+        .elementwise();
     ops.add_plain("Imag", 1, |args, cx| measure(cx, &args[0], 1, |z| z.im))
-        .output_types(&[(0, "Tout")]);
+        .output_types(&[(0, "Tout")])
+        .elementwise();
     ops.add_plain("Angle", 1, |args, cx| measure(cx, &args[0], 20, Double::arg))
-        .output_types(&[(0, "Tout")]);
+        .output_types(&[(0, "Tout")])
+        .elementwise();
     ops.add_plain("ComplexAbs", 1, |args, cx| measure(cx, &args[0], 8, Double::norm))
-        .output_types(&[(0, "Tout")]);
-    ops.add_plain("Conj", 1, |args, cx| conjugate(cx, &args[0]));
+        .output_types(&[(0, "Tout")])
+        .elementwise();
+    ops.add_plain("Conj", 1, |args, cx| conjugate(cx, &args[0])).elementwise();
     ops.add_plain("ConjugateTranspose", 2, |args, cx| {
         let axes = args[1].integers()?.into_iter().map(|axis| resolve_axis(axis, args[0].rank()));
         conjugate(cx, &transpose(cx, &args[0], &axes.collect::<Result<Shape>>()?)?)
-    });
+    })
+    .keeps_rows_apart(RowRule::Transpose);
 }
 
 pub fn doubles(cx: &Context, z: &Tensor) -> Result<Tensor> {

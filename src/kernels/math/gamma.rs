@@ -23,16 +23,20 @@ const BERNOULLI: [f64; 10] = [
 const FAR: f64 = 12.0;
 
 pub fn register(ops: &mut Registry) {
-    ops.add_plain("Lgamma", 1, |args, cx| in_doubles(cx, [&args[0]], 40, &|[x]| libm::lgamma(x)));
+    ops.add_plain("Lgamma", 1, |args, cx| in_doubles(cx, [&args[0]], 40, &|[x]| libm::lgamma(x)))
+        .elementwise();
     ops.add_plain("Digamma", 1, |args, cx| {
         in_doubles(cx, [&args[0]], 80, &|[x]| if x == 0.0 { f64::NEG_INFINITY } else { digamma(x) })
-    });
+    })
+    .elementwise();
     ops.add_plain("Zeta", 2, |args, cx| {
         in_doubles(cx, [&args[0], &args[1]], 500, &|[x, q]| zeta(x, q))
-    });
+    })
+    .elementwise();
     ops.add_plain("Polygamma", 2, |args, cx| {
         in_doubles(cx, [&args[0], &args[1]], 500, &|[n, x]| polygamma(n, x))
-    });
+    })
+    .elementwise();
 }
 
 fn is_whole(x: f64) -> bool {

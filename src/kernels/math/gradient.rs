@@ -5,6 +5,7 @@ use super::binary::{Binary, both, floats, integers, run};
 use super::broadcast::in_doubles;
 use super::unary::{SELU_ALPHA, SELU_SCALE};
 use crate::error::{Result, ensure};
+use crate::graph::RowRule;
 use crate::kernels::base::{Args, Number, Registry, kernel};
 
 pub fn register(ops: &mut Registry) {
@@ -38,7 +39,8 @@ pub fn register(ops: &mut Registry) {
                 same_shapes(args)?;
                 op.apply(cx, &args[0], &args[1])
             })
-        });
+        })
+        .keeps_rows_apart(RowRule::SameShape);
     }
     ops.add("LeakyReluGrad", 2, |setup| {
         let alpha = f64::from(setup.get_or("alpha", DEFAULT_LEAK)?);
@@ -47,7 +49,8 @@ pub fn register(ops: &mut Registry) {
             let slope = |[dy, x]: [f64; 2]| if x > 0.0 { dy } else { dy * alpha };
             in_doubles(cx, [&args[0], &args[1]], 4, &slope)
         })
-    });
+    })
+    .keeps_rows_apart(RowRule::SameShape);
 
     // These ops take the function's output, and then as many gradients in any shape.
     let reciprocal = floats!(|y, dy| if dy == 0.0 { 0.0 } else { -dy * y * y });
@@ -64,7 +67,8 @@ pub fn register(ops: &mut Registry) {
             kernel(move |args, cx| {
                 op.apply(cx, &args[0], &args[1].clone().reshape(args[0].shape())?)
             })
-        });
+        })
+        .keeps_rows_apart(RowRule::SameShape);
     }
 }
 

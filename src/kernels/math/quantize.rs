@@ -2,6 +2,7 @@
 
 use super::unary::map_rows;
 use crate::error::{Result, ensure};
+use crate::graph::RowRule;
 use crate::kernels::base::{Context, Kernel, Number, Registry, Setup, kernel, resolve_axis};
 use crate::tensor::Tensor;
 
@@ -12,9 +13,12 @@ pub fn register(ops: &mut Registry) {
         let is_range = min < max;
         ensure!(is_range, "min is {min}, which is not below max, {max}");
         kernel(move |args, cx| round(cx, args.take(0), levels, &[min], &[max], false))
-    });
-    ops.add("FakeQuantWithMinMaxVars", 3, |setup| with_ranges(setup, false));
-    ops.add("FakeQuantWithMinMaxVarsPerChannel", 3, |setup| with_ranges(setup, true));
+    })
+    .elementwise();
+    ops.add("FakeQuantWithMinMaxVars", 3, |setup| with_ranges(setup, false))
+        .keeps_rows_apart(RowRule::EachElement);
+    ops.add("FakeQuantWithMinMaxVarsPerChannel", 3, |setup| with_ranges(setup, true))
+        .keeps_rows_apart(RowRule::LAST_AXIS);
 }
 
 /// The lowest and highest quantized values.

@@ -3,6 +3,7 @@
 use std::cmp::Ordering;
 
 use crate::error::{Result, ensure};
+use crate::graph::{RowRule, SizeInputs};
 use crate::kernels::base::{
     Context, Kernel, Number, Registry, Setup, dims, kernel, kernel_with_outputs, resolve_axis,
     size, sort_by, with_wide,
@@ -13,16 +14,21 @@ pub fn register(ops: &mut Registry) {
     // Sorted results are right for `sorted=false` too, which leaves the order open.
     ops.add("TopK", 1, |setup| top_k(setup, Some(setup.get("k")?)))
         .outputs(&["values", "indices"])
-        .hints(&["sorted"]);
+        .hints(&["sorted"])
+        .keeps_rows_apart(RowRule::LAST_AXIS);
     ops.add("TopKV2", 2, |setup| top_k(setup, None))
         .outputs(&["values", "indices"])
-        .hints(&["sorted"]);
+        .hints(&["sorted"])
+        .keeps_rows_apart(RowRule::LAST_AXIS)
+        .takes_sizes(SizeInputs::At(1));
     ops.add("InTopK", 2, |setup| {
         let k = setup.get("k")?;
         kernel(move |args, cx| in_top_k(cx, &args[0], &args[1], k))
-    });
-    ops.add_plain("InTopKV2", 3, |args, cx| in_top_k(cx, &args[0], &args[1], args[2].integer()?));
-    ops.add("NthElement", 2, nth_element);
+    })
+    .keeps_rows_apart(RowRule::batch_of(2));
+    ops.add_plain("InTopKV2", 3, |args, cx| in_top_k(cx, &args[0], &args[1], args[2].integer()?))
+        .keeps_rows_apart(RowRule::batch_of(2));
+    ops.add("NthElement", 2, nth_element).keeps_rows_apart(RowRule::LAST_AXIS);
 }
 
 /// NaN counts as the largest.

@@ -5,6 +5,7 @@ use smallvec::SmallVec;
 use super::broadcast::in_doubles;
 use super::{MUL, complex};
 use crate::error::{Result, ensure};
+use crate::graph::{RowRule, SizeInputs};
 use crate::kernels::base::{
     Context, Kernel, Number, Registry, Setup, kernel, resolve_axis, with_wide,
 };
@@ -40,11 +41,19 @@ const OPS: [(&str, Reduction); 7] = {
 
 pub fn register(ops: &mut Registry) {
     for (name, reduction) in OPS {
-        ops.add(name, 2, move |setup| {
-            over_axes(setup, move |cx, x, reduced| reduction.apply(cx, x, reduced))
-        });
+        let op = ops
+            .add(name, 2, move |setup| {
+                over_axes(setup, move |cx, x, reduced| reduction.apply(cx, x, reduced))
+            })
+            .keeps_rows_apart(RowRule::Reduce)
+            .takes_sizes(SizeInputs::At(1));
+        // The others also do arithmetic on shapes, which does not vary with the data.
+        if matches!(reduction, Reduction::Sum | Reduction::Max | Reduction::Min) {
+            op.statistic();
+        }
     }
-    ops.add("EuclideanNorm", 2, |setup| over_axes(setup, euclidean_norm));
+    ops.add("EuclideanNorm", 2, |setup| over_axes(setup, euclidean_norm))
+        .keeps_rows_apart(RowRule::Reduce);
     ops.add_plain("L2Loss", 1, |args, cx| {
         let sum = sum_of_squares(cx, &args[0], &vec![true; args[0].rank()])?;
         cx.cast(in_doubles(cx, [&sum.reshape([])?], 1, &|[sum]| sum / 2.0)?, args[0].dtype())

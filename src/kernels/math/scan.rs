@@ -3,17 +3,30 @@
 use std::cmp::Ordering;
 
 use crate::error::{Result, ensure};
+use crate::graph::{RowRule, SizeInputs};
 use crate::kernels::base::{
     Context, Kernel, Number, Registry, Setup, around_axis, kernel, resolve_axis, with_wide,
 };
 use crate::tensor::{DType, Shape, Tensor};
 
 pub fn register(ops: &mut Registry) {
-    ops.add("Cumsum", 2, |setup| cumulative(setup, Total::Sum));
-    ops.add("Cumprod", 2, |setup| cumulative(setup, Total::Product));
-    ops.add("CumulativeLogsumexp", 2, |setup| cumulative(setup, Total::LogSumExp));
-    ops.add("ArgMax", 2, |setup| arg_extreme(setup, Ordering::Greater));
-    ops.add("ArgMin", 2, |setup| arg_extreme(setup, Ordering::Less));
+    ops.add("Cumsum", 2, |setup| cumulative(setup, Total::Sum))
+        .keeps_rows_apart(RowRule::AlongAxes { input: 1 })
+        .takes_sizes(SizeInputs::At(1));
+    ops.add("Cumprod", 2, |setup| cumulative(setup, Total::Product))
+        .keeps_rows_apart(RowRule::AlongAxes { input: 1 })
+        .takes_sizes(SizeInputs::At(1));
+    ops.add("CumulativeLogsumexp", 2, |setup| cumulative(setup, Total::LogSumExp))
+        .keeps_rows_apart(RowRule::AlongAxes { input: 1 })
+        .takes_sizes(SizeInputs::At(1));
+    ops.add("ArgMax", 2, |setup| arg_extreme(setup, Ordering::Greater))
+        .keeps_rows_apart(RowRule::Reduce)
+        .takes_sizes(SizeInputs::At(1))
+        .statistic();
+    ops.add("ArgMin", 2, |setup| arg_extreme(setup, Ordering::Less))
+        .keeps_rows_apart(RowRule::Reduce)
+        .takes_sizes(SizeInputs::At(1))
+        .statistic();
 }
 
 #[derive(Clone, Copy)]

@@ -6,6 +6,7 @@ use libm::{erf, erfc, lgamma};
 
 use super::broadcast::in_doubles;
 use crate::error::ensure;
+use crate::graph::RowRule;
 use crate::kernels::base::Registry;
 
 /// A sum that has not settled after this many terms is NaN. That takes parameters in the millions.
@@ -15,34 +16,42 @@ const NEWTON_STEPS: usize = 7;
 pub fn register(ops: &mut Registry) {
     ops.add_plain("Erfinv", 1, |args, cx| {
         in_doubles(cx, [&args[0]], 400, &|[y]| inverse_erf(y, 1.0 - y.abs()))
-    });
+    })
+    .elementwise();
     ops.add_plain("Ndtri", 1, |args, cx| {
         in_doubles(cx, [&args[0]], 400, &|[p]| {
             SQRT_2 * inverse_erf(2.0 * p - 1.0, 2.0 * p.min(1.0 - p))
         })
-    });
+    })
+    .elementwise();
     ops.add_plain("BesselI0", 1, |args, cx| {
         in_doubles(cx, [&args[0]], 150, &|[x]| scaled_bessel(0, x.abs()) * x.abs().exp())
-    });
+    })
+    .elementwise();
     ops.add_plain("BesselI1", 1, |args, cx| {
         in_doubles(cx, [&args[0]], 150, &|[x]| {
             scaled_bessel(1, x.abs()).copysign(x) * x.abs().exp()
         })
-    });
+    })
+    .elementwise();
     ops.add_plain("BesselI0e", 1, |args, cx| {
         in_doubles(cx, [&args[0]], 150, &|[x]| scaled_bessel(0, x.abs()))
-    });
+    })
+    .elementwise();
     ops.add_plain("BesselI1e", 1, |args, cx| {
         in_doubles(cx, [&args[0]], 150, &|[x]| scaled_bessel(1, x.abs()).copysign(x))
-    });
+    })
+    .elementwise();
     ops.add_plain("Igamma", 2, |args, cx| {
         in_doubles(cx, [&args[0], &args[1]], 1000, &|[a, x]| {
             if x == 0.0 { 0.0 } else { incomplete_gamma(a, x)[0] }
         })
-    });
+    })
+    .elementwise();
     ops.add_plain("Igammac", 2, |args, cx| {
         in_doubles(cx, [&args[0], &args[1]], 1000, &|[a, x]| incomplete_gamma(a, x)[1])
-    });
+    })
+    .elementwise();
     ops.add_plain("Betainc", 3, |args, cx| {
         let mut shapes = args.iter().map(|x| x.shape()).filter(|shape| !shape.is_empty());
         let first = shapes.next();
@@ -51,7 +60,8 @@ pub fn register(ops: &mut Registry) {
             "the inputs that are not scalars must have the same shape"
         );
         in_doubles(cx, [&args[0], &args[1], &args[2]], 1000, &|[a, b, x]| incomplete_beta(a, b, x))
-    });
+    })
+    .keeps_rows_apart(RowRule::SameShape);
 }
 
 /// `tail` is `1 - |y|`, which the caller may know more exactly.

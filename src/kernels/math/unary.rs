@@ -5,6 +5,7 @@ use rten_vecmath as vector;
 use super::complex::{self, Double};
 use super::special::{Erf, Erfc, Sigmoid, Tanh, VectorFunction};
 use crate::error::{Result, bail};
+use crate::graph::Monotonic;
 use crate::kernels::base::{Context, Registry, flushed, kernel};
 use crate::kernels::simd::Simd;
 use crate::tensor::{DType, Element, Tensor};
@@ -16,6 +17,7 @@ pub struct Unary {
     double: fn(f64) -> f64,
     integer: Option<fn(i128) -> i128>,
     complex: Option<fn(Double) -> Double>,
+    monotonic: Option<Monotonic>,
     work: usize,
 }
 
@@ -37,6 +39,7 @@ macro_rules! plain {
             double: |$x| $body,
             integer: None,
             complex: None,
+            monotonic: None,
             work: 1,
         }
     };
@@ -50,6 +53,7 @@ macro_rules! scalar {
             double: f64::$method,
             integer: None,
             complex: None,
+            monotonic: None,
             work: 16,
         }
     };
@@ -62,44 +66,65 @@ macro_rules! vector {
 }
 
 const fn vectorized(single: fn(Simd, &mut [f32]), double: fn(f64) -> f64) -> Unary {
-    Unary { single, double, integer: None, complex: None, work: 4 }
+    Unary { single, double, integer: None, complex: None, monotonic: None, work: 4 }
 }
 
 pub const SELU_SCALE: f64 = 1.050_700_987_355_480_5;
 pub const SELU_ALPHA: f64 = 1.673_263_242_354_377_3;
 
+const RISING: Monotonic = Monotonic::RISING;
+const FALLING: Monotonic = Monotonic::FALLING;
 const RECIPROCAL: Unary = plain!(|x| x.recip()).on_complex(|z| complex::divide(Double::ONE, z));
 
 const FUNCTIONS: &[(&str, Unary)] = &[
     ("Abs", plain!(|x| x.abs()).on_integers(i128::abs)),
-    ("Neg", plain!(|x| -x).on_integers(|x| -x).on_complex(|z| -z)),
+    ("Neg", plain!(|x| -x).on_integers(|x| -x).on_complex(|z| -z).monotonic(FALLING.strict())),
     (
         "Sign",
         plain!(|x| if x == 0.0 { 0.0 } else { x.signum() })
             .on_integers(i128::signum)
-            .on_complex(complex::sign),
+            .on_complex(complex::sign)
+            .monotonic(RISING),
     ),
     ("Square", plain!(|x| x * x).on_integers(|x| x.wrapping_mul(x)).on_complex(|z| z * z)),
-    ("Sqrt", plain!(|x| x.sqrt()).on_complex(complex::sqrt)),
-    ("Rsqrt", plain!(|x| x.sqrt().recip())),
+    ("Sqrt", plain!(|x| x.sqrt()).on_complex(complex::sqrt).monotonic(RISING.partial().strict())),
+    ("Rsqrt", plain!(|x| x.sqrt().recip()).monotonic(FALLING.partial().strict())),
     ("Reciprocal", RECIPROCAL),
     ("Inv", RECIPROCAL),
-    ("Floor", plain!(|x| flushed(x).floor())),
-    ("Ceil", plain!(|x| flushed(x).ceil())),
-    ("Rint", plain!(|x| x.round_ties_even())),
+    ("Floor", plain!(|x| flushed(x).floor()).monotonic(RISING)),
+    ("Ceil", plain!(|x| flushed(x).ceil()).monotonic(RISING)),
+    ("Rint", plain!(|x| x.round_ties_even()).monotonic(RISING)),
     ("Round", plain!(|x| x.round_ties_even()).on_integers(|x| x)),
-    ("Relu", plain!(|x| if x < 0.0 { 0.0 } else { x }).on_integers(|x| x.max(0))),
-    ("Relu6", plain!(|x| x.clamp(0.0, 6.0)).on_integers(|x| x.clamp(0, 6))),
-    ("Softsign", plain!(|x| x / (1.0 + x.abs()))),
-    ("Exp", vector!(vector::Exp {}, f64::exp).on_complex(Double::exp)),
-    ("Log", vector!(vector::Ln::default(), f64::ln).on_complex(Double::ln)),
-    ("Log1p", vector!(vector::Ln1p::default(), f64::ln_1p).on_complex(complex::ln_1p)),
-    ("Tanh", vectorized(Tanh::apply, f64::tanh)),
-    ("Sigmoid", vectorized(Sigmoid::apply, |x| 1.0 / (1.0 + (-x).exp()))),
-    ("Softplus", vector!(vector::Softplus {}, |x| if x > 36.0 { x } else { x.exp().ln_1p() })),
-    ("Erf", vectorized(Erf::apply, libm::erf)),
-    ("Erfc", vectorized(Erfc::apply, libm::erfc)),
-    ("Elu", vector!(vector::Elu { alpha: 1.0 }, |x| if x < 0.0 { x.exp_m1() } else { x })),
+    ("Relu", plain!(|x| if x < 0.0 { 0.0 } else { x }).on_integers(|x| x.max(0)).monotonic(RISING)),
+    ("Relu6", plain!(|x| x.clamp(0.0, 6.0)).on_integers(|x| x.clamp(0, 6)).monotonic(RISING)),
+    ("Softsign", plain!(|x| x / (1.0 + x.abs())).monotonic(RISING)),
+    ("Exp", vector!(vector::Exp {}, f64::exp).on_complex(Double::exp).monotonic(RISING)),
+    (
+        "Log",
+        vector!(vector::Ln::default(), f64::ln)
+            .on_complex(Double::ln)
+            .monotonic(RISING.partial().strict()),
+    ),
+    (
+        "Log1p",
+        vector!(vector::Ln1p::default(), f64::ln_1p)
+            .on_complex(complex::ln_1p)
+            .monotonic(RISING.partial().strict()),
+    ),
+    ("Tanh", vectorized(Tanh::apply, f64::tanh).monotonic(RISING)),
+    ("Sigmoid", vectorized(Sigmoid::apply, |x| 1.0 / (1.0 + (-x).exp())).monotonic(RISING)),
+    (
+        "Softplus",
+        vector!(vector::Softplus {}, |x| if x > 36.0 { x } else { x.exp().ln_1p() })
+            .monotonic(RISING),
+    ),
+    ("Erf", vectorized(Erf::apply, libm::erf).monotonic(RISING)),
+    ("Erfc", vectorized(Erfc::apply, libm::erfc).monotonic(FALLING)),
+    (
+        "Elu",
+        vector!(vector::Elu { alpha: 1.0 }, |x| if x < 0.0 { x.exp_m1() } else { x })
+            .monotonic(RISING),
+    ),
     (
         "Selu",
         Unary {
@@ -110,26 +135,30 @@ const FUNCTIONS: &[(&str, Unary)] = &[
             double: |x| SELU_SCALE * if x < 0.0 { SELU_ALPHA * x.exp_m1() } else { x },
             integer: None,
             complex: None,
+            monotonic: None,
             work: 4,
-        },
+        }
+        .monotonic(RISING),
     ),
-    ("Expm1", scalar!(exp_m1).on_complex(complex::exp_m1)),
+    ("Expm1", scalar!(exp_m1).on_complex(complex::exp_m1).monotonic(RISING)),
     ("Sin", scalar!(sin).on_complex(Double::sin)),
     ("Cos", scalar!(cos).on_complex(Double::cos)),
     ("Tan", scalar!(tan)),
-    ("Asin", scalar!(asin)),
-    ("Acos", scalar!(acos)),
-    ("Atan", scalar!(atan)),
-    ("Sinh", scalar!(sinh)),
+    ("Asin", scalar!(asin).monotonic(RISING.partial().strict())),
+    ("Acos", scalar!(acos).monotonic(FALLING.partial())),
+    ("Atan", scalar!(atan).monotonic(RISING)),
+    ("Sinh", scalar!(sinh).monotonic(RISING)),
     ("Cosh", scalar!(cosh)),
-    ("Asinh", scalar!(asinh)),
-    ("Acosh", scalar!(acosh)),
-    ("Atanh", scalar!(atanh)),
+    ("Asinh", scalar!(asinh).monotonic(RISING.strict())),
+    ("Acosh", scalar!(acosh).monotonic(RISING.partial().strict())),
+    ("Atanh", scalar!(atanh).monotonic(RISING.partial())),
 ];
 
 pub fn register(ops: &mut Registry) {
     for (name, function) in FUNCTIONS {
-        ops.add(name, 1, move |_| kernel(move |args, cx| function.apply(cx, args.take(0))));
+        let op =
+            ops.add(name, 1, move |_| kernel(move |args, cx| function.apply(cx, args.take(0))));
+        op.elementwise().traits.monotonic = function.monotonic;
     }
     ops.add("Cast", 1, |setup| {
         let (from, to): (DType, DType) = (setup.get("SrcT")?, setup.get("DstT")?);
@@ -147,7 +176,8 @@ pub fn register(ops: &mut Registry) {
             return kernel(move |args, cx| cx.cast(complex::real(cx, &args[0])?, to));
         }
         kernel(move |args, cx| cx.cast(args.take(0), to))
-    });
+    })
+    .elementwise();
 }
 
 impl Unary {
@@ -161,6 +191,10 @@ impl Unary {
 
     const fn on_complex(self, complex: fn(Double) -> Double) -> Self {
         Self { complex: Some(complex), ..self }
+    }
+
+    const fn monotonic(self, monotonic: Monotonic) -> Self {
+        Self { monotonic: Some(monotonic), ..self }
     }
 
     fn apply(&self, cx: &Context, x: Tensor) -> Result<Tensor> {

@@ -14,12 +14,14 @@ const NEVER: f64 = f64::NEG_INFINITY;
 const ROOT: usize = 0;
 
 pub fn register(ops: &mut Registry) {
-    ops.add("CTCBeamSearchDecoder", 2, decoder).output_lists(&[
-        ("decoded_indices", "top_paths"),
-        ("decoded_values", "top_paths"),
-        ("decoded_shape", "top_paths"),
-        ("log_probability", ""),
-    ]);
+    ops.add("CTCBeamSearchDecoder", 2, decoder)
+        .output_lists(&[
+            ("decoded_indices", "top_paths"),
+            ("decoded_values", "top_paths"),
+            ("decoded_shape", "top_paths"),
+            ("log_probability", ""),
+        ])
+        .data_dependent_shape();
 }
 
 fn decoder(setup: &Setup) -> Result<Kernel> {

@@ -6,6 +6,7 @@ use super::depthwise::Depthwise;
 use super::transposed;
 use super::window::Window;
 use crate::error::{Result, ensure};
+use crate::graph::{RowRule, SizeInputs};
 use crate::kernels::array::strided;
 use crate::kernels::base::{Args, Context, Registry, Setup, dims, kernel, same_dtype};
 use crate::kernels::linalg::{Epilogue, Matrices, Packed};
@@ -26,16 +27,28 @@ const OPS: [(&str, usize, Kind); 3] = [
 
 pub fn register(ops: &mut Registry) {
     for (name, inputs, kind) in OPS {
-        ops.add(name, inputs, move |setup| {
-            let conv = Conv { kind, window: Window::parse(setup)? };
-            kernel(move |args, cx| {
-                let shape = dims(&args[1])?;
-                same_dtype(conv.images(args), &args[1])?;
-                let filter = conv.prepare(cx, &*cx.widen(&args[1])?, conv.groups(args, shape)?)?;
-                cx.cast(conv.apply(cx, args, shape, &filter, Epilogue::default())?, args[1].dtype())
+        let op = ops
+            .add(name, inputs, move |setup| {
+                let conv = Conv { kind, window: Window::parse(setup)? };
+                kernel(move |args, cx| {
+                    let shape = dims(&args[1])?;
+                    same_dtype(conv.images(args), &args[1])?;
+                    let filter =
+                        conv.prepare(cx, &*cx.widen(&args[1])?, conv.groups(args, shape)?)?;
+                    cx.cast(
+                        conv.apply(cx, args, shape, &filter, Epilogue::default())?,
+                        args[1].dtype(),
+                    )
+                })
             })
-        })
-        .hints(&["use_cudnn_on_gpu"]);
+            .hints(&["use_cudnn_on_gpu"])
+            .heavy();
+        match kind {
+            Kind::Transposed => {
+                op.keeps_rows_apart(RowRule::TransposedConvolution).takes_sizes(SizeInputs::At(0))
+            }
+            _ => op.keeps_rows_apart(RowRule::Convolution),
+        };
     }
 }
 

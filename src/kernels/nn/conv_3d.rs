@@ -4,6 +4,7 @@ use std::iter::repeat_n;
 
 use super::volume::Volume;
 use crate::error::{Result, ensure};
+use crate::graph::RowRule;
 use crate::kernels::array::{concat, split};
 use crate::kernels::base::{Context, Registry, dims, kernel, same_dtype};
 use crate::kernels::linalg::{Batch, ElementRun, Epilogue, Matrices, Packed, Rows, multiply};
@@ -17,7 +18,9 @@ pub fn register(ops: &mut Registry) {
             let y = by_groups(cx, &volume, &volume.enter(cx, &args[0])?, &args[1])?;
             volume.leave(cx, y, args[0].dtype())
         })
-    });
+    })
+    .keeps_rows_apart(RowRule::Convolution)
+    .heavy();
 }
 
 /// Returns the number of groups into which a filter for `inputs` channels divides an input with

@@ -4,6 +4,7 @@
 use super::conv_3d::groups;
 use super::volume::{Volume, Windows};
 use crate::error::{Result, ensure};
+use crate::graph::{RowRule, SizeInputs};
 use crate::kernels::array::{stack, strided, zeros};
 use crate::kernels::base::{
     Args, Context, Number, Registry, dims, kernel, same_dtype, sizes, with_wide,
@@ -25,11 +26,16 @@ pub fn register(ops: &mut Registry) {
         ("DepthwiseConv2dNativeBackpropInput", 4, true, of_input),
     ];
     for (name, rank, depthwise, gradient) in table {
-        ops.add(name, 3, move |setup| {
-            let volume = Volume::parse(setup, rank)?;
-            kernel(move |args, cx| gradient(cx, &volume, depthwise, args))
-        })
-        .hints(&["use_cudnn_on_gpu"]);
+        let op = ops
+            .add(name, 3, move |setup| {
+                let volume = Volume::parse(setup, rank)?;
+                kernel(move |args, cx| gradient(cx, &volume, depthwise, args))
+            })
+            .hints(&["use_cudnn_on_gpu"])
+            .heavy();
+        if name.contains("Input") {
+            op.keeps_rows_apart(RowRule::TransposedConvolution).takes_sizes(SizeInputs::At(0));
+        }
     }
 }
 

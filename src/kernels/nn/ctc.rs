@@ -8,12 +8,9 @@ use crate::kernels::base::{
 use crate::tensor::DType;
 
 pub fn register(ops: &mut Registry) {
-    ops.add("CTCGreedyDecoder", 2, decoder).outputs(&[
-        "decoded_indices",
-        "decoded_values",
-        "decoded_shape",
-        "log_probability",
-    ]);
+    ops.add("CTCGreedyDecoder", 2, decoder)
+        .outputs(&["decoded_indices", "decoded_values", "decoded_shape", "log_probability"])
+        .data_dependent_shape();
 }
 
 /// The steps, batch and classes of the logits, and the length of each sequence.

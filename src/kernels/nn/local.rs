@@ -3,6 +3,7 @@
 use super::floats::doubles;
 use super::volume::{Volume, Windows};
 use crate::error::{Result, ensure};
+use crate::graph::RowRule;
 use crate::kernels::array::strided;
 use crate::kernels::base::{
     Context, Kernel, Number, Registry, Setup, dims, kernel, same_dtype, with_wide,
@@ -10,9 +11,9 @@ use crate::kernels::base::{
 use crate::tensor::{DType, element_count};
 
 pub fn register(ops: &mut Registry) {
-    ops.add("ExtractImagePatches", 1, patches);
-    ops.add("Dilation2D", 2, dilation);
-    ops.add("LRN", 1, response_norm);
+    ops.add("ExtractImagePatches", 1, patches).keeps_rows_apart(RowRule::BATCH);
+    ops.add("Dilation2D", 2, dilation).keeps_rows_apart(RowRule::BATCH);
+    ops.add("LRN", 1, response_norm).keeps_rows_apart(RowRule::BATCH);
 }
 
 fn parse_with_rates(setup: &Setup) -> Result<Volume> {

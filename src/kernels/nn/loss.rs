@@ -2,6 +2,7 @@
 
 use super::floats::doubles;
 use crate::error::{Result, bail, ensure};
+use crate::graph::RowRule;
 use crate::kernels::array::filled;
 use crate::kernels::base::{
     Args, Context, Outputs, Registry, broadcast_shape, dims, kernel_with_outputs, same_dtype,
@@ -11,9 +12,13 @@ use crate::tensor::{DType, Tensor};
 
 pub fn register(ops: &mut Registry) {
     ops.add("SoftmaxCrossEntropyWithLogits", 2, |_| kernel_with_outputs(dense))
-        .outputs(&["loss", "backprop"]);
+        .outputs(&["loss", "backprop"])
+        .keeps_rows_apart(RowRule::InnerAxes { inputs: 2, axes: 1 })
+        .fixed_shape();
     ops.add("SparseSoftmaxCrossEntropyWithLogits", 2, |_| kernel_with_outputs(sparse))
-        .outputs(&["loss", "backprop"]);
+        .outputs(&["loss", "backprop"])
+        .keeps_rows_apart(RowRule::batch_of(2))
+        .fixed_shape();
 }
 
 fn log_softmax(cx: &Context, logits: Tensor, classes: usize) -> Result<Tensor> {

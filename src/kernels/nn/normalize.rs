@@ -3,6 +3,7 @@
 use rten_vecmath::LogSoftmax;
 
 use crate::error::{Result, bail, ensure};
+use crate::graph::RowRule;
 use crate::kernels::base::{
     Args, Context, Kernel, Outputs, Registry, Setup, kernel, kernel_with_outputs, resolve_axis,
 };
@@ -21,13 +22,20 @@ pub fn register(ops: &mut Registry) {
                 ensure!(args[0].rank() >= 2, "the input must have at least two dimensions");
                 ADD.apply(cx, &args[0], &along_channels(&args[1], &args[0], axis)?)
             })
-        });
+        })
+        .keeps_rows_apart(RowRule::BiasAdd);
     }
-    ops.add("FusedBatchNorm", 5, batch_norm).outputs(&BATCH_NORM_OUTPUTS[..5]);
-    ops.add("FusedBatchNormV2", 5, batch_norm).outputs(&BATCH_NORM_OUTPUTS[..5]);
-    ops.add("FusedBatchNormV3", 5, batch_norm).outputs(BATCH_NORM_OUTPUTS);
-    ops.add_plain("Softmax", 1, softmax::<false>);
-    ops.add_plain("LogSoftmax", 1, softmax::<true>);
+    ops.add("FusedBatchNorm", 5, batch_norm)
+        .outputs(&BATCH_NORM_OUTPUTS[..5])
+        .keeps_rows_apart(RowRule::BatchNorm);
+    ops.add("FusedBatchNormV2", 5, batch_norm)
+        .outputs(&BATCH_NORM_OUTPUTS[..5])
+        .keeps_rows_apart(RowRule::BatchNorm);
+    ops.add("FusedBatchNormV3", 5, batch_norm)
+        .outputs(BATCH_NORM_OUTPUTS)
+        .keeps_rows_apart(RowRule::BatchNorm);
+    ops.add_plain("Softmax", 1, softmax::<false>).keeps_rows_apart(RowRule::LAST_AXIS);
+    ops.add_plain("LogSoftmax", 1, softmax::<true>).keeps_rows_apart(RowRule::LAST_AXIS);
 }
 
 pub fn channel_axis(setup: &Setup) -> Result<i64> {

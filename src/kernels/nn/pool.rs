@@ -3,6 +3,7 @@
 use super::channelwise::{Combine, slide};
 use super::window::{DataFormat, MAX_ATTRIBUTE, Padding, Window};
 use crate::error::{Result, ensure};
+use crate::graph::RowRule;
 use crate::kernels::base::{
     Context, Kernel, Number, Registry, Setup, dims, kernel, sizes, with_wide,
 };
@@ -10,8 +11,10 @@ use crate::kernels::linalg::Epilogue;
 use crate::tensor::Tensor;
 
 pub fn register(ops: &mut Registry) {
-    ops.add("MaxPool", 1, |setup| with_fixed_window(setup, Combine::Max));
-    ops.add("AvgPool", 1, |setup| with_fixed_window(setup, Combine::Mean));
+    ops.add("MaxPool", 1, |setup| with_fixed_window(setup, Combine::Max))
+        .keeps_rows_apart(RowRule::BATCH);
+    ops.add("AvgPool", 1, |setup| with_fixed_window(setup, Combine::Mean))
+        .keeps_rows_apart(RowRule::BATCH);
     ops.add("MaxPoolV2", 3, |setup| {
         let data_format = DataFormat::parse(setup)?;
         let padding = Padding::parse(setup, data_format)?;
@@ -19,7 +22,8 @@ pub fn register(ops: &mut Registry) {
             let (ksize, strides) = (sizes(&args[1])?, sizes(&args[2])?);
             Pool::new(Combine::Max, data_format, padding, &ksize, &strides)?.apply(cx, &args[0])
         })
-    });
+    })
+    .keeps_rows_apart(RowRule::BATCH);
 }
 
 fn with_fixed_window(setup: &Setup, combine: Combine<'static>) -> Result<Kernel> {

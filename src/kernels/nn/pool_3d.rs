@@ -4,6 +4,7 @@ use super::channelwise::{Combine, slide};
 use super::volume::Volume;
 use super::window::Axis;
 use crate::error::Result;
+use crate::graph::RowRule;
 use crate::kernels::base::{Context, Registry, dims, kernel};
 use crate::kernels::linalg::Epilogue;
 use crate::tensor::Tensor;
@@ -14,7 +15,8 @@ pub fn register(ops: &mut Registry) {
             let volume = Volume::parse(setup, 5)?;
             let taps = volume.attribute(setup, "ksize")?;
             kernel(move |args, cx| pool(cx, &volume, taps, combine, &args[0]))
-        });
+        })
+        .keeps_rows_apart(RowRule::BATCH);
     }
 }
 

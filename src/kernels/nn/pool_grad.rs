@@ -4,6 +4,7 @@ use super::floats::doubles;
 use super::resample::Resampling;
 use super::volume::{Volume, Windows};
 use crate::error::{Result, ensure};
+use crate::graph::RowRule;
 use crate::kernels::array::gather;
 use crate::kernels::base::{
     Args, Context, Kernel, Number, Registry, Setup, dims, kernel, kernel_with_outputs, same_dtype,
@@ -29,7 +30,8 @@ pub fn register(ops: &mut Registry) {
         ops.add(name, 3, move |setup| {
             let (volume, taps) = parse(setup, rank)?;
             kernel(move |args, cx| gradient(cx, &volume, taps, args))
-        });
+        })
+        .keeps_rows_apart(RowRule::batch_of(3));
     }
     let table: [(_, MaxGradient); 2] =
         [("MaxPoolGradV2", max_gradient), ("MaxPoolGradGradV2", second_gradient)];
@@ -41,9 +43,12 @@ pub fn register(ops: &mut Registry) {
                 volume.strides = volume.spatial("strides", &sizes(&args[4])?)?;
                 gradient(cx, &volume, volume.spatial("ksize", &sizes(&args[3])?)?, args)
             })
-        });
+        })
+        .keeps_rows_apart(RowRule::batch_of(3));
     }
-    ops.add("MaxPoolWithArgmax", 1, max_with_places).outputs(&["output", "argmax"]);
+    ops.add("MaxPoolWithArgmax", 1, max_with_places)
+        .outputs(&["output", "argmax"])
+        .keeps_rows_apart(RowRule::MaxPoolWithArgmax);
 }
 
 fn parse(setup: &Setup, rank: usize) -> Result<(Volume, [usize; 3])> {

@@ -3,14 +3,15 @@
 use std::f64::consts::PI;
 
 use crate::error::{Result, bail, ensure};
+use crate::graph::RowRule;
 use crate::kernels::base::{Kernel, Registry, Setup, dims, kernel, kernel_with_outputs};
 use crate::tensor::{DType, Tensor};
 
 pub fn register(ops: &mut Registry) {
-    ops.add("DecodeWav", 1, decode_wav).outputs(&["audio", "sample_rate"]);
+    ops.add("DecodeWav", 1, decode_wav).outputs(&["audio", "sample_rate"]).data_dependent_shape();
     #[cfg(feature = "fft")]
     ops.add("AudioSpectrogram", 1, spectrogram);
-    ops.add("Mfcc", 2, cepstrum);
+    ops.add("Mfcc", 2, cepstrum).keeps_rows_apart(RowRule::BATCH);
 }
 
 /// The contents of the first chunk of that name, if it is whole.

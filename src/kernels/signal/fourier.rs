@@ -4,6 +4,7 @@ use rustfft::FftDirection::{self, Forward, Inverse};
 
 use super::rows::transform_rows;
 use crate::error::{Result, ensure};
+use crate::graph::RowRule;
 use crate::kernels::array::{filled, strided, transpose};
 use crate::kernels::base::{Args, Context, Registry, kernel, sizes, strides_of};
 use crate::kernels::math::complex::{self, Double};
@@ -16,19 +17,23 @@ pub fn register(ops: &mut Registry) {
         ["FFT3D", "IFFT3D", "RFFT3D", "IRFFT3D"],
     ];
     for ([forward, inverse, from_real, to_real], axes) in names.into_iter().zip(1..) {
+        let rule = RowRule::InnerAxes { inputs: 1, axes: axes as u8 };
         for (name, direction) in [(forward, Forward), (inverse, Inverse)] {
             ops.add(name, 1, move |_| {
                 kernel(move |args, cx| of_complex(cx, &args[0], axes, direction))
-            });
+            })
+            .keeps_rows_apart(rule);
         }
         ops.add(from_real, 2, move |setup| {
             let dtype = setup.get_or("Tcomplex", DType::Complex64)?;
             kernel(move |args, cx| cx.cast(of_real(cx, args, axes)?, dtype))
-        });
+        })
+        .keeps_rows_apart(rule);
         ops.add(to_real, 2, move |setup| {
             let dtype = setup.get_or("Treal", DType::F32)?;
             kernel(move |args, cx| cx.cast(back_to_real(cx, args, axes)?, dtype))
-        });
+        })
+        .keeps_rows_apart(rule);
     }
 }
 

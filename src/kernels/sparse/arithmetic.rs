@@ -5,6 +5,7 @@ use std::cmp::Ordering;
 use super::entries::{OUTPUT_NAMES, Sparse};
 use super::segment::reduce;
 use crate::error::{Result, ensure};
+use crate::graph::RaggedRule;
 use crate::kernels::array::{Merge, gather, indices_where, transpose, zeros};
 use crate::kernels::base::{
     Args, Context, Kernel, Number, Outputs, Registry, Setup, broadcast_shape, dims, kernel,
@@ -15,17 +16,19 @@ use crate::kernels::nn::doubles;
 use crate::tensor::{DType, Tensor};
 
 pub fn register(ops: &mut Registry) {
-    ops.add("SparseTensorDenseMatMul", 4, sparse_dense_matmul);
+    ops.add("SparseTensorDenseMatMul", 4, sparse_dense_matmul)
+        .keeps_ragged_rows_apart(RaggedRule::SparseMatMul)
+        .fixed_shape()
+        .heavy();
     ops.add_plain("SparseTensorDenseAdd", 4, |args, cx| {
         let x = Sparse::at(cx, args, 0)?;
         ensure!(args[3].shape() == &x.shape[..], "the dense operand must have shape {:?}", x.shape);
         Merge::Add.rows(cx, args.take(3), x.places(cx)?.words(), &x.values)
-    });
-    ops.add("SparseAdd", 7, |_| kernel_with_outputs(add)).outputs(&[
-        "sum_indices",
-        "sum_values",
-        "sum_shape",
-    ]);
+    })
+    .fixed_shape();
+    ops.add("SparseAdd", 7, |_| kernel_with_outputs(add))
+        .outputs(&["sum_indices", "sum_values", "sum_shape"])
+        .data_dependent_shape();
     ops.add_plain("SparseSoftmax", 3, softmax);
     for (name, op) in
         [("SparseDenseCwiseAdd", ADD), ("SparseDenseCwiseMul", MUL), ("SparseDenseCwiseDiv", DIV)]
@@ -48,14 +51,16 @@ pub fn register(ops: &mut Registry) {
                 let base = zeros(cx, y.values.dtype(), &y.shape)?;
                 Merge::Replace.rows(cx, base, y.places(cx)?.words(), &y.values)
             })
-        });
+        })
+        .data_dependent_shape();
         ops.add(sparse_name, 4, move |setup| {
             let keep_dims = setup.get_or("keep_dims", false)?;
             kernel_with_outputs(move |args, cx| {
                 reduce_axes(args, cx, merge, keep_dims)?.into_outputs(cx)
             })
         })
-        .outputs(&OUTPUT_NAMES);
+        .outputs(&OUTPUT_NAMES)
+        .data_dependent_shape();
     }
 }
 

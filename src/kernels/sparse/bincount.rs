@@ -3,6 +3,7 @@
 use super::entries::Sparse;
 use super::ragged::Splits;
 use crate::error::{Result, bail, ensure};
+use crate::graph::RaggedRule;
 use crate::kernels::array::{Merge, filled, wide_indices, zeros};
 use crate::kernels::base::{Args, Context, Registry, kernel, size};
 use crate::tensor::{DType, Tensor};
@@ -13,14 +14,19 @@ type Rows<'a> = Option<(usize, &'a mut dyn Iterator<Item = i64>)>;
 type Count = fn(&Args, &Context, bool) -> Result<Tensor>;
 
 pub fn register(ops: &mut Registry) {
-    ops.add_plain("Bincount", 3, |args, cx| count(args, cx, &args[0], None, false));
-    let table: [(_, usize, Count); 3] =
-        [("DenseBincount", 3, dense), ("SparseBincount", 5, sparse), ("RaggedBincount", 4, ragged)];
-    for (name, inputs, run) in table {
+    ops.add_plain("Bincount", 3, |args, cx| count(args, cx, &args[0], None, false)).fixed_shape();
+    let table: [(_, usize, Count, _); 3] = [
+        ("DenseBincount", 3, dense, RaggedRule::DenseBincount),
+        ("SparseBincount", 5, sparse, RaggedRule::SparseBincount),
+        ("RaggedBincount", 4, ragged, RaggedRule::RaggedBincount),
+    ];
+    for (name, inputs, run, rule) in table {
         ops.add(name, inputs, move |setup| {
             let binary = setup.get_or("binary_output", false)?;
             kernel(move |args, cx| run(args, cx, binary))
-        });
+        })
+        .fixed_shape()
+        .keeps_ragged_rows_apart(rule);
     }
 }
 

@@ -23,7 +23,8 @@ pub fn register(ops: &mut Registry) {
             let sides = [side(0)?, side(3)?];
             with_word!(sides[0].values.dtype(), T => distances::<T>(cx, &sides, normalizes))
         })
-    });
+    })
+    .data_dependent_shape();
 }
 
 fn distances<T: Element>(cx: &Context, sides: &[Sparse; 2], normalizes: bool) -> Result<Tensor> {

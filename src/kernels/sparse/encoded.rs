@@ -14,11 +14,15 @@ use crate::tensor::{DType, Reservation, Tensor};
 const PART_WORK: usize = 100;
 
 pub fn register(ops: &mut Registry) {
-    ops.add("RaggedTensorToVariant", 1..=ANY, encode).hints(&["RAGGED_RANK"]);
-    ops.add("RaggedTensorFromVariant", 1, decode).output_lists(&[
-        ("output_nested_splits", "output_ragged_rank"),
-        ("output_dense_values", ""),
-    ]);
+    ops.add("RaggedTensorToVariant", 1..=ANY, encode)
+        .hints(&["RAGGED_RANK"])
+        .data_dependent_shape();
+    ops.add("RaggedTensorFromVariant", 1, decode)
+        .output_lists(&[
+            ("output_nested_splits", "output_ragged_rank"),
+            ("output_dense_values", ""),
+        ])
+        .data_dependent_shape();
 }
 
 /// A ragged tensor. With no levels it is a dense tensor.

@@ -2,6 +2,7 @@
 
 use super::entries::{OUTPUT_NAMES, Sparse, shape_tensor};
 use crate::error::{Result, bail, ensure, error};
+use crate::graph::RaggedRule;
 use crate::kernels::array::{
     Merge, check_indices, concat, filled, indices_where, offsets, tally, zeros,
 };
@@ -12,22 +13,24 @@ use crate::kernels::base::{
 use crate::tensor::{DType, Shape};
 
 pub fn register(ops: &mut Registry) {
-    ops.add("SparseToDense", 4, to_dense);
-    ops.add("SparseFillEmptyRows", 4, |_| kernel_with_outputs(fill_empty_rows)).outputs(&[
-        "output_indices",
-        "output_values",
-        "empty_row_indicator",
-        "reverse_index_map",
-    ]);
+    ops.add("SparseToDense", 4, to_dense)
+        .keeps_ragged_rows_apart(RaggedRule::SparseToDense)
+        .fixed_shape();
+    ops.add("SparseFillEmptyRows", 4, |_| kernel_with_outputs(fill_empty_rows))
+        .outputs(&["output_indices", "output_values", "empty_row_indicator", "reverse_index_map"])
+        .keeps_ragged_rows_apart(RaggedRule::SparseFillEmptyRows)
+        .data_dependent_shape();
     ops.add("SparseReshape", 3, |_| kernel_with_outputs(reshape))
-        .outputs(&["output_indices", "output_shape"]);
+        .outputs(&["output_indices", "output_shape"])
+        .keeps_ragged_rows_apart(RaggedRule::SparseReshape);
     ops.add("SparseReorder", 3, |_| {
         kernel_with_outputs(|args, cx| {
             let sorted = Sparse::at(cx, args, 0)?.sorted(cx)?;
             Ok(Outputs::from_iter([sorted.indices, sorted.values]))
         })
     })
-    .outputs(&OUTPUT_NAMES[..2]);
+    .outputs(&OUTPUT_NAMES[..2])
+    .keeps_ragged_rows_apart(RaggedRule::SparseReorder);
     ops.add("SparseConcat", 3..=ANY, join).outputs(&OUTPUT_NAMES);
     ops.add("SparseSlice", 5, |_| {
         kernel_with_outputs(|args, cx| {
@@ -35,12 +38,16 @@ pub fn register(ops: &mut Registry) {
             slice(cx, x, &sizes(&args[3])?, &sizes(&args[4])?)?.into_outputs(cx)
         })
     })
-    .outputs(&OUTPUT_NAMES);
-    ops.add("SparseSplit", 4, split).output_lists(&[
-        ("output_indices", "num_split"),
-        ("output_values", "num_split"),
-        ("output_shape", "num_split"),
-    ]);
+    .outputs(&OUTPUT_NAMES)
+    .keeps_ragged_rows_apart(RaggedRule::SparseSlice)
+    .data_dependent_shape();
+    ops.add("SparseSplit", 4, split)
+        .output_lists(&[
+            ("output_indices", "num_split"),
+            ("output_values", "num_split"),
+            ("output_shape", "num_split"),
+        ])
+        .data_dependent_shape();
 }
 
 fn to_dense(setup: &Setup) -> Result<Kernel> {

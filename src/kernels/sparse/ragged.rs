@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::entries::Sparse;
 use crate::error::{Result, bail, ensure};
+use crate::graph::RaggedRule;
 use crate::kernels::array::{
     Merge, broadcast_to, check_indices, gather, offsets, tally, wide_indices,
 };
@@ -14,17 +15,25 @@ use crate::kernels::base::{
 use crate::tensor::{DType, Shape, Tensor};
 
 pub fn register(ops: &mut Registry) {
-    ops.add("RaggedTensorToTensor", 4..=ANY, to_dense).hints(&["num_row_partition_tensors"]);
+    ops.add("RaggedTensorToTensor", 4..=ANY, to_dense)
+        .hints(&["num_row_partition_tensors"])
+        .keeps_ragged_rows_apart(RaggedRule::RaggedToDense)
+        .fixed_shape();
     ops.add("RaggedTensorToSparse", 2..=ANY, |_| kernel_with_outputs(to_sparse))
         .outputs(&["sparse_indices", "sparse_values", "sparse_dense_shape"])
-        .hints(&["RAGGED_RANK"]);
+        .hints(&["RAGGED_RANK"])
+        .keeps_ragged_rows_apart(RaggedRule::RaggedToSparse);
     ops.add("RaggedGather", 3..=ANY, gather_rows)
         .output_lists(&[
             ("output_nested_splits", "OUTPUT_RAGGED_RANK"),
             ("output_dense_values", ""),
         ])
-        .hints(&["PARAMS_RAGGED_RANK"]);
-    ops.add("RaggedRange", 3, ranges).outputs(&["rt_nested_splits", "rt_dense_values"]);
+        .hints(&["PARAMS_RAGGED_RANK"])
+        .data_dependent_shape();
+    ops.add("RaggedRange", 3, ranges)
+        .outputs(&["rt_nested_splits", "rt_dense_values"])
+        .keeps_ragged_rows_apart(RaggedRule::RaggedRange)
+        .data_dependent_shape();
 }
 
 /// An `int64` vector that starts at zero and never falls.

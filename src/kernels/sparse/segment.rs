@@ -2,6 +2,7 @@
 
 use super::entries::SORT_WORK;
 use crate::error::{Result, ensure};
+use crate::graph::RaggedRule;
 use crate::kernels::array::{
     Merge, check_indices, filled, gather, indices_where, row_shape, tally, wide_indices, zeros,
 };
@@ -28,14 +29,20 @@ pub fn register(ops: &mut Registry) {
     ] {
         ops.add(name, 2, move |_| {
             kernel(move |args, cx| sorted(cx, merge, Divisor::One, &args[0], &args[1], None))
-        });
+        })
+        .keeps_ragged_rows_apart(RaggedRule::Segments)
+        .data_dependent_shape();
         for name in [v2, unsorted_name] {
-            ops.add(name, 3, move |_| kernel(move |args, cx| unsorted(args, cx, merge)));
+            ops.add(name, 3, move |_| kernel(move |args, cx| unsorted(args, cx, merge)))
+                .keeps_ragged_rows_apart(RaggedRule::Segments)
+                .fixed_shape();
         }
     }
     ops.add_plain("SegmentMean", 2, |args, cx| {
         sorted(cx, Merge::Add, Divisor::Count, &args[0], &args[1], None)
-    });
+    })
+    .keeps_ragged_rows_apart(RaggedRule::Segments)
+    .data_dependent_shape();
     macro_rules! forms {
         ($name:literal) => {
             [
@@ -55,7 +62,9 @@ pub fn register(ops: &mut Registry) {
             ops.add(name, inputs, move |_| {
                 kernel(move |args, cx| of_picked_rows(args, cx, divisor))
             })
-            .hints(&["sparse_gradient"]);
+            .hints(&["sparse_gradient"])
+            .keeps_ragged_rows_apart(RaggedRule::SparseSegments)
+            .fixed_shape();
         }
         ops.add(dense_gradient, 4, move |_| {
             kernel(move |args, cx| {
@@ -65,11 +74,13 @@ pub fn register(ops: &mut Registry) {
                     args[0].dtype(),
                 )
             })
-        });
+        })
+        .fixed_shape();
         ops.add(sparse_gradient, 4, move |_| {
             kernel_with_outputs(move |args, cx| gradient_of_used_rows(args, cx, divisor))
         })
-        .outputs(&["output", "sorted_unique_indices"]);
+        .outputs(&["output", "sorted_unique_indices"])
+        .data_dependent_shape();
     }
 }
 

@@ -35,7 +35,8 @@ pub fn register(ops: &mut Registry) {
                 combine(cx, [&side(0, first)?, &side(first, second)?], rule)?.into_outputs(cx)
             })
         })
-        .outputs(&["result_indices", "result_values", "result_shape"]);
+        .outputs(&["result_indices", "result_values", "result_shape"])
+        .data_dependent_shape();
     }
     ops.add("SetSize", 3, |setup| {
         let validates = setup.get_or("validate_indices", true)?;
@@ -45,7 +46,8 @@ pub fn register(ops: &mut Registry) {
             let sizes = tally(cx, distinct.rows.words(), element_count(&sets.shape)?)?;
             cx.cast(sizes.reshape(&sets.shape)?, DType::I32)
         })
-    });
+    })
+    .data_dependent_shape();
 }
 
 struct Sets {

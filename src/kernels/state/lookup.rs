@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::table::Table;
 use super::vocabulary::Vocabulary;
 use crate::error::{Result, ensure, error};
-use crate::graph::Node;
+use crate::graph::{Node, ResourceUse, RowRule};
 use crate::kernels::base::{
     Args, Context, Kernel, Outputs, Registry, Setup, kernel, kernel_with_outputs,
 };
@@ -35,9 +35,11 @@ struct Handle {
 
 pub fn register(ops: &mut Registry) {
     for name in ["HashTableV2", "MutableHashTableV2", "MutableHashTableOfTensorsV2"] {
-        ops.add(name, 0, declare).hints(&DECLARING[..3]).reads_state();
+        ops.add(name, 0, declare).hints(&DECLARING[..3]).uses_resource(ResourceUse::DeclaresTable);
     }
-    ops.add("MutableDenseHashTableV2", 0..=2, declare).hints(&DECLARING).reads_state();
+    ops.add("MutableDenseHashTableV2", 0..=2, declare)
+        .hints(&DECLARING)
+        .uses_resource(ResourceUse::DeclaresTable);
     for (anonymous, name) in [
         ("AnonymousHashTable", "HashTableV2"),
         ("AnonymousMutableHashTable", "MutableHashTableV2"),
@@ -53,11 +55,12 @@ pub fn register(ops: &mut Registry) {
             table.find(&args[1], &args[2], |bytes| cx.afford(bytes))
         })
     })
-    .reads_state();
+    .reads_resource("LookupTableFindV2")
+    .keeps_rows_apart(RowRule::Lookup);
     ops.add_plain("LookupTableSizeV2", 1, |args, _| {
         read(&args[0], |table| Ok(Tensor::scalar(table.len() as i64)))
     })
-    .reads_state();
+    .reads_resource("LookupTableSizeV2");
     ops.add("LookupTableExportV2", 1, |_| {
         kernel_with_outputs(|args, cx| {
             read(&args[0], |table| {
@@ -69,7 +72,8 @@ pub fn register(ops: &mut Registry) {
     })
     .output_types(&[(0, "Tkeys"), (1, "Tvalues")])
     .outputs(&["keys", "values"])
-    .reads_state();
+    .reads_resource("LookupTableExportV2")
+    .data_dependent_shape();
 
     type Write = fn(&Args, &Context) -> Result<()>;
     let writers: [(_, usize, Write); 4] = [
@@ -93,9 +97,14 @@ pub fn register(ops: &mut Registry) {
             })
         })
         .outputs(&[])
-        .with_effects();
+        .with_effects()
+        .uses_resource(ResourceUse::Other);
     }
-    ops.add("InitializeTableFromTextFileV2", 2, from_text_file).outputs(&[]).with_effects();
+    ops.add("InitializeTableFromTextFileV2", 2, from_text_file)
+        .outputs(&[])
+        .with_effects()
+        .uses_resource(ResourceUse::Other)
+        .reads_assets();
     for name in [
         "HashTable",
         "MutableHashTable",

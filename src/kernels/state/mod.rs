@@ -16,6 +16,7 @@ pub use table::Table;
 
 use super::base::{ANY, Outputs, Registry, kernel_with_outputs};
 use crate::error::{bail, ensure};
+use crate::graph::RowRule;
 use crate::tensor::{DType, Tensor};
 
 pub fn register(ops: &mut Registry) {
@@ -51,7 +52,8 @@ pub fn register(ops: &mut Registry) {
         })
     })
     .outputs(&[])
-    .with_effects();
+    .with_effects()
+    .keeps_rows_apart(RowRule::Assert);
 }
 
 /// These are rewritten as a graph is imported, and are here for the names of their outputs.
@@ -73,4 +75,17 @@ fn register_dataflow_control(ops: &mut Registry) {
     {
         ops.alias(name, &name["Ref".len()..]);
     }
+}
+
+/// Whether an op that has no kernel here writes state, going by how TensorFlow names such ops.
+pub fn is_unsupported_writer(op: &str) -> bool {
+    const PREFIXES: [&str; 6] = [
+        "Assign",
+        "ResourceApply",
+        "ResourceScatter",
+        "ResourceSparseApply",
+        "LookupTableI",
+        "LookupTableRemove",
+    ];
+    PREFIXES.iter().any(|prefix| op.starts_with(prefix))
 }

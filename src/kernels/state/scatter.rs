@@ -49,7 +49,8 @@ pub fn register(ops: &mut Registry) {
         })
         .hints(&["use_locking"])
         .outputs(&[])
-        .writes_variables(1);
+        .writes_variables(1)
+        .fixed_shape();
     }
 }
 

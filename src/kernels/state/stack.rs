@@ -5,6 +5,7 @@ use std::sync::Arc;
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::error::{Result, ensure, error};
+use crate::graph::ResourceUse;
 use crate::kernels::base::{Args, Outputs, Registry, kernel, kernel_with_outputs};
 use crate::tensor::{DType, Reservation, Tensor};
 
@@ -25,7 +26,7 @@ pub fn register(ops: &mut Registry) {
         })
     })
     .hints(&["stack_name"])
-    .reads_state();
+    .uses_resource(ResourceUse::Other);
     ops.add_plain("StackPushV2", 2, |args, cx| {
         let (mut stack, item) = (stack(args)?, &args[1]);
         ensure!(item.dtype() == stack.dtype, "the stack holds {}", stack.dtype);
@@ -34,20 +35,20 @@ pub fn register(ops: &mut Registry) {
         Ok(item.clone())
     })
     .hints(&["swap_memory"])
-    .reads_state();
+    .uses_resource(ResourceUse::Other);
     ops.add_plain("StackPopV2", 1, |args, _| {
         let top = stack(args)?.items.pop().map(|(item, _)| item);
         top.ok_or_else(|| error!(InvalidArgument, "the stack is empty"))
     })
     .output_types(&[(0, "elem_type")])
-    .reads_state();
+    .uses_resource(ResourceUse::Other);
     ops.add("StackCloseV2", 1, |_| {
         kernel_with_outputs(|args, _| {
             stack(args).map(|mut stack| stack.items.clear()).map(|()| Outputs::new())
         })
     })
     .outputs(&[])
-    .reads_state();
+    .uses_resource(ResourceUse::Other);
 }
 
 fn stack<'a>(args: &'a Args) -> Result<MutexGuard<'a, Stack>> {

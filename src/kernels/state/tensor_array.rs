@@ -6,6 +6,7 @@ use std::sync::Arc;
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::error::{Result, bail, ensure, error};
+use crate::graph::ResourceUse;
 use crate::kernels::array::{concat, stack, zeros};
 use crate::kernels::base::{
     Args, Context, Kernel, Outputs, Registry, Setup, kernel, kernel_with_outputs, size, sizes,
@@ -47,16 +48,18 @@ pub fn register(ops: &mut Registry) {
     ops.add("TensorArrayV3", 1, create)
         .outputs(&["handle", "flow"])
         .hints(&["tensor_array_name"])
-        .reads_state();
-    ops.add("TensorArrayGradV3", 2, gradient).outputs(&["grad_handle", "flow_out"]).reads_state();
+        .uses_resource(ResourceUse::Other);
+    ops.add("TensorArrayGradV3", 2, gradient)
+        .outputs(&["grad_handle", "flow_out"])
+        .uses_resource(ResourceUse::Other);
     ops.add_plain("TensorArraySizeV3", 2, |args, _| {
         Ok(Tensor::scalar(array(args)?.items.len() as i32))
     })
-    .reads_state();
+    .uses_resource(ResourceUse::Other);
     ops.add_plain("TensorArrayWriteV3", 4, |args, cx| {
         array(args)?.write(cx, vec![(size(&args[1])?, args[2].clone())]).map(|()| args[3].clone())
     })
-    .reads_state();
+    .uses_resource(ResourceUse::Other);
     ops.add_plain("TensorArrayScatterV3", 4, |args, cx| {
         let (indices, value) = (sizes(&args[1])?, &args[2]);
         ensure!(
@@ -69,25 +72,27 @@ pub fn register(ops: &mut Registry) {
         let rows = indices.iter().enumerate().map(row).collect::<Result<_>>()?;
         array(args)?.write(cx, rows).map(|()| args[3].clone())
     })
-    .reads_state();
-    ops.add_plain("TensorArraySplitV3", 4, split).reads_state();
+    .uses_resource(ResourceUse::Other);
+    ops.add_plain("TensorArraySplitV3", 4, split).uses_resource(ResourceUse::Other);
     ops.add_plain("TensorArrayReadV3", 3, |args, cx| {
         array(args)?.read(cx, &[size(&args[1])?], |items| Ok(items[0].clone()))
     })
     .output_types(&[(0, "dtype")])
-    .reads_state();
-    ops.add("TensorArrayGatherV3", 3, gather).output_types(&[(0, "dtype")]).reads_state();
+    .uses_resource(ResourceUse::Other);
+    ops.add("TensorArrayGatherV3", 3, gather)
+        .output_types(&[(0, "dtype")])
+        .uses_resource(ResourceUse::Other);
     ops.add("TensorArrayConcatV3", 2, join)
         .output_types(&[(0, "dtype")])
         .outputs(&["value", "lengths"])
-        .reads_state();
+        .uses_resource(ResourceUse::Other);
     ops.add("TensorArrayCloseV3", 1, |_| {
         kernel_with_outputs(|args, _| {
             array(args).map(|mut array| array.items.clear()).map(|()| Outputs::new())
         })
     })
     .outputs(&[])
-    .reads_state();
+    .uses_resource(ResourceUse::Other);
 }
 
 fn array<'a>(args: &'a Args) -> Result<MutexGuard<'a, Array>> {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use crate::error::{Error, Result, bail, ensure, error};
+use crate::graph::ResourceUse;
 use crate::kernels::array::{check_indices, gather, slice_updater};
 use crate::kernels::base::{
     Args, Context, Kernel, Operand, Outputs, Registry, Setup, kernel, kernel_with_outputs,
@@ -16,12 +17,12 @@ pub fn register(ops: &mut Registry) {
         kernel(move |_, _| Ok(handle.clone()))
     })
     .hints(&["shared_name", "debug_name", "shape", "allowed_devices"])
-    .reads_state();
+    .uses_resource(ResourceUse::DeclaresVariable);
     ops.add("ReadVariableOp", 1, |setup| {
         let dtype = setup.get("dtype")?;
         kernel(move |args, _| read(&args[0], dtype))
     })
-    .reads_state();
+    .reads_resource("Identity");
     ops.add("ResourceGather", 2, |setup| {
         let (dtype, batch_dims) = (setup.get("dtype")?, setup.get_or("batch_dims", 0)?);
         ensure!(batch_dims >= 0, "batch_dims must not be negative");
@@ -30,17 +31,17 @@ pub fn register(ops: &mut Registry) {
         })
     })
     .hints(&["validate_indices"])
-    .reads_state();
+    .reads_resource("GatherV2");
     ops.add_plain("VarIsInitializedOp", 1, |args, _| {
         Ok(Tensor::scalar(variable(&args[0])?.value.lock().is_some()))
     })
-    .reads_state();
+    .uses_resource(ResourceUse::Other);
     let build = ops.builder("GatherNd");
     ops.add("ResourceGatherNd", 2, move |setup| {
         let (gather, dtype) = (build(setup)?, setup.get("dtype")?);
         kernel(move |args, cx| with_value(&gather, read(&args[0], dtype)?, args, cx))
     })
-    .reads_state();
+    .reads_resource("GatherNd");
     ops.add("ResourceStridedSliceAssign", 5, |setup| {
         let prepare = slice_updater(setup)?;
         kernel_with_outputs(move |args, cx| {
@@ -62,7 +63,8 @@ pub fn register(ops: &mut Registry) {
             )
         })
     })
-    .reads_state();
+    .reads_resource("Shape")
+    .reads_only_shapes();
     ops.add_plain("RngReadAndSkip", 3, skip_random_numbers).writes_variables(1);
     ops.add("AssignVariableOp", 2, assign).outputs(&[]).writes_variables(1);
     for (name, op) in [("AssignAddVariableOp", ADD), ("AssignSubVariableOp", SUB)] {

@@ -6,6 +6,7 @@ use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
 
 use super::strings::{excerpt, map, read};
 use crate::error::{Result, bail, ensure, error};
+use crate::graph::RowRule;
 use crate::kernels::base::{Context, Registry, Setup, kernel, size};
 use crate::tensor::{DType, Tensor};
 
@@ -14,8 +15,10 @@ pub fn register(ops: &mut Registry) {
         let config = GeneralPurposeConfig::new().with_encode_padding(setup.get_or("pad", false)?);
         let engine = GeneralPurpose::new(&URL_SAFE, config);
         kernel(move |args, cx| map(cx, &args[0], 2, |text| Ok(engine.encode(text).into_bytes())))
-    });
-    ops.add_plain("DecodeBase64", 1, |args, cx| map(cx, &args[0], 2, decode_base64));
+    })
+    .keeps_rows_apart(RowRule::EachElement);
+    ops.add_plain("DecodeBase64", 1, |args, cx| map(cx, &args[0], 2, decode_base64))
+        .keeps_rows_apart(RowRule::EachElement);
     ops.add("DecodeRaw", 1, |setup| {
         let layout = RawFormat::new(setup)?;
         kernel(move |args, cx| {
@@ -24,14 +27,16 @@ pub fn register(ops: &mut Registry) {
             ensure!(strings.iter().all(|text| text.len() == len), "the strings differ in length");
             layout.decode(cx, &args[0], len)
         })
-    });
+    })
+    .data_dependent_shape();
     ops.add("DecodePaddedRaw", 2, |setup| {
         let layout = RawFormat::new(setup)?;
         kernel(move |args, cx| match size(&args[1])? {
             0 => bail!(InvalidArgument, "fixed_length must be above zero"),
             len => layout.decode(cx, &args[0], len),
         })
-    });
+    })
+    .keeps_rows_apart(RowRule::EachElement);
 }
 
 fn decode_base64(text: &[u8]) -> Result<Vec<u8>> {

@@ -21,19 +21,22 @@ pub fn register(ops: &mut Registry) {
         let (sparse, style) = (setup.get("N")?, Style::new(setup, "out_type")?);
         kernel_with_outputs(move |args, cx| style.apply(cx, &Table::new(cx, args, sparse, 0)?))
     })
-    .outputs(OUTPUTS);
+    .outputs(OUTPUTS)
+    .data_dependent_shape();
     ops.add("SparseCrossV2", 2..=ANY, |setup| {
         let sparse = setup.get("N")?;
         kernel_with_outputs(move |args, cx| {
             Table::new(cx, args, sparse, 1)?.joined(cx, scalar(&args[args.len() - 1])?)
         })
     })
-    .outputs(OUTPUTS);
+    .outputs(OUTPUTS)
+    .data_dependent_shape();
     ops.add("SparseCrossHashed", 4..=ANY, |setup| {
         let sparse = setup.get("N")?;
         kernel_with_outputs(move |args, cx| cross_hashed(args, cx, sparse))
     })
-    .outputs(OUTPUTS);
+    .outputs(OUTPUTS)
+    .data_dependent_shape();
 }
 
 fn cross_hashed(args: &Args, cx: &Context, sparse: usize) -> Result<Outputs> {

@@ -5,6 +5,7 @@ use std::borrow::Cow;
 use super::number::parse_all;
 use super::strings::{OutputBudget, generate, read, text_or};
 use crate::error::{Result, bail, ensure};
+use crate::graph::RowRule;
 use crate::kernels::base::{ANY, Args, Context, Outputs, Registry, kernel_with_outputs};
 use crate::tensor::{DType, Tensor, with_word};
 
@@ -24,7 +25,8 @@ pub fn register(ops: &mut Registry) {
         ensure!(rises && fits, "select_cols must rise, and have one column for each output");
         kernel_with_outputs(move |args, cx| dialect.decode(args, cx))
     })
-    .output_lists(&[("output", "OUT_TYPE")]);
+    .output_lists(&[("output", "OUT_TYPE")])
+    .keeps_rows_apart(RowRule::EachElement);
 }
 
 struct Dialect {

@@ -2,15 +2,19 @@
 
 use super::strings::{OutputBudget, map, read, trim};
 use crate::error::{Result, bail, ensure};
+use crate::graph::RowRule;
 use crate::kernels::base::{Args, Context, Kernel, Registry, Setup, Walk, broadcast_shape, kernel};
 use crate::tensor::{DType, Tensor};
 
 pub fn register(ops: &mut Registry) {
-    ops.add("StringLower", 1, |setup| recase(setup, <[u8]>::to_ascii_lowercase, str::to_lowercase));
-    ops.add("StringUpper", 1, |setup| recase(setup, <[u8]>::to_ascii_uppercase, str::to_uppercase));
+    ops.add("StringLower", 1, |setup| recase(setup, <[u8]>::to_ascii_lowercase, str::to_lowercase))
+        .elementwise();
+    ops.add("StringUpper", 1, |setup| recase(setup, <[u8]>::to_ascii_uppercase, str::to_uppercase))
+        .elementwise();
     ops.add_plain("StringStrip", 1, |args, cx| {
         map(cx, &args[0], 2, |text| Ok(trim(text).to_vec()))
-    });
+    })
+    .elementwise();
     ops.add("StringLength", 1, |setup| {
         let utf8 = counts_characters(setup)?;
         let len = move |text: &[u8]| match utf8 {
@@ -18,11 +22,13 @@ pub fn register(ops: &mut Registry) {
             false => text.len(),
         };
         kernel(move |args, cx| map(cx, &args[0], usize::from(utf8), |text| Ok(len(text) as i32)))
-    });
+    })
+    .elementwise();
     ops.add("Substr", 3, |setup| {
         let utf8 = counts_characters(setup)?;
         kernel(move |args, cx| substrings(args, cx, utf8))
-    });
+    })
+    .keeps_rows_apart(RowRule::EachElement);
 }
 
 fn recase(setup: &Setup, ascii: fn(&[u8]) -> Vec<u8>, utf8: fn(&str) -> String) -> Result<Kernel> {

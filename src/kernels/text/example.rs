@@ -3,6 +3,7 @@
 use super::features::Batch;
 use super::strings::{Text, scalar};
 use crate::error::{Result, ensure};
+use crate::graph::RaggedRule;
 use crate::kernels::base::{ANY, Args, Context, Outputs, Registry, Setup, kernel_with_outputs};
 use crate::tensor::{DType, PartialShape, Tensor};
 
@@ -25,7 +26,8 @@ pub fn register(ops: &mut Registry) {
         ("sparse_values", "Nsparse"),
         ("sparse_shapes", "Nsparse"),
         ("dense_values", "Tdense"),
-    ]);
+    ])
+    .keeps_ragged_rows_apart(RaggedRule::ParseExample);
     ops.add("ParseExampleV2", 5..=ANY, |setup| {
         let wanted = FeatureSpecs::new(setup, "num_sparse", PLAIN)?;
         kernel_with_outputs(move |args, cx| {
@@ -39,7 +41,8 @@ pub fn register(ops: &mut Registry) {
         ("dense_values", "Tdense"),
         ("ragged_values", "ragged_value_types"),
         ("ragged_row_splits", "ragged_split_types"),
-    ]);
+    ])
+    .keeps_ragged_rows_apart(RaggedRule::ParseExample);
     ops.add("ParseSingleExample", 1..=ANY, |setup| {
         let wanted = FeatureSpecs::new(setup, "num_sparse", PLAIN)?;
         let keys = |name| -> Result<Vec<_>> {
@@ -83,7 +86,8 @@ pub fn register(ops: &mut Registry) {
         ("feature_list_ragged_values", "feature_list_ragged_value_types"),
         ("feature_list_ragged_outer_splits", "feature_list_ragged_split_types"),
         ("feature_list_ragged_inner_splits", "feature_list_ragged_split_types"),
-    ]);
+    ])
+    .data_dependent_shape();
 }
 
 const MISCOUNT: &str = "the numbers of keys, types, shapes and defaults do not agree";

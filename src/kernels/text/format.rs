@@ -28,7 +28,8 @@ pub fn register(ops: &mut Registry) {
         ensure!(width <= i32::MAX.into(), "the width {width} is too large");
         let style = Style { notation, flag, precision, width: width.max(0) as usize };
         kernel(move |args, cx| style.write_all(cx, &args[0]))
-    });
+    })
+    .elementwise();
     ops.add("StringFormat", 0..=ANY, |setup| {
         let (template, marker) =
             (setup.get_or("template", "%s")?, setup.get_or("placeholder", "%s")?);

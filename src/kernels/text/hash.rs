@@ -7,17 +7,19 @@ use siphasher::sip::SipHasher24;
 use super::farm::{fingerprint, load};
 use super::strings::{map, read, scalar};
 use crate::error::{Result, bail, ensure};
+use crate::graph::RowRule;
 use crate::kernels::base::{Args, Context, Kernel, Registry, Setup, kernel};
 use crate::tensor::{DType, Tensor};
 
 pub fn register(ops: &mut Registry) {
-    ops.add("StringToHashBucket", 1, |setup| buckets(setup, murmur));
-    ops.add("StringToHashBucketFast", 1, |setup| buckets(setup, fingerprint));
+    ops.add("StringToHashBucket", 1, |setup| buckets(setup, murmur)).elementwise();
+    ops.add("StringToHashBucketFast", 1, |setup| buckets(setup, fingerprint)).elementwise();
     ops.add("StringToHashBucketStrong", 1, |setup| {
         let hasher = keyed_hasher(&setup.get::<Vec<i64>>("key")?)?;
         buckets(setup, move |text| hasher.hash(text))
-    });
-    ops.add_plain("Fingerprint", 2, fingerprint_rows);
+    })
+    .elementwise();
+    ops.add_plain("Fingerprint", 2, fingerprint_rows).keeps_rows_apart(RowRule::BATCH);
 }
 
 pub fn keyed_hasher(key: &[i64]) -> Result<SipHasher24> {

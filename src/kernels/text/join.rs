@@ -4,6 +4,7 @@ use smallvec::smallvec;
 
 use super::strings::{OutputBudget, Text, generate, ragged_rows, read, row_splits, text_or, total};
 use crate::error::{Result, bail, ensure};
+use crate::graph::{RaggedRule, RowRule};
 use crate::kernels::array::transpose;
 use crate::kernels::base::{
     ANY, Args, Context, Outputs, Registry, dims, kernel, kernel_with_outputs, resolve_axis, size,
@@ -14,16 +15,20 @@ pub fn register(ops: &mut Registry) {
     ops.add("StringJoin", 1..=ANY, |setup| {
         let separator = text_or(setup, "separator", "")?;
         kernel(move |args, cx| join_inputs(args, cx, &separator))
-    });
+    })
+    .keeps_rows_apart(RowRule::SameShape);
     ops.add("ReduceJoin", 2, |setup| {
         let (separator, keep) =
             (text_or(setup, "separator", "")?, setup.get_or("keep_dims", false)?);
         kernel(move |args, cx| join_axes(args, cx, &separator, keep))
-    });
+    })
+    .keeps_rows_apart(RowRule::Reduce);
     ops.add("UnsortedSegmentJoin", 3, |setup| {
         let separator = text_or(setup, "separator", "")?;
         kernel(move |args, cx| join_segments(args, cx, &separator))
-    });
+    })
+    .keeps_ragged_rows_apart(RaggedRule::Segments)
+    .fixed_shape();
     ops.add("StringNGrams", 2, |setup| {
         let grams = NGrams {
             separator: setup.get::<Text>("separator")?.0,
@@ -37,7 +42,9 @@ pub fn register(ops: &mut Registry) {
         ensure!(fit && !grams.widths.contains(&0), "a width is zero or too large");
         kernel_with_outputs(move |args, cx| grams.run(cx, &args[0], &args[1]))
     })
-    .outputs(&["ngrams", "ngrams_splits"]);
+    .outputs(&["ngrams", "ngrams_splits"])
+    .keeps_ragged_rows_apart(RaggedRule::MapRows)
+    .data_dependent_shape();
 }
 
 fn join_inputs(args: &Args, cx: &Context, separator: &[u8]) -> Result<Tensor> {

@@ -14,7 +14,8 @@ pub fn register(ops: &mut Registry) {
             let strings = read(cx, &args[0], 4)?;
             parse_all(cx, dtype, args[0].shape(), &|at| &strings[at])
         })
-    });
+    })
+    .elementwise();
 }
 
 /// A tensor of the numbers that `text` spells for each index.

@@ -8,6 +8,7 @@ use super::re2::compile;
 use super::search::Pattern;
 use super::strings::{OutputBudget, Text, map, scalar};
 use crate::error::Result;
+use crate::graph::RowRule;
 use crate::kernels::base::{Context, Registry, kernel};
 use crate::tensor::Tensor;
 
@@ -15,22 +16,26 @@ pub fn register(ops: &mut Registry) {
     ops.add("StaticRegexFullMatch", 1, |setup| {
         let regex = compile(&setup.get::<Text>("pattern")?.0, true)?;
         kernel(move |args, cx| matches(cx, &args[0], &regex))
-    });
+    })
+    .elementwise();
     ops.add("RegexFullMatch", 2, |_| {
         let latest = PatternCache::default();
         kernel(move |args, cx| matches(cx, &args[0], &*latest.compile(cx, &args[1], true)?))
-    });
+    })
+    .keeps_rows_apart(RowRule::EachElement);
     ops.add("StaticRegexReplace", 1, |setup| {
         let regex = compile(&setup.get::<Text>("pattern")?.0, false)?;
         let (Text(rewrite), all) = (setup.get("rewrite")?, setup.get_or("replace_global", true)?);
         kernel(move |args, cx| replace(cx, &args[0], &regex, &rewrite, all))
-    });
+    })
+    .elementwise();
     ops.add("RegexReplace", 3, |setup| {
         let (latest, all) = (PatternCache::default(), setup.get_or("replace_global", true)?);
         kernel(move |args, cx| {
             replace(cx, &args[0], &*latest.compile(cx, &args[1], false)?, scalar(&args[2])?, all)
         })
-    });
+    })
+    .keeps_rows_apart(RowRule::EachElement);
 }
 
 /// The last pattern that an input held, which the next run is likely to bring again.

@@ -10,7 +10,8 @@ use crate::kernels::base::{ANY, Kernel, Registry, Setup, dims, kernel_with_outpu
 pub fn register(ops: &mut Registry) {
     ops.add("RaggedCross", 1..=ANY, cross)
         .outputs(&["output_values", "output_row_splits"])
-        .hints(&["Nsparse"]);
+        .hints(&["Nsparse"])
+        .data_dependent_shape();
 }
 
 fn cross(setup: &Setup) -> Result<Kernel> {

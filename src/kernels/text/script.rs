@@ -39,7 +39,8 @@ pub fn register(ops: &mut Registry) {
     ops.add_plain("UnicodeScript", 1, |args, cx| {
         cx.spend(16 * args[0].len())?;
         cx.collect(args[0].shape(), args[0].as_slice()?.iter().copied().map(script))
-    });
+    })
+    .elementwise();
 }
 
 fn script(point: i32) -> i32 {

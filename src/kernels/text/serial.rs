@@ -28,5 +28,6 @@ pub fn register(ops: &mut Registry) {
             cx.afford(element_count(&shape)?.saturating_mul(each).saturating_add(bytes.len()))?;
             cx.own(&decode_tensor(&proto)?)
         })
-    });
+    })
+    .data_dependent_shape();
 }

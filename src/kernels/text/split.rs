@@ -5,6 +5,7 @@ use smallvec::smallvec;
 
 use super::strings::{OutputBudget, is_space, read, scalar, sparse_layout, trim_start};
 use crate::error::Result;
+use crate::graph::RaggedRule;
 use crate::kernels::base::{Context, Outputs, Registry, dims, kernel_with_outputs};
 use crate::tensor::Tensor;
 
@@ -27,7 +28,9 @@ pub fn register(ops: &mut Registry) {
             })
         })
     })
-    .outputs(OUTPUTS);
+    .outputs(OUTPUTS)
+    .keeps_ragged_rows_apart(RaggedRule::SplitToSparse)
+    .data_dependent_shape();
     ops.add("StringSplitV2", 2, |setup| {
         let limit = usize::try_from(setup.get_or("maxsplit", -1i64)?).unwrap_or(usize::MAX);
         kernel_with_outputs(move |args, cx| {
@@ -40,7 +43,9 @@ pub fn register(ops: &mut Registry) {
             })
         })
     })
-    .outputs(OUTPUTS);
+    .outputs(OUTPUTS)
+    .keeps_ragged_rows_apart(RaggedRule::SplitToSparse)
+    .data_dependent_shape();
 }
 
 fn split<'t>(

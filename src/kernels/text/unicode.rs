@@ -4,6 +4,7 @@ use smallvec::smallvec;
 
 use super::strings::{OutputBudget, generate, map, ragged_rows, read, row_splits};
 use crate::error::{Result, bail, ensure};
+use crate::graph::RaggedRule;
 use crate::kernels::base::{
     Args, Context, Kernel, Outputs, Registry, Setup, dims, kernel, kernel_with_outputs,
 };
@@ -11,17 +12,19 @@ use crate::tensor::{DType, Tensor};
 
 pub fn register(ops: &mut Registry) {
     ops.add("UnicodeDecode", 1, |setup| decoder(setup, false))
-        .outputs(&["row_splits", "char_values"]);
-    ops.add("UnicodeDecodeWithOffsets", 1, |setup| decoder(setup, true)).outputs(&[
-        "row_splits",
-        "char_values",
-        "char_to_byte_starts",
-    ]);
-    ops.add("UnicodeTranscode", 1, transcoder);
+        .outputs(&["row_splits", "char_values"])
+        .keeps_ragged_rows_apart(RaggedRule::SplitToRagged)
+        .data_dependent_shape();
+    ops.add("UnicodeDecodeWithOffsets", 1, |setup| decoder(setup, true))
+        .outputs(&["row_splits", "char_values", "char_to_byte_starts"])
+        .keeps_ragged_rows_apart(RaggedRule::SplitToRagged)
+        .data_dependent_shape();
+    ops.add("UnicodeTranscode", 1, transcoder).elementwise();
     ops.add("UnicodeEncode", 2, |setup| {
         let (encode, errors) = (encoder(setup)?, Errors::new(setup)?);
         kernel(move |args, cx| encode_rows(args, cx, encode, errors))
-    });
+    })
+    .keeps_ragged_rows_apart(RaggedRule::JoinRows);
 }
 
 type Encode = fn(char, &mut Vec<u8>);

@@ -5,22 +5,12 @@ use super::scope::{Imported, Scope};
 use super::{Inliner, MAX_NODES};
 use crate::error::{Result, bail, ensure, error};
 use crate::graph::{Attr, Flow, FunctionRef, Graph, Node, NodeId, Port, Ports};
+use crate::kernels::is_unsupported_writer;
 use crate::optimize::legacy::has_dataflow_control;
 use crate::proto::{FunctionDef, NodeDef, OpDef};
 
 /// The limit on the nesting of calls, loops and branches.
 const MAX_DEPTH: usize = 64;
-
-/// The prefixes of the names of TensorFlow's ops that write state.
-const WRITERS: [&str; 7] = [
-    "Assign",
-    "ResourceApply",
-    "ResourceScatter",
-    "ResourceSparseApply",
-    "ResourceStridedSliceAssign",
-    "LookupTableI",
-    "LookupTableRemove",
-];
 
 /// One use of a function.
 struct CallSite<'a> {
@@ -223,8 +213,7 @@ impl<'a> Inliner<'a> {
                     || self.library.contains(&node.op);
             let op = self.ops.get(&node.op);
             // An op that writes state and that we have no kernel for must be reported, not pruned.
-            let is_unknown_writer =
-                op.is_none() && WRITERS.iter().any(|prefix| node.op.starts_with(prefix));
+            let is_unknown_writer = op.is_none() && is_unsupported_writer(&node.op);
             if may_have_effects || is_unknown_writer || op.is_some_and(|op| op.has_effects) {
                 let node = self.completion(graph, scope, &node.name)?;
                 graph.targets.extend(node.filter(|_| is_unknown_writer));

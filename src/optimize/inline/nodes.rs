@@ -187,6 +187,7 @@ impl Inliner<'_> {
         }
         self.reservation.grow(node.loading_footprint())?;
         let op = self.ops.get(&def.op);
+        self.ops.resolve(&mut node);
         if op.is_none_or(|op| op.stateful || op.has_effects) {
             node.after.extend(scope.entry);
         }

@@ -6,7 +6,7 @@
 
 use std::collections::HashMap;
 
-use crate::graph::{Attr, Graph, Node, NodeId, Port};
+use crate::graph::{Attr, Graph, Node, NodeId, Port, Signature};
 use crate::kernels::Registry;
 use crate::tensor::PartialShape;
 
@@ -45,6 +45,7 @@ pub fn into_resources(ops: &Registry, old: Graph) -> Graph {
     let writes = results.iter().filter(|port| rewrite.references.contains_key(port));
     let last = Node::join("", writes.map(|port| port.node).collect());
     let results = results.into_iter().map(|port| rewrite.value(port, &last)).collect();
+    rewrite.graph.nodes.iter_mut().for_each(|node| ops.resolve(node));
     Graph {
         results,
         targets,
@@ -95,8 +96,8 @@ impl ReferenceRewriter {
             return self.graph.add(node);
         }
         node.attrs.remove("use_locking");
-        let is_scatter = node.op.starts_with("ResourceScatter") && !node.op.contains("Nd");
-        if (is_scatter || node.op.ends_with("VariableOp"))
+        // Most of the ops on resources have another name for the type.
+        if Signature::of(&node.op).is_some_and(|signature| signature.has_type_attr("dtype"))
             && let Some(dtype) = node.attrs.remove("T")
         {
             node.attrs.set("dtype", dtype);

@@ -17,17 +17,6 @@ pub type Rule = for<'m> fn(&Op<'_, 'm>) -> Result<Vec<Array<'m>>>;
 /// Each rule with its ops.
 pub type Rules = &'static [(&'static [&'static str], Rule)];
 
-/// Ops whose outputs are their inputs.
-pub const FORWARDING: [&str; 7] = [
-    "Identity",
-    "IdentityN",
-    "StopGradient",
-    "PreventGradient",
-    "Snapshot",
-    "PlaceholderWithDefault",
-    "NoOp",
-];
-
 const FAMILIES: [Rules; 6] = [
     elementwise::RULES,
     layout::RULES,
@@ -57,7 +46,7 @@ pub fn supports(node: &Node) -> bool {
         return false;
     }
     let op = &node.op[..];
-    let is_listed = FORWARDING.contains(&op) || lists::OPS.contains(&op) || find(op).is_some();
+    let is_listed = node.traits.forwards_inputs || lists::OPS.contains(&op) || find(op).is_some();
     Flow::of(op).is_some()
         || op == "Assert"
         || (is_listed && node.attrs.iter().all(|(_, attr)| is_numeric(attr)))

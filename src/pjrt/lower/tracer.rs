@@ -6,6 +6,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use super::array::Array;
+use super::lists;
 use super::module::{Module, ensure_numeric};
 use super::rules::{self, Op};
 use super::trace::{Feed, Guard, TraceResult, ValueSource};
@@ -108,9 +109,9 @@ impl<'m> Tracer<'m> {
         let inputs = inputs.collect::<Result<Vec<_>>>()?;
         let outputs = match Flow::of(&node.op) {
             Some(flow) => self.flow(flow, block.bodies(id), inputs)?,
-            None if rules::FORWARDING.contains(&&node.op[..]) => inputs,
+            None if node.traits.forwards_inputs => inputs,
             None if node.op == "Assert" => self.assert(node, &inputs).map(|()| Vec::new())?,
-            None if node.op.starts_with("TensorList") => vec![self.list_op(node, &inputs)?],
+            None if lists::OPS.contains(&&node.op[..]) => vec![self.list_op(node, &inputs)?],
             None => self.apply(block, node, inputs)?,
         };
         values.extend((0..).map(|index| Port { node: id, index }).zip(outputs));
@@ -124,7 +125,7 @@ impl<'m> Tracer<'m> {
         mut inputs: Vec<Value<'m>>,
     ) -> Result<Vec<Value<'m>>> {
         let rule = rules::find(&node.op).ok_or_else(|| error!(Unimplemented, "it has no rule"))?;
-        for index in block.graph.sizing_inputs(node) {
+        for index in block.graph.size_inputs(node) {
             inputs[index] = Value::Known(self.known(&inputs[index])?);
         }
         let known = |tensors: Vec<Tensor>| tensors.into_iter().map(Value::Known).collect();
@@ -142,7 +143,7 @@ impl<'m> Tracer<'m> {
         let stand_ins =
             inputs.iter().enumerate().map(|(index, input)| self.stand_in(node, index, input));
         let estimated = self.host.dry_run(node, stand_ins.collect::<Result<_>>()?)?;
-        if node.reads_only_shapes() {
+        if node.traits.reads_only_shapes {
             return Ok(known(estimated));
         }
         let outputs = Vec::from_iter(estimated.iter().map(Type::of));
@@ -176,10 +177,7 @@ impl<'m> Tracer<'m> {
             return Ok(tensor.clone());
         }
         let Type { dtype, shape } = self.type_of(input)?;
-        if dtype.is_integer()
-            && index == 1
-            && (node.op.ends_with("Div") || node.op.ends_with("Mod"))
-        {
+        if dtype.is_integer() && index == 1 && node.traits.is_elementwise() {
             return Tensor::from_vec(&shape, vec![true; shape.iter().product()])?.cast(dtype);
         }
         Tensor::zeros(dtype, shape)

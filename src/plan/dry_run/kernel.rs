@@ -1,33 +1,22 @@
-//! Rehearses one kernel.
+//! Makes a dry run of one kernel.
 //!
-//! Sizes, indices and text are really computed, since shapes depend on them. Arithmetic on floats is
-//! not: its kernel checks its inputs and allocates its results, and its loops are only counted.
+//! Sizes, indices and text are really computed, since shapes depend on them. For arithmetic on
+//! floats the kernel checks its inputs and allocates its results, and its loops are only counted.
 
 use super::stage::bytes_of;
 use crate::cpu::CpuContext;
 use crate::error::{Code, Result, bail, error};
-use crate::kernels::{Context, DryRun, FusedContraction, Kernel};
+use crate::kernels::{DryRun, FusedContraction, Kernel};
 use crate::plan::workload::Work;
 use crate::tensor::{Arena, DType, Memory, Tensor};
 
-/// The work that one kernel may really do, and that all of a function's may.
+/// The work that one kernel may really do, and the work that all of a function's kernels may do.
 const WORK_PER_KERNEL: usize = 64 << 20;
 const WORK_PER_FUNCTION: usize = 1 << 30;
-/// So few floats may be a scale or a size.
+/// A tensor of so few floats may be a scale or a size.
 const FEW: usize = 4;
 /// Larger tensors of floats, and of anything else, are not filled with guesses.
 const MAX_GUESSED: [usize; 2] = [1 << 20, 1 << 26];
-
-/// Ops whose results do not depend on their first input's elements.
-const READ_SHAPES: [&str; 7] = [
-    "Shape",
-    "ShapeN",
-    "Size",
-    "Rank",
-    "VariableShape",
-    "TensorListLength",
-    "TensorListElementShape",
-];
 
 /// What is known of a value.
 #[derive(Clone, Debug, Default)]
@@ -61,21 +50,21 @@ pub struct Outcome {
     pub work: Work,
     pub kept: u64,
     pub scratch: u64,
-    /// Why the outputs' shapes may be others.
+    /// Why the outputs' shapes may be wrong.
     pub doubt: Option<String>,
 }
 
 /// One call of a kernel.
 pub struct ProbeCall<'a> {
     pub kernel: &'a Kernel,
-    pub op: &'a str,
-    /// Whether its results depend on its inputs alone.
+    pub reads_only_shapes: bool,
+    /// Whether the kernel's results depend on its inputs alone.
     pub is_pure: bool,
-    /// The bytes of weights inside the kernel, if it is a fused product.
+    /// The bytes of weights inside the kernel, if it is a fused contraction.
     pub packed: Option<usize>,
     /// For each input, whether it is a constant.
     pub is_constant: Vec<bool>,
-    /// Whether to find out if its shapes depend on values that are not known.
+    /// Whether to find out if the outputs' shapes depend on values that are not known.
     pub is_first: bool,
 }
 
@@ -89,7 +78,7 @@ impl<'a> KernelProbe<'a> {
         Self { cpu, work_left: WORK_PER_FUNCTION }
     }
 
-    /// The error says why the node cannot be estimated.
+    /// Makes a dry run of a call. The error says why the node cannot be estimated.
     pub fn dry_run(&mut self, call: &ProbeCall, inputs: Vec<Value>) -> Result<Outcome> {
         if inputs.iter().any(|input| input.tensor().is_none()) {
             bail!(Unknown, "the shape of an input is not known");
@@ -97,12 +86,13 @@ impl<'a> KernelProbe<'a> {
         let tensors = |inputs: &[Value]| inputs.iter().filter_map(Value::tensor).cloned().collect();
         let is_computable = |tensor: &Tensor| !is_real(tensor) || tensor.len() <= FEW;
         let is_known = inputs.iter().all(|input| input.exact().is_some_and(is_computable));
-        if ((is_known && call.is_pure && call.packed.is_none()) || READ_SHAPES.contains(&call.op))
+        if ((is_known && call.is_pure && call.packed.is_none()) || call.reads_only_shapes)
             && let Ok(outcome) = self.call(call, tensors(&inputs), false)
         {
             return Ok(outcome);
         }
-        // If two guesses at the unknown values give the same shapes, those do not depend on them.
+        // If two guesses at the unknown values give the same shapes, the shapes do not depend on
+        // those values.
         let is_guessed = |input: &Value| matches!(input, Value::ShapeOnly(it) if can_guess(it));
         let is_decisive = |input: &Value| is_guessed(input) && !input.tensor().is_some_and(is_real);
         let has_text =
@@ -139,20 +129,19 @@ impl<'a> KernelProbe<'a> {
     }
 
     fn call(&mut self, call: &ProbeCall, slots: Vec<Tensor>, skips_loops: bool) -> Result<Outcome> {
-        let CpuContext { simd, pool, .. } = self.cpu;
         let sizes: Vec<_> = slots.iter().map(Tensor::footprint).collect();
         // Under a limit an arena keeps nothing, so this counts just what the kernel holds.
         let memory = Memory::new("the host".to_owned(), Some(u64::MAX));
-        let (mut arena, dry_run) = (Arena::new(memory.clone()), DryRun::new(skips_loops));
-        let allowance = self.work_left.clamp(1 << 12, WORK_PER_KERNEL);
-        let cx = Context::new(*simd, pool, &mut arena).with_allowance(allowance);
-        let cx = cx.with_dry_run(&dry_run);
-        let outputs = cx.call(call.kernel, slots);
-        self.work_left = self.work_left.saturating_sub(cx.spent().min(allowance));
-        if cx.is_exhausted() {
+        let (dry_run, allowance) =
+            (DryRun::new(skips_loops), self.work_left.clamp(1 << 12, WORK_PER_KERNEL));
+        let evaluator = self.cpu.evaluator(Arena::new(memory.clone()));
+        let mut evaluator = evaluator.with_allowance(allowance).with_dry_run(&dry_run);
+        let outputs = evaluator.call(call.kernel, slots);
+        self.work_left = self.work_left.saturating_sub(evaluator.spent().min(allowance));
+        if evaluator.spent() > allowance {
             return Err(error!(Aborted, "its kernel would have to run for too long to tell"));
         }
-        let (outputs, (tally, allocated)) = (outputs?, dry_run.finish(cx.spent()));
+        let (outputs, (tally, allocated)) = (outputs?, dry_run.finish(evaluator.spent()));
 
         let mut work = Work { runs: 1.0, tally, ..Work::default() };
         // A kernel that picks from an input reads no more of it than it has work for.

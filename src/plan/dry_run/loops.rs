@@ -1,4 +1,5 @@
-//! Rehearses a loop: turn by turn at first, and a long one by extrapolating its counters.
+//! Makes a dry run of a loop: iteration by iteration at first, and then by extrapolating the loop's
+//! counters.
 
 use super::kernel::Value;
 use super::stage::Stage;
@@ -7,25 +8,25 @@ use crate::graph::{Port, is_true};
 use crate::plan::workload::TaskId;
 use crate::tensor::Tensor;
 
-/// How many turns are followed before the rest are worked out.
-const TURNS_FOLLOWED: u64 = 128;
+/// How many iterations are followed before the rest are extrapolated.
+const ITERATIONS_FOLLOWED: u64 = 128;
 /// After this many nodes, loops are followed no further than it takes to see their counters move,
 /// and after twice as many, hardly at all.
 const STEPS: usize = 50_000;
-/// A loop with more turns than 2 to this power counts as endless.
+/// A loop with more iterations than 2 to this power counts as endless.
 const MAX_DOUBLINGS: u32 = 40;
 
 /// A loop's task, with its condition and its body.
 type Repeated<'a> = (TaskId, &'a [Stage]);
 
-/// For each variable of a loop, what a turn adds to it if it is a counter.
+/// For each variable of a loop, what an iteration adds to the variable if it is a counter.
 type Strides = Vec<Option<i64>>;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Verdict {
     Stop,
     Go,
-    /// It goes on unless something that is not known stops it.
+    /// The loop goes on unless an unknown value stops it.
     MayGo,
     Unknown,
 }
@@ -52,13 +53,13 @@ fn counter(value: &Value) -> Option<i64> {
     value.exact().filter(|tensor| tensor.rank() == 0)?.integer().ok()
 }
 
-/// The variables that many turns later. `None` if a counter would overflow.
-fn advanced(variables: &[Value], strides: &Strides, turns: u64) -> Option<Vec<Value>> {
+/// The variables after that many more iterations, or `None` if a counter would overflow.
+fn advanced(variables: &[Value], strides: &Strides, iterations: u64) -> Option<Vec<Value>> {
     let each = |(value, stride): (&Value, &Option<i64>)| {
         let Some(((now, stride), like)) = counter(value).zip(*stride).zip(value.tensor()) else {
             return Some(value.clone().into_shape_only());
         };
-        let later = now.checked_add(stride.checked_mul(turns as i64)?)?;
+        let later = now.checked_add(stride.checked_mul(iterations as i64)?)?;
         let tensor = Tensor::scalar(later).cast(like.dtype()).ok()?;
         (tensor.integer().ok()? == later).then_some(Value::Exact(tensor))
     };
@@ -67,8 +68,8 @@ fn advanced(variables: &[Value], strides: &Strides, turns: u64) -> Option<Vec<Va
 
 impl Walker<'_> {
     pub fn repeat(&mut self, it: Repeated, mut variables: Vec<Value>, times: f64) -> Vec<Value> {
-        const UNKNOWN: &str = "how many turns it takes is not known";
-        let (task, mut turns, mut strides) = (it.0, 0, Strides::new());
+        const UNKNOWN: &str = "how many iterations it takes is not known";
+        let (task, mut iterations, mut strides) = (it.0, 0, Strides::new());
         let (mut is_steady, mut may_end_sooner) = (false, false);
         loop {
             match self.test(it, variables.clone(), times) {
@@ -76,34 +77,34 @@ impl Walker<'_> {
                 Verdict::Go => {}
                 Verdict::MayGo => may_end_sooner = true,
                 Verdict::Unknown => {
-                    self.doubt(task, format!("{UNKNOWN}; it counts as {}", turns + 1));
-                    let last = self.turn(it, variables, times);
+                    self.doubt(task, format!("{UNKNOWN}; it counts as {}", iterations + 1));
+                    let last = self.iterate(it, variables, times);
                     return last.into_iter().map(Value::into_shape_only).collect();
                 }
             }
-            let is_tired = turns >= if self.steps < STEPS { TURNS_FOLLOWED } else { 2 };
-            let is_exhausted = turns >= 2 && self.steps > 2 * STEPS;
+            let is_tired = iterations >= if self.steps < STEPS { ITERATIONS_FOLLOWED } else { 2 };
+            let is_exhausted = iterations >= 2 && self.steps > 2 * STEPS;
             if (is_tired && is_steady) || is_exhausted {
-                let Some(left) = self.turns_left(it, &variables, &strides) else {
-                    self.doubt(task, format!("{UNKNOWN}; it counts as {turns}"));
+                let Some(left) = self.iterations_left(it, &variables, &strides) else {
+                    self.doubt(task, format!("{UNKNOWN}; it counts as {iterations}"));
                     return variables.into_iter().map(Value::into_shape_only).collect();
                 };
                 if !is_steady {
                     self.doubt(
                         task,
-                        format!("its turns differ, and all after {turns} count alike"),
+                        format!("its iterations differ, and all after {iterations} count alike"),
                     );
                 }
-                turns += left;
+                iterations += left;
                 let last = advanced(&variables, &strides, left - 1).unwrap_or(variables);
                 self.test(it, last.clone(), times * left as f64);
-                variables = self.turn(it, last, times * left as f64);
+                variables = self.iterate(it, last, times * left as f64);
                 break;
             }
             let outline =
                 |value: &Value| (counter(value), value.tensor().map(|it| it.shape().to_vec()));
             let before: Vec<_> = variables.iter().map(outline).collect();
-            (variables, turns) = (self.turn(it, variables, times), turns + 1);
+            (variables, iterations) = (self.iterate(it, variables, times), iterations + 1);
             let after: Vec<_> = variables.iter().map(outline).collect();
             let pairs = || before.iter().zip(&after);
             let latest = pairs().map(|(before, after)| after.0?.checked_sub(before.0?));
@@ -116,7 +117,7 @@ impl Walker<'_> {
         if may_end_sooner {
             self.doubt(
                 task,
-                format!("it may end before its limit; it counts as all {turns} turns"),
+                format!("it may end before its limit; it counts as all {iterations} iterations"),
             );
             return variables.into_iter().map(Value::into_shape_only).collect();
         }
@@ -128,19 +129,26 @@ impl Walker<'_> {
         verdict(condition, &values, condition.graph.results[0])
     }
 
-    fn turn(&mut self, it: Repeated, variables: Vec<Value>, times: f64) -> Vec<Value> {
+    fn iterate(&mut self, it: Repeated, variables: Vec<Value>, times: f64) -> Vec<Value> {
         it.1[1].results(self.enter(it, 1, variables, times))
     }
 
-    /// Searches for the first turn at which the condition fails. It holds now.
-    fn turns_left(&mut self, it: Repeated, variables: &[Value], strides: &Strides) -> Option<u64> {
-        // These questions are no part of a run, and must leave no mark.
+    /// Searches for the first iteration at which the condition fails. The condition holds now.
+    fn iterations_left(
+        &mut self,
+        it: Repeated,
+        variables: &[Value],
+        strides: &Strides,
+    ) -> Option<u64> {
+        // These trials are no part of a run, and must not count in the workload.
         let inside = self.workload.tasks[it.0].inside.clone();
         let saved = self.workload.tasks[inside.clone()].to_vec();
-        let mut ask = |turns| Some(self.test(it, advanced(variables, strides, turns)?, 0.0));
+        let mut ask =
+            |iterations| Some(self.test(it, advanced(variables, strides, iterations)?, 0.0));
         let goes = |verdict| matches!(verdict, Some(Verdict::Go | Verdict::MayGo));
-        let beyond =
-            (0..=MAX_DOUBLINGS).map(|power| 1u64 << power).find(|&turns| !goes(ask(turns)));
+        let beyond = (0..=MAX_DOUBLINGS)
+            .map(|power| 1u64 << power)
+            .find(|&iterations| !goes(ask(iterations)));
         let left = beyond.and_then(|mut beyond| {
             let mut within = beyond / 2;
             while beyond - within > 1 {

@@ -1,4 +1,5 @@
-//! Walks a function as a run would, rehearsing each kernel, to find its [`Workload`].
+//! Walks a function as a run would, with a dry run of each kernel, to find the function's
+//! [`Workload`].
 
 mod kernel;
 mod loops;
@@ -16,7 +17,7 @@ use crate::graph::{Flow, Graph, Node, Port};
 use crate::kernels::{Kernel, Table};
 use crate::tensor::{Arena, DType, Tensor, Variable};
 use kernel::{KernelProbe, ProbeCall};
-use stage::{Action, Stage, Stager, Step, bytes_of};
+use stage::{NodeAction, Stage, StagedNode, Stager, bytes_of};
 
 pub use kernel::Value;
 
@@ -24,7 +25,7 @@ pub use kernel::Value;
 #[derive(Default)]
 pub struct Sample {
     pub arguments: Vec<Value>,
-    /// The rehearsal writes to copies of these.
+    /// The dry run writes to copies of these variables.
     pub variables: Vec<(String, Tensor)>,
 }
 
@@ -32,11 +33,12 @@ pub struct Walker<'a> {
     cpu: &'a CpuContext,
     probe: KernelProbe<'a>,
     pub workload: Workload,
-    /// How many nodes it has been through.
+    /// How many nodes the walker has been through.
     pub steps: usize,
 }
 
-/// The values of a graph's nodes. One that nothing will read again is gone, unless it is small.
+/// The values of a graph's nodes. A value that nothing will read again is dropped, unless it is
+/// small.
 pub type Values = HashMap<Port, Value>;
 
 impl Workload {
@@ -81,7 +83,7 @@ impl Stage {
 }
 
 impl Walker<'_> {
-    /// Goes through a graph once, and counts that as so many `times`.
+    /// Goes through a graph once, and counts the work `times` times.
     pub fn walk(&mut self, stage: &Stage, arguments: Vec<Value>, times: f64) -> Values {
         let (graph, mut reads_left, mut values) =
             (&stage.graph, stage.reads.clone(), Values::new());
@@ -91,7 +93,7 @@ impl Walker<'_> {
         }
         for (id, (node, step)) in graph.nodes.iter().zip(&stage.steps).enumerate() {
             values.extend(node.value().map(|value| (Port::first(id), Value::Exact(value.clone()))));
-            let Some(Step { task, action }) = step else { continue };
+            let Some(StagedNode { task, action }) = step else { continue };
             self.steps += 1;
             // As in a run, a value's last reader gets to change it in place.
             let take = |port: &Port| {
@@ -104,10 +106,10 @@ impl Walker<'_> {
             };
             let inputs: Vec<_> = node.inputs.iter().map(take).collect();
             let outputs = match action {
-                Action::Call(kernel, packed) => {
+                NodeAction::Call { kernel, packed } => {
                     self.call(stage, node, *task, (kernel, *packed), inputs, times)
                 }
-                Action::Flow(flow, bodies) => self.follow(*flow, *task, bodies, inputs, times),
+                NodeAction::Flow(flow, bodies) => self.follow(*flow, *task, bodies, inputs, times),
             };
             self.note_outputs(*task, &outputs);
             values.extend((0..).map(|index| Port { node: id, index }).zip(outputs));
@@ -161,10 +163,13 @@ impl Walker<'_> {
             Vec::from_iter(node.inputs.iter().map(|&port| stage.graph.constant(port).is_some()));
         let sizes =
             Vec::from_iter(inputs.iter().map(|input| input.tensor().map_or(0, Tensor::footprint)));
-        let (op, is_first) = (node.op.as_str(), self.workload.tasks[id].work.runs == 0.0);
-        let is_pure = self.cpu.ops.get(op).is_some_and(|op| !op.stateful);
+        let is_first = self.workload.tasks[id].work.runs == 0.0;
+        let reads_only_shapes = node.traits.reads_only_shapes;
+        let is_pure =
+            node.label.is_none() && self.cpu.ops.get(&node.op).is_some_and(|op| !op.stateful);
         let outcome = kernel.as_ref().map_err(Clone::clone).and_then(|kernel| {
-            let call = ProbeCall { kernel, op, is_pure, packed, is_constant, is_first };
+            let call =
+                ProbeCall { kernel, reads_only_shapes, is_pure, packed, is_constant, is_first };
             self.probe.dry_run(&call, inputs)
         });
         let largest = self.workload.tasks[id]
@@ -179,7 +184,8 @@ impl Walker<'_> {
                 task.work.add(&outcome.work, times);
                 (task.kept, task.scratch) =
                     (task.kept.max(outcome.kept), task.scratch.max(outcome.scratch));
-                // What needed no memory of its own is a view, or was written over its input.
+                // An output that needed no memory of its own is a view, or was written over its
+                // input.
                 let is_large = |output: &Value| output.tensor().is_some_and(|it| bytes_of(it) > 32);
                 if outcome.kept == 0 && outcome.outputs.iter().any(is_large) {
                     task.borrows = largest;
@@ -188,7 +194,7 @@ impl Walker<'_> {
                 outcome.outputs
             }
             Err(error) => {
-                // It costs at least a step, and a look at what it is given.
+                // A node costs at least a step, and a look at its inputs.
                 let (value_bytes, weight_bytes) =
                     (sizes.iter().sum::<usize>() as f64, packed.unwrap_or(0) as f64);
                 task.work
@@ -230,7 +236,8 @@ impl Walker<'_> {
     }
 }
 
-/// A loop looks back at these, to see why it goes on.
+/// Whether the tensor may be part of a loop's condition, which is examined after the loop's
+/// iteration.
 fn is_flag(tensor: &Tensor) -> bool {
     tensor.dtype() == DType::Bool && tensor.rank() == 0
 }

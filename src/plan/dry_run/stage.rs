@@ -1,8 +1,9 @@
-//! Sets a graph up for rehearsal: fused as the CPU backend would fuse it, with a task for each node.
+//! Sets a graph up for a dry run: fused as the CPU backend would fuse it, with a task for each
+//! node.
 
 use std::collections::{BTreeMap, HashMap};
 
-use crate::cpu::{CpuContext, Fused, bypass_identities, fuse};
+use crate::cpu::{CpuContext, Fused, bypass_identities, fuse, mark_custom};
 use crate::error::{Result, bail};
 use crate::graph::{Flow, Graph, Node, NodeId, Port};
 use crate::kernels::{Context, DryRun, Kernel, Table, Variables, list_footprint};
@@ -12,20 +13,23 @@ use crate::tensor::{Arena, Tensor};
 /// A graph after fusion. Each list has an entry for every node.
 pub struct Stage {
     pub graph: Graph,
-    pub steps: Vec<Option<Step>>,
+    pub steps: Vec<Option<StagedNode>>,
     pub tasks: Vec<TaskId>,
     pub reads: HashMap<Port, usize>,
 }
 
-pub struct Step {
-    /// A fused kernel's work is put down to its product.
+pub struct StagedNode {
+    /// A fused kernel's work is charged to the task of its matrix multiplication or convolution.
     pub task: TaskId,
-    pub action: Action,
+    pub action: NodeAction,
 }
 
-pub enum Action {
-    /// With the bytes of weights that are packed inside it.
-    Call(Result<Kernel>, Option<usize>),
+pub enum NodeAction {
+    Call {
+        kernel: Result<Kernel>,
+        /// The bytes of weights that are packed inside the kernel.
+        packed: Option<usize>,
+    },
     Flow(Flow, Vec<Stage>),
 }
 
@@ -35,15 +39,14 @@ pub struct Stager<'a> {
     pub variables: &'a Variables<'a>,
     pub variable_bytes: BTreeMap<String, u64>,
     pub workload: Workload,
-    pub weights: HashMap<Identity, usize>,
+    pub weights: HashMap<WeightKey, usize>,
 }
 
 /// What makes two weights the same one.
 #[derive(PartialEq, Eq, Hash)]
-pub enum Identity {
-    /// Where a constant's elements are, and whether it is the packed form of them.
-    Address(usize, bool),
-    Task(TaskId, bool),
+pub enum WeightKey {
+    Address { address: usize, is_packed: bool },
+    Task { task: TaskId, is_packed: bool },
     Variable(String),
 }
 
@@ -60,24 +63,27 @@ impl Stager<'_> {
         let mut steps = Vec::new();
         for (id, node) in graph.nodes.iter().enumerate() {
             let step = match (fused.remove(&id), Flow::of(&node.op)) {
-                (Some(fused), _) => Some(self.absorb(original, &tasks, fused, &node.op)),
+                (Some(fused), _) => Some(self.absorb(original, &tasks, fused, node.label())),
                 _ if node.is_plumbing() => None,
                 (_, Some(flow)) => {
-                    let action = Action::Flow(flow, bodies.remove(&id).unwrap_or_default());
-                    Some(Step { task: tasks[id], action })
+                    let action = NodeAction::Flow(flow, bodies.remove(&id).unwrap_or_default());
+                    Some(StagedNode { task: tasks[id], action })
                 }
                 (_, None) => {
-                    let action = Action::Call(self.kernel(&original.nodes[id], tasks[id]), None);
-                    Some(Step { task: tasks[id], action })
+                    let action = NodeAction::Call {
+                        kernel: self.kernel(&original.nodes[id], tasks[id]),
+                        packed: None,
+                    };
+                    Some(StagedNode { task: tasks[id], action })
                 }
             };
-            if let Some(Step { task, .. }) = step {
+            if let Some(StagedNode { task, .. }) = step {
                 for input in &node.inputs {
                     self.hold(original, &tasks, input.node, task, None);
                 }
                 if let Some(name) = node.variable() {
                     let bytes = self.variable_bytes.get(&name).copied().unwrap_or(0);
-                    self.add_weight(Identity::Variable(name), bytes, task);
+                    self.add_weight(WeightKey::Variable(name), bytes, task);
                 }
             }
             steps.push(step);
@@ -129,13 +135,13 @@ impl Stager<'_> {
         (tasks, stages)
     }
 
-    /// The weights are not really packed. A graph that cannot be fused cannot be compiled either,
-    /// and its kernels will say why.
+    /// Fuses the graph without packing its weights. A graph that cannot be fused cannot be compiled
+    /// either, and its kernels will say why.
     fn fuse(&self, original: &Graph) -> (Graph, HashMap<NodeId, Fused>) {
         let CpuContext { simd, pool, custom, .. } = self.cpu;
         let mut graph = original.clone();
         for node in graph.nodes.iter_mut().filter(|node| custom.has_any(node)) {
-            node.op += ", custom";
+            mark_custom(node);
         }
         bypass_identities(&mut graph);
         let (mut fused, arena, dry) = (graph.clone(), &mut Arena::default(), DryRun::new(true));
@@ -146,8 +152,8 @@ impl Stager<'_> {
         }
     }
 
-    fn absorb(&mut self, original: &Graph, tasks: &[TaskId], fused: Fused, op: &str) -> Step {
-        let Fused { kernel, product, absorbed, weights: (constant, bytes) } = fused;
+    fn absorb(&mut self, original: &Graph, tasks: &[TaskId], fused: Fused, op: &str) -> StagedNode {
+        let Fused { kernel, product, absorbed, weights: (constant, bytes), .. } = fused;
         let (task, mut latest) = (tasks[product], tasks[product]);
         self.workload.tasks[task].op = op.to_owned();
         for member in absorbed.into_iter().map(|node| tasks[node]) {
@@ -157,7 +163,7 @@ impl Stager<'_> {
             (own.role, own.borrows, latest) = (Role::Absorbed(task), along.copied(), member);
         }
         self.hold(original, tasks, constant, task, Some(bytes as u64));
-        Step { task, action: Action::Call(Ok(kernel), Some(bytes)) }
+        StagedNode { task, action: NodeAction::Call { kernel: Ok(kernel), packed: Some(bytes) } }
     }
 
     fn kernel(&mut self, node: &Node, task: TaskId) -> Result<Kernel> {
@@ -170,7 +176,7 @@ impl Stager<'_> {
         self.cpu.ops.build(node, self.variables)
     }
 
-    /// Notes that a task reads a node, if that is a constant.
+    /// Notes that a task reads a node, if the node is a constant.
     fn hold(
         &mut self,
         graph: &Graph,
@@ -183,16 +189,16 @@ impl Stager<'_> {
         // A constant that loops share is a node in each of them.
         let identity = match value.raw() {
             Ok(bytes) if bytes.len() > 1024 => {
-                Identity::Address(bytes.as_ptr().addr(), packed.is_some())
+                WeightKey::Address { address: bytes.as_ptr().addr(), is_packed: packed.is_some() }
             }
-            _ => Identity::Task(tasks[id], packed.is_some()),
+            _ => WeightKey::Task { task: tasks[id], is_packed: packed.is_some() },
         };
         self.add_weight(identity, packed.unwrap_or_else(|| bytes_of(value)), by);
     }
 
-    fn add_weight(&mut self, identity: Identity, bytes: u64, reader: TaskId) {
+    fn add_weight(&mut self, identity: WeightKey, bytes: u64, reader: TaskId) {
         let (weights, is_variable) =
-            (&mut self.workload.weights, matches!(identity, Identity::Variable(_)));
+            (&mut self.workload.weights, matches!(identity, WeightKey::Variable(_)));
         let index = *self.weights.entry(identity).or_insert_with(|| {
             weights.push(Weight { is_variable, ..Weight::default() });
             weights.len() - 1
@@ -202,20 +208,20 @@ impl Stager<'_> {
     }
 }
 
-/// Those of the ports that are not constants, as outputs of tasks.
+/// The ports that are not constants, as outputs of tasks.
 fn values(graph: &Graph, tasks: &[TaskId], ports: &[Port]) -> impl Iterator<Item = Port> {
     let computed = ports.iter().filter(|&&port| graph.constant(port).is_none());
     computed.map(|port| Port { node: tasks[port.node], ..*port })
 }
 
 fn carried(bodies: &[Graph], stages: &[Stage]) -> Vec<(Port, TaskId)> {
-    let (turn, mut edges) = (&bodies[1], Vec::new());
+    let (loop_body, mut edges) = (&bodies[1], Vec::new());
     for (body, stage) in bodies.iter().zip(stages) {
         let variables: HashMap<_, _> = body.parameters.iter().zip(0..).collect();
         for (node, &reader) in body.nodes.iter().zip(&stage.tasks) {
             let read = node.inputs.iter().filter_map(|input| variables.get(&input.node));
-            for &index in read.filter(|&&index| !turn.passes_through(index)) {
-                let made = values(turn, &stages[1].tasks, &turn.results[index..=index]);
+            for &index in read.filter(|&&index| !loop_body.passes_through(index)) {
+                let made = values(loop_body, &stages[1].tasks, &loop_body.results[index..=index]);
                 edges.extend(made.map(|port| (port, reader)));
             }
         }

@@ -8,7 +8,7 @@ use fastrand::Rng;
 
 use super::schedule::Problem;
 use super::workload::Weight;
-use crate::place::Freedom;
+use crate::place::PlacementChoices;
 use moves::MoveUnits;
 
 /// The number of tasks that a search may schedule in all. `TRIES` bounds the number of placements
@@ -55,15 +55,15 @@ impl Score {
 impl Search<'_> {
     /// Returns the best placement found. The `current` placement is kept unless another is clearly
     /// better.
-    pub fn best(&self, freedom: &Freedom, current: Option<Vec<usize>>) -> Vec<usize> {
-        let units = MoveUnits::of(self.problem.workload, freedom);
+    pub fn best(&self, choices: &PlacementChoices, current: Option<Vec<usize>>) -> Vec<usize> {
+        let units = MoveUnits::of(self.problem.workload, choices);
         if units.0.iter().all(|unit| unit.candidates.len() < 2) {
-            return freedom.default.clone();
+            return choices.default.clone();
         }
-        let incumbent = current.unwrap_or_else(|| freedom.default.clone());
-        let (mut best, devices) = self.best_start(&units, &freedom.default);
+        let incumbent = current.unwrap_or_else(|| choices.default.clone());
+        let (mut best, devices) = self.best_start(&units, &choices.default);
         let tries =
-            (EFFORT / freedom.default.len()).clamp(TRIES[0], TRIES[1]).min(300 * units.0.len())
+            (EFFORT / choices.default.len()).clamp(TRIES[0], TRIES[1]).min(300 * units.0.len())
                 / ROUNDS;
         let (mut rng, mut candidate) = (Rng::with_seed(0), Vec::new());
         for _ in 0..ROUNDS {
@@ -240,19 +240,22 @@ mod tests {
             ];
             let mut candidates = vec![[0, 1, 2].into(); count];
             candidates[rng.usize(..count)] = [0, 1, 2][..rng.usize(1..=3)].into();
-            let freedom =
-                Freedom { groups: (0..count).collect(), candidates, default: vec![0; count] };
+            let choices = PlacementChoices {
+                groups: (0..count).collect(),
+                candidates,
+                default: vec![0; count],
+            };
             let search = Search { problem: &problem, free_bytes, has: &|_, _| false };
             let time = |placed: &Vec<usize>| {
                 let is_allowed =
-                    placed.iter().zip(&freedom.candidates).all(|(it, all)| all.contains(it));
+                    placed.iter().zip(&choices.candidates).all(|(it, all)| all.contains(it));
                 (is_allowed && search.score(placed).excess_bytes == 0)
                     .then(|| problem.schedule(placed).end.time)
             };
             let digits =
                 |number: usize| (0..count as u32).map(|at| number / 3usize.pow(at) % 3).collect();
             let all = (0..3usize.pow(count as u32)).filter_map(|number| time(&digits(number)));
-            let (best, found) = (all.fold(f64::MAX, f64::min), time(&search.best(&freedom, None)));
+            let (best, found) = (all.fold(f64::MAX, f64::min), time(&search.best(&choices, None)));
             assert!(
                 found.is_some_and(|found| found <= 1.1 * best),
                 "seed {seed}: {found:?}, {best}"

@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use fastrand::Rng;
 
-use crate::place::Freedom;
+use crate::place::PlacementChoices;
 use crate::plan::workload::{Role, TaskId, Workload};
 
 /// Tasks that move together: those that must share a device, and those that fuse.
@@ -48,11 +48,11 @@ impl DisjointSets {
 }
 
 impl MoveUnits {
-    pub fn of(workload: &Workload, freedom: &Freedom) -> Self {
+    pub fn of(workload: &Workload, choices: &PlacementChoices) -> Self {
         let tasks = &workload.tasks;
         let mut sets = DisjointSets {
-            parents: freedom.groups.clone(),
-            candidates: freedom.candidates.clone(),
+            parents: choices.groups.clone(),
+            candidates: choices.candidates.clone(),
         };
         let is_scheduled = |&id: &TaskId| tasks[id].is_scheduled();
         for (id, task) in tasks.iter().enumerate() {

@@ -4,13 +4,10 @@ use fastrand::Rng;
 
 use super::evaluate;
 use crate::cpu::CpuContext;
-use crate::graph::{Attr, Graph, Node, Port, encode_dtype};
+use crate::graph::{Attr, Graph, Node, Port, RowRule, encode_dtype};
 use crate::kernels::Table;
-use crate::rows::rules::Rule;
 use crate::tensor::{DType, Memory, PartialShape, Tensor};
 
-/// Ops that are followed without a [`Rule`].
-pub const OTHER_OPS: [&str; 2] = ["TensorListGetItem", "TensorListStack"];
 /// These come first, so that the op meets rows on any axis and in any number.
 const SHUFFLES: [&str; 8] =
     ["Transpose", "Transpose", "Reshape", "ExpandDims", "Fill", "AddV2", "Sum", "StridedSlice"];
@@ -89,6 +86,7 @@ impl<'a> Drawing<'a> {
         let mut node = Node::new(op, op, inputs);
         attrs.into_iter().for_each(|(name, attr)| node.attrs.set(name, attr));
         node.outputs = self.cpu.ops.get(op)?.output_count(&node.attrs, inputs.len()).ok()?;
+        self.cpu.ops.resolve(&mut node);
         let node = self.graph.add(node);
         evaluate(self.cpu, &self.graph, &mut self.values).ok()?;
         let outputs = self.values[node].len();
@@ -193,18 +191,19 @@ impl<'a> Drawing<'a> {
         let (shape, y) = (self.shape(x), self.beside(x));
         let rank = shape.len();
         let axis = self.rng.i64(-(rank as i64) - 1..=rank as i64);
-        let Some(rule) = Rule::of(op) else { return self.through_list(op, x, y) };
+        let rule = self.cpu.ops.get(op)?.traits.rows?;
         let mut attrs = Attrs::new();
         let inputs = match rule {
-            Rule::Elementwise | Rule::SameShape | Rule::Select => {
+            RowRule::List(_) => return self.through_list(op, x, y),
+            RowRule::Elementwise | RowRule::SameShape | RowRule::Select => {
                 return self.elementwise(op, x, y);
             }
-            Rule::BiasAdd => {
+            RowRule::BiasAdd => {
                 attrs.push(("data_format", text(self.one_of(&["NHWC", "NCHW"]))));
                 let len = self.one_of(&[1, 2, 3, 4]);
                 vec![x, if self.rng.bool() { y } else { self.weights(&[len]) }]
             }
-            Rule::MatMul => {
+            RowRule::MatMul => {
                 let names = if op == "MatMul" {
                     ["transpose_a", "transpose_b"]
                 } else {
@@ -213,7 +212,7 @@ impl<'a> Drawing<'a> {
                 attrs.extend(names.map(|name| self.flag(name)));
                 if self.rng.bool() { vec![x, y] } else { vec![y, x] }
             }
-            Rule::Einsum => {
+            RowRule::Einsum => {
                 let mut term = |len: usize| {
                     let named = self.rng.usize(..=len);
                     let mut term = String::from_iter((0..named).map(|_| self.rng.char('a'..='d')));
@@ -226,54 +225,82 @@ impl<'a> Drawing<'a> {
                 attrs.push(("equation", text(&equation)));
                 vec![x, y]
             }
-            Rule::Pack | Rule::Unpack => {
+            RowRule::Pack | RowRule::Unpack => {
                 attrs.push(("axis", Attr::Int(axis)));
                 attrs.extend(
-                    (rule == Rule::Unpack).then(|| ("num", Attr::Int(self.rng.i64(1..=4)))),
+                    (rule == RowRule::Unpack).then(|| ("num", Attr::Int(self.rng.i64(1..=4)))),
                 );
-                if rule == Rule::Pack { vec![x, y] } else { vec![x] }
+                if rule == RowRule::Pack { vec![x, y] } else { vec![x] }
             }
-            Rule::Concat => vec![x, y, self.int(axis)],
-            Rule::Split | Rule::SplitV => {
+            RowRule::Concat { is_axis_first: false } => vec![x, y, self.int(axis)],
+            RowRule::Concat { is_axis_first: true } => vec![self.int(axis), x, y],
+            _ if matches!(op, "Split" | "SplitV") => {
                 let (parts, axis) = (self.rng.usize(1..=2), self.int(axis));
                 attrs.push(("num_split", Attr::Int(parts as i64)));
                 let sizes = self.some_ints(parts, &[-1, 0, 1, 2]);
-                if rule == Rule::Split { vec![axis, x] } else { vec![x, sizes, axis] }
+                if rule == RowRule::Split { vec![axis, x] } else { vec![x, sizes, axis] }
             }
-            Rule::Reduce if op.starts_with("Arg") => vec![x, self.int(axis)],
-            Rule::Reduce => {
+            RowRule::Reduce if op.starts_with("Arg") => vec![x, self.int(axis)],
+            RowRule::Reduce => {
                 attrs.push(self.flag("keep_dims"));
                 let x = if matches!(op, "All" | "Any") { self.cast(x, DType::Bool)? } else { x };
                 let len = self.rng.usize(..3);
                 vec![x, self.some_ints(len, &[axis, axis, 0, -1])]
             }
-            Rule::AlongAxes if op == "ReverseV2" => vec![x, self.ints([axis])],
-            Rule::AlongAxes | Rule::ExpandDims => vec![x, self.int(axis)],
-            Rule::AlongLast if op == "TopKV2" => vec![x, self.int(1 + axis.rem_euclid(2))],
-            Rule::AlongLast => vec![x],
-            Rule::Transpose => {
+            _ if op == "ReverseV2" => vec![x, self.ints([axis])],
+            _ if op == "Roll" => vec![x, self.int(1), self.int(axis)],
+            RowRule::AlongAxes { .. } | RowRule::ExpandDims => vec![x, self.int(axis)],
+            _ if op == "TopKV2" => vec![x, self.int(1 + axis.rem_euclid(2))],
+            RowRule::InnerAxes { inputs, .. } => vec![x, y, x, y][..inputs.into()].to_vec(),
+            RowRule::MatrixDiag | RowRule::Shape | RowRule::Size | RowRule::Rank => {
+                let measured = self.add(op, &[x], attrs)?;
+                // Only a shape that gives something else its rows can be a result.
+                let sizes = match rule {
+                    RowRule::MatrixDiag => return Some(measured),
+                    RowRule::Shape => measured,
+                    _ => self.add("Pack", &[measured], vec![])?,
+                };
+                if rule == RowRule::Rank {
+                    let rank = self.cast(sizes, DType::F32)?;
+                    return self.add("AddV2", &[x, rank], vec![]);
+                }
+                let value = self.weights(&[]);
+                return self.add("Fill", &[sizes, value], vec![]);
+            }
+            RowRule::GatherNd => vec![y, self.cast(x, DType::I32)?],
+            RowRule::ReverseSequence => {
+                attrs.extend(
+                    ["seq_dim", "batch_dim"].map(|name| (name, Attr::Int(self.rng.i64(0..3)))),
+                );
+                vec![x, self.cast(y, DType::I32)?]
+            }
+            RowRule::Transpose => {
                 let mut order = Vec::from_iter(0..rank as i64);
                 self.rng.shuffle(&mut order);
                 vec![x, self.ints(order)]
             }
-            Rule::EnsureShape => {
+            RowRule::EnsureShape => {
                 let sizes = Vec::from_iter(shape.iter().map(|&it| self.one_of(&[-1, it as i64])));
                 attrs.push(("shape", Attr::Shape(PartialShape::from_sizes(sizes))));
                 vec![x]
             }
-            Rule::Squeeze => {
+            RowRule::Squeeze => {
                 attrs.push(("squeeze_dims", list(self.rng.bool().then_some(axis))));
                 vec![x]
             }
-            Rule::Reshape | Rule::BroadcastTo | Rule::Tile => vec![y, self.sizes(x)?],
-            Rule::Fill => vec![self.sizes(x)?, self.weights(&[])],
-            Rule::Slice => vec![y, self.some_ints(rank, &[0, 0, 0, 1]), self.sizes(x)?],
-            Rule::Pad => {
-                attrs.extend((op == "MirrorPad").then(|| ("mode", text("SYMMETRIC"))));
+            RowRule::Reshape | RowRule::BroadcastTo | RowRule::Tile => vec![y, self.sizes(x)?],
+            _ if op == "Empty" => {
+                attrs.push(("dtype", Attr::Type(encode_dtype(DType::F32))));
+                vec![self.sizes(x)?]
+            }
+            RowRule::Fill => vec![self.sizes(x)?, self.weights(&[])],
+            RowRule::Slice => vec![y, self.some_ints(rank, &[0, 0, 0, 1]), self.sizes(x)?],
+            RowRule::Pad => {
+                attrs.extend(op.starts_with("MirrorPad").then(|| ("mode", text("SYMMETRIC"))));
                 let value = (op == "PadV2").then(|| self.weights(&[]));
                 [x, self.pairs(rank, &[0, 0, 0, 1])?].into_iter().chain(value).collect()
             }
-            Rule::StridedSlice => {
+            RowRule::StridedSlice => {
                 let len = self.rng.usize(1..=rank + 1);
                 let mut bits = || self.rng.i64(..) & self.rng.i64(..) & ((1 << len) - 1);
                 let (few, one) = (bits() & bits(), bits());
@@ -289,17 +316,20 @@ impl<'a> Drawing<'a> {
                     [[0, 0, 1, -1], [1, 2, 3, -1]].map(|it| self.some_ints(len, &it));
                 vec![x, begin, end, self.some_ints(len, &[1, 1, 1, 2, -1])]
             }
-            Rule::Gather => {
+            _ if op == "Gather" => vec![x, self.cast(y, DType::I32)?],
+            RowRule::Gather => {
                 attrs.push(("batch_dims", Attr::Int(self.one_of(&[0, 0, 1, 2, -1]))));
                 let (params, indices) = if self.rng.bool() { (x, y) } else { (y, x) };
                 vec![params, self.cast(indices, DType::I32)?, self.int(axis)]
             }
-            Rule::OneHot => {
+            RowRule::OneHot => {
                 attrs.push(("axis", Attr::Int(axis)));
                 vec![self.cast(x, DType::I32)?, self.int(2), self.weights(&[]), self.weights(&[])]
             }
-            Rule::Lookup => vec![self.table(), self.cast(x, DType::I64)?, y],
-            Rule::SpaceToBatch | Rule::BatchToSpace => return self.through_blocks(x),
+            RowRule::Lookup => vec![self.table(), self.cast(x, DType::I64)?, y],
+            RowRule::SpaceToBatch | RowRule::BatchToSpace => {
+                return self.through_blocks(x, op.ends_with("ND"));
+            }
             _ => self.on_images(op, rule, x, &mut attrs)?,
         };
         self.add(op, &inputs, attrs)
@@ -329,23 +359,29 @@ impl<'a> Drawing<'a> {
         self.add(op, &inputs, attrs)
     }
 
-    fn on_images(&mut self, op: &str, rule: Rule, x: Port, attrs: &mut Attrs) -> Option<Vec<Port>> {
+    fn on_images(
+        &mut self,
+        op: &str,
+        rule: RowRule,
+        x: Port,
+        attrs: &mut Attrs,
+    ) -> Option<Vec<Port>> {
         let shape = self.shape(x);
         let (rank, channels) = (shape.len(), *shape.last()?);
         let window = (0..rank).map(|at| if at == 1 { 2 } else { 1 });
         let (padding, strides) = (("padding", text("SAME")), ("strides", list(vec![1; rank])));
         let filter = [&vec![2; rank.saturating_sub(2)][..], &[channels, channels]].concat();
         Some(match rule {
-            Rule::Convolution => {
+            RowRule::Convolution => {
                 attrs.extend([padding, strides]);
                 vec![x, if self.rng.u8(..4) == 0 { self.any() } else { self.weights(&filter) }]
             }
-            Rule::TransposedConvolution => {
+            RowRule::TransposedConvolution => {
                 attrs.extend([padding, strides]);
                 let plane = self.ints(shape.iter().skip(1).take(2).map(|&size| size as i64));
                 vec![if self.rng.bool() { plane } else { self.sizes(x)? }, self.weights(&filter), x]
             }
-            Rule::BatchNorm => {
+            RowRule::BatchNorm => {
                 attrs.push(self.flag("is_training"));
                 [x].into_iter().chain([(); 4].map(|()| self.weights(&[channels]))).collect()
             }
@@ -366,21 +402,25 @@ impl<'a> Drawing<'a> {
     }
 
     /// A dilated convolution as TensorFlow spells it, with any of its parts missing or mismatched.
-    fn through_blocks(&mut self, mut x: Port) -> Option<Port> {
+    fn through_blocks(&mut self, mut x: Port, is_nd: bool) -> Option<Port> {
         let [there, back] = [(); 2].map(|()| self.some_ints(2, &[1, 2]));
+        let side = || vec![("block_size", Attr::Int(2))];
         let (pads, crops) = (self.pairs(2, &[0, 1])?, self.pairs(2, &[0])?);
         if self.rng.u8(..4) > 0 {
-            x = self.add("SpaceToBatchND", &[x, there, pads], vec![])?;
+            x = match is_nd {
+                true => self.add("SpaceToBatchND", &[x, there, pads], vec![])?,
+                false => self.add("SpaceToBatch", &[x, pads], side())?,
+            };
         }
         if self.rng.bool() {
             let filter = self.weights(&[2, 2, *self.shape(x).last()?, 2]);
             let attrs = vec![("padding", text("SAME")), ("strides", list([1; 4]))];
             x = self.add("Conv2D", &[x, filter], attrs)?;
         }
-        if self.rng.u8(..4) > 0 {
-            self.add("BatchToSpaceND", &[x, back, crops], vec![])
-        } else {
-            Some(x)
+        match self.rng.u8(..4) {
+            0 => Some(x),
+            _ if is_nd => self.add("BatchToSpaceND", &[x, back, crops], vec![]),
+            _ => self.add("BatchToSpace", &[x, crops], side()),
         }
     }
 
@@ -392,8 +432,17 @@ impl<'a> Drawing<'a> {
         let list = self.add("TensorListFromTensor", &[x, any_shape], dtype())?;
         let other = self.add("TensorListFromTensor", &[y, any_shape], dtype())?;
         let item = self.add("TensorListGetItem", &[other, index, any_shape], dtype())?;
+        let length = self.int(1);
+        let list = match op {
+            "TensorListReserve" => self.add(op, &[any_shape, length], dtype())?,
+            _ => list,
+        };
         let list = self.add("TensorListSetItem", &[list, index, item], dtype())?;
-        if op == "TensorListStack" { self.add(op, &[list, any_shape], dtype()) } else { Some(item) }
+        if op == "TensorListGetItem" {
+            Some(item)
+        } else {
+            self.add("TensorListStack", &[list, any_shape], dtype())
+        }
     }
 
     /// It maps 1 to 7.5.

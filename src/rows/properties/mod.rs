@@ -1,32 +1,33 @@
 //! Whatever is proved must give, for joined calls, exactly what those calls give alone.
 //!
-//! The graphs are small and random, with axes of 1 to 4, so that a row axis and a fixed one often
-//! have the same size. A node is kept if its kernel accepts it for one row.
+//! Every op that declares a rule must be in some graph that is proved. The graphs come from three
+//! sources: [`draw`] makes random ones, [`cases`] takes the nodes of the ops' differential cases, and
+//! [`ragged`] has what TensorFlow's Python writes for ragged and sparse tensors.
 
+mod cases;
 mod draw;
+mod ragged;
 
 use std::collections::BTreeSet;
 
 use fastrand::Rng;
 
-use super::Skeleton;
-use super::rules::OPS;
+use super::WeightlessGraph;
 use crate::cpu::CpuContext;
 use crate::error::Result;
-use crate::graph::{Attr, Graph, Node, Port};
-use crate::kernels::Context;
+use crate::graph::{Graph, Node, Port, RowRule};
 use crate::pool::ComputePool;
 use crate::tensor::{Arena, DType, Memory, Tensor};
 use draw::Drawing;
 
-const GRAPHS_PER_OP: usize = 120;
+const GRAPHS_PER_OP: usize = 400;
 /// Most ops take only some ranks and dtypes, which are found by trying.
 const TRIES: usize = 60;
+/// The numbers of rows of the calls that are joined.
+const CALLS: [usize; 4] = [1, 2, 1, 3];
 
 fn call(cpu: &CpuContext, node: &Node, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
-    let kernel = cpu.ops.get(&node.op).unwrap().build(node, None)?;
-    let arena = &mut Arena::default();
-    Ok(Context::new(cpu.simd, &cpu.pool, arena).call(&kernel, inputs)?.into_vec())
+    cpu.evaluator(Arena::default()).evaluate(node, inputs)
 }
 
 /// Runs the nodes from the first that `values` lacks.
@@ -46,12 +47,11 @@ fn run(cpu: &CpuContext, graph: &Graph, arguments: &[Tensor]) -> Result<Tensor> 
 
 fn join(cpu: &CpuContext, parts: impl Iterator<Item = Tensor>) -> Tensor {
     let inputs = Vec::from_iter(parts.chain([Tensor::scalar(0i32)]));
-    let mut node = Node::new("join", "ConcatV2", &vec![Port::first(0); inputs.len()]);
-    node.attrs.set("N", Attr::Int(inputs.len() as i64 - 1));
+    let node = Node::new("join", "ConcatV2", &vec![Port::first(0); inputs.len()]);
     call(cpu, &node, inputs).unwrap().remove(0)
 }
 
-/// Products add in another order for another number of rows.
+/// Matrix multiplications add in another order for another number of rows.
 fn is_close(got: &Tensor, want: &Tensor) -> bool {
     let close = |(a, b): (&f32, &f32)| {
         a == b || (a - b).abs() <= 1e-4 * (1.0 + b.abs()) || (a.is_nan() && b.is_nan())
@@ -63,64 +63,108 @@ fn is_close(got: &Tensor, want: &Tensor) -> bool {
         }
 }
 
-/// Returns whether the graph was proved to have rows in its result.
-fn check(cpu: &CpuContext, rng: &mut Rng, graph: &Graph, row_shapes: &[Vec<usize>]) -> bool {
-    let mut draw = |rows: usize| {
-        Vec::from_iter(
-            row_shapes.iter().map(|row| draw::tensor(rng, &[&[rows], &row[..]].concat())),
-        )
-    };
-    let calls = [draw(1), draw(2), draw(1), draw(3)];
-    let example = Vec::from_iter(calls[0].iter().map(|argument| (argument.clone(), true)));
-    let Ok(layout) = Skeleton::new(graph.clone()).prove(cpu, &example) else { return false };
-    // Other values may hold an index that is out of range.
-    let alone = calls.iter().map(|arguments| run(cpu, graph, arguments));
-    let Ok(alone) = alone.collect::<Result<Vec<_>>>() else { return false };
-    let story = || {
-        let line = |node: &Node| format!("{} {:?} {:?}\n", node.op, node.inputs, node.attrs);
-        format!("rows of {row_shapes:?}\n{}", String::from_iter(graph.nodes.iter().map(line)))
-    };
-    for count in 2..=calls.len() {
-        let column = |at: usize| join(cpu, calls[..count].iter().map(|it| it[at].clone()));
-        let arguments = Vec::from_iter((0..row_shapes.len()).map(column));
-        let got = run(cpu, graph, &arguments).unwrap_or_else(|it| panic!("{it}\n{}", story()));
-        let is_right = match layout[0] {
-            None => alone.iter().all(|want| is_close(&got, want)),
-            Some(share) => {
-                got.shape()[0] == share * arguments[0].shape()[0]
-                    && is_close(&got, &join(cpu, alone[..count].iter().cloned()))
-            }
+struct Checker<'a> {
+    cpu: &'a CpuContext,
+    /// The ops that declare a rule, and have not yet been in a graph that was proved to have rows.
+    unproved: BTreeSet<&'a str>,
+}
+
+impl Checker<'_> {
+    /// Checks a graph on calls that `arguments` makes for each number of rows. Gives the verdict of
+    /// the proof.
+    fn check(
+        &mut self,
+        graph: &Graph,
+        arguments: &mut dyn FnMut(usize) -> Vec<Tensor>,
+    ) -> Result<()> {
+        let (cpu, calls) = (self.cpu, CALLS.map(arguments));
+        let example = Vec::from_iter(calls[0].iter().map(|argument| (argument.clone(), true)));
+        let share = WeightlessGraph::new(graph.clone()).prove(cpu, &|_| None, &example)?[0];
+        // Some values may hold an index that is out of range.
+        let alone = calls.iter().map(|arguments| run(cpu, graph, arguments));
+        let Ok(alone) = alone.collect::<Result<Vec<_>>>() else { return Ok(()) };
+        let story = || {
+            let line = |node: &Node| format!("{} {:?} {:?}\n", node.op, node.inputs, node.attrs);
+            format!("{calls:?}\n{}", String::from_iter(graph.nodes.iter().map(line)))
         };
-        assert!(is_right, "{got:?} for {alone:?}\n{}", story());
+        for count in 2..=calls.len() {
+            let column = |at: usize| join(cpu, calls[..count].iter().map(|it| it[at].clone()));
+            let arguments = Vec::from_iter((0..example.len()).map(column));
+            let got = run(cpu, graph, &arguments).unwrap_or_else(|it| panic!("{it}\n{}", story()));
+            let is_right = match share {
+                None => alone.iter().all(|want| is_close(&got, want)),
+                Some(share) => {
+                    got.shape()[0] == share * arguments[0].shape()[0]
+                        && is_close(&got, &join(cpu, alone[..count].iter().cloned()))
+                }
+            };
+            assert!(is_right, "{got:?} for {alone:?}\n{}", story());
+        }
+        if share.is_some() {
+            // A node that comes before all the rows proves nothing of its op.
+            let mut has_rows = vec![true; example.len()];
+            for node in &graph.nodes[example.len()..] {
+                has_rows.push(node.inputs.iter().any(|input| has_rows[input.node]));
+                if has_rows[has_rows.len() - 1] || node.op == "TensorListReserve" {
+                    self.unproved.remove(node.op.as_str());
+                }
+            }
+        }
+        Ok(())
     }
-    layout[0].is_some()
+
+    /// The axes of the graphs have sizes from 1 to 4, so a row axis and a fixed one often look alike.
+    fn check_random_graphs(&mut self, op: &str, count: usize, rng: &mut Rng) {
+        for round in 0..count {
+            let mut drawing = Drawing::new(self.cpu, rng.fork());
+            let Some(result) = (0..TRIES).find_map(|_| drawing.try_op(op)) else {
+                // The differential cases cover an op that needs more than a random draw.
+                if round > 30 && !self.unproved.contains(op) {
+                    return;
+                }
+                continue;
+            };
+            // Each axis in turn is brought to the front, where a caller's rows must be.
+            for (graph, row_shapes) in drawing.finish(result) {
+                let mut arguments = |rows: usize| {
+                    let shapes = row_shapes.iter().map(|row| [&[rows], &row[..]].concat());
+                    Vec::from_iter(shapes.map(|shape| draw::tensor(rng, &shape)))
+                };
+                drop(self.check(&graph, &mut arguments));
+            }
+        }
+    }
 }
 
 #[test]
 fn whatever_is_proved_equals_its_calls_run_alone() {
-    let threads = ComputePool::new(1).unwrap();
-    let cpu =
-        &CpuContext::new(threads.pool().clone(), Default::default(), Memory::budget(u64::MAX))
-            .unwrap();
-    let rng = &mut Rng::with_seed(1);
-    let ops = OPS.iter().flat_map(|(_, ops)| ops.split_whitespace());
-    let mut unproved = BTreeSet::from_iter(ops.chain(draw::OTHER_OPS));
-    for op in unproved.clone() {
-        // The elementwise ops are many, and share one rule.
-        let is_elementwise = super::rules::is_among(op, OPS[0].1);
-        for round in 0..GRAPHS_PER_OP * if is_elementwise { 1 } else { 4 } {
-            if is_elementwise && round >= GRAPHS_PER_OP / 8 && !unproved.contains(op) {
-                break;
+    let (threads, budget) = (ComputePool::new(1).unwrap(), Memory::budget(u64::MAX));
+    let cpu = &CpuContext::new(threads.pool().clone(), Default::default(), budget).unwrap();
+    let rule = |op: &str| cpu.ops.get(op).unwrap().traits.rows;
+    // `Assert` has no result to compare.
+    let ops = cpu.ops.names().map(|(_, op)| op);
+    let ops =
+        BTreeSet::from_iter(ops.filter(|op| rule(op).is_some_and(|it| it != RowRule::Assert)));
+    let (mut checker, rng) = (Checker { cpu, unproved: ops.clone() }, &mut Rng::with_seed(1));
+    ragged::check(&mut checker, rng);
+    cases::check(&mut checker, rng);
+    for op in ops {
+        let count = match rule(op) {
+            Some(RowRule::Ragged(_) | RowRule::EachElement) => 0,
+            // These rules have many ops, and do not look at which.
+            Some(RowRule::Elementwise | RowRule::FirstAxis { .. })
+                if !checker.unproved.contains(op) =>
+            {
+                10
             }
-            let mut drawing = Drawing::new(cpu, rng.fork());
-            let Some(result) = (0..TRIES).find_map(|_| drawing.try_op(op)) else { continue };
-            // Each axis in turn is brought to the front, where a caller's rows must be.
-            for (graph, row_shapes) in drawing.finish(result) {
-                if check(cpu, rng, &graph, &row_shapes) {
-                    unproved.remove(op);
-                }
+            Some(RowRule::InnerAxes { .. } | RowRule::SameShape)
+                if !checker.unproved.contains(op) =>
+            {
+                40
             }
-        }
+            _ => GRAPHS_PER_OP,
+        };
+        checker.check_random_graphs(op, count, rng);
     }
-    assert_eq!(unproved, BTreeSet::new(), "these were never found to keep rows apart");
+    assert_eq!(checker.unproved, BTreeSet::new(), "these were never found to keep rows apart");
 }

@@ -8,7 +8,7 @@ use crate::graph::{Attr, Graph, Node};
 use crate::optimize::{Boundary, Optimizer, Saved, Usage, saved_variables};
 use crate::runtime::interface::Interface;
 use crate::runtime::prepare::ensure_supported;
-use crate::saved_model::{MetaGraph, reads_assets};
+use crate::saved_model::MetaGraph;
 use crate::tensor::{DType, Tensor};
 
 /// A function before its weights are read. It has a graph unless it cannot run.
@@ -102,7 +102,8 @@ impl ModelSource {
         self.runtime.import_graph(&model.library, self.optimizer, |inliner| {
             let mut graph = inliner.subgraph(&model.graph, boundary)?;
             graph.visit_mut(&mut |node| {
-                if let Some(assets) = self.files.assets.as_ref().filter(|_| reads_assets(&node.op))
+                if let Some(assets) =
+                    self.files.assets.as_ref().filter(|_| node.traits.reads_assets)
                 {
                     let assets = Tensor::from_opaque(DType::Resource, assets.clone());
                     node.attrs.set(Node::ASSETS, Attr::Tensor(assets));

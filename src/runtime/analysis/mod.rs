@@ -39,7 +39,8 @@ impl Analysis {
         snapshot: &mut Snapshot,
     ) -> Result<Self> {
         let ImportOptions { location, has_constant_variables, optimizer } = options;
-        let (files, model) = ModelFiles::open(location, snapshot)?;
+        let (files, model) =
+            ModelFiles::open(location, &runtime.cpu.ops.asset_readers(), snapshot)?;
         let path = files.path().to_owned();
         Self::of_model(ModelSource::new(runtime, optimizer, files), &model, has_constant_variables)
             .map_err(|error| error.within(path.display()))

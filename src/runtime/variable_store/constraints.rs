@@ -136,8 +136,10 @@ impl VariableConstraints {
             all.iter().filter_map(|name| Some((name.clone(), fixed_device(name)?))).collect();
         let solve = |placer: Placer| {
             let assignment = placer.place(&graph, placer.targets(&graph)?[0])?;
-            let devices =
-                assignment.spots.iter().map(|spot| assignment.devices[spot.device].clone());
+            let devices = assignment
+                .by_node
+                .iter()
+                .map(|assigned| assignment.devices[assigned.device].clone());
             Ok(all.iter().cloned().zip(devices).filter(|(name, _)| names.contains(name)).collect())
         };
         // A variable stays where it is put, so it does not settle for less while its own device
@@ -160,8 +162,11 @@ impl VariableConstraints {
             if *name == takes[0] {
                 let inputs = takes.iter().map(|name| handles[name]).collect();
                 // A handle that may stand for another only ties the two together.
-                let op = if user.variable().is_some() { "NoOp" } else { &user.op };
-                graph.add(Node { inputs, op: op.to_owned(), ..user.clone() });
+                let tie = user.is_handle().then(|| Node {
+                    constraint: user.constraint.clone(),
+                    ..Node::join(&user.name, Vec::new())
+                });
+                graph.add(Node { inputs, ..tie.unwrap_or_else(|| user.clone()) });
             }
         }
         graph

@@ -187,3 +187,9 @@ impl VariableStore {
             .cloned())
     }
 }
+
+impl Drop for VariableStore {
+    fn drop(&mut self) {
+        self.runtime.cpu.forget_model(self.id);
+    }
+}

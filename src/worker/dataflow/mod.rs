@@ -216,7 +216,8 @@ async fn kind_of(compiler: &NodeCompiler<'_>, node: &NodeDef, inputs: usize) -> 
             "Const" | "HostConst" => {
                 (VertexKind::Constant(attrs.get::<&Tensor>("value")?.clone()), 0)
             }
-            "Identity" | "IdentityN" | "LoopCond" | "NoOp" => (VertexKind::Forward, inputs),
+            "LoopCond" => (VertexKind::Forward, inputs),
+            op if compiler.context.env.devices.forwards_inputs(op) => (VertexKind::Forward, inputs),
             "ControlTrigger" => (VertexKind::Trigger, 0),
             "_Send" | "_HostSend" => (VertexKind::Send(Edge::of(&node.attr)?), 1),
             "_Recv" | "_HostRecv" => (VertexKind::Receive(Edge::of(&node.attr)?), 0),

@@ -140,13 +140,20 @@ async fn loading_counts_against_the_budget_until_the_model_is_dropped() {
     let runtime = Runtime::builder().memory_budget(10 << 20).start().await.unwrap();
     let folder = tempfile::tempdir().unwrap();
     let with_constants = |count: usize| {
-        let of_4_mib =
-            |n| constant(&format!("c{n}"), "DT_FLOAT", &[1 << 20], &format!("float_val: {n}"));
+        // A constant that no output needs is never decoded.
+        let of_4_mib = |n| {
+            constant(&format!("c{n}"), "DT_FLOAT", &[1 << 20], &format!("float_val: {n}"))
+                + &format!(r#"node {{ name: "y{n}" op: "Identity" input: "c{n}" }}"#)
+        };
         let path = folder.path().join(format!("{count}.pbtxt"));
         std::fs::write(&path, String::from_iter((1..=count).map(of_4_mib))).unwrap();
         runtime.load(path)
     };
-    assert_fails(with_constants(3).await, Code::ResourceExhausted, &["3.pbtxt", "memory budget"]);
+    assert_fails(
+        with_constants(3).await,
+        Code::ResourceExhausted,
+        &[r#"node "c3""#, "memory budget"],
+    );
     let model = with_constants(2).await.unwrap();
     assert_fails(with_constants(1).await, Code::ResourceExhausted, &["memory budget"]);
     drop(model);

@@ -14,6 +14,7 @@ mod optimizer;
 mod placement;
 mod random;
 mod updates;
+mod user_ops;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};

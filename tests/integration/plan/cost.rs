@@ -140,8 +140,8 @@ async fn what_cannot_be_estimated_is_reported_and_is_not_free() {
         (plan_of(|f, x| f.while_loop(x, is_small, grow)).await, plan_of(choose).await);
     assert_eq!([op(&settling, "grow").runs, op(&branching, "grow").runs], [1.0, 0.5]);
     for (plan, op, reason) in [
-        (settling, "While", "how many turns"),
-        (plan_of(|f, x| repeat(f, x, 1, 0)).await, "While", "how many turns"),
+        (settling, "While", "how many iterations"),
+        (plan_of(|f, x| repeat(f, x, 1, 0)).await, "While", "how many iterations"),
         (branching, "If", "which branch"),
         (plan_of(pick).await, "Where", "depends on values"),
     ] {

@@ -1,11 +1,12 @@
 //! Calls are joined only where that cannot change their results.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use futures::future::join_all;
 use tensorcast::builder::{FunctionBuilder, Value};
 use tensorcast::testkit::{Sim, Simulation};
-use tensorcast::{Batching, Function, Runtime, Tensor};
+use tensorcast::{Batching, Code, Element, Function, Runtime, Tensor};
 
 use super::batching::{occupy, runs};
 use crate::support::*;
@@ -211,6 +212,72 @@ fn keras_models_with_convolutions_attention_and_an_lstm_are_batched() {
                 let function = model.default_signature().unwrap();
                 assert!(are_joined(&sim, &runtime, &function, &calls_of(row)).await, "{path:?}");
             }
+        }
+    });
+}
+
+/// Slices a tensor into calls of one row, two rows and the rest.
+fn as_calls(all: &Tensor) -> Vec<Tensor> {
+    fn cut<T: Element>(all: &Tensor, rows: Range<usize>) -> Option<Tensor> {
+        let (len, shape) =
+            (all.len() / all.shape()[0], [&[rows.len()], &all.shape()[1..]].concat());
+        Tensor::from_vec(
+            shape,
+            all.as_slice::<T>().ok()?[rows.start * len..rows.end * len].to_vec(),
+        )
+        .ok()
+    }
+    let call = |rows: Range<usize>| {
+        let strings = cut::<Vec<u8>>(all, rows.clone());
+        strings.or_else(|| cut::<f32>(all, rows.clone())).or_else(|| cut::<i64>(all, rows)).unwrap()
+    };
+    [0..1, 1..3, 3..all.shape()[0]].map(call).into()
+}
+
+#[test]
+fn models_that_decode_split_parse_or_quantize_are_batched() {
+    Simulation::new().run(async |sim, runtime| {
+        let model = runtime.load(fixture("models/preprocessing")).await.unwrap();
+        let samples =
+            model.signature("samples").unwrap().call_positional::<Tensor>([]).await.unwrap();
+        let names = "jpeg letterbox word_sum first_words token_ids tf_idf characters examples \
+            quantized checked";
+        for name in names.split(' ') {
+            let function = model.signature(name).unwrap();
+            let [inputs, expected] =
+                ["x", "y"].map(|it| as_calls(&samples[&*format!("{name}_{it}")]));
+            assert!(are_joined(&sim, &runtime, &function, &inputs).await, "{name}");
+            for (input, expected) in inputs.into_iter().zip(expected) {
+                let outputs = function.call_positional([input]).await.unwrap();
+                compare(&outputs["y"], &expected, 1e-5).unwrap_or_else(|it| panic!("{name}: {it}"));
+            }
+        }
+        for name in ["padded_to_longest", "running_sum", "row_numbers", "sees_batch"] {
+            let batched = model.signature(name).unwrap().batched(Batching::up_to(8)).await;
+            assert_fails(batched, Code::FailedPrecondition, &["node", "assume_independent_rows"]);
+        }
+    });
+}
+
+#[test]
+fn a_call_that_fails_an_assertion_or_a_decoder_fails_alone() {
+    Simulation::new().run(async |sim, runtime| {
+        let model = runtime.load(fixture("models/preprocessing")).await.unwrap();
+        let samples =
+            model.signature("samples").unwrap().call_positional::<Tensor>([]).await.unwrap();
+        let too_large = Tensor::from_vec([1, 10], vec![200f32; 10]).unwrap();
+        for (name, bad) in [("checked", too_large), ("jpeg", vec![b"no image".to_vec()].into())] {
+            let batched =
+                model.signature(name).unwrap().batched(Batching::up_to(64)).await.unwrap();
+            let _other = occupy(&sim, &runtime).await;
+            let mut inputs = as_calls(&samples[&*format!("{name}_x")]);
+            inputs.insert(1, bad);
+            let results =
+                join_all(inputs.into_iter().map(|it| batched.call_positional([it]))).await;
+            assert_eq!(
+                Vec::from_iter(results.iter().map(Result::is_ok)),
+                [true, false, true, true]
+            );
         }
     });
 }

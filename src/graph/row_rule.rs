@@ -1,0 +1,126 @@
+//! The ways in which ops keep the rows of a batch apart. `rows/` has what follows from each.
+
+/// How an op treats the axes of its inputs. A rule is named after an op that has it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum RowRule {
+    /// The op is elementwise, with NumPy's broadcasting.
+    Elementwise,
+    /// The op is elementwise, and each input is a scalar or has the result's shape.
+    SameShape,
+    /// Each element of the first input gives an element or a block of each output. The other inputs
+    /// are single values.
+    EachElement,
+    /// The op works within the last `axes` axes of its first `inputs` inputs, which have one rank.
+    InnerAxes {
+        inputs: u8,
+        axes: u8,
+    },
+    /// The first axis of the first `inputs` inputs, and of every output, is the batch, if the first
+    /// input has at least `min_rank` axes. `u8::MAX` stands for all the inputs.
+    FirstAxis {
+        inputs: u8,
+        min_rank: u8,
+    },
+    /// The op works along the axes that this input names, and keeps the other axes.
+    AlongAxes {
+        input: u8,
+    },
+    /// The op reduces the axes that its second input names.
+    Reduce,
+    Select,
+    BiasAdd,
+    MatMul,
+    Einsum,
+    Pack,
+    Unpack,
+    Concat {
+        is_axis_first: bool,
+    },
+    Split,
+    Transpose,
+    EnsureShape,
+    ExpandDims,
+    Squeeze,
+    Reshape,
+    ReverseSequence,
+    Pad,
+    Slice,
+    StridedSlice,
+    Gather,
+    GatherNd,
+    MatrixDiag,
+    OneHot,
+    Lookup,
+    Fill,
+    BroadcastTo,
+    Tile,
+    Convolution,
+    TransposedConvolution,
+    /// The same as a batch of images, for the first output and outside training.
+    BatchNorm,
+    MaxPoolWithArgmax,
+    SpaceToBatch,
+    BatchToSpace,
+    Shape,
+    Size,
+    Rank,
+    Assert,
+    List(ListRule),
+    Ragged(RaggedRule),
+}
+
+impl RowRule {
+    /// The first input is a batch along its first axis, and the others are the same for every row.
+    pub const BATCH: Self = Self::batch_of(1);
+    pub const LAST_AXIS: Self = Self::InnerAxes { inputs: 1, axes: 1 };
+    /// The first input is any number of matrices.
+    pub const MATRICES: Self = Self::InnerAxes { inputs: 1, axes: 2 };
+
+    /// This many of the first inputs are batches along their first axes.
+    pub const fn batch_of(inputs: u8) -> Self {
+        Self::FirstAxis { inputs, min_rank: 1 }
+    }
+}
+
+/// The ops on tensor lists that recurrent layers and `map_fn` use.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ListRule {
+    Reserve,
+    FromTensor,
+    GetItem,
+    SetItem,
+    Stack,
+}
+
+/// The ops that give or take any number of entries for each row, as in ragged and sparse tensors.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum RaggedRule {
+    /// The op makes a sparse tensor of a vector.
+    SplitToSparse,
+    /// The op gives row splits for its input's elements, and then vectors of values.
+    SplitToRagged,
+    /// The op takes values and row splits, and gives new values and row splits.
+    MapRows,
+    /// The op takes values and row splits, and gives one element for each row.
+    JoinRows,
+    ParseExample,
+    Where,
+    Unique,
+    Range,
+    RaggedRange,
+    RaggedToDense,
+    RaggedToSparse,
+    SparseToDense,
+    SparseReshape,
+    SparseReorder,
+    SparseSlice,
+    SparseFillEmptyRows,
+    SparseMatMul,
+    /// The op takes data, segment ids and perhaps the number of segments.
+    Segments,
+    /// The op takes a table, indices into it, segment ids and perhaps the number of segments.
+    SparseSegments,
+    DenseBincount,
+    RaggedBincount,
+    SparseBincount,
+}
