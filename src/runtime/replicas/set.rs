@@ -56,24 +56,15 @@ impl ReplicaSet {
         let (replicas, outcome) =
             reconcile(&prepared, &Replicas::default(), false, Some(graph)).await;
         outcome?;
-        let (
-            last_chosen,
-            next_candidate,
-            min_replicas,
-            reconciliation,
-            is_reconciling,
-            latency_estimator,
-        ) = Default::default();
-        let replicas = ArcSwap::from_pointee(replicas);
         Ok(Arc::new(Self {
             prepared,
-            replicas,
-            last_chosen,
-            next_candidate,
-            min_replicas,
-            reconciliation,
-            is_reconciling,
-            latency_estimator,
+            replicas: ArcSwap::from_pointee(replicas),
+            last_chosen: Default::default(),
+            next_candidate: Default::default(),
+            min_replicas: Default::default(),
+            reconciliation: Default::default(),
+            is_reconciling: Default::default(),
+            latency_estimator: Default::default(),
         }))
     }
 

@@ -13,7 +13,7 @@ use tensorcast::{DType, Instantiate, Runtime, Tensor};
 type Float = Value<f32>;
 
 /// A function from `x` to `y`, in a library of its own.
-fn define(
+pub fn define(
     runtime: &Runtime,
     write: impl FnOnce(&mut FunctionBuilder, Float) -> Float,
 ) -> Instantiate {

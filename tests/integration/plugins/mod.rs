@@ -40,12 +40,7 @@ fn function(
     runtime: &Runtime,
     write: impl FnOnce(&mut FunctionBuilder, Value<f32>) -> Value<f32>,
 ) -> Instantiate {
-    let (library, mut f) = (runtime.new_library(), FunctionBuilder::new("f"));
-    let x = f.input("x");
-    let y = write(&mut f, x);
-    f.output("y", y);
-    library.add(f.finish().unwrap()).unwrap();
-    library.instantiate("f").device("XLA:0")
+    crate::plan::define(runtime, write).device("XLA:0")
 }
 
 const WIDTH: usize = 1000;
