@@ -70,7 +70,7 @@ impl Run {
     }
 
     /// Ends an attempt that has not been launched.
-    fn withdraw(&self) -> Option<CallRequest> {
+    pub(super) fn withdraw(&self) -> Option<CallRequest> {
         let mut state = self.state.lock();
         if state.is_launched {
             return None;
@@ -93,7 +93,11 @@ impl Run {
             Box::new(move |barrier_permit| run.launch(run.state.lock(), Some(barrier_permit))) as _
         };
         match (self.executable.barrier.enter(access, resume), &mut state.request) {
-            (None, Some(request)) => request.set_alarm(self.device_shared(0).timers()),
+            (None, Some(request)) => {
+                request.set_alarm(self.device_shared(0).timers());
+                drop(state);
+                self.watch_for_cancel();
+            }
             (barrier_permit, _) => self.launch(state, barrier_permit),
         }
     }

@@ -21,7 +21,7 @@ pub(super) enum RunFailure {
     Other(Error),
 }
 
-/// Stops a cancelled run's parked parts, which would otherwise wait for tensors that are held up.
+/// Frees the places of a cancelled run, which would otherwise wait for a tensor or for the barrier.
 struct StopOnCancel(Weak<Run>);
 
 impl Wake for StopOnCancel {
@@ -29,14 +29,17 @@ impl Wake for StopOnCancel {
         if let Some(run) = self.0.upgrade()
             && let Err(error) = run.call.check()
         {
-            run.stop(RunFailure::Other(error));
+            match run.withdraw() {
+                Some(request) => request.fail(error),
+                None => run.stop(RunFailure::Other(error)),
+            }
         }
     }
 }
 
 impl Run {
-    /// Makes a cancellation stop the parked parts. This must be called before any part is parked,
-    /// and only the first call has an effect.
+    /// Makes a cancellation stop the parked parts, or withdraw a run that waits at the barrier. This
+    /// must be called before any part is parked, and only the first call has an effect.
     pub fn watch_for_cancel(self: &Arc<Self>) {
         if self.watches_for_cancel.swap(true, SeqCst) {
             return;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use futures::future::join_all;
 use tensorcast::builder::{FunctionBuilder, Value};
 use tensorcast::testkit::{Point, Sim, Simulation};
-use tensorcast::{Function, Library, Runtime, Tensor, Variables};
+use tensorcast::{Code, Function, Library, Runtime, RuntimeBuilder, Tensor, Variables};
 
 use super::MS;
 use crate::functions::*;
@@ -47,7 +47,15 @@ fn difference(f: &mut FunctionBuilder, x: Value<i64>) -> Value<i64> {
 }
 
 fn with_step(test: impl AsyncFn(Sim, Runtime, Library, Function) + Sync) {
-    Simulation::new().device("NPU:0").device("NPU:1").run_seeds(0..10, async |sim, runtime| {
+    with_step_in(Runtime::builder(), test);
+}
+
+fn with_step_in(
+    builder: RuntimeBuilder,
+    test: impl AsyncFn(Sim, Runtime, Library, Function) + Sync,
+) {
+    let simulation = Simulation::new().runtime(builder).device("NPU:0").device("NPU:1");
+    simulation.run_seeds(0..10, async |sim, runtime| {
         let library = runtime.new_library();
         let step = define(&library, "step", step).await.unwrap();
         test(sim, runtime, library, step).await;
@@ -139,5 +147,25 @@ fn a_save_that_is_given_up_holds_no_call_back() {
         hold.reached().await;
         tokio::time::timeout(MS, variables.save(folder.path().join("c"))).await.unwrap_err();
         call(&other, 1).timeout(MS).await.unwrap();
+    });
+}
+
+#[test]
+fn a_call_that_is_late_while_a_save_holds_it_back_gives_up_its_place() {
+    let builder = Runtime::builder().max_in_flight(2).max_queued(0);
+    with_step_in(builder, async |sim, _runtime, library, step| {
+        let (folder, variables) = (tempfile::tempdir().unwrap(), library.variables());
+        let hold = sim.hold(Point::Transfer, "NPU:1");
+        let stuck = sim.spawn(call(&step, 1));
+        hold.reached().await;
+        let saved = sim.spawn(async move { variables.save(folder.path().join("c")).await });
+        sim.sleep(MS).await;
+        for _ in 0..3 {
+            let late = call(&step, 1).timeout(MS).await;
+            assert_eq!(late.unwrap_err().code(), Code::DeadlineExceeded);
+        }
+        hold.release();
+        stuck.await.unwrap();
+        saved.await.unwrap();
     });
 }
