@@ -116,6 +116,8 @@ pub enum RaggedRule {
     SparseSlice,
     SparseFillEmptyRows,
     SparseMatMul,
+    /// The op reduces some axes of a sparse tensor, and gives a dense one.
+    SparseReduce,
     /// The op takes data, segment ids and perhaps the number of segments.
     Segments,
     /// The op takes a table, indices into it, segment ids and perhaps the number of segments.

@@ -7,7 +7,7 @@
 use std::rc::Rc;
 
 use super::fact::{Fact, Form};
-use super::labels;
+use super::{conditions, labels};
 use crate::graph::{FromAttr, Node, RowRule};
 use crate::kernels::resolve_axis;
 use crate::tensor::PartialShape;
@@ -39,8 +39,8 @@ impl<'a> Application<'a> {
             {
                 None
             }
-            (RowRule::Reduce, Form::Rows(_)) if self.node.op == "All" && shape.is_empty() => {
-                Some(Form::Conjunction)
+            (RowRule::Reduce, Form::Rows(_)) if shape.is_empty() => {
+                conditions::reduced(self.node, &self.inputs[0])
             }
             _ => self.axis(shape).filter(|&axis| axis < shape.len()).map(Form::Rows),
         }

@@ -50,6 +50,10 @@ pub enum Form {
     Blocks(usize),
     /// The scalar is true if it is true for each row by itself.
     Conjunction,
+    /// The scalar is the largest of the rows' own scalars.
+    Largest,
+    /// The scalar is the smallest of the rows' own scalars.
+    Smallest,
     /// Each entry has the position in `target` of an entry of its own row. In a matrix of
     /// coordinates that is the first column, and the others are plain data.
     Indices { target: Space, names_every_entry: bool },

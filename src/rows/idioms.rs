@@ -55,9 +55,12 @@ impl Matcher<'_> {
         let [has_any, past_largest] = self.split(needed, "Mul")?;
         let [has_any] = self.split(has_any, "Cast")?;
         let [count, zero] = self.split(has_any, "Greater")?;
-        self.inputs(count, "Size")?;
+        // For a sparse tensor the count is the product of the dense shape, and the largest is at least -1.
+        let count = self.split(count, "Cast").map_or(count, |[count]| count);
+        self.inputs(count, "Size").or_else(|| self.inputs(count, "Prod"))?;
         let [largest, one] = self.split(past_largest, "AddV2")?;
-        self.inputs(largest, "Max")?;
+        let floored = self.split(largest, "Maximum").filter(|&[_, floor]| self.is(floor, &[-1]));
+        self.inputs(floored.map_or(largest, |[largest, _]| largest), "Max")?;
         (self.is_same(limit, least) && self.is(zero, &[0]) && self.is(one, &[1]))
             .then_some(Idiom::Same(limit))
     }

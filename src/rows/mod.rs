@@ -6,6 +6,7 @@
 //! forms from those of its inputs. An op without a rule is taken to mix the rows.
 
 mod axes;
+mod conditions;
 mod fact;
 mod idioms;
 mod labels;

@@ -161,6 +161,11 @@ impl RaggedNode<'_> {
                 self.shared_from(3)?;
                 vec![Values(self.sparse()?)]
             }
+            // With any further axis left over, the result would be as wide as the longest row.
+            RaggedRule::SparseReduce => {
+                require(inputs[2].len() == 2 && matches!(inputs[3].integer()?, 1 | -1))?;
+                vec![Values(self.sparse()?)]
+            }
             RaggedRule::Segments => vec![Values(self.segments(inputs[0].entries()?, 1)?)],
             RaggedRule::SparseSegments => {
                 let space = match inputs[0].is_shared() {

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use super::axes::Application;
 use super::fact::{Fact, Form, RowPartition, Space, common_space};
 use super::idioms::{self, Idiom};
-use super::{UserKernels, lists, map_loop, positions, ragged, roles, sizes};
+use super::{UserKernels, conditions, lists, map_loop, positions, ragged, roles, sizes};
 use crate::cpu::CpuContext;
 use crate::error::{Code, Error, Result, ensure, error};
 use crate::graph::{Flow, Graph, Node, Port, ResourceUse, RowRule, is_true};
@@ -154,6 +154,7 @@ impl<'a> Walker<'a> {
                 let outputs = ragged::follow(self, rule, node, &inputs)?;
                 return outputs.map(|outputs| or_mixed(node, outputs)).ok_or_else(|| unknown(node));
             }
+            _ if let Some(fact) = conditions::follow(node, &inputs) => vec![fact],
             _ if let Some(fact) = positions::follow(self, node, &inputs) => vec![fact],
             _ if let Some(sizes) = sizes::follow(node, &inputs, &|node, inputs| {
                 self.call(node, inputs, true).ok()

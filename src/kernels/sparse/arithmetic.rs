@@ -52,7 +52,8 @@ pub fn register(ops: &mut Registry) {
                 Merge::Replace.rows(cx, base, y.places(cx)?.words(), &y.values)
             })
         })
-        .data_dependent_shape();
+        .data_dependent_shape()
+        .keeps_ragged_rows_apart(RaggedRule::SparseReduce);
         ops.add(sparse_name, 4, move |setup| {
             let keep_dims = setup.get_or("keep_dims", false)?;
             kernel_with_outputs(move |args, cx| {

@@ -241,7 +241,7 @@ fn models_that_decode_split_parse_or_quantize_are_batched() {
         let samples =
             model.signature("samples").unwrap().call_positional::<Tensor>([]).await.unwrap();
         let names = "jpeg letterbox word_sum first_words token_ids tf_idf characters examples \
-            quantized checked";
+            quantized checked bounded";
         for name in names.split(' ') {
             let function = model.signature(name).unwrap();
             let [inputs, expected] =
@@ -252,7 +252,9 @@ fn models_that_decode_split_parse_or_quantize_are_batched() {
                 compare(&outputs["y"], &expected, 1e-5).unwrap_or_else(|it| panic!("{name}: {it}"));
             }
         }
-        for name in ["padded_to_longest", "running_sum", "row_numbers", "sees_batch"] {
+        for name in
+            ["padded_to_longest", "running_sum", "row_numbers", "needs_a_positive", "sees_batch"]
+        {
             let batched = model.signature(name).unwrap().batched(Batching::up_to(8)).await;
             assert_fails(batched, Code::FailedPrecondition, &["node", "assume_independent_rows"]);
         }
@@ -266,7 +268,11 @@ fn a_call_that_fails_an_assertion_or_a_decoder_fails_alone() {
         let samples =
             model.signature("samples").unwrap().call_positional::<Tensor>([]).await.unwrap();
         let too_large = Tensor::from_vec([1, 10], vec![200f32; 10]).unwrap();
-        for (name, bad) in [("checked", too_large), ("jpeg", vec![b"no image".to_vec()].into())] {
+        for (name, bad) in [
+            ("checked", too_large.clone()),
+            ("bounded", too_large),
+            ("jpeg", vec![b"no image".to_vec()].into()),
+        ] {
             let batched =
                 model.signature(name).unwrap().batched(Batching::up_to(64)).await.unwrap();
             let _other = occupy(&sim, &runtime).await;

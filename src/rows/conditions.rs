@@ -1,0 +1,39 @@
+//! The conditions of assertions, which may look at a whole batch if they hold just when they hold for
+//! each of its rows.
+
+use std::rc::Rc;
+
+use super::fact::{Fact, Form, Space};
+use crate::graph::Node;
+use crate::tensor::DType;
+
+/// The form of a reduction of all the rows to a scalar, if a condition may use that scalar.
+pub fn reduced(node: &Node, input: &Fact) -> Option<Form> {
+    match node.op.as_str() {
+        "All" => Some(Form::Conjunction),
+        "Max" if input.dtype.is_integer() => Some(Form::Largest),
+        "Min" if input.dtype.is_integer() => Some(Form::Smallest),
+        _ => None,
+    }
+}
+
+/// The result of a node that puts a bound on the largest or smallest element, or joins two conditions.
+pub fn follow(node: &Node, inputs: &[Rc<Fact>]) -> Option<Rc<Fact>> {
+    use Form::*;
+    let [a, b] = inputs else { return None };
+    let is_bound =
+        |low: &Form, high: &Form| matches!((low, high), (Largest, Shared) | (Shared, Smallest));
+    let holds_by_row = match node.op.as_str() {
+        "Less" | "LessEqual" => is_bound(&a.form, &b.form),
+        "Greater" | "GreaterEqual" => is_bound(&b.form, &a.form),
+        "LogicalAnd" => {
+            matches!(
+                (&a.form, &b.form),
+                (Conjunction, Conjunction | Shared) | (Shared, Conjunction)
+            )
+        }
+        _ => false,
+    };
+    (holds_by_row && a.rank() == 0 && b.rank() == 0)
+        .then(|| Fact::new(DType::Bool, &[], Conjunction, Space::default()))
+}
