@@ -99,6 +99,11 @@ impl Simd {
         fn with_avx2<Op: SimdOp>(isa: Avx2Isa, op: Op) -> Op::Output {
             op.eval(isa)
         }
+        // Inlined, this would make each caller of many tiles one function that takes long to compile.
+        #[inline(never)]
+        fn portably<Op: SimdOp>(op: Op) -> Op::Output {
+            op.eval(GenericIsa::new())
+        }
         match self {
             // SAFETY: an `Avx512Isa` exists only on a machine with these features.
             #[cfg(target_arch = "x86_64")]
@@ -108,7 +113,7 @@ impl Simd {
             Self::Avx2(isa) => unsafe { with_avx2(isa, op) },
             #[cfg(target_arch = "aarch64")]
             Self::Neon(isa) => op.eval(isa),
-            Self::Portable => op.eval(GenericIsa::new()),
+            Self::Portable => portably(op),
         }
     }
 
