@@ -27,6 +27,9 @@ struct MemoryCounter {
     caches: Option<Mutex<Vec<Weak<dyn Cache>>>>,
 }
 
+// A panic cannot leave the counts or the list of caches half changed.
+impl std::panic::RefUnwindSafe for MemoryCounter {}
+
 /// Memory that is held for the sake of speed alone.
 pub(crate) trait Cache: Send + Sync {
     /// Frees what it can without waiting.
@@ -82,8 +85,8 @@ impl Memory {
 
     /// The host's memory, for devices to [share](Self::sharing) and for work that has no device.
     pub(crate) fn budget(limit: u64) -> Self {
-        let ledger = MemoryCounter::new(String::new(), Some(limit));
-        Self(Arc::new(MemoryCounter { caches: Some(Mutex::default()), ..ledger }))
+        let counter = MemoryCounter::new(String::new(), Some(limit));
+        Self(Arc::new(MemoryCounter { caches: Some(Mutex::default()), ..counter }))
     }
 
     /// Returns the memory of a device whose only limit is a shared budget.
