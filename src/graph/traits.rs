@@ -119,6 +119,7 @@ impl OpTraits {
     }
 
     /// Whether each element of the result comes from the same place in the broadcast inputs.
+    #[cfg(feature = "pjrt")]
     pub fn is_elementwise(&self) -> bool {
         self.rows == Some(RowRule::Elementwise)
     }

@@ -119,7 +119,7 @@ impl AdmissionControl {
     pub fn small(&self, length: usize) -> Result<MessageBuffer> {
         let charge = self.small_reserve.reserve(length as u64);
         let charge = charge.or_else(|_| self.budget.reserve(length as u64))?;
-        Ok(MessageBuffer { bytes: Tensor::zeros(DType::U8, &[length])?, charge, reuse: None })
+        Ok(MessageBuffer { bytes: Tensor::zeros(DType::U8, [length])?, charge, reuse: None })
     }
 
     /// Waits until there is memory for a large request, which may be for any of the `devices`.
@@ -176,7 +176,7 @@ impl AdmissionControl {
                 let reuse = (self.buffer_pool.clone(), tensor_memory.memory().clone());
                 (self.buffer_pool.allocate(DType::U8, &[length])?, Some(reuse))
             }
-            false => (Tensor::zeros(DType::U8, &[length])?, None),
+            false => (Tensor::zeros(DType::U8, [length])?, None),
         };
         Ok((
             MessageBuffer { bytes, charge, reuse },

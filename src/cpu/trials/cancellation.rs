@@ -112,7 +112,7 @@ fn wide_windows_stop() {
         [(name, list(sizes)), ("strides", list(&vec![1; sizes.len()])), ("padding", text("SAME"))]
     };
     for op in ["MaxPool", "AvgPool", "MaxPoolWithArgmax"] {
-        bench.assert_stops(op, &window("ksize", &[1, 99, 99, 1]), &[image.clone()]);
+        bench.assert_stops(op, &window("ksize", &[1, 99, 99, 1]), std::slice::from_ref(&image));
     }
     let volumes = [(); 3].map(|()| floats(&[1, 30, 30, 30, 1]));
     bench.assert_stops("MaxPool3DGrad", &window("ksize", &[1, 19, 19, 19, 1]), &volumes);
