@@ -4,6 +4,7 @@ use super::array::Array;
 use super::rules::{Op, Rule, Rules};
 use crate::error::{Result, ensure};
 use crate::kernels::{DEFAULT_LEAK, SELU_ALPHA, SELU_SCALE};
+use crate::tensor::DType;
 
 type Unary = for<'m> fn(Array<'m>) -> Array<'m>;
 type Binary = for<'m> fn(Array<'m>, Array<'m>) -> Array<'m>;
@@ -70,11 +71,11 @@ const BINARY: &[(&str, Binary)] = &[
     ("Minimum", |a, b| a.min(b)),
     ("SquaredDifference", |a, b| (a - b) * (a - b)),
     ("Atan2", |a, b| a.binary("atan2", b)),
-    ("DivNoNan", |a, b| b.compare("NE", 0.0).select(a / b, 0.0)),
-    ("MulNoNan", |a, b| b.compare("NE", 0.0).select(a * b, 0.0)),
-    ("Xdivy", |a, b| a.compare("NE", 0.0).select(a / b, 0.0)),
-    ("Xlogy", |a, b| a.compare("NE", 0.0).select(a * b.unary("log"), 0.0)),
-    ("Xlog1py", |a, b| a.compare("NE", 0.0).select(a * b.unary("log_plus_one"), 0.0)),
+    ("DivNoNan", |a, b| flushed(b).compare("NE", 0.0).select(a / b, 0.0)),
+    ("MulNoNan", |a, b| flushed(b).compare("NE", 0.0).select(a * b, 0.0)),
+    ("Xdivy", |a, b| flushed(a).compare("NE", 0.0).select(a / b, 0.0)),
+    ("Xlogy", |a, b| flushed(a).compare("NE", 0.0).select(a * flushed(b).unary("log"), 0.0)),
+    ("Xlog1py", |a, b| flushed(a).compare("NE", 0.0).select(a * b.unary("log_plus_one"), 0.0)),
     ("LogicalAnd", |a, b| a & b),
     ("LogicalOr", |a, b| a | b),
     ("BitwiseAnd", |a, b| a & b),
@@ -195,4 +196,10 @@ fn power<'m>(op: &Op<'_, 'm>) -> Result<Vec<Array<'m>>> {
         "it is on integers"
     );
     Ok(vec![base.binary("power", exponent)])
+}
+
+/// Zero for a denormal. A compiler does not flush the constants that it folds.
+fn flushed(x: Array) -> Array {
+    let least = if x.dtype() == DType::F64 { f64::MIN_POSITIVE } else { f32::MIN_POSITIVE.into() };
+    magnitude(x).compare("LT", least).select(x.like(0.0), x)
 }

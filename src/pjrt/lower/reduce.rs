@@ -69,7 +69,7 @@ fn cumulative<'m>(op: &Op<'_, 'm>, combine: &str) -> Result<Vec<Array<'m>>> {
     Ok(vec![totals.pad(&margins, x.neutral(combine)).slice(axis, side, len)])
 }
 
-/// Ties go to the lower index, and NaN counts as the largest.
+/// Ties go to the lower index, and NaN counts as the largest unless only one element is wanted.
 fn top_k<'m>(op: &Op<'_, 'm>) -> Result<Vec<Array<'m>>> {
     let x = op.wide(0)?;
     let (module, axis) = (x.module, x.rank() - 1);
@@ -77,7 +77,8 @@ fn top_k<'m>(op: &Op<'_, 'm>) -> Result<Vec<Array<'m>>> {
     let scalars = [0, 0, 1, 1].map(|index| Type::new(pair[index].dtype(), &[]));
     let precedes = module.region(&scalars, |scalars| {
         let (a, b) = (scalars[0], scalars[1]);
-        Ok(vec![a.compare("GT", b) | (a.is_nan() & !b.is_nan())])
+        let (nan, number) = if op.shape()[axis] == 1 { (b, a) } else { (a, b) };
+        Ok(vec![a.compare("GT", b) | (nan.is_nan() & !number.is_nan())])
     })?;
     let attributes = format!("dimension = {axis} : i64, is_stable = true");
     let sorted = module.emit("sort", &pair, &[precedes], &attributes, &pair.map(Array::array_type));
