@@ -60,7 +60,8 @@ pub async fn swaps() -> Result {
     };
     tokio::try_join!(swap_all, offer)?;
     let after = steady("after them").await?;
-    match after.heap < before.heap + 2.0 {
+    // Weights are not on the heap, and one version has 16 MiB of them.
+    match after.heap < before.heap + 2.0 && after.resident < before.resident + 16.0 {
         true => Ok(()),
         false => Err("the old versions have not been freed".into()),
     }
