@@ -60,6 +60,8 @@ pub const REGEX: Feature = Feature {
     ],
 };
 
+pub const TEXT: Feature = Feature { name: "text", is_enabled: cfg!(feature = "text"), ops: &[] };
+
 impl Feature {
     /// If the feature is disabled, registers its ops with builders that fail. A model that needs
     /// one of the ops is then refused at load, with the name of the feature to enable.
@@ -93,7 +95,7 @@ mod tests {
     #[test]
     fn an_op_of_a_disabled_feature_is_refused_with_the_name_of_the_feature() {
         let builtin = Registry::builtin();
-        for feature in [FFT, IMAGE_CODECS, REGEX] {
+        for feature in [FFT, IMAGE_CODECS, REGEX, TEXT] {
             let mut ops = Registry::default();
             Feature { is_enabled: false, ..feature }.register_if_disabled(&mut ops);
             for &name in feature.ops {

@@ -16,6 +16,8 @@ mod simd;
 mod sparse;
 mod state;
 mod text;
+#[cfg(feature = "text")]
+mod tokenize;
 
 pub use array::{List, list, list_footprint};
 pub use base::{
@@ -52,11 +54,14 @@ impl Registry {
             nn::register,
             image::register,
             text::register,
+            #[cfg(feature = "text")]
+            tokenize::register,
             random::register,
             state::register,
         ] {
             register(&mut ops);
         }
+        features::TEXT.register_if_disabled(&mut ops);
         ops
     }
 }

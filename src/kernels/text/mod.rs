@@ -22,7 +22,7 @@ mod script;
 mod search;
 mod serial;
 mod split;
-mod strings;
+pub(super) mod strings;
 mod unicode;
 
 pub use hash::{combine_hashes, murmur};
