@@ -22,7 +22,7 @@ pub use encode::{encode_dtype, encode_shape, encode_tensor};
 pub use flow::{Flow, is_true};
 pub use jax::JaxModule;
 pub use library::{Library, split_tensor_name};
-pub use row_rule::{ListRule, RaggedRule, RowRule};
+pub use row_rule::{ListRule, RaggedRule, RowRule, TextRule};
 pub use signature::{Signature, limit_outputs};
 use smallvec::SmallVec;
 pub use traits::{BufferUse, Monotonic, OpTraits, OutputShape, ResourceUse, SizeInputs};

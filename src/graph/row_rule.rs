@@ -103,6 +103,7 @@ pub enum RaggedRule {
     MapRows,
     /// The op takes values and row splits, and gives one element for each row.
     JoinRows,
+    Text(TextRule),
     ParseExample,
     Where,
     Unique,
@@ -125,4 +126,30 @@ pub enum RaggedRule {
     DenseBincount,
     RaggedBincount,
     SparseBincount,
+}
+
+/// The ops of tensorflow-text. Inputs that a rule does not mention are the same for every row.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[cfg_attr(not(feature = "text"), allow(dead_code))]
+pub enum TextRule {
+    /// The op takes a vector of strings, and gives vectors with an element for each token. The output
+    /// at this position is their row splits.
+    Tokenize {
+        partition: u8,
+    },
+    /// The second input has a row for each string, and the second output is the row splits.
+    TokenizeByRow,
+    /// After the strings come ragged values and their row splits. The second output is row splits.
+    TokenizeAsMarked,
+    /// The op gives a string for each string, and then ragged offsets and their row splits.
+    MapWithOffsets,
+    /// The op takes a map for each row and ragged offsets, and gives as many offsets.
+    SourceOffsets,
+    /// The op divides each ragged row into runs, and gives their values, their row splits, their
+    /// starts and ends, and the row splits of the runs.
+    GroupValues,
+    Ngrams,
+    /// The op takes a length, the values of some segments and then their row splits. It gives those
+    /// again, or a mask for each segment's values.
+    Trim,
 }

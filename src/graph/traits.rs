@@ -102,10 +102,12 @@ pub enum ResourceUse {
     #[default]
     None,
     DeclaresVariable,
+    /// A forest counts as a table, since the init op fills it in the same way.
     DeclaresTable,
-    /// The op only reads the variable or table that is its first input. `on_value` is the op that
-    /// does the same to a constant.
+    /// The op only reads the variable or table that is this input. `on_value` is the op that does
+    /// the same to a constant.
     Reads {
+        input: u8,
         on_value: &'static str,
     },
     /// The op uses a variable, table, stack or tensor array in any other way.
@@ -129,7 +131,7 @@ impl Node {
     /// For a node that only reads a variable, the node that does the same with the variable's value.
     /// That node still has to be resolved, and may take one more input, which comes with it.
     pub fn on_value(&self) -> Option<(Self, Option<Tensor>)> {
-        let ResourceUse::Reads { on_value } = self.traits.resource_use else { return None };
+        let ResourceUse::Reads { on_value, .. } = self.traits.resource_use else { return None };
         let mut node = Self { op: on_value.to_owned(), ..self.clone() };
         node.attrs.remove("dtype");
         node.attrs.remove("validate_indices");

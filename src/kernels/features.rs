@@ -60,7 +60,34 @@ pub const REGEX: Feature = Feature {
     ],
 };
 
-pub const TEXT: Feature = Feature { name: "text", is_enabled: cfg!(feature = "text"), ops: &[] };
+pub const TEXT: Feature = Feature {
+    name: "text",
+    is_enabled: cfg!(feature = "text"),
+    ops: &[
+        "CaseFoldUTF8",
+        "FastBertNormalize",
+        "FastWordpieceTokenizeWithOffsets",
+        "FindSourceOffsets",
+        "NormalizeUTF8",
+        "NormalizeUTF8WithOffsetsMap",
+        "PhraseTokenize",
+        "RegexSplitWithOffsets",
+        "SplitMergeTokenizeWithOffsets",
+        "TFText>ByteSplitByOffsets",
+        "TFText>ByteSplitWithOffsets",
+        "TFText>FastWordpieceDetokenize",
+        "TFText>NgramsStringJoin",
+        "TFText>PhraseDetokenize",
+        "TFText>RoundRobinGenerateMasks",
+        "TFText>RoundRobinTrim",
+        "TFText>Utf8Binarize",
+        "TFText>WhitespaceTokenizeWithOffsetsV2",
+        "TokenizerFromLogits",
+        "UnicodeScriptTokenizeWithOffsets",
+        "WhitespaceTokenizeWithOffsets",
+        "WordpieceTokenizeWithOffsets",
+    ],
+};
 
 impl Feature {
     /// If the feature is disabled, registers its ops with builders that fail. A model that needs

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use super::Optimizer;
 use super::merge::CseTable;
 use crate::error::Result;
-use crate::graph::{Attr, Flow, Graph, Node, NodeId, Port, Ports};
+use crate::graph::{Attr, Flow, Graph, Node, NodeId, Port, Ports, ResourceUse};
 use crate::kernels::{Evaluator, Registry, Simd};
 use crate::pool::Pool;
 use crate::tensor::{Arena, DType, Memory, Tensor};
@@ -124,7 +124,8 @@ impl<'a> Folder<'a> {
     /// Rewrites a read of a variable that nothing writes to use a constant.
     fn freeze(&mut self, graph: &mut Graph, cse: &mut CseTable, node: &mut Node) -> Result<()> {
         let Some((mut on_value, axis)) = node.on_value() else { return Ok(()) };
-        let handle = node.inputs.first();
+        let ResourceUse::Reads { input, .. } = node.traits.resource_use else { return Ok(()) };
+        let handle = node.inputs.get(usize::from(input));
         let handle = handle.map(|&handle| &graph.nodes[graph.source(handle).node]);
         let Some((handle, name)) = handle.zip(handle.and_then(Node::variable)) else {
             return Ok(());
@@ -144,7 +145,7 @@ impl<'a> Folder<'a> {
             handle.constraint.device.clone().or(node.constraint.device.take());
         let mut constant =
             |name, value| Port::first(self.add(graph, cse, Node::constant(name, value)));
-        on_value.inputs[0] = constant(&name, value);
+        on_value.inputs[usize::from(input)] = constant(&name, value);
         on_value.inputs.extend(axis.map(|axis| constant(&node.name, axis)));
         self.ops.resolve(&mut on_value);
         if on_value.traits.forwards_inputs {

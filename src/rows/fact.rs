@@ -103,6 +103,11 @@ impl Fact {
         tensor.len() <= MAX_KNOWN
     }
 
+    /// A vector of bytes may be a tokenizer's model, without which its kernel cannot run.
+    pub fn is_kept(tensor: &Tensor) -> bool {
+        Self::is_small(tensor) || (tensor.dtype() == DType::U8 && tensor.rank() == 1)
+    }
+
     pub fn new(dtype: DType, shape: &[usize], form: Form, space: Space) -> Rc<Self> {
         Rc::new(Self { dtype, shape: shape.to_vec(), value: None, form, space, counts: None })
     }
@@ -114,7 +119,7 @@ impl Fact {
     /// A fact whose value for one entry is known.
     pub fn with_value(value: Tensor, form: Form, space: Space) -> Rc<Self> {
         let (dtype, shape) = (value.dtype(), value.shape().to_vec());
-        let value = Some(value).filter(Self::is_small);
+        let value = Some(value).filter(Self::is_kept);
         Rc::new(Self { dtype, shape, value, form, space, counts: None })
     }
 

@@ -18,6 +18,7 @@ mod properties;
 mod ragged;
 mod roles;
 mod sizes;
+mod text;
 mod walk;
 
 use std::rc::Rc;
@@ -44,7 +45,7 @@ pub struct WeightlessGraph(Graph);
 impl WeightlessGraph {
     pub fn new(mut graph: Graph) -> Self {
         graph.visit_mut(&mut |node| {
-            if let Some(weight) = node.value().filter(|value| !Fact::is_small(value)).cloned() {
+            if let Some(weight) = node.value().filter(|value| !Fact::is_kept(value)).cloned() {
                 let shape = PartialShape::from_sizes(weight.shape().iter().map(|&it| it as i64));
                 node.attrs.set("dtype", Attr::Type(encode_dtype(weight.dtype())));
                 node.attrs.set("shape", Attr::Shape(shape));

@@ -8,7 +8,7 @@ use std::rc::Rc;
 use super::fact::{Fact, Form, MIXED_POWER, Space};
 use super::walk::Walker;
 use crate::error::Result;
-use crate::graph::{Attr, Node, RaggedRule};
+use crate::graph::{Attr, Node, RaggedRule, TextRule};
 use crate::tensor::{PartialShape, Tensor};
 
 /// `None` stands for an output that mixes the rows.
@@ -16,7 +16,7 @@ type RaggedOutputs = Vec<Option<Rc<Fact>>>;
 
 /// What each output is, apart from its dtype and shape, which the kernel gives.
 #[derive(Clone, Copy)]
-enum Output {
+pub(super) enum Output {
     /// Plain data with an element for each entry of this space.
     Values(Space),
     /// For each entry of `parents`, how many entries of `space` it has.
@@ -55,6 +55,8 @@ pub fn follow(
     let results = match rule {
         // No stand-in has the features that an example must have.
         RaggedRule::ParseExample => walker.run_without_rows(node, inputs)?,
+        // An offset map has no stand-in.
+        RaggedRule::Text(TextRule::SourceOffsets) => vec![inputs[1].stand_in()?],
         _ => walker.run(node, inputs, true)?,
     };
     let fact = |(output, result): (Output, Tensor)| {
@@ -89,14 +91,14 @@ fn indices(space: Space, target: Space) -> Output {
     Indices { space, target, names_every_entry: false }
 }
 
-fn require(holds: bool) -> Option<()> {
+pub(super) fn require(holds: bool) -> Option<()> {
     holds.then_some(())
 }
 
-struct RaggedNode<'a> {
-    walker: &'a Walker<'a>,
-    node: &'a Node,
-    inputs: &'a [Rc<Fact>],
+pub(super) struct RaggedNode<'a> {
+    pub walker: &'a Walker<'a>,
+    pub node: &'a Node,
+    pub inputs: &'a [Rc<Fact>],
 }
 
 impl RaggedNode<'_> {
@@ -115,7 +117,11 @@ impl RaggedNode<'_> {
             RaggedRule::MapRows => {
                 vec![Values(new), Splits { parents: self.ragged(1, 0)?, space: new }]
             }
-            RaggedRule::JoinRows => vec![Values(self.ragged(1, 0)?)],
+            RaggedRule::JoinRows => {
+                self.shared_from(2)?;
+                vec![Values(self.ragged(1, 0)?)]
+            }
+            RaggedRule::Text(rule) => self.text(rule, new)?,
             RaggedRule::ParseExample => self.parse_example()?,
             RaggedRule::Where => vec![indices(new, inputs[0].entries()?)],
             RaggedRule::Unique => {
@@ -190,12 +196,12 @@ impl RaggedNode<'_> {
         self.node.attrs.get(attr).unwrap_or(false)
     }
 
-    fn shared_from(&self, first: usize) -> Option<()> {
+    pub fn shared_from(&self, first: usize) -> Option<()> {
         require(self.inputs[first..].iter().all(|input| input.is_shared()))
     }
 
     /// The space of an input that has one element for each entry.
-    fn vector(&self, index: usize) -> Option<Space> {
+    pub fn vector(&self, index: usize) -> Option<Space> {
         self.inputs[index].entries().filter(|_| self.inputs[index].rank() == 1)
     }
 
@@ -206,7 +212,7 @@ impl RaggedNode<'_> {
     }
 
     /// The space of the rows of a ragged tensor, given the positions of its two inputs.
-    fn ragged(&self, splits: usize, values: usize) -> Option<Space> {
+    pub fn ragged(&self, splits: usize, values: usize) -> Option<Space> {
         let Form::Splits(partition) = self.inputs[splits].form else { return None };
         (self.inputs[values].entries()? == partition.target).then_some(self.inputs[splits].space)
     }

@@ -20,6 +20,11 @@ impl Op {
         self.keeps_rows_apart(RowRule::Ragged(rule))
     }
 
+    #[cfg(feature = "text")]
+    pub fn keeps_text_rows_apart(&mut self, rule: crate::graph::TextRule) -> &mut Self {
+        self.keeps_ragged_rows_apart(RaggedRule::Text(rule))
+    }
+
     pub fn keeps_list_rows_apart(&mut self, rule: ListRule) -> &mut Self {
         self.keeps_rows_apart(RowRule::List(rule))
     }
@@ -82,6 +87,11 @@ impl Op {
 
     /// The op only reads a variable or table, as the op `on_value` reads a constant.
     pub fn reads_resource(&mut self, on_value: &'static str) -> &mut Self {
-        self.uses_resource(ResourceUse::Reads { on_value })
+        self.reads_resource_at(0, on_value)
+    }
+
+    /// Like [`Self::reads_resource`], for a resource that is not the first input.
+    pub fn reads_resource_at(&mut self, input: u8, on_value: &'static str) -> &mut Self {
+        self.uses_resource(ResourceUse::Reads { input, on_value })
     }
 }

@@ -133,7 +133,7 @@ fn handle(tensor: &Tensor) -> Result<&Handle> {
         .ok_or_else(|| error!(InvalidArgument, "expected a table, got {}", tensor.summary()))
 }
 
-fn read<T>(tensor: &Tensor, read: impl FnOnce(&Table) -> Result<T>) -> Result<T> {
+pub fn read<T>(tensor: &Tensor, read: impl FnOnce(&Table) -> Result<T>) -> Result<T> {
     if let Some(constant) = tensor.opaque() {
         return read(constant);
     }

@@ -12,6 +12,8 @@ mod tensor_array;
 mod variable;
 mod vocabulary;
 
+#[cfg(feature = "text")]
+pub use lookup::read as read_table;
 pub use table::Table;
 
 use super::base::{ANY, Outputs, Registry, kernel_with_outputs};

@@ -19,6 +19,8 @@ pub struct Table {
     pub is_mutable: bool,
     pub is_filled: bool,
     pub(super) keys: IndexSet<Cell>,
+    /// No key has had more bytes.
+    longest_key: usize,
     /// For each key in order, a cell for each of its strings or one for all its numbers.
     pub(super) values: Vec<Cell>,
     /// The charge is never lowered, as the room of removed entries is not given back.
@@ -56,6 +58,7 @@ impl Table {
             is_mutable,
             is_filled: is_mutable,
             keys,
+            longest_key: 0,
             values,
             charge: None,
             spare: 0,
@@ -65,7 +68,7 @@ impl Table {
     pub fn emptied(&self) -> Self {
         let (keys, values) = Default::default();
         let (value_shape, buckets) = (self.value_shape.clone(), self.buckets.clone());
-        Self { value_shape, buckets, keys, values, charge: None, spare: 0, ..*self }
+        Self { value_shape, buckets, keys, longest_key: 0, values, charge: None, spare: 0, ..*self }
     }
 
     #[cfg(feature = "remote")]
@@ -88,6 +91,7 @@ impl Table {
     pub fn copy(&self, charge: Reservation) -> Self {
         Self {
             keys: self.keys.clone(),
+            longest_key: self.longest_key,
             values: self.values.clone(),
             charge: Some(charge),
             ..self.emptied()
@@ -101,6 +105,17 @@ impl Table {
 
     pub fn len(&self) -> usize {
         self.keys.len()
+    }
+
+    #[cfg(feature = "text")]
+    pub fn longest_key(&self) -> usize {
+        self.longest_key
+    }
+
+    /// The first cell of a key's value.
+    #[cfg(feature = "text")]
+    pub fn get(&self, key: &[u8]) -> Option<&[u8]> {
+        self.keys.get_index_of(key).map(|at| &self.values[at * self.width()][..])
     }
 
     /// The elements of one value.
@@ -200,6 +215,7 @@ impl Table {
         let Some(at) = self.keys.get_index_of(key) else {
             self.pay(entry_bytes(key, value), reserve)?;
             self.keys.insert(key.into());
+            self.longest_key = self.longest_key.max(key.len());
             self.values.extend(value.iter().map(|&cell| Cell::from_slice(cell)));
             return Ok(());
         };

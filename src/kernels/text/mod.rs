@@ -27,6 +27,8 @@ mod unicode;
 
 pub use hash::{combine_hashes, murmur};
 pub use strings::sparse_layout;
+#[cfg(feature = "text")]
+pub use {pattern::PatternCache, script::script};
 
 use super::base::Registry;
 use super::features::REGEX;

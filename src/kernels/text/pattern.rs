@@ -40,10 +40,10 @@ pub fn register(ops: &mut Registry) {
 
 /// The last pattern that an input held, which the next run is likely to bring again.
 #[derive(Default)]
-struct PatternCache(Mutex<Option<(Vec<u8>, Arc<Pattern>)>>);
+pub struct PatternCache(Mutex<Option<(Vec<u8>, Arc<Pattern>)>>);
 
 impl PatternCache {
-    fn compile(&self, cx: &Context, pattern: &Tensor, whole: bool) -> Result<Arc<Pattern>> {
+    pub fn compile(&self, cx: &Context, pattern: &Tensor, whole: bool) -> Result<Arc<Pattern>> {
         let pattern = scalar(pattern)?;
         if let Some((_, regex)) = self.0.lock().as_ref().filter(|(known, _)| known == pattern) {
             return Ok(regex.clone());

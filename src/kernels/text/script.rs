@@ -43,7 +43,7 @@ pub fn register(ops: &mut Registry) {
     .elementwise();
 }
 
-fn script(point: i32) -> i32 {
+pub fn script(point: i32) -> i32 {
     match RUNS.get(RUNS.partition_point(|&[_, last, _]| last < point)) {
         _ if point as u32 > char::MAX as u32 => INVALID,
         Some(&[first, _, script]) if first <= point => script,

@@ -34,11 +34,28 @@ pub struct Pattern {
     forward: DFA,
     /// The reverse automaton is built when a long search first needs the start of a match.
     reverse: OnceLock<Result<DFA>>,
+    #[cfg(feature = "text")]
+    is_one_group: OnceLock<bool>,
 }
 
 impl Pattern {
     pub fn new(regex: Regex) -> Result<Self> {
-        Ok(Self { forward: automaton(&regex, false)?, regex, reverse: OnceLock::new() })
+        Ok(Self {
+            forward: automaton(&regex, false)?,
+            regex,
+            reverse: OnceLock::new(),
+            #[cfg(feature = "text")]
+            is_one_group: OnceLock::new(),
+        })
+    }
+
+    /// Whether the first group is the whole expression, and so needs no search of its own.
+    #[cfg(feature = "text")]
+    pub fn is_one_group(&self) -> bool {
+        *self.is_one_group.get_or_init(|| {
+            let hir = syntax::parse_with(self.regex.as_str(), &syntax::Config::new().utf8(false));
+            hir.is_ok_and(|hir| matches!(hir.kind(), regex_syntax::hir::HirKind::Capture(_)))
+        })
     }
 
     /// Makes a searcher, which reports the work of all its searches to `progress`.

@@ -1,9 +1,42 @@
 //! The ops of tensorflow-text: normalizers, tokenizers and what prepares their tokens for a model.
 
+mod bert_normalizer;
+mod bytes;
+mod characters;
+mod fast_wordpiece;
+mod flatbuffer;
+mod forms;
+mod ngrams;
+mod normalize;
+mod normalizer;
+mod phrase;
+mod regex_split;
+mod split_merge;
+mod tokens;
+mod trie;
+mod trim;
+mod whitespace;
+mod wordpiece;
+
 use super::base::Registry;
 
 pub fn register(ops: &mut Registry) {
     ops.begin_family("tensorflow-text");
+    for register in [
+        bert_normalizer::register,
+        bytes::register,
+        fast_wordpiece::register,
+        ngrams::register,
+        normalize::register,
+        phrase::register,
+        regex_split::register,
+        split_merge::register,
+        trim::register,
+        whitespace::register,
+        wordpiece::register,
+    ] {
+        register(ops);
+    }
 }
 
 #[test]
