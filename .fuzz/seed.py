@@ -54,6 +54,15 @@ def device_name() -> Iterator[bytes]:
     return map(b"\n".join, pairwise(text for text in texts if b":" in text))
 
 
+def forest() -> Iterator[bytes]:
+    assets = FIXTURES / "models/forests/assets"
+    for header in assets.glob("*.header.pb"):
+        name = header.name.split(".")[0]
+        parts = ["header.pb", "data_spec.pb", "*_header.pb", "nodes-*"]
+        files = [file.read_bytes() for part in parts for file in sorted(assets.glob(f"{name}.{part}"))]
+        yield b"".join(len(file).to_bytes(2, "little") + file for file in files)
+
+
 def image() -> Iterator[bytes]:
     """The files among the constants of the cases, each after a few choices of how to decode it."""
     for family in ("codecs", "jpeg_decoding", "jpeg_damage", "webp"):
@@ -76,7 +85,7 @@ def text_proto() -> Iterator[bytes]:
 
 
 if __name__ == "__main__":
-    for target in (bundle, device_name, graph, image, npy, text_proto):
+    for target in (bundle, device_name, forest, graph, image, npy, text_proto):
         folder = HERE / "corpus" / target.__name__
         folder.mkdir(parents=True, exist_ok=True)
         for number, seed in enumerate(target()):

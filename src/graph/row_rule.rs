@@ -126,6 +126,9 @@ pub enum RaggedRule {
     DenseBincount,
     RaggedBincount,
     SparseBincount,
+    /// The op takes three matrices of features, the three parts of a ragged tensor of sets, and a
+    /// forest. A kind of feature that the forest lacks is an empty constant.
+    Forest,
 }
 
 /// The ops of tensorflow-text. Inputs that a rule does not mention are the same for every row.

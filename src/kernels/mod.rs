@@ -5,6 +5,7 @@
 mod array;
 mod base;
 mod features;
+mod forest;
 mod image;
 mod linalg;
 mod math;
@@ -24,6 +25,10 @@ pub use base::{
     Args, Context, DryRun, Evaluator, IsCancelled, Kernel, Loop, Operand, Registry, Setup, Tally,
     Variables, resolve_axis,
 };
+#[cfg(fuzzing)]
+pub use forest::fuzzing::run_forest;
+#[cfg(test)]
+pub use forest::tests::fixture as forest_fixture;
 pub use math::{Activation, ScalarOp};
 pub use nn::{FusedContraction, Fusion};
 pub use rowwise::{FusedRowwise, RowwisePlan, TinyValues};
@@ -58,6 +63,7 @@ impl Registry {
             tokenize::register,
             random::register,
             state::register,
+            forest::register,
         ] {
             register(&mut ops);
         }
@@ -88,7 +94,7 @@ mod tests {
             families.filter(|path| path.extension().is_some_and(|extension| extension == "pb"));
         let mut graphs: Vec<_> =
             families.map(|path| GraphDef::decode(&fs::read(path).unwrap()[..]).unwrap()).collect();
-        for model in ["toolbox", "classic"] {
+        for model in ["toolbox", "classic", "forests"] {
             let model = SavedModel::decode(&read(&format!("models/{model}/saved_model.pb"))[..]);
             graphs.extend(model.unwrap().meta_graphs.remove(0).graph_def);
         }

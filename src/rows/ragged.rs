@@ -37,6 +37,8 @@ pub(super) enum Output {
     DenseShape(Space),
     /// The input at this position.
     Input(usize),
+    /// The same whatever the rows.
+    Shared,
     Mixed,
 }
 
@@ -77,6 +79,7 @@ pub fn follow(
                 Fact::sizes(vec![1i64; result.len()].into(), powers.into(), space)
             }
             Input(index) => Some(inputs[index].clone()),
+            Shared => Some(Fact::shared(dtype, result.shape())),
             Mixed => None,
         }
     };
@@ -189,6 +192,7 @@ impl RaggedNode<'_> {
                 self.counts_into_bins(1, 3)?;
                 vec![Values(self.sparse().filter(|_| inputs[2].len() == 2)?)]
             }
+            RaggedRule::Forest => vec![Values(self.forest()?), Shared],
         })
     }
 
@@ -271,6 +275,23 @@ impl RaggedNode<'_> {
         require(self.inputs[1].as_count()? == parents)?;
         let are_lengths = !self.has_weights(0, 2)? && !self.is_set("binary_output");
         Some(if are_lengths { Lengths { parents, space } } else { Values(parents) })
+    }
+
+    /// The space of the rows, which all the features that a forest takes must have.
+    fn forest(&self) -> Option<Space> {
+        let [dense @ .., _, set_splits, row_splits, forest] = self.inputs else { return None };
+        let used = dense.iter().filter(|it| !(it.is_shared() && it.shape.get(1) == Some(&0)));
+        let mut spaces = used.map(|features| features.entries()).collect::<Option<Vec<_>>>()?;
+        match row_splits.form {
+            Form::Splits(sets) if self.ragged(4, 3)? == sets.target => {
+                spaces.push(row_splits.space)
+            }
+            _ => {
+                require(row_splits.is_shared() && row_splits.len() == 1 && set_splits.is_shared())?
+            }
+        }
+        let first = *spaces.first().filter(|_| forest.is_shared())?;
+        spaces.iter().all(|&space| space == first).then_some(first)
     }
 
     fn parse_example(&self) -> Option<Vec<Output>> {

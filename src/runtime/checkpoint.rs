@@ -5,9 +5,8 @@ use std::path::Path;
 
 use super::variable_store::{VariableStore, VariableValues, is_same_value};
 use crate::error::{Result, ensure};
-use crate::kernels::Table;
 use crate::saved_model::{Bundle, write_bundle};
-use crate::tensor::Tensor;
+use crate::tensor::{DType, Tensor};
 
 /// Writes a checkpoint. Whatever else the model's own checkpoint holds is carried over, such as the
 /// object graph that `tf.train.Checkpoint` needs. A variable that the model's checkpoint lacks is
@@ -24,7 +23,7 @@ pub fn save(variable_store: &VariableStore, snapshot: VariableValues, prefix: &P
                     changes.entry(part.key.clone()).or_default().push((&part.slice, tensor));
                 }
             }
-            None if value.opaque::<Table>().is_some() => {}
+            None if value.dtype() == DType::Resource => {}
             None => {
                 let is_new = !name.is_empty()
                     && changes.insert(name.clone().into(), vec![("", value)]).is_none();

@@ -6,6 +6,7 @@ mod cli;
 mod devices;
 mod errors;
 mod files;
+mod forests;
 mod functions;
 #[cfg(all(feature = "cli", feature = "pjrt", feature = "remote"))]
 mod help;

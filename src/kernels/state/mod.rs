@@ -15,6 +15,7 @@ mod vocabulary;
 #[cfg(feature = "text")]
 pub use lookup::read as read_table;
 pub use table::Table;
+pub(super) use variable::cell;
 
 use super::base::{ANY, Outputs, Registry, kernel_with_outputs};
 use crate::error::{bail, ensure};

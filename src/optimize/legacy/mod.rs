@@ -2,6 +2,7 @@
 //! later stage and no backend meets them.
 
 mod branches;
+mod forests;
 mod frames;
 mod loops;
 mod references;
@@ -37,6 +38,9 @@ pub fn modernize(ops: &Registry, mut graph: Graph) -> Result<Graph> {
         node.has_effects |= node.bodies.iter().any(Graph::has_effects);
     }
     tables::absorb_reserved_keys(&mut graph);
+    if graph.nodes.iter().any(forests::lacks_handle) {
+        graph = forests::add_handles(ops, graph);
+    }
     if graph.nodes.iter().any(|node| references::is_variable(&node.op)) {
         graph = references::into_resources(ops, graph);
     }

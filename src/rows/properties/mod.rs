@@ -1,11 +1,13 @@
 //! Whatever is proved must give, for joined calls, exactly what those calls give alone.
 //!
-//! Every op that declares a rule must be in some graph that is proved. The graphs come from three
-//! sources: [`draw`] makes random ones, [`cases`] takes the nodes of the ops' differential cases, and
-//! [`ragged`] has what TensorFlow's Python writes for ragged and sparse tensors.
+//! Every op that declares a rule must be in some graph that is proved. The graphs come from these
+//! sources: [`draw`] makes random ones, [`cases`] takes the nodes of the ops' differential cases,
+//! [`ragged`] has what TensorFlow's Python writes for ragged and sparse tensors, and [`forests`] has
+//! the ops that need a forest.
 
 mod cases;
 mod draw;
+mod forests;
 mod ragged;
 
 use std::collections::BTreeSet;
@@ -147,6 +149,7 @@ fn whatever_is_proved_equals_its_calls_run_alone() {
         BTreeSet::from_iter(ops.filter(|op| rule(op).is_some_and(|it| it != RowRule::Assert)));
     let (mut checker, rng) = (Checker { cpu, unproved: ops.clone() }, &mut Rng::with_seed(1));
     ragged::check(&mut checker, rng);
+    forests::check(&mut checker, rng);
     cases::check(&mut checker, rng);
     for op in ops {
         let count = match rule(op) {
