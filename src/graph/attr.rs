@@ -44,6 +44,11 @@ impl Attrs {
         Self::decode_with(attrs, caller, &decode_tensor)
     }
 
+    /// Like [`Self::decode`], without the cost of any constant.
+    pub fn types_of(attrs: &BTreeMap<String, AttrValue>) -> Self {
+        Self::decode_with(attrs, &Self::default(), &|_| Ok(Tensor::default()))
+    }
+
     pub fn decode_with(
         attrs: &BTreeMap<String, AttrValue>,
         caller: &Attrs,
@@ -61,6 +66,10 @@ impl Attrs {
 
     pub fn iter(&self) -> impl Iterator<Item = (&str, &Attr)> {
         self.0.iter().map(|(name, attr)| (name.as_str(), attr))
+    }
+
+    pub fn values_mut(&mut self) -> impl Iterator<Item = &mut Attr> {
+        self.0.iter_mut().map(|(_, attr)| attr)
     }
 
     pub fn raw(&self, name: &str) -> Option<&Attr> {

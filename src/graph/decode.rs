@@ -3,6 +3,7 @@
 use num_complex::Complex;
 use prost::encoding::decode_varint;
 
+use super::{CodedType, decode_carrier};
 use crate::error::{Result, bail, ensure, error};
 use crate::proto::{TensorProto, TensorShapeProto};
 use crate::tensor::{DType, Element, Memory, PartialShape, Tensor, Zeros, element_count};
@@ -69,17 +70,18 @@ pub fn decode_shape(proto: Option<&TensorShapeProto>) -> PartialShape {
 }
 
 pub fn decode_tensor(proto: &TensorProto) -> Result<Tensor> {
-    decode_tensor_with(proto, &|dtype, shape| Tensor::zeros(dtype, shape))
+    decode_tensor_with(proto, decode_dtype(proto.dtype)?, &|dtype, shape| {
+        Tensor::zeros(dtype, shape)
+    })
 }
 
 /// Decodes a model's constant, which counts against the budget for as long as it lives.
 pub fn decode_weights(proto: &TensorProto, budget: &Memory) -> Result<Tensor> {
     let zeros = |dtype, shape: &[usize]| Tensor::zeroed_weights(dtype, shape, budget);
-    decode_tensor_with(proto, &zeros)?.counted_as_weights(budget)
+    decode_tensor_with(proto, decode_carrier(proto.dtype)?, &zeros)?.counted_as_weights(budget)
 }
 
-fn decode_tensor_with(proto: &TensorProto, zeros: &Zeros) -> Result<Tensor> {
-    let dtype = decode_dtype(proto.dtype)?;
+fn decode_tensor_with(proto: &TensorProto, dtype: DType, zeros: &Zeros) -> Result<Tensor> {
     let declared =
         decode_shape(Some(proto.tensor_shape.as_ref().unwrap_or(&TensorShapeProto::default())));
     let Some(shape) = declared.known() else {
@@ -115,6 +117,9 @@ fn decode_tensor_with(proto: &TensorProto, zeros: &Zeros) -> Result<Tensor> {
     );
     let mut tensor = zeros(dtype, &shape)?;
     match dtype {
+        _ if CodedType::of(proto.dtype).is_some_and(CodedType::is_float) => {
+            fill(&mut tensor, &proto.float8_val, u8::clone)
+        }
         DType::F32 => fill(&mut tensor, &proto.float_val, f32::clone),
         DType::F64 => fill(&mut tensor, &proto.double_val, f64::clone),
         DType::F16 | DType::BF16 => fill(&mut tensor, &proto.half_val, |&bits| bits as u16),

@@ -1,6 +1,7 @@
 //! The graph that the compile pipeline works on: TensorFlow ops in an order that can be run.
 
 mod attr;
+mod coded;
 mod constraint;
 mod decode;
 mod encode;
@@ -16,6 +17,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 pub use attr::{Attr, Attrs, FromAttr, FunctionRef};
+pub use coded::{CodedType, decode_carrier};
 pub use constraint::{Group, PlacementConstraint};
 pub use decode::{decode_dtype, decode_shape, decode_tensor, decode_weights, dtype_name};
 pub use encode::{encode_dtype, encode_shape, encode_tensor};

@@ -59,6 +59,13 @@ pub enum RowRule {
     /// The same as a batch of images, for the first output and outside training.
     BatchNorm,
     MaxPoolWithArgmax,
+    /// The op quantizes by one range, or by one for each index along `axis`. The ranges must be its
+    /// inputs, as they are by default if `are_given`.
+    Ranges {
+        are_given: bool,
+    },
+    ApproxTopK,
+    BlockLstm,
     SpaceToBatch,
     BatchToSpace,
     Shape,
@@ -116,6 +123,7 @@ pub enum RaggedRule {
     SparseReorder,
     SparseSlice,
     SparseFillEmptyRows,
+    RaggedFillEmptyRows,
     SparseMatMul,
     /// The op reduces some axes of a sparse tensor, and gives a dense one.
     SparseReduce,

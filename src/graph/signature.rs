@@ -80,6 +80,19 @@ impl Signature {
         limit_outputs(counts.fold(0, usize::saturating_add))
     }
 
+    /// The `DataType` that an attribute gives to an output, if one does.
+    pub fn output_type(self, attrs: &Attrs, mut index: usize) -> Option<i32> {
+        let (_, types) = self.outputs().find(|(_, types)| {
+            let later = index.checked_sub(types.count(attrs).unwrap_or(0));
+            later.inspect(|&later| index = later).is_none()
+        })?;
+        let attr = match types {
+            Types::List(list) => attrs.get::<&[Attr]>(list).ok()?.get(index),
+            Types::One(dtype) | Types::Repeated(_, dtype) => attrs.raw(dtype.split('=').next()?),
+        };
+        if let Attr::Type(number) = attr? { Some(*number) } else { None }
+    }
+
     /// The flat indices of what a function body calls `node:name`.
     pub fn outputs_named(self, name: &str, attrs: &Attrs) -> Option<Range<usize>> {
         let mut end = 0;

@@ -4,6 +4,7 @@
 
 mod array;
 mod base;
+mod carriers;
 mod features;
 mod forest;
 mod image;
@@ -22,8 +23,8 @@ mod tokenize;
 
 pub use array::{List, list, list_footprint};
 pub use base::{
-    Args, Context, DryRun, Evaluator, IsCancelled, Kernel, Loop, Operand, Registry, Setup, Tally,
-    Variables, resolve_axis,
+    Args, Carries, Context, DryRun, Evaluator, IsCancelled, Kernel, Loop, Operand, Registry, Setup,
+    Tally, Variables, resolve_axis,
 };
 #[cfg(fuzzing)]
 pub use forest::fuzzing::run_forest;
@@ -64,6 +65,7 @@ impl Registry {
             random::register,
             state::register,
             forest::register,
+            carriers::register,
         ] {
             register(&mut ops);
         }

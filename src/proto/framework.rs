@@ -201,4 +201,6 @@ pub struct TensorProto {
     pub uint32_val: Vec<u32>,
     #[prost(uint64, repeated, tag = "17")]
     pub uint64_val: Vec<u64>,
+    #[prost(bytes = "vec", tag = "18")]
+    pub float8_val: Vec<u8>,
 }

@@ -97,7 +97,7 @@ schemas! {
         string_val = 8 Bytes, scomplex_val = 9 Float, int64_val = 10 I64, bool_val = 11 Bool,
         dcomplex_val = 12 Double, half_val = 13 I32, resource_handle_val = 14 Unread,
         variant_val = 15 Unread, uint32_val = 16 Kind::Int { min: 0, max: u32::MAX as u64 },
-        uint64_val = 17 Kind::Int { min: 0, max: u64::MAX }, float8_val = 18 Unread,
+        uint64_val = 17 Kind::Int { min: 0, max: u64::MAX }, float8_val = 18 Bytes,
     }
 
     SAVED_MODEL true { saved_model_schema_version = 1 Unread, meta_graphs = 2 Message(&META_GRAPH) }

@@ -16,7 +16,7 @@ use super::{Session, wire};
 use crate::backend::{Backend, Execution, Partition, Program, Turn};
 use crate::device::{Device, DeviceStore, Pending};
 use crate::error::{Result, ensure, error};
-use crate::graph::{Attr, Flow, Graph, Node, Signature, decode_dtype, encode_dtype};
+use crate::graph::{Attr, CodedType, Flow, Graph, Node, Signature, decode_dtype, encode_dtype};
 use crate::kernels::Table;
 use crate::proto::eager::*;
 use crate::proto::{AttrKind, AttrValue, FunctionDefLibrary};
@@ -41,8 +41,11 @@ impl DeviceStore for RemoteDevice {
         if node.is_handle() {
             return !node.lacks_kernel;
         }
-        let can_be_written =
-            |(_, attr): (_, &Attr)| !matches!(attr, Attr::Unreadable(..) | Attr::Function(_));
+        // A worker would be sent the integers that carry a coded type, and not that type.
+        let can_be_written = |(_, attr): (_, &Attr)| {
+            !matches!(attr, Attr::Unreadable(..) | Attr::Function(_))
+                && CodedType::of_attr(attr).is_none()
+        };
         Signature::of(&node.op).is_some()
             && node.attrs.iter().all(can_be_written)
             && !(self.session.is_tensorcast && node.lacks_kernel)

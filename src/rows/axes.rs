@@ -34,6 +34,8 @@ impl<'a> Application<'a> {
                 (blocks()? == count).then_some(Form::Rows(0))
             }
             (RowRule::BatchNorm, _) if output > 0 => None,
+            // The adjusted ranges follow from the given ones alone.
+            (RowRule::Ranges { .. }, _) if output > 0 => Some(Form::Shared),
             (RowRule::MaxPoolWithArgmax, _)
                 if output > 0 && self.attr("include_batch_in_index") == Some(true) =>
             {
@@ -68,6 +70,9 @@ impl<'a> Application<'a> {
             RowRule::FirstAxis { inputs: count, min_rank } => {
                 let (axis, _) = self.batch_axis(count, shape)?;
                 (axis == 0 && first.rank() >= min_rank.into()).then_some(axis)
+            }
+            RowRule::BlockLstm => {
+                (inputs[1].axis()? == 1 && common_axis(&inputs[2..4])? == 0).then_some(1)
             }
             RowRule::MatrixDiag => first.axis().filter(|axis| axis + 2 < rank),
             RowRule::ReverseSequence => {
@@ -145,6 +150,12 @@ impl<'a> Application<'a> {
         let stays = match self.rule {
             RowRule::Convolution | RowRule::MaxPoolWithArgmax => axis == 0,
             RowRule::BatchNorm => axis == 0 && self.attr("is_training") == Some(false),
+            RowRule::Ranges { are_given } => {
+                self.attr("range_given").unwrap_or(are_given) && self.attr("axis") != Some(axis)
+            }
+            RowRule::ApproxTopK => {
+                resolve_axis(self.attr("reduction_dimension").unwrap_or(-1), rank).ok()? != axis
+            }
             RowRule::BiasAdd => {
                 let is_first =
                     self.attr("data_format").is_some_and(|it: &str| it.starts_with("NC"));

@@ -165,6 +165,13 @@ impl RaggedNode<'_> {
                 let filled = Indices { space: new, target, names_every_entry: true };
                 vec![filled, Values(new), Values(target), Mixed]
             }
+            RaggedRule::RaggedFillEmptyRows => {
+                let (space, target) = self.positions(0)?;
+                require(self.vector(1)? == space && inputs[2].as_count()? == target)?;
+                self.shared_from(3)?;
+                let filled = Indices { space: new, target, names_every_entry: true };
+                vec![filled, Values(new), Values(target), Mixed]
+            }
             RaggedRule::SparseMatMul => {
                 require(!self.is_set("adjoint_a") && self.fixed_shape(2).is_some())?;
                 self.shared_from(3)?;

@@ -30,7 +30,8 @@ fn role(rule: RowRule, index: usize, count: usize) -> Role {
         InnerAxes { inputs, .. } | FirstAxis { inputs, .. } => {
             if index < inputs.into() || inputs == u8::MAX { &[Data] } else { &[Parameter] }
         }
-        EachElement | MatrixDiag => &[Data, Parameter],
+        EachElement | MatrixDiag | Ranges { .. } => &[Data, Parameter],
+        BlockLstm => &[Setting, Data, Data, Data, Weight],
         BiasAdd | Convolution | BatchNorm => &[Data, Weight],
         Pad | OneHot => &[Data, Setting, Weight],
         Gather => &[Data, Data, Setting],

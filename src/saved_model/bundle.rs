@@ -11,7 +11,7 @@ use super::slices::{self, Region};
 use super::table::{self, matches_stored};
 use crate::error::{Error, Result, bail, ensure, error};
 use crate::files::{OpenFile, read_bytes};
-use crate::graph::{decode_dtype, decode_shape};
+use crate::graph::{decode_carrier, decode_shape};
 use crate::proto::{BundleEntryProto, BundleHeaderProto, TensorSliceProto};
 use crate::tensor::{DType, Memory, Shape, Tensor, element_count};
 
@@ -158,7 +158,7 @@ impl Bundle {
             );
             let wanted = Region::parse(part, &shape)?;
             let mut tensor =
-                Tensor::zeroed_weights(decode_dtype(entry.dtype)?, &wanted.shape, budget)?;
+                Tensor::zeroed_weights(decode_carrier(entry.dtype)?, &wanted.shape, budget)?;
             let mut filled = 0;
             if entry.slices.is_empty() {
                 filled = slices::copy_overlap(
@@ -188,6 +188,12 @@ impl Bundle {
         })
     }
 
+    /// The `DataType` of an entry whose values this dtype holds.
+    pub(super) fn type_carried_by(&self, key: &[u8], dtype: DType) -> Option<i32> {
+        let number = self.entries.get(key)?.dtype;
+        (decode_carrier(number).ok()? == dtype).then_some(number)
+    }
+
     fn entry(&self, key: &[u8]) -> Result<&BundleEntryProto> {
         self.entries.get(key).ok_or_else(|| {
             error!(
@@ -206,7 +212,7 @@ impl Bundle {
     }
 
     fn read_entry(&self, entry: &BundleEntryProto, budget: &Memory) -> Result<Tensor> {
-        let (dtype, shape) = (decode_dtype(entry.dtype)?, shape_of(entry)?);
+        let (dtype, shape) = (decode_carrier(entry.dtype)?, shape_of(entry)?);
         let count = element_count(&shape)? as u64;
         self.shard(entry)?.read_at(entry.offset, entry.size, |reader| {
             let (tensor, checksum) = match dtype.size() {

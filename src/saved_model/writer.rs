@@ -59,10 +59,14 @@ pub fn write_bundle(
             let (key, tensor) = tensor?;
             let layout = original.map_or(Vec::new(), |it| it.slices_of(&key, tensor.shape()));
             let mut entry = if layout.is_empty() { append(&tensor)? } else { describe(&tensor) };
+            // A quantized variable is held as plain integers, which TensorFlow would not restore.
+            let stored = original.and_then(|it| it.type_carried_by(&key, tensor.dtype()));
+            entry.dtype = stored.unwrap_or(entry.dtype);
             for (slice, region) in layout {
                 let mut part = Tensor::zeros(tensor.dtype(), &region.shape)?;
                 slices::copy_overlap(&tensor, &Region::whole(tensor.shape()), &mut part, &region)?;
-                index.push((slices::key(&key, slice), append(&part)?.encode_to_vec()));
+                let part = BundleEntryProto { dtype: entry.dtype, ..append(&part)? };
+                index.push((slices::key(&key, slice), part.encode_to_vec()));
                 entry.slices.push(slice.clone());
             }
             index.push((key, entry.encode_to_vec()));

@@ -23,7 +23,9 @@ pub use evaluator::Evaluator;
 pub(crate) use number::with_wide;
 pub use number::{Number, flushed};
 pub use parallel::Shared;
-pub use registry::{ANY, Kernel, Outputs, Registry, Setup, Variables, kernel, kernel_with_outputs};
+pub use registry::{
+    ANY, Carries, Kernel, Outputs, Registry, Setup, Variables, kernel, kernel_with_outputs,
+};
 pub use sort::sort_by;
 pub use split::Order;
 pub use walk::{Walk, broadcast_shape, strides_of};

@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 
 use super::{Args, Context};
 use crate::error::{Result, bail, ensure, error};
-use crate::graph::{Attr, Attrs, FromAttr, Node, OpTraits, ResourceUse, limit_outputs};
+use crate::graph::{Attr, Attrs, CodedType, FromAttr, Node, OpTraits, ResourceUse, limit_outputs};
 use crate::tensor::{DType, Tensor, Variable};
 
 /// Finds a variable by container and name, as a kernel is built.
@@ -71,6 +71,14 @@ fn total_length(lists: &[(String, String)], attrs: &Attrs) -> Result<usize> {
 
 pub type Build = Arc<dyn Fn(&Setup) -> Result<Kernel> + Send + Sync>;
 
+/// For which [coded types](CodedType) an op does the same to the integers that carry them.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Carries {
+    Nothing,
+    Quantized,
+    All,
+}
+
 pub struct Op {
     inputs: Arity,
     outputs: OutputLayout,
@@ -89,6 +97,7 @@ pub struct Op {
     /// How many of the op's first inputs are variables that it writes.
     pub written_variables: usize,
     pub traits: OpTraits,
+    pub carries: Carries,
 
     #[cfg_attr(not(test), expect(dead_code))]
     family: &'static str,
@@ -194,7 +203,8 @@ impl Op {
         let read = setup.read.borrow();
         for (name, attr) in node.attrs.iter() {
             // Types and `N` describe the inputs, which the kernel sees for itself.
-            let accounted_for = describes_types(attr)?
+            let accounted_for = (read.contains(&name) && CodedType::of_attr(attr).is_some())
+                || describes_types(attr)?
                 || name == "N"
                 || self.hints.contains(&name)
                 || read.contains(&name);
@@ -246,6 +256,12 @@ impl<'a> Setup<'a> {
     pub fn get_or<T: FromAttr<'a>>(&self, name: &'static str, default: T) -> Result<T> {
         self.read.borrow_mut().push(name);
         Ok(self.node.attrs.optional(name)?.unwrap_or(default))
+    }
+
+    /// An attribute that is a coded type, for a kernel that converts such values.
+    pub fn coded_type(&self, name: &'static str) -> Option<CodedType> {
+        CodedType::of_attr(self.node.attrs.raw(name)?)
+            .inspect(|_| self.read.borrow_mut().push(name))
     }
 
     /// A string attribute that selects one of `options`, of which the first is the default.
@@ -309,6 +325,7 @@ impl Registry {
             is_random: false,
             written_variables: 0,
             traits: OpTraits::default(),
+            carries: Carries::Nothing,
             family: self.family,
             build,
         };
@@ -318,6 +335,11 @@ impl Registry {
     /// How the kernel of a built-in op is made, for another op to build on.
     pub fn builder(&self, name: &str) -> Build {
         self.ops[name].build.clone()
+    }
+
+    /// A built-in op that has been added, to declare more of it.
+    pub fn registered(&mut self, name: &str) -> &mut Op {
+        self.ops.get_mut(name).unwrap_or_else(|| panic!("{name} has not been added"))
     }
 
     pub fn alias(&mut self, old: &'static str, current: &str) {

@@ -30,7 +30,7 @@ mod warp;
 mod webp;
 
 #[cfg(feature = "pjrt")]
-pub use resize::ResizeGrid;
+pub use resize::{ResizeGrid, axes as resized_axes};
 
 use super::base::Registry;
 use super::features::IMAGE_CODECS;

@@ -66,6 +66,11 @@ impl ResizeGrid {
         Ok(Self { align_corners, half_pixel_centers })
     }
 
+    /// The grid of the ops that are older than `half_pixel_centers`.
+    pub fn by_corners(align_corners: bool) -> Self {
+        Self { align_corners, half_pixel_centers: false }
+    }
+
     /// The input position of an output pixel, in coordinates whose whole numbers are pixel edges
     /// if `half_pixel_centers` is set.
     pub fn position(self, from: usize, to: usize, index: usize) -> f32 {

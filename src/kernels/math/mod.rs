@@ -6,11 +6,15 @@ mod bits;
 mod broadcast;
 mod compare;
 pub mod complex;
+mod float8;
 mod gamma;
 mod gradient;
 mod quantize;
+mod quantized;
+mod ranges;
 mod rank;
 mod reduce;
+mod round_trip;
 mod scalar;
 mod scan;
 mod special;
@@ -21,7 +25,7 @@ pub use activation::Activation;
 pub use binary::{ADD, Binary, DIV, FloatLoop, MUL, SQUARED_DIFFERENCE, SUB};
 pub use reduce::Reduction;
 pub use scalar::ScalarOp;
-pub use special::softmax_rows;
+pub use special::{Sigmoid, Tanh, VectorFunction, softmax_rows};
 pub use unary::map_rows;
 #[cfg(feature = "pjrt")]
 pub use {
@@ -42,6 +46,8 @@ pub fn register(ops: &mut Registry) {
         gamma::register,
         gradient::register,
         quantize::register,
+        quantized::register,
+        round_trip::register,
         rank::register,
         reduce::register,
         scan::register,

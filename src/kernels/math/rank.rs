@@ -2,8 +2,10 @@
 
 use std::cmp::Ordering;
 
+use super::MUL;
 use crate::error::{Result, ensure};
 use crate::graph::{RowRule, SizeInputs};
+use crate::kernels::array::transpose;
 use crate::kernels::base::{
     Context, Kernel, Number, Registry, Setup, dims, kernel, kernel_with_outputs, resolve_axis,
     size, sort_by, with_wide,
@@ -21,6 +23,10 @@ pub fn register(ops: &mut Registry) {
         .hints(&["sorted"])
         .keeps_rows_apart(RowRule::LAST_AXIS)
         .takes_sizes(SizeInputs::At(1));
+    ops.add("ApproxTopK", 1, approximate_top_k)
+        .outputs(&["values", "indices"])
+        .hints(&["recall_target", "reduction_input_size_override"])
+        .keeps_rows_apart(RowRule::ApproxTopK);
     ops.add("InTopK", 2, |setup| {
         let k = setup.get("k")?;
         kernel(move |args, cx| in_top_k(cx, &args[0], &args[1], k))
@@ -83,6 +89,29 @@ fn top_k(setup: &Setup, fixed_k: Option<usize>) -> Result<Kernel> {
         let mut indices = cx.allocate(DType::I64, &shape)?;
         let values = with_wide!(x.dtype(), T => typed::<T>(cx, &x, &mut indices, len, k))?;
         Ok([cx.cast(values, args[0].dtype())?, cx.cast(indices, index_type)?].into_iter().collect())
+    })
+}
+
+/// The result is exact, as it is on TensorFlow's CPU.
+fn approximate_top_k(setup: &Setup) -> Result<Kernel> {
+    let (largest, axis) =
+        (top_k(setup, Some(setup.get("k")?))?, setup.get_or("reduction_dimension", -1)?);
+    let wants_largest = setup.get_or("is_max_k", true)?;
+    // TensorFlow would give more candidates with `jit_compile` than without.
+    let aggregates = setup.get_or("aggregate_to_topk", true)?;
+    ensure!(aggregates, Unimplemented, "aggregate_to_topk=false is not supported");
+    kernel_with_outputs(move |args, cx| {
+        let (x, rank) = (&args[0], args[0].rank());
+        ensure!(x.dtype().is_float(), "expected floats, got {}", x.summary());
+        let mut order = Shape::from_iter(0..rank);
+        order.swap(resolve_axis(axis, rank)?, rank.saturating_sub(1));
+        let signed = |x: Tensor| match wants_largest {
+            true => Ok(x),
+            false => MUL.apply(cx, &x, &cx.cast(Tensor::scalar(-1), x.dtype())?),
+        };
+        let mut outputs = cx.call(&largest, vec![signed(transpose(cx, x, &order)?)?])?;
+        outputs[0] = signed(std::mem::take(&mut outputs[0]))?;
+        outputs.iter().map(|output| transpose(cx, output, &order)).collect()
     })
 }
 

@@ -161,6 +161,9 @@ pub fn register(ops: &mut Registry) {
         op.elementwise().traits.monotonic = function.monotonic;
     }
     ops.add("Cast", 1, |setup| {
+        if let Some(kernel) = super::float8::cast(setup)? {
+            return Ok(kernel);
+        }
         let (from, to): (DType, DType) = (setup.get("SrcT")?, setup.get("DstT")?);
         if setup.get_or("Truncate", false)?
             && from.real().is_float()

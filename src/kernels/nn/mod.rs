@@ -17,6 +17,7 @@ mod floats;
 mod fused;
 mod local;
 mod loss;
+mod mirrored;
 mod normalize;
 mod normalize_grad;
 mod pixel_packed;
@@ -24,6 +25,7 @@ mod points;
 mod pool;
 mod pool_3d;
 mod pool_grad;
+mod recurrent;
 mod resample;
 mod transposed;
 mod volume;
@@ -47,11 +49,13 @@ pub fn register(ops: &mut Registry) {
         ctc::register,
         local::register,
         loss::register,
+        mirrored::register,
         normalize::register,
         normalize_grad::register,
         pool::register,
         pool_3d::register,
         pool_grad::register,
+        recurrent::register,
     ] {
         register(ops);
     }

@@ -34,6 +34,7 @@ pub fn register(ops: &mut Registry) {
     ops.add("FusedBatchNormV3", 5, batch_norm)
         .outputs(BATCH_NORM_OUTPUTS)
         .keeps_rows_apart(RowRule::BatchNorm);
+    ops.add("BatchNormWithGlobalNormalization", 5, global_norm).keeps_rows_apart(RowRule::BATCH);
     ops.add_plain("Softmax", 1, softmax::<false>).keeps_rows_apart(RowRule::LAST_AXIS);
     ops.add_plain("LogSoftmax", 1, softmax::<true>).keeps_rows_apart(RowRule::LAST_AXIS);
 }
@@ -102,6 +103,30 @@ fn batch_norm(setup: &Setup) -> Result<Kernel> {
         cx.release(scaled);
         let all = [y].into_iter().chain(running).chain([mean, variance, Tensor::scalar(0.0f32)]);
         Ok(all.take(outputs).collect::<Outputs>())
+    })
+}
+
+/// The inputs are the images, the mean, the variance, the offset and the scale.
+fn global_norm(setup: &Setup) -> Result<Kernel> {
+    let epsilon = Tensor::scalar(setup.get::<f32>("variance_epsilon")?);
+    let is_scaled: bool = setup.get("scale_after_normalization")?;
+    kernel(move |args, cx| {
+        let x = &args[0];
+        ensure!(
+            x.rank() == 4 && x.dtype().is_float(),
+            "expected images of floats, got {}",
+            x.summary()
+        );
+        let input = |index: usize| along_channels(&args[index], x, -1);
+        let variance = ADD.apply(cx, &input(2)?, &cx.cast(epsilon.clone(), x.dtype())?)?;
+        let invert = |all: &mut [f64]| all.iter_mut().for_each(|it| *it = it.sqrt().recip());
+        let mut scale =
+            cx.cast(map_rows(cx, cx.cast(variance, DType::F64)?, 1, 8, &invert)?, x.dtype())?;
+        if is_scaled {
+            scale = MUL.apply(cx, &scale, &input(4)?)?;
+        }
+        let scaled = MUL.apply(cx, &SUB.apply(cx, x, &input(1)?)?, &scale)?;
+        ADD.apply(cx, &scaled, &input(3)?)
     })
 }
 

@@ -10,15 +10,26 @@ use crate::kernels::base::{
     ANY, Args, Context, Kernel, Outputs, Registry, Setup, dims, kernel, kernel_with_outputs,
     resolve_axis, sizes,
 };
-use crate::tensor::{DType, Shape};
+use crate::tensor::{DType, Shape, Tensor};
 
 pub fn register(ops: &mut Registry) {
     ops.add("SparseToDense", 4, to_dense)
         .keeps_ragged_rows_apart(RaggedRule::SparseToDense)
         .fixed_shape();
-    ops.add("SparseFillEmptyRows", 4, |_| kernel_with_outputs(fill_empty_rows))
-        .outputs(&["output_indices", "output_values", "empty_row_indicator", "reverse_index_map"])
-        .keeps_ragged_rows_apart(RaggedRule::SparseFillEmptyRows)
+    ops.add("SparseFillEmptyRows", 4, |_| {
+        kernel_with_outputs(|args, cx| fill_empty_rows(cx, Sparse::at(cx, args, 0)?, &args[3]))
+    })
+    .outputs(&["output_indices", "output_values", "empty_row_indicator", "reverse_index_map"])
+    .keeps_ragged_rows_apart(RaggedRule::SparseFillEmptyRows)
+    .data_dependent_shape();
+    ops.add("RaggedFillEmptyRows", 4, |_| kernel_with_outputs(fill_empty_ragged_rows))
+        .outputs(&[
+            "output_value_rowids",
+            "output_values",
+            "empty_row_indicator",
+            "reverse_index_map",
+        ])
+        .keeps_ragged_rows_apart(RaggedRule::RaggedFillEmptyRows)
         .data_dependent_shape();
     ops.add("SparseReshape", 3, |_| kernel_with_outputs(reshape))
         .outputs(&["output_indices", "output_shape"])
@@ -67,8 +78,16 @@ fn to_dense(setup: &Setup) -> Result<Kernel> {
     })
 }
 
-fn fill_empty_rows(args: &mut Args, cx: &Context) -> Result<Outputs> {
-    let x = Sparse::at(cx, args, 0)?;
+/// Row ids are the indices of a sparse tensor of rank 1.
+fn fill_empty_ragged_rows(args: &mut Args, cx: &Context) -> Result<Outputs> {
+    let ([len], []) = (dims(&args[0])?, dims(&args[2])?);
+    let (indices, shape) = (args[0].clone().reshape([len, 1])?, args[2].clone().reshape([1])?);
+    let mut outputs = fill_empty_rows(cx, Sparse::new(cx, &indices, &args[1], &shape)?, &args[3])?;
+    outputs[0] = std::mem::take(&mut outputs[0]).reshape([outputs[1].len()])?;
+    Ok(outputs)
+}
+
+fn fill_empty_rows(cx: &Context, x: Sparse, default: &Tensor) -> Result<Outputs> {
     let (Some(&rows), rank) = (x.shape.first(), x.shape.len()) else {
         bail!(InvalidArgument, "a scalar has no rows")
     };
@@ -91,7 +110,7 @@ fn fill_empty_rows(args: &mut Args, cx: &Context) -> Result<Outputs> {
     let places = cx.collect(&[x.len()], places)?;
     Ok(Outputs::from_iter([
         Merge::Replace.rows(cx, indices, places.words(), &x.indices)?,
-        Merge::Replace.rows(cx, filled(cx, &[len], &args[3])?, places.words(), &x.values)?,
+        Merge::Replace.rows(cx, filled(cx, &[len], default)?, places.words(), &x.values)?,
         cx.collect(&[rows], counts.iter().map(|&count| count == 0))?,
         places,
     ]))

@@ -2,12 +2,14 @@
 
 mod arithmetic;
 mod bincount;
+mod count;
 mod distance;
 mod encoded;
 mod entries;
 mod layout;
 mod ragged;
 mod segment;
+mod serial;
 mod sets;
 
 use super::base::Registry;
@@ -17,11 +19,13 @@ pub fn register(ops: &mut Registry) {
     for register in [
         arithmetic::register,
         bincount::register,
+        count::register,
         distance::register,
         encoded::register,
         layout::register,
         ragged::register,
         segment::register,
+        serial::register,
         sets::register,
     ] {
         register(ops);

@@ -26,6 +26,7 @@ pub(super) mod strings;
 mod unicode;
 
 pub use hash::{combine_hashes, murmur};
+pub use serial::parse_tensor;
 pub use strings::sparse_layout;
 #[cfg(feature = "text")]
 pub use {pattern::PatternCache, script::script};

@@ -1,6 +1,7 @@
 //! Imports a function, or the part of a `GraphDef` that some tensors need, with the calls in it.
 
 mod calls;
+mod coded;
 mod constraints;
 mod nodes;
 mod scope;
@@ -82,7 +83,8 @@ impl<'a> Inliner<'a> {
             let mut scope = Scope::new(&def.node, None, &no_attrs, inherited, &mut inliner.groups)?;
             for &feed in &boundary.feeds {
                 let (node, index) = split_tensor_name(feed);
-                scope.definition(node)?;
+                let def = scope.definition(node)?;
+                coded::ensure_plain(node, &def.op, &Attrs::types_of(&def.attr), index)?;
                 let is_new = scope.given.insert((node, index), graph.add_parameter(feed)).is_none();
                 ensure!(is_new, "{feed:?} is fed twice");
             }
@@ -121,7 +123,10 @@ impl<'a> Inliner<'a> {
                     (self.active, self.nodes) = (Vec::new(), 0);
                     self.reservation.give_back();
                 }
-                outcome => return outcome.and_then(|()| modernize(self.ops, graph)),
+                outcome => {
+                    let mut graph = outcome.and_then(|()| modernize(self.ops, graph))?;
+                    return coded::use_carriers(self.ops, &mut graph).map(|()| graph);
+                }
             }
         }
     }

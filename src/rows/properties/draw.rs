@@ -267,6 +267,25 @@ impl<'a> Drawing<'a> {
                 let value = self.weights(&[]);
                 return self.add("Fill", &[sizes, value], vec![]);
             }
+            RowRule::BlockLstm => {
+                let (&[steps, _, width], &[_, units]) = (&shape[..], &self.shape(y)[..]) else {
+                    return None;
+                };
+                let (weights, bias) =
+                    (self.weights(&[width + units, 4 * units]), self.weights(&[4 * units]));
+                vec![self.int(steps as i64), x, y, y, weights, bias, bias, bias, bias]
+            }
+            RowRule::ApproxTopK => {
+                attrs.extend([("k", Attr::Int(1)), ("reduction_dimension", Attr::Int(axis))]);
+                vec![x]
+            }
+            RowRule::Ranges { .. } if op == "QuantizeAndDequantizeV4" => {
+                attrs.extend([self.flag("range_given"), ("axis", Attr::Int(axis))]);
+                let len = shape.get(axis as usize).copied();
+                let bound = self.weights(len.as_slice());
+                let high = self.add("Abs", &[bound], vec![])?;
+                vec![x, self.add("Neg", &[high], vec![])?, high]
+            }
             RowRule::GatherNd => vec![y, self.cast(x, DType::I32)?],
             RowRule::ReverseSequence => {
                 attrs.extend(
