@@ -49,6 +49,11 @@ def bundle() -> Iterator[bytes]:
         yield len(data).to_bytes(2, "little") + data + (model / "variables/variables.index").read_bytes()
 
 
+def chunked() -> Iterator[bytes]:
+    for file in FIXTURES.glob("models/chunked*/saved_model.cpb"):
+        yield file.read_bytes()
+
+
 def device_name() -> Iterator[bytes]:
     texts = (FIXTURES / "devices/device_names.json").read_bytes().split(b'"')[1::2]
     return map(b"\n".join, pairwise(text for text in texts if b":" in text))
@@ -85,7 +90,7 @@ def text_proto() -> Iterator[bytes]:
 
 
 if __name__ == "__main__":
-    for target in (bundle, device_name, forest, graph, image, npy, text_proto):
+    for target in (bundle, chunked, device_name, forest, graph, image, npy, text_proto):
         folder = HERE / "corpus" / target.__name__
         folder.mkdir(parents=True, exist_ok=True)
         for number, seed in enumerate(target()):

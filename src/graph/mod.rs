@@ -84,6 +84,8 @@ impl Node {
     pub const ANONYMOUS: &str = "cd2c89b7-88b7-44c8-ad83-06c2a9158347";
     /// The attribute that holds the only files that a node may read. No file can set it.
     pub const ASSETS: &str = "_assets";
+    /// The attribute of a node that must give XLA's result, since its function has `jit_compile`.
+    pub const UNDER_XLA: &str = "_under_xla";
     /// The attributes that a dense table's two inputs become.
     pub const RESERVED_KEYS: [&'static str; 2] = ["_empty_key", "_deleted_key"];
 

@@ -72,6 +72,8 @@ pub enum RowRule {
     Size,
     Rank,
     Assert,
+    /// The op passes its first inputs on, and no caller sees the rest.
+    Print,
     List(ListRule),
     Ragged(RaggedRule),
 }

@@ -96,7 +96,7 @@ mod tests {
             families.filter(|path| path.extension().is_some_and(|extension| extension == "pb"));
         let mut graphs: Vec<_> =
             families.map(|path| GraphDef::decode(&fs::read(path).unwrap()[..]).unwrap()).collect();
-        for model in ["toolbox", "classic", "forests"] {
+        for model in ["toolbox", "classic", "leftovers", "forests"] {
             let model = SavedModel::decode(&read(&format!("models/{model}/saved_model.pb"))[..]);
             graphs.extend(model.unwrap().meta_graphs.remove(0).graph_def);
         }

@@ -9,6 +9,23 @@ use crate::kernels::Registry;
 const NEEDS_PLUGIN: &str = "it holds a StableHLO program, which only a PJRT plugin's device can run; \
     add one, as with --plugin, or export the model with the TensorFlow backend";
 
+/// What to say of an op that has no kernel here, by the start of its name.
+const ORIGINS: [(&str, &str); 12] = [
+    ("Addons>", "an op of the add-on library tensorflow-addons"),
+    ("EagerPyFunc", PYTHON),
+    ("Horovod", "an op of the add-on library Horovod"),
+    ("IO>", "an op of the add-on library tensorflow-io"),
+    ("PyFunc", PYTHON),
+    ("Scann", "an op of the add-on library ScaNN; export a BruteForce index instead"),
+    ("SimpleML", "an op of the add-on library TensorFlow Decision Forests"),
+    ("TFRA>", "an op of the add-on library tensorflow-recommenders-addons"),
+    ("TFText>", "an op of the add-on library tensorflow-text"),
+    ("Tfq", "an op of the add-on library tensorflow-quantum"),
+    ("TensorsToScann", "an op of the add-on library ScaNN; export a BruteForce index instead"),
+    ("TRTEngineOp", "a TensorRT engine; give the model as it was before the conversion"),
+];
+const PYTHON: &str = "it calls Python code, which is not part of the export";
+
 /// Marks the nodes that no built-in kernel takes, and lists those that nothing else takes either:
 /// each unknown op by name, and each known op that refuses its attributes, with the reason.
 pub fn unsupported(
@@ -34,7 +51,12 @@ pub fn unsupported(
                     refusal.as_ref().map_or(NEEDS_PLUGIN, Error::message)
                 )
             }
-            None => name.to_string(),
+            None => match ORIGINS.iter().find(|(prefix, _)| node.op.starts_with(prefix)) {
+                Some((_, origin)) => format!("{name} ({origin})"),
+                // Add-on libraries put their own name before their ops'.
+                None if node.op.contains('>') => format!("{name} (an op of an add-on library)"),
+                None => name.to_string(),
+            },
         };
         node.lacks_kernel = true;
         if !op.is_some_and(|op| op.is_declared) && !has_other_kernel(node) {

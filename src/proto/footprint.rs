@@ -26,16 +26,16 @@ fn add_fields(mut bytes: &[u8], schema: &Schema, depth: usize, total: &mut u64) 
             WireType::StartGroup | WireType::EndGroup => 0,
         };
         let value = bytes.split_off(..length)?;
-        match schema.fields.iter().find(|field| field.1 == tag).map(|field| field.2) {
-            None | Some(Kind::Unread) => {}
-            Some(Kind::Message(schema)) => {
+        match schema.kind_of(tag) {
+            Kind::Unread => {}
+            Kind::Message(schema) => {
                 *total += MESSAGE_BYTES;
                 add_fields(value, schema, depth + 1, total);
             }
             // Long values are tensors' contents, which share the file's buffer.
-            Some(Kind::Bytes) => *total += 32 + MESSAGE_BYTES.min(length as u64),
-            Some(Kind::Float | Kind::Double) => *total += length as u64,
-            Some(_) => *total += 8 * length as u64,
+            Kind::Bytes => *total += 32 + MESSAGE_BYTES.min(length as u64),
+            Kind::Float | Kind::Double => *total += length as u64,
+            _ => *total += 8 * length as u64,
         }
     }
     Some(())

@@ -1,6 +1,7 @@
 //! The parts of TensorFlow's protobuf messages that we read, written from their field numbers.
 
 mod bundle;
+mod chunks;
 #[cfg(feature = "remote")]
 pub mod eager;
 mod example;
@@ -13,6 +14,7 @@ pub mod text;
 pub mod xla;
 
 pub use bundle::*;
+pub use chunks::*;
 pub use example::*;
 pub use footprint::decoded_footprint;
 pub use framework::*;

@@ -26,6 +26,50 @@ pub struct MetaGraphDef {
     pub signature_def: BTreeMap<String, SignatureDef>,
     #[prost(message, repeated, tag = "6")]
     pub asset_file_def: Vec<AssetFileDef>,
+    #[prost(message, optional, tag = "7")]
+    pub object_graph_def: Option<ObjectGraph>,
+}
+
+/// The Python objects of a model or of a checkpoint, whose two messages agree in these fields.
+#[derive(Clone, PartialEq, Message)]
+pub struct ObjectGraph {
+    #[prost(message, repeated, tag = "1")]
+    pub nodes: Vec<Object>,
+    /// Only a model has these.
+    #[prost(btree_map = "string, message", tag = "2")]
+    pub concrete_functions: BTreeMap<String, ConcreteFunction>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Object {
+    #[prost(message, repeated, tag = "1")]
+    pub children: Vec<ObjectReference>,
+    /// Only a checkpoint has these.
+    #[prost(message, repeated, tag = "2")]
+    pub attributes: Vec<SerializedTensor>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct ObjectReference {
+    #[prost(int32, tag = "1")]
+    pub node_id: i32,
+    #[prost(string, tag = "2")]
+    pub local_name: String,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct SerializedTensor {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    #[prost(string, tag = "3")]
+    pub checkpoint_key: String,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct ConcreteFunction {
+    /// The objects that the function captures.
+    #[prost(int32, repeated, tag = "2")]
+    pub bound_inputs: Vec<i32>,
 }
 
 #[derive(Clone, PartialEq, Message)]

@@ -34,6 +34,12 @@ pub struct Schema {
     pub is_complete: bool,
 }
 
+impl Schema {
+    pub fn kind_of(&self, tag: u32) -> Kind {
+        self.fields.iter().find(|field| field.1 == tag).map_or(Unread, |field| field.2)
+    }
+}
+
 macro_rules! schemas {
     ($($name:ident $complete:literal { $($field:tt = $tag:literal $kind:expr),* $(,)? })+) => {$(
         pub static $name: Schema = Schema {
@@ -105,7 +111,14 @@ schemas! {
         meta_info_def = 1 Message(&META_INFO), graph_def = 2 Message(&GRAPH_DEF),
         saver_def = 3 Message(&SAVER), collection_def = 4 map_of!(Message(&COLLECTION)),
         signature_def = 5 map_of!(Message(&SIGNATURE)), asset_file_def = 6 Message(&ASSET),
+        object_graph_def = 7 Message(&OBJECT_GRAPH),
     }
+    OBJECT_GRAPH false {
+        nodes = 1 Message(&OBJECT), concrete_functions = 2 map_of!(Message(&CONCRETE_FUNCTION)),
+    }
+    OBJECT false { children = 1 Message(&REFERENCE) }
+    REFERENCE false { node_id = 1 I32, local_name = 2 Bytes }
+    CONCRETE_FUNCTION false { bound_inputs = 2 I32 }
     META_INFO false { tags = 4 Bytes, tensorflow_version = 5 Bytes }
     SAVER false { filename_tensor_name = 1 Bytes, restore_op_name = 3 Bytes }
     COLLECTION false { node_list = 1 Message(&NODE_LIST), any_list = 5 Message(&ANY_LIST) }

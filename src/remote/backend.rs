@@ -48,6 +48,7 @@ impl DeviceStore for RemoteDevice {
         };
         Signature::of(&node.op).is_some()
             && node.attrs.iter().all(can_be_written)
+            && node.attrs.raw(Node::UNDER_XLA).is_none()
             && !(self.session.is_tensorcast && node.lacks_kernel)
     }
 

@@ -117,7 +117,7 @@ impl<'a> Walker<'a> {
             let is_fine = matches!(condition.form, Form::Shared | Form::Conjunction);
             return if is_fine { Ok(Vec::new()) } else { Err(unknown(node)) };
         }
-        if node.traits.forwards_inputs {
+        if node.traits.forwards_inputs || node.traits.rows == Some(RowRule::Print) {
             return Ok(inputs);
         }
         let mut inputs = inputs.into_iter().collect::<Result<Facts>>()?;

@@ -54,8 +54,8 @@ pub fn read(variable_store: &VariableStore, prefix: &Path) -> Result<Vec<(String
     let (bundle, source) = (Bundle::find(prefix)?, variable_store.source.as_deref());
     let mut values = Vec::new();
     for name in variable_store.names() {
-        let value = match source.and_then(|source| source.saved(&name)) {
-            Some(saved) => saved.read(&bundle, variable_store.budget())?,
+        let value = match source.and_then(|source| Some((source, source.saved(&name)?))) {
+            Some((source, saved)) => source.read_saved(saved, &bundle)?,
             None if source.is_some() && !bundle.keys().any(|key| key == name.as_bytes()) => {
                 continue;
             }

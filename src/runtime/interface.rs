@@ -21,6 +21,8 @@ pub struct Interface {
     /// The graph's name for each input and output.
     feeds: Vec<String>,
     fetches: Vec<String>,
+    /// Each input that names the same tensor as an earlier one, after that one.
+    pub aliases: Vec<[usize; 2]>,
     /// For each input, the value that it has if a call leaves it out.
     pub defaults: Vec<Option<Tensor>>,
 }
@@ -52,7 +54,13 @@ impl Interface {
             signature.defaults.get(key).map(|it| decode_weights(it, budget)).transpose()
         });
         let info = SignatureInfo { name: name.to_owned(), inputs, outputs, unsupported };
-        Ok(Self { info, feeds, fetches, defaults: defaults.collect::<Result<_>>()? })
+        Ok(Self {
+            info,
+            aliases: aliases(&feeds),
+            feeds,
+            fetches,
+            defaults: defaults.collect::<Result<_>>()?,
+        })
     }
 
     /// The interface of a library's function, which is not part of a graph.
@@ -60,7 +68,7 @@ impl Interface {
         let defaults = vec![None; inputs.len()];
         let info =
             SignatureInfo { name: name.to_owned(), inputs, outputs, unsupported: Vec::new() };
-        Self { info, feeds: Vec::new(), fetches: Vec::new(), defaults }
+        Self { info, feeds: Vec::new(), fetches: Vec::new(), aliases: Vec::new(), defaults }
     }
 
     /// The interface of a function whose inputs and outputs have no names, and accept any tensor.
@@ -98,7 +106,7 @@ impl Interface {
             (feeds.iter().map(describe).collect(), fetches.iter().map(describe).collect());
         let info =
             SignatureInfo { name: name.to_owned(), inputs, outputs, unsupported: Vec::new() };
-        Self { info, defaults: vec![None; feeds.len()], feeds, fetches }
+        Self { info, defaults: vec![None; feeds.len()], aliases: aliases(&feeds), feeds, fetches }
     }
 
     /// The interface from a frozen graph's placeholders to the tensors that nothing reads.
@@ -198,6 +206,21 @@ impl Interface {
     }
 
     fn complete(&self, mut bound: Vec<Option<Argument>>) -> Result<Vec<Argument>> {
+        for &[first, alias] in &self.aliases {
+            if let (Some(a), Some(b)) = (&bound[first], &bound[alias]) {
+                ensure!(
+                    a.tensor().zip(b.tensor()).is_some_and(|(a, b)| a.is_identical(b)),
+                    "inputs {:?} and {:?} are both the tensor {:?}; give one of them, or equal tensors",
+                    self.info.inputs[first].name,
+                    self.info.inputs[alias].name,
+                    self.feeds[first]
+                );
+            }
+            bound[first] = bound[first].take().or_else(|| bound[alias].clone());
+        }
+        for &[first, alias] in &self.aliases {
+            bound[alias] = bound[first].clone();
+        }
         for (value, default) in
             bound.iter_mut().zip(&self.defaults).filter(|(value, _)| value.is_none())
         {
@@ -218,6 +241,15 @@ impl Interface {
         }
         Ok(bound.into_iter().map(|value| value.expect("none is missing")).collect())
     }
+}
+
+fn aliases(feeds: &[String]) -> Vec<[usize; 2]> {
+    let mut firsts = HashMap::new();
+    let pairs = feeds
+        .iter()
+        .enumerate()
+        .map(|(index, feed)| [*firsts.entry(split_tensor_name(feed)).or_insert(index), index]);
+    pairs.filter(|[first, index]| first != index).collect()
 }
 
 fn list(inputs: &[TensorSpec]) -> String {

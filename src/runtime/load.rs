@@ -49,7 +49,7 @@ fn name_of(path: &Path) -> String {
         _ => None,
     });
     let mut names =
-        names.filter(|name| !name.starts_with("saved_model.pb") && name.parse::<u64>().is_err());
+        names.filter(|name| !name.starts_with("saved_model.") && name.parse::<u64>().is_err());
     names.next().map_or_else(|| "model".to_owned(), String::from)
 }
 

@@ -16,6 +16,12 @@ pub fn read_checkpoint(prefix: &Path) {
     }
 }
 
+/// Joins the chunks of a `saved_model.cpb`.
+pub fn join_chunks(file: &[u8]) {
+    let charge = crate::tensor::Memory::budget(1 << 28).reserve(0).unwrap();
+    drop(super::chunked::join(file, &schema::SAVED_MODEL, &charge));
+}
+
 /// Parses text as each kind of graph file, and checks that the result is well formed.
 pub fn parse_text(text: &[u8]) {
     for schema in [&schema::GRAPH_DEF, &schema::SAVED_MODEL] {

@@ -37,7 +37,7 @@ pub fn graph_file(path: &Path) -> Result<(PathBuf, Format)> {
 
 fn in_folder(folder: &Path) -> Result<PathBuf> {
     let model_in = |folder: &Path| {
-        ["saved_model.pb", "saved_model.pbtxt"]
+        ["saved_model.pb", "saved_model.pbtxt", "saved_model.cpb"]
             .iter()
             .map(|name| folder.join(name))
             .find(|file| file.exists())

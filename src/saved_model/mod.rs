@@ -1,10 +1,13 @@
 //! Model files: SavedModels with their tensor bundles, and frozen GraphDefs.
 
 mod bundle;
+mod chunked;
 mod composite;
 #[cfg(fuzzing)]
 pub mod fuzzing;
 mod locate;
+mod objects;
+mod riegeli;
 mod slices;
 mod table;
 mod writer;
@@ -149,19 +152,28 @@ impl ModelFiles {
     }
 
     fn decode(&self, bytes: Vec<u8>, charge: Reservation) -> Result<MetaGraph> {
-        let is_text = self.path().extension().is_some_and(|it| it.eq_ignore_ascii_case("pbtxt"));
+        let extension = self.path().extension().unwrap_or_default().to_ascii_lowercase();
         let schema = match self.format {
             Format::SavedModel => &schema::SAVED_MODEL,
             Format::GraphDef => &schema::GRAPH_DEF,
         };
         let decode = || {
-            let bytes = Bytes::from(match is_text {
-                true => {
+            let bytes = Bytes::from(match extension.to_str() {
+                Some("pbtxt") => {
                     // A number of two characters can become a double of nine bytes.
                     let _translation = self.budget.reserve(5 * bytes.len() as u64)?;
                     text::text_to_binary(&bytes, schema)?
                 }
-                false => bytes,
+                Some("cpb") => {
+                    let joined = chunked::join(&bytes, schema, &self.budget.reserve(0)?);
+                    let joined = joined.map_err(|error| match error.code() {
+                        Code::DataLoss => self.damaged(error.message()),
+                        _ => error,
+                    })?;
+                    charge.grow(joined.len() as u64)?;
+                    joined
+                }
+                _ => bytes,
             });
             charge.grow(decoded_footprint(&bytes, schema))?;
             let mut meta = match self.format {

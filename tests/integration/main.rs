@@ -5,6 +5,7 @@ mod calls;
 mod cli;
 mod devices;
 mod errors;
+mod exports;
 mod files;
 mod forests;
 mod functions;

@@ -6,7 +6,8 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use prost::Message;
 
 use super::{Bench, FIXTURES, Interpreter};
-use crate::graph::{Attr, Attrs, Flow, Node, encode_dtype};
+use crate::error::Code;
+use crate::graph::{Attr, Attrs, Flow, Node, decode_dtype, encode_dtype};
 use crate::kernels::Kernel;
 use crate::proto::{ArgDef, AttrValue};
 use crate::tensor::{DType, Tensor};
@@ -120,4 +121,60 @@ fn a_type_that_only_an_attribute_gives_is_never_ignored() {
     }
     assert!(tried.borrow().len() > 100);
     assert_eq!(ignored.into_inner(), BTreeSet::new());
+}
+
+#[test]
+fn a_dtype_that_a_kernel_lacks_is_refused_before_any_call() {
+    let (bench, definitions) = (Bench::new(), definitions());
+    let tried = RefCell::new(BTreeSet::new());
+    let listed = std::fs::read_to_string(format!("{FIXTURES}/op_dtypes.txt")).unwrap();
+    let tensorflow_runs = HashMap::<_, _>::from_iter(listed.lines().map(|line| {
+        let words = Vec::from_iter(line.split(' '));
+        let dtypes = words[2..].iter().filter_map(|it| decode_dtype(it.parse().unwrap()).ok());
+        (
+            (words[0], words[1]),
+            Vec::from_iter(dtypes.filter(|it| it.size().is_some() || *it == DType::String)),
+        )
+    }));
+    let late = RefCell::new(BTreeMap::<String, BTreeSet<String>>::new());
+    let try_dtype = |node: &Node, inputs: &[Tensor], attr: &str, dtype: DType| {
+        let (def, mut changed) = (definitions.get(&node.op)?, node.clone());
+        let mut types = def.inputs.iter().flat_map(|input| {
+            let count = match node.attrs.raw(&input.type_list_attr) {
+                Some(Attr::List(types)) => types.len(),
+                _ => node.attrs.get(&input.number_attr).unwrap_or(1),
+            };
+            std::iter::repeat_n(&input.type_attr, count)
+        });
+        let convert = |input: &Tensor| match types.next() {
+            Some(name) if name == attr => {
+                input.cast(dtype).or_else(|_| Tensor::zeros(dtype, input.shape())).ok()
+            }
+            _ => Some(input.clone()),
+        };
+        let inputs: Vec<_> = inputs.iter().map(convert).collect::<Option<_>>()?;
+        changed.attrs.set(attr, Attr::Type(encode_dtype(dtype)));
+        let kernel = bench.ops.get(&node.op)?.build(&changed, None).ok()?;
+        bench.run(&kernel, &inputs).err().filter(|error| error.code() == Code::Unimplemented)
+    };
+    bench.for_each_call(|node, _, inputs| {
+        if inputs.iter().any(|input| input.is_empty() || input.len() > 1000) {
+            return;
+        }
+        for (attr, _) in node.attrs.iter().filter(|(_, attr)| matches!(attr, Attr::Type(_))) {
+            if tried.borrow_mut().insert((node.op.clone(), attr.to_owned())) {
+                let refused = tensorflow_runs
+                    .get(&(&node.op[..], attr))
+                    .into_iter()
+                    .flatten()
+                    .filter(|&&it| try_dtype(node, inputs, attr, it).is_some());
+                for dtype in refused {
+                    let key = format!("{}.{attr}", node.op);
+                    late.borrow_mut().entry(key).or_default().insert(dtype.to_string());
+                }
+            }
+        }
+    });
+    assert!(tried.borrow().len() > 500);
+    assert_eq!(late.into_inner(), BTreeMap::new());
 }

@@ -3,7 +3,7 @@
 use super::rows::check_indices;
 use crate::error::{Result, bail, ensure};
 use crate::graph::{BufferUse, RaggedRule, RowRule, SizeInputs};
-use crate::kernels::base::{Args, Context, Registry, kernel, resolve_axis, strides_of};
+use crate::kernels::base::{Args, COMPLEX, Context, Registry, kernel, resolve_axis, strides_of};
 use crate::kernels::simd::prefetch;
 use crate::tensor::{DType, Element, Shape, Tensor, with_word};
 
@@ -28,6 +28,7 @@ pub fn register(ops: &mut Registry) {
     ops.add_plain("Where", 1, true_indices)
         .keeps_ragged_rows_apart(RaggedRule::Where)
         .data_dependent_shape();
+    ops.lack_dtypes(COMPLEX, &["Where"]);
 }
 
 pub fn wide_indices(cx: &Context, indices: &Tensor) -> Result<Tensor> {

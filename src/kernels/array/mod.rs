@@ -20,6 +20,7 @@ mod shape;
 mod slice;
 mod strided;
 mod unique;
+mod xla;
 
 pub use create::filled;
 pub use gather::{gather, wide_indices};
@@ -57,6 +58,7 @@ pub fn register(ops: &mut Registry) {
         slice::register,
         strided::register,
         unique::register,
+        xla::register,
     ];
     for register in families {
         register(ops);

@@ -4,7 +4,7 @@ use super::create::filled;
 use super::rows::{Merge, zeros};
 use crate::error::{Result, bail, ensure};
 use crate::graph::{RowRule, SizeInputs};
-use crate::kernels::base::{Context, Registry, kernel, same_dtype, sizes};
+use crate::kernels::base::{COMPLEX, Context, Registry, kernel, same_dtype, sizes};
 use crate::tensor::{Element, Shape, Tensor, with_word};
 
 pub type Margins = smallvec::SmallVec<[[usize; 2]; 4]>;
@@ -54,6 +54,7 @@ pub fn register(ops: &mut Registry) {
     })
     .keeps_rows_apart(RowRule::Pad)
     .takes_sizes(SizeInputs::At(1));
+    ops.lack_dtypes(COMPLEX, &["MirrorPadGrad"]);
 }
 
 /// Reads the sizes before and after each of `rank` axes.

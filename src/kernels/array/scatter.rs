@@ -5,7 +5,7 @@ use super::rows::{Merge, check_indices, flat_index, offsets, row_shape, tally, z
 use crate::error::{Result, bail, ensure};
 use crate::graph::BufferUse;
 use crate::kernels::base::{
-    ANY, Args, Context, Kernel, Registry, Setup, dims, kernel, kernel_with_outputs, sizes,
+    ANY, Args, COMPLEX, Context, Kernel, Registry, Setup, dims, kernel, kernel_with_outputs, sizes,
 };
 use crate::tensor::{DType, Tensor};
 
@@ -49,6 +49,8 @@ pub fn register(ops: &mut Registry) {
         let inverse = Merge::Replace.rows(cx, counts, places.words(), &cx.collect(&[len], 0i64..)?);
         cx.cast(inverse?, args[0].dtype())
     });
+    ops.lack_dtypes(COMPLEX, &["TensorScatterAdd", "TensorScatterSub"]);
+    ops.lack_dtypes(&[DType::Complex64, DType::Complex128, DType::String], &["ScatterNd"]);
 }
 
 pub fn ignores_bad_indices(setup: &Setup) -> Result<bool> {

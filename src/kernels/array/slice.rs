@@ -86,8 +86,11 @@ pub fn register(ops: &mut Registry) {
 /// The box of the given shape whose first corner is `begin`.
 pub fn crop(cx: &Context, x: &Tensor, begin: &[usize], shape: &[usize]) -> Result<Tensor> {
     let strides = strides_of(x.shape());
-    let start = begin.iter().zip(&strides).map(|(&begin, &stride)| begin * stride as usize).sum();
-    strided(cx, x, start, shape, &strides)
+    strided(cx, x, offset_of(begin, &strides), shape, &strides)
+}
+
+fn offset_of(index: &[usize], strides: &[isize]) -> usize {
+    index.iter().zip(strides).map(|(&index, &stride)| index * stride as usize).sum()
 }
 
 fn slice(args: &mut Args, cx: &Context) -> Result<Tensor> {
@@ -166,6 +169,13 @@ pub struct SliceUpdate {
 }
 
 impl SliceUpdate {
+    /// Values for the box at `corner`, which must lie inside a tensor of shape `whole`.
+    pub fn of_box(whole: &[usize], corner: &[usize], values: Tensor) -> Self {
+        let strides = strides_of(whole);
+        let start = offset_of(corner, &strides);
+        Self { part: Selection { start, shape: values.shape().into(), strides }, values }
+    }
+
     /// Overwrites the selected elements, in a copy if `base` is shared. After a failure, `base` has
     /// its old elements.
     pub fn apply(&self, cx: &Context, base: &mut Tensor) -> Result<()> {

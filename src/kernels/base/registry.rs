@@ -36,6 +36,8 @@ pub fn kernel_with_outputs(
 /// No upper bound on an op's inputs.
 pub const ANY: usize = usize::MAX;
 
+pub const COMPLEX: &[DType] = &[DType::Complex64, DType::Complex128];
+
 pub struct Arity(RangeInclusive<usize>);
 
 impl From<usize> for Arity {
@@ -84,6 +86,8 @@ pub struct Op {
     outputs: OutputLayout,
     hints: &'static [&'static str],
     output_types: &'static [(usize, &'static str)],
+    /// The dtypes for which TensorFlow has a kernel and we have none.
+    lacking_dtypes: &'static [DType],
     /// The op's results depend on more than its inputs, so it is never folded.
     pub stateful: bool,
     /// The op runs even if nothing reads its outputs.
@@ -94,6 +98,8 @@ pub struct Op {
     /// A user declared the op, and brings its kernels.
     pub is_declared: bool,
     pub is_random: bool,
+    /// In a function that XLA compiles, import gives the node the attribute [`Node::UNDER_XLA`].
+    pub differs_under_xla: bool,
     /// How many of the op's first inputs are variables that it writes.
     pub written_variables: usize,
     pub traits: OpTraits,
@@ -160,6 +166,12 @@ impl Op {
                 .any(|seed| node.attrs.get(seed).is_ok_and(|seed: i64| seed != 0))
     }
 
+    /// XLA gives other results than TensorFlow's kernel, so the kernel asks [`Setup::is_under_xla`].
+    pub fn differs_under_xla(&mut self) -> &mut Self {
+        self.differs_under_xla = true;
+        self
+    }
+
     pub fn with_effects(&mut self) -> &mut Self {
         self.has_effects = true;
         self
@@ -198,6 +210,10 @@ impl Op {
             "it cannot take {} inputs",
             node.inputs.len()
         );
+        let dtype = node.attrs.get("T").ok().filter(|dtype| self.lacking_dtypes.contains(dtype));
+        if let Some(dtype) = dtype {
+            bail!(Unimplemented, "dtype {dtype} is not supported by this op");
+        }
         let setup = Setup { variables, ..Setup::new(node) };
         let kernel = (self.build)(&setup)?;
         let read = setup.read.borrow();
@@ -264,6 +280,10 @@ impl<'a> Setup<'a> {
             .inspect(|_| self.read.borrow_mut().push(name))
     }
 
+    pub fn is_under_xla(&self) -> Result<bool> {
+        self.get_or(Node::UNDER_XLA, false)
+    }
+
     /// A string attribute that selects one of `options`, of which the first is the default.
     pub fn choice<T: Copy>(&self, name: &'static str, options: &[(&'static str, T)]) -> Result<T> {
         let value = self.get_or(name, options[0].0)?;
@@ -318,11 +338,13 @@ impl Registry {
             outputs: OutputLayout::One,
             hints: &[],
             output_types: &[],
+            lacking_dtypes: &[],
             stateful: false,
             has_effects: false,
             has_hidden_state: false,
             is_declared: false,
             is_random: false,
+            differs_under_xla: false,
             written_variables: 0,
             traits: OpTraits::default(),
             carries: Carries::Nothing,
@@ -340,6 +362,13 @@ impl Registry {
     /// A built-in op that has been added, to declare more of it.
     pub fn registered(&mut self, name: &str) -> &mut Op {
         self.ops.get_mut(name).unwrap_or_else(|| panic!("{name} has not been added"))
+    }
+
+    /// Refuses these ops as a model loads if their attribute `T` is one of `dtypes`.
+    pub fn lack_dtypes(&mut self, dtypes: &'static [DType], names: &[&str]) {
+        for &name in names {
+            self.registered(name).lacking_dtypes = dtypes;
+        }
     }
 
     pub fn alias(&mut self, old: &'static str, current: &str) {

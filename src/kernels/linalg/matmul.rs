@@ -20,6 +20,9 @@ pub fn register(ops: &mut Registry) {
             let matmul = MatMul::parse(setup)?;
             // Only the third version can have a result of another dtype than its inputs.
             let result: Option<DType> = setup.node.attrs.optional("Tout")?;
+            let is_complex = |name| setup.node.attrs.get(name).is_ok_and(DType::is_complex);
+            let narrows = !is_complex("Tout") && (is_complex("Ta") || is_complex("Tb"));
+            ensure!(!narrows, Unimplemented, "a real product of complex matrices is not supported");
             kernel(move |args, cx| match result {
                 Some(dtype) => matmul.apply(
                     cx,
@@ -84,7 +87,7 @@ impl MatMul {
     }
 
     /// The batch shape, rows and columns of an operand.
-    fn split<'s>(
+    pub fn split<'s>(
         &self,
         shape: &'s [usize],
         transposed: bool,

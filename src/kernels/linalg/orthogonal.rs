@@ -4,7 +4,7 @@ use super::batched::{for_each_matrix, matrices, side};
 use super::matrix::{Matrix, dot, subtract};
 use crate::error::{Result, ensure};
 use crate::graph::RowRule;
-use crate::kernels::base::{Kernel, Progress, Registry, Setup, kernel_with_outputs};
+use crate::kernels::base::{COMPLEX, Kernel, Progress, Registry, Setup, kernel_with_outputs};
 use crate::tensor::Tensor;
 
 /// Jacobi's method takes about ten sweeps, and passes this often over a matrix for each row.
@@ -17,6 +17,7 @@ pub fn register(ops: &mut Registry) {
     ops.add("SelfAdjointEigV2", 1, eigenvalues)
         .outputs(&["e", "v"])
         .keeps_rows_apart(RowRule::MATRICES);
+    ops.lack_dtypes(COMPLEX, &["Qr", "SelfAdjointEigV2", "Svd"]);
 }
 
 fn qr(setup: &Setup) -> Result<Kernel> {

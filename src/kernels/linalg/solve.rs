@@ -6,7 +6,7 @@ use super::orthogonal::{JACOBI_PASSES, shortest_solution};
 use crate::error::{Result, bail, ensure, error};
 use crate::graph::RowRule;
 use crate::kernels::base::{
-    Args, Context, Kernel, Outputs, Progress, Registry, Setup, kernel_with_outputs,
+    Args, COMPLEX, Context, Kernel, Outputs, Progress, Registry, Setup, kernel_with_outputs,
 };
 use crate::tensor::DType;
 
@@ -77,6 +77,19 @@ pub fn register(ops: &mut Registry) {
     .keeps_rows_apart(RowRule::InnerAxes { inputs: 2, axes: 2 });
     ops.add("MatrixSolveLs", 3, least_squares)
         .keeps_rows_apart(RowRule::InnerAxes { inputs: 2, axes: 2 });
+    ops.lack_dtypes(
+        COMPLEX,
+        &[
+            "Cholesky",
+            "LogMatrixDeterminant",
+            "Lu",
+            "MatrixDeterminant",
+            "MatrixInverse",
+            "MatrixSolve",
+            "MatrixSolveLs",
+            "MatrixTriangularSolve",
+        ],
+    );
 }
 
 fn same_batches(args: &Args) -> Result<()> {

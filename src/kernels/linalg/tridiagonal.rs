@@ -4,7 +4,7 @@ use super::batched::{for_each_matrix, matrices};
 use super::matrix::{Matrix, subtract};
 use crate::error::{Result, ensure};
 use crate::graph::RowRule;
-use crate::kernels::base::{Args, Registry, kernel_with_outputs};
+use crate::kernels::base::{Args, COMPLEX, Registry, kernel_with_outputs};
 
 pub fn register(ops: &mut Registry) {
     ops.add("TridiagonalSolve", 2, |setup| {
@@ -32,6 +32,7 @@ pub fn register(ops: &mut Registry) {
         })
     })
     .keeps_rows_apart(RowRule::InnerAxes { inputs: 4, axes: 2 });
+    ops.lack_dtypes(COMPLEX, &["TridiagonalMatMul", "TridiagonalSolve"]);
 }
 
 /// Returns the size of the last input's matrices, and checks that each other input has `bands`

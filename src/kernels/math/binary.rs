@@ -8,7 +8,8 @@ use crate::error::{Result, bail, ensure};
 use crate::graph::RowRule;
 use crate::kernels::array::add_lists;
 use crate::kernels::base::{
-    ANY, Args, Context, Number, Registry, broadcast_shape, flushed, kernel, same_dtype, with_wide,
+    ANY, Args, COMPLEX, Context, Number, Registry, broadcast_shape, flushed, kernel, same_dtype,
+    with_wide,
 };
 use crate::tensor::{DType, Tensor, element_count};
 
@@ -153,6 +154,9 @@ pub fn register(ops: &mut Registry) {
     for (name, op) in table() {
         ops.add(name, 2, move |_| kernel(move |args, cx| op.apply(cx, &args[0], &args[1])))
             .elementwise();
+        if op.complex.is_none() {
+            ops.lack_dtypes(COMPLEX, &[name]);
+        }
     }
     ops.add_plain("Add", 2, add).elementwise();
     ops.add_plain("AddV2", 2, add).elementwise();
@@ -172,6 +176,7 @@ pub fn register(ops: &mut Registry) {
         MAXIMUM.apply(cx, &MINIMUM.apply(cx, &args[0], &args[2])?, &args[1])
     })
     .keeps_rows_apart(RowRule::SameShape);
+    ops.lack_dtypes(COMPLEX, &["ClipByValue", "Pow"]);
 }
 
 impl Binary {

@@ -6,7 +6,7 @@ use super::broadcast::in_doubles;
 use super::unary::{SELU_ALPHA, SELU_SCALE};
 use crate::error::{Result, ensure};
 use crate::graph::RowRule;
-use crate::kernels::base::{Args, Number, Registry, kernel};
+use crate::kernels::base::{Args, COMPLEX, Number, Registry, kernel};
 
 pub fn register(ops: &mut Registry) {
     // These ops take the gradient, and then the function's input `x` or output `y`.
@@ -70,6 +70,10 @@ pub fn register(ops: &mut Registry) {
         })
         .keeps_rows_apart(RowRule::SameShape);
     }
+    ops.lack_dtypes(
+        COMPLEX,
+        &["InvGrad", "ReciprocalGrad", "RsqrtGrad", "SigmoidGrad", "SqrtGrad", "TanhGrad"],
+    );
 }
 
 /// Masks by multiplying, so that a gradient that is not finite gives NaN where it is masked.

@@ -26,6 +26,7 @@ pub use binary::{ADD, Binary, DIV, FloatLoop, MUL, SQUARED_DIFFERENCE, SUB};
 pub use reduce::Reduction;
 pub use scalar::ScalarOp;
 pub use special::{Sigmoid, Tanh, VectorFunction, softmax_rows};
+pub use statistics::inverse_erf;
 pub use unary::map_rows;
 #[cfg(feature = "pjrt")]
 pub use {

@@ -7,7 +7,7 @@ use super::{MUL, complex};
 use crate::error::{Result, ensure};
 use crate::graph::{RowRule, SizeInputs};
 use crate::kernels::base::{
-    Context, Kernel, Number, Registry, Setup, kernel, resolve_axis, with_wide,
+    COMPLEX, Context, Kernel, Number, Registry, Setup, kernel, resolve_axis, with_wide,
 };
 use crate::kernels::simd::Simd;
 use crate::tensor::{DType, Shape, Tensor};
@@ -58,6 +58,7 @@ pub fn register(ops: &mut Registry) {
         let sum = sum_of_squares(cx, &args[0], &vec![true; args[0].rank()])?;
         cx.cast(in_doubles(cx, [&sum.reshape([])?], 1, &|[sum]| sum / 2.0)?, args[0].dtype())
     });
+    ops.lack_dtypes(COMPLEX, &["Prod"]);
 }
 
 fn over_axes(

@@ -5,7 +5,7 @@ use std::cmp::Ordering;
 use crate::error::{Result, ensure};
 use crate::graph::{RowRule, SizeInputs};
 use crate::kernels::base::{
-    Context, Kernel, Number, Registry, Setup, around_axis, kernel, resolve_axis, with_wide,
+    COMPLEX, Context, Kernel, Number, Registry, Setup, around_axis, kernel, resolve_axis, with_wide,
 };
 use crate::tensor::{DType, Shape, Tensor};
 
@@ -27,6 +27,7 @@ pub fn register(ops: &mut Registry) {
         .keeps_rows_apart(RowRule::Reduce)
         .takes_sizes(SizeInputs::At(1))
         .statistic();
+    ops.lack_dtypes(COMPLEX, &["Cumprod", "Cumsum"]);
 }
 
 #[derive(Clone, Copy)]

@@ -65,7 +65,7 @@ pub fn register(ops: &mut Registry) {
 }
 
 /// `tail` is `1 - |y|`, which the caller may know more exactly.
-fn inverse_erf(y: f64, tail: f64) -> f64 {
+pub fn inverse_erf(y: f64, tail: f64) -> f64 {
     let slope = |x: f64| FRAC_2_SQRT_PI * (-x * x).exp();
     if y.abs() < 0.5 {
         return (0..NEWTON_STEPS).fold(0.0, |x, _| x + (y - erf(x)) / slope(x));

@@ -6,7 +6,7 @@ use super::complex::{self, Double};
 use super::special::{Erf, Erfc, Sigmoid, Tanh, VectorFunction};
 use crate::error::{Result, bail};
 use crate::graph::Monotonic;
-use crate::kernels::base::{Context, Registry, flushed, kernel};
+use crate::kernels::base::{COMPLEX, Context, Registry, flushed, kernel};
 use crate::kernels::simd::Simd;
 use crate::tensor::{DType, Element, Tensor};
 
@@ -159,6 +159,9 @@ pub fn register(ops: &mut Registry) {
         let op =
             ops.add(name, 1, move |_| kernel(move |args, cx| function.apply(cx, args.take(0))));
         op.elementwise().traits.monotonic = function.monotonic;
+        if function.complex.is_none() {
+            ops.lack_dtypes(COMPLEX, &[name]);
+        }
     }
     ops.add("Cast", 1, |setup| {
         if let Some(kernel) = super::float8::cast(setup)? {

@@ -24,7 +24,11 @@ pub struct FusedContraction {
 }
 
 enum Operation {
-    MatMul(MatMul),
+    MatMul {
+        matmul: MatMul,
+        /// Whether the weights have no batch axes.
+        is_one_matrix: bool,
+    },
     Einsum {
         contraction: Contraction,
         /// Whether the weights give the result exactly one axis.
@@ -70,9 +74,10 @@ impl FusedContraction {
             return Some(Self { op, channels, rank: contraction.kept_axes + columns.len() });
         }
         if MatMul::implements(&setup.node.op) {
-            let (matmul, [rows, columns]) = (MatMul::parse(setup).ok()?, dims(weights).ok()?);
-            let channels = if matmul.transpose_right { rows } else { columns };
-            return Some(Self { op: Operation::MatMul(matmul), channels, rank: 2 });
+            let matmul = MatMul::parse(setup).ok()?;
+            let (.., channels) = matmul.split(weights.shape(), matmul.transpose_right).ok()?;
+            let op = Operation::MatMul { matmul, is_one_matrix: weights.rank() == 2 };
+            return Some(Self { op, channels, rank: weights.rank() });
         }
         let (conv, [.., inputs, outputs]) = (Conv::parse(setup)?, dims::<4>(weights).ok()?);
         let channels = match conv.kind {
@@ -86,7 +91,7 @@ impl FusedContraction {
     /// Whether [`Self::channels`] is the last axis, as any [`Fusion`] needs.
     pub fn has_channels_last(&self) -> bool {
         match self.op {
-            Operation::MatMul(_) => true,
+            Operation::MatMul { .. } => true,
             Operation::Einsum { has_one_axis, .. } => has_one_axis,
             Operation::Conv(conv) => conv.window.data_format == DataFormat::Nhwc,
         }
@@ -96,7 +101,7 @@ impl FusedContraction {
     /// residual, can take two more inputs: the list that the first input is an item of, and that
     /// item's index.
     pub fn keeps_rows_apart(&self) -> bool {
-        matches!(self.op, Operation::MatMul(MatMul { transpose_left: false, .. }))
+        matches!(self.op, Operation::MatMul { matmul, is_one_matrix: true } if !matmul.transpose_left)
     }
 
     /// Takes over the zero padding of its first input, if it can.
@@ -137,8 +142,8 @@ impl FusedContraction {
         let tail =
             EpilogueParts { terms, residual: fusion.residual, activation: fusion.activation };
         match self.op {
-            Operation::MatMul(matmul) => {
-                let (shape, mut packed) = (dims::<2>(&weights)?, matmul.pack(cx, &weights)?);
+            Operation::MatMul { matmul, .. } => {
+                let (shape, mut packed) = (weights.shape().to_vec(), matmul.pack(cx, &weights)?);
                 packed.data = adopt(packed.data)?;
                 kernel(move |args, cx| {
                     let apply = |x: &Tensor| {

@@ -14,6 +14,8 @@ pub fn register(ops: &mut Registry) {
     ops.add("ExtractImagePatches", 1, patches).keeps_rows_apart(RowRule::BATCH);
     ops.add("Dilation2D", 2, dilation).keeps_rows_apart(RowRule::BATCH);
     ops.add("LRN", 1, response_norm).keeps_rows_apart(RowRule::BATCH);
+    // Narrow integers would have to wrap before they are compared.
+    ops.lack_dtypes(&[DType::I8, DType::I16, DType::U8, DType::U16, DType::U32], &["Dilation2D"]);
 }
 
 fn parse_with_rates(setup: &Setup) -> Result<Volume> {
@@ -67,10 +69,7 @@ fn dilation(setup: &Setup) -> Result<Kernel> {
     kernel(move |args, cx| {
         same_dtype(&args[0], &args[1])?;
         let (x, filter) = (volume.enter(cx, &args[0])?, cx.widen(&args[1])?);
-        // Narrow integers would have to wrap before they are compared.
         let dtype = args[0].dtype();
-        let exact = dtype.is_float() || dtype == x.dtype();
-        ensure!(exact, Unimplemented, "dtype {dtype} is not supported by this op");
         let [rows, columns, channels] = dims(&filter)?;
         let windows = volume.windows(dims(&x)?, [1, rows, columns])?;
         ensure!(channels == windows.channels, "the filter and the input differ in channels");

@@ -2,6 +2,7 @@
 
 use super::philox::double_fractions;
 use super::source::{BLOCKS_PER_RESULT, Form, Stream};
+use super::xla;
 use crate::error::{Result, ensure};
 use crate::kernels::base::{Context, Registry, dims, kernel, size};
 use crate::tensor::{DType, Tensor, with_word};
@@ -17,7 +18,14 @@ pub fn register(ops: &mut Registry) {
             let dtype = setup.get_or("output_dtype", DType::I64)?;
             ensure!(matches!(dtype, DType::I32 | DType::I64), "classes cannot be {dtype}");
             kernel(move |args, cx| {
-                multinomial(cx, source.open(args, 2)?, &args[0], size(&args[1])?, dtype)
+                let (stream, logits, draws) = (source.open(args, 2)?, &args[0], size(&args[1])?);
+                let [_, classes] = dims(logits)?;
+                ensure!(logits.dtype().is_float(), "logits must be floats, got {}", logits.dtype());
+                ensure!(classes > 0, "there must be at least one class");
+                match source.is_under_xla() {
+                    true => cx.cast(xla::multinomial(cx, stream.claim(0), logits, draws)?, dtype),
+                    false => multinomial(cx, stream, logits, draws, dtype),
+                }
             })
         });
     }
@@ -51,8 +59,6 @@ fn multinomial(
     dtype: DType,
 ) -> Result<Tensor> {
     let [rows, classes] = dims(logits)?;
-    ensure!(logits.dtype().is_float(), "logits must be floats, got {}", logits.dtype());
-    ensure!(classes > 0, "there must be at least one class");
     let mut out = cx.allocate(dtype, &[rows, draws])?;
     if out.is_empty() {
         return Ok(out);

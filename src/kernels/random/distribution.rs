@@ -7,6 +7,7 @@ use half::{bf16, f16};
 
 use super::philox::{Block, Philox, double_fractions, fraction, join};
 use super::source::{BLOCKS_PER_RESULT, Form, Stream, fresh};
+use super::xla;
 use crate::error::{Result, bail, ensure};
 use crate::kernels::base::{Context, Registry, kernel, same_dtype, sizes};
 use crate::tensor::{DType, Element, Tensor};
@@ -38,6 +39,9 @@ pub fn register(ops: &mut Registry) {
             ensure!(dtype.is_float(), Unimplemented, "dtype {dtype} is not supported by this op");
             kernel(move |args, cx| {
                 let (stream, out) = (source.open(args, 1)?, allocate(cx, dtype, &args[0])?);
+                if source.is_under_xla() {
+                    return xla::floats(cx, stream.claim(0), distribution, dtype, out.shape());
+                }
                 floats(cx, stream, distribution, out)
             })
         });

@@ -5,6 +5,7 @@ mod distribution;
 mod philox;
 mod rejection;
 mod source;
+mod xla;
 
 pub use distribution::{Distribution, unseeded};
 

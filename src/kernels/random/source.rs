@@ -19,20 +19,25 @@ pub const BLOCKS_PER_RESULT: usize = 256;
 
 pub fn register(ops: &mut Registry) {
     ops.add_plain("StatelessRandomGetAlg", 0, |_, _| Ok(Tensor::scalar(PHILOX)));
-    ops.add("StatelessRandomGetKeyCounter", 1, |_| kernel_with_outputs(key_and_counter))
-        .outputs(&["key", "counter"]);
-    ops.add("StatelessRandomGetKeyCounterAlg", 1, |_| {
-        kernel_with_outputs(|args, cx| {
-            let mut outputs = key_and_counter(args, cx)?;
+    ops.add("StatelessRandomGetKeyCounter", 1, |setup| {
+        let under_xla = setup.is_under_xla()?;
+        kernel_with_outputs(move |args, cx| key_and_counter(cx, from_seed(&args[0], under_xla)?))
+    })
+    .outputs(&["key", "counter"])
+    .differs_under_xla();
+    ops.add("StatelessRandomGetKeyCounterAlg", 1, |setup| {
+        let under_xla = setup.is_under_xla()?;
+        kernel_with_outputs(move |args, cx| {
+            let mut outputs = key_and_counter(cx, from_seed(&args[0], under_xla)?)?;
             outputs.push(Tensor::scalar(PHILOX));
             Ok(outputs)
         })
     })
-    .outputs(&["key", "counter", "alg"]);
+    .outputs(&["key", "counter", "alg"])
+    .differs_under_xla();
 }
 
-fn key_and_counter(args: &mut Args, cx: &Context) -> Result<Outputs> {
-    let Philox { key, counter } = from_seed(&args[0])?;
+fn key_and_counter(cx: &Context, Philox { key, counter }: Philox) -> Result<Outputs> {
     let halves = [counter as u64, (counter >> 64) as u64];
     Ok(smallvec![cx.collect(&[1], [key])?, cx.collect(&[2], halves)?])
 }
@@ -66,21 +71,23 @@ impl Form {
         let op = ops.add(name, inputs + self.inputs(), build);
         if self == Self::Stateful {
             op.draws_random_numbers();
+        } else {
+            op.differs_under_xla();
         }
     }
 }
 
 pub enum Source {
     Sequence(Mutex<Philox>),
-    Seed,
-    Key,
+    Seed { under_xla: bool },
+    Key { under_xla: bool },
 }
 
 impl Source {
     fn new(form: Form, setup: &Setup) -> Result<Self> {
         Ok(match form {
-            Form::Seeded => Self::Seed,
-            Form::Keyed => Self::Key,
+            Form::Seeded => Self::Seed { under_xla: setup.is_under_xla()? },
+            Form::Keyed => Self::Key { under_xla: setup.is_under_xla()? },
             Form::Stateful => {
                 let start = match (setup.get_or("seed", 0)?, setup.get_or("seed2", 0)?) {
                     (0i64, 0i64) => fresh(),
@@ -91,12 +98,16 @@ impl Source {
         })
     }
 
+    pub fn is_under_xla(&self) -> bool {
+        matches!(self, Self::Seed { under_xla: true } | Self::Key { under_xla: true })
+    }
+
     /// Reads the form's inputs, which start at `at`.
     pub fn open(&self, args: &Args, at: usize) -> Result<Stream<'_>> {
         Ok(match self {
             Self::Sequence(next) => Stream::Shared(next),
-            Self::Seed => Stream::Fixed(from_seed(&args[at])?),
-            Self::Key => Stream::Fixed(from_key(&args[at], &args[at + 1], &args[at + 2])?),
+            Self::Seed { under_xla } => Stream::Fixed(from_seed(&args[at], *under_xla)?),
+            Self::Key { .. } => Stream::Fixed(from_key(&args[at], &args[at + 1], &args[at + 2])?),
         })
     }
 }
@@ -127,10 +138,12 @@ pub fn fresh() -> Philox {
     Philox::from_seeds(first, second)
 }
 
-fn from_seed(seed: &Tensor) -> Result<Philox> {
+fn from_seed(seed: &Tensor, under_xla: bool) -> Result<Philox> {
     ensure!(seed.shape() == [2], "the seed must have shape [2], got {}", seed.summary());
     let seeds = seed.integers()?;
-    Ok(Philox::from_mixed_seeds(seeds[0] as u64, seeds[1] as u64))
+    // XLA takes only the low half of each seed.
+    let mask = if under_xla { u32::MAX.into() } else { u64::MAX };
+    Ok(Philox::from_mixed_seeds(seeds[0] as u64 & mask, seeds[1] as u64 & mask))
 }
 
 fn from_key(key: &Tensor, counter: &Tensor, algorithm: &Tensor) -> Result<Philox> {

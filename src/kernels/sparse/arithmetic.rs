@@ -8,8 +8,8 @@ use crate::error::{Result, ensure};
 use crate::graph::RaggedRule;
 use crate::kernels::array::{Merge, gather, indices_where, transpose, zeros};
 use crate::kernels::base::{
-    Args, Context, Kernel, Number, Outputs, Registry, Setup, broadcast_shape, dims, kernel,
-    kernel_with_outputs, resolve_axis, same_dtype, with_wide,
+    Args, COMPLEX, Context, Kernel, Number, Outputs, Registry, Setup, broadcast_shape, dims,
+    kernel, kernel_with_outputs, resolve_axis, same_dtype, with_wide,
 };
 use crate::kernels::math::{ADD, DIV, MUL};
 use crate::kernels::nn::doubles;
@@ -63,6 +63,16 @@ pub fn register(ops: &mut Registry) {
         .outputs(&OUTPUT_NAMES)
         .data_dependent_shape();
     }
+    ops.lack_dtypes(
+        COMPLEX,
+        &[
+            "SparseAdd",
+            "SparseReduceSum",
+            "SparseReduceSumSparse",
+            "SparseTensorDenseAdd",
+            "SparseTensorDenseMatMul",
+        ],
+    );
 }
 
 fn sparse_dense_matmul(setup: &Setup) -> Result<Kernel> {

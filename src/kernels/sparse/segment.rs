@@ -7,7 +7,7 @@ use crate::kernels::array::{
     Merge, check_indices, filled, gather, indices_where, row_shape, tally, wide_indices, zeros,
 };
 use crate::kernels::base::{
-    Args, Context, Outputs, Registry, dims, kernel, kernel_with_outputs, size, sort_by,
+    Args, COMPLEX, Context, Outputs, Registry, dims, kernel, kernel_with_outputs, size, sort_by,
 };
 use crate::kernels::math::DIV;
 use crate::tensor::{DType, Shape, Tensor};
@@ -82,6 +82,10 @@ pub fn register(ops: &mut Registry) {
         .outputs(&["output", "sorted_unique_indices"])
         .data_dependent_shape();
     }
+    ops.lack_dtypes(
+        COMPLEX,
+        &["SegmentMean", "SegmentProd", "SegmentSum", "UnsortedSegmentProd", "UnsortedSegmentSum"],
+    );
 }
 
 /// Merges the rows that share a checked id. An empty segment is 1 in a product, and otherwise 0.

@@ -2,7 +2,7 @@
 
 use super::strings::{OutputBudget, generate, map, text_or};
 use crate::error::{Result, bail, ensure};
-use crate::kernels::base::{ANY, Context, Registry, kernel};
+use crate::kernels::base::{ANY, COMPLEX, Context, Registry, kernel};
 use crate::tensor::{DType, Tensor};
 
 /// The most that Rust's formatting takes, with room for the digits that `%g` adds.
@@ -47,6 +47,7 @@ pub fn register(ops: &mut Registry) {
             cx.collect(&[], [writer.text])
         })
     });
+    ops.lack_dtypes(COMPLEX, &["AsString"]);
 }
 
 #[derive(Clone, Copy, PartialEq)]

@@ -7,7 +7,7 @@ use crate::error::{Result, bail, ensure, error};
 use crate::graph::{Attr, Flow, FunctionRef, Graph, Node, NodeId, Port, Ports};
 use crate::kernels::is_unsupported_writer;
 use crate::optimize::legacy::has_dataflow_control;
-use crate::proto::{FunctionDef, NodeDef, OpDef};
+use crate::proto::{AttrKind, FunctionDef, NodeDef, OpDef};
 
 /// The limit on the nesting of calls, loops and branches.
 const MAX_DEPTH: usize = 64;
@@ -27,7 +27,8 @@ impl<'a> Inliner<'a> {
             name if self.library.contains(name) => {
                 Some(FunctionRef { name: name.to_owned(), attrs: node.attrs.clone() })
             }
-            "PartitionedCall" | "StatefulPartitionedCall" => {
+            // Each call is a batch by itself, unless the runtime batches the whole function.
+            "PartitionedCall" | "StatefulPartitionedCall" | "BatchFunction" => {
                 Some(node.attrs.get::<&FunctionRef>("f")?.clone())
             }
             _ => None,
@@ -166,6 +167,9 @@ impl<'a> Inliner<'a> {
         );
         // An error ends the whole import, so only success has to undo the push.
         self.active.push(function.clone());
+        let must_compile = def.attr.get("_XlaMustCompile").and_then(|attr| attr.value.as_ref());
+        let was_under_xla = self.is_under_xla;
+        self.is_under_xla |= must_compile == Some(&AttrKind::Bool(true));
         let OpDef { input_arg: inputs, output_arg: outputs, .. } =
             self.signature(name, arguments.len())?;
         let mut scope = Scope::new(
@@ -188,6 +192,7 @@ impl<'a> Inliner<'a> {
         }
         let mut finished = self.import_effects(graph, &mut scope, def)?;
         self.active.pop();
+        self.is_under_xla = was_under_xla;
         // Such a function is a graph of its own, and a node cannot wait for one inside a loop.
         finished.retain(|_| !scope.has_dataflow_control);
         Ok(Imported { node: graph.add(Node::join(name, finished)), call_results: Some(results) })
@@ -208,9 +213,10 @@ impl<'a> Inliner<'a> {
             finished.extend(node);
         }
         for node in &def.node_def {
-            let may_have_effects =
-                matches!(node.op.as_str(), "StatefulPartitionedCall" | "While" | "If" | "Case")
-                    || self.library.contains(&node.op);
+            let may_have_effects = matches!(
+                node.op.as_str(),
+                "StatefulPartitionedCall" | "BatchFunction" | "While" | "If" | "Case"
+            ) || self.library.contains(&node.op);
             let op = self.ops.get(&node.op);
             // An op that writes state and that we have no kernel for must be reported, not pruned.
             let is_unknown_writer = op.is_none() && is_unsupported_writer(&node.op);

@@ -10,7 +10,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use super::legacy::modernize;
-use crate::error::{Result, ensure};
+use crate::error::Result;
 use crate::graph::{Attrs, FunctionRef, Graph, Library, Node, Port, Ports, split_tensor_name};
 use crate::kernels::Registry;
 use crate::proto::GraphDef;
@@ -24,7 +24,8 @@ const MAX_NODES: usize = 2_000_000;
 /// Where a computation starts and ends within a graph.
 #[derive(Default)]
 pub struct Boundary<'a> {
-    /// Tensors that become the parameters. The nodes that compute them are cut off.
+    /// Tensors that become the parameters. The nodes that compute them are cut off. A tensor that
+    /// is named twice has the value of its first parameter.
     pub feeds: Vec<&'a str>,
     pub fetches: Vec<&'a str>,
     /// Nodes to run for their effects.
@@ -39,6 +40,8 @@ pub struct Inliner<'a> {
     inlines: bool,
     /// The calls being imported, the outermost first.
     active: Vec<FunctionRef>,
+    /// Whether one of those calls is of a function that XLA compiles.
+    is_under_xla: bool,
     /// Functions that were found to call themselves. Such functions are never inlined.
     recursive: HashSet<String>,
     nodes: usize,
@@ -67,6 +70,7 @@ impl<'a> Inliner<'a> {
             library,
             inlines,
             active,
+            is_under_xla: false,
             recursive,
             nodes: 0,
             budget,
@@ -85,8 +89,8 @@ impl<'a> Inliner<'a> {
                 let (node, index) = split_tensor_name(feed);
                 let def = scope.definition(node)?;
                 coded::ensure_plain(node, &def.op, &Attrs::types_of(&def.attr), index)?;
-                let is_new = scope.given.insert((node, index), graph.add_parameter(feed)).is_none();
-                ensure!(is_new, "{feed:?} is fed twice");
+                let parameter = graph.add_parameter(feed);
+                scope.given.entry((node, index)).or_insert(parameter);
             }
             for &fetch in &boundary.fetches {
                 let port = inliner.value(graph, &mut scope, fetch)?;
@@ -120,7 +124,7 @@ impl<'a> Inliner<'a> {
             let (mut graph, known) = (Graph::default(), self.recursive.len());
             match import(&mut self, &mut graph) {
                 Err(_) if self.recursive.len() > known => {
-                    (self.active, self.nodes) = (Vec::new(), 0);
+                    (self.active, self.is_under_xla, self.nodes) = (Vec::new(), false, 0);
                     self.reservation.give_back();
                 }
                 outcome => {

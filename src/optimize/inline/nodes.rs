@@ -188,6 +188,9 @@ impl Inliner<'_> {
         self.reservation.grow(node.loading_footprint())?;
         let op = self.ops.get(&def.op);
         self.ops.resolve(&mut node);
+        if self.is_under_xla && op.is_some_and(|op| op.differs_under_xla) {
+            node.attrs.set(Node::UNDER_XLA, Attr::Bool(true));
+        }
         if op.is_none_or(|op| op.stateful || op.has_effects) {
             node.after.extend(scope.entry);
         }

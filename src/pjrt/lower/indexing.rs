@@ -10,6 +10,7 @@ use crate::tensor::{DType, Shape, Tensor};
 pub const RULES: Rules = &[
     (&["Slice"], slice),
     (&["StridedSlice"], strided_slice),
+    (&["XlaDynamicSlice", "XlaDynamicUpdateSlice"], dynamic_slice),
     (&["Gather", "GatherV2"], gather),
     (&["GatherNd"], gather_nd),
     (&["OneHot"], one_hot),
@@ -39,6 +40,20 @@ fn slice<'m>(op: &Op<'_, 'm>) -> Result<Vec<Array<'m>>> {
         x = x.slice_at(axis, first, len);
     }
     Ok(vec![x])
+}
+
+/// StableHLO clamps the starts just as these ops do.
+fn dynamic_slice<'m>(op: &Op<'_, 'm>) -> Result<Vec<Array<'m>>> {
+    let (x, is_update) = (op.input(0)?, op.kind() == "XlaDynamicUpdateSlice");
+    let starts = op.input(if is_update { 2 } else { 1 })?;
+    let mut operands = Vec::from_iter((0..x.rank()).map(|axis| element(starts, axis)));
+    Ok(vec![if is_update {
+        operands.insert(0, op.input(1)?);
+        x.derive("dynamic_update_slice", &operands, "", &x.shape())
+    } else {
+        let sizes = format!("slice_sizes = {}", integers(op.shape()));
+        x.derive("dynamic_slice", &operands, &sizes, op.shape())
+    }])
 }
 
 /// The begin and end must be known, unless each term is one index or a whole axis.

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::source::{ModelSource, Uninitialized};
 use crate::error::{Error, Result, choices, ensure, error};
-use crate::graph::{Attr, Graph, Node};
+use crate::graph::{Attr, Attrs, Graph, Node};
 use crate::optimize::{Boundary, Optimizer, Saved, Usage, saved_variables};
 use crate::runtime::interface::Interface;
 use crate::runtime::prepare::ensure_supported;
@@ -21,7 +21,7 @@ pub struct InitOp {
     pub graph: Graph,
     /// The paths of the assets, which are the init op's arguments.
     pub assets: Vec<Tensor>,
-    /// The tables that the init op fills and no signature writes.
+    /// The tables and the assets' paths that the init op sets and no signature writes.
     pub constants: BTreeSet<String>,
 }
 
@@ -53,9 +53,12 @@ impl ModelSource {
         };
         let graph = imported.and_then(|(graph, unsupported)| {
             missing.extend(unsupported);
-            if !Usage::of(&graph).used.is_disjoint(&self.uninitialized.variables) {
+            let used = Usage::of(&graph).used;
+            if !used.is_disjoint(&self.uninitialized.variables) {
                 missing.extend(self.uninitialized.missing.clone());
             }
+            let saved = used.iter().filter_map(|name| self.saved(name));
+            missing.extend(saved.filter_map(|saved| saved.obstacle(&self.runtime.cpu.ops)));
             ensure_supported(&missing)?;
             ensure_fed(&graph)?;
             Ok(graph)
@@ -138,6 +141,14 @@ impl ModelSource {
         }
         let mut constants = BTreeSet::new();
         graph.visit(&mut |_, node| constants.extend(node.variable().filter(|_| node.is_table())));
+        // TensorFlow 2 keeps each asset's path in a variable.
+        for node in graph.nodes.iter().filter(|node| node.op == "AssignVariableOp") {
+            if let [handle, value] = node.inputs[..]
+                && graph.parameters.contains(&graph.source(value).node)
+            {
+                constants.extend(graph.nodes[graph.source(handle).node].variable());
+            }
+        }
         Ok(graph.has_effects().then_some(InitOp { graph, assets: paths, constants }))
     }
 
@@ -156,7 +167,37 @@ impl ModelSource {
             self.runtime.import_graph(&model.library, Optimizer::all(), |inliner| {
                 inliner.subgraph(&model.graph, &boundary)
             })?;
-        Ok(saved_variables(&restore))
+        let mut saved = saved_variables(restore);
+        self.add_captured(model, &mut saved)?;
+        Ok(saved)
+    }
+
+    /// Adds the variables that signatures capture and that the restore op leaves out. Each takes the
+    /// place of the copy that the restore op fills instead.
+    fn add_captured(&self, model: &MetaGraph, saved: &mut BTreeMap<String, Saved>) -> Result<()> {
+        let (mut captured, mut left_out) = (BTreeSet::new(), Vec::new());
+        for (def, object) in model.captured_variables() {
+            let attrs = Attrs::decode(&def.attr, &Attrs::default());
+            let mut handle = Node { attrs, ..Node::new(&def.name, &def.op, &[]) };
+            self.runtime.cpu.ops.resolve(&mut handle);
+            let name = handle.variable().unwrap_or_default();
+            if captured.insert(name.clone()) && !saved.contains_key(&name) {
+                left_out.push((name, handle, object));
+            }
+        }
+        let Some(bundle) = self.bundle().filter(|_| !left_out.is_empty()) else { return Ok(()) };
+        let (keys, mut taken) =
+            (model.checkpoint_keys(bundle, &self.runtime.cpu.budget)?, BTreeSet::new());
+        for (name, handle, object) in left_out {
+            if let Some(key) = keys.get(&object) {
+                taken.insert(key.as_bytes());
+                saved.insert(name, Saved::whole(handle, key.clone().into()));
+            }
+        }
+        saved.retain(|name, it| {
+            captured.contains(name) || !it.key().is_some_and(|key| taken.contains(key))
+        });
+        Ok(())
     }
 }
 

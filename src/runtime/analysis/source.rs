@@ -10,7 +10,7 @@ use crate::graph::{Graph, Library, Node};
 use crate::optimize::{Optimizer, Saved, Usage};
 use crate::runtime::context::RuntimeContext;
 use crate::saved_model::{Bundle, ModelFiles};
-use crate::tensor::{Reservation, Tensor};
+use crate::tensor::{Arena, Reservation, Tensor};
 
 /// A model's files, and the role of each of its variables.
 pub struct ModelSource {
@@ -105,6 +105,12 @@ impl ModelSource {
         }
         let bundle =
             self.bundle().ok_or_else(|| error!(NotFound, "the model has no checkpoint"))?;
-        self.saved[variable].read(bundle, &self.runtime.cpu.budget)
+        self.read_saved(&self.saved[variable], bundle)
+    }
+
+    /// Reads a variable from the model's own checkpoint or from another.
+    pub fn read_saved(&self, saved: &Saved, bundle: &Bundle) -> Result<Tensor> {
+        let cpu = &self.runtime.cpu;
+        saved.read(bundle, &cpu.budget, cpu.evaluator(Arena::for_weights(cpu.budget.clone())))
     }
 }
