@@ -83,6 +83,20 @@ def npy() -> Iterator[bytes]:
         yield from map(archive.read, archive.namelist())
 
 
+def sentencepiece() -> Iterator[bytes]:
+    """The models in the cases' attributes, and the fast forms among their constants of bytes."""
+    text, models = " The ﬁne  cat<x> 中e\u0301 ".encode(), set()
+    for _, node, _ in fields((FIXTURES / "ops/sentencepiece.pb").read_bytes()):
+        for attribute in (contents for tag, contents, _ in fields(node) if tag == 5):
+            (_, name, _), (_, value, _) = fields(attribute)
+            for _, contents, _ in fields(value):
+                if name == b"model":
+                    models.add(contents)
+                elif contents.startswith(b"\x08\x04"):
+                    models.update(flat for tag, flat, _ in fields(contents[2:]) if tag == 4)
+    return (bytes([len(text)]) + text + model for model in sorted(models))
+
+
 def text_proto() -> Iterator[bytes]:
     text = (FIXTURES / "models/text/saved_model.pbtxt").read_bytes()
     yield text
@@ -90,7 +104,7 @@ def text_proto() -> Iterator[bytes]:
 
 
 if __name__ == "__main__":
-    for target in (bundle, chunked, device_name, forest, graph, image, npy, text_proto):
+    for target in (bundle, chunked, device_name, forest, graph, image, npy, sentencepiece, text_proto):
         folder = HERE / "corpus" / target.__name__
         folder.mkdir(parents=True, exist_ok=True)
         for number, seed in enumerate(target()):

@@ -76,6 +76,8 @@ pub use actors::{Batching, DeviceChange, DeviceEvent, DeviceEvents, Supervision}
 pub use device::handle::{Argument, TensorHandle};
 pub use error::{Code, Error, Result};
 pub use half::{bf16, f16};
+#[cfg(all(fuzzing, feature = "text"))]
+pub use kernels::SentencepieceOps;
 #[cfg(fuzzing)]
 pub use kernels::run_forest;
 pub use num_complex::Complex;

@@ -165,4 +165,10 @@ pub enum TextRule {
     /// The op takes a length, the values of some segments and then their row splits. It gives those
     /// again, or a mask for each segment's values.
     Trim,
+    /// After a model come strings. The outputs are as for `Tokenize`, with the row splits second.
+    ToPieces,
+    /// After a model come ragged pieces and their row splits. The op gives a string for each row.
+    FromPieces,
+    /// The op gives an element for each element of its second input.
+    EachPiece,
 }

@@ -23,6 +23,8 @@ pub struct OpTraits {
     pub appends: bool,
     /// The kernel reads a file of the model's.
     pub reads_assets: bool,
+    /// The op has no inputs, and makes a value of its attributes that is worth making only once.
+    pub holds_constant: bool,
     pub monotonic: Option<Monotonic>,
     pub size_inputs: SizeInputs,
     pub output_shape: OutputShape,

@@ -37,6 +37,8 @@ pub use simd::{Denormals, Simd};
 pub use state::{Table, is_unsupported_writer};
 #[cfg(feature = "remote")]
 pub use text::{combine_hashes, murmur};
+#[cfg(all(fuzzing, feature = "text"))]
+pub use tokenize::SentencepieceOps;
 // The PJRT lowerings use these, so that they agree with the kernels.
 #[cfg(feature = "pjrt")]
 pub use {

@@ -159,7 +159,8 @@ impl<'a> Folder<'a> {
     /// Computes a node whose inputs are constants. A node that fails is left to fail when it runs,
     /// if it ever does.
     fn evaluate(&mut self, graph: &Graph, node: &Node) -> Option<Vec<Tensor>> {
-        self.ops.get(&node.op).filter(|op| !op.stateful && !node.inputs.is_empty())?;
+        let is_computed = !node.inputs.is_empty() || node.traits.holds_constant;
+        self.ops.get(&node.op).filter(|op| !op.stateful && is_computed)?;
         let inputs =
             node.inputs.iter().map(|&input| graph.constant(input)).collect::<Option<Vec<_>>>()?;
         // A string can be of any size, which the count of work does not see.

@@ -51,6 +51,22 @@ impl RaggedNode<'_> {
                 [Values(new)].into_iter().chain((1..last).map(Input)).chain([splits]).collect()
             }
             TextRule::Trim => self.trim()?,
+            TextRule::ToPieces => {
+                let is_one_row_each = !self.node.attrs.get("return_nbest").unwrap_or(false);
+                let are_scalars = inputs[2..].iter().all(|setting| setting.rank() == 0);
+                require(is_one_row_each && are_scalars && inputs[0].is_shared())?;
+                let parents = self.shared_from(2).and(self.vector(1))?;
+                let mut outputs = vec![Values(new); self.node.outputs];
+                outputs[1] = Splits { parents, space: new };
+                outputs
+            }
+            TextRule::FromPieces => {
+                self.shared_from(3).and(require(inputs[0].is_shared()))?;
+                vec![Values(self.ragged(2, 1)?)]
+            }
+            TextRule::EachPiece => {
+                vec![Values(inputs[1].entries().filter(|_| inputs[0].is_shared())?)]
+            }
         })
     }
 

@@ -59,6 +59,12 @@ impl Op {
         self
     }
 
+    #[cfg(feature = "text")]
+    pub fn holds_constant(&mut self) -> &mut Self {
+        self.traits.holds_constant = true;
+        self
+    }
+
     pub fn takes_sizes(&mut self, inputs: SizeInputs) -> &mut Self {
         self.traits.size_inputs = inputs;
         self

@@ -54,6 +54,10 @@ impl<'a> FlatTable<'a> {
         self.position(field).map(|at| follow(self.buffer, at)).transpose()
     }
 
+    pub fn has(&self, field: usize) -> bool {
+        self.position(field).is_some()
+    }
+
     pub fn scalar<const N: usize>(&self, field: usize) -> Result<[u8; N]> {
         self.position(field).map_or(Ok([0; N]), |at| bytes_at(self.buffer, at))
     }

@@ -11,12 +11,16 @@ mod normalize;
 mod normalizer;
 mod phrase;
 mod regex_split;
+mod sentencepiece;
 mod split_merge;
 mod tokens;
 mod trie;
 mod trim;
 mod whitespace;
 mod wordpiece;
+
+#[cfg(fuzzing)]
+pub use sentencepiece::fuzzing::SentencepieceOps;
 
 use super::base::Registry;
 
@@ -30,6 +34,7 @@ pub fn register(ops: &mut Registry) {
         normalize::register,
         phrase::register,
         regex_split::register,
+        sentencepiece::register,
         split_merge::register,
         trim::register,
         whitespace::register,

@@ -2,13 +2,15 @@
 //!
 //! Every op that declares a rule must be in some graph that is proved. The graphs come from these
 //! sources: [`draw`] makes random ones, [`cases`] takes the nodes of the ops' differential cases,
-//! [`ragged`] has what TensorFlow's Python writes for ragged and sparse tensors, and [`forests`] has
-//! the ops that need a forest.
+//! [`ragged`] has what TensorFlow's Python writes for ragged and sparse tensors, and the other modules
+//! have the ops that need a model.
 
 mod cases;
 mod draw;
 mod forests;
 mod ragged;
+#[cfg(feature = "text")]
+mod sentencepiece;
 
 use std::collections::BTreeSet;
 
@@ -150,6 +152,8 @@ fn whatever_is_proved_equals_its_calls_run_alone() {
     let (mut checker, rng) = (Checker { cpu, unproved: ops.clone() }, &mut Rng::with_seed(1));
     ragged::check(&mut checker, rng);
     forests::check(&mut checker, rng);
+    #[cfg(feature = "text")]
+    sentencepiece::check(&mut checker, rng);
     cases::check(&mut checker, rng);
     for op in ops {
         let count = match rule(op) {
