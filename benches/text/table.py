@@ -4,9 +4,12 @@ Each entry builds a tokenizer with a real vocabulary, keeps what must be saved o
 function from a vector of strings to any structure of tensors and ragged tensors.
 """
 
+import io
 import json
 import os
+import random
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +18,14 @@ os.environ.update(NO_GCE_CHECK="true", TF_CPP_MIN_LOG_LEVEL="3", KERAS_BACKEND="
 import tensorflow as tf
 import tensorflow_text as text
 from huggingface_hub import hf_hub_download
+from sentencepiece import SentencePieceTrainer
 
 Tokenize = Callable[[tf.Tensor], Any]
 Build = Callable[[tf.Module], Tokenize]
 
 UNCASED, MULTILINGUAL = "google-bert/bert-base-uncased", "google-bert/bert-base-multilingual-cased"
+
+T5, XLM_ROBERTA = ("google-t5/t5-small", "spiece.model"), ("FacebookAI/xlm-roberta-base", "sentencepiece.bpe.model")
 
 
 def lines(repository: str, file: str = "vocab.txt") -> list[str]:
@@ -122,6 +128,61 @@ def keras_byte_pair(module: tf.Module) -> Tokenize:
     return module.layer
 
 
+@cache
+def sentencepiece_model(source: tuple[str, str] | str) -> bytes:
+    """Downloads a model, or trains one of a type on the words of a vocabulary, with byte fallback."""
+    if isinstance(source, tuple):
+        return Path(hf_hub_download(*source)).read_bytes()
+    rng, words = random.Random(0), [word.removeprefix("##") for word in lines(MULTILINGUAL)[100:30_000]]
+    SentencePieceTrainer.train(
+        sentence_iterator=(" ".join(rng.choices(words, k=10)) for _ in range(6000)),
+        model_writer=(model := io.BytesIO()),
+        model_type=source,
+        vocab_size=16_000,
+        hard_vocab_limit=False,
+        character_coverage=0.98,
+        byte_fallback=True,
+        remove_extra_whitespaces=False,
+        user_defined_symbols=["[CLS]", "<|endoftext|>", "##", "###", "™", "\n"],
+        num_threads=1,
+        minloglevel=2,
+    )
+    return model.getvalue()
+
+
+def sentencepiece(source: tuple[str, str] | str, **options: Any) -> Build:
+    def build(module: tf.Module) -> Tokenize:
+        module.tokenizer = tokenizer = text.SentencepieceTokenizer(sentencepiece_model(source), **options)
+
+        def round_trip(x: tf.Tensor) -> Any:
+            pieces, starts, ends = tokenizer.tokenize_with_offsets(x)
+            return pieces, starts, ends, tokenizer.detokenize(pieces)
+
+        return round_trip
+
+    return build
+
+
+def sentencepiece_n_best(module: tf.Module) -> Tokenize:
+    module.tokenizer = text.SentencepieceTokenizer(sentencepiece_model(T5), nbest_size=5, return_nbest=True)
+    return lambda x: module.tokenizer.tokenize(tf.strings.substr(x, 0, 200))
+
+
+def fast_sentencepiece(source: tuple[str, str] | str) -> Build:
+    def build(_: tf.Module) -> Tokenize:
+        tokenizer = text.FastSentencepieceTokenizer(sentencepiece_model(source), add_eos=True)
+        return lambda x: (ids := tokenizer.tokenize(x), tokenizer.detokenize(ids))
+
+    return build
+
+
+def keras_sentencepiece(module: tf.Module) -> Tokenize:
+    import keras_hub
+
+    module.layer = keras_hub.models.XLMRobertaTokenizer(sentencepiece_model(XLM_ROBERTA))
+    return module.layer
+
+
 TOKENIZERS: dict[str, Build] = {
     "normalize": normalize,
     "source_offsets": source_offsets,
@@ -143,6 +204,16 @@ TOKENIZERS: dict[str, Build] = {
     "fast_wordpiece_by_word": fast_wordpiece_by_word,
     "fast_bert": fast_bert,
     "phrase": phrase,
+    "sentencepiece_t5": sentencepiece(T5, add_eos=True),
+    "sentencepiece_xlm_roberta": sentencepiece(XLM_ROBERTA, out_type=tf.string, add_bos=True, reverse=True),
+    "sentencepiece_bpe": sentencepiece("bpe"),
+    "sentencepiece_word": sentencepiece("word"),
+    "sentencepiece_char": sentencepiece("char"),
+    "sentencepiece_n_best": sentencepiece_n_best,
+    "fast_sentencepiece_t5": fast_sentencepiece(T5),
+    "fast_sentencepiece_xlm_roberta": fast_sentencepiece(XLM_ROBERTA),
+    "fast_sentencepiece_bpe": fast_sentencepiece("bpe"),
+    "keras_sentencepiece": keras_sentencepiece,
     "keras_wordpiece": keras_wordpiece,
     "keras_byte_pair": keras_byte_pair,
 }
