@@ -103,8 +103,20 @@ def text_proto() -> Iterator[bytes]:
     yield from re.findall(rb"(?ms)^    node \{.*?^    \}", text)
 
 
+def wordpiece() -> Iterator[bytes]:
+    """The small models among the constants of the cases, each for every op."""
+    text = "Hello, unaffable abab ## ##a naïve it's a b a ß İ 😀".encode()
+    for family in ("text_normalizers", "text_wordpieces"):
+        for _, node, _ in fields((FIXTURES / f"ops/{family}.pb").read_bytes()):
+            # A vector of bytes has its dtype, and then its shape and its contents.
+            _, found, tensor = node.partition(b"\x08\x04\x12")
+            for tag, model, _ in fields(found[2:] + tensor):
+                if tag == 4 and len(model) < 8192:
+                    yield from (bytes([choice, len(text)]) + text + model for choice in range(5))
+
+
 if __name__ == "__main__":
-    for target in (bundle, chunked, device_name, forest, graph, image, npy, sentencepiece, text_proto):
+    for target in (bundle, chunked, device_name, forest, graph, image, npy, sentencepiece, text_proto, wordpiece):
         folder = HERE / "corpus" / target.__name__
         folder.mkdir(parents=True, exist_ok=True)
         for number, seed in enumerate(target()):

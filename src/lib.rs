@@ -80,6 +80,8 @@ pub use half::{bf16, f16};
 pub use kernels::SentencepieceOps;
 #[cfg(fuzzing)]
 pub use kernels::run_forest;
+#[cfg(all(fuzzing, feature = "text"))]
+pub use kernels::run_tokenizer;
 pub use num_complex::Complex;
 pub use optimize::Optimizer;
 pub use place::{PlacedNode, Placement};

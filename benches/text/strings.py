@@ -13,7 +13,7 @@ MARKS = [symbol for symbol in POINTS if unicodedata.category(symbol) in ("Mn", "
 DECOMPOSING = [symbol for symbol in POINTS if unicodedata.decomposition(symbol) or symbol != symbol.casefold()]
 CONTROLS = [symbol for symbol in POINTS if unicodedata.category(symbol) in ("Cc", "Cf", "Zs", "Zl", "Zp")]
 EMOJI = ["😀", "👩\u200d👩\u200d👧", "👍🏽", "🇸🇪", "❤\ufe0f", "1\ufe0f\u20e3", "🫨", ":-)", "™"]
-SPECIAL = "## # ### [UNK] [CLS] [unused5] <|endoftext|> <s> </s> <unk> ▁ ६ 's n't 'll ... U.S. ) \" 3.14 the of".split()
+SPECIAL = "## # ### [UNK] [CLS] [unused5] <|endoftext|> <s> </s> <unk> ▁ ६ 's n't 'll ... … U.S. ! ? 。 » :( XD ) \" 3.14 the of".split()
 # Stray, cut short, too long, a surrogate, and beyond Unicode.
 MALFORMED = [bytes.fromhex(it) for it in "80 bf ff c3 e282 f09f98 c080 e08080 f0808080 eda080 edbfbf f4908080".split()]
 

@@ -120,6 +120,14 @@ def keras_wordpiece(module: tf.Module) -> Tokenize:
     return module.layer
 
 
+def keras_bert_inputs(module: tf.Module) -> Tokenize:
+    import keras_hub
+
+    tokenizer = keras_hub.models.BertTokenizer(lines(UNCASED), lowercase=True)
+    module.layer = keras_hub.models.BertTextClassifierPreprocessor(tokenizer, sequence_length=48)
+    return lambda x: module.layer((x, tf.strings.substr(x, 0, 40)))
+
+
 def keras_byte_pair(module: tf.Module) -> Tokenize:
     import keras_hub
 
@@ -193,6 +201,7 @@ TOKENIZERS: dict[str, Build] = {
     "characters": lambda _: text.UnicodeCharTokenizer().tokenize_with_offsets,
     "bytes": lambda _: text.ByteSplitter().split_with_offsets,
     "regex": lambda _: lambda x: text.regex_split_with_offsets(x, r" ?\p{L}+|\p{N}{1,3}|[^\s\p{L}\p{N}]+", r"\S+"),
+    "sentences": lambda _: text.StateBasedSentenceBreaker().break_sentences_with_offsets,
     "ngrams": ngrams,
     "wordpiece": wordpiece,
     "bert": bert(UNCASED, lower_case=True),
@@ -215,6 +224,7 @@ TOKENIZERS: dict[str, Build] = {
     "fast_sentencepiece_bpe": fast_sentencepiece("bpe"),
     "keras_sentencepiece": keras_sentencepiece,
     "keras_wordpiece": keras_wordpiece,
+    "keras_bert_inputs": keras_bert_inputs,
     "keras_byte_pair": keras_byte_pair,
 }
 # The graph of this one loops over a word's bytes once for each merge, so it gets no long strings.

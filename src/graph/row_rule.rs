@@ -146,7 +146,7 @@ pub enum RaggedRule {
 #[cfg_attr(not(feature = "text"), allow(dead_code))]
 pub enum TextRule {
     /// The op takes a vector of strings, and gives vectors with an element for each token. The output
-    /// at this position is their row splits.
+    /// at this position is their row splits, or their row lengths.
     Tokenize {
         partition: u8,
     },

@@ -79,6 +79,7 @@ pub const TEXT: Feature = Feature {
         "SentencepieceTokenizeOp",
         "SentencepieceTokenizeWithOffsetsOp",
         "SentencepieceVocabSizeOp",
+        "SentenceFragmentsV2",
         "SplitMergeTokenizeWithOffsets",
         "TFText>ByteSplitByOffsets",
         "TFText>ByteSplitWithOffsets",

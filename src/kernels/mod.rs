@@ -38,7 +38,8 @@ pub use state::{Table, is_unsupported_writer};
 #[cfg(feature = "remote")]
 pub use text::{combine_hashes, murmur};
 #[cfg(all(fuzzing, feature = "text"))]
-pub use tokenize::SentencepieceOps;
+pub use tokenize::{SentencepieceOps, fuzzing::run_tokenizer};
+
 // The PJRT lowerings use these, so that they agree with the kernels.
 #[cfg(feature = "pjrt")]
 pub use {

@@ -1,6 +1,7 @@
 //! What is known of a value for every number of rows.
 
 use std::rc::Rc;
+use std::sync::Arc;
 
 use crate::error::Result;
 use crate::tensor::{DType, Tensor};
@@ -59,6 +60,12 @@ pub enum Form {
     Indices { target: Space, names_every_entry: bool },
     /// The value is row splits: where each entry's share of the target starts, and then the end.
     Splits(RowPartition),
+    /// The value is row splits times this number, for values that have so many elements per entry.
+    ScaledSplits(RowPartition, usize),
+    /// The value is row splits that divide each entry's share of the target into this many parts.
+    FinerSplits(RowPartition, usize),
+    /// The booleans compare two row splits, and are all true if they are for each row by itself.
+    Agreement,
     /// Each entry has a position in `target` that moves with the entries of its own row.
     Bounds(Bounds),
     /// The value is a tensor list, with the items that have been set.
@@ -218,6 +225,10 @@ impl Fact {
     pub fn stand_in(&self) -> Result<Tensor> {
         if let Some(value) = &self.value {
             return Ok(value.clone());
+        }
+        if self.dtype == DType::Variant {
+            let nothing = Tensor::from_opaque(DType::Variant, Arc::new(()));
+            return Tensor::from_variants(&self.shape, vec![nothing; self.len()]);
         }
         let mut zeros = Tensor::zeros(self.dtype, &self.shape)?;
         if self.dtype == DType::String {

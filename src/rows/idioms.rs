@@ -7,6 +7,9 @@ pub enum Idiom {
     Same(Port),
     /// `tf.repeat` along the first axis, which turns row lengths into row ids.
     Repeat { values: Port, counts: Port },
+    /// The first row of each ragged tensor, then the second of each, and so on, which is how
+    /// `tf.concat` joins their rows. A part is row splits and values, and `rows` counts all the rows.
+    Interleave { parts: Vec<[Port; 2]>, rows: Port },
 }
 
 pub fn recognize(graph: &Graph, node: &Node) -> Option<Idiom> {
@@ -14,8 +17,17 @@ pub fn recognize(graph: &Graph, node: &Node) -> Option<Idiom> {
     match (node.op.as_str(), &node.inputs[..]) {
         ("Minimum", &[limit, size]) => pattern.clamped_to_itself(limit, size),
         ("GatherV2", &[tiled, kept, axis]) if pattern.is(axis, &[0]) => pattern.repeat(tiled, kept),
+        ("RaggedGather", &[splits, values, order]) if node.outputs == 2 => {
+            pattern.interleave(splits, values, order)
+        }
         _ => None,
     }
+}
+
+/// The masks of a strided slice: for its begin, its end, an ellipsis, new axes and picked elements.
+pub fn slice_masks(node: &Node) -> [i64; 5] {
+    ["begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask"]
+        .map(|name| node.attrs.get(name).unwrap_or(0))
 }
 
 struct Matcher<'a>(&'a Graph);
@@ -43,8 +55,54 @@ impl Matcher<'_> {
         self.0.source(a) == self.0.source(b) || self.integers(a).is_some_and(|a| self.is(b, &a))
     }
 
-    fn mask(&self, port: Port, name: &str) -> i64 {
-        self.0.nodes[self.0.source(port).node].attrs.get(name).unwrap_or(0)
+    /// The vector of which this value is a slice with these masks and bounds, in steps of one.
+    fn sliced(&self, slice: Port, masks: [i64; 5], bounds: [i64; 2]) -> Option<Port> {
+        let [whole, begin, end, step] = self.split(slice, "StridedSlice")?;
+        let fits = slice_masks(&self.0.nodes[self.0.source(slice).node]) == masks
+            && self.is(begin, &bounds[..1])
+            && self.is(end, &bounds[1..])
+            && self.is(step, &[1]);
+        fits.then_some(whole)
+    }
+
+    /// The inputs of a concatenation along the first axis.
+    fn joined(&self, port: Port) -> Option<&[Port]> {
+        let (&axis, parts) = self.inputs(port, "ConcatV2")?.split_last()?;
+        self.is(axis, &[0]).then_some(parts)
+    }
+
+    /// The tensors are put one after the other, and their rows are gathered in transposed order.
+    fn interleave(&self, splits: Port, values: Port, order: Port) -> Option<Idiom> {
+        let (splits, values) = (self.unshifted(self.joined(splits)?)?, self.joined(values)?);
+        let [transposed, to_vector] = self.split(order, "Reshape")?;
+        let [matrix, permutation] = self.split(transposed, "Transpose")?;
+        let [positions, to_matrix] = self.split(matrix, "Reshape")?;
+        let [start, rows, step] = self.split(positions, "Range")?;
+        let fits = splits.len() == values.len()
+            && self.is(to_vector, &[-1])
+            && self.is(permutation, &[1, 0])
+            && self.is(to_matrix, &[values.len() as i64, -1])
+            && self.is(start, &[0])
+            && self.is(step, &[1]);
+        let parts = splits.into_iter().zip(values).map(|(splits, &values)| [splits, values]);
+        fits.then(|| Idiom::Interleave { parts: parts.collect(), rows })
+    }
+
+    /// The row splits `a`, `b`, `c` of the pieces `a`, `b[1:] + a[-1]`, `c[1:] + (a[-1] + b[-1])`.
+    fn unshifted(&self, pieces: &[Port]) -> Option<Vec<Port>> {
+        let (mut all, mut earlier_shift) = (vec![*pieces.first()?], None);
+        for &piece in &pieces[1..] {
+            let [limits, shift] = self.split(piece, "AddV2")?;
+            let end = match earlier_shift.replace(shift) {
+                Some(earlier) => {
+                    self.split::<2>(shift, "AddV2").filter(|it| self.is_same(it[0], earlier))?[1]
+                }
+                None => shift,
+            };
+            self.is_same(self.sliced(end, [0, 0, 0, 0, 1], [-1, 0])?, *all.last()?).then_some(())?;
+            all.push(self.sliced(limits, [0, 1, 0, 0, 0], [1, 0])?);
+        }
+        Some(all)
     }
 
     /// `bincount` sizes its result as `min(n, max(n, any(x) * (max(x) + 1)))` when it is given `n`
@@ -98,16 +156,8 @@ impl Matcher<'_> {
         let [before, merged, after, _] = self.split(shape, "ConcatV2")?;
         let [_] = self.split(merged, "Pack")?;
         let is_slice = |slice: Port, begin_mask, end_mask, bounds: [i64; 2]| {
-            let [whole, begin, end, step] = self.split(slice, "StridedSlice")?;
-            let masks =
-                ["begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask"];
-            Some(
-                self.is_same(self.split::<1>(whole, "Shape")?[0], x)
-                    && masks.map(|name| self.mask(slice, name)) == [begin_mask, end_mask, 0, 0, 0]
-                    && self.is(begin, &bounds[..1])
-                    && self.is(end, &bounds[1..])
-                    && self.is(step, &[1]),
-            )
+            let whole = self.sliced(slice, [begin_mask, end_mask, 0, 0, 0], bounds)?;
+            Some(self.is_same(self.split::<1>(whole, "Shape")?[0], x))
         };
         Some(is_slice(before, 1, 0, [0, 0])? && is_slice(after, 0, 1, [2, 0])?)
     }

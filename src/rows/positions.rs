@@ -6,6 +6,7 @@
 use std::rc::Rc;
 
 use super::fact::{Bounds, Edge, Fact, Form, RowPartition, Space};
+use super::idioms::slice_masks;
 use super::sizes::{is_index_cast, moves_elements};
 use super::walk::Walker;
 use crate::graph::{Node, RowRule};
@@ -15,6 +16,12 @@ use crate::tensor::Tensor;
 pub fn follow(walker: &Walker, node: &Node, inputs: &[Rc<Fact>]) -> Option<Rc<Fact>> {
     let (first, rest) = inputs.split_first().filter(|_| node.outputs == 1)?;
     match (node.traits.rows?, &first.form, rest) {
+        // Merging two ragged axes reads the inner row splits at the outer ones.
+        (RowRule::Gather, &Form::Splits(inner), [outer, axis @ ..]) => {
+            let Form::Splits(RowPartition { target, .. }) = outer.form else { return None };
+            (target == first.space && is_along_first(node, axis)).then_some(())?;
+            Fact::splits(first.dtype, walker.new_partition(inner.target), outer.space)
+        }
         (RowRule::Gather | RowRule::GatherNd, _, [indices, ..]) if !indices.is_data() => {
             gather(node, first, indices, &rest[1..])
         }
@@ -34,6 +41,11 @@ pub fn follow(walker: &Walker, node: &Node, inputs: &[Rc<Fact>]) -> Option<Rc<Fa
         (RowRule::StridedSlice, &Form::Splits(partition), _) => {
             slice_splits(node, first, partition, rest)
         }
+        (RowRule::StridedSlice, &Form::FinerSplits(partition, parts), [_, _, step]) => {
+            let is_whole = slice_masks(node) == [1, 1, 0, 0, 0];
+            (is_whole && step.integer()? == parts as i64).then_some(())?;
+            Fact::splits(first.dtype, partition, first.space)
+        }
         (_, Form::Splits(_), _) if is_index_cast(node) => evaluated(walker, node, inputs, first),
         (_, Form::CountPlusOne, _) if moves_elements(node) => {
             evaluated(walker, node, inputs, first).filter(|result| result.len() == 1)
@@ -51,6 +63,30 @@ pub fn follow(walker: &Walker, node: &Node, inputs: &[Rc<Fact>]) -> Option<Rc<Fa
 pub fn repeat(walker: &Walker, values: &Fact, counts: &Fact) -> Option<Rc<Fact>> {
     let space = counts.entries().filter(|_| counts.rank() == 1)?;
     picked(values, space, counts.counts.unwrap_or_else(|| walker.new_space()), 1)
+}
+
+/// The row splits and the values of ragged tensors whose rows have been interleaved. Each part is
+/// row splits and values, and `rows` is the number of rows of all the parts together.
+pub fn interleave(walker: &Walker, parts: &[[Rc<Fact>; 2]], rows: &Fact) -> Option<[Rc<Fact>; 2]> {
+    let (space, [first_splits, first_values]) = (rows.space, parts.first()?);
+    let fits = |[splits, values]: &[Rc<Fact>; 2]| {
+        let (partition, per_entry) = match splits.form {
+            Form::Splits(partition) => (partition, 1),
+            Form::ScaledSplits(partition, factor) => (partition, factor),
+            _ => return false,
+        };
+        (splits.space, values.space, values.axis()) == (space, partition.target, Some(0))
+            && values.shape[0] == per_entry
+    };
+    let is_all =
+        rows.scaled_size()? == 0 && rows.value.as_ref()?.integer().ok() == Some(parts.len() as i64);
+    (is_all && parts.iter().all(fits)).then_some(())?;
+    let (joined, shape) = (walker.new_space(), [&[1], &first_values.shape[1..]].concat());
+    let splits = Form::FinerSplits(walker.new_partition(joined), parts.len());
+    Some([
+        Fact::new(first_splits.dtype, &[parts.len() + 1], splits, space),
+        Fact::new(first_values.dtype, &shape, Form::Rows(0), joined),
+    ])
 }
 
 /// The entries of `from`, which is in the space `source`, as the entries of `space` pick them from
@@ -74,9 +110,12 @@ fn gather(node: &Node, params: &Fact, indices: &Fact, axis: &[Rc<Fact>]) -> Opti
         (RowRule::GatherNd, &[_, columns]) => columns,
         _ => return None,
     };
-    let is_along_first = axis.iter().all(|axis| axis.integer() == Some(0))
-        && node.attrs.get("batch_dims").unwrap_or(0i64) == 0;
-    picked(params, target, indices.space, axes).filter(|_| is_along_first)
+    picked(params, target, indices.space, axes).filter(|_| is_along_first(node, axis))
+}
+
+fn is_along_first(gather: &Node, axis: &[Rc<Fact>]) -> bool {
+    axis.iter().all(|axis| axis.integer() == Some(0))
+        && gather.attrs.get("batch_dims").unwrap_or(0i64) == 0
 }
 
 /// The node's result for one entry, in the same form as `like`. All other inputs must be known.
@@ -113,7 +152,7 @@ fn edge(like: &Fact, edge: Edge, partition: RowPartition) -> Option<Rc<Fact>> {
     Some(Fact::new(like.dtype, &[1], Form::Bounds(bounds), like.space))
 }
 
-/// `splits[:-1]`, `splits[1:]` and `splits[-1]`.
+/// `splits[:-1]`, `splits[1:]`, `splits[0]` and `splits[-1]`.
 fn slice_splits(
     node: &Node,
     splits: &Fact,
@@ -126,6 +165,7 @@ fn slice_splits(
     let begin = if is_set("begin_mask") { 0 } else { begin.integer()? };
     let end = if is_set("end_mask") { None } else { Some(end.integer()?) };
     match (begin, end, is_set("shrink_axis_mask")) {
+        (0, _, true) => Tensor::zeros(splits.dtype, []).ok().map(Fact::known),
         (-1, _, true) => Fact::count(splits.dtype, &[], partition.target),
         (0, Some(-1), false) => edge(splits, Edge::Starts, partition),
         (1, None, false) => edge(splits, Edge::Limits, partition),
@@ -141,6 +181,10 @@ fn arithmetic(op: &str, a: &Rc<Fact>, b: &Rc<Fact>) -> Option<Rc<Fact>> {
             arithmetic(op, b, a)
         }
         ("Mul", Form::Splits(_), _) if scalar(b)? == 1 => Some(a.clone()),
+        ("Mul", &Form::Splits(partition), _) => {
+            let factor = usize::try_from(scalar(b)?).ok()?;
+            Some(Fact::new(a.dtype, &a.shape, Form::ScaledSplits(partition, factor), a.space))
+        }
         ("Add" | "AddV2", Form::Sizes(_), _) if scalar(b)? == 1 => {
             let two = Tensor::scalar(2).cast(a.dtype).ok()?.reshape(&a.shape).ok()?;
             Some(Fact::with_value(two, Form::CountPlusOne, a.as_count()?))

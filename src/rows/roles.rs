@@ -53,7 +53,8 @@ pub fn objection(rule: RowRule, inputs: &[Rc<Fact>]) -> Option<&'static str> {
             (_, Form::Sizes(_) | Form::CountPlusOne) => {
                 return Some("depends on the number of rows, or on the longest one");
             }
-            (_, Form::Indices { .. } | Form::Splits(_) | Form::Bounds(_)) => {
+            (_, Form::Indices { .. } | Form::Bounds(_) | Form::Agreement)
+            | (_, Form::Splits(_) | Form::ScaledSplits(..) | Form::FinerSplits(..)) => {
                 return Some("depends on where each row is in the batch");
             }
             (Role::Data, Form::Blocks(_)) => {

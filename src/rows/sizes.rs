@@ -13,9 +13,9 @@ pub type Evaluate<'a> = dyn Fn(&Node, Vec<Tensor>) -> Option<Vec<Tensor>> + 'a;
 pub fn measure(rule: RowRule, input: &Fact, value: Tensor) -> Option<Rc<Fact>> {
     let axis = input.growing_axis();
     let powers = match (rule, &input.form) {
-        (_, Form::Blocks(_)) => return None,
+        (_, Form::Blocks(_) | Form::FinerSplits(..) | Form::Agreement) => return None,
         (RowRule::Rank, _) => Tensor::scalar(0i64),
-        (_, Form::Splits(_)) => {
+        (_, Form::Splits(_) | Form::ScaledSplits(..)) => {
             return Some(Fact::with_value(value, Form::CountPlusOne, input.space));
         }
         (RowRule::Size, _) => Tensor::scalar(i64::from(axis.is_some())),

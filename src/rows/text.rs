@@ -73,8 +73,12 @@ impl RaggedNode<'_> {
     /// The outputs of a tokenizer of the first input, of which one says which tokens each row has.
     fn tokens(&self, partition: usize, space: Space) -> Option<Vec<Output>> {
         let (parents, mut outputs) = (self.vector(0)?, vec![Values(space); self.node.outputs]);
-        let gives_lengths = self.node.op == "WordpieceTokenizeWithOffsets"
-            && self.node.attrs.get("output_row_partition_type").ok() != Some("row_splits");
+        let gives_lengths = match self.node.op.as_str() {
+            "WordpieceTokenizeWithOffsets" => {
+                self.node.attrs.get("output_row_partition_type").ok() != Some("row_splits")
+            }
+            op => op == "SentenceFragmentsV2",
+        };
         outputs[partition] =
             if gives_lengths { Lengths { parents, space } } else { Splits { parents, space } };
         Some(outputs)

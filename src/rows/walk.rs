@@ -97,6 +97,13 @@ impl<'a> Walker<'a> {
             Idiom::Repeat { values, counts } => {
                 or_mixed(node, [positions::repeat(self, &*read(values)?, &*read(counts)?)])
             }
+            Idiom::Interleave { parts, rows } => {
+                let parts =
+                    parts.into_iter().map(|[splits, values]| Ok([read(splits)?, read(values)?]));
+                let parts = parts.collect::<Result<Vec<_>>>()?;
+                let outputs = positions::interleave(self, &parts, &*read(rows)?);
+                outputs.ok_or_else(|| unknown(node))?.map(Ok).into()
+            }
         })
     }
 

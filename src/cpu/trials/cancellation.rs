@@ -169,6 +169,15 @@ fn ops_on_sequences_stop() {
     }
 }
 
+#[cfg(feature = "text")]
+#[test]
+fn tokenizers_stop() {
+    let (bench, string) = (Bench::new(), |text: &str| Tensor::scalar(text.as_bytes().to_vec()));
+    let inputs = [string(&"a".repeat(50_000)), string("(a*b|a)"), string("")];
+    bench.assert_stops("RegexSplitWithOffsets", &[], &inputs);
+    bench.assert_stops("CaseFoldUTF8", &[], &[string(&"\u{301}\u{323}".repeat(100_000))]);
+}
+
 #[test]
 fn a_convolution_that_is_cancelled_at_any_poll_gives_no_result() {
     let bench = Bench { threads: ComputePool::new(3).unwrap(), ..Bench::new() };

@@ -29,7 +29,11 @@ pub use hash::{combine_hashes, murmur};
 pub use serial::parse_tensor;
 pub use strings::sparse_layout;
 #[cfg(feature = "text")]
-pub use {pattern::PatternCache, script::script};
+pub use {
+    pattern::PatternCache,
+    re2::{Unicode, later_than},
+    script::script,
+};
 
 use super::base::Registry;
 use super::features::REGEX;

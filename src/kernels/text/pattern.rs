@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::re2::compile;
+use super::re2::{UNICODE, Unicode, compile, compile_for};
 use super::search::Pattern;
 use super::strings::{OutputBudget, Text, map, scalar};
 use crate::error::Result;
@@ -19,7 +19,7 @@ pub fn register(ops: &mut Registry) {
     })
     .elementwise();
     ops.add("RegexFullMatch", 2, |_| {
-        let latest = PatternCache::default();
+        let latest = PatternCache::new(&UNICODE);
         kernel(move |args, cx| matches(cx, &args[0], &*latest.compile(cx, &args[1], true)?))
     })
     .keeps_rows_apart(RowRule::EachElement);
@@ -30,7 +30,7 @@ pub fn register(ops: &mut Registry) {
     })
     .elementwise();
     ops.add("RegexReplace", 3, |setup| {
-        let (latest, all) = (PatternCache::default(), setup.get_or("replace_global", true)?);
+        let (latest, all) = (PatternCache::new(&UNICODE), setup.get_or("replace_global", true)?);
         kernel(move |args, cx| {
             replace(cx, &args[0], &*latest.compile(cx, &args[1], false)?, scalar(&args[2])?, all)
         })
@@ -39,18 +39,26 @@ pub fn register(ops: &mut Registry) {
 }
 
 /// The last pattern that an input held, which the next run is likely to bring again.
-#[derive(Default)]
-pub struct PatternCache(Mutex<Option<(Vec<u8>, Arc<Pattern>)>>);
+pub struct PatternCache {
+    unicode: &'static Unicode,
+    latest: Mutex<Option<(Vec<u8>, Arc<Pattern>)>>,
+}
 
 impl PatternCache {
+    /// The patterns will know the characters of this version of Unicode.
+    pub fn new(unicode: &'static Unicode) -> Self {
+        Self { unicode, latest: Mutex::default() }
+    }
+
     pub fn compile(&self, cx: &Context, pattern: &Tensor, whole: bool) -> Result<Arc<Pattern>> {
         let pattern = scalar(pattern)?;
-        if let Some((_, regex)) = self.0.lock().as_ref().filter(|(known, _)| known == pattern) {
+        if let Some((_, regex)) = self.latest.lock().as_ref().filter(|(known, _)| known == pattern)
+        {
             return Ok(regex.clone());
         }
         cx.spend(pattern.len().saturating_add(100).saturating_mul(10_000))?;
-        let regex = Arc::new(compile(pattern, whole)?);
-        *self.0.lock() = Some((pattern.to_vec(), regex.clone()));
+        let regex = Arc::new(compile_for(self.unicode, pattern, whole)?);
+        *self.latest.lock() = Some((pattern.to_vec(), regex.clone()));
         Ok(regex)
     }
 }

@@ -2,7 +2,10 @@
 //!
 //! Every literal is written by its number, so that nothing has a meaning that RE2 does not give it.
 
+use std::sync::LazyLock;
+
 use regex::bytes::RegexBuilder;
+use regex_syntax::hir::{self, ClassUnicode, HirKind};
 
 use super::search::Pattern;
 use super::strings::excerpt;
@@ -11,12 +14,38 @@ use crate::error::{Result, ensure, error};
 const MAX_PATTERN_BYTES: usize = 1 << 16;
 const MAX_COMPILED_BYTES: usize = 16 << 20;
 const MAX_REPEATS: usize = 1000;
+/// RE2 takes the three bytes of a surrogate for a character.
+const SURROGATE: &str = r"\xed[\xa0-\xbf][\x80-\xbf]";
+/// A class with all that is beyond ASCII also matches these encodings that are too long or too high.
+const LAX: &str = r"(?:\xe0[\x80-\x9f]|(?:\xf0[\x80-\x8f]|\xf4[\x90-\xbf])[\x80-\xbf])[\x80-\xbf]";
+
+/// A version of Unicode, as the characters that came after it. They have no category or script.
+pub type Unicode = LazyLock<ClassUnicode>;
+
+/// The version in TensorFlow's RE2.
+pub static UNICODE: Unicode = LazyLock::new(|| later_than("15.1"));
+
+pub fn later_than(version: &str) -> ClassUnicode {
+    members(&format!(r"\P{{Age={version}}}")).unwrap_or_else(ClassUnicode::empty)
+}
+
+/// The members of a class in the syntax of the `regex` crate, if it is valid and has several.
+fn members(class: &str) -> Option<ClassUnicode> {
+    match regex_syntax::parse(class).ok()?.into_kind() {
+        HirKind::Class(hir::Class::Unicode(members)) => Some(members),
+        _ => None,
+    }
+}
 
 /// With `whole`, the expression matches only an entire string.
 pub fn compile(pattern: &[u8], whole: bool) -> Result<Pattern> {
+    compile_for(&UNICODE, pattern, whole)
+}
+
+pub fn compile_for(unicode: &Unicode, pattern: &[u8], whole: bool) -> Result<Pattern> {
     ensure!(pattern.len() <= MAX_PATTERN_BYTES, "the pattern is over {MAX_PATTERN_BYTES} bytes");
     let invalid = |why| error!(InvalidArgument, "the pattern {} {why}", excerpt(pattern));
-    let body = str::from_utf8(pattern).ok().and_then(|rest| Reader { rest }.expression());
+    let body = str::from_utf8(pattern).ok().and_then(|rest| Reader { rest, unicode }.expression());
     let body = body.ok_or_else(|| invalid("is not valid"))?;
     let source = if whole { format!(r"\A(?:{body})\z") } else { body };
     let regex = RegexBuilder::new(&source).size_limit(MAX_COMPILED_BYTES).build();
@@ -30,9 +59,31 @@ fn literal(symbol: char) -> String {
     format!(r"\x{{{:x}}}", u32::from(symbol))
 }
 
+/// A set of characters. The `regex` crate's classes cannot hold surrogates.
+struct Class {
+    source: String,
+    has_surrogates: bool,
+}
+
+impl Class {
+    /// An expression for the bytes that RE2 matches with the class.
+    fn expression(&self) -> String {
+        let Self { source, has_surrogates } = self;
+        let missing = || regex_syntax::parse(&format!(r"[^{source}\x00-\x7f]"));
+        match has_surrogates {
+            true if missing().is_ok_and(|hir| hir.properties().minimum_len().is_none()) => {
+                format!("(?:{source}|(?-u:{SURROGATE}|{LAX}))")
+            }
+            true => format!("(?:{source}|(?-u:{SURROGATE}))"),
+            false => source.clone(),
+        }
+    }
+}
+
 /// A parser of RE2's syntax. Its methods return `None` for bad syntax, unless they say otherwise.
 struct Reader<'a> {
     rest: &'a str,
+    unicode: &'a Unicode,
 }
 
 impl<'a> Reader<'a> {
@@ -72,12 +123,13 @@ impl<'a> Reader<'a> {
             }
             repeated = false;
             if let Some(class) = self.named_class() {
-                out += &class;
+                out += &class.expression();
                 continue;
             }
             out += &match self.next()? {
                 '\\' => self.escape()?,
-                '[' => self.class()?,
+                '[' => self.class()?.expression(),
+                '.' => format!("(?:.|(?-u:{SURROGATE}|{LAX}))"),
                 '(' => {
                     let opening = self.group()?;
                     depth += usize::from(!opening.ends_with(')'));
@@ -87,7 +139,7 @@ impl<'a> Reader<'a> {
                     depth = depth.checked_sub(1)?;
                     ")".into()
                 }
-                symbol @ ('.' | '|' | '^' | '$') => symbol.into(),
+                symbol @ ('|' | '^' | '$') => symbol.into(),
                 symbol => literal(symbol),
             };
         }
@@ -123,10 +175,10 @@ impl<'a> Reader<'a> {
     }
 
     /// A class such as `\d` or `\p{Greek}`, if one is next. The Perl classes are ASCII in RE2.
-    fn named_class(&mut self) -> Option<String> {
-        let mut after = Self { rest: self.rest.strip_prefix('\\')? };
+    fn named_class(&mut self) -> Option<Class> {
+        let mut after = Self { rest: self.rest.strip_prefix('\\')?, ..*self };
         let letter = after.next()?;
-        let mut negated = letter.is_ascii_uppercase();
+        let (mut negated, mut has_surrogates) = (letter.is_ascii_uppercase(), false);
         let members = match letter.to_ascii_lowercase() {
             'd' => "0-9".into(),
             's' => r"\t\n\f\r ".into(),
@@ -134,16 +186,34 @@ impl<'a> Reader<'a> {
             'p' => {
                 let name = if after.eat("{") { after.until("}")? } else { after.take(1)? };
                 negated ^= name.starts_with('^');
-                match name.strip_prefix('^').unwrap_or(name) {
-                    // RE2 leaves out the code points that are not assigned.
-                    "C" => r"\p{Cc}\p{Cf}\p{Co}".into(),
-                    name => format!(r"\p{{{name}}}"),
-                }
+                let name = name.strip_prefix('^').unwrap_or(name);
+                has_surrogates = matches!(name, "Any" | "C" | "Cs");
+                self.property(name)?
             }
             _ => return None,
         };
         *self = after;
-        Some(format!("[{}{members}]", if negated { "^" } else { "" }))
+        let source = format!("[{}{members}]", if negated { "^" } else { "" });
+        Some(Class { source, has_surrogates: has_surrogates != negated })
+    }
+
+    /// The members of a category or a script.
+    fn property(&self, name: &str) -> Option<String> {
+        let class = match name {
+            "Any" => return Some(r"\p{Any}".into()),
+            "Cs" => return Some(r"\P{Any}".into()),
+            // RE2 leaves out the code points that are not assigned.
+            "C" => r"[\p{Cc}\p{Cf}\p{Co}]".into(),
+            // Unicode 16 moved this mark from one category to the other.
+            "Mn" => r"[\p{Mn}\x{1171e}]".into(),
+            "Mc" => r"[\p{Mc}--\x{1171e}]".into(),
+            _ if !name.chars().all(|c| c.is_ascii_alphabetic() || c == '_') => return None,
+            _ => format!(r"\p{{{name}}}"),
+        };
+        let Some(mut later) = members(&class) else { return Some(class) };
+        later.intersect(self.unicode);
+        let runs = later.iter().map(|run| literal(run.start()) + "-" + &literal(run.end()));
+        Some(format!(r"[{class}--[\P{{Any}}{}]]", String::from_iter(runs)))
     }
 
     /// Translates what follows a backslash outside brackets.
@@ -182,30 +252,39 @@ impl<'a> Reader<'a> {
     }
 
     /// Translates what follows an opening bracket.
-    fn class(&mut self) -> Option<String> {
+    fn class(&mut self) -> Option<Class> {
         const POSIX: &str =
             "alnum alpha ascii blank cntrl digit graph lower print punct space upper word xdigit";
-        let mut out = String::from(if self.eat("^") { "[^" } else { "[" });
+        let (negated, mut has_surrogates) = (self.eat("^"), false);
+        let mut out = String::from(if negated { "[^" } else { "[" });
         loop {
             if self.rest.starts_with("[:") && self.rest[2..].contains(":]") {
                 let name = self.take(2).and_then(|_| self.until(":]"))?;
                 POSIX.split(' ').find(|&known| known == name.strip_prefix('^').unwrap_or(name))?;
                 out += &format!("[:{name}:]");
+                has_surrogates |= name.starts_with('^');
             } else if let Some(class) = self.named_class() {
-                out += &class;
+                out += &class.source;
+                has_surrogates |= class.has_surrogates;
             } else {
-                out += &self.member()?;
+                let first = self.member()?;
+                out += &literal(first);
                 if !self.rest.starts_with("-]") && self.eat("-") {
-                    out = out + "-" + &self.member()?;
+                    let last = self.member()?;
+                    out = out + "-" + &literal(last);
+                    has_surrogates |= first < '\u{e000}' && last >= '\u{e000}';
                 }
             }
             if self.eat("]") {
-                return Some(out + "]");
+                return Some(Class {
+                    source: out + "]",
+                    has_surrogates: has_surrogates != negated,
+                });
             }
         }
     }
 
-    fn member(&mut self) -> Option<String> {
-        if self.eat("\\") { self.escaped_symbol() } else { self.next() }.map(literal)
+    fn member(&mut self) -> Option<char> {
+        if self.eat("\\") { self.escaped_symbol() } else { self.next() }
     }
 }

@@ -6,12 +6,15 @@ mod characters;
 mod fast_wordpiece;
 mod flatbuffer;
 mod forms;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod ngrams;
 mod normalize;
 mod normalizer;
 mod phrase;
 mod regex_split;
 mod sentencepiece;
+mod sentences;
 mod split_merge;
 mod tokens;
 mod trie;
@@ -35,6 +38,7 @@ pub fn register(ops: &mut Registry) {
         phrase::register,
         regex_split::register,
         sentencepiece::register,
+        sentences::register,
         split_merge::register,
         trim::register,
         whitespace::register,

@@ -6,13 +6,16 @@ use super::tokens::Tokens;
 use crate::error::{Result, ensure};
 use crate::graph::TextRule;
 use crate::kernels::base::{Args, Context, Outputs, Registry, dims, kernel_with_outputs};
-use crate::kernels::text::PatternCache;
 use crate::kernels::text::strings::{excerpt, read, scalar};
+use crate::kernels::text::{PatternCache, Unicode, later_than};
 use crate::tensor::DType;
+
+/// The version of Unicode in the RE2 of tensorflow-text.
+static UNICODE: Unicode = Unicode::new(|| later_than("15.0"));
 
 pub fn register(ops: &mut Registry) {
     ops.add("RegexSplitWithOffsets", 3, |_| {
-        let patterns = <[PatternCache; 2]>::default();
+        let patterns = [&UNICODE; 2].map(PatternCache::new);
         kernel_with_outputs(move |args, cx| split(args, cx, &patterns))
     })
     .outputs(&["tokens", "begin_offsets", "end_offsets", "row_splits"])

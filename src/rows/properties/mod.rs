@@ -87,6 +87,10 @@ impl Checker<'_> {
         // Some values may hold an index that is out of range.
         let alone = calls.iter().map(|arguments| run(cpu, graph, arguments));
         let Ok(alone) = alone.collect::<Result<Vec<_>>>() else { return Ok(()) };
+        // Variants cannot be compared. The ops that read them show whether they are right.
+        if alone[0].dtype() == DType::Variant {
+            return Ok(());
+        }
         let story = || {
             let line = |node: &Node| format!("{} {:?} {:?}\n", node.op, node.inputs, node.attrs);
             format!("{calls:?}\n{}", String::from_iter(graph.nodes.iter().map(line)))
