@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use super::{Graph, Node, RowRule};
+use super::{Graph, Node, PipelineOp, RowRule};
 use crate::tensor::Tensor;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -32,6 +32,8 @@ pub struct OpTraits {
     pub resource_use: ResourceUse,
     /// How the op keeps the rows of a batch apart. An op without a rule is taken to mix them.
     pub rows: Option<RowRule>,
+    /// The op's part in a tf.data pipeline.
+    pub pipeline: Option<PipelineOp>,
 }
 
 /// How a function of one input keeps the order of its arguments, in the view of TensorFlow's

@@ -6,6 +6,7 @@ mod inline;
 mod legacy;
 mod merge;
 mod options;
+mod pipelines;
 mod saved;
 mod support;
 mod variables;

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use crate::error::Error;
-use crate::graph::{Flow, Graph, JaxModule, Node};
+use crate::graph::{Flow, Graph, JaxModule, Node, PipelineOp};
 use crate::kernels::Registry;
 
 const NEEDS_PLUGIN: &str = "it holds a StableHLO program, which only a PJRT plugin's device can run; \
@@ -43,6 +43,7 @@ pub fn unsupported(
         let (name, op) = (node.op.escape_debug(), ops.get(&node.op));
         let lack = match op.map(|op| op.build(node, None)) {
             Some(Ok(_)) => return,
+            _ if let Ok(reason) = node.attrs.get::<&str>(PipelineOp::REFUSAL) => reason.to_owned(),
             Some(Err(error)) => format!("{name} ({})", error.message()),
             None if node.op == JaxModule::OP => {
                 let refusal = JaxModule::of(node).err();

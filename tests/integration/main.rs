@@ -22,9 +22,11 @@ mod models;
 mod npy;
 mod numerics;
 mod ops;
+mod pipelines;
 mod plan;
 #[cfg(feature = "pjrt")]
 mod plugins;
+mod quantized;
 #[cfg(feature = "remote")]
 mod remote;
 mod serving;

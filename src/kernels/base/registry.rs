@@ -403,10 +403,11 @@ impl Registry {
         self.family = family;
     }
 
-    /// Each op's family and name.
+    /// The family and name of each op that is not the runtime's own.
     #[cfg(test)]
     pub fn names(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.ops.iter().map(|(name, op)| (op.family, name.as_str()))
+        let ops = self.ops.iter().filter(|(name, _)| !name.starts_with('_'));
+        ops.map(|(name, op)| (op.family, name.as_str()))
     }
 
     pub fn build(&self, node: &Node, variables: &Variables) -> Result<Kernel> {

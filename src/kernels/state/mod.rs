@@ -5,6 +5,7 @@ mod cells;
 mod io;
 mod lookup;
 mod optimizer;
+mod pipeline;
 mod rule;
 mod scatter;
 mod stack;
@@ -31,6 +32,8 @@ pub fn register(ops: &mut Registry) {
     tensor_array::register(ops);
     stack::register(ops);
     register_dataflow_control(ops);
+    ops.begin_family("tf.data");
+    pipeline::register(ops);
     ops.begin_family("State");
     variable::register(ops);
     scatter::register(ops);

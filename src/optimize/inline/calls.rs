@@ -2,15 +2,12 @@
 
 use super::constraints::InheritedPlacement;
 use super::scope::{Imported, Scope};
-use super::{Inliner, MAX_NODES};
+use super::{Inliner, MAX_DEPTH, MAX_NODES};
 use crate::error::{Result, bail, ensure, error};
 use crate::graph::{Attr, Flow, FunctionRef, Graph, Node, NodeId, Port, Ports};
 use crate::kernels::is_unsupported_writer;
 use crate::optimize::legacy::has_dataflow_control;
 use crate::proto::{AttrKind, FunctionDef, NodeDef, OpDef};
-
-/// The limit on the nesting of calls, loops and branches.
-const MAX_DEPTH: usize = 64;
 
 /// One use of a function.
 struct CallSite<'a> {
@@ -88,6 +85,21 @@ impl<'a> Inliner<'a> {
             }
         };
         node.has_effects = node.bodies.iter().any(Graph::has_effects);
+        Ok(())
+    }
+
+    /// Gives an op of a tf.data pipeline the function that an attribute names.
+    pub(super) fn add_function(
+        &mut self,
+        node: &mut Node,
+        attr: &str,
+        inherited: InheritedPlacement,
+    ) -> Result<()> {
+        let (function, mut body) = (node.attrs.get::<&FunctionRef>(attr)?, Graph::default());
+        let arguments = &self.library.signature(&function.name)?.input_arg;
+        let parameters: Ports = arguments.iter().map(|_| body.add_parameter("")).collect();
+        self.fill(&mut body, function, &parameters, inherited)?;
+        node.bodies.push(body);
         Ok(())
     }
 

@@ -10,6 +10,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use super::legacy::modernize;
+use super::pipelines::into_loops;
 use crate::error::Result;
 use crate::graph::{Attrs, FunctionRef, Graph, Library, Node, Port, Ports, split_tensor_name};
 use crate::kernels::Registry;
@@ -19,7 +20,9 @@ use constraints::InheritedPlacement;
 use scope::Scope;
 
 /// The limit on nodes after inlining, which can multiply a small file without bound.
-const MAX_NODES: usize = 2_000_000;
+pub const MAX_NODES: usize = 2_000_000;
+/// The limit on the nesting of calls, loops and branches.
+pub const MAX_DEPTH: usize = 64;
 
 /// Where a computation starts and ends within a graph.
 #[derive(Default)]
@@ -128,7 +131,8 @@ impl<'a> Inliner<'a> {
                     self.reservation.give_back();
                 }
                 outcome => {
-                    let mut graph = outcome.and_then(|()| modernize(self.ops, graph))?;
+                    let graph = outcome.and_then(|()| modernize(self.ops, graph))?;
+                    let mut graph = into_loops(self.ops, graph, &mut self.reservation)?;
                     return coded::use_carriers(self.ops, &mut graph).map(|()| graph);
                 }
             }

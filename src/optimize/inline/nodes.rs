@@ -5,7 +5,9 @@ use std::ops::Range;
 use super::scope::{Imported, Input, Scope};
 use super::{Inliner, MAX_NODES};
 use crate::error::{Code, Error, Result, bail, ensure};
-use crate::graph::{Attr, Attrs, Flow, Graph, Node, NodeId, Port, Signature, decode_weights};
+use crate::graph::{
+    Attr, Attrs, Flow, Graph, Node, NodeId, PipelineOp, Port, Signature, decode_weights,
+};
 use crate::optimize::legacy::BACK_EDGE;
 use crate::proto::NodeDef;
 
@@ -203,6 +205,9 @@ impl Inliner<'_> {
         } else if let Some(op) = op {
             (node.outputs, node.has_effects) =
                 (op.output_count(&node.attrs, node.inputs.len())?, op.has_effects);
+            if let Some(attr) = op.traits.pipeline.and_then(PipelineOp::function) {
+                self.add_function(&mut node, attr, scope.constraints.inside(def))?;
+            }
         } else if let Some(signature) = Signature::of(&def.op) {
             node.outputs = signature.output_count(&node.attrs)?;
         }
