@@ -179,7 +179,12 @@ def sentencepiece_n_best(module: tf.Module) -> Tokenize:
 def fast_sentencepiece(source: tuple[str, str] | str) -> Build:
     def build(_: tf.Module) -> Tokenize:
         tokenizer = text.FastSentencepieceTokenizer(sentencepiece_model(source), add_eos=True)
-        return lambda x: (ids := tokenizer.tokenize(x), tokenizer.detokenize(ids))
+
+        def round_trip(x: tf.Tensor) -> Any:
+            ids = tokenizer.tokenize(x)
+            return ids, tokenizer.detokenize(ids)
+
+        return round_trip
 
     return build
 

@@ -284,21 +284,14 @@ impl RaggedNode<'_> {
         Some(if are_lengths { Lengths { parents, space } } else { Values(parents) })
     }
 
-    /// The space of the rows, which all the features that a forest takes must have.
+    /// The space of the rows, which all the features that a forest takes must have. The forest must
+    /// take no sets.
     fn forest(&self) -> Option<Space> {
-        let [dense @ .., _, set_splits, row_splits, forest] = self.inputs else { return None };
-        let used = dense.iter().filter(|it| !(it.is_shared() && it.shape.get(1) == Some(&0)));
-        let mut spaces = used.map(|features| features.entries()).collect::<Option<Vec<_>>>()?;
-        match row_splits.form {
-            Form::Splits(sets) if self.ragged(4, 3)? == sets.target => {
-                spaces.push(row_splits.space)
-            }
-            _ => {
-                require(row_splits.is_shared() && row_splits.len() == 1 && set_splits.is_shared())?
-            }
-        }
-        let first = *spaces.first().filter(|_| forest.is_shared())?;
-        spaces.iter().all(|&space| space == first).then_some(first)
+        self.shared_from(3).filter(|()| self.inputs[5].len() == 1)?;
+        let is_unused = |fact: &Fact| fact.is_shared() && fact.shape.get(1) == Some(&0);
+        let mut used = self.inputs[..3].iter().filter(|features| !is_unused(features));
+        let first = used.next()?.entries()?;
+        used.all(|features| features.entries() == Some(first)).then_some(first)
     }
 
     fn parse_example(&self) -> Option<Vec<Output>> {

@@ -220,3 +220,27 @@ fn a_write_that_is_cancelled_at_any_poll_leaves_its_variable_as_it_was() {
         }
     }
 }
+
+#[test]
+fn a_forest_stops() {
+    const ROWS: usize = 200_000;
+    let mut inputs = vec![floats(&[ROWS, 3]), floats(&[ROWS, 1]), numbers(DType::I32, &[ROWS, 2])];
+    inputs.extend([Vec::<i32>::new().into(), vec![0i64].into(), vec![0i64].into()]);
+    inputs.push(crate::kernels::forest_fixture("regression"));
+    Bench::new().assert_stops("SimpleMLInferenceLeafIndexOpWithHandle", &[], &inputs);
+}
+
+#[cfg(feature = "text")]
+#[test]
+fn sentencepiece_stops_within_one_string() {
+    // The pieces are "?", which is for unknown text, "a" and "aa". The last byte is the model's type.
+    let pieces = b"\n\x05\n\x01?\x18\x02\n\x03\n\x01a\n\x04\n\x02aa\x12\x02\x18";
+    let bench = Bench::new();
+    for (algorithm, len, n_best) in [(1, 1 << 20, 0), (2, 1 << 20, 0), (1, 1 << 12, 512)] {
+        let model = [("model", Attr::Bytes([&pieces[..], &[algorithm]].concat()))];
+        let mut inputs = bench.cancel(usize::MAX, "SentencepieceOp", &model, &[]).0.unwrap();
+        inputs.extend([vec![vec![b'a'; len]].into(), Tensor::scalar(n_best), Tensor::scalar(1f32)]);
+        inputs.extend([false; 3].map(Tensor::scalar));
+        bench.assert_stops("SentencepieceTokenizeOp", &[], &inputs);
+    }
+}
