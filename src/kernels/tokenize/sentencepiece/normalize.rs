@@ -118,7 +118,7 @@ impl<'a> Normalizer<'a> {
                 Some(len) => (len, &rest[..len]),
                 None => self.rules.longest(rest, budget)?.unwrap_or_else(|| first_char(rest)),
             };
-            if !has_begun && !(self.removes_extra_spaces && part == b" ") {
+            if !has_begun && (part != b" " || !self.removes_extra_spaces) {
                 has_begun = true;
                 out.push(if self.adds_prefix { self.space } else { b"" }, at, budget)?;
             }
