@@ -114,6 +114,28 @@ async fn a_tensor_that_a_loop_slices_is_updated_in_place() {
 }
 
 #[tokio::test]
+async fn a_cache_that_a_loop_carries_is_updated_in_place() {
+    let sum = without_a_copy(|f, one| {
+        let has_more = |f: &mut FunctionBuilder, (row, _)| {
+            let rows = f.scalar(ROWS);
+            f.less(row, rows)
+        };
+        let initial = ones(f, one);
+        let (_, cache) = f.while_loop((one, initial), has_more, |f, (row, cache)| {
+            let (zero, one) = (f.scalar(0i64), f.scalar(1i64));
+            let (previous, shape) = (f.sub(row, one), f.constant::<i64>(vec![1, COLUMNS].into()));
+            let [from, to]: [Value<i64>; 2] =
+                [previous, row].map(|at| f.op("Pack", (at, zero)).output());
+            let value: Value<i64> = f.op("XlaDynamicSlice", (cache, from, shape)).output();
+            let next = f.add(value, one);
+            (f.add(row, one), f.op("XlaDynamicUpdateSlice", (cache, next, to)).output())
+        });
+        total(f, cache)
+    });
+    assert_eq!(sum.await / COLUMNS, (1..=ROWS).sum::<i64>());
+}
+
+#[tokio::test]
 async fn strings_that_are_written_in_place_count_against_the_device() {
     let runtime = Runtime::builder().threads(1).memory_limit(16 << 20).start().await.unwrap();
     for op in ["ResourceStridedSliceAssign", "ResourceScatterUpdate"] {
