@@ -162,6 +162,8 @@ pub enum TextRule {
     /// starts and ends, and the row splits of the runs.
     GroupValues,
     Ngrams,
+    /// The op takes a matrix of scores and a length for each row, and gives ragged states.
+    Tag,
     /// The op takes a length, the values of some segments and then their row splits. It gives those
     /// again, or a mask for each segment's values.
     Trim,

@@ -65,6 +65,7 @@ pub const TEXT: Feature = Feature {
     is_enabled: cfg!(feature = "text"),
     ops: &[
         "CaseFoldUTF8",
+        "ConstrainedSequence",
         "FastBertNormalize",
         "FastWordpieceTokenizeWithOffsets",
         "FindSourceOffsets",
@@ -72,6 +73,7 @@ pub const TEXT: Feature = Feature {
         "NormalizeUTF8WithOffsetsMap",
         "PhraseTokenize",
         "RegexSplitWithOffsets",
+        "RougeL",
         "SentencepieceDetokenizeOp",
         "SentencepieceIdToStringOp",
         "SentencepieceOp",

@@ -50,6 +50,11 @@ impl RaggedNode<'_> {
                 let splits = Splits { parents: self.ragged(last, 0)?, space: new };
                 [Values(new)].into_iter().chain((1..last).map(Input)).chain([splits]).collect()
             }
+            TextRule::Tag => {
+                let parents = self.shared_from(2).and(self.vector(1))?;
+                require(inputs[0].entries()? == parents && inputs[0].rank() == 3)?;
+                vec![Values(new), Splits { parents, space: new }]
+            }
             TextRule::Trim => self.trim()?,
             TextRule::ToPieces => {
                 let is_one_row_each = !self.node.attrs.get("return_nbest").unwrap_or(false);

@@ -133,6 +133,8 @@ impl<'a> Walker<'a> {
             inputs.extend(axis.map(Fact::known));
             return self.step(&on_value, inputs.into_iter().map(Ok).collect());
         }
+        // A table that is a constant cannot change, so reading it is as good as stateless.
+        let is_repeatable = !op.stateful || node.on_value().is_some();
         let facts = match node.traits.rows {
             _ if let Some(value) = node.value() => vec![Fact::known(value.clone())],
             // A weight has lost its value, and a variable stands for its own.
@@ -143,7 +145,7 @@ impl<'a> Walker<'a> {
                 let spec = node.attrs.get("dtype").ok().zip(shape);
                 vec![spec.map(|(dtype, shape)| Fact::shared(dtype, &shape)).ok_or(unknown(node))?]
             }
-            _ if !op.stateful && inputs.iter().all(|input| input.constant().is_some()) => {
+            _ if is_repeatable && inputs.iter().all(|input| input.constant().is_some()) => {
                 self.run(node, &inputs, true)?.into_iter().map(Fact::known).collect()
             }
             Some(rule @ (RowRule::Shape | RowRule::Size | RowRule::Rank)) => {

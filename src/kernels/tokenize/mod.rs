@@ -13,9 +13,11 @@ mod normalize;
 mod normalizer;
 mod phrase;
 mod regex_split;
+mod rouge;
 mod sentencepiece;
 mod sentences;
 mod split_merge;
+mod tagging;
 mod tokens;
 mod trie;
 mod trim;
@@ -37,9 +39,11 @@ pub fn register(ops: &mut Registry) {
         normalize::register,
         phrase::register,
         regex_split::register,
+        rouge::register,
         sentencepiece::register,
         sentences::register,
         split_merge::register,
+        tagging::register,
         trim::register,
         whitespace::register,
         wordpiece::register,
