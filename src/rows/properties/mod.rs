@@ -19,7 +19,7 @@ use fastrand::Rng;
 use super::WeightlessGraph;
 use crate::cpu::CpuContext;
 use crate::error::Result;
-use crate::graph::{Graph, Node, Port, RowRule};
+use crate::graph::{Flow, Graph, Node, Port, RowRule};
 use crate::pool::ComputePool;
 use crate::tensor::{Arena, DType, Memory, Tensor};
 use draw::Drawing;
@@ -31,7 +31,18 @@ const TRIES: usize = 60;
 const CALLS: [usize; 4] = [1, 2, 1, 3];
 
 fn call(cpu: &CpuContext, node: &Node, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
+    // Ragged tensors make their assertions in branches.
+    if let Some(flow @ Flow::If) = Flow::of(&node.op) {
+        let branch = &node.bodies[flow.choose(&inputs[0], node.bodies.len())?];
+        return results(cpu, branch, &inputs[1..]);
+    }
     cpu.evaluator(Arena::default()).evaluate(node, inputs)
+}
+
+fn results(cpu: &CpuContext, graph: &Graph, arguments: &[Tensor]) -> Result<Vec<Tensor>> {
+    let mut values = arguments.iter().map(|argument| vec![argument.clone()]).collect();
+    evaluate(cpu, graph, &mut values)?;
+    Ok(graph.results.iter().map(|port| values[port.node][port.index].clone()).collect())
 }
 
 /// Runs the nodes from the first that `values` lacks.
@@ -44,9 +55,7 @@ fn evaluate(cpu: &CpuContext, graph: &Graph, values: &mut Vec<Vec<Tensor>>) -> R
 }
 
 fn run(cpu: &CpuContext, graph: &Graph, arguments: &[Tensor]) -> Result<Tensor> {
-    let mut values = arguments.iter().map(|argument| vec![argument.clone()]).collect();
-    evaluate(cpu, graph, &mut values)?;
-    Ok(values[graph.results[0].node][graph.results[0].index].clone())
+    Ok(results(cpu, graph, arguments)?.remove(0))
 }
 
 fn join(cpu: &CpuContext, parts: impl Iterator<Item = Tensor>) -> Tensor {

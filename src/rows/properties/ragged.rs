@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use prost::Message;
 
-use super::Checker;
+use super::{Checker, run};
 use crate::error::Code;
 use crate::graph::{Attr, Library, Node, encode_dtype};
 use crate::kernels::Table;
@@ -56,7 +56,11 @@ fn check_file(checker: &mut Checker, rng: &mut Rng, file: &str) {
             Folder::new(ops, cpu.simd, &cpu.pool, &cpu.budget, &frozen, all, &|_| false);
         let graph = folder.fold(inliner.subgraph(&def, &boundary).unwrap()).unwrap();
         match (0..ROUNDS).try_for_each(|_| checker.check(&graph, &mut sentences)) {
-            Ok(()) if is_kept => {}
+            // The checker passes over a graph that fails to run.
+            Ok(()) if is_kept => {
+                let error = run(cpu, &graph, &sentences(3)).err();
+                wrong.extend(error.map(|error| format!("{name}: {error}")));
+            }
             Err(error) if !is_kept && error.code() == Code::FailedPrecondition => {}
             verdict => wrong.push(format!("{name}: {verdict:?}")),
         }
