@@ -29,7 +29,6 @@ mod warp;
 #[cfg(feature = "image-codecs")]
 mod webp;
 
-#[cfg(feature = "pjrt")]
 pub use resize::{ResizeGrid, axes as resized_axes};
 
 use super::base::Registry;
