@@ -95,10 +95,6 @@ impl PipelineOp {
 
     /// The attribute that says why a node's pipeline could not be rewritten. No file can set it.
     pub const REFUSAL: &str = "_refusal";
-    /// The op that wraps any tensors in one variant.
-    pub const WRAP: &str = "_Wrap";
-    /// The op that gives the `N` tensors of such a variant back.
-    pub const UNWRAP: &str = "_Unwrap";
 
     /// The attribute that names the op's function, if it has one.
     pub fn function(self) -> Option<&'static str> {

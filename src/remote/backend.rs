@@ -41,10 +41,11 @@ impl DeviceStore for RemoteDevice {
         if node.is_handle() {
             return !node.lacks_kernel;
         }
-        // A worker would be sent the integers that carry a coded type, and not that type.
+        // A coded type is sent as its carrier, and TensorFlow cannot reinterpret that as a float.
+        let can_be_sent = |coded: CodedType| self.session.is_tensorcast || !coded.is_float();
         let can_be_written = |(_, attr): (_, &Attr)| {
             !matches!(attr, Attr::Unreadable(..) | Attr::Function(_))
-                && CodedType::of_attr(attr).is_none()
+                && CodedType::of_attr(attr).is_none_or(can_be_sent)
         };
         Signature::of(&node.op).is_some()
             && node.attrs.iter().all(can_be_written)

@@ -106,6 +106,20 @@ fn products_and_convolutions_of_every_dtype_stop() {
 }
 
 #[test]
+fn a_block_of_recurrent_steps_stops() {
+    let (state, peephole) = (floats(&[1, 64]), floats(&[64]));
+    let mut inputs = vec![Tensor::scalar(4000i64), floats(&[4000, 1, 1]), state.clone(), state];
+    inputs.extend([
+        floats(&[65, 256]),
+        peephole.clone(),
+        peephole.clone(),
+        peephole,
+        floats(&[256]),
+    ]);
+    Bench::new().assert_stops("BlockLSTM", &[], &inputs);
+}
+
+#[test]
 fn wide_windows_stop() {
     let (bench, image) = (Bench::new(), floats(&[1, 200, 200, 1]));
     let window = |name, sizes: &[i64]| {

@@ -403,11 +403,10 @@ impl Registry {
         self.family = family;
     }
 
-    /// The family and name of each op that is not the runtime's own.
+    /// Each op's family and name.
     #[cfg(test)]
     pub fn names(&self) -> impl Iterator<Item = (&str, &str)> {
-        let ops = self.ops.iter().filter(|(name, _)| !name.starts_with('_'));
-        ops.map(|(name, op)| (op.family, name.as_str()))
+        self.ops.iter().map(|(name, op)| (op.family, name.as_str()))
     }
 
     pub fn build(&self, node: &Node, variables: &Variables) -> Result<Kernel> {

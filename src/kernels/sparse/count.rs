@@ -10,8 +10,10 @@ use crate::tensor::{DType, Tensor};
 /// The number of rows if each is counted apart, and the row of each value.
 type Rows = Option<(usize, Tensor)>;
 
+type FindRows = fn(&Args, &Context) -> Result<Rows>;
+
 pub fn register(ops: &mut Registry) {
-    let table: [(_, usize, usize, fn(&Args, &Context) -> Result<Rows>); 3] = [
+    let table: [(_, usize, usize, FindRows); 3] = [
         ("DenseCountSparseOutput", 2, 0, dense_rows),
         ("SparseCountSparseOutput", 4, 1, sparse_rows),
         ("RaggedCountSparseOutput", 3, 1, ragged_rows),

@@ -1,9 +1,8 @@
 //! The ops of tf.data. They are rewritten as a graph is imported, and are here for their outputs.
 
-use crate::error::{bail, ensure};
+use crate::error::bail;
 use crate::graph::PipelineOp;
-use crate::kernels::array::list;
-use crate::kernels::base::{ANY, Registry, kernel_with_outputs};
+use crate::kernels::base::{ANY, Registry};
 
 pub fn register(ops: &mut Registry) {
     for &(name, kind) in PipelineOp::ALL {
@@ -21,16 +20,4 @@ pub fn register(ops: &mut Registry) {
             _ => op,
         };
     }
-    // Unlike an optional's, these values need no declared types.
-    let wrap = ops.builder("OptionalFromValue");
-    ops.add(PipelineOp::WRAP, 0..=ANY, move |setup| wrap(setup));
-    ops.add(PipelineOp::UNWRAP, 1, |setup| {
-        let count: usize = setup.get("N")?;
-        kernel_with_outputs(move |args, _| {
-            let values = list(&args[0])?.items.iter().flatten();
-            ensure!(values.clone().count() == count, "the variant does not hold {count} tensors");
-            Ok(values.cloned().collect())
-        })
-    })
-    .outputs_counted_by("N");
 }

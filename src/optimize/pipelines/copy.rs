@@ -44,7 +44,12 @@ impl<'a> Writer<'a> {
                     let inputs =
                         tensors(&inputs, &format!("applying {} to", node.op.escape_debug()))?;
                     let after = node.after.iter().filter_map(|&id| copies[id]).collect();
-                    let (id, outputs) = self.add(Node { after, ..node.clone() }, &inputs);
+                    // The name says which stage a node belongs to. A handle's name identifies it.
+                    let name = match self.origin.filter(|_| !node.is_handle()) {
+                        Some(stage) => format!("{}/{}", stage.name, node.name),
+                        None => node.name.clone(),
+                    };
+                    let (id, outputs) = self.add(Node { name, after, ..node.clone() }, &inputs);
                     copy = Some(id);
                     items(&outputs)
                 }

@@ -73,6 +73,7 @@ pub struct Dataset<'a> {
     pub sources: Vec<Rc<Self>>,
     /// The tensors that the stage takes: components, sizes, flags or a first state.
     pub settings: Vec<Value>,
+    setting_types: Vec<DType>,
     /// The last arguments of the stage's function.
     pub captured: Vec<Item<'a>>,
     /// The dtypes of an element's components.
@@ -81,6 +82,7 @@ pub struct Dataset<'a> {
 
 impl<'a> Dataset<'a> {
     pub fn new(writer: &Writer, stage: Stage, node: &'a Node, inputs: &[Item<'a>]) -> Result<Self> {
+        use DType::{Bool, I64};
         use Stage::*;
         let declared = if node.attrs.raw("Toutput_types").is_some() {
             "Toutput_types"
@@ -89,19 +91,24 @@ impl<'a> Dataset<'a> {
         };
         let types: Vec<DType> = node.attrs.get(declared)?;
         ensure!(!types.contains(&DType::Resource), Unimplemented, "elements cannot be resources");
-        let (sources, settings) = match (stage, node.op.as_str()) {
-            (Tensors | Slices | Listed, _) => (0, types.len()),
-            (Range, _) => (0, 3),
-            (Map | Filter | TakeWhile | FlatMap | Unbatch, _) => (1, 0),
-            (Scan, _) => (1, length(node, "Tstate")),
-            (Batch, "BatchDataset") | (Take | Skip | Repeat, _) => (1, 1),
-            (Batch, "ParallelBatchDataset") => (1, 3),
-            (Batch | Shard, _) => (1, 2),
-            (PaddedBatch, op) => (1, 1 + 2 * types.len() + usize::from(op.ends_with("V2"))),
-            (Window, _) => (1, 4),
-            (Zip, _) => (inputs.len().max(1), 0),
-            (Concatenate, _) => (2, 0),
+        let (sources, setting_types) = match (stage, node.op.as_str()) {
+            (Tensors | Slices | Listed, _) => (0, types.clone()),
+            (Range, _) => (0, vec![I64; 3]),
+            (Map | Filter | TakeWhile | FlatMap | Unbatch, _) => (1, Vec::new()),
+            (Scan, _) => (1, node.attrs.get("Tstate")?),
+            (Batch, "BatchDataset") | (Take | Skip | Repeat, _) => (1, vec![I64]),
+            (Batch, "ParallelBatchDataset") => (1, vec![I64, I64, Bool]),
+            (Batch, _) => (1, vec![I64, Bool]),
+            (Shard, _) => (1, vec![I64; 2]),
+            (PaddedBatch, op) => {
+                let flag = Vec::from_iter(op.ends_with("V2").then_some(Bool));
+                (1, [vec![I64; 1 + types.len()], types.clone(), flag].concat())
+            }
+            (Window, _) => (1, vec![I64, I64, I64, Bool]),
+            (Zip, _) => (inputs.len().max(1), Vec::new()),
+            (Concatenate, _) => (2, Vec::new()),
         };
+        let settings = setting_types.len();
         let end = sources + settings + length(node, "Targuments");
         ensure!(
             end <= inputs.len() && !types.is_empty(),
@@ -123,22 +130,20 @@ impl<'a> Dataset<'a> {
                 .map(|it| writer.dataset(it))
                 .collect::<Result<_>>()?,
             settings: tensors(&inputs[sources..][..settings], &format!("giving {}", node.op))?,
+            setting_types,
             captured,
             types,
         };
         let mut stages = 0;
         dataset.visit(&mut |_| stages += 1);
         ensure!(stages <= MAX_STAGES, Unimplemented, "it has more than {MAX_STAGES} stages");
-        let is_window_whole =
-            stage != Window || dataset.source().types.len() == dataset.types.len();
-        let keeps_types = !matches!(stage, Map | Scan | FlatMap | Zip | Window);
-        ensure!(
-            is_window_whole
-                && (!keeps_types
-                    || dataset.sources.iter().all(|source| source.types == dataset.types)),
-            "{} declares other types than its input has",
-            node.describe()
-        );
+        let fits = |source: &Rc<Self>| match stage {
+            Map | Scan | FlatMap | Zip => true,
+            Window => source.types.len() == dataset.types.len(),
+            _ => source.types == dataset.types,
+        };
+        let are_same = dataset.sources.iter().all(fits);
+        ensure!(are_same, "{} declares other types than its input has", node.describe());
         Ok(dataset)
     }
 
@@ -157,16 +162,52 @@ impl<'a> Dataset<'a> {
         }
     }
 
-    /// The same dataset, made of other tensors.
-    pub fn map_values(&self, f: &mut dyn FnMut(Value) -> Value) -> Self {
-        let sources = self.sources.iter().map(|source| Rc::new(source.map_values(f))).collect();
-        let settings = self.settings.iter().map(|&value| f(value)).collect();
-        let captured = self.captured.iter().map(|item| match item {
-            Item::Tensor(value) => Item::Tensor(f(*value)),
-            Item::Dataset(dataset) => Item::Dataset(Rc::new(dataset.map_values(f))),
-            Item::Iterator(_) => item.clone(),
-        });
-        Self { sources, settings, captured: captured.collect(), ..self.clone() }
+    /// The dtypes of the stage's own part of an iterator's state.
+    pub fn own_state(&self) -> Vec<DType> {
+        use {DType::*, Stage::*};
+        let lists = || vec![Variant; self.types.len()];
+        match self.stage {
+            Map | Filter | Zip => Vec::new(),
+            Tensors | TakeWhile | Batch | PaddedBatch | Concatenate => vec![Bool],
+            Range | Take | Skip | Shard => vec![I64],
+            FlatMap | Unbatch => vec![Bool, Variant],
+            Repeat => vec![I64, Bool],
+            Slices | Listed => [vec![I32, I32], lists()].concat(),
+            Window => [vec![Bool, I64], lists()].concat(),
+            Scan => self.setting_types.clone(),
+        }
+    }
+
+    pub fn state(&self) -> Vec<DType> {
+        self.own_state().into_iter().chain(self.sources.iter().flat_map(|it| it.state())).collect()
+    }
+
+    /// The same dataset, made of other tensors. `f` is given each tensor and its dtype.
+    pub fn map_values(&self, f: &mut dyn FnMut(Value, DType) -> Value) -> Result<Self> {
+        let mut mapped = self.clone();
+        for source in &mut mapped.sources {
+            *source = Rc::new(source.map_values(f)?);
+        }
+        for (value, &dtype) in mapped.settings.iter_mut().zip(&self.setting_types) {
+            *value = f(*value, dtype);
+        }
+        let dtypes: Vec<DType> = self.node.attrs.optional("Targuments")?.unwrap_or_default();
+        for (item, dtype) in mapped.captured.iter_mut().zip(dtypes) {
+            match item {
+                Item::Tensor(value) => *value = f(*value, dtype),
+                Item::Dataset(dataset) => *dataset = Rc::new(dataset.map_values(f)?),
+                Item::Iterator(_) => {}
+            }
+        }
+        Ok(mapped)
+    }
+
+    /// The slices of some tensors, or the items of a list, under this dataset's name.
+    pub fn parts(&self, stage: Stage, settings: Vec<Value>, types: Vec<DType>) -> Rc<Self> {
+        let setting_types =
+            if stage == Stage::Listed { vec![DType::Variant] } else { types.clone() };
+        let (sources, captured) = Default::default();
+        Rc::new(Self { stage, node: self.node, sources, settings, setting_types, captured, types })
     }
 }
 

@@ -2,24 +2,24 @@
 
 use std::rc::Rc;
 
-use indexmap::IndexSet;
+use indexmap::IndexMap;
 
 use super::dataset::Dataset;
 use super::steps::Step;
 use super::writer::{Value, Writer};
 use crate::error::{Result, bail, error};
-use crate::graph::{Attr, PipelineOp, Stage};
+use crate::graph::{Attr, Node, Stage, encode_dtype};
+use crate::tensor::{DType, PartialShape};
 
 /// The dataset of one element.
 struct Inner<'a> {
     dataset: Rc<Dataset<'a>>,
     /// Those of its tensors that come from the element, and so must be kept with its state.
-    kept: IndexSet<Value>,
-    state_len: usize,
+    kept: IndexMap<Value, DType>,
 }
 
 impl<'a> Writer<'a> {
-    /// The state is whether an inner dataset is under way, and one variant that wraps its tensors. Their
+    /// The state is whether an inner dataset is under way, and an optional that wraps its tensors. Their
     /// number and dtypes are not known until the function has been written.
     pub fn next_nested(&mut self, dataset: &Dataset<'a>, state: &[Value]) -> Result<Step> {
         let starts = self.scalar(true);
@@ -29,16 +29,16 @@ impl<'a> Writer<'a> {
             let state = writer.branch(needs_another, &last.state, &mut |writer| {
                 let step = writer.next(dataset.source(), &last.state[2..])?;
                 let wrapped = writer.branch(step.found, &last.state[1..2], &mut |writer| {
-                    let (dataset, mut kept) =
-                        (writer.inner(dataset, &step.element)?, IndexSet::new());
-                    dataset.map_values(&mut |value| {
-                        kept.extend((value.frame >= first_frame).then_some(value));
+                    let dataset = writer.inner(dataset, &step.element)?;
+                    let mut kept = IndexMap::new();
+                    dataset.map_values(&mut |value, dtype| {
+                        kept.extend((value.frame >= first_frame).then_some((value, dtype)));
                         value
-                    });
-                    let state = writer.start(&dataset)?;
-                    let values = Vec::from_iter(kept.iter().chain(&state).copied());
-                    inner = Some(Inner { dataset, kept, state_len: state.len() });
-                    Ok(vec![writer.op(PipelineOp::WRAP, &values)])
+                    })?;
+                    let values =
+                        Vec::from_iter(kept.keys().copied().chain(writer.start(&dataset)?));
+                    inner = Some(Inner { dataset, kept });
+                    Ok(vec![writer.op("OptionalFromValue", &values)])
                 })?;
                 Ok([vec![step.found], wrapped, step.state].concat())
             })?;
@@ -55,8 +55,7 @@ impl<'a> Writer<'a> {
         // An element may be a part of the source's state, which moves on. A copy is kept instead.
         let element = Vec::from_iter(element.iter().map(|&value| self.op("Identity", &[value])));
         if dataset.stage == Stage::Unbatch {
-            let (stage, sources, settings) = (Stage::Slices, Vec::new(), element);
-            return Ok(Rc::new(Dataset { stage, sources, settings, ..dataset.clone() }));
+            return Ok(dataset.parts(Stage::Slices, element, dataset.types.clone()));
         }
         let arguments = [dataset.source().items(&element), dataset.captured.clone()].concat();
         match &self.copy(&dataset.node.bodies[0], arguments)?[..] {
@@ -71,13 +70,19 @@ impl<'a> Writer<'a> {
 
     /// Takes a step whose state is wrapped before and after.
     fn next_wrapped(&mut self, inner: &Inner<'a>, wrapped: Value) -> Result<Step> {
-        let mut unwrap = self.node(PipelineOp::UNWRAP);
-        unwrap.outputs = inner.kept.len() + inner.state_len;
-        unwrap.attrs.set("N", Attr::Int(unwrap.outputs as i64));
+        let dtypes = inner.kept.values().copied().chain(inner.dataset.state());
+        let dtypes = Vec::from_iter(dtypes.map(|dtype| Attr::Type(encode_dtype(dtype))));
+        let mut unwrap = Node { outputs: dtypes.len(), ..self.node("OptionalGetValue") };
+        let shapes = vec![Attr::Shape(PartialShape::default()); dtypes.len()];
+        unwrap.attrs.set("output_types", Attr::List(dtypes));
+        unwrap.attrs.set("output_shapes", Attr::List(shapes));
         let (_, values) = self.add(unwrap, &[wrapped]);
         let (kept, state) = values.split_at(inner.kept.len());
-        let restore = &mut |value| inner.kept.get_index_of(&value).map_or(value, |at| kept[at]);
-        let step = self.next(&inner.dataset.map_values(restore), state)?;
-        Ok(Step { state: vec![self.op(PipelineOp::WRAP, &[kept, &step.state].concat())], ..step })
+        let restore = &mut |value, _| inner.kept.get_index_of(&value).map_or(value, |at| kept[at]);
+        let step = self.next(&inner.dataset.map_values(restore)?, state)?;
+        Ok(Step {
+            state: vec![self.op("OptionalFromValue", &[kept, &step.state].concat())],
+            ..step
+        })
     }
 }

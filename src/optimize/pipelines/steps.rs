@@ -6,7 +6,7 @@
 use super::dataset::{Dataset, MAX_STAGES, items};
 use super::writer::{Iteration, Value, Writer};
 use crate::error::{Result, ensure};
-use crate::graph::{PipelineOp, Stage};
+use crate::graph::Stage;
 use crate::tensor::{DType, Tensor};
 
 /// The outcome of asking for one element.
@@ -32,24 +32,6 @@ impl Step {
     /// Puts a stage's own state before that of its source.
     pub fn under(self, own: &[Value]) -> Self {
         Self { state: [own, &self.state].concat(), ..self }
-    }
-}
-
-impl Dataset<'_> {
-    fn own_len(&self) -> usize {
-        use Stage::*;
-        match self.stage {
-            Map | Filter | Zip => 0,
-            Tensors | Range | TakeWhile | Batch | PaddedBatch | Concatenate | Take | Skip
-            | Shard => 1,
-            FlatMap | Unbatch | Repeat => 2,
-            Slices | Listed | Window => 2 + self.types.len(),
-            Scan => self.settings.len(),
-        }
-    }
-
-    fn state_len(&self) -> usize {
-        self.own_len() + self.sources.iter().map(|source| source.state_len()).sum::<usize>()
     }
 }
 
@@ -84,7 +66,7 @@ impl<'a> Writer<'a> {
             }
             Stage::Repeat => vec![settings[0], self.scalar(false)],
             Stage::FlatMap | Stage::Unbatch => {
-                vec![self.scalar(false), self.op(PipelineOp::WRAP, &[])]
+                vec![self.scalar(false), self.op("OptionalNone", &[])]
             }
         };
         for source in &dataset.sources {
@@ -157,7 +139,7 @@ impl<'a> Writer<'a> {
         ensure!(self.stages < MAX_STAGES, Unimplemented, "it has more than {MAX_STAGES} stages");
         let outer = self.origin.replace(dataset.node);
         self.stages += 1;
-        let (own, rest) = state.split_at(dataset.own_len());
+        let (own, rest) = state.split_at(dataset.own_state().len());
         let step = match dataset.stage {
             Stage::Tensors => {
                 let state = vec![self.scalar(false)];
@@ -306,7 +288,7 @@ impl<'a> Writer<'a> {
         let mut all = Step { found: self.scalar(true), element: Vec::new(), state: Vec::new() };
         for source in &dataset.sources {
             let state;
-            (state, rest) = rest.split_at(source.state_len());
+            (state, rest) = rest.split_at(source.state().len());
             let step = self.next(source, state)?;
             all.found = self.and(all.found, step.found);
             all.element.extend(step.element);
@@ -322,7 +304,7 @@ impl<'a> Writer<'a> {
         rest: &[Value],
     ) -> Result<Step> {
         let (first, second) = (&*dataset.sources[0], &*dataset.sources[1]);
-        let (early, late) = rest.split_at(first.state_len());
+        let (early, late) = rest.split_at(first.state().len());
         let step =
             self.step_if(is_in_first, (first, early), &mut |writer| writer.next(first, early))?;
         let (is_in_second, kept) =

@@ -1,7 +1,5 @@
 //! Windows, whose elements are datasets. Each component of a window travels as a list of its items.
 
-use std::rc::Rc;
-
 use super::batches::Collected;
 use super::dataset::{Dataset, Item, items};
 use super::steps::Step;
@@ -15,10 +13,7 @@ impl<'a> Dataset<'a> {
     /// that changes elements stays a list, and is refused where it is used as a dataset.
     pub fn items(&self, element: &[Value]) -> Vec<Item<'a>> {
         use Stage::*;
-        let listed = |(&list, &dtype)| {
-            let (sources, settings, types) = (Vec::new(), vec![list], vec![dtype]);
-            Item::Dataset(Rc::new(Self { stage: Listed, sources, settings, types, ..self.clone() }))
-        };
+        let listed = |(&list, &dtype)| Item::Dataset(self.parts(Listed, vec![list], vec![dtype]));
         match self.stage {
             Window => element.iter().zip(&self.source().types).map(listed).collect(),
             Filter | TakeWhile | Take | Skip | Shard | Repeat => self.source().items(element),

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 
 use crate::error::{Error, Result, bail};
-use crate::graph::{Attr, Attrs, encode_shape, encode_tensor};
+use crate::graph::{Attr, Attrs, CodedType, Node, encode_dtype, encode_shape, encode_tensor};
 use crate::proto::{AttrKind, AttrList, AttrValue, NameAttrList, NodeDef};
 use crate::tensor::PartialShape;
 
@@ -56,6 +56,38 @@ impl FunctionBody {
             device: String::new(),
         });
         Ok(name)
+    }
+
+    /// Gives a node that converts from a coded type its first input in that type, and not in the
+    /// integers that carry it.
+    pub fn declare_input(&mut self, node: &Node, inputs: &mut [Output]) -> Result<()> {
+        let attr = match node.op.as_str() {
+            "Cast" => "SrcT",
+            "Dequantize" => "T",
+            _ => return Ok(()),
+        };
+        if let (Some(&Attr::Type(declared)), [input, ..]) = (node.attrs.raw(attr), inputs)
+            && CodedType::of(declared).is_some()
+        {
+            *input = self.bitcast(input, declared)?;
+        }
+        Ok(())
+    }
+
+    /// A value of a coded type as the integers that carry it. Any other value is left as it is.
+    pub fn carry(&mut self, value: Output) -> Result<Output> {
+        match CodedType::of(value.1) {
+            Some(coded) => self.bitcast(&value, encode_dtype(coded.carrier())),
+            None => Ok(value),
+        }
+    }
+
+    fn bitcast(&mut self, (value, from): &Output, to: i32) -> Result<Output> {
+        let mut attrs = Attrs::default();
+        attrs.set("T", Attr::Type(*from));
+        attrs.set("type", Attr::Type(to));
+        let name = self.add("reinterpreted", "Bitcast", vec![value.clone()], &attrs)?;
+        Ok((format!("{name}:output:0"), to))
     }
 
     /// Adds a value that is never read, for a branch to return where the other has a real one.

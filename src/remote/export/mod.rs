@@ -94,7 +94,7 @@ impl Exporter<'_> {
                 node.after.iter().filter_map(|&source| names[source].as_ref()).collect();
             let written = match Flow::of(&node.op) {
                 Some(flow) => self.flow(node, flow, &mut inputs, &body),
-                None => plain(node, &inputs),
+                None => body.declare_input(node, &mut inputs).and_then(|()| plain(node, &inputs)),
             };
             let locate = |error: Error| error.within(node.describe());
             let ExportedOp { op, attrs, outputs: own } = written.map_err(locate)?;
@@ -105,8 +105,8 @@ impl Exporter<'_> {
             let name = body.add(&node.name, &op, input.collect(), &attrs).map_err(locate)?;
             outputs[id] = own
                 .into_iter()
-                .map(|(output, dtype)| (format!("{name}:{output}"), dtype))
-                .collect();
+                .map(|(output, dtype)| body.carry((format!("{name}:{output}"), dtype)))
+                .collect::<Result<_>>()?;
             names[id] = Some(name);
         }
 
