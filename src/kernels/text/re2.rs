@@ -69,9 +69,9 @@ impl Class {
     /// An expression for the bytes that RE2 matches with the class.
     fn expression(&self) -> String {
         let Self { source, has_surrogates } = self;
-        let missing = || regex_syntax::parse(&format!(r"[^{source}\x00-\x7f]"));
+        let missing = || regex_syntax::parse(&format!(r"[^{source}\x00-\x7f]")).ok();
         match has_surrogates {
-            true if missing().is_ok_and(|hir| hir.properties().minimum_len().is_none()) => {
+            true if missing().is_some_and(|hir| hir.properties().minimum_len().is_none()) => {
                 format!("(?:{source}|(?-u:{SURROGATE}|{LAX}))")
             }
             true => format!("(?:{source}|(?-u:{SURROGATE}))"),

@@ -6,6 +6,7 @@
 use std::ops::Range;
 use std::sync::OnceLock;
 
+use parking_lot::Mutex;
 use regex::bytes::{CaptureLocations, Regex};
 use regex_automata::hybrid::dfa::{Cache, DFA};
 use regex_automata::nfa::thompson::{self, NFA, State, WhichCaptures};
@@ -24,6 +25,9 @@ const GROUPS: usize = 10;
 /// Where each group starts and ends.
 type Slots = [Option<usize>; 2 * GROUPS];
 
+/// The caches of the forward and the reverse automaton.
+type Caches = [Option<Cache>; 2];
+
 fn failure(cause: impl ToString) -> Error {
     error!(Internal, "a pattern's automaton has failed: {}", cause.to_string())
 }
@@ -34,6 +38,8 @@ pub struct Pattern {
     forward: DFA,
     /// The reverse automaton is built when a long search first needs the start of a match.
     reverse: OnceLock<Result<DFA>>,
+    /// The states that the last long search built, which the next is likely to need again.
+    spare_caches: Mutex<Caches>,
     #[cfg(feature = "text")]
     is_one_group: OnceLock<bool>,
 }
@@ -44,6 +50,7 @@ impl Pattern {
             forward: automaton(&regex, false)?,
             regex,
             reverse: OnceLock::new(),
+            spare_caches: Mutex::default(),
             #[cfg(feature = "text")]
             is_one_group: OnceLock::new(),
         })
@@ -58,13 +65,17 @@ impl Pattern {
         })
     }
 
+    fn take_caches(&self) -> Caches {
+        std::mem::take(&mut self.spare_caches.lock())
+    }
+
     /// Makes a searcher, which reports the work of all its searches to `progress`.
     pub fn searcher<'a>(&'a self, progress: Progress<'a>) -> Searcher<'a> {
         Searcher {
             pattern: self,
             progress,
             max_whole_work: MAX_WHOLE_WORK,
-            caches: [None, None],
+            caches: None,
             locations: None,
             slots: Slots::default(),
         }
@@ -90,10 +101,17 @@ pub struct Searcher<'a> {
     pattern: &'a Pattern,
     progress: Progress<'a>,
     max_whole_work: usize,
-    /// The caches of the forward and the reverse automaton.
-    caches: [Option<Cache>; 2],
+    caches: Option<Caches>,
     locations: Option<CaptureLocations>,
     slots: Slots,
+}
+
+impl Drop for Searcher<'_> {
+    fn drop(&mut self) {
+        if let Some(caches) = self.caches.take() {
+            *self.pattern.spare_caches.lock() = caches;
+        }
+    }
 }
 
 impl Searcher<'_> {
@@ -148,7 +166,8 @@ impl Searcher<'_> {
 
     fn end_of_match(&mut self, text: &[u8], from: usize) -> Result<Option<usize>> {
         let (dfa, before) = (&self.pattern.forward, text[..from].last().copied());
-        let cache = self.caches[0].get_or_insert_with(|| dfa.create_cache());
+        let cache = self.caches.get_or_insert_with(|| self.pattern.take_caches())[0]
+            .get_or_insert_with(|| dfa.create_cache());
         let (start, bytes) = (start::Config::new().look_behind(before), text[from..].iter());
         Ok(scan(dfa, cache, &start, bytes, None, &self.progress)?.map(|len| from + len))
     }
@@ -157,7 +176,8 @@ impl Searcher<'_> {
     fn start_of_match(&mut self, text: &[u8], span: Range<usize>) -> Result<usize> {
         let dfa = self.pattern.reverse.get_or_init(|| automaton(&self.pattern.regex, true));
         let dfa = dfa.as_ref().map_err(Error::clone)?;
-        let cache = self.caches[1].get_or_insert_with(|| dfa.create_cache());
+        let cache = self.caches.get_or_insert_with(|| self.pattern.take_caches())[1]
+            .get_or_insert_with(|| dfa.create_cache());
         let (before, after) = (text[..span.start].last().copied(), text.get(span.end).copied());
         let start = start::Config::new().look_behind(after).anchored(Anchored::Yes);
         let len = scan(dfa, cache, &start, text[span.clone()].iter().rev(), before, &self.progress);
@@ -262,9 +282,10 @@ mod tests {
             let source = expression(&mut rng, 2);
             let pattern = compile(source.as_bytes(), rng.u8(..8) == 0).unwrap();
             let last_group = (pattern.regex.captures_len() - 1).min(GROUPS - 1);
-            let mut searchers = [0, usize::MAX].map(|max_whole_work| Searcher {
-                max_whole_work,
-                ..pattern.searcher(cancellation.progress())
+            let mut searchers = [0, usize::MAX].map(|max_whole_work| {
+                let mut searcher = pattern.searcher(cancellation.progress());
+                searcher.max_whole_work = max_whole_work;
+                searcher
             });
             for _ in 0..10 {
                 let symbols: [&[u8]; 7] = [b"a", b"a", b"b", b" ", b"\n", b"\xff", "é".as_bytes()];

@@ -272,17 +272,17 @@ fn detokenize(args: &mut Args, cx: &Context) -> Result<Tensor> {
     }
     let (rows, mut budget) = (ragged_rows(cx, &args[1], len)?, OutputBudget::new(cx));
     cx.spend(16 * len)?;
+    // Finding all the pieces first lets their cache misses overlap.
+    budget.add(len * size_of::<&[u8]>())?;
+    let found = ids.iter().map(|&id| pieces.get(id)).collect::<Result<Vec<_>>>()?;
     generate(cx, &[rows.len()], |row| {
-        let mut text = Vec::new();
-        for (position, &id) in ids[rows[row].clone()].iter().enumerate() {
-            let piece = pieces.get(id)?;
-            match (position, is_suffix[id as usize] != 0) {
-                (0, true) => budget.append(&mut text, model.suffix_indicator)?,
-                (1.., false) => budget.append(&mut text, b" ")?,
-                _ => {}
-            }
-            budget.append(&mut text, piece)?;
-        }
-        Ok(text)
+        let (ids, found) = (&ids[rows[row].clone()], &found[rows[row].clone()]);
+        let gap = |position: usize| match (position, is_suffix[ids[position] as usize] != 0) {
+            (0, true) => model.suffix_indicator,
+            (1.., false) => b" ",
+            _ => b"",
+        };
+        let parts = found.iter().enumerate().flat_map(|(position, &piece)| [gap(position), piece]);
+        budget.join(parts, b"")
     })
 }

@@ -52,6 +52,7 @@ struct OffsetMap {
 
 impl OffsetMap {
     /// An offset inside a changed segment maps to the segment's end.
+    #[inline]
     fn source_of(&self, offset: i64) -> usize {
         let Ok(offset) = usize::try_from(offset as i32) else { return 0 };
         match self.changes.get(self.changes.partition_point(|it| it.result.end <= offset)) {
@@ -93,7 +94,9 @@ fn find_source_offsets(args: &mut Args, cx: &Context) -> Result<Tensor> {
         let map = maps.variant(index);
         let map: &OffsetMap = (map.opaque())
             .ok_or_else(|| error!(InvalidArgument, "{} has no offset maps", maps.summary()))?;
-        row.for_each(|at| sources[at] = map.source_of(offsets[at]) as i64);
+        for (source, &offset) in sources[row.clone()].iter_mut().zip(&offsets[row]) {
+            *source = map.source_of(offset) as i64;
+        }
     }
     Ok(found)
 }

@@ -22,7 +22,7 @@ fn rouge(args: &mut Args, cx: &Context) -> Result<Outputs> {
     let (guesses, truths, []) = (&args[0], &args[2], dims(&args[4])?);
     same_dtype(guesses, truths)?;
     let alpha = args[4].as_slice::<f32>()?[0];
-    ensure!(alpha <= 1.0, "alpha must be at most 1, not {alpha}");
+    ensure!((..=1.0).contains(&alpha), "alpha must be at most 1, not {alpha}");
     let guess_rows = ragged_rows(cx, &args[1], dims::<1>(guesses)?[0])?;
     let truth_rows = ragged_rows(cx, &args[3], dims::<1>(truths)?[0])?;
     ensure!(guess_rows.len() == truth_rows.len(), "the hypotheses and references differ in number");

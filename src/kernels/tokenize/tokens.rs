@@ -7,6 +7,8 @@ use crate::kernels::base::Context;
 use crate::kernels::text::strings::OutputBudget;
 use crate::tensor::{DType, Tensor};
 
+type Tokenize<'f, T> = dyn FnMut(&mut T, &[u8], usize) -> Result<()> + 'f;
+
 struct Token {
     id: i32,
     /// The token's place in its string.
@@ -29,7 +31,7 @@ impl<'a, 'c> Tokens<'a, 'c> {
     pub fn of_each(
         cx: &'a Context<'c>,
         texts: &[Vec<u8>],
-        tokenize: &mut dyn FnMut(&mut Self, &[u8], usize) -> Result<()>,
+        tokenize: &mut Tokenize<'_, Self>,
     ) -> Result<Self> {
         let (budget, splits) = (OutputBudget::new(cx), vec![0]);
         let mut all = Self { cx, budget, tokens: Vec::new(), bytes: Vec::new(), splits };
