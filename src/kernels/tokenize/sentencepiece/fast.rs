@@ -95,29 +95,34 @@ impl<'a> FastModel<'a> {
             budget.push(original, b' ')?;
         }
         budget.append(original, input)?;
-        let mut rest = &original[..];
-        while let [first, after @ ..] = rest {
-            rest = match self.rules.longest(rest, budget)? {
-                Some((len, part)) => budget.append(replaced, part).map(|()| &rest[len..])?,
-                None => budget.push(replaced, *first).map(|()| after)?,
+        // Text that stays as it is gets copied a run at a time.
+        let (mut copied, mut at) = (0, 0);
+        while at < original.len() {
+            let Some((len, part)) = self.rules.longest(&original[at..], budget)? else {
+                at += 1;
+                continue;
             };
+            budget.append(replaced, &original[copied..at])?;
+            budget.append(replaced, part)?;
+            (copied, at) = (at + len, at + len);
         }
+        budget.append(replaced, &original[copied..])?;
         let is_space = |byte: &u8| matches!(byte, b' ' | b'\t' | b'\r' | b'\n');
         let mut rest = &replaced[..];
-        while let [first, ..] = *rest {
-            let spaces = match self.removes_extra_spaces {
-                true => rest.iter().take_while(|byte| is_space(byte)).count(),
-                false => is_space(&first).into(),
-            };
-            rest = &rest[spaces.max(1)..];
+        while let Some(first) = rest.iter().position(is_space) {
+            let (word, gap) = rest.split_at(first);
+            let most = if self.removes_extra_spaces { gap.len() } else { 1 };
+            let spaces = gap[..most].iter().take_while(|byte| is_space(byte)).count();
+            budget.append(text, word)?;
+            rest = &gap[spaces..];
             match spaces {
-                1.. if self.removes_extra_spaces && rest.is_empty() => {}
-                1.. if self.escapes_spaces => budget.append(text, SPACE)?,
-                2.. => budget.push(text, b' ')?,
-                _ => budget.push(text, first)?,
+                _ if self.removes_extra_spaces && rest.is_empty() => {}
+                _ if self.escapes_spaces => budget.append(text, SPACE)?,
+                1 => budget.push(text, gap[0])?,
+                _ => budget.push(text, b' ')?,
             }
         }
-        Ok(())
+        budget.append(text, rest)
     }
 
     /// Adds the ids of the normalized text's best division, from last to first.

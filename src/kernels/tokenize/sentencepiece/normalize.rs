@@ -12,7 +12,7 @@ pub const SPACE: &[u8] = "\u{2581}".as_bytes();
 pub const REPLACEMENT: &[u8] = "\u{fffd}".as_bytes();
 
 /// Calls `visit` with the length and value of each key that the text starts with, shortest first.
-#[inline]
+#[inline(always)]
 pub fn for_each_prefix(
     trie: Trie,
     text: &[u8],
@@ -21,9 +21,8 @@ pub fn for_each_prefix(
 ) -> Result<()> {
     let (mut node, mut len) = (trie.root(), 0);
     // A damaged trie may have a cycle.
-    while len < text.len().min(MAX_PIECE_BYTES)
-        && let Some(child) = trie.descend(node, &text[len..=len])?
-    {
+    for &byte in &text[..text.len().min(MAX_PIECE_BYTES)] {
+        let Some(child) = trie.descend(node, &[byte])? else { break };
         (node, len) = (child, len + 1);
         if let Some(value) = trie.value(node)? {
             visit(len, value);
@@ -45,7 +44,7 @@ impl<'a> Rules<'a> {
     }
 
     /// The length and replacement of the longest rule that the text starts with.
-    #[inline]
+    #[inline(always)]
     pub fn longest(&self, text: &[u8], budget: &Budget) -> Result<Option<(usize, &'a [u8])>> {
         let mut longest = None;
         match self.trie {
