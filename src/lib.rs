@@ -14,6 +14,9 @@ mod graph;
 pub mod device;
 mod kernels;
 mod saved_model;
+#[cfg(feature = "stablehlo")]
+#[allow(dead_code, unused_imports)]
+mod stablehlo;
 
 pub mod builder;
 mod optimize;

@@ -11,7 +11,7 @@ const LAYERS: &[&[&str]] = &[
     &["tensor", "proto", "pool"],
     &["files"],
     &["graph"],
-    &["saved_model", "kernels", "device"],
+    &["saved_model", "stablehlo", "kernels", "device"],
     &["builder", "optimize", "place", "trace"],
     &["partition"],
     &["backend"],
