@@ -48,28 +48,26 @@ mod tests {
 
     use super::*;
     use crate::error::Code;
-    use crate::graph::Library;
-    use crate::optimize::{Boundary, Inliner};
+    use crate::graph::Attrs;
     use crate::proto::GraphDef;
 
     const TEXT: &[u8] = "Hello, unaffable abab ## ##a naïve it's a b a ß İ 😀\0!".as_bytes();
 
     /// The model of each op's first case, in the order of `OPS`.
     fn models() -> Vec<Vec<u8>> {
-        let (ops, budget) = (Registry::builtin(), Memory::budget(u64::MAX));
         let defs = ["text_normalizers", "text_wordpieces"].map(|family| {
             let path = format!("{}/tests/fixtures/ops/{family}.pb", env!("CARGO_MANIFEST_DIR"));
             GraphDef::decode(&std::fs::read(path).unwrap()[..]).unwrap()
         });
         let model = |op: &str| {
             let def = defs.iter().find(|def| def.node.iter().any(|node| node.op == op)).unwrap();
-            let name = &def.node.iter().find(|node| node.op == op).unwrap().name;
-            let library = Library::of(def).unwrap();
-            let boundary = Boundary { fetches: vec![name], ..Boundary::default() };
-            let inliner = Inliner::new(&ops, &library, true, &budget).unwrap();
-            let graph = inliner.subgraph(def, &boundary).unwrap();
-            let mut values = graph.nodes.iter().filter_map(Node::value);
-            values.find_map(|value| value.as_slice::<u8>().ok()).unwrap().to_vec()
+            let mut node = def.node.iter().find(|node| node.op == op).unwrap();
+            // The model is the last input, and the default of a placeholder.
+            while let Some(input) = node.input.last() {
+                node = def.node.iter().find(|node| node.name == *input).unwrap();
+            }
+            let attrs = Attrs::decode(&node.attr, &Attrs::default());
+            attrs.get::<&Tensor>("value").unwrap().as_slice::<u8>().unwrap().to_vec()
         };
         OPS.map(model).into()
     }

@@ -3,11 +3,12 @@
 //! Every op that declares a rule must be in some graph that is proved. The graphs come from these
 //! sources: [`draw`] makes random ones, [`cases`] takes the nodes of the ops' differential cases,
 //! [`ragged`] has what TensorFlow's Python writes for ragged and sparse tensors, and the other modules
-//! have the ops that need a model.
+//! have the ops that need a model or give no result.
 
 mod cases;
 mod draw;
 mod forests;
+mod prints;
 mod ragged;
 #[cfg(feature = "text")]
 mod sentencepiece;
@@ -165,12 +166,13 @@ fn whatever_is_proved_equals_its_calls_run_alone() {
     let (mut checker, rng) = (Checker { cpu, unproved: ops.clone() }, &mut Rng::with_seed(1));
     ragged::check(&mut checker, rng);
     forests::check(&mut checker, rng);
+    prints::check(&mut checker, rng);
     #[cfg(feature = "text")]
     sentencepiece::check(&mut checker, rng);
     cases::check(&mut checker, rng);
     for op in ops {
         let count = match rule(op) {
-            Some(RowRule::Ragged(_) | RowRule::EachElement) => 0,
+            Some(RowRule::Ragged(_) | RowRule::EachElement | RowRule::Print) => 0,
             // These rules have many ops, and do not look at which.
             Some(RowRule::Elementwise | RowRule::FirstAxis { .. })
                 if !checker.unproved.contains(op) =>
