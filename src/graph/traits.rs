@@ -25,6 +25,8 @@ pub struct OpTraits {
     pub reads_assets: bool,
     /// The op has no inputs, and makes a value of its attributes that is worth making only once.
     pub holds_constant: bool,
+    /// The op is built in, and is not among those that may be sent to a worker.
+    pub stays_on_client: bool,
     pub monotonic: Option<Monotonic>,
     pub size_inputs: SizeInputs,
     pub output_shape: OutputShape,
@@ -132,6 +134,12 @@ impl OpTraits {
 }
 
 impl Node {
+    /// Whether no worker can be asked for this built-in op's result. The protocol cannot ask for
+    /// XLA's result of one op.
+    pub fn stays_on_client(&self) -> bool {
+        self.traits.stays_on_client || self.attrs.raw(Self::UNDER_XLA).is_some()
+    }
+
     /// For a node that only reads a variable, the node that does the same with the variable's value.
     /// That node still has to be resolved, and may take one more input, which comes with it.
     pub fn on_value(&self) -> Option<(Self, Option<Tensor>)> {

@@ -73,6 +73,7 @@ impl Registry {
             register(&mut ops);
         }
         features::TEXT.register_if_disabled(&mut ops);
+        ops.keep_unsendable_ops_on_client();
         ops
     }
 }

@@ -20,6 +20,8 @@ pub struct Requirements<'a> {
     pub request: DeviceName,
     /// A device that is settled already, whatever is requested.
     pub pinned: Option<usize>,
+    /// Some member can never be sent to a worker.
+    pub stays_on_client: bool,
     /// The types that have kernels for every member, each with the highest of their priorities.
     kernels: SmallVec<[(&'a str, i32); 2]>,
 }
@@ -118,6 +120,7 @@ impl<'a> Groups<'a> {
         Ok(Requirements {
             request: DeviceName::default(),
             pinned,
+            stays_on_client: node.stays_on_client(),
             kernels: types.iter().filter_map(support).collect(),
         })
     }
@@ -203,6 +206,7 @@ impl<'a> Groups<'a> {
         let mut requirements = Requirements {
             request,
             pinned: first.pinned.or(second.pinned),
+            stays_on_client: first.stays_on_client || second.stays_on_client,
             kernels: first.kernels.iter().filter_map(both).collect(),
         };
         if let Some(device) = requirements.pinned.map(|device| &self.placer.devices[device]) {
@@ -248,7 +252,7 @@ impl<'a> Groups<'a> {
         let types = kinds_of(self.placer.devices).len();
         members.sort_by_key(|&id| !self.is_constrained(id) && self.own[id].kernels.len() == types);
         let describe = |&id: &usize| {
-            let (Requirements { request, pinned, kernels }, node) =
+            let (Requirements { request, pinned, kernels, .. }, node) =
                 (&self.own[id], self.flat.entries[id].node);
             let mut text = node.describe();
             if let Some(device) = pinned {

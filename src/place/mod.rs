@@ -201,6 +201,11 @@ impl<'a> Placer<'a> {
         let mut candidates = matching(requirements.request.clone());
         if candidates.is_empty() && self.policy.is_soft {
             candidates = matching(requirements.request.address_space());
+            // One tokenizer or print must not keep a whole model off the workers.
+            let names_no_job = requirements.request.job().is_none();
+            if candidates.is_empty() && requirements.stays_on_client && names_no_job {
+                candidates = matching(DeviceName::localhost());
+            }
         }
         let task = self.devices[target].name().address_space();
         candidates.sort_by_key(|&index| {

@@ -49,7 +49,7 @@ impl DeviceStore for RemoteDevice {
         };
         Signature::of(&node.op).is_some()
             && node.attrs.iter().all(can_be_written)
-            && node.attrs.raw(Node::UNDER_XLA).is_none()
+            && !node.stays_on_client()
             && !(self.session.is_tensorcast && node.lacks_kernel)
     }
 

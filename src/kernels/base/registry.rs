@@ -9,7 +9,9 @@ use smallvec::SmallVec;
 
 use super::{Args, Context};
 use crate::error::{Result, bail, ensure, error};
-use crate::graph::{Attr, Attrs, CodedType, FromAttr, Node, OpTraits, ResourceUse, limit_outputs};
+use crate::graph::{
+    Attr, Attrs, CodedType, FromAttr, Node, OpTraits, ResourceUse, Signature, limit_outputs,
+};
 use crate::tensor::{DType, Tensor, Variable};
 
 /// Finds a variable by container and name, as a kernel is built.
@@ -368,6 +370,13 @@ impl Registry {
     pub fn lack_dtypes(&mut self, dtypes: &'static [DType], names: &[&str]) {
         for &name in names {
             self.registered(name).lacking_dtypes = dtypes;
+        }
+    }
+
+    /// Marks each op so far that has no [`Signature`], and so cannot be written for a worker.
+    pub fn keep_unsendable_ops_on_client(&mut self) {
+        for (name, op) in &mut self.ops {
+            op.traits.stays_on_client = Signature::of(name).is_none();
         }
     }
 

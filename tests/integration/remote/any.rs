@@ -91,6 +91,31 @@ async fn models_give_tensorflows_answers_there() {
 }
 
 #[tokio::test]
+async fn an_op_that_cannot_be_sent_stays_on_the_client_if_placement_is_soft() {
+    let cluster = cluster().await;
+    let function = cluster.load("models/leftovers").await.default_signature().unwrap();
+    let outputs = function.call([("x", Tensor::from_vec([1, 2], vec![1f32, 2.0]).unwrap())]).await;
+    let outputs = outputs.unwrap();
+    assert_eq!(outputs["y"].as_slice::<f32>().unwrap(), [6.5, 9.5, 12.5]);
+    let is_remote = |op: &str| {
+        let node = outputs.placement().nodes().find(|node| node.op == op).unwrap();
+        node.device.name().to_string() == CPUS[0]
+    };
+    assert_eq!(["MatMul", "PrintV2"].map(is_remote), [true, false]);
+
+    let load = cluster
+        .client
+        .load(fixture("models/leftovers"))
+        .signatures(["serving_default"])
+        .device(TASKS[0]);
+    assert_fails(
+        load.soft_placement(false).await,
+        Code::InvalidArgument,
+        &["cannot place", "Print"],
+    );
+}
+
+#[tokio::test]
 async fn training_goes_on_as_its_variables_and_tables_move_between_processes() {
     use crate::state::{seen, train};
     let (cluster, wanted) = (cluster().await, arrays(fixture("models/learner.npz")));
