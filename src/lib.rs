@@ -15,7 +15,6 @@ pub mod device;
 mod kernels;
 mod saved_model;
 #[cfg(feature = "stablehlo")]
-#[allow(dead_code, unused_imports)]
 mod stablehlo;
 
 pub mod builder;

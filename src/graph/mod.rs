@@ -6,7 +6,6 @@ mod constraint;
 mod decode;
 mod encode;
 mod flow;
-mod jax;
 mod library;
 mod pipeline;
 mod prune;
@@ -23,7 +22,6 @@ pub use constraint::{Group, PlacementConstraint};
 pub use decode::{decode_dtype, decode_shape, decode_tensor, decode_weights, dtype_name};
 pub use encode::{encode_dtype, encode_shape, encode_tensor};
 pub use flow::{Flow, is_true};
-pub use jax::JaxModule;
 pub use library::{Library, split_tensor_name};
 pub use pipeline::{PipelineOp, Stage};
 pub use row_rule::{ListRule, RaggedRule, RowRule, TextRule};
@@ -75,6 +73,8 @@ pub struct Node {
     pub constraint: PlacementConstraint,
     /// No built-in kernel takes the node, so it needs a user's kernel or backend.
     pub lacks_kernel: bool,
+    /// The node is part of a JAX export's module, which TensorFlow leaves to XLA's optimizer.
+    pub is_from_xla: bool,
 }
 
 impl Node {
@@ -88,6 +88,9 @@ impl Node {
     pub const ASSETS: &str = "_assets";
     /// The attribute of a node that must give XLA's result, since its function has `jit_compile`.
     pub const UNDER_XLA: &str = "_under_xla";
+    /// The attribute that says why import could not rewrite a node into ops that run. No file can
+    /// set it.
+    pub const REFUSAL: &str = "_refusal";
     /// The attributes that a dense table's two inputs become.
     pub const RESERVED_KEYS: [&'static str; 2] = ["_empty_key", "_deleted_key"];
 
@@ -114,6 +117,7 @@ impl Node {
             bodies: Vec::new(),
             constraint: PlacementConstraint::default(),
             lacks_kernel: false,
+            is_from_xla: false,
         }
     }
 

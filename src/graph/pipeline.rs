@@ -93,9 +93,6 @@ impl PipelineOp {
         ("DummyMemoryCache", Housekeeping),
     ];
 
-    /// The attribute that says why a node's pipeline could not be rewritten. No file can set it.
-    pub const REFUSAL: &str = "_refusal";
-
     /// The attribute that names the op's function, if it has one.
     pub fn function(self) -> Option<&'static str> {
         match self {

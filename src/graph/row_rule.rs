@@ -46,6 +46,8 @@ pub enum RowRule {
     Pad,
     Slice,
     StridedSlice,
+    /// The second input replaces a box of the first, which starts where the third says.
+    UpdateSlice,
     Gather,
     GatherNd,
     MatrixDiag,

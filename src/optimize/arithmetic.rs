@@ -36,7 +36,11 @@ pub fn rewrite_arithmetic(
     let inputs = graph.nodes.iter().flat_map(|node| &node.inputs);
     inputs.chain(&graph.results).for_each(|port| readers[port.node] += 1);
 
-    let mut rewriter = Rewriter { ops, nodes: Vec::new(), has_custom_kernel };
+    // XLA makes the rewrites of the first stage too, but not those of the second.
+    let is_fixed = |node: &Node| {
+        has_custom_kernel(node) || (node.is_from_xla && matches!(stage, RewriteStage::Functions))
+    };
+    let mut rewriter = Rewriter { ops, nodes: Vec::new(), is_fixed: &is_fixed };
     let (mut new_ids, mut has_changed) = (Vec::with_capacity(readers.len()), false);
     for (mut node, readers) in std::mem::take(&mut graph.nodes).into_iter().zip(readers) {
         node.sources_mut().for_each(|source| *source = new_ids[*source]);
@@ -80,7 +84,8 @@ struct NodeEntry {
 struct Rewriter<'a> {
     ops: &'a Registry,
     nodes: Vec<NodeEntry>,
-    has_custom_kernel: &'a dyn Fn(&Node) -> bool,
+    /// Whether no rewrite may remove or make the node.
+    is_fixed: &'a dyn Fn(&Node) -> bool,
 }
 
 impl Rewriter<'_> {
@@ -97,13 +102,13 @@ impl Rewriter<'_> {
     /// replace them. The nodes from `added` on were made for `new`.
     fn in_place_of(&self, old: &Node, mut new: Node, added: usize) -> Option<Node> {
         let made = || self.nodes[added..].iter().map(|entry| &entry.node).chain([&new]);
-        if made().any(self.has_custom_kernel) {
+        if made().any(self.is_fixed) {
             return None;
         }
         let kept = HashSet::<&Port>::from_iter(made().flat_map(|node| &node.inputs));
         let (mut replaced, mut after) = (vec![old], Vec::new());
         while let Some(node) = replaced.pop() {
-            if (self.has_custom_kernel)(node)
+            if (self.is_fixed)(node)
                 || (node.constraint != old.constraint && node.value().is_none())
             {
                 return None;
@@ -225,7 +230,8 @@ fn derive(like: &Node, op: &str, inputs: &[Port]) -> Node {
     let mut attrs = Attrs::default();
     like.attrs.raw("T").into_iter().for_each(|dtype| attrs.set("T", dtype.clone()));
     let (function, constraint) = (like.function.clone(), like.constraint.clone());
-    Node { function, constraint, attrs, ..Node::new(&like.name, op, inputs) }
+    let is_from_xla = like.is_from_xla;
+    Node { function, constraint, attrs, is_from_xla, ..Node::new(&like.name, op, inputs) }
 }
 
 /// `x / c` is `x * (1 / c)`, so that `floor(41 / 41)` is 0.

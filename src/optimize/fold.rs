@@ -100,6 +100,12 @@ impl<'a> Folder<'a> {
         {
             return Ok(replaced_by(graph, node.inputs));
         }
+        if let Some(chosen) = chosen_input(graph, &node)
+            && self.options.folds
+            && !(self.has_custom_kernel)(&node)
+        {
+            return Ok(replaced_by(graph, [chosen][..].into()));
+        }
         if let Some(values) = self.evaluate(graph, &node) {
             // The constants inherit the order that the node had to keep.
             let mut after = node.after;
@@ -238,6 +244,20 @@ impl<'a> Folder<'a> {
         };
         Ok(Moved { wait: Some(id), outputs })
     }
+}
+
+/// The input that a selection passes on as it is, if its other two are constant scalars.
+fn chosen_input(graph: &Graph, node: &Node) -> Option<Port> {
+    let ("SelectV2", &[condition, then, otherwise], []) =
+        (&*node.op, &node.inputs[..], &node.after[..])
+    else {
+        return None;
+    };
+    let scalar =
+        |port| graph.constant(port).filter(|it| it.rank() == 0 && wait_for(graph, port).is_none());
+    let holds = scalar(condition)?.as_slice::<bool>().ok()?[0];
+    let (chosen, other) = if holds { (then, otherwise) } else { (otherwise, then) };
+    scalar(other).map(|_| chosen)
 }
 
 fn is_fixed(node: &Node) -> bool {

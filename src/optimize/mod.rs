@@ -10,6 +10,9 @@ mod pipelines;
 mod saved;
 mod support;
 mod variables;
+mod writer;
+#[cfg(feature = "stablehlo")]
+mod xla;
 
 pub use arithmetic::{RewriteStage, rewrite_arithmetic};
 pub use fold::{Folder, Frozen};
@@ -17,4 +20,4 @@ pub use inline::{Boundary, Inliner};
 pub use options::Optimizer;
 pub use saved::{Saved, saved_variables};
 pub use support::unsupported;
-pub use variables::Usage;
+pub use variables::{Usage, drop_self_assignments};

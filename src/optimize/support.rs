@@ -2,12 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use crate::error::Error;
-use crate::graph::{Flow, Graph, JaxModule, Node, PipelineOp};
+use crate::graph::{Flow, Graph, Node};
 use crate::kernels::Registry;
-
-const NEEDS_PLUGIN: &str = "it holds a StableHLO program, which only a PJRT plugin's device can run; \
-    add one, as with --plugin, or export the model with the TensorFlow backend";
 
 /// What to say of an op that has no kernel here, by the start of its name.
 const ORIGINS: [(&str, &str); 12] = [
@@ -43,15 +39,8 @@ pub fn unsupported(
         let (name, op) = (node.op.escape_debug(), ops.get(&node.op));
         let lack = match op.map(|op| op.build(node, None)) {
             Some(Ok(_)) => return,
-            _ if let Ok(reason) = node.attrs.get::<&str>(PipelineOp::REFUSAL) => reason.to_owned(),
+            _ if let Ok(reason) = node.attrs.get::<&str>(Node::REFUSAL) => reason.to_owned(),
             Some(Err(error)) => format!("{name} ({})", error.message()),
-            None if node.op == JaxModule::OP => {
-                let refusal = JaxModule::of(node).err();
-                format!(
-                    "{name} (a JAX export: {})",
-                    refusal.as_ref().map_or(NEEDS_PLUGIN, Error::message)
-                )
-            }
             None => match ORIGINS.iter().find(|(prefix, _)| node.op.starts_with(prefix)) {
                 Some((_, origin)) => format!("{name} ({origin})"),
                 // Add-on libraries put their own name before their ops'.

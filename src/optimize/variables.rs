@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::graph::{Graph, Port, ResourceUse};
+use crate::graph::{Graph, Node, Port, ResourceUse};
 
 /// The variables that some folded graphs use.
 #[derive(Clone, Default)]
@@ -31,4 +31,43 @@ impl Usage {
         });
         usage
     }
+}
+
+/// Removes the assignments that give a variable the value that was read from it, unless the graph
+/// writes that variable in another way too. Returns whether there were any.
+///
+/// Keras on JAX assigns every statistic and seed back after each call. Without those assignments the
+/// function is pure, and the variables are constants.
+pub fn drop_self_assignments(graph: &mut Graph) -> bool {
+    fn reassigned(graph: &Graph, node: &Node) -> Option<String> {
+        let producer = |port| &graph.nodes[graph.source(port).node];
+        let ("AssignVariableOp", &[handle, value]) = (&*node.op, &node.inputs[..]) else {
+            return None;
+        };
+        let read = Some(producer(value)).filter(|read| read.op == "ReadVariableOp")?;
+        let name = producer(handle).variable()?;
+        (producer(*read.inputs.first()?).variable()? == name).then_some(name)
+    }
+    fn remove(graph: &mut Graph, is_dropped: &dyn Fn(&String) -> bool) -> bool {
+        let mut has_changed = false;
+        for id in 0..graph.nodes.len() {
+            let is_found = reassigned(graph, &graph.nodes[id]).as_ref().is_some_and(is_dropped);
+            let node = &mut graph.nodes[id];
+            if is_found {
+                *node = Node::join(&node.name, std::mem::take(&mut node.after));
+            }
+            has_changed |=
+                node.bodies.iter_mut().fold(is_found, |any, body| remove(body, is_dropped) | any);
+        }
+        has_changed
+    }
+    let mut is_any = false;
+    graph.visit(&mut |graph, node| is_any |= reassigned(graph, node).is_some());
+    if !is_any {
+        return false;
+    }
+    let mut trial = graph.clone();
+    remove(&mut trial, &|_| true);
+    let written = Usage::of(&trial).written;
+    remove(graph, &|name| !written.contains(name))
 }

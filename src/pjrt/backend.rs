@@ -10,18 +10,14 @@ use super::block::Block;
 use super::cluster::ClusterCache;
 use super::engine::{Engine, RunValue};
 use super::ffi::element_code;
+use super::lower;
 use super::run::SegmentRun;
 use super::thread::{CallerWatch, ExecutorThread};
-use super::{jax, lower};
 use crate::backend::{Backend, Execution, Partition, Program, Turn};
 use crate::device::{DeviceStore, Pending};
 use crate::error::{Result, error};
 use crate::graph::Node;
 use crate::tensor::Tensor;
-
-pub fn supports(node: &Node) -> bool {
-    lower::supports(node) || jax::supports(node)
-}
 
 pub struct PluginBackend {
     pub engine: Arc<Engine>,
@@ -32,12 +28,7 @@ pub struct PluginBackend {
 
 impl Backend for PluginBackend {
     fn compile(&self, partition: Partition) -> Result<Arc<dyn Program>> {
-        let (engine, nodes) = (self.engine.clone(), &partition.graph);
-        let mut refusal = Ok(());
-        nodes.visit(&mut |_, node| {
-            refusal = refusal.clone().and(jax::check_platform(&engine, node))
-        });
-        refusal?;
+        let engine = self.engine.clone();
         let block = Block::new(&engine, partition.graph, &mut 0)?;
         Ok(Arc::new(PluginProgram { engine, block, cache: Arc::default() }))
     }
@@ -81,7 +72,7 @@ pub struct PluginStore(pub Weak<Engine>);
 
 impl DeviceStore for PluginStore {
     fn supports(&self, node: &Node) -> bool {
-        supports(node)
+        lower::supports(node)
     }
 
     fn put(&self, tensor: Tensor) -> Pending<Tensor> {

@@ -7,7 +7,6 @@ use parking_lot::Mutex;
 
 use super::block::{Block, Frame};
 use super::engine::{CompiledProgram, Engine};
-use super::jax;
 use super::lower::{self, TraceResult};
 use super::thread::CallerWatch;
 use crate::error::Result;
@@ -74,19 +73,13 @@ impl ClusterCache {
         start: NodeId,
         frame: &Frame,
     ) -> Result<Arc<CompiledCluster>> {
-        let node = &block.graph.nodes[start];
-        let cluster = Arc::new(if jax::is_module(node) {
-            let compiled = jax::compile(engine, block, start, frame);
-            let (trace, program) = compiled.map_err(|error| error.within(node.describe()))?;
-            CompiledCluster { trace, program: Some(program) }
-        } else {
-            let (trace, module) = lower::cluster(&engine.host, block, start, frame)?;
-            let compile = |(text, results): (String, _)| {
-                tracing::trace!("lowered to\n{text}");
-                engine.compile(text.as_bytes(), results)
-            };
-            CompiledCluster { trace, program: module.map(compile).transpose()? }
-        });
+        let (trace, module) = lower::cluster(&engine.host, block, start, frame)?;
+        let compile = |(text, results): (String, _)| {
+            tracing::trace!("lowered to\n{text}");
+            engine.compile(text.as_bytes(), results)
+        };
+        let cluster =
+            Arc::new(CompiledCluster { trace, program: module.map(compile).transpose()? });
         let mut all = self.0.lock();
         let known = all.entry(ClusterStart { block: block.id, node: start }).or_default();
         known.push(cluster.clone());

@@ -8,7 +8,6 @@ mod cluster;
 mod engine;
 mod ffi;
 mod host;
-mod jax;
 mod lower;
 mod plugin;
 mod run;

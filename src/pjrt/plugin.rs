@@ -9,7 +9,7 @@ use futures::FutureExt;
 use futures::future::{BoxFuture, ready};
 use tokio::sync::{Semaphore, oneshot};
 
-use super::backend::{PluginBackend, PluginStore, supports};
+use super::backend::{PluginBackend, PluginStore};
 use super::engine::{Counters, Engine, MAX_EXECUTIONS};
 use super::ffi::{Api, Client, PjrtDevice, Setting};
 use super::host::Host;
@@ -89,7 +89,7 @@ impl DeviceFactory for Plugin {
     }
 
     fn supports(&self, node: Node<'_>) -> bool {
-        supports(node.inner())
+        super::lower::supports(node.inner())
     }
 
     fn physical_devices(&self) -> Result<Vec<PhysicalDevice>> {

@@ -6,7 +6,7 @@ use std::collections::{HashMap, HashSet};
 use super::Placer;
 use super::flat::Flat;
 use super::groups::Groups;
-use crate::graph::{Flow, Graph, JaxModule, Node, OutputShape, Port};
+use crate::graph::{Flow, Graph, Node, OutputShape, Port};
 
 /// What varies from call to call, given inputs of the same shapes.
 #[derive(Clone, Copy, Default)]
@@ -126,10 +126,6 @@ fn walk_bodies(
     outputs
 }
 
-fn is_heavy(node: &Node) -> bool {
-    node.traits.is_heavy || node.op == JaxModule::OP
-}
-
 /// The nodes of each cluster that touches a node on another device, and has no heavy node to pay
 /// for the transfers. A cluster is what a device can run without hearing from another device.
 fn light_clusters(
@@ -164,7 +160,7 @@ fn light_clusters(
                 unseen.extend(&links[id]);
             }
         }
-        if !cluster.iter().any(|&id| is_heavy(entries[id].node)) {
+        if !cluster.iter().any(|&id| entries[id].node.traits.is_heavy) {
             light.extend(cluster);
         }
     }

@@ -66,27 +66,3 @@ impl CompileOptions {
         }
     }
 }
-
-#[derive(Clone, PartialEq, Message)]
-pub struct HloModuleWithConfig {
-    #[prost(message, optional, tag = "1")]
-    pub module: Option<HloModule>,
-}
-
-#[derive(Clone, PartialEq, Message)]
-pub struct HloModule {
-    #[prost(message, optional, tag = "4")]
-    pub signature: Option<ProgramShape>,
-}
-
-#[derive(Clone, PartialEq, Message)]
-pub struct ProgramShape {
-    #[prost(message, repeated, tag = "1")]
-    pub parameters: Vec<XlaShape>,
-}
-
-#[derive(Clone, PartialEq, Message)]
-pub struct XlaShape {
-    #[prost(int64, repeated, tag = "3")]
-    pub dimensions: Vec<i64>,
-}

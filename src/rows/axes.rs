@@ -99,6 +99,8 @@ impl<'a> Application<'a> {
                 let last = inputs.len() - 1;
                 self.apart_from(common_axis(&inputs[..last])?, last, rank)
             }
+            // A box with all the rows is moved to the first of them, wherever it was to start.
+            RowRule::UpdateSlice => self.batch_axis(2, shape).map(|(axis, _)| axis),
             RowRule::Split => self.apart_from(inputs[1].axis()?, 0, rank),
             RowRule::Gather => self.gather(),
             // A default for each key would have to grow with the rows.

@@ -28,6 +28,11 @@ pub fn follow(node: &Node, inputs: &[Rc<Fact>]) -> Option<Rc<Fact>> {
             x.integers().ok()?.iter().all(|&power| power < MIXED_POWER).then_some(())?;
             return Tensor::from_vec(&a.shape, vec![true; a.len()]).ok().map(Fact::known);
         }
+        // A JAX export asserts that it has at least one row.
+        ("GreaterEqual", Sizes(_), Shared) if a.rank() == 0 && b.rank() == 0 => {
+            let is_met = a.as_count() == Some(Space::default()) && b.integer()? <= 1;
+            return is_met.then(|| Fact::known(Tensor::scalar(true)));
+        }
         ("Equal", Splits(_), Splits(_)) if a.space == b.space => {
             return Some(Fact::new(DType::Bool, &a.shape, Agreement, a.space));
         }

@@ -34,6 +34,7 @@ fn role(rule: RowRule, index: usize, count: usize) -> Role {
         BlockLstm => &[Setting, Data, Data, Data, Weight],
         BiasAdd | Convolution | BatchNorm => &[Data, Weight],
         Pad | OneHot => &[Data, Setting, Weight],
+        UpdateSlice => &[Data, Data, Weight],
         Gather => &[Data, Data, Setting],
         Fill => &[Sizes, Weight],
         BroadcastTo | Reshape | Tile => &[Data, Sizes],

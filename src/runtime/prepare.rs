@@ -8,7 +8,8 @@ use crate::device::{Device, DeviceManager};
 use crate::error::{Result, ensure};
 use crate::graph::{Graph, Library, Node};
 use crate::optimize::{
-    Folder, Frozen, Inliner, Optimizer, RewriteStage, rewrite_arithmetic, unsupported,
+    Folder, Frozen, Inliner, Optimizer, RewriteStage, drop_self_assignments, rewrite_arithmetic,
+    unsupported,
 };
 
 impl RuntimeContext {
@@ -23,6 +24,9 @@ impl RuntimeContext {
         let CpuContext { ops, custom, budget, .. } = &*self.cpu;
         let graph = import(Inliner::new(ops, library, optimizer.inlines, budget)?)?;
         let mut graph = self.fold(graph, optimizer, &|_| Ok(None))?;
+        if optimizer.folds && drop_self_assignments(&mut graph) {
+            graph = self.fold(graph, optimizer, &|_| Ok(None))?;
+        }
         if optimizer.rewrites_arithmetic {
             for stage in [RewriteStage::Constants, RewriteStage::Functions] {
                 if rewrite_arithmetic(ops, &mut graph, stage, &|node| custom.has_any(node)) {

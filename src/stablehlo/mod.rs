@@ -12,7 +12,7 @@ mod regions;
 mod tests;
 mod types;
 
-pub use ir::{Attr, Attrs, Function, Module, Op, Region, Type, ValueId};
+pub use ir::{Attr, Attrs, Module, Op, Region, Type, ValueId};
 
 use crate::error::Result;
 use crate::tensor::Memory;

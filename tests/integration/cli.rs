@@ -153,18 +153,6 @@ fn numpys_default_floats_are_narrowed_unless_they_overflow() {
 }
 
 #[test]
-fn a_jax_export_is_recognised() {
-    let graph = r#"
-        node { name: "x" op: "Placeholder" attr { key: "dtype" value { type: DT_FLOAT } } }
-        node { name: "y" op: "XlaCallModule" input: "x" }"#;
-    let message = Shell::new().write("jax.pbtxt", graph).run("run jax.pbtxt", 1);
-    assert!(
-        message.contains("a JAX export") && message.contains("TensorFlow backend"),
-        "{message}"
-    );
-}
-
-#[test]
 fn a_run_continues_from_the_checkpoint_of_another() {
     let (shell, bump) = (Shell::new(), "run classic --tags train --signature bump --json");
     assert_eq!(shell.json(&format!("{bump} --save-checkpoint c"))["calls"], 41);

@@ -11,6 +11,8 @@ mod forests;
 mod functions;
 #[cfg(all(feature = "cli", feature = "pjrt", feature = "remote"))]
 mod help;
+#[cfg(feature = "stablehlo")]
+mod jax;
 #[cfg(feature = "json")]
 mod json;
 mod kernels;

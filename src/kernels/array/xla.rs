@@ -4,7 +4,7 @@ use smallvec::SmallVec;
 
 use super::slice::{SliceUpdate, crop};
 use crate::error::{Result, ensure};
-use crate::graph::{BufferUse, SizeInputs};
+use crate::graph::{BufferUse, RowRule, SizeInputs};
 use crate::kernels::base::{ANY, Registry, kernel, kernel_with_outputs, same_dtype, sizes};
 use crate::tensor::{Shape, Tensor};
 
@@ -22,6 +22,7 @@ pub fn register(ops: &mut Registry) {
         let mut base = args.take(0);
         update.apply(cx, &mut base).map(|()| base)
     })
+    .keeps_rows_apart(RowRule::UpdateSlice)
     .uses_buffer(BufferUse::Updates);
     ops.add("XlaSharding", 1, |_| kernel(|args, _| Ok(args.take(0))))
         .hints(&["sharding", "unspecified_dims"])

@@ -3,6 +3,7 @@
 mod calls;
 mod coded;
 mod constraints;
+mod modules;
 mod nodes;
 mod scope;
 

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::modules::CALL_MODULE;
 use super::scope::{Imported, Input, Scope};
 use super::{Inliner, MAX_NODES};
 use crate::error::{Code, Error, Result, bail, ensure};
@@ -186,6 +187,10 @@ impl Inliner<'_> {
                 }
                 None => self.connect(graph, scope, input, &mut node)?,
             }
+        }
+        if def.op == CALL_MODULE {
+            node.after.extend(scope.entry);
+            return self.add_module(graph, node);
         }
         self.reservation.grow(node.loading_footprint())?;
         let op = self.ops.get(&def.op);

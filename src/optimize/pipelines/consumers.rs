@@ -46,18 +46,18 @@ impl<'a> Writer<'a> {
             }
             (PipelineOp::NewIterator, []) => {
                 let frame = self.frame_number();
-                self.iterators.push(Cursor { frame, dataset: None, state: Vec::new() });
-                vec![Item::Iterator(self.iterators.len() - 1); node.outputs]
+                self.state.iterators.push(Cursor { frame, dataset: None, state: Vec::new() });
+                vec![Item::Iterator(self.state.iterators.len() - 1); node.outputs]
             }
             (PipelineOp::MakeIterator, [input, Item::Iterator(id)]) => {
                 let (dataset, frame) = (self.dataset(input)?, self.frame_number());
-                let is_local = self.iterators[*id].frame == frame;
+                let is_local = self.state.iterators[*id].frame == frame;
                 ensure!(
                     is_local,
                     Unimplemented,
                     "a loop or a branch cannot restart an outer iterator"
                 );
-                self.iterators[*id] =
+                self.state.iterators[*id] =
                     Cursor { frame, state: self.start(&dataset)?, dataset: Some(dataset) };
                 Vec::new()
             }
@@ -84,11 +84,11 @@ impl<'a> Writer<'a> {
     }
 
     fn advance(&mut self, iterator: usize) -> Result<Step> {
-        let Cursor { dataset: Some(dataset), state, .. } = &self.iterators[iterator] else {
+        let Cursor { dataset: Some(dataset), state, .. } = &self.state.iterators[iterator] else {
             bail!(Unimplemented, "an iterator must be made in the function that uses it")
         };
         let step = self.next(&dataset.clone(), &state.clone())?;
-        self.iterators[iterator].state.clone_from(&step.state);
+        self.state.iterators[iterator].state.clone_from(&step.state);
         Ok(step)
     }
 

@@ -137,7 +137,7 @@ impl<'a> Writer<'a> {
     }
 
     fn states(&self, iterators: &BTreeSet<usize>) -> Vec<Value> {
-        iterators.iter().flat_map(|&id| &self.iterators[id].state).copied().collect()
+        iterators.iter().flat_map(|&id| &self.state.iterators[id].state).copied().collect()
     }
 
     /// Gives the iterators the last of the values, and returns the others.
@@ -147,7 +147,7 @@ impl<'a> Writer<'a> {
         mut values: &'v [Value],
     ) -> &'v [Value] {
         for &id in iterators.iter().rev() {
-            let (state, own) = (&mut self.iterators[id].state, values);
+            let (state, own) = (&mut self.state.iterators[id].state, values);
             values = &own[..own.len() - state.len()];
             state.copy_from_slice(&own[values.len()..]);
         }

@@ -16,11 +16,11 @@ mod windows;
 mod writer;
 
 use crate::error::{Code, Result};
-use crate::graph::{Attr, Graph, Node, PipelineOp};
+use crate::graph::{Attr, Graph, Node};
 use crate::kernels::Registry;
 use crate::tensor::Reservation;
 use dataset::{Item, tensors};
-use writer::Writer;
+use writer::{Pipelines, Writer};
 
 fn is_pipeline_op(node: &Node) -> bool {
     node.traits.pipeline.is_some()
@@ -36,12 +36,12 @@ pub fn into_loops(
     if !graph.any(&is_pipeline_op) {
         return Ok(graph);
     }
-    match rewrite(Writer::new(ops, reservation), &graph) {
+    match rewrite(Writer::new(ops, reservation, Pipelines::default()), &graph) {
         Err(error) if error.code() == Code::Unimplemented => {
             let reason = format!("tf.data ({})", error.message());
             graph.visit_mut(&mut |node| {
                 if is_pipeline_op(node) {
-                    node.attrs.set(PipelineOp::REFUSAL, Attr::Bytes(reason.clone().into()));
+                    node.attrs.set(Node::REFUSAL, Attr::Bytes(reason.clone().into()));
                 }
             });
             Ok(graph)

@@ -136,9 +136,13 @@ impl<'a> Writer<'a> {
 
     pub fn next(&mut self, dataset: &Dataset<'a>, state: &[Value]) -> Result<Step> {
         self.check()?;
-        ensure!(self.stages < MAX_STAGES, Unimplemented, "it has more than {MAX_STAGES} stages");
+        ensure!(
+            self.state.stages < MAX_STAGES,
+            Unimplemented,
+            "it has more than {MAX_STAGES} stages"
+        );
         let outer = self.origin.replace(dataset.node);
-        self.stages += 1;
+        self.state.stages += 1;
         let (own, rest) = state.split_at(dataset.own_state().len());
         let step = match dataset.stage {
             Stage::Tensors => {
@@ -169,7 +173,7 @@ impl<'a> Writer<'a> {
             Stage::Batch | Stage::PaddedBatch => self.next_batch(dataset, own[0], rest),
             Stage::FlatMap | Stage::Unbatch => self.next_nested(dataset, state),
         }?;
-        (self.origin, self.stages) = (outer, self.stages - 1);
+        (self.origin, self.state.stages) = (outer, self.state.stages - 1);
         let fits = step.element.len() == dataset.types.len();
         ensure!(
             fits,

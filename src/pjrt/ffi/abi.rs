@@ -88,7 +88,6 @@ calls! {
     }
     40 ExecutableDestroy { executable: Object }
     44 ExecutableNumOutputs { executable: Object, count: usize }
-    48 ExecutableOptimizedProgram { executable: Object, program: *mut Versioned<Program> }
     50 LoadedExecutableDestroy { loaded: Object }
     51 LoadedExecutableGetExecutable { loaded: Object, executable: Object }
     55 LoadedExecutableExecute {

@@ -9,7 +9,7 @@ use super::abi::*;
 use super::event::Event;
 use super::{Buffer, Client, PjrtDevice};
 use crate::error::Result;
-use crate::proto::xla::{CompileOptions, HloModule, HloModuleWithConfig, XlaShape};
+use crate::proto::xla::CompileOptions;
 
 /// A program that is loaded on one device.
 pub struct Executable {
@@ -61,29 +61,6 @@ impl Executable {
             ExecutableGetCompiledMemoryStats { executable: self.description, ..Default::default() };
         // SAFETY: the executable is alive.
         unsafe { self.client.api.call(request) }.ok()?.scratch.try_into().ok()
-    }
-
-    /// Returns the shapes of the program's parameters, if the plugin reports them.
-    pub fn parameters(&self) -> Option<Vec<XlaShape>> {
-        let mut program =
-            Versioned::new(Program { code: Array::default(), format: Array::default() });
-        let ask = |program: &mut Versioned<Program>| {
-            let request = ExecutableOptimizedProgram { executable: self.description, program };
-            // SAFETY: without a buffer the call returns the size, and with a buffer of that size
-            // the call fills it.
-            unsafe { self.client.api.call(request) }.ok()
-        };
-        ask(&mut program)?;
-        let mut code = vec![0u8; program.fields.code.len];
-        program.fields.code.start = code.as_mut_ptr();
-        ask(&mut program)?;
-        // SAFETY: the plugin owns the name of the format.
-        let module = match unsafe { program.fields.format.read() } {
-            b"hlo_with_config" => HloModuleWithConfig::decode(&code[..]).ok()?.module?,
-            b"hlo" => HloModule::decode(&code[..]).ok()?,
-            _ => return None,
-        };
-        Some(module.signature?.parameters)
     }
 
     /// Starts a run. A short run may be over when this method returns.

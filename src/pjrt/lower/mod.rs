@@ -22,6 +22,6 @@ mod windows;
 
 pub use lists::stack_items;
 pub use rules::supports;
-pub use trace::{Feed, Guard, TraceResult, ValueSource};
+pub use trace::{Feed, TraceResult, ValueSource};
 pub use tracer::cluster;
 pub use value::is_size_like;

@@ -17,7 +17,6 @@ use crate::pjrt::block::{Block, Frame};
 use crate::pjrt::engine::RunValue;
 use crate::pjrt::ffi::Type;
 use crate::pjrt::host::Host;
-use crate::pjrt::jax;
 use crate::tensor::{DType, Tensor};
 
 /// The text of a module, and the types of its results.
@@ -51,7 +50,7 @@ pub fn cluster(
     let tracer = Tracer { module, frame, host, trace, parameters, fault, depth };
     let mut values: Values = frame.keys().map(|&port| (port, Value::Live(port))).collect();
     let (nodes, mut end, mut is_stuck) = (&block.graph.nodes, start, false);
-    while nodes.get(end).is_some_and(|node| !jax::is_module(node)) {
+    while end < nodes.len() {
         let (fault, checks) = (tracer.fault.get(), tracer.trace.borrow().checks.len());
         if let Err(reason) = tracer.step(block, end, &mut values) {
             tracing::debug!(%reason, "{} is not lowered", nodes[end].describe());

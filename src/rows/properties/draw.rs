@@ -314,6 +314,7 @@ impl<'a> Drawing<'a> {
             }
             RowRule::Fill => vec![self.sizes(x)?, self.weights(&[])],
             RowRule::Slice => vec![y, self.some_ints(rank, &[0, 0, 0, 1]), self.sizes(x)?],
+            RowRule::UpdateSlice => vec![x, y, self.some_ints(rank, &[0, 1, 2, -1])],
             RowRule::Pad => {
                 attrs.extend(op.starts_with("MirrorPad").then(|| ("mode", text("SYMMETRIC"))));
                 let value = (op == "PadV2").then(|| self.weights(&[]));

@@ -89,19 +89,12 @@ async fn a_size_among_the_inputs_is_compiled_for_and_a_loop_may_change_shapes() 
     assert_eq!(apply(&doubling.device("XLA:0").await.unwrap(), 5).await.unwrap(), 5 * 16);
 }
 
+#[cfg(feature = "stablehlo")]
 #[tokio::test]
 #[ignore = "needs a real plugin"]
-async fn a_jax_export_with_static_shapes_runs() {
-    let ((runtime, plugin), case) = (start(load()).await, arrays(fixture("models/jax.npz")));
-    let is_cpu = tensorcast::backend::DeviceFactory::platform(&plugin) == "cpu";
-    for name in ["static"].into_iter().chain(is_cpu.then_some("cpu_only")) {
-        let model = runtime.load(fixture("models/jax")).signatures([name]).await.unwrap();
-        let function = model.signature(name).unwrap();
-        let outputs = function.call([("x", case["x"].clone())]).await.unwrap();
-        compare(&outputs["scores"], &case["scores"], 1e-4).unwrap();
-        assert_eq!(outputs["best"], case["best"]);
-        // The first signature takes any matrix, and the plugin would take any 24 bytes.
-        let turned = function.call([("x", case["x"].clone().reshape([3, 2]).unwrap())]);
-        assert_fails(turned.await, Code::InvalidArgument, &["[2, 3]", "[3, 2]"]);
-    }
+async fn jax_exports_give_tensorflows_answers() {
+    let (runtime, plugin) = start(load()).await;
+    let failures = crate::jax::replay_on(&runtime, "XLA:0", tensorcast::Optimizer::all()).await;
+    assert!(failures.is_empty(), "{} failures:\n{}", failures.len(), failures.join("\n"));
+    assert!(plugin.stats().executions > 80);
 }

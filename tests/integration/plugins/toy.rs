@@ -165,29 +165,6 @@ async fn the_cpu_keeps_strings_varying_shapes_and_light_nodes_between_them() {
 }
 
 #[tokio::test]
-async fn jax_exports_that_cannot_run_are_refused_with_what_to_do() {
-    let signature = async |runtime: &Runtime, name: &str| {
-        runtime.load(fixture("models/jax")).signatures([name]).await?.signature(name)
-    };
-    assert_fails(
-        signature(&runtime().await, "static").await,
-        Code::Unimplemented,
-        &["a JAX export", "--plugin"],
-    );
-    let (runtime, _) = start(toy()).await;
-    assert_fails(
-        signature(&runtime, "polymorphic").await,
-        Code::Unimplemented,
-        &["polymorphic", "input_signature"],
-    );
-    assert_fails(
-        signature(&runtime, "tpu_only").await,
-        Code::FailedPrecondition,
-        &["\"TPU\"", "\"toy\"", "export it again"],
-    );
-}
-
-#[tokio::test]
 async fn calls_that_were_given_up_never_reach_the_plugin() {
     let (runtime, plugin) = start(toy()).await;
     let double = function(&runtime, double).await.unwrap();

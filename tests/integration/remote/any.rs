@@ -67,6 +67,14 @@ async fn every_op_gives_tensorflows_answers_on_a_worker() {
     assert!(failures.is_empty(), "{} failures:\n{}", failures.len(), failures.join("\n"));
 }
 
+#[cfg(feature = "stablehlo")]
+#[tokio::test]
+async fn jax_exports_give_tensorflows_answers_on_a_worker() {
+    let cluster = cluster().await;
+    let failures = crate::jax::replay_on(&cluster.client, TASKS[0], Optimizer::all()).await;
+    assert!(failures.is_empty(), "{} failures:\n{}", failures.len(), failures.join("\n"));
+}
+
 #[tokio::test]
 async fn models_give_tensorflows_answers_there() {
     let (cluster, case) = (cluster().await, arrays(fixture("models/layers.npz")));

@@ -1,0 +1,130 @@
+//! Loops and branches.
+
+use super::Translator;
+use super::array::Array;
+use super::instruction::{Instruction, ensure_rank};
+use super::size::{Size, Symbol};
+use crate::error::{Result, ensure};
+use crate::optimize::writer::Value;
+use crate::tensor::DType;
+
+/// Writes a loop's condition or body, given the values that the loop carries.
+type Step<'b, 'a> = dyn FnMut(&mut Translator<'a>, Vec<Array>) -> Result<Vec<Array>> + 'b;
+/// Writes the body of a loop that counts, given the count and the other values.
+type Iteration<'b, 'a> =
+    dyn FnMut(&mut Translator<'a>, &Size, Vec<Array>) -> Result<Vec<Array>> + 'b;
+
+impl<'a> Translator<'a> {
+    pub fn while_op(&mut self, it: &Instruction<'a>) -> Result<Vec<Array>> {
+        let ([condition, body], count) = (it.regions()?, it.operands.len());
+        ensure!(
+            body.arguments.len() == count && body.results.len() == count,
+            "a loop's body does not fit its operands"
+        );
+        // What the body passes on unchanged stays outside, where it remains a view or a constant.
+        let carried =
+            Vec::from_iter((0..count).filter(|&at| body.arguments[at] != body.results[at]));
+        let all = |values: Vec<Array>| {
+            let mut all = it.operands.clone();
+            carried.iter().zip(values).for_each(|(&at, value)| all[at] = value);
+            all
+        };
+        let only_carried =
+            |all: &[Array]| Vec::from_iter(carried.iter().map(|&at| all[at].clone()));
+        let results = self.repeat_while(
+            only_carried(&it.operands),
+            &mut |this, values| this.region(condition, all(values)),
+            &mut |this, values| Ok(only_carried(&this.region(body, all(values))?)),
+        );
+        results.map(all)
+    }
+
+    /// XLA requires that the values keep their shapes from one iteration to the next.
+    fn repeat_while(
+        &mut self,
+        initial: Vec<Array>,
+        condition: &mut Step<'_, 'a>,
+        body: &mut Step<'_, 'a>,
+    ) -> Result<Vec<Array>> {
+        let like_initial = |values: &[Value]| {
+            Vec::from_iter(
+                values
+                    .iter()
+                    .zip(&initial)
+                    .map(|(&value, x)| Array::plain(value, x.dtype, x.dims.clone())),
+            )
+        };
+        let inputs = self.tensors(&initial);
+        let outputs =
+            self.flow(self.named_node("While"), &inputs, 2, &mut |this, index, parameters| {
+                let values = like_initial(parameters);
+                let results =
+                    if index == 0 { condition(this, values)? } else { body(this, values)? };
+                ensure!(
+                    index == 1 || results.len() == 1,
+                    "a loop's condition must give one result"
+                );
+                Ok(this.tensors(&results))
+            })?;
+        Ok(like_initial(&outputs))
+    }
+
+    fn tensors(&mut self, arrays: &[Array]) -> Vec<Value> {
+        arrays.iter().map(|x| self.tensor(x)).collect()
+    }
+
+    /// Writes a loop of `count` iterations.
+    pub fn count_up(
+        &mut self,
+        count: &Size,
+        mut values: Vec<Array>,
+        body: &mut Iteration<'_, 'a>,
+    ) -> Result<Vec<Array>> {
+        let count = self.evaluate(count, DType::I32);
+        values.insert(0, self.int(DType::I32, 0));
+        let condition = &mut |this: &mut Self, values: Vec<Array>| {
+            Ok(vec![this.test("Less", &[&values[0], &count])])
+        };
+        let mut results = self.repeat_while(values, condition, &mut |this, mut values| {
+            let counter = values.remove(0);
+            let at = Symbol { value: counter.value, dtype: DType::I32, is_dimension: false };
+            let mut values = body(this, &at.into(), values)?;
+            values.insert(0, this.with_int("AddV2", &counter, 1));
+            Ok(values)
+        })?;
+        Ok(results.split_off(1))
+    }
+
+    pub fn branch_op(&mut self, it: &Instruction<'a>) -> Result<Vec<Array>> {
+        let ([selector], branches, is_if) = (it.operands()?, &it.op.regions, it.name() == "if");
+        ensure_rank(selector, 0)?;
+        ensure!(
+            if is_if { branches.len() == 2 } else { !branches.is_empty() },
+            "it has the wrong number of branches"
+        );
+        // The branches for other platforms are never looked at, so they may hold anything.
+        if let Some(number) =
+            self.number_of(selector.value).or((branches.len() == 1).then_some(0.0))
+        {
+            let index = if is_if { usize::from(number == 0.0) } else { number as i64 as usize };
+            return self.region(&branches[index.min(branches.len() - 1)], Vec::new());
+        }
+        let (node, selector) =
+            (self.named_node(if is_if { "If" } else { "Case" }), self.tensor(selector));
+        let mut shapes = Vec::new();
+        let outputs = self.flow(node, &[selector], branches.len(), &mut |this, index, _| {
+            let results = this.region(&branches[index], Vec::new())?;
+            shapes.push(Vec::from_iter(results.iter().map(|x| x.dims.clone())));
+            Ok(this.tensors(&results))
+        })?;
+        // Sizes on which all the branches agree come from outside them.
+        let result = |(at, (value, &(dtype, shape)))| match shapes
+            .iter()
+            .all(|it: &Vec<_>| it[at] == shapes[0][at])
+        {
+            true => Array::plain(value, dtype, Vec::clone(&shapes[0][at])),
+            false => self.measured(value, dtype, shape),
+        };
+        Ok(outputs.into_iter().zip(&it.results).enumerate().map(result).collect())
+    }
+}

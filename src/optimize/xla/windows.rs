@@ -1,0 +1,348 @@
+//! The ops that slide a window over an array: pooling, its gradient, and running totals.
+
+use super::Translator;
+use super::array::{Array, known, position_in, sizes};
+use super::instruction::{Instruction, ensure_rank, positive};
+use super::reduce::sole_op;
+use super::size::Size;
+use crate::error::{Result, ensure, error};
+use crate::graph::Attr;
+use crate::stablehlo::Region;
+use crate::tensor::DType;
+
+/// The most elements in a window of `select_and_scatter`, which takes some nodes for each.
+const MAX_TAPS: i64 = 1 << 12;
+/// A window up to this long is combined tap by tap, and a longer one by doubling.
+const SHORT_WINDOW: i64 = 4;
+
+#[derive(Clone)]
+pub struct Window {
+    pub sizes: Vec<Size>,
+    pub strides: Vec<i64>,
+    pub dilations: Vec<i64>,
+    /// The dilations of the array that the window slides over.
+    pub base_dilations: Vec<i64>,
+    pub low: Vec<Size>,
+    pub high: Vec<Size>,
+}
+
+impl Window {
+    pub fn with_unit_axis(&self, at: usize) -> Self {
+        let mut window = self.clone();
+        for steps in [&mut window.strides, &mut window.dilations, &mut window.base_dilations] {
+            steps.insert(at, 1);
+        }
+        for (list, size) in [(&mut window.sizes, 1), (&mut window.low, 0), (&mut window.high, 0)] {
+            list.insert(at, size.into());
+        }
+        window
+    }
+
+    pub fn gaps(&self) -> Vec<Size> {
+        self.base_dilations.iter().map(|dilation| (dilation - 1).into()).collect()
+    }
+
+    /// Whether each window along the axis is one element, and each element one window.
+    fn skips(&self, axis: usize) -> bool {
+        self.sizes[axis].is(1)
+            && self.low[axis].is(0)
+            && self.high[axis].is(0)
+            && self.is_dense(axis)
+    }
+
+    fn is_dense(&self, axis: usize) -> bool {
+        [self.strides[axis], self.dilations[axis], self.base_dilations[axis]] == [1; 3]
+    }
+}
+
+impl<'a> Translator<'a> {
+    /// The padding before and after each axis, from an operand if there is one.
+    pub fn padding(
+        &mut self,
+        it: &Instruction,
+        operand: Option<&Array>,
+        rank: usize,
+    ) -> Result<(Vec<Size>, Vec<Size>)> {
+        let pairs = match operand {
+            Some(matrix) => self.to_sizes(matrix)?,
+            None => sizes(&it.numbers("padding", 2 * rank, 0)?),
+        };
+        ensure!(pairs.len() == 2 * rank, "it needs two amounts of padding for each axis");
+        Ok(pairs.chunks(2).map(|pair| (pair[0].clone(), pair[1].clone())).unzip())
+    }
+
+    /// How many windows fit along an axis of this length.
+    pub fn window_count(&mut self, window: &Window, axis: usize, length: &Size) -> Size {
+        let extent = |length: &Size, step: i64| {
+            if length.is(0) { 0.into() } else { &(&(length + -1) * step) + 1 }
+        };
+        let padded = &(&extent(length, window.base_dilations[axis]) + &window.low[axis])
+            + &window.high[axis];
+        let room = &padded - &extent(&window.sizes[axis], window.dilations[axis]);
+        let count = self.quotient(&(&room + window.strides[axis]), window.strides[axis]);
+        count.known().map_or(count, |count| count.max(0).into())
+    }
+
+    fn window(&mut self, it: &Instruction, rank: usize) -> Result<Window> {
+        let (low, high) = self.padding(it, None, rank)?;
+        Ok(Window {
+            sizes: sizes(&it.steps("window_dimensions", rank)?),
+            strides: it.steps("window_strides", rank)?,
+            dilations: it.steps("window_dilations", rank)?,
+            base_dilations: it.steps("base_dilations", rank)?,
+            low,
+            high,
+        })
+    }
+
+    pub fn reduce_window_op(&mut self, it: &Instruction<'a>) -> Result<Vec<Array>> {
+        let ([body], (operands, inits)) =
+            (it.regions()?, self.operands_and_inits(it, &it.operands)?);
+        let window = self.window(it, operands[0].rank())?;
+        self.reduce_window(body, operands, &inits, &window)
+    }
+
+    /// The custom call that takes the window as its last five operands.
+    pub fn dynamic_reduce_window(
+        &mut self,
+        it: &Instruction<'a>,
+        body: &'a Region,
+    ) -> Result<Vec<Array>> {
+        let (all, [taps, strides, base_dilations, dilations, padding]) = it
+            .operands
+            .split_last_chunk()
+            .ok_or_else(|| error!(InvalidArgument, "it has too few operands"))?;
+        let (operands, inits) = self.operands_and_inits(it, all)?;
+        let rank = operands[0].rank();
+        let mut steps = |operand| {
+            let steps = known(&self.to_sizes(operand)?)
+                .ok_or_else(|| error!(Unimplemented, "a window whose strides are open"))?;
+            ensure_rank(&operands[0], steps.len()).and(positive(steps))
+        };
+        let (strides, base_dilations, dilations) =
+            (steps(strides)?, steps(base_dilations)?, steps(dilations)?);
+        let (sizes, (low, high)) = (self.to_sizes(taps)?, self.padding(it, Some(padding), rank)?);
+        ensure_rank(&operands[0], sizes.len())?;
+        self.reduce_window(
+            body,
+            operands,
+            &inits,
+            &Window { sizes, strides, dilations, base_dilations, low, high },
+        )
+    }
+
+    fn reduce_window(
+        &mut self,
+        body: &'a Region,
+        operands: Vec<Array>,
+        inits: &[Array],
+        window: &Window,
+    ) -> Result<Vec<Array>> {
+        let axes = Vec::from_iter((0..operands[0].rank()).filter(|&axis| !window.skips(axis)));
+        if let [axis] = axes[..]
+            && let Some(totals) = self.running_totals(body, &operands, inits, window, axis)?
+        {
+            return self.after_inits(body, inits, totals);
+        }
+        let pad = |(x, init)| {
+            let spread = self.dilate(x, init, &window.gaps());
+            self.pad(&spread, init, &window.low, &window.high)
+        };
+        let mut totals = Vec::from_iter(operands.iter().zip(inits).map(pad));
+        // The last axis goes first, so that the elements are combined in their order.
+        for &axis in axes.iter().rev() {
+            let count = self.window_count(window, axis, &operands[0].dims[axis]);
+            totals = self.slide(body, &totals, window, axis, &count)?;
+        }
+        self.after_inits(body, inits, totals)
+    }
+
+    /// Reduces `count` windows along one axis of arrays that have their padding.
+    fn slide(
+        &mut self,
+        body: &'a Region,
+        arrays: &[Array],
+        window: &Window,
+        axis: usize,
+        count: &Size,
+    ) -> Result<Vec<Array>> {
+        let taps = window.sizes[axis].known().filter(|taps| (1..i32::MAX.into()).contains(taps));
+        let taps = taps.ok_or_else(|| {
+            error!(Unimplemented, "a window of open size that is no running total")
+        })?;
+        let (stride, dilation) = (window.strides[axis], window.dilations[axis]);
+        let cut = |this: &mut Self, arrays: &[Array], from: i64, length: &Size, step| {
+            Vec::from_iter(
+                arrays.iter().map(|x| this.slice_axis(x, axis, from.into(), length + from, step)),
+            )
+        };
+        // Each of the blocks is the total of `width` taps from that position on.
+        let (mut blocks, mut width, mut done) = (arrays.to_vec(), 1, 0);
+        let (reach, mut totals) = (&(count * stride) + (1 - stride), Vec::new());
+        while done < taps {
+            if taps <= SHORT_WINDOW || taps & width != 0 {
+                let next = cut(self, &blocks, done * dilation, &reach, stride);
+                totals = if done == 0 { next } else { self.combine(body, &totals, &next)? };
+                done += width;
+            }
+            if taps > SHORT_WINDOW && done < taps {
+                let length = &blocks[0].dims[axis] + -(width * dilation);
+                let [left, right] =
+                    [0, width * dilation].map(|from| cut(self, &blocks, from, &length, 1));
+                (blocks, width) = (self.combine(body, &left, &right)?, 2 * width);
+            }
+        }
+        Ok(totals)
+    }
+
+    /// Recognizes a window that reaches from each element to one end of its axis, as in `cumsum`.
+    fn running_totals(
+        &mut self,
+        body: &'a Region,
+        operands: &[Array],
+        inits: &[Array],
+        window: &Window,
+        axis: usize,
+    ) -> Result<Option<Vec<Array>>> {
+        let (x, none) = (&operands[0], Size::from(0));
+        let (length, margins) = (&x.dims[axis], [&window.low[axis], &window.high[axis]]);
+        let is_reversed = margins == [&none, &(length + -1)];
+        if window.sizes[axis] != *length
+            || !window.is_dense(axis)
+            || !(is_reversed || margins == [&(length + -1), &none])
+        {
+            return Ok(None);
+        }
+        let init = self
+            .number_of(inits[0].value)
+            .filter(|_| operands.len() == 1 && x.dtype != DType::Bool);
+        let op = match (sole_op(body), init) {
+            (Some("add"), Some(0.0)) => "Cumsum",
+            (Some("multiply"), Some(1.0)) => "Cumprod",
+            _ if length.known().is_some() => return Ok(None),
+            _ => return self.scan(body, operands, inits, axis, is_reversed).map(Some),
+        };
+        let layout = Self::layout_with(x, &[axis]);
+        let inputs = [self.arrange(x, &layout), self.axis(position_in(&layout, axis))];
+        let value = self.emit(op, x.dtype, &inputs, &[("reverse", Attr::Bool(is_reversed))]);
+        Ok(Some(vec![Array::new(value, x.dtype, x.dims.clone(), layout)]))
+    }
+
+    /// Running totals along an axis of open length, one element in each iteration.
+    fn scan(
+        &mut self,
+        body: &'a Region,
+        operands: &[Array],
+        inits: &[Array],
+        axis: usize,
+        is_reversed: bool,
+    ) -> Result<Vec<Array>> {
+        let (length, mut dims) = (operands[0].dims[axis].clone(), operands[0].dims.clone());
+        dims[axis] = 1.into();
+        let state = operands
+            .iter()
+            .cloned()
+            .chain(inits.iter().map(|init| init.broadcast(&dims)))
+            .collect();
+        let mut state = self.count_up(&length, state, &mut |this, step, mut arrays| {
+            let (totals, mut corner) =
+                (arrays.split_off(operands.len()), vec![Size::from(0); dims.len()]);
+            corner[axis] = if is_reversed { &(&length - step) + -1 } else { step.clone() };
+            let next = Vec::from_iter(
+                operands
+                    .iter()
+                    .map(|x| this.slice_axis(x, axis, corner[axis].clone(), &corner[axis] + 1, 1)),
+            );
+            let totals = if is_reversed {
+                this.combine(body, &next, &totals)?
+            } else {
+                this.combine(body, &totals, &next)?
+            };
+            let written = Vec::from_iter(
+                arrays.iter().zip(&totals).map(|(x, total)| this.update_slice(x, total, &corner)),
+            );
+            Ok([written, totals].concat())
+        })?;
+        state.truncate(operands.len());
+        Ok(state)
+    }
+
+    pub fn select_and_scatter_op(&mut self, it: &Instruction<'a>) -> Result<Array> {
+        let ([x, source, init], [select, scatter]) = (it.operands()?, it.regions()?);
+        ensure_rank(source, x.rank()).and(ensure_rank(init, 0))?;
+        let window = self.window(it, x.rank())?;
+        let taps = known(&window.sizes).unwrap_or_default();
+        let count = taps.iter().fold(1i64, |count, &taps| count.saturating_mul(taps));
+        ensure!(
+            count <= MAX_TAPS,
+            Unimplemented,
+            "select_and_scatter with a window of more than {MAX_TAPS} elements"
+        );
+        let (dtype, no) = (it.result()?.0, self.int(DType::Bool, 0));
+        let (source, init) = (self.convert(source, dtype), self.convert(init, dtype));
+        if source.is_empty() {
+            return Ok(init.broadcast(&x.dims));
+        }
+        let (zero, yes) = (self.int(x.dtype, 0), self.int(DType::Bool, 1).broadcast(&x.dims));
+        let (padded, inside) = (
+            self.pad(x, &zero, &window.low, &window.high),
+            self.pad(&yes, &no, &window.low, &window.high),
+        );
+        // Where each tap lies in the first window, and just after where it lies in the last.
+        let bounds = |mut tap: i64| {
+            let mut begin = vec![Size::from(0); taps.len()];
+            for axis in (0..taps.len()).rev() {
+                (begin[axis], tap) = ((tap % taps[axis]).into(), tap / taps[axis]);
+            }
+            let end = |axis: usize| {
+                &(&begin[axis] + &(&(&source.dims[axis] + -1) * window.strides[axis])) + 1
+            };
+            ((0..taps.len()).map(end).collect::<Vec<_>>(), begin.clone())
+        };
+
+        let (mut best, mut chosen) =
+            (zero.broadcast(&source.dims), self.int(DType::I32, -1).broadcast(&source.dims));
+        for tap in 0..count {
+            let (end, begin) = bounds(tap);
+            let [next, is_inside] = [&padded, &inside]
+                .map(|it| self.slice(it, &begin, &end, &window.strides).broadcast(&source.dims));
+            let stays = self
+                .combine(select, std::slice::from_ref(&best), std::slice::from_ref(&next))?
+                .remove(0);
+            let (has_choice, is_outside) =
+                (self.test_int("GreaterEqual", &chosen, 0), self.test("LogicalNot", &[&is_inside]));
+            let stays = self.test("LogicalAnd", &[&stays, &has_choice]);
+            let (stays, tap) =
+                (self.test("LogicalOr", &[&stays, &is_outside]), self.int(DType::I32, tap));
+            (best, chosen) =
+                (self.select(&stays, &best, &next), self.select(&stays, &chosen, &tap));
+        }
+
+        let gaps = Vec::from_iter(window.strides.iter().map(|stride| Size::from(stride - 1)));
+        let (mut result, filler) = (init.broadcast(&x.dims), self.int(dtype, 0));
+        // An element's earlier windows are those that reach it with a later tap.
+        for tap in (0..count).rev() {
+            let (end, begin) = bounds(tap);
+            let low = Vec::from_iter(begin.iter().zip(&window.low).map(|(begin, low)| begin - low));
+            let high = Vec::from_iter(
+                (0..x.rank()).map(|axis| &(&x.dims[axis] + &window.low[axis]) - &end[axis]),
+            );
+            let spread = |this: &mut Self, values: &Array, filler: &Array| {
+                let values = this.dilate(values, filler, &gaps);
+                this.pad(&values, filler, &low, &high).broadcast(&x.dims)
+            };
+            let is_chosen = self.test_int("Equal", &chosen, tap);
+            result = if sole_op(scatter) == Some("add") {
+                let share = self.select(&is_chosen, &source, &filler);
+                let share = spread(self, &share, &filler);
+                self.arithmetic("add", &[&result, &share])?
+            } else {
+                let (is_chosen, share) =
+                    (spread(self, &is_chosen, &no), spread(self, &source, &filler));
+                let total = self.combine(scatter, std::slice::from_ref(&result), &[share])?;
+                self.select(&is_chosen, &total[0], &result)
+            };
+        }
+        Ok(result)
+    }
+}
