@@ -60,7 +60,7 @@ fn serialize<'a>(features: RawJson<'a>, shared: &Names<'_>) -> Result<(Vec<u8>, 
         Ok(())
     })?;
     let features = (!entries.is_empty()).then_some(FeatureMap { entries });
-    Ok((Example { features, ..Example::default() }.encode_to_vec(), names))
+    Ok((Example { features }.encode_to_vec(), names))
 }
 
 /// Reads a feature, whose kind follows from how its first value is spelled. An empty list has no

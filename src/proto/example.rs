@@ -3,9 +3,14 @@
 use bytes::Bytes;
 use prost::{Message, Oneof};
 
-/// A `SequenceExample`. An `Example` is one with only the first field.
 #[derive(Clone, PartialEq, Message)]
 pub struct Example {
+    #[prost(message, optional, tag = "1")]
+    pub features: Option<FeatureMap>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct SequenceExample {
     #[prost(message, optional, tag = "1")]
     pub features: Option<FeatureMap>,
     /// An encoded [`FeatureMap`] of [`FeatureList`]s for each time that the field occurs.

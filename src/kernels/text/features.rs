@@ -6,7 +6,9 @@ use prost::Message;
 use super::strings::{excerpt, longest, read, row_splits, total};
 use crate::error::{Result, bail, ensure, error};
 use crate::kernels::base::Context;
-use crate::proto::{Example, Feature, FeatureEntry, FeatureKind, FeatureList, FeatureMap};
+use crate::proto::{
+    Example, Feature, FeatureEntry, FeatureKind, FeatureList, FeatureMap, SequenceExample,
+};
 use crate::tensor::{DType, PartialShape, Reservation, Shape, Tensor, element_count, with_word};
 
 /// About how much memory one byte of a record can take once decoded.
@@ -49,12 +51,16 @@ impl<'a, 'c> Batch<'a, 'c> {
         let _room = cx.reserve(serialized.footprint().saturating_mul(GROWTH))?;
         let (mut features, mut lists) = (Vec::new(), Vec::new());
         for record in records {
-            let example: Example = decode(&Bytes::copy_from_slice(record))?;
-            features.push(Entries::new(example.features.unwrap_or_default().entries));
-            if with_lists {
+            let record = Bytes::copy_from_slice(record);
+            let own = if with_lists {
+                let example: SequenceExample = decode(&record)?;
                 let map: FeatureMap = decode(&example.feature_lists.concat().into())?;
                 lists.push(Entries::new(map.entries));
-            }
+                example.features
+            } else {
+                decode::<Example>(&record)?.features
+            };
+            features.push(Entries::new(own.unwrap_or_default().entries));
         }
         Ok(Self { cx, shape: serialized.shape(), features, lists, _room })
     }
