@@ -3,8 +3,8 @@
 use super::{Graph, Node, NodeId};
 
 impl Graph {
-    /// Keeps the parameters, results, targets and effects, and all that those depend on.
-    pub fn prune(&mut self) {
+    /// Marks the parameters, results, targets and effects, and all that those depend on.
+    pub fn live_nodes(&self) -> Vec<bool> {
         let mut live: Vec<bool> = self.nodes.iter().map(|node| node.has_effects).collect();
         let results = self.results.iter().map(|port| &port.node);
         for &root in self.parameters.iter().chain(&self.targets).chain(results) {
@@ -17,8 +17,12 @@ impl Graph {
                 }
             }
         }
+        live
+    }
 
-        let mut kept = 0;
+    /// Keeps only the [live nodes](Self::live_nodes).
+    pub fn prune(&mut self) {
+        let (live, mut kept) = (self.live_nodes(), 0);
         let mut new_ids = Vec::with_capacity(live.len());
         self.nodes.retain(|_| {
             let keep = live[new_ids.len()];

@@ -68,7 +68,7 @@ impl<'a, S> Writer<'a, S> {
 
     pub fn finish(mut self, results: &[Value]) -> Result<Graph> {
         let mut graph = self.close(results)?.graph;
-        parameters_first(&mut graph);
+        tidy(&mut graph);
         Ok(graph)
     }
 
@@ -150,7 +150,10 @@ impl<'a, S> Writer<'a, S> {
     fn close(&mut self, results: &[Value]) -> Result<Frame> {
         self.frame().graph.results =
             results.iter().map(|&value| self.frame().port(value)).collect();
-        let frame = self.frames.pop().unwrap_or_default();
+        let mut frame = self.frames.pop().unwrap_or_default();
+        // A loop would carry a value that only dead nodes read, and so keep it alive.
+        let live = frame.graph.live_nodes();
+        frame.captures.retain(|_, parameter| live[*parameter]);
         let is_open = |value: &Value| self.frames.iter().any(|frame| frame.number == value.frame);
         ensure!(
             frame.captures.keys().all(is_open),
@@ -201,7 +204,7 @@ impl<'a, S> Writer<'a, S> {
                     .results
                     .extend(((flow, index) == (Flow::While, 1)).then(|| Port::first(parameter)));
             }
-            parameters_first(&mut graph);
+            tidy(&mut graph);
             node.bodies.push(graph);
         }
         node.outputs = node.bodies[count - 1].results.len();
@@ -244,7 +247,9 @@ impl Value {
     }
 }
 
-fn parameters_first(graph: &mut Graph) {
+/// Drops the dead nodes, and puts the parameters first.
+fn tidy(graph: &mut Graph) {
+    graph.prune();
     let others = (0..graph.nodes.len()).filter(|&id| graph.nodes[id].op != Node::PARAMETER);
     graph.reorder(&Vec::from_iter(graph.parameters.iter().copied().chain(others)));
 }

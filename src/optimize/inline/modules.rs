@@ -47,7 +47,6 @@ impl Inliner<'_> {
 
 /// Adds a module's nodes, with the call's inputs for its parameters and the call's device.
 fn splice(graph: &mut Graph, mut module: Graph, call: &Node) -> Imported {
-    module.prune();
     module.visit_mut(&mut |node| {
         (node.constraint, node.is_from_xla) = (call.constraint.clone(), true);
     });

@@ -86,7 +86,7 @@ impl Translator<'_> {
     }
 
     /// Takes images with their channels last, and a filter with its inputs and then its outputs last.
-    fn convolve(
+    pub fn convolve(
         &mut self,
         x: &Array,
         filter: &Array,
@@ -122,12 +122,7 @@ impl Translator<'_> {
         let around = |numbers: &[i64]| list_attr([&[1], numbers, &[1]].concat());
         let mut attrs =
             vec![("strides", around(&window.strides)), ("dilations", around(&window.dilations))];
-        let margins = Vec::from_iter(
-            window.low.iter().zip(&window.high).flat_map(|(low, high)| [low.clone(), high.clone()]),
-        );
-        match known(&margins)
-            .filter(|all| spatial == 2 && all.iter().all(|&it| it >= 0) && all != &[0; 4])
-        {
+        match window.margins().filter(|all| spatial == 2 && all != &[0; 4]) {
             Some(margins) => attrs.extend(explicit_padding(&margins)),
             None => {
                 let [low, high] = [&window.low, &window.high]
@@ -185,7 +180,7 @@ impl Translator<'_> {
     }
 }
 
-fn explicit_padding(margins: &[i64]) -> [(&'static str, Attr); 2] {
+pub fn explicit_padding(margins: &[i64]) -> [(&'static str, Attr); 2] {
     [
         ("padding", text_attr("EXPLICIT")),
         ("explicit_paddings", list_attr([&[0, 0], margins, &[0, 0]].concat())),

@@ -18,6 +18,7 @@ mod idioms;
 mod instruction;
 mod integers;
 mod layout;
+mod pools;
 mod reduce;
 mod region;
 mod scatter;

@@ -38,6 +38,23 @@ impl Window {
         window
     }
 
+    /// The window along only these axes.
+    pub fn along(&self, axes: &[usize]) -> Self {
+        fn pick<T: Clone>(all: &[T], axes: &[usize]) -> Vec<T> {
+            axes.iter().map(|&axis| all[axis].clone()).collect()
+        }
+        let [sizes, low, high] = [&self.sizes, &self.low, &self.high].map(|all| pick(all, axes));
+        let [strides, dilations, base_dilations] =
+            [&self.strides, &self.dilations, &self.base_dilations].map(|all| pick(all, axes));
+        Self { sizes, strides, dilations, base_dilations, low, high }
+    }
+
+    /// The padding before and after each axis in turn, if it is all known and none is negative.
+    pub fn margins(&self) -> Option<Vec<i64>> {
+        let pairs = self.low.iter().zip(&self.high).flat_map(|(low, high)| [low, high]);
+        pairs.map(|amount| amount.known().filter(|&it| it >= 0)).collect()
+    }
+
     pub fn gaps(&self) -> Vec<Size> {
         self.base_dilations.iter().map(|dilation| (dilation - 1).into()).collect()
     }
@@ -143,6 +160,11 @@ impl<'a> Translator<'a> {
             && let Some(totals) = self.running_totals(body, &operands, inits, window, axis)?
         {
             return self.after_inits(body, inits, totals);
+        }
+        if let ([x], [init], Some(name)) = (&operands[..], inits, sole_op(body))
+            && let Some(pooled) = self.pool(name, x, init, window, &axes)?
+        {
+            return Ok(vec![pooled]);
         }
         let pad = |(x, init)| {
             let spread = self.dilate(x, init, &window.gaps());
