@@ -60,9 +60,13 @@ impl<'a> Translator<'a> {
                 let values = like_initial(parameters);
                 let results =
                     if index == 0 { condition(this, values)? } else { body(this, values)? };
+                let types =
+                    |arrays: &[Array]| Vec::from_iter(arrays.iter().map(|x| (x.dtype, x.rank())));
+                let expected = if index == 0 { vec![(DType::Bool, 0)] } else { types(&initial) };
                 ensure!(
-                    index == 1 || results.len() == 1,
-                    "a loop's condition must give one result"
+                    types(&results) == expected,
+                    Unimplemented,
+                    "a loop whose values change their types"
                 );
                 Ok(this.tensors(&results))
             })?;

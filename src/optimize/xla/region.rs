@@ -8,6 +8,11 @@ use crate::error::{Code, Result, bail, ensure, error};
 use crate::optimize::inline::{MAX_DEPTH, MAX_NODES};
 use crate::stablehlo::{Op, Region, Type, ValueId};
 
+/// TensorFlow's slices have a bit for each axis, and some rules add axes of their own.
+const MAX_RANK: usize = 32;
+/// Sizes are computed in `int32`, as JAX computes them.
+const MAX_SIZE: usize = i32::MAX as usize;
+
 /// Ops that write to the world outside the module, or read from it.
 const EFFECTS: [&str; 6] = ["after_all", "create_token", "infeed", "outfeed", "recv", "send"];
 pub const HAS_EFFECTS: &str =
@@ -16,6 +21,12 @@ pub const HAS_EFFECTS: &str =
 impl<'a> Translator<'a> {
     pub fn declared(&self, id: ValueId) -> Result<Declared<'a>> {
         match &*self.state.module.types[id] {
+            Type::Tensor(_, shape) if shape.len() > MAX_RANK => {
+                bail!(Unimplemented, "a tensor of rank {}", shape.len())
+            }
+            Type::Tensor(_, shape) if shape.iter().flatten().any(|&size| size > MAX_SIZE) => {
+                bail!(Unimplemented, "an axis of more than {MAX_SIZE} elements")
+            }
             Type::Tensor(dtype, shape) => Ok((*dtype, shape)),
             Type::Token => bail!(Unimplemented, "{HAS_EFFECTS}"),
             Type::Tuple(_) => bail!(Unimplemented, "a tuple that passes between regions"),
