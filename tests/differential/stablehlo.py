@@ -55,8 +55,26 @@ ELEMENTS: dict[str, tuple[np.dtype, int]] = {
     "ui64": (np.dtype("uint64"), 23),
 }
 MISSING_DTYPE = re.compile(r"[<x](f[468]E\w+|u?i[24]|tf32|!quant)\b")
-PASSED, REFUSED, WRONG = "passed", "refused by name", "wrong"
+PASSED, REFUSED, INEXACT, WRONG = "passed", "refused by name", "missed the tolerance for a known reason", "wrong"
 NO_DTYPE, NO_CHECK, PARALLEL = "skipped for a dtype", "skipped with nothing to check", "skipped as multi-process"
+
+# The programs whose tolerances admit only one implementation's rounding, by the reason. They do not count as passed.
+ROUNDING = {
+    "its terms cancel, and are summed in another order or precision": (
+        "conv_general_dilated_float32_2_3_9_float32_12_1_3|cumlogsumexp_float16_8_9|cumprod_complex64_8_9"
+        "|cumsum_(bfloat16|complex64)_8_9|dot_general_(b?float16|u?int16|int64|uint8)_4_3_complex64_3_6"
+        "|reduce_window_add_(float32_12_12|float64_4_6)|scatter_add_float16_3_5_4_float16_3_2_4"
+        "|fft_(complex64|complex128|float32|float64)_14_15_16_17|triangular_solve_float32_2_8_8_float32_2_10_8"
+    ),
+    "its own answer is no nearer to the exact one": (
+        "(cosh|sinh)_float32_20_20_chlo|pow_complex64_20_30_complex64_20_30|sin_complex64_20_20|tanh_float32_20_20"
+    ),
+}
+# In each of these one element is the one that XLA gives on a CPU, and not the interpreter's.
+AS_IN_XLA = {
+    "a denormal number counts as zero": r"(ceil|floor)(\.[023]|_qi8\.[03])",
+    "NaN stays NaN in a format with no mantissa": r"reduce_precision\.1",
+}
 
 
 @dataclass
@@ -197,10 +215,6 @@ def storable(of: ir.Type) -> ir.Type:
     return ir.RankedTensorType.get(of.shape, ir.IntegerType.get_unsigned(16)) if is_bfloat16 else of
 
 
-def viewed(value: ir.Value, as_type: ir.Type) -> ir.Value:
-    return value if value.type == as_type else stablehlo.bitcast_convert(as_type, value)
-
-
 def call_in_turn(op: ir.Operation, functions: dict[str, ir.OpView]) -> None:
     """Replaces a grid of processes with calls, which is enough for its collective ops to be refused."""
     operands, results = list(op.operands), []
@@ -222,22 +236,35 @@ def return_checks(case: Case, main: ir.OpView, functions: dict[str, ir.OpView]) 
         if op.name == "interpreter.run_parallel":
             case.is_parallel = True
             call_in_turn(op, functions)
-    ops_of(main)[-1].erase()
     for op in ops_of(main):
         if found := as_check(op, functions):
-            with ir.InsertionPoint(op):
-                results.append(viewed(found[0], storable(found[0].type)))
+            results.append(found[0])
             case.checks.append(found[1])
             op.erase()
     for op in ops_of(main):
         if op.name == "func.call" and op.attributes["callee"].value == "inputs":
             for value in op.results:
                 if (array := constant(value, functions)) is not None:
-                    case.inputs.append(array.view("uint16") if array.dtype == BFLOAT16 else array)
-                    argument = block.add_argument(storable(value.type), ir.Location.unknown())
-                    with ir.InsertionPoint(op):
-                        value.replace_all_uses_with(viewed(argument, value.type))
+                    case.inputs.append(array)
+                    value.replace_all_uses_with(block.add_argument(value.type, ir.Location.unknown()))
+    finish(main, results)
+
+
+def finish(main: ir.OpView, results: list[ir.Value]) -> None:
+    """Makes `main` return these values, and take and give bfloat16 as its bits."""
+    block = main.regions[0].blocks[0]
+    for argument in block.arguments:
+        if (own := argument.type) != storable(own):
+            argument.set_type(storable(own))
+            with ir.InsertionPoint.at_block_begin(block):
+                view = stablehlo.bitcast_convert(own, argument)
+            argument.replace_all_uses_except(view, view.owner.operation)
+            results = [view if value == argument else value for value in results]
+    ops_of(main)[-1].erase()
     with ir.InsertionPoint(block):
+        results = [
+            it if it.type == storable(it.type) else stablehlo.bitcast_convert(storable(it.type), it) for it in results
+        ]
         func.ReturnOp(results)
     signature = ir.FunctionType.get([value.type for value in block.arguments], [value.type for value in results])
     main.attributes["function_type"] = ir.TypeAttr.get(signature)
@@ -275,7 +302,7 @@ def ask_xla(case: Case, text: str, signature: ir.FunctionType) -> None:
     except jax.errors.JaxRuntimeError:
         # The program's sizes cannot all be the same, or XLA has dropped one of its custom calls.
         return
-    case.checks = [Check(np.asarray(answer), distance=1e-4, ulps=64) for answer in answers]
+    case.checks = [Check(np.asarray(answer), distance=1e-4, ulps=3) for answer in answers]
 
 
 def bytecode(module: ir.Module) -> bytes:
@@ -308,6 +335,7 @@ def prepare(name: str, text: str) -> Case:
         main = functions.get("main") or next(iter(functions.values()))
         if has_open_sizes:
             ask_xla(case, text, main.type)
+            finish(main, list(ops_of(main)[-1].operands))
         else:
             return_checks(case, main, functions)
         if not case.checks:
@@ -361,6 +389,21 @@ def mismatch(actual: np.ndarray, check: Check) -> str:
     )
 
 
+def listed(reasons: dict[str, str], name: str) -> str:
+    return next((reason for reason, names in reasons.items() if re.fullmatch(names, name)), "")
+
+
+def known_reason(name: str, actual: np.ndarray, expected: np.ndarray) -> str:
+    """Even a program that is known to differ must do so only as far as its reason explains."""
+    name, epsilon = name.rsplit("/")[-1], float(jax.numpy.finfo(expected.dtype).eps)
+    actual, expected = (array.astype("complex128") for array in (actual.view(expected.dtype), expected))
+    if (~np.isclose(actual, expected, equal_nan=True)).sum() == 1 and (reason := listed(AS_IN_XLA, name)):
+        return reason
+    largest = abs(expected[np.isfinite(expected)]).max(initial=0)
+    is_near = np.allclose(actual, expected, rtol=0, atol=min(16 * epsilon, 0.01) * largest)
+    return listed(ROUNDING, name) if is_near else ""
+
+
 def run(binary: str, case: Case, work: Path) -> tuple[str, str]:
     """Returns the verdict and its reason. Any error but a refusal counts as a wrong result."""
     if case.skipped:
@@ -371,16 +414,23 @@ def run(binary: str, case: Case, work: Path) -> tuple[str, str]:
     fetches = [f"call:{n}" for n in range(len(case.checks))]
     command = [binary, "run", str(graph), "--threads=1", f"--fetch={','.join(fetches)}", f"--outputs={outputs}"]
     if case.inputs:
-        np.savez(inputs, allow_pickle=False, **{f"x{n}": array for n, array in enumerate(case.inputs)})
+        stored = [array.view("uint16") if array.dtype == BFLOAT16 else array for array in case.inputs]
+        np.savez(inputs, allow_pickle=False, **{f"x{n}": array for n, array in enumerate(stored)})
         command.append(f"--inputs={inputs}")
     done = subprocess.run([*command, "--timeout=2m"], capture_output=True, text=True)
     if done.returncode:
-        return REFUSED if "UNIMPLEMENTED" in done.stderr else WRONG, " ".join(done.stderr.split())
+        return REFUSED if "UNIMPLEMENTED: cannot run" in done.stderr else WRONG, " ".join(done.stderr.split())
     if case.is_parallel:
         return PARALLEL, ""
     with np.load(outputs) as results:
-        faults = [mismatch(results[fetch], check) for fetch, check in zip(fetches, case.checks, strict=True)]
-    return (WRONG, next(filter(None, faults))) if any(faults) else (PASSED, "")
+        pairs = [(results[fetch], check) for fetch, check in zip(fetches, case.checks, strict=True)]
+    faults = list(filter(None, (mismatch(*pair) for pair in pairs)))
+    if not faults:
+        return PASSED, ""
+    actual, expected = pairs[0][0], pairs[0][1].expected
+    is_comparable = len(pairs) == 1 and "differ" in faults[0] and expected.dtype.kind not in "biu"
+    reason = known_reason(case.name, actual, expected) if is_comparable else ""
+    return (INEXACT, f"{reason}: {faults[0]}") if reason else (WRONG, faults[0])
 
 
 def main() -> None:
@@ -402,8 +452,8 @@ def main() -> None:
             counts[verdict] += 1
             if reason:
                 print(f"{verdict}: {name}: {reason}", flush=True)
-    share = counts[PASSED] / max(1, counts[PASSED] + counts[REFUSED] + counts[WRONG])
-    for verdict in (PASSED, REFUSED, WRONG, NO_DTYPE, NO_CHECK, PARALLEL):
+    share = counts[PASSED] / max(1, counts[PASSED] + counts[REFUSED] + counts[INEXACT] + counts[WRONG])
+    for verdict in (PASSED, REFUSED, INEXACT, WRONG, NO_DTYPE, NO_CHECK, PARALLEL):
         print(f"{counts[verdict]:5} {verdict}")
     print(f"{share:.1%} of those that were run passed")
     sys.exit(counts[WRONG] > 0 or share < GOAL)

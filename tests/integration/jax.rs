@@ -80,6 +80,14 @@ async fn an_export_for_any_platform_runs() {
 }
 
 #[tokio::test]
+async fn the_calls_of_another_platform_do_no_harm_beside_the_cpus() {
+    let (runtime, case) = (runtime().await, arrays(fixture("models/jax.npz")));
+    let function = network(&runtime, "cpu_or_cuda_call").await.unwrap();
+    let outputs = function.call([("x", case["x"].clone())]).await.unwrap();
+    compare(&outputs["scores"], &case["scores_after_calls"], 1e-5).unwrap();
+}
+
+#[tokio::test]
 async fn inputs_of_other_shapes_are_refused() {
     let runtime = runtime().await;
     let call = async |name, shape: [usize; 2]| {
@@ -96,7 +104,7 @@ async fn inputs_of_other_shapes_are_refused() {
 async fn a_variable_that_is_only_assigned_its_own_value_is_a_constant() {
     let model =
         runtime().await.load(fixture("models/jax")).signatures(["polymorphic"]).await.unwrap();
-    assert_eq!(Vec::from_iter(model.info().variables.iter().map(|it| it.written)), [false]);
+    assert_eq!(Vec::from_iter(model.info().variables().iter().map(|it| it.is_written())), [false]);
 }
 
 #[tokio::test]

@@ -151,7 +151,11 @@ const FUNCTIONS: &[(&str, Unary)] = &[
     ("Cosh", scalar!(cosh)),
     ("Asinh", scalar!(asinh).monotonic(RISING.strict())),
     ("Acosh", scalar!(acosh).monotonic(RISING.partial().strict())),
-    ("Atanh", scalar!(atanh).monotonic(RISING.partial())),
+    // The standard library's formula loses precision near -1.
+    (
+        "Atanh",
+        Unary { work: 16, ..plain!(|x| x.abs().atanh().copysign(x)) }.monotonic(RISING.partial()),
+    ),
 ];
 
 pub fn register(ops: &mut Registry) {

@@ -35,7 +35,7 @@ const FUNCTIONS: [(&str, &str); 10] = [
     ("tan", "Tan"),
 ];
 
-fn dictionary<'a>(it: &Instruction<'a>, names: &[&str]) -> Attrs {
+pub fn dictionary<'a>(it: &Instruction<'a>, names: &[&str]) -> Attrs {
     let found = names.iter().find_map(|name| match it.op.attrs.get(name) {
         Some(Attr::Dictionary(attrs)) => Some(attrs.clone()),
         _ => None,
@@ -88,6 +88,10 @@ impl<'a> Translator<'a> {
             | "LayoutConstraint"
             | "annotate_device_placement"
             | "xla.sdy.FuncResultSharding" => Ok(it.operands.clone()),
+            "stablehlo.dynamic_rng_bit_generator" => self.rng_bits_op(it),
+            "ducc_fft" | "dynamic_ducc_fft" => Ok(vec![self.ducc_fft(it, target != "ducc_fft")?]),
+            _ if let Some(results) = self.lapack_call(it, target)? => Ok(results),
+            _ if let Some(results) = self.portable_call(it, target)? => Ok(results),
             "stablehlo.dynamic_top_k" => {
                 let [x, count] = it.operands()?;
                 let count = self.scalar_size(count)?;
@@ -108,6 +112,33 @@ impl<'a> Translator<'a> {
                 None => bail!(Unimplemented, "the custom call {target:?}"),
             },
         }
+    }
+
+    /// Translates a call into a platform's library that means the same on every platform.
+    fn portable_call(&mut self, it: &Instruction, target: &str) -> Result<Option<Vec<Array>>> {
+        let Some(("cpu" | "cu" | "hip" | "oneapi", name)) = target.split_once('_') else {
+            return Ok(None);
+        };
+        Ok(Some(match (name.strip_suffix("_ffi").unwrap_or(name), it.data_operands()?) {
+            ("digamma", [x]) => vec![self.map("Digamma", &[x])],
+            ("lgamma", [x]) => vec![self.map("Lgamma", &[x])],
+            ("lu_pivots_to_permutation", _) => vec![self.pivots_to_permutation(it)?],
+            ("threefry2x32", _) => self.threefry_call(it)?,
+            _ => return Ok(None),
+        }))
+    }
+
+    /// The shape of one result: the declared one, or else what the call's operands say.
+    pub fn custom_result_dims(&mut self, it: &Instruction, index: usize) -> Result<Vec<Size>> {
+        let lacks = || error!(InvalidArgument, "nothing gives the shape of its result {index}");
+        let (_, shape) = it.results.get(index).ok_or_else(lacks)?;
+        if let Some(dims) = shape.iter().map(|size| size.map(|it| Size::from(it as i64))).collect()
+        {
+            return Ok(dims);
+        }
+        let shapes = &it.operands[it.data_operands()?.len()..];
+        let dims = self.to_sizes(shapes.get(index).ok_or_else(lacks)?)?;
+        Some(dims).filter(|dims| dims.len() == shape.len()).ok_or_else(lacks)
     }
 
     fn scalar_size(&mut self, x: &Array) -> Result<Size> {

@@ -16,7 +16,8 @@ pub type Pairs = [Vec<usize>; 2];
 
 impl Translator<'_> {
     pub fn dot_op(&mut self, it: &Instruction) -> Result<Array> {
-        let [a, b] = it.operands()?;
+        let ([a, b], extras) = it.split_operands()?;
+        ensure!(extras.is_empty(), Unimplemented, "dot_general with block scaling or sparsity");
         let pairs = |kind: &str| -> Result<Pairs> {
             Ok([
                 it.axes(&format!("lhs_{kind}_dimensions"), a.rank())?,

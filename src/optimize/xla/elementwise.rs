@@ -1,5 +1,7 @@
 //! The ops that work on each element by itself.
 
+use std::f64::consts::LN_2;
+
 use super::Translator;
 use super::array::{Array, Layout};
 use super::emit::type_attr;
@@ -42,7 +44,7 @@ const SAME: [(&str, &str); 27] = [
 /// How many operands an op takes, if it is elementwise.
 fn arity(name: &str) -> Option<usize> {
     Some(match name {
-        "clamp" | "select" => 3,
+        "clamp" | "fma" | "select" => 3,
         "add"
         | "and"
         | "atan2"
@@ -68,6 +70,9 @@ fn arity(name: &str) -> Option<usize> {
         | "is_finite"
         | "popcnt"
         | "real"
+        | "exp2"
+        | "log2"
+        | "reduce_precision"
         | "round_nearest_afz"
         | "sign" => 1,
         _ => return SAME.iter().any(|(own, _)| *own == name).then_some(1),
@@ -88,6 +93,8 @@ pub fn translate(this: &mut Translator, it: &Instruction) -> Result<Option<Array
         ("convert", [x]) => this.convert(x, dtype),
         ("bitcast_convert", [x]) if x.dtype.size() == dtype.size() => this.bitcast(x, dtype),
         ("bitcast_convert", [x]) => this.resizing_bitcast(x, dtype, shape)?,
+        ("reduce_precision", [x]) => this.reduce_precision(x, &it.op.attrs)?,
+        ("exp2" | "fma" | "log2", _) => this.in_several_steps(name, operands),
         ("select", [condition, a, b]) => this.select(condition, a, b),
         ("clamp", [low, x, high]) => {
             let raised = this.arithmetic("maximum", &[x, low])?;
@@ -164,7 +171,8 @@ impl Translator<'_> {
 
     pub fn convert(&mut self, x: &Array, dtype: DType) -> Array {
         if dtype == DType::Bool && x.dtype.is_complex() {
-            return self.test_int("NotEqual", x, 0);
+            let real = self.map_to("Real", x.dtype.real(), &[x]);
+            return self.convert(&real, dtype);
         }
         x.with(self.cast(x.value, x.dtype, dtype), dtype)
     }
@@ -227,6 +235,27 @@ impl Translator<'_> {
             (None, Some((_, op))) if dtype != DType::Bool => Ok(self.map(op, operands)),
             _ => bail!(Unimplemented, "{name} of {dtype}"),
         }
+    }
+
+    /// Computes `exp2`, `log2` or `fma` in the widest dtype, so that the steps' rounding does not show.
+    fn in_several_steps(&mut self, name: &str, operands: &[Array]) -> Array {
+        let dtype = operands[0].dtype;
+        let wide = if dtype.is_complex() { DType::Complex128 } else { DType::F64 };
+        let operands = Vec::from_iter(operands.iter().map(|x| self.convert(x, wide)));
+        let (x, [two, log_of_two]) = (&operands[0], [2.0, LN_2].map(|it| self.float(wide, it)));
+        let result = match name {
+            "fma" => self.multiply_add(x, &operands[1], &operands[2]),
+            "exp2" if wide == DType::F64 => self.map("Pow", &[&two, x]),
+            "exp2" => {
+                let exponent = self.map("Mul", &[x, &log_of_two]);
+                self.map("Exp", &[&exponent])
+            }
+            _ => {
+                let logarithm = self.map("Log", &[x]);
+                self.map("RealDiv", &[&logarithm, &log_of_two])
+            }
+        };
+        self.convert(&result, dtype)
     }
 
     fn float_arithmetic(&mut self, name: &str, operands: &[&Array]) -> Option<Array> {

@@ -33,6 +33,15 @@ impl<'a> Instruction<'a> {
             .ok_or_else(|| error!(InvalidArgument, "it takes at least {N} operands"))
     }
 
+    /// A custom call's operands, without those at the end that give the shapes of its results.
+    pub fn data_operands(&self) -> Result<&[Array]> {
+        let count = self.operands.len();
+        let shapes = self.axes("indices_of_shape_operands", count)?;
+        let first = count - shapes.len();
+        ensure!(shapes.into_iter().eq(first..count), "its shapes must be its last operands");
+        Ok(&self.operands[..first])
+    }
+
     pub fn result(&self) -> Result<Declared<'a>> {
         self.results.first().copied().ok_or_else(|| error!(InvalidArgument, "it has no result"))
     }

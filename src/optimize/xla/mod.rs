@@ -6,19 +6,27 @@
 //! arithmetic on shapes, mostly leaves no node behind.
 
 mod array;
+mod batch_norm;
 mod complex;
 mod convolution;
 mod custom;
 mod dot;
 mod elementwise;
+mod elimination;
 mod emit;
 mod flow;
+mod fourier;
 mod gather;
+mod householder;
 mod idioms;
 mod instruction;
 mod integers;
+mod lapack;
 mod layout;
+mod matrices;
 mod pools;
+mod precision;
+mod random;
 mod reduce;
 mod region;
 mod scatter;

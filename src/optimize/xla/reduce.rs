@@ -177,7 +177,7 @@ impl<'a> Translator<'a> {
         Some(vec![extreme, index])
     }
 
-    fn position_of(&mut self, op: &'static str, x: &Array, axis: usize, dtype: DType) -> Array {
+    pub fn position_of(&mut self, op: &'static str, x: &Array, axis: usize, dtype: DType) -> Array {
         let mut layout = Self::layout_with(x, &[axis]);
         let at = position_in(&layout, axis);
         let inputs = [self.arrange(x, &layout), self.axis(at)];

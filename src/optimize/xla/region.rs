@@ -3,7 +3,7 @@
 use super::array::Array;
 use super::instruction::{Declared, Instruction};
 use super::size::Size;
-use super::{Translator, elementwise};
+use super::{Translation, Translator, elementwise};
 use crate::error::{Code, Result, bail, ensure, error};
 use crate::optimize::inline::{MAX_DEPTH, MAX_NODES};
 use crate::stablehlo::{Op, Region, Type, ValueId};
@@ -18,20 +18,27 @@ const EFFECTS: [&str; 6] = ["after_all", "create_token", "infeed", "outfeed", "r
 pub const HAS_EFFECTS: &str =
     "effects or callbacks; export it without `jax.debug`, callbacks and `call_tf`";
 
+/// No call that we know gives a longer tuple.
+const MAX_CALL_RESULTS: usize = 16;
+
+fn tensor_type(ty: &Type) -> Result<Declared<'_>> {
+    match ty {
+        Type::Tensor(_, shape) if shape.len() > MAX_RANK => {
+            bail!(Unimplemented, "a tensor of rank {}", shape.len())
+        }
+        Type::Tensor(_, shape) if shape.iter().flatten().any(|&size| size > MAX_SIZE) => {
+            bail!(Unimplemented, "an axis of more than {MAX_SIZE} elements")
+        }
+        Type::Tensor(dtype, shape) => Ok((*dtype, shape)),
+        Type::Token => bail!(Unimplemented, "{HAS_EFFECTS}"),
+        Type::Tuple(_) => bail!(Unimplemented, "a tuple that passes between regions"),
+        Type::Other(description) => bail!(Unimplemented, "{description}"),
+    }
+}
+
 impl<'a> Translator<'a> {
     pub fn declared(&self, id: ValueId) -> Result<Declared<'a>> {
-        match &*self.state.module.types[id] {
-            Type::Tensor(_, shape) if shape.len() > MAX_RANK => {
-                bail!(Unimplemented, "a tensor of rank {}", shape.len())
-            }
-            Type::Tensor(_, shape) if shape.iter().flatten().any(|&size| size > MAX_SIZE) => {
-                bail!(Unimplemented, "an axis of more than {MAX_SIZE} elements")
-            }
-            Type::Tensor(dtype, shape) => Ok((*dtype, shape)),
-            Type::Token => bail!(Unimplemented, "{HAS_EFFECTS}"),
-            Type::Tuple(_) => bail!(Unimplemented, "a tuple that passes between regions"),
-            Type::Other(description) => bail!(Unimplemented, "{description}"),
-        }
+        tensor_type(&self.state.module.types[id])
     }
 
     pub fn value(&self, id: ValueId) -> Result<Array> {
@@ -101,7 +108,7 @@ impl<'a> Translator<'a> {
         }
         ensure!(!EFFECTS.contains(&&*op.name), Unimplemented, "{HAS_EFFECTS}");
         let operands = op.operands.iter().map(|&id| self.value(id)).collect::<Result<_>>()?;
-        let results = op.results.iter().map(|&id| self.declared(id)).collect::<Result<_>>()?;
+        let (ids, results) = self.results_of(op)?;
         let it = Instruction { op, operands, results };
         let frame = self.frame_number();
         let results = match self.instruction(&it) {
@@ -123,10 +130,38 @@ impl<'a> Translator<'a> {
             }
             results => results?,
         };
-        for (&id, result) in op.results.iter().zip(results) {
+        for (id, result) in ids.into_iter().zip(results) {
             self.state.values[id] = Some(result);
         }
         Ok(())
+    }
+
+    /// Returns where an op's results go, and their types. Older custom calls give one tuple, whose
+    /// elements get places of their own.
+    fn results_of(&mut self, op: &Op) -> Result<(Vec<ValueId>, Vec<Declared<'a>>)> {
+        let Translation { module, values, tuples, .. } = &mut self.state;
+        if let ("custom_call", &[tuple]) = (&*op.name, &op.results[..])
+            && let Type::Tuple(parts) = &*module.types[tuple]
+        {
+            ensure!(
+                parts.len() <= MAX_CALL_RESULTS,
+                Unimplemented,
+                "a custom call with {} results",
+                parts.len()
+            );
+            let ids = tuples.entry(tuple).or_insert_with(|| {
+                values.resize(values.len() + parts.len(), None);
+                (values.len() - parts.len()..values.len()).collect()
+            });
+            return Ok((
+                ids.clone(),
+                parts.iter().map(|it| tensor_type(it)).collect::<Result<_>>()?,
+            ));
+        }
+        Ok((
+            op.results.clone(),
+            op.results.iter().map(|&id| self.declared(id)).collect::<Result<_>>()?,
+        ))
     }
 
     /// A tuple is only a list of the values in it. Returns whether the op is one on tuples.
@@ -233,6 +268,10 @@ impl<'a> Translator<'a> {
             "dot" | "dot_general" => self.dot_op(it),
             "convolution" | "dynamic_conv" => self.convolution_op(it),
             "gather" | "dynamic_gather" => self.gather_op(it),
+            "cholesky" => self.cholesky_op(it),
+            "triangular_solve" => self.triangular_solve_op(it),
+            "fft" => self.fft_op(it),
+            "rng" => self.rng_op(it),
             "select_and_scatter" => self.select_and_scatter_op(it),
             _ => return self.rule_with_results(it),
         };
@@ -251,6 +290,10 @@ impl<'a> Translator<'a> {
             "reduce_window" => self.reduce_window_op(it),
             "scatter" => self.scatter_op(it),
             "sort" => self.sort_op(it),
+            "rng_bit_generator" => self.rng_bits_op(it),
+            "batch_norm_grad" | "batch_norm_inference" | "batch_norm_training" => {
+                self.batch_norm_op(it)
+            }
             // These only guide a compiler.
             "optimization_barrier"
             | "builtin.unrealized_conversion_cast"

@@ -25,6 +25,14 @@ impl Translator<'_> {
         }
         let steps = known(&bounds[2])
             .ok_or_else(|| error!(Unimplemented, "a slice whose strides are open"))?;
+        // JAX spells a `dynamic_slice` of open size in this way, and XLA moves it inside the array.
+        for axis in 0..x.rank() {
+            if steps[axis] == 1 && !bounds[0][axis].is_of_dimensions() {
+                let length = &bounds[1][axis] - &bounds[0][axis];
+                let start = self.clamped(&bounds[0][axis], &0.into(), &(&x.dims[axis] - &length));
+                (bounds[1][axis], bounds[0][axis]) = (&start + &length, start);
+            }
+        }
         Ok(self.slice(x, &bounds[0], &bounds[1], &positive(steps)?))
     }
 
