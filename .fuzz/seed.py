@@ -97,6 +97,16 @@ def sentencepiece() -> Iterator[bytes]:
     return (bytes([len(text)]) + text + model for model in sorted(models))
 
 
+def stablehlo() -> Iterator[bytes]:
+    """The reader's fixtures, and the module of each call in the JAX exports."""
+    yield from (file.read_bytes() for file in FIXTURES.glob("stablehlo/*.bc"))
+    for file in FIXTURES.glob("models/jax*/saved_model.pb"):
+        for after_name in file.read_bytes().split(b"\x0a\x06module")[1:]:
+            if b"ML\xefR" in after_name[:12]:
+                _, attribute, _ = next(fields(after_name))
+                yield next(fields(attribute))[1]
+
+
 def text_proto() -> Iterator[bytes]:
     text = (FIXTURES / "models/text/saved_model.pbtxt").read_bytes()
     yield text
@@ -116,7 +126,8 @@ def wordpiece() -> Iterator[bytes]:
 
 
 if __name__ == "__main__":
-    for target in (bundle, chunked, device_name, forest, graph, image, npy, sentencepiece, text_proto, wordpiece):
+    targets = bundle, chunked, device_name, forest, graph, image, npy, sentencepiece, stablehlo, text_proto, wordpiece
+    for target in targets:
         folder = HERE / "corpus" / target.__name__
         folder.mkdir(parents=True, exist_ok=True)
         for number, seed in enumerate(target()):

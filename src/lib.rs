@@ -86,6 +86,8 @@ pub use kernels::run_forest;
 pub use kernels::run_tokenizer;
 pub use num_complex::Complex;
 pub use optimize::Optimizer;
+#[cfg(all(fuzzing, feature = "stablehlo"))]
+pub use optimize::translate_stablehlo;
 pub use place::{PlacedNode, Placement};
 pub use pool::ComputePool;
 pub use runtime::{

@@ -21,3 +21,5 @@ pub use options::Optimizer;
 pub use saved::{Saved, saved_variables};
 pub use support::unsupported;
 pub use variables::{Usage, drop_self_assignments};
+#[cfg(all(fuzzing, feature = "stablehlo"))]
+pub use xla::fuzzing::translate_stablehlo;

@@ -16,6 +16,8 @@ mod elimination;
 mod emit;
 mod flow;
 mod fourier;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod gather;
 mod householder;
 mod idioms;
