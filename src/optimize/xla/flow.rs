@@ -6,7 +6,11 @@ use super::instruction::{Instruction, ensure_rank};
 use super::size::{Size, Symbol};
 use crate::error::{Result, ensure};
 use crate::optimize::writer::Value;
+use crate::stablehlo::Region;
 use crate::tensor::DType;
+
+/// The most iterations of a loop over layers that is written out.
+const MAX_LAYERS: i64 = 128;
 
 /// Writes a loop's condition or body, given the values that the loop carries.
 type Step<'b, 'a> = dyn FnMut(&mut Translator<'a>, Vec<Array>) -> Result<Vec<Array>> + 'b;
@@ -31,12 +35,44 @@ impl<'a> Translator<'a> {
         };
         let only_carried =
             |all: &[Array]| Vec::from_iter(carried.iter().map(|&at| all[at].clone()));
+        let mut values = only_carried(&it.operands);
+        // A loop over stacked layers is written out, so that each layer's weights are a constant of
+        // their own, and are packed once.
+        let stacks =
+            it.operands.iter().filter(|x| x.rank() > 2 && self.state.weights.contains(&x.value));
+        let layers =
+            Vec::from_iter(stacks.filter_map(|x| x.dims[0].known()).filter(|&it| it <= MAX_LAYERS));
+        if !layers.is_empty()
+            && let Some(count) = self.iterations_left(condition, all(values.clone()))?
+            && layers.contains(&count)
+        {
+            for left in (0..count).rev() {
+                values = only_carried(&self.region(body, all(values))?);
+                match self.iterations_left(condition, all(values.clone()))? {
+                    Some(..=0) => return Ok(all(values)),
+                    found if found == Some(left) => {}
+                    _ => break,
+                }
+            }
+        }
         let results = self.repeat_while(
-            only_carried(&it.operands),
+            values,
             &mut |this, values| this.region(condition, all(values)),
             &mut |this, values| Ok(only_carried(&this.region(body, all(values))?)),
         );
         results.map(all)
+    }
+
+    /// How far a counter is below its limit, if that is a loop's condition and both are known.
+    fn iterations_left(
+        &mut self,
+        condition: &'a Region,
+        values: Vec<Array>,
+    ) -> Result<Option<i64>> {
+        let results = self.region(condition, values)?;
+        let sides = results.first().and_then(|holds| self.inputs_of::<2>(holds.value, "Less"));
+        let number = |value| self.literal_of(value)?.integer().ok();
+        Ok(sides.and_then(|[counter, limit]| number(limit)?.checked_sub(number(counter)?)))
     }
 
     /// XLA requires that the values keep their shapes from one iteration to the next.
