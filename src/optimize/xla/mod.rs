@@ -32,6 +32,7 @@ mod random;
 mod reduce;
 mod region;
 mod scatter;
+mod select_scatter;
 mod size;
 mod slices;
 mod sort;
