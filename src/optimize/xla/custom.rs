@@ -137,13 +137,13 @@ impl<'a> Translator<'a> {
             return Ok(dims);
         }
         let shapes = &it.operands[it.data_operands()?.len()..];
-        let dims = self.to_sizes(shapes.get(index).ok_or_else(lacks)?)?;
+        let dims = self.read_sizes(shapes.get(index).ok_or_else(lacks)?)?;
         Some(dims).filter(|dims| dims.len() == shape.len()).ok_or_else(lacks)
     }
 
     fn scalar_size(&mut self, x: &Array) -> Result<Size> {
         ensure_rank(x, 0)?;
-        Ok(self.to_sizes(x)?.remove(0))
+        Ok(self.read_sizes(x)?.remove(0))
     }
 
     fn called_computation(&self, it: &Instruction) -> Result<&'a Region> {

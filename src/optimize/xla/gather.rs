@@ -108,7 +108,7 @@ impl Translator<'_> {
     pub fn single_corner(&mut self, indexing: &Indexing) -> Result<Vec<Size>> {
         let mut corner = vec![Size::from(0); indexing.places.len()];
         for (axis, start) in &indexing.starts {
-            corner[*axis] = self.to_sizes(&start.transposed(&[]))?.remove(0);
+            corner[*axis] = self.read_sizes(&start.transposed(&[]))?.remove(0);
         }
         Ok(corner)
     }
@@ -141,7 +141,7 @@ impl Translator<'_> {
     pub fn gather_op(&mut self, it: &Instruction) -> Result<Array> {
         let ([x, indices], given) = it.split_operands()?;
         let lengths = match given.first() {
-            Some(operand) => self.to_sizes(operand)?,
+            Some(operand) => self.read_sizes(operand)?,
             None => sizes(&it.op.attrs.ints("slice_sizes")?),
         };
         ensure_rank(x, lengths.len())?;

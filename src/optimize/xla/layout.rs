@@ -14,7 +14,7 @@ impl Translator<'_> {
     fn result_dims(&mut self, it: &Instruction) -> Result<Vec<Size>> {
         let shape = it.result()?.1;
         let given = it.operands.last().filter(|_| it.name().starts_with("dynamic_"));
-        let given = given.map(|sizes| self.to_sizes(sizes)).transpose()?.unwrap_or_default();
+        let given = given.map(|sizes| self.read_sizes(sizes)).transpose()?.unwrap_or_default();
         let size = |(axis, size): (usize, &Option<usize>)| {
             size.map(|it| Size::from(it as i64)).or_else(|| given.get(axis).cloned())
         };
@@ -146,7 +146,7 @@ impl Translator<'_> {
             ["edge_padding_low", "edge_padding_high", "interior_padding"].iter().enumerate()
         {
             let list = match given.get(index) {
-                Some(operand) => self.to_sizes(operand)?,
+                Some(operand) => self.read_sizes(operand)?,
                 None => sizes(&it.numbers(name, x.rank(), 0)?),
             };
             ensure!(list.len() == x.rank(), "it needs an amount of padding for each axis");

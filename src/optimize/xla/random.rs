@@ -24,7 +24,7 @@ impl Translator<'_> {
             [a, b].iter().all(|x| x.rank() == 0 && x.dtype == dtype),
             "its bounds must be scalars of {dtype}"
         );
-        let dims = self.to_sizes(shape)?;
+        let dims = self.read_sizes(shape)?;
         let (op, scale) = match it.op.attrs.text("rng_distribution")? {
             "NORMAL" if dtype.is_float() => ("RandomStandardNormal", b.clone()),
             "UNIFORM" if dtype.is_float() => ("RandomUniform", self.map("Sub", &[b, a])),
@@ -60,7 +60,7 @@ impl Translator<'_> {
             bail!(InvalidArgument, "it must have 2 results")
         };
         let dims = match rest.first() {
-            Some(given) => self.to_sizes(given)?,
+            Some(given) => self.read_sizes(given)?,
             None => self.custom_result_dims(it, 1)?,
         };
         ensure!(dims.len() == shape.len(), "its shape has the wrong rank");
@@ -165,7 +165,7 @@ impl Translator<'_> {
             for (chosen, part) in chosen.iter_mut().zip(parts) {
                 let [part, earlier] = [&part, chosen].map(|it| self.evaluate(it, I32));
                 let better = self.select(&is_better, &part, &earlier);
-                *chosen = self.to_sizes(&better)?.remove(0);
+                *chosen = self.read_sizes(&better)?.remove(0);
             }
         }
         Ok(std::array::from_fn(|at| chosen[at].clone()))

@@ -18,7 +18,7 @@ impl Translator<'_> {
         let mut bounds = Vec::new();
         for (index, name) in ["start_indices", "limit_indices", "strides"].iter().enumerate() {
             bounds.push(match given.get(index) {
-                Some(operand) => self.to_sizes(operand)?,
+                Some(operand) => self.read_sizes(operand)?,
                 None => sizes(&it.op.attrs.ints(name)?),
             });
             ensure_rank(x, bounds[index].len())?;
@@ -122,7 +122,7 @@ impl Translator<'_> {
             starts.len() == x.rank() && starts.iter().all(|it| it.rank() == 0),
             "it needs a start for each axis"
         );
-        starts.iter().map(|start| Ok(self.to_sizes(start)?.remove(0))).collect()
+        starts.iter().map(|start| Ok(self.read_sizes(start)?.remove(0))).collect()
     }
 
     pub fn dynamic_slice_op(&mut self, it: &Instruction) -> Result<Array> {

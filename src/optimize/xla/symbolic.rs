@@ -41,7 +41,7 @@ impl Translator<'_> {
     }
 
     /// The elements of a small array of integers.
-    pub fn to_sizes(&mut self, x: &Array) -> Result<Vec<Size>> {
+    pub fn read_sizes(&mut self, x: &Array) -> Result<Vec<Size>> {
         if let Some(elements) = self.elements(x) {
             return Ok(elements);
         }

@@ -79,7 +79,7 @@ impl<'a> Translator<'a> {
         rank: usize,
     ) -> Result<(Vec<Size>, Vec<Size>)> {
         let pairs = match operand {
-            Some(matrix) => self.to_sizes(matrix)?,
+            Some(matrix) => self.read_sizes(matrix)?,
             None => sizes(&it.numbers("padding", 2 * rank, 0)?),
         };
         ensure!(pairs.len() == 2 * rank, "it needs two amounts of padding for each axis");
@@ -130,13 +130,13 @@ impl<'a> Translator<'a> {
         let (operands, inits) = self.operands_and_inits(it, all)?;
         let rank = operands[0].rank();
         let mut steps = |operand| {
-            let steps = known(&self.to_sizes(operand)?)
+            let steps = known(&self.read_sizes(operand)?)
                 .ok_or_else(|| error!(Unimplemented, "a window whose strides are open"))?;
             ensure_rank(&operands[0], steps.len()).and(positive(steps))
         };
         let (strides, base_dilations, dilations) =
             (steps(strides)?, steps(base_dilations)?, steps(dilations)?);
-        let (sizes, (low, high)) = (self.to_sizes(taps)?, self.padding(it, Some(padding), rank)?);
+        let (sizes, (low, high)) = (self.read_sizes(taps)?, self.padding(it, Some(padding), rank)?);
         ensure_rank(&operands[0], sizes.len())?;
         self.reduce_window(
             body,
