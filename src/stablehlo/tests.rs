@@ -7,7 +7,8 @@ use std::sync::Arc;
 use num_complex::Complex;
 
 use super::cursor::Cursor;
-use super::{Attr, Function, Module, Op, Region, Type, ValueId, read};
+use super::ir::Function;
+use super::{Attr, Module, Op, Region, Type, ValueId, read};
 use crate::error::{Code, Error, Result};
 use crate::tensor::{DType, Memory, Tensor};
 
