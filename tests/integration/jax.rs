@@ -64,6 +64,17 @@ async fn the_cases_that_keep_their_rows_apart_are_proved_to() {
     assert!(failures.is_empty(), "{}", failures.join("\n"));
 }
 
+#[tokio::test]
+async fn a_scan_is_unrolled_over_layers_and_not_over_time() {
+    let (runtime, all) = (runtime().await, arrays(fixture("models/jax_cases.npz")));
+    for (name, is_loop) in [("layers", false), ("fixed_steps", true)] {
+        let model = runtime.load(fixture("models/jax_cases")).signatures([name]).await.unwrap();
+        let call = model.signature(name).unwrap().call(part(&all, &format!("{name}.0."), 'x'));
+        let outputs = call.await.unwrap();
+        assert_eq!(crate::functions::count_of(outputs.placement(), "While") > 0, is_loop, "{name}");
+    }
+}
+
 async fn network(runtime: &Runtime, name: &str) -> Result<Function> {
     runtime.load(fixture("models/jax")).signatures([name]).await?.signature(name)
 }

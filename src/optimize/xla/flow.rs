@@ -38,8 +38,9 @@ impl<'a> Translator<'a> {
         let mut values = only_carried(&it.operands);
         // A loop over stacked layers is written out, so that each layer's weights are a constant of
         // their own, and are packed once.
+        let fixed = (0..count).filter(|at| !carried.contains(at)).map(|at| &it.operands[at]);
         let stacks =
-            it.operands.iter().filter(|x| x.rank() > 2 && self.state.weights.contains(&x.value));
+            fixed.filter(|x| x.stored().count() > 2 && self.state.weights.contains(&x.value));
         let layers =
             Vec::from_iter(stacks.filter_map(|x| x.dims[0].known()).filter(|&it| it <= MAX_LAYERS));
         if !layers.is_empty()
