@@ -114,6 +114,7 @@ pub enum RaggedRule {
     MapRows,
     /// The op takes values and row splits, and gives one element for each row.
     JoinRows,
+    #[cfg_attr(not(feature = "text"), allow(dead_code))]
     Text(TextRule),
     ParseExample,
     Where,
