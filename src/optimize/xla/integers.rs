@@ -47,7 +47,15 @@ impl Translator<'_> {
                 let ones = self.int(a.dtype, -1);
                 self.divide("TruncateDiv", a, b, &ones)
             }
-            ("remainder", &[a, b]) => self.divide("TruncateMod", a, b, a),
+            ("remainder", &[a, b]) if matches!(a.dtype, DType::I32 | DType::I64) => {
+                self.divide("TruncateMod", a, b, a)
+            }
+            // A stock worker has no remainder for the other integers.
+            ("remainder", &[a, b]) => {
+                let quotient = self.divide("TruncateDiv", a, b, a);
+                let multiple = self.map("Mul", &[&quotient, b]);
+                self.map("Sub", &[a, &multiple])
+            }
             ("power", &[base, exponent]) if base.dtype == signed => {
                 self.signed_power(base, exponent)
             }
