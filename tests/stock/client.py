@@ -230,7 +230,8 @@ class StockClient(unittest.TestCase):
         with tempfile.NamedTemporaryFile() as file, tf.device(WORKER):
             for error, words, action in [
                 (tf.errors.InvalidArgumentError, "MatMul", lambda: tf.matmul(floats(2, 3), floats(2, 3))),
-                (tf.errors.UnimplementedError, "reaches files", lambda: tf.io.read_file(file.name)),
+                (tf.errors.UnimplementedError, "only a loaded model can read", lambda: tf.io.read_file(file.name)),
+                (tf.errors.UnimplementedError, "reaches files", lambda: tf.io.matching_files(file.name)),
                 (tf.errors.UnimplementedError, "across tasks", tf.function(lambda: foreign + 1)),
                 (tf.errors.UnimplementedError, "across tasks", elsewhere),
                 (tf.errors.ResourceExhaustedError, "limit", lambda: tf.fill([1 << 20, 1 << 20], 1.0)),
