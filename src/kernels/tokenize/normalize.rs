@@ -51,11 +51,17 @@ struct OffsetMap {
 }
 
 impl OffsetMap {
-    /// An offset inside a changed segment maps to the segment's end.
+    /// An offset inside a changed segment maps to the segment's end. `next` is the position of the
+    /// first change that the last offset had not passed, which most offsets share with the one before.
     #[inline]
-    fn source_of(&self, offset: i64) -> usize {
+    fn source_of(&self, offset: i64, next: &mut usize) -> usize {
         let Ok(offset) = usize::try_from(offset as i32) else { return 0 };
-        match self.changes.get(self.changes.partition_point(|it| it.result.end <= offset)) {
+        let is_passed = |change: &Change| change.result.end <= offset;
+        let (before, after) = self.changes.split_at(*next);
+        if !before.last().is_none_or(is_passed) || after.first().is_some_and(is_passed) {
+            *next = self.changes.partition_point(is_passed);
+        }
+        match self.changes.get(*next) {
             Some(change) if change.result.start < offset => change.source.end,
             Some(change) => change.source.start - (change.result.start - offset),
             None => self.source_len - self.result_len.saturating_sub(offset),
@@ -94,8 +100,9 @@ fn find_source_offsets(args: &mut Args, cx: &Context) -> Result<Tensor> {
         let map = maps.variant(index);
         let map: &OffsetMap = (map.opaque())
             .ok_or_else(|| error!(InvalidArgument, "{} has no offset maps", maps.summary()))?;
+        let mut next = 0;
         for (source, &offset) in sources[row.clone()].iter_mut().zip(&offsets[row]) {
-            *source = map.source_of(offset) as i64;
+            *source = map.source_of(offset, &mut next) as i64;
         }
     }
     Ok(found)
