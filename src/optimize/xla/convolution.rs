@@ -180,7 +180,7 @@ impl Translator<'_> {
     }
 }
 
-pub fn explicit_padding(margins: &[i64]) -> [(&'static str, Attr); 2] {
+fn explicit_padding(margins: &[i64]) -> [(&'static str, Attr); 2] {
     [
         ("padding", text_attr("EXPLICIT")),
         ("explicit_paddings", list_attr([&[0, 0], margins, &[0, 0]].concat())),
