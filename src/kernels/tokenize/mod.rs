@@ -16,8 +16,10 @@ mod regex_split;
 mod rouge;
 mod sentencepiece;
 mod sentences;
+mod spanning_tree;
 mod split_merge;
 mod tagging;
+mod token_sentences;
 mod tokens;
 mod trie;
 mod trim;
@@ -42,8 +44,10 @@ pub fn register(ops: &mut Registry) {
         rouge::register,
         sentencepiece::register,
         sentences::register,
+        spanning_tree::register,
         split_merge::register,
         tagging::register,
+        token_sentences::register,
         trim::register,
         whitespace::register,
         wordpiece::register,

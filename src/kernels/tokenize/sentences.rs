@@ -11,9 +11,17 @@ use crate::graph::TextRule;
 use crate::kernels::base::{Args, Context, Outputs, Registry, dims, kernel_with_outputs};
 use crate::kernels::text::strings::{OutputBudget, read};
 
-const HAS_TERMINAL: i64 = 1;
-const HAS_SEVERAL_TERMINALS: i64 = 2;
-const HAS_CLOSING_BRACKET: i64 = 4;
+pub const HAS_TERMINAL: i64 = 1;
+pub const HAS_SEVERAL_TERMINALS: i64 = 2;
+pub const HAS_CLOSING_BRACKET: i64 = 4;
+
+pub const OUTPUTS: &[&str] = &[
+    "fragment_start",
+    "fragment_end",
+    "fragment_properties",
+    "terminal_punc_token",
+    "output_row_lengths",
+];
 
 /// The emoticons that tensorflow-text knows, in order.
 const EMOTICONS: &str = r"
@@ -28,39 +36,33 @@ const EMOTICONS: &str = r"
 static TERMINAL: LazyLock<CharSet> = LazyLock::new(|| {
     CharSet::new(r"[\p{sb=ATerm}\p{sb=STerm}\x{37e}\x{55c}\x{55e}\x{17d4}…&&\p{Age=16.0}]")
 });
-static PUNCTUATION: LazyLock<CharSet> =
+pub static PUNCTUATION: LazyLock<CharSet> =
     LazyLock::new(|| CharSet::new(r"[\p{P}\p{Dash}\p{Hyphen}`<>~\x{166d}&&\p{Age=16.0}]"));
 
 pub fn register(ops: &mut Registry) {
     ops.add("SentenceFragmentsV2", 1, |_| kernel_with_outputs(fragments))
-        .outputs(&[
-            "fragment_start",
-            "fragment_end",
-            "fragment_properties",
-            "terminal_punc_token",
-            "output_row_lengths",
-        ])
+        .outputs(OUTPUTS)
         .keeps_text_rows_apart(TextRule::Tokenize { partition: 4 })
         .data_dependent_shape();
 }
 
 // Each of these functions gives the length of its kind of mark, if the text starts with one.
 
-fn symbol_that(text: &[u8], holds: impl Fn(char) -> bool) -> Option<usize> {
+pub fn symbol_that(text: &[u8], holds: impl Fn(char) -> bool) -> Option<usize> {
     let (symbol, len) = (!text.is_empty()).then(|| decode(text, 0))?;
     holds(symbol?).then_some(len)
 }
 
-fn ellipsis(text: &[u8]) -> Option<usize> {
+pub fn ellipsis(text: &[u8]) -> Option<usize> {
     (text.starts_with(b"...") || text.starts_with("…".as_bytes())).then_some(3)
 }
 
-fn terminal(text: &[u8]) -> Option<usize> {
+pub fn terminal(text: &[u8]) -> Option<usize> {
     ellipsis(text)
         .or_else(|| symbol_that(text, |it| !it.is_ascii_alphabetic() && TERMINAL.contains(it)))
 }
 
-fn closing_bracket(text: &[u8]) -> Option<usize> {
+pub fn closing_bracket(text: &[u8]) -> Option<usize> {
     use BreakClass::{CloseParenthesis, ClosePunctuation};
     symbol_that(text, |symbol| {
         matches!(symbol, '>' | '\u{fd3f}')
@@ -133,7 +135,7 @@ fn describe(text: &[u8], terminals: Range<usize>, end: usize) -> [i64; 2] {
 }
 
 fn fragments(args: &mut Args, cx: &Context) -> Result<Outputs> {
-    let ([rows], texts) = (dims(&args[0])?, read(cx, &args[0], 40)?);
+    let ([_], texts) = (dims(&args[0])?, read(cx, &args[0], 40)?);
     let (mut found, mut counts, mut budget) = (Vec::new(), Vec::new(), OutputBudget::new(cx));
     for text in texts {
         let (before, mut start) = (found.len(), 0);
@@ -151,6 +153,11 @@ fn fragments(args: &mut Args, cx: &Context) -> Result<Outputs> {
         }
         counts.push((found.len() - before) as i64);
     }
+    fragment_outputs(cx, &found, counts)
+}
+
+/// Makes the outputs from the fragments, and from how many each row has.
+pub fn fragment_outputs(cx: &Context, found: &[[i64; 4]], counts: Vec<i64>) -> Result<Outputs> {
     let column = |column| cx.collect(&[found.len()], found.iter().map(|it: &[i64; 4]| it[column]));
-    (0..4).map(column).chain([cx.collect(&[rows], counts)]).collect()
+    (0..4).map(column).chain([cx.collect(&[counts.len()], counts)]).collect()
 }
