@@ -97,6 +97,32 @@ def sentencepiece() -> Iterator[bytes]:
     return (bytes([len(text)]) + text + model for model in sorted(models))
 
 
+def request() -> Iterator[bytes]:
+    """A request for each path of fuzz_targets/request.rs, then a path and a tensor."""
+
+    def field(tag: int, *parts: bytes) -> bytes:
+        return bytes([tag << 3 | 2, sum(map(len, parts))]) + b"".join(parts)
+
+    def spec(signature: bytes) -> bytes:
+        return field(1, field(1, b"shop"), field(3, signature))
+
+    yield b'\0{"instances": ["pear", {"b64": "cGx1bQ=="}]}'
+    yield b'\0{"signature_name": "invert", "inputs": {"x": [[NaN], [-1.5e3]]}}'
+    yield b'\0{"signature_name": "tokens", "instances": [{"ids": [1, 2], "mask": [1, 0]}]}'
+    yield b'\1{"signature_name": "classify", "context": {"a": [1, true]}, "examples": [{"weight": 0.5}]}'
+    yield b'\2{"signature_name": "regress", "examples": [{"weight": [2.0], "b": "c"}]}'
+    shape = field(2, field(2, b"\x08\x01"))
+    floats, strings = b"\x08\x01" + shape + field(4, b"\0\0\0@"), b"\x08\x07" + shape + field(8, b"pear")
+    yield b"\3" + spec(b"invert") + field(2, field(1, b"x"), field(2, floats)) + field(3, b"y")
+    yield b"\3" + spec(b"") + field(2, field(1, b"good"), field(2, strings))
+    example = field(1, field(1, field(1, b"weight"), field(2, field(2, field(1, b"\0\0\0@")))))
+    examples = field(2, field(2, field(1, example), field(2, b"")))
+    yield from (b"\4" + spec(b"classify") + examples, b"\5" + spec(b"regress") + examples)
+    yield b"\6" + field(1, spec(b"regress"), field(2, b"tensorflow/serving/regress")) + examples
+    yield from (bytes([choice]) + spec(b"") + field(2, b"signature_def") for choice in (7, 8))
+    yield from (b"\x09" + field(1, b"shop"), b"\x0ashop/versions/1:predict", b"\x0b" + floats, b"\x0b" + strings)
+
+
 def stablehlo() -> Iterator[bytes]:
     """The reader's fixtures, and the module of each call in the JAX exports."""
     yield from (file.read_bytes() for file in FIXTURES.glob("stablehlo/*.bc"))
@@ -126,8 +152,8 @@ def wordpiece() -> Iterator[bytes]:
 
 
 if __name__ == "__main__":
-    targets = bundle, chunked, device_name, forest, graph, image, npy, sentencepiece, stablehlo, text_proto, wordpiece
-    for target in targets:
+    models = bundle, chunked, forest, graph, sentencepiece, stablehlo, text_proto, wordpiece
+    for target in (*models, device_name, image, npy, request):
         folder = HERE / "corpus" / target.__name__
         folder.mkdir(parents=True, exist_ok=True)
         for number, seed in enumerate(target()):

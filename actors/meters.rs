@@ -64,12 +64,16 @@ fn is_recorded(gauge: &Gauge) -> bool {
 /// The metrics of one function.
 pub struct Meters {
     labels: [Label; 2],
+    /// Only counters have this label, since a series outlives its version.
+    version: Option<Label>,
     in_progress: Gauge,
     by_device: Mutex<HashMap<String, Arc<DeviceMeters>>>,
 }
 
 struct DeviceMeters {
     labels: Vec<Label>,
+    /// The labels, with the version.
+    counter_labels: Vec<Label>,
     calls: Counter,
     errors: Mutex<HashMap<Code, Counter>>,
     /// This is `None` for the calls that reach no device.
@@ -83,13 +87,14 @@ struct TimeHistograms {
 
 impl Meters {
     /// Returns `None` if no recorder is installed.
-    pub fn new(model: &str, signature: &str) -> Option<Arc<Self>> {
+    pub fn new(model: &str, version: Option<u64>, signature: &str) -> Option<Arc<Self>> {
         let labels = [("model", model), ("signature", signature)]
             .map(|(key, value)| Label::new(key, value.to_owned()));
         let in_progress = gauge!(IN_PROGRESS, labels.iter());
         is_recorded(&in_progress).then(|| {
             describe();
-            Arc::new(Self { labels, in_progress, by_device: Mutex::default() })
+            let version = version.map(|number| Label::new("version", number.to_string()));
+            Arc::new(Self { labels, version, in_progress, by_device: Mutex::default() })
         })
     }
 
@@ -102,8 +107,9 @@ impl Meters {
                 queue_time: histogram!(QUEUE_TIME, labels.iter()),
                 compute_time: histogram!(COMPUTE_TIME, labels.iter()),
             });
-            let (calls, errors) = (counter!(CALLS, labels.iter()), Mutex::default());
-            let new = Arc::new(DeviceMeters { labels, calls, errors, times });
+            let counter_labels = [&labels[..], self.version.as_slice()].concat();
+            let (calls, errors) = (counter!(CALLS, counter_labels.iter()), Mutex::default());
+            let new = Arc::new(DeviceMeters { labels, counter_labels, calls, errors, times });
             known.entry(name.to_owned()).or_insert(new).clone()
         })
     }
@@ -118,7 +124,7 @@ impl DeviceMeters {
     fn count_failure(&self, code: Code) {
         self.calls.increment(1);
         let register = || {
-            let labels = [&self.labels[..], &[Label::new("code", code.name())]].concat();
+            let labels = [&self.counter_labels[..], &[Label::new("code", code.name())]].concat();
             counter!(ERRORS, labels)
         };
         self.errors.lock().entry(code).or_insert_with(register).increment(1);

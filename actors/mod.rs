@@ -27,7 +27,9 @@ mod system;
 mod system_handle;
 
 pub use admission::{Access, Barrier, Capacity, CapacityWaker};
-pub use batch::{BatchTarget, BatchedFunction, Batcher, Batching, Prover, RowIndependence};
+pub use batch::{
+    BatchTarget, BatchedFunction, Batcher, Batching, PaddedInput, Padding, Prover, RowIndependence,
+};
 pub use done::{CallHandle, CallOutput, call_back};
 pub use events::{DeviceChange, DeviceEvent, DeviceEvents};
 pub use executable::Executable;

@@ -31,10 +31,13 @@ impl SystemHandle {
             Ok(permit) => permit,
             Err(Refusal::Closed(reason)) => return request.fail(reason.unwrap_or_else(shut_down)),
             Err(Refusal::Full) => {
-                return request.fail(error!(
-                    ResourceExhausted,
-                    "too many calls are waiting for a device; retry later, or raise max_queued"
-                ));
+                return request.fail(
+                    error!(
+                        ResourceExhausted,
+                        "too many calls are waiting for a device; retry later, or raise max_queued"
+                    )
+                    .into_overload(),
+                );
             }
         };
         request.set_alarm(&self.host);

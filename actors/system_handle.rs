@@ -158,7 +158,7 @@ impl SystemHandle {
         if let Some(deadline) = options.deadline.filter(|_| may_start) {
             match router.latency_estimator().admit(&self.host, deadline) {
                 Ok(tracked) => callback = tracked.wrap(callback, router.clone()),
-                Err(error) => refusal = Some(error),
+                Err(error) => refusal = Some(error.into_overload()),
             }
         }
         let meter = meters.map(|meters| CallMeter::of_call(meters, &self.host));

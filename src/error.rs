@@ -125,6 +125,38 @@ struct Details {
     code: Code,
     message: String,
     scope: FailureScope,
+    reason: Reason,
+}
+
+/// What a service may tell its client of an error.
+#[derive(Clone, Copy)]
+enum Reason {
+    /// This many bytes at the end of the message.
+    Tail(usize),
+    Fixed(&'static str),
+    Overload,
+}
+
+impl Reason {
+    /// Messages with other codes may name files, devices or workers.
+    fn of(code: Code, message: &str) -> Self {
+        use Code::*;
+        Self::Fixed(match code {
+            InvalidArgument | OutOfRange | FailedPrecondition | Unimplemented => {
+                return Self::Tail(message.len());
+            }
+            Cancelled => "the call was cancelled",
+            DeadlineExceeded => "the deadline has passed",
+            NotFound => "something that the call needs was not found",
+            AlreadyExists => "something that the call would create exists already",
+            PermissionDenied => "the call may not read what it asks for",
+            ResourceExhausted => "there is not enough memory for the call",
+            Aborted => "the call was abandoned",
+            Unavailable => "the model cannot be run at present",
+            DataLoss => "some of the model's data has been lost",
+            Unknown | Internal | Unauthenticated => "the call failed for an internal reason",
+        })
+    }
 }
 
 /// What has failed: the run alone, a link, or a whole device.
@@ -140,17 +172,17 @@ impl Error {
     /// Makes an error.
     #[cold]
     pub fn new(code: Code, message: impl Into<String>) -> Self {
-        Self(Arc::new(Details { code, message: message.into(), scope: FailureScope::Run }))
+        Self::with_scope(code, message.into(), FailureScope::Run)
+    }
+
+    fn with_scope(code: Code, message: String, scope: FailureScope) -> Self {
+        Self(Arc::new(Details { code, reason: Reason::of(code, &message), message, scope }))
     }
 
     /// Makes the error with which a [backend](crate::backend) says that its device is unusable.
     /// Such an error ends the device's incarnation, and the supervisor restarts it.
     pub fn fatal(message: impl Into<String>) -> Self {
-        Self(Arc::new(Details {
-            code: Code::Unavailable,
-            message: message.into(),
-            scope: FailureScope::Device,
-        }))
+        Self::with_scope(Code::Unavailable, message.into(), FailureScope::Device)
     }
 
     pub(crate) fn is_fatal(&self) -> bool {
@@ -158,7 +190,7 @@ impl Error {
     }
 
     pub(crate) fn interruption(message: String) -> Self {
-        Self(Arc::new(Details { code: Code::Unavailable, message, scope: FailureScope::Link }))
+        Self::with_scope(Code::Unavailable, message, FailureScope::Link)
     }
 
     pub(crate) fn is_interruption(&self) -> bool {
@@ -173,6 +205,66 @@ impl Error {
     /// What went wrong and where. The wording may change between releases.
     pub fn message(&self) -> &str {
         &self.0.message
+    }
+
+    /// Why a call or a load failed, in words for a service's client: what was wrong with the
+    /// request, or else only the kind of failure. It has at most 500 bytes, and names no file and
+    /// no device.
+    ///
+    /// ```
+    /// # futures::executor::block_on(async {
+    /// # let runtime = tensorcast::Runtime::builder().start().await?;
+    /// let error = runtime.load("/models/absent").await.unwrap_err();
+    /// assert!(error.message().contains("/models/absent"));
+    /// assert_eq!(error.reason(), "the model cannot be loaded");
+    /// # Ok::<(), tensorcast::Error>(())
+    /// # }).unwrap();
+    /// ```
+    pub fn reason(&self) -> &str {
+        const MAX_BYTES: usize = 500;
+        let tail = match self.0.reason {
+            Reason::Tail(len) => &self.0.message[self.0.message.len() - len..],
+            Reason::Fixed(reason) => return reason,
+            Reason::Overload => return "too many calls are waiting; retry later",
+        };
+        // A worker's error comes as one text, in which the cause follows the device.
+        let device = ["/job:", "/device:"].iter().filter_map(|mark| tail.rfind(mark)).max();
+        let cause = device.map_or(Some(tail), |at| Some(tail[at..].split_once(": ")?.1));
+        let cause = cause.unwrap_or("the model cannot take the call");
+        &cause[..cause.floor_char_boundary(MAX_BYTES)]
+    }
+
+    /// Whether the call was shed because others were ahead of it, so that the same call may succeed
+    /// later. Any other [`Code::ResourceExhausted`] is for a lack of memory or a limit on size.
+    pub fn is_overload(&self) -> bool {
+        matches!(self.0.reason, Reason::Overload)
+    }
+
+    fn explained_by(self, reason: Reason) -> Self {
+        Self(Arc::new(Details { message: self.0.message.clone(), reason, ..*self.0 }))
+    }
+
+    pub(crate) fn into_overload(self) -> Self {
+        self.explained_by(Reason::Overload)
+    }
+
+    pub(crate) fn with_reason(self, reason: &'static str) -> Self {
+        self.explained_by(Reason::Fixed(reason))
+    }
+
+    /// Makes the whole message the reason, for a message that was written for clients.
+    pub(crate) fn disclosed(self) -> Self {
+        let len = self.message().len();
+        self.explained_by(Reason::Tail(len))
+    }
+
+    /// Like [`within`](Self::within), for a part of the request, which the reason names too.
+    #[cold]
+    pub(crate) fn about(self, part: impl fmt::Display) -> Self {
+        match self.0.reason {
+            Reason::Tail(len) if len == self.message().len() => self.within(part).disclosed(),
+            _ => self.within(part),
+        }
     }
 
     /// Puts the place of the failure in front of the message.

@@ -44,10 +44,14 @@ mod runtime;
 pub mod bench;
 #[cfg(feature = "json")]
 pub mod json;
+pub mod repository;
 #[cfg(feature = "testkit")]
 pub mod testkit;
 #[cfg(feature = "remote")]
 pub mod worker;
+
+#[cfg(feature = "server")]
+pub mod server;
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/devices.md")]
@@ -65,7 +69,7 @@ struct PluginsPage;
 #[doc = include_str!("../docs/remote.md")]
 struct RemotePage;
 
-#[cfg(doctest)]
+#[cfg(all(doctest, feature = "server"))]
 #[doc = include_str!("../docs/serving.md")]
 struct ServingPage;
 

@@ -203,7 +203,7 @@ impl Gate {
             waiter.reject();
             return Ok(queue_entry);
         }
-        self.check_wait(&state, model, call, queue_policy)?;
+        self.check_wait(&state, model, call, queue_policy).map_err(Error::into_overload)?;
         state.queues.push(model, arrival, PartRef { run: waiter, part_index });
         self.admit_queued(state, model);
         Ok(queue_entry)

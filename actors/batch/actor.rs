@@ -1,5 +1,6 @@
 //! The batcher's actor, which decides when a batch is launched.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
@@ -192,10 +193,16 @@ impl BatchActor {
 
     fn launch(&mut self, id: u64, context: &Context<Self>) {
         self.close(id);
-        let Some(PendingBatch { key, members, .. }) = self.batches.remove(&id) else { return };
+        let Some(PendingBatch { mut key, members, .. }) = self.batches.remove(&id) else { return };
         let members =
             members.into_iter().map(|(request, queued)| BatchMember::new(request, queued.rows));
-        let members = Vec::from_iter(members);
+        let mut members = Vec::from_iter(members);
+        // The longest call goes first. The batch has its shapes, so it is the example for a proof.
+        if key.length.is_some() {
+            let length = |member: &BatchMember| member.length(&self.shared);
+            members.sort_by_key(|member| Reverse(length(member)));
+            key.length = members.first().and_then(length);
+        }
         let layout = self.layout(&key, &members, context);
         self.in_flight += 1;
         let keep_alive = Arc::new(InFlightGuard(context.address()));
@@ -203,7 +210,7 @@ impl BatchActor {
     }
 
     /// Returns how a batch's results are split, or `None` if its calls must run one by one, as they
-    /// do until their proof has finished. A batch of one call starts no proof.
+    /// do until their proof has finished. A call that can run as it is starts no proof.
     fn layout(
         &mut self,
         key: &BatchKey,
@@ -213,7 +220,9 @@ impl BatchActor {
         let (prover, example) = match (&self.independence, self.proofs.get(key), members) {
             (RowIndependence::Assumed(layout), ..) => return Some(layout.clone()),
             (_, Some(proof), _) => return proof.clone(),
-            (RowIndependence::Proof(prover), _, [first, _, ..]) if !self.is_proving => {
+            (RowIndependence::Proof(prover), _, [first, ..])
+                if !self.is_proving && !self.shared.runs_as_it_is(members) =>
+            {
                 (prover.clone(), &first.request)
             }
             _ => return None,

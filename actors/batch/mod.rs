@@ -6,6 +6,7 @@
 mod actor;
 mod key;
 mod options;
+mod padding;
 mod rows;
 mod running;
 
@@ -27,6 +28,7 @@ use actor::{BatchActor, Enqueue};
 use key::BatchKey;
 
 pub use options::Batching;
+pub use padding::{PaddedInput, Padding};
 
 /// Proves that calls with such arguments can be batched. Each argument comes with whether it has
 /// rows. A prover may block.
@@ -52,6 +54,7 @@ pub struct BatchedFunction {
     pub target: Arc<dyn BatchTarget>,
     /// For each input, whether its first axis may have any size.
     pub open_inputs: Vec<bool>,
+    pub padding: Padding,
     pub independence: RowIndependence,
     /// Example arguments whose proof has been made already, with its outcome.
     pub proved: Option<(Vec<Tensor>, RowsPerOutput)>,
@@ -63,6 +66,7 @@ struct BatcherShared {
     target: Arc<dyn BatchTarget>,
     system: SystemHandle,
     options: Batching,
+    padding: Padding,
     latency_estimator: Arc<LatencyEstimator>,
     /// The calls that are waiting for their batch to be launched. `rows` counts their rows.
     calls: AtomicUsize,
@@ -99,13 +103,14 @@ pub struct Batcher {
 impl Batcher {
     /// The actor stops when the batcher has been dropped and its calls have ended.
     pub fn start(system: &SystemHandle, options: Batching, function: BatchedFunction) -> Arc<Self> {
-        let BatchedFunction { name, target, open_inputs, independence, proved } = function;
+        let BatchedFunction { name, target, open_inputs, padding, independence, proved } = function;
         let (latency_estimator, calls, rows, in_mailbox, wakers) = Default::default();
         let shared = BatcherShared {
             name,
             target,
             system: system.clone(),
             options,
+            padding,
             latency_estimator,
             calls,
             rows,
@@ -115,7 +120,7 @@ impl Batcher {
         let shared = Arc::new(shared);
         let proved = proved.and_then(|(tensors, layout)| {
             let arguments = Vec::from_iter(tensors.into_iter().map(Argument::Tensor));
-            Some((BatchKey::of(&arguments, &open_inputs)?.0, layout))
+            Some((BatchKey::of(&arguments, &open_inputs, &shared.padding)?.0, layout))
         });
         let actor =
             system.spawner.start(BatchActor::new(shared.clone(), independence, proved), |error| {
@@ -135,30 +140,37 @@ impl Router for Batcher {
         let shared = &self.shared;
         // From here on, a retry is of this call alone.
         request.router = shared.target.clone();
-        let key = BatchKey::of(&request.arguments, &self.open_inputs);
+        let key = BatchKey::of(&request.arguments, &self.open_inputs, &shared.padding);
         let Some((key, rows)) = key.filter(|(_, rows)| {
             *rows <= shared.options.max_rows && !request.keeps_results && request.trace.is_none()
         }) else {
             return request.reroute();
         };
         if request.queue_policy == QueuePolicy::NoWait && self.is_full() {
-            return request.fail(error!(
-                ResourceExhausted,
-                "a full batch is waiting already, and this call may not wait"
-            ));
+            return request.fail(
+                error!(
+                    ResourceExhausted,
+                    "a full batch is waiting already, and this call may not wait"
+                )
+                .into_overload(),
+            );
         }
         // Calls that fit in the next batch do not count as queueing.
         let limit = shared.system.capacity.queued;
         if self.is_full() && shared.calls.load(SeqCst) >= limit {
-            return request.fail(error!(
-                ResourceExhausted,
-                "{limit} calls are waiting already; retry later, or raise max_queued"
-            ));
+            return request.fail(
+                error!(
+                    ResourceExhausted,
+                    "{limit} calls are waiting already; retry later, or raise max_queued"
+                )
+                .into_overload(),
+            );
         }
         shared.calls.fetch_add(1, SeqCst);
         shared.rows.fetch_add(rows, SeqCst);
         shared.in_mailbox.fetch_add(1, SeqCst);
         let queued = QueuedCall { shared: shared.clone(), rows };
+        let key = key.into_group();
         self.actor.do_send(Enqueue { request, key, queued, _batcher: self.clone() });
     }
 

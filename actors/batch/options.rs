@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use crate::tensor::{Element, Tensor};
+
 /// The options of [`Function::batched`](crate::Function::batched).
 ///
 /// ```
@@ -26,13 +28,41 @@ pub struct Batching {
     pub(crate) max_rows: usize,
     pub(super) max_delay: Duration,
     pub(crate) assumes_independence: bool,
+    /// In ascending order.
+    allowed_rows: Vec<usize>,
+    pub(crate) pads: Vec<Pad>,
 }
+
+/// The scalar that an input is padded with.
+#[derive(Clone, Debug)]
+pub(crate) struct Pad {
+    pub input: String,
+    pub value: Tensor,
+}
+
+impl PartialEq for Pad {
+    fn eq(&self, other: &Self) -> bool {
+        self.input == other.input && self.value.is_identical(&other.value)
+    }
+}
+
+impl Eq for Pad {}
+
+// The value never changes, so a panic cannot leave it half changed.
+impl std::panic::UnwindSafe for Pad {}
+impl std::panic::RefUnwindSafe for Pad {}
 
 impl Batching {
     /// Batches of at most this many rows, counted along the inputs' first axis. A call with more
     /// runs by itself.
     pub fn up_to(rows: usize) -> Self {
-        Self { max_rows: rows, max_delay: Duration::from_millis(2), assumes_independence: false }
+        Self {
+            max_rows: rows,
+            max_delay: Duration::from_millis(2),
+            assumes_independence: false,
+            allowed_rows: Vec::new(),
+            pads: Vec::new(),
+        }
     }
 
     /// How long a call waits for others to join it while the device is busy. The default is 2 ms.
@@ -46,5 +76,34 @@ impl Batching {
     /// wrong answers, which depend on one another's inputs.
     pub fn assume_independent_rows(self) -> Self {
         Self { assumes_independence: true, ..self }
+    }
+
+    /// Lets calls whose lengths differ share a batch, by padding the end of this input's second
+    /// axis with `value`. Name every input that has the length, such as token ids and their mask.
+    ///
+    /// A call is grouped with those of nearly its length, and padded to
+    /// the longest of its batch. Each output axis that grows with the length is cut back.
+    /// [`Function::batched`](crate::Function::batched) tries the function with and without
+    /// padding, and fails if the results differ.
+    pub fn pad<T: Element>(mut self, input: impl Into<String>, value: T) -> Self {
+        self.pads.push(Pad { input: input.into(), value: Tensor::scalar(value) });
+        self
+    }
+
+    /// Fills each batch up to the next of these numbers of rows, or else to its maximum, with
+    /// copies of a row. A device that compiles a program for each shape then needs few programs.
+    pub fn allowed_sizes(self, rows: impl IntoIterator<Item = usize>) -> Self {
+        let mut allowed_rows = Vec::from_iter(rows);
+        allowed_rows.sort_unstable();
+        Self { allowed_rows, ..self }
+    }
+
+    /// The rows of the run for a batch whose calls have `rows` in all.
+    pub(super) fn rows_to_run(&self, rows: usize) -> usize {
+        if self.allowed_rows.is_empty() {
+            return rows;
+        }
+        let next = self.allowed_rows.iter().find(|&&allowed| allowed >= rows);
+        next.map_or(self.max_rows, |&allowed| allowed.min(self.max_rows))
     }
 }

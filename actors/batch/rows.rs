@@ -1,26 +1,33 @@
 //! Concatenates the tensors of a batch's calls, and splits its results between them.
 
+use std::num::NonZero;
+
 use crate::error::{Result, ensure};
 use crate::tensor::{Tensor, with_word};
 
-/// Concatenates tensors along the first axis, which then has the size `rows`.
-pub fn concat(parts: &[&Tensor], rows: usize) -> Result<Tensor> {
+/// Concatenates tensors along the first axis, and repeats rows until there are `rows`. Zeros might
+/// be values that the function rejects.
+pub fn concat(parts: &[Tensor], rows: usize) -> Result<Tensor> {
     let mut whole = Tensor::zeros(parts[0].dtype(), [&[rows], &parts[0].shape()[1..]].concat())?;
     with_word!(whole.dtype(), T => {
         let mut rest = whole.words_mut::<T>();
-        for part in parts {
-            let (room, after) = rest.split_at_mut(part.len());
-            room.clone_from_slice(part.words());
+        for part in parts.iter().cycle() {
+            let Some(len) = NonZero::new(part.len().min(rest.len())) else { break };
+            let (room, after) = rest.split_at_mut(len.get());
+            room.clone_from_slice(&part.words()[..len.get()]);
             rest = after;
         }
     });
     Ok(whole)
 }
 
-/// Splits a tensor along the first axis. Each part is a copy, since a view would keep the other
+/// Splits parts off the start of a tensor that should have `rows`. Each part is a copy, since a view would keep the other
 /// callers' results alive.
-pub fn split(whole: &Tensor, sizes: impl Iterator<Item = usize> + Clone) -> Result<Vec<Tensor>> {
-    let rows = sizes.clone().sum();
+pub fn split(
+    whole: &Tensor,
+    rows: usize,
+    sizes: impl Iterator<Item = usize>,
+) -> Result<Vec<Tensor>> {
     ensure!(
         whole.shape().first() == Some(&rows),
         FailedPrecondition,

@@ -30,8 +30,24 @@ impl BatchMember {
         Self { request, rows }
     }
 
+    /// The length of the call's padded inputs.
+    pub(super) fn length(&self, shared: &BatcherShared) -> Option<usize> {
+        shared.padding.length_of(&self.request.arguments)
+    }
+
     fn tensor(&self, input: usize) -> &Tensor {
         self.request.arguments[input].tensor().expect("a call with a handle has no class")
+    }
+}
+
+impl BatcherShared {
+    /// Whether there is nothing to join, and no row to add.
+    pub(super) fn runs_as_it_is(&self, members: &[BatchMember]) -> bool {
+        match members {
+            [] => true,
+            [only] => self.options.rows_to_run(only.rows) == only.rows,
+            _ => false,
+        }
     }
 }
 
@@ -67,7 +83,7 @@ impl RunningBatch {
     pub fn launch(mut self) {
         let has_ended = |member: &mut BatchMember| member.request.call_handle().check().is_err();
         self.members.extract_if(.., has_ended).for_each(|member| member.request.reroute());
-        if self.members.len() < 2 || self.layout.is_none() {
+        if self.shared.runs_as_it_is(&self.members) || self.layout.is_none() {
             return self.run_separately(None);
         }
         let host = self.shared.system.spawner.host.clone();
@@ -92,12 +108,24 @@ impl RunningBatch {
         }
     }
 
+    /// The rows of the calls.
+    fn rows(&self) -> usize {
+        self.members.iter().map(|member| member.rows).sum()
+    }
+
     fn run(self) {
-        let rows = self.members.iter().map(|member| member.rows).sum();
+        let rows = self.rows();
+        let rows_to_run = self.shared.options.rows_to_run(rows);
         let join = |(input, &has_rows): (usize, &bool)| {
-            let parts = Vec::from_iter(self.members.iter().map(|member| member.tensor(input)));
-            let tensor = if has_rows { concat(&parts, rows)? } else { parts[0].clone() };
-            Ok(Argument::Tensor(tensor))
+            if !has_rows {
+                return Ok(self.members[0].request.arguments[input].clone());
+            }
+            let part = |member: &BatchMember| match self.key.length {
+                Some(length) => self.shared.padding.pad(input, member.tensor(input), length),
+                None => Ok(member.tensor(input).clone()),
+            };
+            let parts = self.members.iter().map(part).collect::<Result<Vec<_>>>()?;
+            concat(&parts, rows_to_run).map(Argument::Tensor)
         };
         let Ok(arguments) = self.key.has_rows.iter().enumerate().map(join).collect::<Result<_>>()
         else {
@@ -140,6 +168,7 @@ impl RunningBatch {
             Err(error) if matches!(error.code(), Code::Unavailable | Code::Cancelled) => {
                 return self.run_separately(None);
             }
+            Err(_) if self.members.len() == 1 => return self.run_separately(None),
             Err(_) => {
                 let members = self.members.split_off(self.members.len() / 2);
                 let (shared, key, layout) =
@@ -168,10 +197,21 @@ impl RunningBatch {
     /// Returns, for each output, each call's part of that output.
     fn split_results(&self, results: &[Argument]) -> Result<Vec<Vec<Tensor>>> {
         let shares = self.layout.iter().flat_map(|layout| layout.iter());
-        let part = |(whole, share): (&Tensor, &Option<usize>)| match share {
-            Some(share) => split(whole, self.members.iter().map(|it| it.rows * share)),
-            None => Ok(vec![whole.clone(); self.members.len()]),
+        let rows = self.shared.options.rows_to_run(self.rows());
+        let parts = |(output, (whole, share)): (usize, (&Tensor, &Option<usize>))| {
+            let parts = match share {
+                Some(share) => {
+                    split(whole, rows * share, self.members.iter().map(|it| it.rows * share))?
+                }
+                None => vec![whole.clone(); self.members.len()],
+            };
+            let Some(length) = self.key.length else { return Ok(parts) };
+            let cut = |(part, member): (_, &BatchMember)| {
+                let excess = length - member.length(&self.shared).unwrap_or(length);
+                self.shared.padding.cut(output, part, excess)
+            };
+            parts.into_iter().zip(&self.members).map(cut).collect()
         };
-        results.iter().filter_map(Argument::tensor).zip(shares).map(part).collect()
+        results.iter().filter_map(Argument::tensor).zip(shares).enumerate().map(parts).collect()
     }
 }

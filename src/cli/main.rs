@@ -7,6 +7,7 @@ mod devices;
 mod files;
 mod inputs;
 mod inspect;
+mod monitoring;
 mod options;
 mod page;
 mod plan;
@@ -16,6 +17,8 @@ mod plugins;
 mod remote;
 mod report;
 mod run;
+mod serve;
+mod signal;
 mod table;
 mod trace;
 #[cfg(feature = "remote")]
@@ -29,7 +32,9 @@ use clap::{ArgAction, CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
 use tensorcast::{Code, Error};
 use tracing::Level;
+use tracing_subscriber::filter::Targets;
 use tracing_subscriber::fmt::format::FmtSpan;
+use tracing_subscriber::prelude::*;
 
 /// Runs TensorFlow SavedModels and frozen graphs, without TensorFlow.
 #[derive(Parser)]
@@ -54,6 +59,8 @@ enum Command {
     Bench(bench::Bench),
     /// Predict where a model would run, how fast and in how much memory, without running it
     Plan(plan::PlanCommand),
+    /// Serve models over TensorFlow Serving's REST and gRPC APIs, with its flags
+    Serve(Box<serve::Serve>),
     /// Serve this machine's devices to tensorcast and to TensorFlow, and print the address
     #[cfg(feature = "remote")]
     Worker(worker::Worker),
@@ -74,6 +81,21 @@ fn main() -> ExitCode {
             .with_span_events(FmtSpan::CLOSE)
             .with_writer(io::stderr)
             .init();
+    } else if let Command::Serve(_) = command {
+        // A server tells of its versions and its failures, but not of each call.
+        let notices =
+            ["tensorcast::repository", "tensorcast::serve"].map(|target| (target, Level::INFO));
+        let filter = Targets::new().with_targets(notices).with_default(Level::WARN);
+        tracing_subscriber::fmt()
+            .with_target(false)
+            .with_writer(io::stderr)
+            .finish()
+            .with(filter)
+            .init();
+    }
+    let mut tokio = tokio::runtime::Builder::new_multi_thread();
+    if let Command::Serve(serve) = &command {
+        tokio.worker_threads(serve.network_threads());
     }
     let work = async {
         match command {
@@ -82,13 +104,13 @@ fn main() -> ExitCode {
             Command::Devices(devices) => devices.execute().await,
             Command::Bench(bench) => bench.execute(started).await,
             Command::Plan(plan) => plan.execute().await,
+            Command::Serve(serve) => serve.execute().await,
             #[cfg(feature = "remote")]
             Command::Worker(worker) => worker.execute().await,
             Command::Completions { shell } => Ok(completions(shell)),
         }
     };
-    let tokio = tokio::runtime::Builder::new_multi_thread().enable_all().build();
-    let tokio = tokio.map_err(|cause| {
+    let tokio = tokio.enable_all().build().map_err(|cause| {
         Error::new(Code::ResourceExhausted, format!("cannot start threads: {cause}"))
     });
     let print = |report: String| files::print(|stdout| stdout.write_all(report.as_bytes()));

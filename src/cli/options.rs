@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use bytesize::ByteSize;
 use clap::Args;
 use tensorcast::device::DeviceName;
-use tensorcast::{Load, Result, Runtime};
+use tensorcast::{Load, Result, Runtime, RuntimeBuilder};
 
 #[derive(Args)]
 #[command(next_help_heading = "Runtime")]
@@ -33,7 +33,12 @@ pub struct RuntimeOptions {
 
 impl RuntimeOptions {
     pub async fn start(&self) -> Result<Runtime> {
-        let mut builder = Runtime::builder().cpus(self.cpus.get()).auto_place(self.auto_place);
+        self.start_from(Runtime::builder()).await
+    }
+
+    /// The flags that are given take the place of the builder's options.
+    pub async fn start_from(&self, builder: RuntimeBuilder) -> Result<Runtime> {
+        let mut builder = builder.cpus(self.cpus.get()).auto_place(self.auto_place);
         if let Some(threads) = self.threads {
             builder = builder.threads(threads.get());
         }
@@ -70,7 +75,7 @@ pub struct ModelOptions {
     pub strict_placement: bool,
 }
 
-fn device_pattern(text: &str) -> Result<String, String> {
+pub fn device_pattern(text: &str) -> Result<String, String> {
     text.parse::<DeviceName>().map(|_| text.to_owned()).map_err(|error| error.message().to_owned())
 }
 

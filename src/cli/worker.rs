@@ -6,9 +6,11 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 use clap::Args;
-use tensorcast::{Code, Error, Result};
+use tensorcast::Result;
 
+use crate::monitoring::MonitoringOptions;
 use crate::options::RuntimeOptions;
+use crate::signal::StopSignal;
 
 #[derive(Args)]
 pub struct Worker {
@@ -41,6 +43,8 @@ pub struct Worker {
     #[arg(long, value_name = "TIME", default_value = "30s", value_parser = humantime::parse_duration)]
     drain_timeout: Duration,
     #[command(flatten)]
+    monitoring: MonitoringOptions,
+    #[command(flatten)]
     runtime: RuntimeOptions,
 }
 
@@ -63,53 +67,33 @@ impl Worker {
         if let Some(peers) = self.allow_peer {
             builder = builder.allow_peers(peers.into_iter().filter(|peer| peer != "none"));
         }
-        let mut stop = StopSignal::listen().map_err(|cause| {
-            Error::new(Code::Unknown, format!("cannot listen for signals: {cause}"))
-        })?;
+        let mut stop = StopSignal::listen()?;
+        let monitor = self.monitoring.start(false).await?;
         let runtime = self.runtime.start().await?;
         let worker = builder.start(&runtime).await?;
-        // Write errors are ignored, since nobody need be reading stdout or stderr.
+        monitor.set_readiness(|| true);
+        // Write errors are ignored, since nobody need be reading stdout.
         let _ = writeln!(io::stdout(), "{}", worker.address());
-        stop.next().await;
-        let _ = writeln!(io::stderr(), "draining; stop it again to quit at once");
+        monitor.announce();
         tokio::select! {
-            () = worker.shutdown() => {}
             () = stop.next() => {}
+            () = report(&worker), if monitor.has_metrics() => {}
         }
+        monitor.set_readiness(|| false);
+        stop.drain(worker.shutdown()).await;
         Ok(String::new())
     }
 }
 
-/// Listens for SIGTERM and Ctrl-C.
-#[cfg(unix)]
-struct StopSignal([tokio::signal::unix::Signal; 2]);
-
-#[cfg(unix)]
-impl StopSignal {
-    fn listen() -> io::Result<Self> {
-        use tokio::signal::unix::{SignalKind, signal};
-        Ok(Self([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]))
-    }
-
-    async fn next(&mut self) {
-        let [terminate, interrupt] = &mut self.0;
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
-    }
-}
-
-#[cfg(windows)]
-struct StopSignal(tokio::signal::windows::CtrlC);
-
-#[cfg(windows)]
-impl StopSignal {
-    fn listen() -> io::Result<Self> {
-        tokio::signal::windows::ctrl_c().map(Self)
-    }
-
-    async fn next(&mut self) {
-        self.0.recv().await;
+/// Keeps the worker's own metrics up to date.
+async fn report(worker: &tensorcast::worker::Worker) {
+    loop {
+        let status = worker.status();
+        metrics::gauge!("tensorcast_worker_contexts").set(status.contexts as f64);
+        metrics::gauge!("tensorcast_worker_handles").set(status.handles as f64);
+        metrics::gauge!("tensorcast_worker_functions").set(status.functions as f64);
+        metrics::gauge!("tensorcast_worker_operations_in_flight").set(status.in_flight as f64);
+        metrics::counter!("tensorcast_worker_received_bytes_total").absolute(status.bytes_received);
+        tokio::time::sleep(Duration::from_secs(1)).await;
     }
 }

@@ -5,7 +5,7 @@ use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
 use super::{Links, OpenFile, Snapshot};
-use crate::error::{Code, Error, Result, bail};
+use crate::error::{Code, Error, Result, bail, error};
 
 pub struct Assets {
     path: PathBuf,
@@ -91,7 +91,8 @@ impl Assets {
         match entry {
             AssetEntry::File(file) => Ok(file),
             AssetEntry::Folder(_) => {
-                bail!(InvalidArgument, "{} is not a regular file", path.display())
+                let error = error!(InvalidArgument, "{} is not a regular file", path.display());
+                Err(error.with_reason("the asset is not a regular file"))
             }
         }
     }

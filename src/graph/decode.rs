@@ -96,7 +96,7 @@ fn decode_tensor_with(proto: &TensorProto, dtype: DType, zeros: &Zeros) -> Resul
             bail!(Unimplemented, "{dtype} constants in packed form are not supported")
         };
         let whole = element_count(&shape)? * size == content.len();
-        ensure!(whole, "a {dtype} constant of shape {shape:?} has {} bytes", content.len());
+        ensure!(whole, "a {dtype} tensor of shape {shape:?} has {} bytes", content.len());
         return Tensor::read_raw_with(dtype, &shape, &mut &content[..], zeros);
     }
 

@@ -11,6 +11,7 @@ mod pipeline;
 mod prune;
 mod row_rule;
 mod signature;
+mod tensor_proto;
 mod traits;
 
 use std::collections::HashMap;
@@ -27,6 +28,11 @@ pub use pipeline::{PipelineOp, Stage};
 pub use row_rule::{ListRule, RaggedRule, RowRule, TextRule};
 pub use signature::{Signature, limit_outputs};
 use smallvec::SmallVec;
+pub use tensor_proto::decode_exactly;
+#[cfg(any(feature = "remote", feature = "server"))]
+pub use tensor_proto::decoded_bytes;
+#[cfg(feature = "server")]
+pub use tensor_proto::encode_as_values;
 pub use traits::{BufferUse, Monotonic, OpTraits, OutputShape, ResourceUse, SizeInputs};
 
 use crate::tensor::Tensor;

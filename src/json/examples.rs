@@ -10,40 +10,28 @@ use super::raw::RawJson;
 use crate::error::{Result, bail, ensure};
 use crate::proto::{
     BytesList, Example, Feature, FeatureEntry, FeatureKind, FeatureMap, FloatList, Int64List,
+    prepend_context,
 };
 use crate::tensor::Tensor;
-
-/// Every example holds a copy of the context, so a short request could otherwise fill any memory.
-const MAX_CONTEXT_BYTES: usize = 256 << 20;
 
 type Names<'a> = HashSet<Cow<'a, str>>;
 
 /// Returns a string vector with each example serialized.
 pub fn read(examples: RawJson<'_>, context: Option<RawJson<'_>>) -> Result<Tensor> {
     let context = context.map(|context| serialize(context, &Names::new())).transpose();
-    let (context, shared) = context.map_err(|it| it.within(r#""context""#))?.unwrap_or_default();
+    let (context, shared) = context.map_err(|it| it.about(r#""context""#))?.unwrap_or_default();
 
     ensure!(examples.is_array(), r#""examples" must be an array of objects, not {examples}"#);
     let mut serialized = Vec::new();
     examples.elements(|example| {
         let locate = format_args!("example {}", serialized.len());
-        let (bytes, _) = serialize(example, &shared).map_err(|error| error.within(locate))?;
+        let (bytes, _) = serialize(example, &shared).map_err(|error| error.about(locate))?;
         serialized.push(bytes);
         Ok(())
     })?;
 
-    let (count, size) = (serialized.len(), context.len());
-    ensure!(count > 0, r#""examples" is empty"#);
-    ensure!(
-        count.saturating_mul(size) <= MAX_CONTEXT_BYTES.max(size),
-        ResourceExhausted,
-        r#"a "context" of {size} bytes in each of {count} examples is over the limit of {} MiB; send fewer at once"#,
-        MAX_CONTEXT_BYTES >> 20
-    );
-    if size > 0 {
-        // Messages that follow one another are read as one.
-        serialized.iter_mut().for_each(|own| *own = [&context[..], own].concat());
-    }
+    ensure!(!serialized.is_empty(), r#""examples" is empty"#);
+    prepend_context(&context, &mut serialized)?;
     Ok(serialized.into())
 }
 
@@ -53,7 +41,7 @@ fn serialize<'a>(features: RawJson<'a>, shared: &Names<'_>) -> Result<(Vec<u8>, 
     features.members(|name, values| {
         ensure!(!shared.contains(&*name), r#"feature {name:?} is in the "context" too"#);
         ensure!(!names.contains(&name), "feature {name:?} is given twice");
-        let feature = feature(values).map_err(|it| it.within(format_args!("feature {name:?}")))?;
+        let feature = feature(values).map_err(|it| it.about(format_args!("feature {name:?}")))?;
         let (key, value) = (name.as_bytes().to_vec().into(), feature.encode_to_vec().into());
         entries.push(FeatureEntry { key, value });
         names.insert(name);

@@ -60,7 +60,7 @@ impl RequestForm<'_> {
             Self::Rows(rows) => {
                 let mut count = 0;
                 rows.elements(|row| {
-                    let locate = |error: Error| error.within(format_args!("instance {count}"));
+                    let locate = |error: Error| error.about(format_args!("instance {count}"));
                     table.add_row(count, row).map_err(locate)?;
                     count += 1;
                     Ok(())

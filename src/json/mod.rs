@@ -48,6 +48,8 @@ mod number;
 mod raw;
 mod reply;
 mod request;
+#[cfg(feature = "server")]
+pub(crate) mod serving;
 mod spelling;
 mod tensor;
 

@@ -36,7 +36,7 @@ impl<'a> Reply<'a> {
     /// be more than 2²⁴ arrays.
     pub fn new(outputs: impl IntoIterator<Item = (&'a str, &'a Tensor)>) -> Result<Self> {
         let checked = outputs.into_iter().map(|(name, tensor)| {
-            check(tensor).map_err(|error| error.within(format_args!("output {name:?}")))?;
+            check(tensor).map_err(|error| error.about(format_args!("output {name:?}")))?;
             Ok((name, tensor))
         });
         checked.collect::<Result<_>>().map(Self)
@@ -44,8 +44,43 @@ impl<'a> Reply<'a> {
 
     /// Writes the reply in many small pieces, so a file or a socket needs a buffer.
     pub fn write_to(&self, writer: impl io::Write) -> io::Result<()> {
-        let outputs = self.0.iter().map(|(name, tensor)| (name, Output { name, tensor }));
-        Ok(serde_json::Serializer::new(writer).collect_map(outputs)?)
+        write(Columns(self), NonFinite::Quoted, writer)
+    }
+
+    pub(super) fn outputs(&self) -> impl Iterator<Item = (&str, Output<'_>)> {
+        self.0.iter().map(|(&name, &tensor)| (name, Output { name, tensor, row: None }))
+    }
+}
+
+pub fn write(value: impl Serialize, spelling: NonFinite, writer: impl io::Write) -> io::Result<()> {
+    Ok(value.serialize(&mut serde_json::Serializer::with_formatter(writer, spelling))?)
+}
+
+/// An object of all the outputs.
+pub struct Columns<'a>(pub &'a Reply<'a>);
+
+impl Serialize for Columns<'_> {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        out.collect_map(self.0.outputs())
+    }
+}
+
+/// How NaN and the infinities are written. They reach the formatter as arrays of bytes.
+#[derive(Clone, Copy)]
+pub enum NonFinite {
+    Quoted,
+    #[cfg(feature = "server")]
+    Bare,
+}
+
+impl serde_json::ser::Formatter for NonFinite {
+    fn write_byte_array<W: io::Write + ?Sized>(
+        &mut self,
+        out: &mut W,
+        word: &[u8],
+    ) -> io::Result<()> {
+        let quote: &[u8] = if matches!(self, Self::Quoted) { b"\"" } else { b"" };
+        [quote, word, quote].iter().try_for_each(|part| out.write_all(part))
     }
 }
 
@@ -63,9 +98,11 @@ fn check(tensor: &Tensor) -> Result<()> {
     Ok(())
 }
 
-struct Output<'a> {
-    name: &'a str,
-    tensor: &'a Tensor,
+pub struct Output<'a> {
+    pub name: &'a str,
+    pub tensor: &'a Tensor,
+    /// The one row to write, instead of the whole tensor.
+    pub row: Option<usize>,
 }
 
 impl Output<'_> {
@@ -74,7 +111,11 @@ impl Output<'_> {
         out: S,
         spell: impl Fn(&'t T) -> L + Copy,
     ) -> Result<S::Ok, S::Error> {
-        Nested { shape: self.tensor.shape(), elements: self.tensor.words(), spell }.serialize(out)
+        let whole = Nested { shape: self.tensor.shape(), elements: self.tensor.words(), spell };
+        match self.row {
+            Some(row) => whole.row(row).serialize(out),
+            None => whole.serialize(out),
+        }
     }
 }
 
@@ -104,32 +145,34 @@ struct Nested<'t, T, F> {
     spell: F,
 }
 
+impl<T, F: Copy> Nested<'_, T, F> {
+    fn row(&self, at: usize) -> Self {
+        let step = self.elements.len() / self.shape[0];
+        Self { shape: &self.shape[1..], elements: &self.elements[at * step..][..step], ..*self }
+    }
+}
+
 impl<'t, T, L: Serialize, F: Fn(&'t T) -> L + Copy> Serialize for Nested<'t, T, F> {
     fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
         let Self { shape, elements, spell } = *self;
         match shape {
             [] => spell(&elements[0]).serialize(out),
             [_] => out.collect_seq(elements.iter().map(spell)),
-            [len, shape @ ..] => {
-                let step = elements.len().checked_div(*len).unwrap_or(0);
-                let row =
-                    |at: usize| Self { shape, elements: &elements[at * step..][..step], spell };
-                out.collect_seq((0..*len).map(row))
-            }
+            [len, ..] => out.collect_seq((0..*len).map(|at| self.row(at))),
         }
     }
 }
 
 /// A float that keeps its width, so that 0.1 is not written as 0.10000000149011612.
-struct Float<T>(T);
+pub struct Float<T>(pub T);
 
 impl<T: Copy + Into<f64> + Serialize> Serialize for Float<T> {
     fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
         match self.0.into() {
             value if value.is_finite() => self.0.serialize(out),
-            f64::INFINITY => out.serialize_str("Infinity"),
-            f64::NEG_INFINITY => out.serialize_str("-Infinity"),
-            _ => out.serialize_str("NaN"),
+            f64::INFINITY => out.serialize_bytes(b"Infinity"),
+            f64::NEG_INFINITY => out.serialize_bytes(b"-Infinity"),
+            _ => out.serialize_bytes(b"NaN"),
         }
     }
 }

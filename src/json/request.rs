@@ -73,6 +73,17 @@ impl<'a> Request<'a> {
         self.form(None)?.names()
     }
 
+    /// Whether the inputs are under `instances`, which TensorFlow Serving answers row by row.
+    #[cfg(feature = "server")]
+    pub(crate) fn has_instances(&self) -> bool {
+        self.members().any(|(key, _)| key == INSTANCES)
+    }
+
+    #[cfg(feature = "server")]
+    pub(crate) fn has_examples(&self) -> bool {
+        self.members().any(|(key, _)| key == EXAMPLES)
+    }
+
     fn members(&self) -> impl Iterator<Item = (&str, RawJson<'_>)> {
         self.members.iter().flatten().map(|(key, at)| (&**key, RawJson(&self.text[at.clone()])))
     }

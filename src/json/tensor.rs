@@ -25,7 +25,7 @@ impl InputText<'_> {
                 value.boolean().ok_or_else(|| Misfit::Invalid.at(index, value, dtype))
             }),
             DType::String => self.collect(|index, value| {
-                let bytes = value.bytes().map_err(|it| it.within(format_args!("element {index}")));
+                let bytes = value.bytes().map_err(|it| it.about(format_args!("element {index}")));
                 bytes?.ok_or_else(|| Misfit::Invalid.at(index, value, dtype))
             }),
             _ if dtype.is_complex() => {
@@ -36,7 +36,7 @@ impl InputText<'_> {
             }),
         };
         read.and_then(|tensor| with_hidden_sizes(tensor, spec))
-            .map_err(|error| error.within(format_args!("input {:?}", spec.name())))
+            .map_err(|error| error.about(format_args!("input {:?}", spec.name())))
     }
 
     fn parts(&self) -> &[RawJson<'_>] {

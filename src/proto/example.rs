@@ -3,6 +3,29 @@
 use bytes::Bytes;
 use prost::{Message, Oneof};
 
+use crate::error::{Result, error};
+
+/// Every example holds a copy of the context, so a short request could otherwise fill any memory.
+const MAX_CONTEXT_BYTES: usize = 256 << 20;
+
+/// Gives each serialized example the features of the serialized `context` too.
+pub fn prepend_context(context: &[u8], examples: &mut [Vec<u8>]) -> Result<()> {
+    let (count, size) = (examples.len(), context.len());
+    if count.saturating_mul(size) > MAX_CONTEXT_BYTES.max(size) {
+        let error = error!(
+            ResourceExhausted,
+            r#"a "context" of {size} bytes in each of {count} examples is over the limit of {} MiB; send fewer at once"#,
+            MAX_CONTEXT_BYTES >> 20
+        );
+        return Err(error.disclosed());
+    }
+    if size > 0 {
+        // Messages that follow one another are read as one.
+        examples.iter_mut().for_each(|own| *own = [context, own].concat());
+    }
+    Ok(())
+}
+
 #[derive(Clone, PartialEq, Message)]
 pub struct Example {
     #[prost(message, optional, tag = "1")]

@@ -9,6 +9,7 @@ mod footprint;
 mod framework;
 mod saved_model;
 pub mod schema;
+pub mod serving;
 pub mod text;
 #[cfg(feature = "pjrt")]
 pub mod xla;

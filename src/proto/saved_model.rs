@@ -104,6 +104,8 @@ pub struct AnyList {
 
 #[derive(Clone, PartialEq, Message)]
 pub struct Any {
+    #[prost(string, tag = "1")]
+    pub type_url: String,
     #[prost(bytes = "vec", tag = "2")]
     pub value: Vec<u8>,
 }
@@ -120,6 +122,8 @@ pub struct SignatureDef {
     pub inputs: BTreeMap<String, TensorInfo>,
     #[prost(btree_map = "string, message", tag = "2")]
     pub outputs: BTreeMap<String, TensorInfo>,
+    #[prost(string, tag = "3")]
+    pub method_name: String,
     #[prost(btree_map = "string, message", tag = "4")]
     pub defaults: BTreeMap<String, super::TensorProto>,
 }

@@ -20,12 +20,14 @@ pub enum Kind {
     DataType,
     /// The kind of a composite tensor.
     SpecClass,
+    /// A field that text may give only once. A second value is most likely a missing brace.
+    Once(&'static Kind),
     /// A field that is checked for syntax, and dropped.
     Unread,
 }
 
-const I32: Kind = Kind::Int { min: i32::MIN as i64, max: i32::MAX as u64 };
-const I64: Kind = Kind::Int { min: i64::MIN, max: i64::MAX as u64 };
+pub const I32: Kind = Kind::Int { min: i32::MIN as i64, max: i32::MAX as u64 };
+pub const I64: Kind = Kind::Int { min: i64::MIN, max: i64::MAX as u64 };
 
 pub struct Schema {
     pub fields: &'static [(&'static str, u32, Kind)],
@@ -36,7 +38,10 @@ pub struct Schema {
 
 impl Schema {
     pub fn kind_of(&self, tag: u32) -> Kind {
-        self.fields.iter().find(|field| field.1 == tag).map_or(Unread, |field| field.2)
+        match self.fields.iter().find(|field| field.1 == tag).map_or(Unread, |field| field.2) {
+            Kind::Once(kind) => *kind,
+            kind => kind,
+        }
     }
 }
 
@@ -56,6 +61,10 @@ macro_rules! map_of {
         Message(&ENTRY)
     }};
 }
+
+#[cfg(feature = "server")]
+pub(super) use map_of;
+pub(super) use schemas;
 
 schemas! {
     UNREAD false {}
@@ -126,7 +135,7 @@ schemas! {
     NODE_LIST false { value = 1 Bytes }
     SIGNATURE false {
         inputs = 1 map_of!(Message(&TENSOR_INFO)), outputs = 2 map_of!(Message(&TENSOR_INFO)),
-        defaults = 4 map_of!(Message(&TENSOR)),
+        method_name = 3 Bytes, defaults = 4 map_of!(Message(&TENSOR)),
     }
     TENSOR_INFO false {
         name = 1 Bytes, dtype = 2 DataType, tensor_shape = 3 Message(&SHAPE),
@@ -150,13 +159,21 @@ static ANY: Schema = Schema {
     is_complete: false,
 };
 
+/// The names of the `DataType`s, in the order of their numbers.
+const DATA_TYPES: &str = "INVALID FLOAT DOUBLE INT32 UINT8 INT16 INT8 STRING COMPLEX64 INT64 BOOL \
+    QINT8 QUINT8 QINT32 BFLOAT16 QINT16 QUINT16 UINT16 COMPLEX128 HALF RESOURCE VARIANT UINT32 \
+    UINT64 FLOAT8_E5M2 FLOAT8_E4M3FN FLOAT8_E4M3FNUZ FLOAT8_E4M3B11FNUZ \
+    FLOAT8_E5M2FNUZ INT4 UINT4 INT2 UINT2 FLOAT4_E2M1FN";
+
+#[cfg(feature = "server")]
+pub fn data_type_name(number: i32) -> Option<String> {
+    let name = DATA_TYPES.split(' ').nth(usize::try_from(number % 100).ok()?)?;
+    Some(format!("DT_{name}{}", if number >= 100 { "_REF" } else { "" }))
+}
+
 /// The number of a name such as `DT_FLOAT` or `DT_FLOAT_REF`.
 pub fn data_type(name: &str) -> Option<i128> {
-    const IN_ORDER: &str = "INVALID FLOAT DOUBLE INT32 UINT8 INT16 INT8 STRING COMPLEX64 INT64 BOOL \
-        QINT8 QUINT8 QINT32 BFLOAT16 QINT16 QUINT16 UINT16 COMPLEX128 HALF RESOURCE VARIANT UINT32 \
-        UINT64 FLOAT8_E5M2 FLOAT8_E4M3FN FLOAT8_E4M3FNUZ FLOAT8_E4M3B11FNUZ \
-        FLOAT8_E5M2FNUZ INT4 UINT4 INT2 UINT2 FLOAT4_E2M1FN";
     let name = name.strip_prefix("DT_")?;
     let (name, first) = name.strip_suffix("_REF").map_or((name, 0), |base| (base, 100));
-    IN_ORDER.split(' ').zip(first..).find(|(known, _)| *known == name).map(|(_, number)| number)
+    DATA_TYPES.split(' ').zip(first..).find(|(known, _)| *known == name).map(|(_, number)| number)
 }

@@ -8,9 +8,9 @@ use tonic::Status;
 use super::lists;
 use crate::device::DeviceName;
 use crate::error::{Code, Error, Result, ensure, error};
-use crate::graph::{decode_dtype, decode_shape, decode_tensor, encode_tensor};
+use crate::graph::{decode_dtype, decode_shape, decode_tensor, decoded_bytes, encode_tensor};
 use crate::proto::{AttrKind, AttrValue, TensorProto, TensorShapeProto};
-use crate::tensor::{DType, Shape, Tensor, element_count};
+use crate::tensor::{DType, Shape, Tensor};
 
 /// The largest message that protobuf allows.
 pub const MAX_MESSAGE_BYTES: usize = i32::MAX as usize;
@@ -72,18 +72,10 @@ pub fn known_shape(proto: Option<&TensorShapeProto>) -> Result<Shape> {
 pub fn declared_bytes(proto: &TensorProto) -> usize {
     let is_list = decode_dtype(proto.dtype).is_ok_and(|dtype| dtype == DType::Variant);
     let Some(list) = is_list.then(|| lists::unpack(proto).ok()).flatten() else {
-        return dense_bytes(proto);
+        return decoded_bytes(proto);
     };
     let slots = (list.metadata.len() + list.tensors.len()) * size_of::<Tensor>();
-    list.tensors.iter().map(dense_bytes).fold(slots, usize::saturating_add)
-}
-
-fn dense_bytes(proto: &TensorProto) -> usize {
-    let count = known_shape(proto.tensor_shape.as_ref()).and_then(|shape| element_count(&shape));
-    let (count, each) = (count.unwrap_or(0), decode_dtype(proto.dtype).map_or(0, DType::footprint));
-    let repeated = proto.string_val.last().map_or(0, Vec::len);
-    let repeats = count.saturating_sub(proto.string_val.len());
-    count.saturating_mul(each).saturating_add(repeats.saturating_mul(repeated))
+    list.tensors.iter().map(decoded_bytes).fold(slots, usize::saturating_add)
 }
 
 /// Returns the memory that all the tensors in some attributes will take.

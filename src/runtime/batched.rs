@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::function::{Function, Route, Target};
 use super::info::TensorSpec;
 use super::interface::Interface;
+use super::padding::verified_padding;
 use crate::actors::{BatchedFunction, Batcher, Batching, Prover, RowIndependence};
 use crate::cpu::user_kernel;
 use crate::device::DeviceManager;
@@ -23,7 +24,7 @@ impl Function {
     pub async fn batched(&self, batching: Batching) -> Result<Self> {
         let interface = self.0.interface.clone();
         let target = match &self.0.target {
-            Target::Fixed(route) => Target::Fixed(route.batched(&interface, batching).await?),
+            Target::Fixed(route) => Target::Fixed(route.batched(batching).await?),
             Target::Live { versions, .. } => {
                 let index = versions.add(&interface, batching).await?;
                 Target::Live { versions: versions.clone(), index }
@@ -43,7 +44,8 @@ fn unproved(error: Error) -> Error {
 }
 
 impl Route {
-    pub async fn batched(&self, interface: &Arc<Interface>, batching: Batching) -> Result<Self> {
+    pub async fn batched(&self, batching: Batching) -> Result<Self> {
+        let interface = &self.interface;
         let function = self.for_batcher(interface.clone(), &batching).await;
         let function =
             function.map_err(|it| interface.locate(it.within("the function cannot be batched")))?;
@@ -68,10 +70,19 @@ impl Route {
             FailedPrecondition,
             "no input has a first axis of any size"
         );
+        let unmetered = Function::new(interface.clone(), target.clone());
+        let padding = verified_padding(&unmetered, batching).await?;
         if batching.assumes_independence {
             let independence =
                 RowIndependence::Assumed(Arc::new(vec![Some(1); info.outputs.len()]));
-            return Ok(BatchedFunction { name, target, open_inputs, independence, proved: None });
+            return Ok(BatchedFunction {
+                name,
+                target,
+                open_inputs,
+                padding,
+                independence,
+                proved: None,
+            });
         }
         let prove = move || {
             let (runtime, model) =
@@ -97,6 +108,7 @@ impl Route {
                 name,
                 target,
                 open_inputs,
+                padding,
                 independence: RowIndependence::Proof(prover),
                 proved,
             })

@@ -8,10 +8,11 @@ use super::call::Call;
 use super::info::SignatureInfo;
 use super::interface::Interface;
 use super::live::Versions;
+use super::outputs::Outputs;
 use super::replicas::ReplicaSet;
 use crate::actors::{CallHandle, CallOptions, CallOutput, Meters, Router};
 use crate::device::Argument;
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::place::Placement;
 use crate::tensor::Tensor;
 
@@ -52,17 +53,27 @@ pub(super) enum Target {
 /// Where a function's calls go.
 #[derive(Clone)]
 pub(super) struct Route {
+    /// The interface of the version that runs the calls.
+    pub interface: Arc<Interface>,
+    pub output_order: Option<Arc<OutputOrder>>,
     pub replica_set: Arc<ReplicaSet>,
     /// The replica set, or a batcher in front of it.
     pub router: Arc<dyn Router>,
     pub meters: Option<Arc<Meters>>,
 }
 
+/// Keeps each output of a live model's first version in its place, when a later version has more.
+pub(super) struct OutputOrder {
+    /// The version's interface, with the outputs in the order that callers see.
+    pub interface: Arc<Interface>,
+    /// For each of those outputs, its position among the version's results.
+    pub sources: Vec<usize>,
+}
+
 impl Function {
     /// Makes a function whose calls the metrics leave out.
     pub(super) fn new(interface: Arc<Interface>, replica_set: Arc<ReplicaSet>) -> Self {
-        let route = Route { router: replica_set.clone(), replica_set, meters: None };
-        Self::with_target(interface, Target::Fixed(route))
+        Self::with_meters(interface, replica_set, None)
     }
 
     pub(super) fn of_model(
@@ -70,11 +81,19 @@ impl Function {
         interface: Arc<Interface>,
         replica_set: Arc<ReplicaSet>,
     ) -> Self {
-        let meters = Meters::new(model, interface.info.name());
-        Self::with_target(
-            interface,
-            Target::Fixed(Route { router: replica_set.clone(), replica_set, meters }),
-        )
+        let meters = Meters::new(model, interface.version, interface.info.name());
+        Self::with_meters(interface, replica_set, meters)
+    }
+
+    fn with_meters(
+        interface: Arc<Interface>,
+        replica_set: Arc<ReplicaSet>,
+        meters: Option<Arc<Meters>>,
+    ) -> Self {
+        let router = replica_set.clone();
+        let route =
+            Route { interface: interface.clone(), output_order: None, replica_set, router, meters };
+        Self::with_target(interface, Target::Fixed(route))
     }
 
     pub(super) fn with_target(interface: Arc<Interface>, target: Target) -> Self {
@@ -93,6 +112,12 @@ impl Function {
         &self.0.interface.info
     }
 
+    /// Whether the function writes no state and has no stateful op, so that a call may be repeated
+    /// without effect.
+    pub fn is_pure(&self) -> bool {
+        self.with_route(|route| route.replica_set.prepared().ensure_pure().is_ok())
+    }
+
     /// Prepares a call with the given inputs, by name. Await it, or give it a callback.
     pub fn call<K: AsRef<str>>(&self, inputs: impl IntoIterator<Item = (K, Tensor)>) -> Call {
         self.call_with(inputs.into_iter().map(|(name, tensor)| (name, tensor.into())))
@@ -104,6 +129,23 @@ impl Function {
         inputs: impl IntoIterator<Item = (K, Argument)>,
     ) -> Call {
         self.prepare(self.0.interface.bind(inputs))
+    }
+
+    /// Calls the function as TensorFlow's sessions do, which take tensors whose shapes are not the
+    /// declared ones. If such a call fails, its shapes are the likely cause, and are the error.
+    pub(crate) async fn call_with_any_shapes(
+        &self,
+        inputs: Vec<(String, Tensor)>,
+        deadline: Option<Instant>,
+    ) -> Result<Outputs> {
+        let (interface, mut misfit) = (&self.0.interface, None);
+        let arguments = inputs.into_iter().map(|(name, tensor)| (name, tensor.into()));
+        let call = self.prepare(interface.bind_any_shapes(arguments, &mut misfit));
+        let outputs = deadline.into_iter().fold(call, Call::deadline).await;
+        outputs.map_err(|error| match misfit {
+            Some(misfit) if error.code() == Code::InvalidArgument => interface.locate(misfit),
+            _ => error,
+        })
     }
 
     /// Prepares a call with tensors or handles in the order of [`SignatureInfo::inputs`].
@@ -139,9 +181,19 @@ impl Function {
         options: CallOptions,
         done: impl FnOnce(Arc<Interface>, Result<CallOutput>) + Send + 'static,
     ) -> CallHandle {
-        let (name, interface) = (self.info().name(), self.0.interface.clone());
-        let callback = Box::new(|result| done(interface, result));
-        self.with_route(|Route { replica_set, router, meters }| {
+        let name = self.info().name();
+        self.with_route(|Route { interface, output_order, replica_set, router, meters }| {
+            let (interface, order) = (interface.clone(), output_order.clone());
+            let callback = Box::new(|result: Result<CallOutput>| match order {
+                None => done(interface, result),
+                Some(order) => {
+                    let reorder = |CallOutput { results, placement }| {
+                        let results = order.sources.iter().map(|&at| results[at].clone()).collect();
+                        CallOutput { results, placement }
+                    };
+                    done(order.interface.clone(), result.map(reorder))
+                }
+            });
             replica_set.system().call(
                 name,
                 arguments,

@@ -1,5 +1,6 @@
 //! Descriptions of a model, for people and for tools.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
@@ -10,16 +11,29 @@ use crate::tensor::{DType, PartialShape};
 #[derive(Clone, Debug)]
 pub struct ModelInfo {
     pub(super) path: PathBuf,
+    pub(super) version: Option<u64>,
     pub(super) tags: Vec<String>,
     pub(super) tensorflow_version: Option<String>,
     pub(super) signatures: Vec<SignatureInfo>,
     pub(super) variables: Vec<VariableInfo>,
+    /// The files in `assets` that the graph says it has.
+    pub(crate) assets: Vec<PathBuf>,
+    /// Each `SignatureDef` by name. They are encoded, since a decoded one may keep the whole graph
+    /// file in memory.
+    #[cfg_attr(not(feature = "server"), expect(dead_code))]
+    pub(crate) signature_defs: BTreeMap<String, Vec<u8>>,
 }
 
 impl ModelInfo {
     /// The graph file that was read.
     pub fn path(&self) -> &Path {
         &self.path
+    }
+
+    /// The number that the model's folder has for a name, or that [`Load::version`](crate::Load::version)
+    /// gave.
+    pub fn version(&self) -> Option<u64> {
+        self.version
     }
 
     /// The tags of the graph that was chosen. A frozen graph has none.

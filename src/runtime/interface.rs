@@ -6,7 +6,8 @@ use super::info::{SignatureInfo, TensorSpec};
 use crate::device::Argument;
 use crate::error::{Error, Result, bail, choices, ensure, error};
 use crate::graph::{
-    Attrs, decode_dtype, decode_shape, decode_weights, dtype_name, split_tensor_name,
+    Attrs, decode_dtype, decode_shape, decode_weights, dtype_name, encode_dtype, encode_shape,
+    split_tensor_name,
 };
 use crate::kernels::Registry;
 use crate::optimize::Boundary;
@@ -16,8 +17,11 @@ use crate::tensor::{Memory, PartialShape, Tensor};
 
 pub const DEFAULT_SIGNATURE: &str = "serving_default";
 
+#[derive(Clone)]
 pub struct Interface {
     pub info: SignatureInfo,
+    /// The number of the model's version.
+    pub version: Option<u64>,
     /// The graph's name for each input and output.
     feeds: Vec<String>,
     fetches: Vec<String>,
@@ -56,6 +60,7 @@ impl Interface {
         let info = SignatureInfo { name: name.to_owned(), inputs, outputs, unsupported };
         Ok(Self {
             info,
+            version: None,
             aliases: aliases(&feeds),
             feeds,
             fetches,
@@ -68,7 +73,14 @@ impl Interface {
         let defaults = vec![None; inputs.len()];
         let info =
             SignatureInfo { name: name.to_owned(), inputs, outputs, unsupported: Vec::new() };
-        Self { info, feeds: Vec::new(), fetches: Vec::new(), aliases: Vec::new(), defaults }
+        Self {
+            info,
+            version: None,
+            feeds: Vec::new(),
+            fetches: Vec::new(),
+            aliases: Vec::new(),
+            defaults,
+        }
     }
 
     /// The interface of a function whose inputs and outputs have no names, and accept any tensor.
@@ -106,7 +118,14 @@ impl Interface {
             (feeds.iter().map(describe).collect(), fetches.iter().map(describe).collect());
         let info =
             SignatureInfo { name: name.to_owned(), inputs, outputs, unsupported: Vec::new() };
-        Self { info, defaults: vec![None; feeds.len()], aliases: aliases(&feeds), feeds, fetches }
+        Self {
+            info,
+            version: None,
+            defaults: vec![None; feeds.len()],
+            aliases: aliases(&feeds),
+            feeds,
+            fetches,
+        }
     }
 
     /// The interface from a frozen graph's placeholders to the tensors that nothing reads.
@@ -137,6 +156,30 @@ impl Interface {
         )
     }
 
+    /// Describes the interface as a SavedModel would.
+    pub fn signature_def(&self) -> SignatureDef {
+        let side = |specs: &[TensorSpec], tensors: &[String]| {
+            let describe = |(spec, name): (&TensorSpec, &String)| {
+                let (dtype, shape) =
+                    (spec.dtype.map_or(0, encode_dtype), encode_shape(&spec.shape));
+                let info = TensorInfo {
+                    name: name.clone(),
+                    dtype,
+                    tensor_shape: Some(shape),
+                    ..TensorInfo::default()
+                };
+                (spec.name.clone(), info)
+            };
+            specs.iter().zip(tensors).map(describe).collect()
+        };
+        SignatureDef {
+            inputs: side(&self.info.inputs, &self.feeds),
+            outputs: side(&self.info.outputs, &self.fetches),
+            method_name: "tensorflow/serving/predict".to_owned(),
+            ..SignatureDef::default()
+        }
+    }
+
     /// Names the function in an error.
     pub fn locate(&self, error: Error) -> Error {
         error.within(format_args!("{:?}", self.info.name))
@@ -156,6 +199,22 @@ impl Interface {
         let mut bound = vec![None; self.defaults.len()];
         for (name, argument) in given {
             self.bind_one(&mut bound, name.as_ref(), argument)?;
+        }
+        self.complete(bound)
+    }
+
+    /// Like [`bind`](Self::bind), but the error for a wrong shape is only left in `misfit`.
+    pub fn bind_any_shapes(
+        &self,
+        given: impl Iterator<Item = (String, Argument)>,
+        misfit: &mut Option<Error>,
+    ) -> Result<Vec<Argument>> {
+        let mut bound = vec![None; self.defaults.len()];
+        for (name, argument) in given {
+            let index = input_position(&self.info.inputs, &name)?;
+            check_dtype(&self.info.inputs[index], &argument)?;
+            *misfit = misfit.take().or(check_shape(&self.info.inputs[index], &argument).err());
+            ensure!(bound[index].replace(argument).is_none(), "input {name:?} is given twice");
         }
         self.complete(bound)
     }
@@ -257,11 +316,20 @@ fn list(inputs: &[TensorSpec]) -> String {
     if inputs.is_empty() { "none".to_owned() } else { inputs.join(", ") }
 }
 
-fn check(TensorSpec { name, dtype, shape }: &TensorSpec, argument: &Argument) -> Result<()> {
-    let (given_dtype, given_shape) = argument.dtype_and_shape();
+fn check(spec: &TensorSpec, argument: &Argument) -> Result<()> {
+    check_dtype(spec, argument).and_then(|()| check_shape(spec, argument))
+}
+
+fn check_dtype(TensorSpec { name, dtype, .. }: &TensorSpec, argument: &Argument) -> Result<()> {
+    let (given_dtype, _) = argument.dtype_and_shape();
     if let Some(dtype) = dtype.filter(|&dtype| dtype != given_dtype) {
         bail!(InvalidArgument, "input {name:?} must have dtype {dtype}, not {given_dtype}");
     }
+    Ok(())
+}
+
+fn check_shape(TensorSpec { name, shape, .. }: &TensorSpec, argument: &Argument) -> Result<()> {
+    let (_, given_shape) = argument.dtype_and_shape();
     ensure!(
         shape.accepts(given_shape),
         "input {name:?} must have shape {shape}, not {given_shape:?}"

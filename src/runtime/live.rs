@@ -2,25 +2,21 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use tokio::sync::{Mutex, Notify};
 use tracing::Instrument;
 
-use super::function::{Function, Route, Target};
+use super::function::{Function, OutputOrder, Route, Target};
 use super::interface::Interface;
 use super::model::Model;
-use crate::actors::{BatchTarget, Batching};
+use crate::actors::Batching;
 use crate::error::{Result, ensure, error};
-
-/// How long a swap lets a call on made-up inputs take.
-const WARM_UP_LIMIT: Duration = Duration::from_secs(2);
 
 /// A model whose version can be swapped under load. Clones share it.
 ///
 /// The functions that it hands out always call the current version. Each call runs on one version
-/// from start to end.
+/// from start to end. A [`Repository`](crate::repository::Repository) finds new versions by itself.
 ///
 /// ```
 /// use tensorcast::LiveModel;
@@ -102,8 +98,9 @@ impl LiveModel {
     /// version, which is freed after the last of them. If this fails or is dropped, the old version
     /// serves on.
     ///
-    /// `next` must have each of the first version's signatures, with the same inputs and outputs.
-    /// Each that writes no state is called once: on its
+    /// `next` must have each of the first version's signatures, with the same inputs and at
+    /// least the same outputs. Outputs that it adds come after the others in a call's results.
+    /// Each signature that writes no state is called once: on its
     /// [sample inputs](crate::Load::sample_inputs), which must then succeed, or else on
     /// [made-up ones](Function::made_up_inputs). No variable is carried over.
     pub async fn swap(&self, next: Model) -> Result<()> {
@@ -127,8 +124,7 @@ impl Versions {
             return Ok(self.signatures.len() + known);
         }
         let current = self.current.load_full();
-        let route =
-            current.routes[wanted.index].batched(interface, wanted.batching.clone()).await?;
+        let route = current.routes[wanted.index].batched(wanted.batching.clone()).await?;
         let routes = [&current.routes[..], &[route]].concat();
         self.current.store(Arc::new(ModelVersion { model: current.model.clone(), routes }));
         batched.push(wanted);
@@ -140,14 +136,13 @@ impl Versions {
         let functions = self.signatures.iter().map(|interface| counterpart(interface, &model));
         let functions = functions.collect::<Result<Vec<_>>>()?;
         let old = self.current.load_full();
-        for (function, before) in functions.iter().zip(&old.routes) {
-            let route = function.with_route(Route::clone);
-            route.replica_set.grow_to(before.replica_set.replicas()).await;
-            warm_up(function, &route, &model).await?;
-            routes.push(route);
+        for ((function, output_order), first) in functions.into_iter().zip(&self.signatures) {
+            function.replicate_like(&old.model.signature(first.info.name())?).await;
+            function.warm_up(&model).await?;
+            routes.push(Route { output_order, ..function.with_route(Route::clone) });
         }
         for BatchedRoute { index, batching } in batched.iter().cloned() {
-            routes.push(routes[index].batched(&self.signatures[index], batching).await?);
+            routes.push(routes[index].batched(batching).await?);
         }
         let system = model.context().runtime().system.clone();
         self.current.store(Arc::new(ModelVersion { model, routes }));
@@ -163,16 +158,23 @@ impl Versions {
     }
 }
 
-/// The function of `model` that can take the calls of an earlier version's.
-fn counterpart(interface: &Interface, model: &Model) -> Result<Function> {
+/// The function of `model` that can take the calls of an earlier version's, and the order of its
+/// outputs if it has more.
+fn counterpart(
+    interface: &Interface,
+    model: &Model,
+) -> Result<(Function, Option<Arc<OutputOrder>>)> {
     let (old, function) = (&interface.info, model.signature(interface.info.name())?);
     let new = function.info();
-    for (side, old, new) in
-        [("inputs", &old.inputs, &new.inputs), ("outputs", &old.outputs, &new.outputs)]
-    {
+    let kept = old.outputs.iter().filter_map(|spec| new.outputs.iter().position(|it| it == spec));
+    let mut sources = Vec::from_iter(kept);
+    for (side, fits, old, new) in [
+        ("inputs", old.inputs == new.inputs, &old.inputs, &new.inputs),
+        ("outputs", sources.len() == old.outputs.len(), &old.outputs, &new.outputs),
+    ] {
         let list = |specs: &[_]| Vec::from_iter(specs.iter().map(ToString::to_string)).join(", ");
         ensure!(
-            old == new,
+            fits,
             FailedPrecondition,
             "the {side} of {:?} are {}, and callers expect {}",
             interface.info.name,
@@ -186,23 +188,13 @@ fn counterpart(interface: &Interface, model: &Model) -> Result<Function> {
         "the inputs of {:?} have other defaults than callers expect",
         old.name
     );
-    Ok(function)
-}
-
-async fn warm_up(function: &Function, route: &Route, model: &Model) -> Result<()> {
-    if route.replica_set.prepared().ensure_pure().is_err() {
-        return Ok(());
+    if old.outputs == new.outputs {
+        return Ok((function, None));
     }
-    let interface = &function.0.interface;
-    let unmetered = Function::new(interface.clone(), route.replica_set.clone());
-    let samples = interface.own_examples(&model.context().examples);
-    if !samples.is_empty() && interface.bind_some(&samples)?.iter().all(Option::is_some) {
-        unmetered.call(samples).await?;
-    } else if let Ok(inputs) = interface.make_up(1) {
-        // Made-up inputs may be invalid, so an error is ignored.
-        let _ = unmetered.call_positional(inputs).timeout(WARM_UP_LIMIT).await;
-    }
-    Ok(())
+    sources.extend((0..new.outputs.len()).filter(|&at| !old.outputs.contains(&new.outputs[at])));
+    let mut reordered = Interface::clone(&function.0.interface);
+    reordered.info.outputs = sources.iter().map(|&at| new.outputs[at].clone()).collect();
+    Ok((function, Some(Arc::new(OutputOrder { interface: Arc::new(reordered), sources }))))
 }
 
 impl fmt::Debug for LiveModel {

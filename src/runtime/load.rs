@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
+use futures::TryFutureExt;
 use futures::future::BoxFuture;
 use tracing::Instrument;
 
@@ -35,6 +36,7 @@ pub struct Load {
     import: ImportOptions,
     copies_files: bool,
     name: String,
+    version: Option<u64>,
     signatures: Option<BTreeSet<String>>,
     device: Result<DeviceName>,
     is_soft: bool,
@@ -58,6 +60,7 @@ impl Load {
         Self {
             runtime,
             name: name_of(&path),
+            version: None,
             import: ImportOptions {
                 location: Location { path, ..Location::default() },
                 has_constant_variables: true,
@@ -76,6 +79,12 @@ impl Load {
     /// numbered version that of the folder above.
     pub fn name(self, name: impl Into<String>) -> Self {
         Self { name: name.into(), ..self }
+    }
+
+    /// The model's version, as its [outputs](crate::Outputs::version) and its metrics give it. The
+    /// default is the name of its folder, if that is a number.
+    pub fn version(self, number: u64) -> Self {
+        Self { version: Some(number), ..self }
     }
 
     /// Chooses among a SavedModel's graphs. The default is the one tagged `serve`, or the only one.
@@ -172,7 +181,9 @@ impl Load {
     async fn run(self) -> Result<Model> {
         let (analysed, files) = self.analyse(self.placement_policy()?).await?;
         let model = async {
-            let (context, Analysis { info, signatures, init_op, .. }) = analysed?;
+            let (context, Analysis { mut info, mut signatures, init_op, .. }) = analysed?;
+            info.version = self.version.or(info.version);
+            signatures.iter_mut().for_each(|it| it.interface.version = info.version);
             self.ensure_runnable(&signatures, &info)?;
             if let Some(init_op) = init_op {
                 context.run_init_op(init_op).await.map_err(|error| error.within("the init op"))?;
@@ -276,6 +287,7 @@ impl IntoFuture for Load {
 
     fn into_future(self) -> Self::IntoFuture {
         let span = tracing::info_span!("load", path = ?self.import.location.path);
-        Box::pin(self.run().instrument(span))
+        let load = self.run().map_err(|error| error.with_reason("the model cannot be loaded"));
+        Box::pin(load.instrument(span))
     }
 }

@@ -21,6 +21,7 @@ mod made_up_inputs;
 mod model;
 mod model_context;
 mod outputs;
+mod padding;
 mod planning;
 mod prepare;
 
@@ -28,6 +29,7 @@ mod replicas;
 mod service;
 mod variable_store;
 mod variables;
+mod warm_up;
 #[cfg(feature = "remote")]
 mod worker_function;
 
@@ -44,7 +46,8 @@ pub use function::Function;
 pub use info::{ModelInfo, SignatureInfo, TensorSpec, VariableInfo};
 pub use instantiate::Instantiate;
 #[cfg(feature = "json")]
-pub(crate) use interface::{DEFAULT_SIGNATURE, input_position, position};
+pub(crate) use interface::input_position;
+pub(crate) use interface::{DEFAULT_SIGNATURE, position};
 pub use library::Library;
 pub use live::LiveModel;
 pub use load::Load;
@@ -57,7 +60,7 @@ pub use variables::Variables;
 #[cfg(feature = "remote")]
 pub(crate) use worker_function::WorkerFunction;
 
-use crate::actors::ActorSystem;
+use crate::actors::{ActorSystem, SystemHandle};
 
 /// A supervisor, its device actors and the compute threads, all on threads of the runtime's own.
 ///
@@ -125,6 +128,10 @@ impl Runtime {
     /// The runtime's devices: to list, watch, add and remove.
     pub fn devices(&self) -> &Devices {
         &self.devices
+    }
+
+    pub(crate) fn system(&self) -> &SystemHandle {
+        &self.devices.runtime.system
     }
 
     /// Refuses new calls, waits for those in flight, and joins the runtime's threads. This affects

@@ -38,11 +38,8 @@ struct ModelInner {
 
 pub(super) fn unknown_signature(info: &ModelInfo, name: &str) -> Error {
     let known = choices(info.signatures().iter().map(SignatureInfo::name));
-    error!(
-        NotFound,
-        "{} has no signature {name:?}; its signatures are {known}",
-        info.path().display()
-    )
+    let error = error!(NotFound, "the model has no signature {name:?}; its signatures are {known}");
+    error.disclosed().within(info.path().display())
 }
 
 impl Model {
@@ -97,7 +94,8 @@ impl Model {
         );
         let source = self.0.context.source.clone();
         let import = move || source.import_subgraph(feeds, fetches);
-        let (interface, graph) = self.0.context.runtime().system.blocking(import).await?;
+        let (mut interface, graph) = self.0.context.runtime().system.blocking(import).await?;
+        interface.version = self.info().version();
         let interface = Arc::new(interface);
         let replica_set = self.0.context.compile(interface.clone(), graph).await?;
         Ok(Function::of_model(&self.0.context.name, interface, replica_set))

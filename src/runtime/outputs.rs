@@ -50,6 +50,11 @@ impl<T> Outputs<T> {
         self.values
     }
 
+    /// The [version](crate::ModelInfo::version) of the model that answered the call.
+    pub fn version(&self) -> Option<u64> {
+        self.interface.version
+    }
+
     /// Where this call's nodes ran.
     pub fn placement(&self) -> &Placement {
         &self.placement

@@ -19,7 +19,8 @@ const LAYERS: &[&[&str]] = &[
     &["plan", "rows"],
     &["actors"],
     &["runtime"],
-    &["bench", "json", "testkit", "worker"],
+    &["bench", "json", "repository", "testkit", "worker"],
+    &["server"],
     &["cli"],
 ];
 

@@ -31,6 +31,8 @@ mod plugins;
 mod quantized;
 #[cfg(feature = "remote")]
 mod remote;
+#[cfg(feature = "cli")]
+mod server;
 mod serving;
 mod spans;
 mod state;

@@ -55,7 +55,7 @@ impl<'a> Lexer<'a> {
         loop {
             self.rest = self.rest.trim_ascii_start();
             match self.rest.first() {
-                Some(b'#') => self.take(usize::MAX, |byte| byte != b'\n'),
+                Some(b'#') => self.take(usize::MAX, |byte| !matches!(byte, b'\n' | b'\r')),
                 next => return next.copied(),
             };
         }

@@ -10,6 +10,8 @@ use crate::error::{Result, bail, choices, ensure, error};
 
 /// Translates text to the binary format. An error names the line.
 pub fn text_to_binary(text: &[u8], schema: &Schema) -> Result<Vec<u8>> {
+    let is_wide = matches!(text, [0xff, 0xfe, ..] | [0xfe, 0xff, ..] | [0, ..] | [_, 0, ..]);
+    ensure!(!is_wide, "the text is UTF-16 or UTF-32; save it as UTF-8");
     let mut lexer = Lexer::new(text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text));
     message(&mut lexer, schema, Token::End, 0)
         .map_err(|error| error.within(format_args!("line {}", lexer.line())))
@@ -17,7 +19,7 @@ pub fn text_to_binary(text: &[u8], schema: &Schema) -> Result<Vec<u8>> {
 
 fn message(lexer: &mut Lexer, schema: &Schema, end: Token, depth: usize) -> Result<Vec<u8>> {
     ensure!(depth <= MAX_DEPTH, "messages are nested more than {MAX_DEPTH} deep");
-    let mut bytes = Vec::new();
+    let (mut bytes, mut given) = (Vec::new(), Vec::new());
     loop {
         let name = match lexer.next()? {
             token if token == end => return Ok(bytes),
@@ -36,11 +38,17 @@ fn message(lexer: &mut Lexer, schema: &Schema, end: Token, depth: usize) -> Resu
             "there is no field {name:?} here; the fields are {}",
             known()
         );
-        let (tag, kind) = field.unwrap_or((0, Kind::Unread));
+        let (tag, mut kind) = field.unwrap_or((0, Kind::Unread));
+        let is_single = matches!(kind, Kind::Once(_));
+        if let Kind::Once(inner) = kind {
+            ensure!(!given.contains(&tag), "{name:?} is given twice");
+            given.push(tag);
+            kind = *inner;
+        }
 
         lexer.skip(b':');
         let mut value = |lexer: &mut Lexer| value(lexer, tag, kind, &mut bytes, depth);
-        if !lexer.skip(b'[') {
+        if is_single || !lexer.skip(b'[') {
             value(lexer)?;
             continue;
         }

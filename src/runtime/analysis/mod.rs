@@ -5,6 +5,8 @@ mod source;
 
 use std::sync::Arc;
 
+use prost::Message;
+
 use super::context::RuntimeContext;
 use super::info::{ModelInfo, TensorSpec, VariableInfo};
 use crate::error::Result;
@@ -87,8 +89,21 @@ fn describe(source: &ModelSource, model: &MetaGraph, signatures: &[ImportedFunct
         let spec = TensorSpec { name: name.clone(), dtype: attrs.get("dtype").ok(), shape };
         VariableInfo { spec, written: source.written.contains(name) }
     };
+    let mut signature_defs = model.meta.signature_def.clone();
+    for ImportedFunction { interface, .. } in signatures {
+        signature_defs
+            .entry(interface.info.name.clone())
+            .or_insert_with(|| interface.signature_def());
+    }
+    let (path, assets) = (source.files.path(), model.assets().unwrap_or_default());
     ModelInfo {
-        path: source.files.path().to_owned(),
+        path: path.to_owned(),
+        version: path.parent().and_then(|folder| folder.file_name()?.to_str()?.parse().ok()),
+        assets: assets.iter().flat_map(|asset| source.files.asset(&asset.filename)).collect(),
+        signature_defs: signature_defs
+            .into_iter()
+            .map(|(name, it)| (name, it.encode_to_vec()))
+            .collect(),
         tags: meta.tags,
         tensorflow_version: Some(meta.tensorflow_version).filter(|version| !version.is_empty()),
         signatures: signatures.iter().map(|function| function.interface.info.clone()).collect(),

@@ -1,18 +1,25 @@
-//! Under load: batching, overload, swaps, metrics, tower, HTTP and the load generator.
+//! Under load: batching, overload, swaps, repositories, metrics, tower and the load generator.
 
 #[cfg(feature = "testkit")]
 mod batching;
+mod config_files;
 #[cfg(feature = "bench")]
 mod generator;
-#[cfg(feature = "json")]
-mod http;
 #[cfg(feature = "testkit")]
 mod metrics;
 #[cfg(feature = "testkit")]
 mod overload;
 #[cfg(feature = "testkit")]
+mod padding;
+#[cfg(feature = "testkit")]
+mod repository;
+#[cfg(feature = "testkit")]
 mod rows;
 mod swaps;
+
+#[cfg(any(feature = "cli", feature = "testkit"))]
+#[path = "../../../benches/server/shop.rs"]
+pub mod shop;
 
 use std::path::{Path, PathBuf};
 

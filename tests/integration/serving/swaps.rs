@@ -100,3 +100,26 @@ fn old_calls_finish_on_the_old_version_which_is_then_freed() {
         assert_eq!(versions_held().await, 0);
     });
 }
+
+#[tokio::test]
+async fn a_version_may_add_an_output_and_the_others_keep_their_places() {
+    let (runtime, folder) = (runtime().await, tempfile::tempdir().unwrap());
+    let [first, second] = ["1", "2"].map(|number| {
+        std::fs::create_dir(folder.path().join(number)).unwrap();
+        write_model(&folder.path().join(number).join("m.pbtxt"), "Mul", "int64_val: 3")
+    });
+    let graph = std::fs::read_to_string(&second).unwrap();
+    let added = r#"node { name: "negated" op: "Neg" input: "x" } node { name: "y""#;
+    std::fs::write(&second, graph.replace(r#"node { name: "y""#, added)).unwrap();
+
+    let live = LiveModel::new(runtime.load(&first).await.unwrap());
+    let function = live.default_signature().unwrap().batched(Batching::up_to(4)).await.unwrap();
+    assert_eq!(send(&function, &[2]).await.unwrap().version(), Some(1));
+    live.swap(runtime.load(&second).await.unwrap()).await.unwrap();
+    let outputs = send(&function, &[2]).await.unwrap();
+    assert_eq!((outputs.version(), &outputs["negated"]), (Some(2), &Tensor::from(vec![-2i64])));
+    assert_eq!(values(Ok(outputs)), [6]);
+
+    let fewer = LiveModel::new(live.current()).swap(runtime.load(&first).await.unwrap()).await;
+    assert_fails(fewer, Code::FailedPrecondition, &["negated", "callers expect"]);
+}
