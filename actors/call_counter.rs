@@ -26,9 +26,10 @@ impl CallCounter {
         Arc::new(Self { count: AtomicUsize::new(0), ended: Notify::new(), retries, host })
     }
 
-    /// Counts a call, and returns whether it may start. The call is counted either way.
-    pub fn begin(self: &Arc<Self>) -> (CallGuard, bool) {
-        (CallGuard(self.clone()), self.count.fetch_add(1, SeqCst) < Self::CLOSED)
+    /// Counts a call. Returns how many others there are, or `None` if the call may not start.
+    pub fn begin(self: &Arc<Self>) -> (CallGuard, Option<usize>) {
+        let others = self.count.fetch_add(1, SeqCst);
+        (CallGuard(self.clone()), (others < Self::CLOSED).then_some(others))
     }
 
     pub fn is_closed(&self) -> bool {

@@ -3,22 +3,23 @@
 use std::future::pending;
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::Waker;
 use std::time::Instant;
 
 use futures::future::{Either, select};
 use futures::task::AtomicWaker;
-use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use super::admission::PermitHolder;
-use super::host::{CallHost, Host, spin_until};
+use super::host::{CallHost, Host};
 use super::meters::CallMeter;
 use super::simulator::RunEvent;
 use crate::device::Argument;
 use crate::error::{Error, Result, catch_panic, ensure, error};
 use crate::place::Placement;
+use crate::pool::wakes;
+use crate::sync::Mutex;
+use crate::sync::atomic::{AtomicBool, Ordering};
 
 const LATE: &str = "the deadline passed before the run had finished";
 const CANCELLED: &str = "the call was cancelled";
@@ -52,6 +53,8 @@ struct CallState {
     token: Option<CancellationToken>,
     cancelled: AtomicBool,
     on_cancel: AtomicWaker,
+    /// The task that awaits the call, which is woken after the callback.
+    caller: AtomicWaker,
     /// Whether the answer is likely to come sooner than a parked thread could be woken.
     imminent: AtomicBool,
 }
@@ -73,6 +76,7 @@ impl CallState {
         if let Some(callback) = callback {
             self.record(RunEvent::Done(result.as_ref().err()));
             call_back(|| callback(result));
+            self.caller.take().into_iter().for_each(wakes::wake);
         }
     }
 
@@ -109,6 +113,7 @@ impl DoneCallback {
             token,
             cancelled: AtomicBool::new(false),
             on_cancel: AtomicWaker::new(),
+            caller: AtomicWaker::new(),
             imminent: AtomicBool::new(false),
         }))
     }
@@ -138,9 +143,20 @@ impl CallHandle {
         self
     }
 
+    /// Undoes [`Self::cancel_on_drop`] for a call that has been answered, whose cancellation would only
+    /// take a gate's lock.
+    pub fn keep_on_drop(&mut self) {
+        self.cancels_on_drop = false;
+    }
+
     /// Whether nobody is waiting for the answer any more.
     pub(super) fn is_cancelled(&self) -> bool {
         self.shared.cancelled.load(Ordering::Acquire)
+    }
+
+    /// What the call's handles share, for a prefetch.
+    pub(super) fn state(&self) -> &impl Sized {
+        &*self.shared
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {
@@ -204,9 +220,14 @@ impl CallHandle {
         self.shared.answer(claimed, Err(error));
     }
 
-    /// Spins briefly if the answer is about to come, which saves parking the caller's thread.
-    pub fn spin_for_result(&self) {
-        spin_until(|| !self.shared.imminent.load(Ordering::Acquire));
+    /// Whether the answer is about to come, so that the caller had better not be parked.
+    pub fn is_imminent(&self) -> bool {
+        self.shared.imminent.load(Ordering::Acquire)
+    }
+
+    /// Sets the waker that is woken after the callback. The caller must then look for the answer.
+    pub fn on_answer(&self, waker: &Waker) {
+        self.shared.caller.register(waker);
     }
 }
 
@@ -221,37 +242,5 @@ impl Drop for CallHandle {
         if self.cancels_on_drop {
             self.shared.cancel();
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::error::Code;
-
-    fn outcomes(end: impl FnOnce(DoneCallback)) -> Vec<Result<(), Code>> {
-        let (sender, receiver) = crossbeam_channel::unbounded();
-        end(DoneCallback::new(
-            Box::new(move |result| {
-                sender.send(result.map(drop).map_err(|error| error.code())).unwrap()
-            }),
-            None,
-            None,
-            CallHost::default(),
-            None,
-        ));
-        receiver.into_iter().collect()
-    }
-
-    #[test]
-    fn every_way_of_ending_calls_back_once() {
-        let aborted = || Err(error!(Aborted, "no"));
-        assert_eq!(outcomes(|done| done.finish(aborted())), [Err(Code::Aborted)]);
-        assert_eq!(outcomes(drop), [Err(Code::Unavailable)]);
-        let late = |done: DoneCallback| {
-            done.call_handle().fail(error!(DeadlineExceeded, "late"));
-            done.finish(aborted());
-        };
-        assert_eq!(outcomes(late), [Err(Code::DeadlineExceeded)]);
     }
 }

@@ -33,7 +33,7 @@ pub use batch::{
 pub use done::{CallHandle, CallOutput, call_back};
 pub use events::{DeviceChange, DeviceEvent, DeviceEvents};
 pub use executable::Executable;
-pub use host::{Hosting, shut_down};
+pub use host::{Hosting, shut_down, spin_until};
 pub use latency_estimator::LatencyEstimator;
 pub use meters::Meters;
 pub use request::{CallOptions, CallRequest, Router};

@@ -54,6 +54,8 @@ pub struct CallRequest {
     pub(super) router: Arc<dyn Router>,
     /// A batch is not retried: its calls are, each by itself.
     pub(super) is_batch: bool,
+    /// Whether the runtime had other callers when the call began.
+    pub(super) came_under_load: bool,
     retries_left: u32,
     alarm: Option<TaskGuard>,
     done: DoneCallback,
@@ -85,6 +87,7 @@ impl CallRequest {
             trace: options.trace,
             router,
             is_batch: false,
+            came_under_load: false,
             retries_left: counted.0.retries,
             alarm: None,
             done: DoneCallback::new(

@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 use super::admission::{Capacity, Gate};
 use super::call_counter::CallCounter;
 use super::events::BACKLOG;
-use super::host::{Arbiter, Hosting, shut_down};
+use super::host::{Arbiter, DeviceThreads, Hosting, shut_down};
 use super::meters::watch_devices;
 use super::supervision::Supervision;
 use super::supervisor::{
@@ -46,8 +46,17 @@ impl Drop for CloseOnDrop<'_> {
 /// The fields are dropped, and so their threads joined, in this order.
 struct Threads {
     _supervisor: Option<Arbiter>,
-    _devices: Option<Arbiter>,
+    _devices: StopOnDrop,
     _compute_pool: ComputePool,
+}
+
+/// Handles to the system share the device threads, and must not keep them running.
+struct StopOnDrop(Arc<DeviceThreads>);
+
+impl Drop for StopOnDrop {
+    fn drop(&mut self) {
+        self.0.stop();
+    }
 }
 
 impl ActorSystem {
@@ -59,14 +68,16 @@ impl ActorSystem {
         capacity: Capacity,
     ) -> Result<Self> {
         let control = hosting.start_supervisor_thread()?;
-        let devices = hosting.start_device_thread(&control.spawner)?;
-        let (host, spawner) = (control.spawner.host.clone(), devices.spawner);
+        let device_threads =
+            Arc::new(hosting.start_device_threads(&control.spawner, compute_pool.pool())?);
+        let (host, has_device_threads) =
+            (control.spawner.host.clone(), matches!(hosting, Hosting::Threads));
         let (calls, pool) =
             (CallCounter::new(policy.retries, host.clone()), compute_pool.pool().clone());
         let threads = pool.threads();
         let config = SupervisorConfig {
             host: host.clone(),
-            spawner: spawner.clone(),
+            device_threads: device_threads.clone(),
             hosting,
             pool,
             policy,
@@ -79,8 +90,7 @@ impl ActorSystem {
             Supervisor::new(config, MembershipPublisher(membership.clone()), event_sender),
             host.supervisor_panic_handler(),
         );
-        let (pending_calls, has_device_threads) =
-            (Gate::for_pending_calls(capacity, host.clone()), devices.arbiter.is_some());
+        let pending_calls = Gate::for_pending_calls(capacity, host.clone());
         watch_devices(&host, membership.clone());
         Ok(Self {
             handle: SystemHandle {
@@ -91,13 +101,13 @@ impl ActorSystem {
                 calls,
                 host,
                 has_device_threads,
-                spawner,
+                device_threads: device_threads.clone(),
                 capacity,
                 threads,
             },
             threads: Some(Threads {
                 _supervisor: control.arbiter,
-                _devices: devices.arbiter,
+                _devices: StopOnDrop(device_threads),
                 _compute_pool: compute_pool,
             })
             .into(),

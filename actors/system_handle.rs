@@ -11,7 +11,7 @@ use super::call_counter::CallCounter;
 use super::device::DeviceHandle;
 use super::done::{CallHandle, Callback};
 use super::events::{DeviceEvent, DeviceEvents};
-use super::host::{Host, Spawner, shut_down};
+use super::host::{DeviceThreads, Host, shut_down};
 use super::meters::{CallMeter, Meters};
 use super::request::{CallOptions, CallRequest, Router};
 use super::simulator::RunEvent;
@@ -33,8 +33,7 @@ pub struct SystemHandle {
     /// The host of the supervisor's thread, for timers and background tasks.
     pub host: Host,
     pub(super) has_device_threads: bool,
-    /// Starts actors on the thread that the CPU devices and the batchers share.
-    pub(super) spawner: Spawner,
+    pub(super) device_threads: Arc<DeviceThreads>,
     pub(super) capacity: Capacity,
     /// The number of compute threads.
     pub(super) threads: usize,
@@ -153,7 +152,8 @@ impl SystemHandle {
         router: Arc<dyn Router>,
         meters: Option<Arc<Meters>>,
     ) -> CallHandle {
-        let (counted, may_start) = self.calls.begin();
+        let (counted, others) = self.calls.begin();
+        let may_start = others.is_some();
         let mut refusal = (!may_start).then(shut_down);
         if let Some(deadline) = options.deadline.filter(|_| may_start) {
             match router.latency_estimator().admit(&self.host, deadline) {
@@ -162,7 +162,7 @@ impl SystemHandle {
             }
         }
         let meter = meters.map(|meters| CallMeter::of_call(meters, &self.host));
-        let request = CallRequest::new(
+        let mut request = CallRequest::new(
             function,
             arguments,
             options,
@@ -171,6 +171,8 @@ impl SystemHandle {
             counted,
             meter,
         );
+        // A caller's last call is counted until just after its answer.
+        request.came_under_load = others > Some(1);
         let call = request.call_handle();
         call.record(RunEvent::Called);
         match refusal {

@@ -3,6 +3,7 @@
 // Each layer imports only from the layers above it here. `tests/integration/layers.rs` checks the
 // order.
 mod error;
+mod sync;
 
 mod files;
 mod pool;

@@ -1,11 +1,9 @@
 //! Mailboxes are unbounded, so a gate is what bounds the runs on a device, and queues the rest. The
 //! gate also knows each run, so that it can answer them all even if their actor never runs again.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::task::{Wake, Waker};
 
-use parking_lot::{Mutex, MutexGuard};
 use slab::Slab;
 use tokio::sync::Notify;
 use uuid::Uuid;
@@ -16,6 +14,8 @@ use super::wait_estimator::WaitEstimator;
 use crate::actors::done::CallHandle;
 use crate::actors::host::{Host, wait_until};
 use crate::error::{Error, Result, ensure};
+use crate::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
+use crate::sync::{Mutex, MutexGuard};
 
 /// How many calls a device takes.
 #[derive(Clone, Copy, Debug)]
@@ -292,13 +292,15 @@ impl Gate {
 
     /// Admits from the queue while there is room, and unlocks. `changed` is the model that has had
     /// a call come or go.
-    fn admit_queued(self: &Arc<Self>, mut state: MutexGuard<GateState>, changed: Uuid) {
+    fn admit_queued<'a>(self: &'a Arc<Self>, mut state: MutexGuard<'a, GateState>, changed: Uuid) {
         if !std::mem::replace(&mut state.is_admitting, true) {
             while self.is_open()
                 && let Some((model, PartRef { run: waiter, part_index })) = state.queues.pop()
             {
                 let permit = self.permit(&mut state, waiter.clone(), part_index, Some(model));
-                MutexGuard::unlocked(&mut state, || waiter.admit(part_index, permit));
+                drop(state);
+                waiter.admit(part_index, permit);
+                state = self.state.lock();
             }
             state.is_admitting = false;
         }

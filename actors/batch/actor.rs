@@ -182,12 +182,12 @@ impl BatchActor {
             (self.timer, _) = (None, self.waker.take());
         }
         if let Some(due) = next.filter(|due| self.timer.as_ref().is_none_or(|(set, _)| due < set)) {
-            let (host, address) = (shared.system.spawner.host.clone(), context.address());
+            let (host, address) = (shared.host.clone(), context.address());
             let fire = async move {
                 host.sleep_until(due).await;
                 address.do_send(BatcherEvent::Timer);
             };
-            self.timer = Some((due, shared.system.spawner.host.spawn_guarded(fire)));
+            self.timer = Some((due, shared.host.spawn_guarded(fire)));
         }
     }
 
@@ -283,7 +283,7 @@ impl Handler<Enqueue> for BatchActor {
         }
         self.dispatch(context);
         if let Some((request, _)) = self.batches.get_mut(&id).and_then(|it| it.members.last_mut()) {
-            request.set_alarm(&self.shared.system.spawner.host);
+            request.set_alarm(&self.shared.host);
         }
     }
 }

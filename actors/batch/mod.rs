@@ -17,6 +17,7 @@ use actix::Addr;
 use parking_lot::Mutex;
 
 use super::admission::{CapacityWaker, CapacityWakers, QueuePolicy};
+use super::host::Host;
 use super::latency_estimator::LatencyEstimator;
 use super::request::{CallRequest, Router};
 use super::system_handle::SystemHandle;
@@ -65,6 +66,8 @@ struct BatcherShared {
     name: String,
     target: Arc<dyn BatchTarget>,
     system: SystemHandle,
+    /// The host of the batcher's own thread.
+    host: Host,
     options: Batching,
     padding: Padding,
     latency_estimator: Arc<LatencyEstimator>,
@@ -105,7 +108,9 @@ impl Batcher {
     pub fn start(system: &SystemHandle, options: Batching, function: BatchedFunction) -> Arc<Self> {
         let BatchedFunction { name, target, open_inputs, padding, independence, proved } = function;
         let (latency_estimator, calls, rows, in_mailbox, wakers) = Default::default();
+        let spawner = system.device_threads.for_batcher();
         let shared = BatcherShared {
+            host: spawner.host.clone(),
             name,
             target,
             system: system.clone(),
@@ -122,10 +127,9 @@ impl Batcher {
             let arguments = Vec::from_iter(tensors.into_iter().map(Argument::Tensor));
             Some((BatchKey::of(&arguments, &open_inputs, &shared.padding)?.0, layout))
         });
-        let actor =
-            system.spawner.start(BatchActor::new(shared.clone(), independence, proved), |error| {
-                tracing::error!(%error, "a batcher failed");
-            });
+        let actor = spawner.start(BatchActor::new(shared.clone(), independence, proved), |error| {
+            tracing::error!(%error, "a batcher failed");
+        });
         Arc::new(Self { shared, open_inputs, actor })
     }
 

@@ -86,7 +86,7 @@ impl RunningBatch {
         if self.shared.runs_as_it_is(&self.members) || self.layout.is_none() {
             return self.run_separately(None);
         }
-        let host = self.shared.system.spawner.host.clone();
+        let host = self.shared.host.clone();
         self.members.iter_mut().for_each(|member| member.request.set_alarm(&host));
         let tensors = self.members.iter().flat_map(|member| &member.request.arguments);
         let bytes: usize = tensors.filter_map(Argument::tensor).map(Tensor::footprint).sum();

@@ -40,6 +40,7 @@ impl Handler<Execute> for DeviceActor {
     type Result = ();
 
     fn handle(&mut self, Execute(part): Execute, _: &mut Context<Self>) {
+        part.prefetch();
         self.proceed(part, None);
     }
 }

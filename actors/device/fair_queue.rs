@@ -11,9 +11,7 @@ use parking_lot::Mutex;
 use uuid::Uuid;
 
 use crate::error::catch_panic;
-use crate::pool::Pool;
-
-type Job = Box<dyn FnOnce() + Send>;
+use crate::pool::{Job, Pool};
 
 #[derive(Default)]
 pub struct FairQueue(Mutex<Vec<ModelJobs>>);
@@ -42,7 +40,7 @@ impl FairQueue {
         }
         drop(models);
         let token = JobToken(Some(self.clone()));
-        pool.spawn(move || token.redeem());
+        pool.spawn(Box::new(move || token.redeem()));
     }
 
     fn with_next(&self, handle: impl FnOnce(Job)) {
@@ -81,10 +79,10 @@ mod tests {
     use crate::pool::ComputePool;
 
     #[test]
-    fn a_newcomer_countedes_another_models_backlog() {
+    fn a_newcomer_overtakes_another_models_backlog() {
         let (threads, queue) = (ComputePool::new(1).unwrap(), Arc::new(FairQueue::default()));
         let (release, held) = crossbeam_channel::bounded::<()>(0);
-        threads.pool().spawn(move || held.recv().unwrap_or_default());
+        threads.pool().spawn(Box::new(move || held.recv().unwrap_or_default()));
         let (sender, order) = crossbeam_channel::unbounded();
         for (model, job) in [(1, 1), (1, 2), (1, 3), (2, 4)] {
             let sender = sender.clone();

@@ -56,6 +56,10 @@ async fn serve(mut tasks: mpsc::UnboundedReceiver<LocalTask>) {
 
 impl Arbiter {
     pub fn start(name: &str) -> Result<Self> {
+        Self::start_with(name, Spinner::default())
+    }
+
+    pub(super) fn start_with(name: &str, spinner: Spinner) -> Result<Self> {
         let failed = |cause| error!(ResourceExhausted, "cannot start the thread {name}: {cause}");
         let mut builder = Builder::new_current_thread();
         builder.enable_time().thread_name("tc-loader").on_thread_start(mark_runtime_thread);
@@ -64,7 +68,7 @@ impl Arbiter {
         let ((tasks, queue), (stop, stopped)) = (mpsc::unbounded_channel(), oneshot::channel());
         let spawner = Spawner {
             tasks: Some(tasks),
-            spinner: Arc::default(),
+            spinner: Arc::new(spinner),
             host: Host::Real(runtime.handle().clone()),
         };
         let spinner = spawner.spinner.clone();

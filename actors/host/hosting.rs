@@ -1,11 +1,17 @@
 //! Chooses the threads on which a runtime's actors run.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use parking_lot::Mutex;
+
+use super::spin::Spinner;
 use super::{Arbiter, Host, Spawner};
 use crate::actors::simulator::Simulator;
 use crate::device::Device;
 use crate::error::Result;
+use crate::pool::Pool;
 
 /// Where device actors run.
 #[derive(Clone)]
@@ -30,6 +36,52 @@ impl ActorThread {
     }
 }
 
+/// The threads that the CPU devices and the batchers are spread over. Each is started when it is
+/// first needed.
+pub struct DeviceThreads {
+    first: Spawner,
+    pool: Pool,
+    /// This is empty once the threads have been stopped, or if the actors have none of their own.
+    arbiters: Mutex<BTreeMap<usize, Arbiter>>,
+    batchers: AtomicUsize,
+}
+
+impl DeviceThreads {
+    fn start_one(index: usize, pool: &Pool) -> Result<Arbiter> {
+        Arbiter::start_with(&format!("tc-devices-{index}"), Spinner::new(Some(pool.clone())))
+    }
+
+    /// Actors on two threads exchange tensors quickly only if each, and their caller, has a core.
+    fn count(&self) -> usize {
+        (self.pool.threads() / 2).max(1)
+    }
+
+    pub fn for_device(&self, device: &Device) -> Spawner {
+        self.spawner(device.name().id().unwrap_or(0) as usize % self.count())
+    }
+
+    /// Batchers begin from the last thread, which is the least likely to have a device.
+    pub fn for_batcher(&self) -> Spawner {
+        self.spawner(self.count() - 1 - self.batchers.fetch_add(1, Relaxed) % self.count())
+    }
+
+    fn spawner(&self, index: usize) -> Spawner {
+        let mut arbiters = self.arbiters.lock();
+        if !arbiters.is_empty() && !arbiters.contains_key(&index) {
+            match Self::start_one(index, &self.pool) {
+                Ok(arbiter) => drop(arbiters.insert(index, arbiter)),
+                Err(error) => tracing::warn!(%error, "an actor shares the first thread instead"),
+            }
+        }
+        arbiters.get(&index).map_or(&self.first, Arbiter::spawner).clone()
+    }
+
+    /// Drops the actors, and joins the threads.
+    pub fn stop(&self) {
+        let _joined_unlocked = std::mem::take(&mut *self.arbiters.lock());
+    }
+}
+
 impl Hosting {
     pub(in crate::actors) fn start_supervisor_thread(&self) -> Result<ActorThread> {
         match self {
@@ -41,17 +93,24 @@ impl Hosting {
         }
     }
 
-    /// Starts the thread that the CPU devices and the batchers share.
-    pub(in crate::actors) fn start_device_thread(
+    /// Starts the first of the threads that the CPU devices and the batchers share.
+    pub(in crate::actors) fn start_device_threads(
         &self,
         supervisor: &Spawner,
-    ) -> Result<ActorThread> {
-        let spawner = match self {
-            Self::Threads => return ActorThread::start("tc-devices"),
-            Self::CurrentLocalSet => Spawner::on_current_local_set(supervisor.host.clone())?,
-            Self::Simulated(_) => supervisor.clone(),
+        pool: &Pool,
+    ) -> Result<DeviceThreads> {
+        let (first, arbiters) = match self {
+            Self::Threads => {
+                let arbiter = DeviceThreads::start_one(0, pool)?;
+                (arbiter.spawner().clone(), BTreeMap::from([(0, arbiter)]))
+            }
+            Self::CurrentLocalSet => {
+                (Spawner::on_current_local_set(supervisor.host.clone())?, BTreeMap::new())
+            }
+            Self::Simulated(_) => (supervisor.clone(), BTreeMap::new()),
         };
-        Ok(ActorThread { spawner, arbiter: None })
+        let (pool, arbiters) = (pool.clone(), Mutex::new(arbiters));
+        Ok(DeviceThreads { first, pool, arbiters, batchers: AtomicUsize::new(0) })
     }
 
     /// The spawner for a device's actor on `thread`. A simulation marks the tasks as the device's own.

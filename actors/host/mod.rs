@@ -25,7 +25,7 @@ use crate::pool::mark_runtime_thread;
 
 pub(super) use arbiter::one_way;
 pub use arbiter::{Arbiter, Spawner};
-pub use hosting::Hosting;
+pub use hosting::{DeviceThreads, Hosting};
 pub use simulation::CallHost;
 pub use spin::spin_until;
 

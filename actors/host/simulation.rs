@@ -1,8 +1,8 @@
 //! The points at which a simulation takes part in a call. On a real host each is a direct call or
 //! nothing at all, so the actors have one path and pay nothing for the simulator.
 
-use std::cell::Cell;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use futures::FutureExt;
@@ -84,7 +84,7 @@ impl Host {
     pub fn start_time_slice(&self) -> TimeSlice {
         match self {
             Self::Real(_) => TimeSlice::Real { started: Instant::now() },
-            Self::Simulated { .. } => TimeSlice::Simulated { checks: Cell::new(0) },
+            Self::Simulated { .. } => TimeSlice::Simulated { checks: AtomicUsize::new(0) },
         }
     }
 
@@ -120,7 +120,7 @@ impl Host {
 /// Decides when a turn has had its share of a compute thread.
 pub enum TimeSlice {
     Real { started: Instant },
-    Simulated { checks: Cell<usize> },
+    Simulated { checks: AtomicUsize },
 }
 
 impl TimeSlice {
@@ -128,7 +128,7 @@ impl TimeSlice {
         match self {
             Self::Real { started } => pool.has_backlog() && started.elapsed() > TIME_SLICE,
             Self::Simulated { checks } => {
-                checks.replace(checks.get() + 1) >= CHECKS_PER_SIMULATED_SLICE
+                checks.fetch_add(1, Relaxed) >= CHECKS_PER_SIMULATED_SLICE
             }
         }
     }

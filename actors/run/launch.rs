@@ -136,7 +136,7 @@ impl Run {
             self.watch_for_cancel();
         }
         let first = self.device_shared(0);
-        self.call.set_imminent(first.gate.load() == 1 && first.spawner.spinner.is_awake());
+        self.call.set_imminent(first.spawner.spinner.is_worth_spinning_for(first.gate.load()));
         for (part_index, compiled) in parts.iter().enumerate() {
             Part::new(self.clone(), part_index, &arguments, &span)
                 .dispatch(compiled.device_shared());

@@ -39,6 +39,7 @@ pub struct Run {
     pub call: CallHandle,
     pub keeps_results: bool,
     pub tracer: Option<RunTracer>,
+    came_under_load: bool,
     /// Whether some device has begun to compute.
     has_started: AtomicBool,
     has_failed: AtomicBool,
@@ -86,6 +87,7 @@ impl Run {
             call: request.call_handle(),
             keeps_results: request.keeps_results,
             tracer: request.trace.clone().map(RunTracer::new),
+            came_under_load: request.came_under_load,
             has_started: AtomicBool::new(false),
             has_failed: AtomicBool::new(false),
             watches_for_cancel: AtomicBool::new(false),

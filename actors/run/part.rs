@@ -12,13 +12,13 @@ use tracing::Span;
 use super::Run;
 use super::deferred::{DeferredKind, DeferredWork};
 use super::rendezvous::RecvOutcome;
-use super::turn::{FirstTurn, LongTurn, TurnObserver};
+use super::turn::{FirstTurn, HandlerShare, LaterTurn, TurnObserver};
 use crate::actors::device::{CompiledPart, Deliver, DeviceShared, Execute};
 use crate::actors::done::stopped;
 use crate::actors::simulator::{FaultPoint, LinkMessage, RunEvent};
 use crate::backend::{Execution, Program};
 use crate::error::{Result, ensure};
-use crate::kernels::Operand;
+use crate::kernels::{Operand, prefetch_all};
 use crate::partition::{ArgumentSlot, ScriptStep};
 use crate::tensor::Tensor;
 
@@ -46,8 +46,9 @@ enum Suspension {
     /// The next step is a segment, and only the device's actor has the programs.
     NeedsActor,
     /// A segment was too long for its first turn.
-    Long {
+    Paused {
         execution: Box<dyn Execution>,
+        share: HandlerShare,
         first_turn_work: usize,
     },
     /// The device is busy with the last segment until this moment.
@@ -86,6 +87,16 @@ impl Part {
 
     pub fn compiled(&self) -> &CompiledPart {
         &self.run().executable.parts[self.part_index]
+    }
+
+    /// Asks for what the caller's core has just written. The atomic operations of a short run would
+    /// otherwise wait for those cache lines one by one, and that takes longer than the run.
+    pub fn prefetch(&self) {
+        prefetch_all(self);
+        prefetch_all(&**self.run());
+        prefetch_all(&self.slots[..self.slots.len().min(4)]);
+        prefetch_all(self.run().call.state());
+        prefetch_all(&*self.compiled().device_shared().gate);
     }
 
     /// Sends the part from the caller to its device.
@@ -136,21 +147,29 @@ impl Part {
             });
             return match suspension {
                 Err(error) => self.end(Err(error)),
+                Ok(Suspension::Finished(results)) if programs.is_some() => {
+                    shared.spawner.spinner.hold_wakes(|| self.finish(shared, results))
+                }
                 Ok(Suspension::Finished(results)) => self.finish(shared, results),
                 Ok(Suspension::BusyUntil(moment)) => {
                     shared.host().run_at(moment, || self.proceed(None, None))
                 }
                 Ok(Suspension::NeedsActor) => self.send_to_actor(),
-                Ok(Suspension::Long { execution, first_turn_work }) => {
+                Ok(Suspension::Paused { execution, share, first_turn_work }) => {
                     run.expect_delay(self.part_index);
-                    LongTurn { execution, part: self }.queue(first_turn_work);
+                    let turn = LaterTurn { execution, part: self };
+                    match share {
+                        HandlerShare::Least => turn.queue_brief(),
+                        HandlerShare::Brief => turn.queue(first_turn_work),
+                    }
                 }
                 // A message straight back to the actor would not let the other actors on this
                 // thread run.
                 Ok(Suspension::OutOfSteps) => {
                     run.expect_delay(self.part_index);
                     let job = || self.send_to_actor();
-                    shared.host().after_work(&shared.device, 0, job, |job| shared.pool.spawn(job));
+                    let spawn = |job| shared.pool.spawn(Box::new(job));
+                    shared.host().after_work(&shared.device, 0, job, spawn);
                 }
                 Ok(Suspension::Receiving { channel }) => match run.receive(self, channel) {
                     RecvOutcome::Parked => {}
@@ -277,10 +296,12 @@ impl Part {
         let compiled = &run.executable.parts[self.part_index];
         let shared = compiled.device_shared();
         let observer = TurnObserver::new(shared, run.tracer.as_ref());
-        match observer.first_turn(program, self.take(inputs), stays || run.keeps_results)? {
+        let share = HandlerShare::of(run, shared);
+        match observer.first_turn(program, self.take(inputs), share, stays || run.keeps_results)? {
             FirstTurn::Finished(results) => self.store(compiled, results)?,
             FirstTurn::Paused(execution) => {
-                return Ok(Some(Suspension::Long { execution, first_turn_work: observer.work() }));
+                let first_turn_work = observer.work();
+                return Ok(Some(Suspension::Paused { execution, share, first_turn_work }));
             }
             FirstTurn::Deferred(results) => {
                 self.deferred =

@@ -4,15 +4,43 @@ use std::cell::Cell;
 use std::sync::Arc;
 use std::time::Instant;
 
+use super::Run;
 use super::part::Part;
 use super::tracer::RunTracer;
 use crate::actors::device::DeviceShared;
 use crate::actors::simulator::FaultPoint;
-use crate::backend::{Deferral, Execution, OpObserver, Program, Turn};
+use crate::backend::{BRIEF_WORK, Deferral, Execution, OpObserver, Program, Turn};
 use crate::device::Pending;
 use crate::error::{Code, Result};
+use crate::pool::{Job, wakes};
 use crate::tensor::Tensor;
 use crate::trace::Activity;
+
+/// About the work of passing a segment to a compute thread that is awake.
+const HAND_OFF_WORK: usize = 2_000;
+/// The work of a segment's first turn on a compute thread, if the handler passed it on to share a load.
+/// The thread holds other callers' wake-ups meanwhile.
+const BRIEF_JOB_WORK: usize = 5 * BRIEF_WORK;
+
+/// How much of a segment a device computes in its handler.
+#[derive(Clone, Copy, PartialEq)]
+pub enum HandlerShare {
+    /// About 100 µs. A call that is alone is spared the wait for another thread, and so is one that
+    /// would queue behind long runs.
+    Brief,
+    /// No more than it would cost to pass on, so that the handler is free for other calls.
+    Least,
+}
+
+impl HandlerShare {
+    pub fn of(run: &Run, shared: &DeviceShared) -> Self {
+        let is_loaded = run.came_under_load || shared.gate.load() > 1;
+        match shared.can_hand_off && is_loaded && shared.pool.is_responsive() {
+            true => Self::Least,
+            false => Self::Brief,
+        }
+    }
+}
 
 pub enum FirstTurn {
     Finished(Vec<Tensor>),
@@ -52,12 +80,20 @@ impl<'a> TurnObserver<'a> {
         &self,
         program: &Arc<dyn Program>,
         arguments: Vec<Tensor>,
+        share: HandlerShare,
         keeps_results: bool,
     ) -> Result<FirstTurn> {
+        let allowance = match share {
+            HandlerShare::Least => HAND_OFF_WORK,
+            HandlerShare::Brief => {
+                wakes::flush();
+                BRIEF_WORK
+            }
+        };
         self.shared.guard(|| {
             let mut execution = program.clone().start(arguments)?;
             let deferral = Deferral { keeps_results, ..Deferral::default() };
-            let results = self.advance(&mut *execution, Turn::first(&deferral))?;
+            let results = self.advance(&mut *execution, Turn::first(allowance, &deferral))?;
             Ok(match (results, deferral.results.take()) {
                 (Some(results), _) => FirstTurn::Finished(results),
                 (None, Some(results)) => FirstTurn::Deferred(results),
@@ -84,13 +120,20 @@ impl OpObserver for TurnObserver<'_> {
     }
 }
 
-/// A segment that is too long for the actor's thread.
-pub struct LongTurn {
+/// A segment that goes on outside the handler.
+pub struct LaterTurn {
     pub execution: Box<dyn Execution>,
     pub part: Box<Part>,
 }
 
-impl LongTurn {
+impl LaterTurn {
+    /// Queues a brief turn for the compute threads. Like turns in the handler, these go in order.
+    pub fn queue_brief(self) {
+        let run = self.part.run().clone();
+        let pool = &run.device_shared(self.part.part_index).pool;
+        pool.spawn_brief(with_wait_measured(&run, || self.run(Some(BRIEF_JOB_WORK))));
+    }
+
     /// Queues the turn for the compute threads. `work` is what the previous turn computed.
     pub fn queue(self, work: usize) {
         let run = self.part.run().clone();
@@ -98,19 +141,16 @@ impl LongTurn {
         shared.host().after_work(
             &shared.device,
             work,
-            || self.run(),
-            |run_turn| {
-                let timed = run.call.meter().map(|meter| (meter.clone(), Instant::now()));
-                let job = move || {
-                    timed.inspect(|(meter, since)| meter.add_wait(since.elapsed()));
-                    run_turn();
-                };
-                shared.long_turns.spawn(&shared.pool, run.executable.model, Box::new(job));
+            || self.run(None),
+            |turn| {
+                let job = with_wait_measured(&run, turn);
+                shared.long_turns.spawn(&shared.pool, run.executable.model, job);
             },
         );
     }
 
-    fn run(mut self) {
+    /// A brief turn has an allowance.
+    fn run(mut self, allowance: Option<usize>) {
         let run = self.part.run().clone();
         let compiled = &run.executable.parts[self.part.part_index];
         let (shared, observer) = (
@@ -121,7 +161,8 @@ impl LongTurn {
         let is_cancelled = || run.check().is_err();
         let should_pause = || is_cancelled() || time_slice.is_over(&shared.pool);
         let outcome = run.check().and_then(|()| {
-            let turn = Turn::until(&should_pause, &is_cancelled);
+            let long = || Turn::until(&should_pause, Some(&is_cancelled));
+            let turn = allowance.map_or_else(long, Turn::brief);
             let turn = || observer.advance(&mut *self.execution, turn);
             self.part.span.in_scope(|| shared.guard(turn)).map_err(|error| match run.check() {
                 // A kernel that was stopped does not know why.
@@ -147,4 +188,12 @@ impl LongTurn {
             }
         }
     }
+}
+
+fn with_wait_measured(run: &Run, turn: impl FnOnce() + Send + 'static) -> Job {
+    let timed = run.call.meter().map(|meter| (meter.clone(), Instant::now()));
+    Box::new(move || {
+        timed.inspect(|(meter, since)| meter.add_wait(since.elapsed()));
+        turn();
+    })
 }

@@ -20,7 +20,7 @@ use tokio::sync::{broadcast, oneshot};
 use super::admission::{Capacity, Gate};
 use super::device::DeviceShared;
 use super::events::{DeviceChange, DeviceEvent};
-use super::host::{Arbiter, Host, Hosting, Spawner, TaskGuard, one_way, shut_down};
+use super::host::{Arbiter, DeviceThreads, Host, Hosting, TaskGuard, one_way, shut_down};
 use super::meters::count_restart;
 use super::supervision::Supervision;
 use crate::backend::{Backend, BackendSpec};
@@ -39,7 +39,7 @@ pub struct SupervisorConfig {
     /// The host of the supervisor's own thread.
     pub host: Host,
     /// Where device actors run, unless they have a thread of their own.
-    pub spawner: Spawner,
+    pub device_threads: Arc<DeviceThreads>,
     pub hosting: Hosting,
     pub pool: Pool,
     pub policy: Supervision,
@@ -143,16 +143,19 @@ impl Supervisor {
 
     fn start_actor(&self, new: NewDevice, supervisor: Addr<Self>) -> Incarnation {
         let NewDevice { device, backend_spec, backend, own_thread, mut unstarted } = new;
-        let SupervisorConfig { host, spawner, hosting, pool, policy, capacity } = &self.config;
+        let SupervisorConfig { host, device_threads, hosting, pool, policy, capacity } =
+            &self.config;
         unstarted.0 = None;
-        let thread = own_thread.as_ref().map_or(spawner, Arbiter::spawner);
-        let spawner = hosting.spawner_for(&device, thread);
+        let own = own_thread.as_ref().map(|thread| thread.spawner().clone());
+        let thread = own.unwrap_or_else(|| device_threads.for_device(&device));
+        let spawner = hosting.spawner_for(&device, &thread);
         let may_freeze = hosting.may_freeze(backend_spec.is_builtin);
         let shared = DeviceShared {
             gate: Gate::new(*capacity, host.clone(), device.in_flight_counter()),
             device,
             pool: pool.clone(),
             long_turns: Arc::default(),
+            can_hand_off: !may_freeze,
             outside_timers: may_freeze.then(|| host.clone()),
             spawner,
             report_crash: Box::new(move |device, reason| {

@@ -13,7 +13,8 @@ use crate::tensor::Tensor;
 /// closure that needs a [`KernelContext`]. A type of your own implements either of the two methods.
 ///
 /// A kernel runs on a compute thread, for any number of calls at once. An error or a panic fails only
-/// that call, but a [fatal](crate::Error::fatal) error crashes the device.
+/// that call, but a [fatal](crate::Error::fatal) error crashes the device. Nodes of a pure op may
+/// also run at once within one call.
 pub trait Kernel: Send + Sync + 'static {
     /// Returns a value for each of the node's outputs.
     fn compute(&self, _inputs: &[Tensor]) -> Result<Vec<Tensor>> {
@@ -24,6 +25,12 @@ pub trait Kernel: Send + Sync + 'static {
     /// method that the runtime calls.
     fn compute_in(&self, _context: &KernelContext, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         self.compute(inputs)
+    }
+
+    /// Whether the kernel never blocks, and takes a few microseconds at most. It then runs wherever a
+    /// small built-in kernel would, which spares a short call the move to a compute thread.
+    fn is_brief(&self) -> bool {
+        false
     }
 }
 

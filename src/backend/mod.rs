@@ -62,10 +62,18 @@ pub trait Execution: Send {
     fn advance(&mut self, turn: Turn<'_>) -> Result<Option<Vec<Tensor>>>;
 }
 
+/// The work that a device's handler may do for one segment, in units of about a nanosecond.
+pub(crate) const BRIEF_WORK: usize = 100_000;
+
+pub(crate) type ShouldPause<'a> = dyn Fn() -> bool + Sync + 'a;
+
 /// How long [`Execution::advance`] may keep its thread.
 #[derive(Clone, Copy)]
 pub struct Turn<'a> {
-    should_pause: Option<&'a dyn Fn() -> bool>,
+    /// A brief turn has an allowance instead.
+    pub(crate) should_pause: Option<&'a ShouldPause<'a>>,
+    /// The work that the host's kernels may do in a brief turn.
+    pub(crate) allowance: usize,
     /// Lets the host's kernels stop in the middle, after which the run cannot go on.
     pub(crate) is_cancelled: Option<&'a IsCancelled<'a>>,
     pub(crate) observer: Option<&'a dyn OpObserver>,
@@ -96,20 +104,19 @@ pub(crate) trait OpObserver {
 }
 
 impl<'a> Turn<'a> {
-    pub(crate) fn first(deferral: &'a Deferral) -> Self {
-        Self { should_pause: None, is_cancelled: None, observer: None, deferral: Some(deferral) }
+    pub(crate) fn brief(allowance: usize) -> Self {
+        Self { should_pause: None, allowance, is_cancelled: None, observer: None, deferral: None }
+    }
+
+    pub(crate) fn first(allowance: usize, deferral: &'a Deferral) -> Self {
+        Self { deferral: Some(deferral), ..Self::brief(allowance) }
     }
 
     pub(crate) fn until(
-        should_pause: &'a dyn Fn() -> bool,
-        is_cancelled: &'a IsCancelled<'a>,
+        should_pause: &'a ShouldPause<'a>,
+        is_cancelled: Option<&'a IsCancelled<'a>>,
     ) -> Self {
-        Self {
-            should_pause: Some(should_pause),
-            is_cancelled: Some(is_cancelled),
-            observer: None,
-            deferral: None,
-        }
+        Self { should_pause: Some(should_pause), is_cancelled, ..Self::brief(usize::MAX) }
     }
 
     pub(crate) fn observed_by(self, observer: &'a dyn OpObserver) -> Self {

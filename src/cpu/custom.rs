@@ -5,12 +5,14 @@ use std::collections::HashMap;
 use uuid::Uuid;
 
 use super::CpuContext;
-use super::execute::BRIEF_WORK;
-use crate::backend::{self, KernelContext};
+use crate::backend::{self, BRIEF_WORK, KernelContext};
 use crate::device::Device;
 use crate::error::{Result, ensure};
 use crate::graph::{Graph, Node, NodeId};
 use crate::kernels::{Denormals, Kernel};
+
+/// The work that a kernel counts as if it says that it is brief.
+const BRIEF_KERNEL_WORK: usize = 5_000;
 
 /// Builds the kernels that users have for nodes of this graph, and marks those nodes.
 pub fn take_custom_kernels(
@@ -47,9 +49,14 @@ pub fn user_kernel(
         Err(error) => return Some(Err(error.within(node.describe()))),
     };
     let (count, device, resources) = (node.outputs, device.clone(), cpu.user_resources(model));
+    let is_brief = kernel.is_brief();
     Some(Ok(Box::new(move |args, cx| {
-        // The kernel's cost is unknown, so it never runs on an actor's thread.
-        cx.spend(BRIEF_WORK)?;
+        if is_brief {
+            cx.spend(BRIEF_KERNEL_WORK)?;
+        } else {
+            cx.may_block()?;
+            cx.spend(BRIEF_WORK)?;
+        }
         let _mode = Denormals::KEPT.enter();
         let context = KernelContext { inner: cx, device: &device, resources: &resources };
         let mut outputs = kernel.compute_in(&context, &Vec::from_iter(args.iter().cloned()))?;

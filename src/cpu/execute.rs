@@ -4,19 +4,18 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use super::fork::{Fork, Forks, Work};
 use super::images::Parts;
 use super::weights::Lease;
 use super::{CpuBackend, CpuContext};
 use crate::backend::{Execution, Program, Turn};
-use crate::error::{Result, catch_panic, ensure};
+use crate::error::{Error, Result, catch_panic, ensure};
 use crate::graph::{Flow, is_true};
 use crate::kernels::{
     Args, Context, FusedRowwise, Kernel, Operand, RowwisePlan, ScalarOp, TinyValues,
 };
 use crate::tensor::{DType, IdleArenas, Reservation, Tensor};
 
-/// The work that a brief turn may do, in the units of [`Context`]: roughly 100 µs.
-pub const BRIEF_WORK: usize = 100_000;
 /// The work of a step itself, whatever its tensors.
 const STEP_WORK: usize = 50;
 /// The work between two checks of whether to pause.
@@ -52,6 +51,10 @@ pub enum Action {
         input: usize,
         start: usize,
     },
+    /// Begins the fork of this index, and may run all its steps on several threads.
+    Fork(usize),
+    /// Follows a branch of the fork of this index.
+    EndBranch(usize),
     Jump(usize),
     /// Jumps if the input is false, by the rules of `If` and `While`.
     JumpUnless(usize),
@@ -81,15 +84,16 @@ pub struct Step {
 
 pub struct LoweredGraph {
     pub steps: Vec<Step>,
+    pub forks: Vec<Fork>,
     pub parameters: usize,
     pub slots: usize,
     pub results: Vec<Operand>,
 }
 
 pub struct CpuProgram {
-    cpu: Arc<CpuContext>,
-    plan: LoweredGraph,
-    arenas: Arc<IdleArenas>,
+    pub cpu: Arc<CpuContext>,
+    pub plan: LoweredGraph,
+    pub arenas: Arc<IdleArenas>,
     _weights: Lease,
 }
 
@@ -109,10 +113,7 @@ impl Program for CpuProgram {
             slots.len()
         );
         slots.resize_with(self.plan.slots, Tensor::default);
-        Ok(Box::new(CpuExecution {
-            program: self,
-            state: State { slots, next: 0, callers: Vec::new(), parts: None },
-        }))
+        Ok(Box::new(CpuExecution { program: self, state: State::new(slots, 0) }))
     }
 }
 
@@ -121,9 +122,10 @@ struct CpuExecution {
     state: State,
 }
 
-struct State {
-    slots: Vec<Tensor>,
-    next: usize,
+pub struct State {
+    pub slots: Vec<Tensor>,
+    pub next: usize,
+    pub forks: Forks,
     /// The `Enter` steps that have not returned, each with its slots.
     callers: Vec<(usize, Vec<Tensor>, Reservation)>,
     /// The batch that is being divided, between a `Divide` and its last `Rejoin`.
@@ -136,25 +138,25 @@ impl Execution for CpuExecution {
         let mut arena = arenas.take();
         let cx = Context::new(cpu.simd, &cpu.pool, &mut arena);
         let cx = if turn.is_brief() {
-            cx.with_allowance(BRIEF_WORK)
+            cx.brief(turn.allowance)
         } else {
             cx.cancelled_by(turn.is_cancelled)
         };
         // A kernel's panic fails its run. It says nothing about the device.
-        let outcome = catch_panic(|| state.run(&plan.steps, &cx, turn)).flatten();
+        let outcome =
+            catch_panic(|| state.run(&self.program, plan.steps.len(), &cx, turn)).flatten();
         if let Ok(true) = outcome {
             state.compact(&plan.results, &cx);
         }
         // A step that ran out of allowance has done nothing, and is the first of the next turn.
         let outcome = if cx.is_exhausted() { Ok(false) } else { outcome };
-        turn.observer.inspect(|observer| {
-            observer.count_work(if cx.is_exhausted() { BRIEF_WORK } else { cx.spent() })
-        });
+        turn.observer.inspect(|observer| observer.count_work(cx.work_done()));
+        state.forks.earlier_work = state.forks.earlier_work + Work::of(&cx);
         if let Ok(true) = outcome {
             arena.trim();
         }
         arenas.put_back(arena);
-        if !outcome.map_err(|error| error.within(state.describe(&plan.steps[state.next])))? {
+        if !outcome.map_err(|error| state.locate(error, &plan.steps))? {
             return Ok(None);
         }
         let results: Vec<_> =
@@ -166,6 +168,10 @@ impl Execution for CpuExecution {
 }
 
 impl State {
+    pub fn new(slots: Vec<Tensor>, next: usize) -> Self {
+        Self { slots, next, forks: Forks::default(), callers: Vec::new(), parts: None }
+    }
+
     /// Copies the results that are small views, since whoever keeps one would keep all of its buffer.
     fn compact(&mut self, results: &[Operand], cx: &Context) {
         for slot in results.iter().filter_map(Operand::slot) {
@@ -177,8 +183,15 @@ impl State {
         }
     }
 
-    /// Returns whether the program has finished.
-    fn run(&mut self, steps: &[Step], cx: &Context, turn: Turn) -> Result<bool> {
+    /// Returns whether the run has got to the step `end`.
+    pub fn run(
+        &mut self,
+        program: &CpuProgram,
+        end: usize,
+        cx: &Context,
+        turn: Turn,
+    ) -> Result<bool> {
+        let (steps, forks) = (&program.plan.steps[..end], &program.plan.forks);
         let mut checked_at = 0;
         let mut moving = Vec::new();
         while let Some(step) = steps.get(self.next) {
@@ -234,6 +247,11 @@ impl State {
                 &Action::Rejoin { result, input, start } => {
                     next = if self.rejoin(result, input, cx)? { next } else { start }
                 }
+                &Action::Fork(fork) => match self.fork(&forks[fork], program, cx, turn)? {
+                    Some(step) => next = step,
+                    None => return Ok(false),
+                },
+                &Action::EndBranch(fork) => self.end_branch(&forks[fork], cx),
                 Action::Jump(target) => next = *target,
                 Action::JumpUnless(target) => {
                     next = if is_true(step.inputs[0].get(&self.slots))? { next } else { *target }
@@ -364,8 +382,12 @@ impl State {
         (self.slots, self.next) = (slots, call + 1);
     }
 
-    /// Names a step that has failed. An input that its kernel had already consumed shows as `_`.
-    fn describe(&self, step: &Step) -> String {
+    /// Names the step that has failed. An input that its kernel had already consumed shows as `_`.
+    pub fn locate(&self, error: Error, steps: &[Step]) -> Error {
+        let step = &steps[self.next];
+        if let Action::Fork(_) = step.action {
+            return error;
+        }
         let summary = |input: &Operand| match (input, input.get(&self.slots)) {
             (Operand::LastUse(_), tensor) if *tensor == Tensor::default() => "_".to_owned(),
             (_, tensor) => tensor.summary(),
@@ -373,6 +395,10 @@ impl State {
         let inputs = step.inputs.iter().map(summary).collect::<Vec<_>>().join(", ");
         let part =
             self.parts.as_ref().map(|it| format!(", for part of a batch of {}", it.images()));
-        format!("{}, with inputs {inputs}{}", step.about, part.unwrap_or_default())
+        error.within(format_args!(
+            "{}, with inputs {inputs}{}",
+            step.about,
+            part.unwrap_or_default()
+        ))
     }
 }

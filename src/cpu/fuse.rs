@@ -18,6 +18,8 @@ pub struct Fused {
     pub product: NodeId,
     /// Whether the first input is a batch of images, which the kernel keeps apart.
     pub is_convolution: bool,
+    /// Whether the first input is a matrix, whose rows the kernel keeps apart.
+    pub keeps_rows_apart: bool,
     /// The other nodes whose work the kernel does.
     pub absorbed: Vec<NodeId>,
     /// The constant that the kernel has packed, and the bytes that the packed form takes.
@@ -136,7 +138,8 @@ impl Fuser<'_> {
         // A residual exists only by the time of its sum, so the kernel then runs there.
         let home = chain.sum.map_or(id, |(sum, _)| sum);
         node.inputs.extend(chain.sum.map(|(_, residual)| residual));
-        if chain.sum.is_none() && product.keeps_rows_apart() {
+        let keeps_rows_apart = product.keeps_rows_apart();
+        if chain.sum.is_none() && keeps_rows_apart {
             node.inputs.extend(self.list_and_index(node.inputs[0]).into_iter().flatten());
         }
         let (mut label, is_convolution) =
@@ -155,7 +158,14 @@ impl Fuser<'_> {
             .map_err(|error| error.within(node.describe()))?;
         self.kernels.insert(
             home,
-            Fused { kernel, product: id, is_convolution, absorbed, weights: (source.node, kept) },
+            Fused {
+                kernel,
+                product: id,
+                is_convolution,
+                keeps_rows_apart,
+                absorbed,
+                weights: (source.node, kept),
+            },
         );
         self.graph.nodes[home] = node;
         Ok(())

@@ -3,7 +3,7 @@
 //! The nodes' own steps stay in the program, and the fused step jumps over them. So the ordinary
 //! kernels handle any inputs that the fused step cannot take, and report every error.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use crate::graph::{Graph, Node, NodeId, Port};
 use crate::kernels::FusedRowwise;
@@ -21,15 +21,20 @@ pub struct FusedStep {
 }
 
 /// Finds a graph's fused steps, keyed by their first nodes. `is_taken` says whether a node has
-/// another kernel already.
-pub fn fused_steps(graph: &Graph, is_taken: &dyn Fn(NodeId) -> bool) -> HashMap<NodeId, FusedStep> {
+/// another kernel already. No step goes on across a cut.
+pub fn fused_steps(
+    graph: &Graph,
+    is_taken: &dyn Fn(NodeId) -> bool,
+    cuts: &HashSet<NodeId>,
+) -> HashMap<NodeId, FusedStep> {
     let last_readers = graph.last_readers();
     let is_step = |&id: &NodeId| is_taken(id) || !graph.nodes[id].is_plumbing();
     let (mut steps, mut found) =
         ((0..graph.nodes.len()).filter(is_step).peekable(), HashMap::new());
-    while steps.peek().is_some() {
+    while let Some(&start) = steps.peek() {
         let mut rowwise = FusedRowwise::default();
-        let joins = || steps.next_if(|&id| !is_taken(id) && rowwise.extend(graph, id).is_some());
+        let is_free = |id| !is_taken(id) && (id == start || !cuts.contains(&id));
+        let joins = || steps.next_if(|&id| is_free(id) && rowwise.extend(graph, id).is_some());
         let members = Vec::from_iter(std::iter::from_fn(joins).take(MAX_NODES));
         let [first, .., last] = members[..] else {
             steps.next_if(|_| members.is_empty());

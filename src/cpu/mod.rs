@@ -1,13 +1,17 @@
 //! The CPU backend: fuses a graph, packs its weights, and lays it out as a list of steps.
 
+mod branches;
 mod custom;
 mod execute;
 mod factory;
+mod fork;
 mod fuse;
 mod fused_step;
 mod images;
 mod in_place;
+mod layers;
 mod lower;
+mod regions;
 #[cfg(test)]
 mod trials;
 mod weights;

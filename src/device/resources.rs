@@ -41,7 +41,7 @@ impl Container {
             .variables
             .values()
             .filter_map(Weak::upgrade)
-            .map(|variable| variable.value.lock().take())
+            .map(|variable| variable.replace(None))
             .collect();
         (std::mem::take(&mut self.resources), values)
     }
@@ -140,7 +140,7 @@ impl Resources {
                 .variables
                 .values()
                 .filter_map(Weak::upgrade)
-                .filter(|variable| variable.value.lock().is_some());
+                .filter(|variable| variable.has_value());
             let resources = container.resources.keys().map(|(name, _)| name.clone());
             resources.chain(variables.map(|variable| variable.name.clone())).collect()
         })

@@ -23,17 +23,20 @@ mod tokenize;
 
 pub use array::{List, list, list_footprint};
 pub use base::{
-    Args, Carries, Context, DryRun, Evaluator, IsCancelled, Kernel, Loop, Operand, Registry, Setup,
-    Tally, Variables, resolve_axis,
+    Args, Carries, Context, DryRun, Evaluator, IsCancelled, Kernel, Loop, Op, Operand, Registry,
+    Setup, Tally, Variables, resolve_axis,
 };
 #[cfg(fuzzing)]
 pub use forest::fuzzing::run_forest;
 #[cfg(test)]
 pub use forest::tests::fixture as forest_fixture;
+pub use linalg::TILE_ROWS;
 pub use math::{Activation, ScalarOp};
 pub use nn::{FusedContraction, Fusion};
 pub use rowwise::{FusedRowwise, RowwisePlan, TinyValues};
-pub use simd::{Denormals, Simd};
+pub use simd::{Denormals, Simd, prefetch_all};
+#[cfg(test)]
+pub use state::update;
 pub use state::{Table, is_unsupported_writer};
 #[cfg(feature = "remote")]
 pub use text::{combine_hashes, murmur};

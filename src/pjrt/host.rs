@@ -32,12 +32,12 @@ impl Host {
         caller: CallerWatch,
     ) -> Pending<Vec<Tensor>> {
         let (host, (sender, outcome)) = (self.clone(), oneshot::channel());
-        self.pool.spawn(move || {
+        self.pool.spawn(Box::new(move || {
             let is_cancelled = || caller.check().is_err();
             let evaluator = host.evaluator(Arena::new(host.memory.clone()));
             let outputs = evaluator.cancelled_by(&is_cancelled).evaluate(&node, inputs);
             drop(sender.send(outputs));
-        });
+        }));
         received(outcome)
     }
 

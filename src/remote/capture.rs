@@ -29,7 +29,7 @@ impl Capture {
         match self {
             Self::Constant(value) => Ok(value.clone()),
             Self::Variable(cell) => {
-                cell.value.lock().as_ref().and_then(RemoteValue::of).ok_or_else(|| {
+                cell.get().as_ref().and_then(RemoteValue::of).ok_or_else(|| {
                     error!(FailedPrecondition, "variable {:?} has no value", cell.name)
                 })
             }

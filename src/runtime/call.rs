@@ -5,14 +5,15 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use tokio::sync::oneshot;
+use tokio::sync::oneshot::{self, error::TryRecvError};
 use tokio_util::sync::CancellationToken;
 
 use super::function::Function;
 use super::outputs::{Outputs, Unwrap};
-use crate::actors::{CallHandle, CallOptions, call_back};
+use crate::actors::{CallHandle, CallOptions, call_back, spin_until};
 use crate::device::{Argument, TensorHandle};
 use crate::error::{Error, Result, error};
+use crate::pool::wakes;
 use crate::tensor::Tensor;
 use crate::trace::Trace;
 
@@ -134,7 +135,11 @@ impl<T: Send + 'static> Call<T> {
     /// as for a wrong input, `done` runs at once on this thread.
     pub fn on_done(mut self, done: impl FnOnce(Result<Outputs<T>>) + Send + 'static) {
         match self.stage.take_arguments() {
-            Ok(arguments) => drop(self.start(arguments, done)),
+            Ok(arguments) => drop(self.start(arguments, |result| {
+                // A user's callback may take long, whatever it should do.
+                wakes::flush();
+                done(result)
+            })),
             Err(error) => call_back(|| done(Err(error))),
         }
     }
@@ -172,12 +177,21 @@ impl<T: Send + 'static> Future for Call<T> {
             CallStage::Ready(_) => unreachable!("it has just begun"),
         };
         if is_new {
-            call.spin_for_result();
+            spin_until(|| !call.is_imminent());
         }
-        // Polling the channel also takes from tokio's budget, so a loop of quick calls still lets
-        // other tasks run.
-        let answer = std::task::ready!(Pin::new(answer).poll(context));
-        Poll::Ready(answer.unwrap_or_else(|_| Err(error!(Internal, "the call was never answered"))))
+        // Taking from tokio's budget lets other tasks run between a loop's quick calls.
+        let budget = std::task::ready!(tokio::task::coop::poll_proceed(context));
+        let mut result = answer.try_recv();
+        if matches!(result, Err(TryRecvError::Empty)) {
+            call.on_answer(context.waker());
+            result = answer.try_recv();
+        }
+        if matches!(result, Err(TryRecvError::Empty)) {
+            return Poll::Pending;
+        }
+        budget.made_progress();
+        call.keep_on_drop();
+        Poll::Ready(result.unwrap_or_else(|_| Err(error!(Internal, "the call was never answered"))))
     }
 }
 

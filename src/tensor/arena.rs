@@ -56,6 +56,10 @@ impl Arena {
         })
     }
 
+    pub fn memory(&self) -> &Memory {
+        &self.memory
+    }
+
     pub fn is_roomy(&self) -> bool {
         self.memory.is_roomy()
     }

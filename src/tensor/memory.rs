@@ -158,6 +158,15 @@ impl Memory {
         })
     }
 
+    /// Whether the memory [is roomy](Self::is_roomy), and the rise from what is in use to the peak would
+    /// fit this many times.
+    pub(crate) fn has_room_for_copies(&self, count: usize) -> bool {
+        let MemoryCounter { limit, used, peak, .. } = self.root();
+        let (used, peak) = (used.load(Relaxed), peak.load(Relaxed));
+        let wanted = peak.saturating_sub(used).saturating_mul(count as u64).saturating_add(used);
+        self.is_roomy() && limit.is_none_or(|limit| wanted <= limit)
+    }
+
     /// The bytes in use now.
     pub fn used(&self) -> u64 {
         self.0.used.load(Relaxed)

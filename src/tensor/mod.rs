@@ -34,7 +34,7 @@ pub use shape::PartialShape;
 pub(crate) use shape::{Shape, element_count};
 pub use storage::Element;
 use storage::{Block, Buffer, Inline, Storage, wrong_view};
-pub(crate) use variable::Variable;
+pub(crate) use variable::{Contents, Variable};
 #[cfg(feature = "json")]
 pub(crate) use {checked::Misfit, checked::Narrow, shape::MAX_RANK};
 

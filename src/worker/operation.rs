@@ -87,7 +87,7 @@ async fn compute(
             ]);
         }
         ("DestroyResourceOp", [handle]) => {
-            handle.opaque::<Variable>().inspect(|variable| drop(variable.value.lock().take()));
+            handle.opaque::<Variable>().inspect(|variable| drop(variable.replace(None)));
             return Ok(Vec::new());
         }
         (_, reserved @ ([] | [_, _])) if ops.get(op).is_some_and(|op| op.traits.is_handle()) => {

@@ -7,7 +7,7 @@ use crate::support::in_project;
 
 /// A module may name only those in earlier rows.
 const LAYERS: &[&[&str]] = &[
-    &["error"],
+    &["error", "sync"],
     &["tensor", "proto", "pool"],
     &["files"],
     &["graph"],

@@ -221,10 +221,10 @@ fn a_write_that_is_cancelled_at_any_poll_leaves_its_variable_as_it_was() {
     ] {
         for polls in 0.. {
             let variable = Variable::unassigned("v");
-            *variable.value.lock() = Some(Tensor::zeros(DType::F32, [1, LEN]).unwrap());
+            variable.replace(Some(Tensor::zeros(DType::F32, [1, LEN]).unwrap()));
             let handle = Tensor::from_opaque(DType::Resource, variable.clone());
             let (outputs, _) = bench.cancel(polls, op, &[], &[&[handle], &operands[..]].concat());
-            let value = variable.value.lock().take().unwrap();
+            let value = variable.replace(None).unwrap();
             if outputs.is_ok() {
                 assert!(value == row && polls > 0, "{op}");
                 break;

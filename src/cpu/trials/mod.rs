@@ -3,6 +3,7 @@
 
 mod cancellation;
 mod definitions;
+mod forks;
 mod odd;
 
 use std::cell::RefCell;

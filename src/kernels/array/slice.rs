@@ -176,6 +176,11 @@ impl SliceUpdate {
         Self { part: Selection { start, shape: values.shape().into(), strides }, values }
     }
 
+    /// The number of elements that it writes.
+    pub fn len(&self) -> usize {
+        self.values.len()
+    }
+
     /// Overwrites the selected elements, in a copy if `base` is shared. After a failure, `base` has
     /// its old elements.
     pub fn apply(&self, cx: &Context, base: &mut Tensor) -> Result<()> {

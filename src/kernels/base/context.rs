@@ -9,7 +9,7 @@ use super::{
 };
 use crate::error::{Result, catch_panic, ensure};
 use crate::kernels::simd::{Denormals, DenormalsGuard, Simd};
-use crate::pool::Pool;
+use crate::pool::{Group, Pool};
 use crate::tensor::{Arena, DType, Element, Reservation, Tensor, convert};
 
 /// Work is counted in units of about one simple operation on one element, a nanosecond or less.
@@ -28,7 +28,12 @@ pub struct Context<'a> {
     pub(super) pool: &'a Pool,
     arena: RefCell<&'a mut Arena>,
     spent: Cell<usize>,
+    /// The part of the work that was in loops with chunks enough for every thread.
+    pub(super) wide_work: Cell<usize>,
     allowance: usize,
+    /// Whether the thread must not block.
+    is_brief: bool,
+    pub(super) group: Option<Group>,
     /// Spending beyond this amount exceeds the allowance, or is due for a poll.
     next_stop: Cell<usize>,
     pub(super) order: Cell<Order>,
@@ -46,7 +51,10 @@ impl<'a> Context<'a> {
             pool,
             arena,
             spent,
+            wide_work: Cell::new(0),
             allowance: usize::MAX,
+            is_brief: false,
+            group: None,
             next_stop: Cell::new(WORK_BETWEEN_POLLS),
             order,
             dry_run: None,
@@ -56,6 +64,15 @@ impl<'a> Context<'a> {
 
     pub fn with_allowance(self, allowance: usize) -> Self {
         Self { allowance, next_stop: Cell::new(allowance.min(WORK_BETWEEN_POLLS)), ..self }
+    }
+
+    /// Like [`Self::with_allowance`], for a thread that must not block either.
+    pub fn brief(self, allowance: usize) -> Self {
+        Self { is_brief: true, ..self.with_allowance(allowance) }
+    }
+
+    pub fn in_group(self, group: Group) -> Self {
+        Self { group: Some(group), ..self }
     }
 
     pub fn cancelled_by(self, source: Option<&'a IsCancelled<'a>>) -> Self {
@@ -81,6 +98,11 @@ impl<'a> Context<'a> {
         self.arena.borrow().is_roomy()
     }
 
+    /// Whether there is memory for this many runs as large as any so far.
+    pub fn has_room_for_copies(&self, count: usize) -> bool {
+        self.arena.borrow().memory().has_room_for_copies(count)
+    }
+
     /// Tells a dry run the next loop's kind, its work in that kind's unit, and its arithmetic.
     #[inline]
     pub fn announce(&self, describe: impl FnOnce() -> (Loop, f64, f64)) {
@@ -99,6 +121,12 @@ impl<'a> Context<'a> {
         Ok(())
     }
 
+    /// Uses up the allowance of a thread that must not block, so that the kernel is run again on one
+    /// that may.
+    pub fn may_block(&self) -> Result<()> {
+        if self.is_brief { self.spend(self.allowance + 1) } else { Ok(()) }
+    }
+
     #[cold]
     fn stop_or_go_on(&self) -> Result<()> {
         ensure!(!self.is_exhausted(), Aborted, "the allowance of work is used up");
@@ -115,6 +143,17 @@ impl<'a> Context<'a> {
     #[inline]
     pub fn spent(&self) -> usize {
         self.spent.get()
+    }
+
+    /// What has been spent, without the excess that an exhausted kernel never did.
+    #[inline]
+    pub fn work_done(&self) -> usize {
+        self.spent().min(self.allowance)
+    }
+
+    /// The part of the [spent](Self::spent) work that could keep every thread busy.
+    pub fn wide_work(&self) -> usize {
+        self.wide_work.get()
     }
 
     #[inline]

@@ -24,7 +24,8 @@ pub(crate) use number::with_wide;
 pub use number::{Number, flushed};
 pub use parallel::Shared;
 pub use registry::{
-    ANY, COMPLEX, Carries, Kernel, Outputs, Registry, Setup, Variables, kernel, kernel_with_outputs,
+    ANY, COMPLEX, Carries, Kernel, Op, Outputs, Registry, Setup, Variables, kernel,
+    kernel_with_outputs,
 };
 pub use sort::sort_by;
 pub use split::Order;

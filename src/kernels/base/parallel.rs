@@ -5,14 +5,17 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use super::cancellation::WORK_BETWEEN_POLLS;
-use super::split::{Order, Task, share};
+use super::split::{Order, Task, Tasks, share};
 use super::{Context, DryRun};
 use crate::error::Result;
+use crate::pool::Group;
 
 /// Less work than this does not repay handing it to another core.
 pub(super) const MIN_CHUNK_WORK: usize = 12_000;
 /// More chunks than threads, so that a helper that starts late still takes a fair share.
 const CHUNKS_PER_THREAD: usize = 4;
+/// A loop this long has chunks even if every thread is busy, since one may come free meanwhile.
+const LONG_LOOP_WORK: usize = 1 << 22;
 
 impl Context<'_> {
     pub fn threads(&self) -> usize {
@@ -26,13 +29,22 @@ impl Context<'_> {
         self.order.replace(if was_forwards { Order::Backwards } else { Order::Forwards })
     }
 
-    /// Into how many chunks this much work is best split.
+    /// Into how many chunks this much work is best split now. No result may depend on the number.
     #[inline]
     pub fn chunks_for(&self, work: usize) -> usize {
         match self.pool.threads() {
             1 => 1,
-            threads => (work / MIN_CHUNK_WORK).clamp(1, threads * CHUNKS_PER_THREAD),
+            _ if work < 2 * MIN_CHUNK_WORK => 1,
+            _ if work < LONG_LOOP_WORK && !self.is_dry_run() && self.pool.is_saturated() => 1,
+            threads => (work / MIN_CHUNK_WORK).min(threads * CHUNKS_PER_THREAD),
         }
+    }
+
+    /// Calls `task` with every index below `count`, side by side where threads are idle. Each task
+    /// runs kernels in a context of its own, which must be in the group that the task is given.
+    pub fn fork(&self, count: u32, task: &(dyn Fn(usize, Group) + Sync)) {
+        let group = self.group.unwrap_or(Group(std::ptr::from_ref(self).addr()));
+        share(self.pool, Tasks::Branches(group), count, &|index| task(index, group));
     }
 
     /// Calls `task` with every index below `count`. `work` is that of all the calls together.
@@ -63,10 +75,24 @@ impl Context<'_> {
     }
 
     fn run_tasks(&self, order: Order, count: usize, work: usize, task: &Task) {
-        match u32::try_from(count) {
-            Ok(count @ 2..) if self.chunks_for(work) > 1 => share(self.pool, order, count, task),
-            _ if order == Order::Backwards => (0..count).rev().for_each(task),
-            _ => (0..count).for_each(task),
+        let (chunks, threads) = (self.chunks_for(work), self.threads());
+        if chunks == threads * CHUNKS_PER_THREAD && count >= threads {
+            self.wide_work.set(self.wide_work.get().saturating_add(work));
+        }
+        let mut left = 0..count;
+        while !left.is_empty() {
+            if let Ok(count @ 2..) = u32::try_from(left.len())
+                && chunks > 1
+                && !self.pool.is_saturated()
+            {
+                let (tasks, first) = (Tasks::Chunks(order, self.group), left.start);
+                return match first {
+                    0 => share(self.pool, tasks, count, task),
+                    _ => share(self.pool, tasks, count, &|index| task(first + index)),
+                };
+            }
+            let next = if order == Order::Forwards { left.next() } else { left.next_back() };
+            next.into_iter().for_each(task);
         }
     }
 
@@ -165,8 +191,72 @@ impl Shared {
 mod tests {
     use std::panic::{AssertUnwindSafe, catch_unwind};
     use std::sync::Barrier;
+    use std::thread;
 
     use super::super::for_each_context;
+    use super::*;
+    use crate::kernels::simd::Simd;
+    use crate::pool::{ComputePool, Pool};
+    use crate::tensor::Arena;
+
+    /// Runs a kernel as a job of the pool.
+    fn in_job<T: Send + 'static>(pool: &Pool, kernel: fn(&Context) -> T) -> T {
+        let ((sender, outcome), own) = (crossbeam_channel::bounded(1), pool.clone());
+        pool.spawn(Box::new(move || {
+            let (simd, arena) = (Simd::from_environment().unwrap(), &mut Arena::default());
+            sender.send(kernel(&Context::new(simd, &own, arena))).unwrap();
+        }));
+        outcome.recv().unwrap()
+    }
+
+    #[test]
+    fn a_parked_pool_puts_every_thread_into_one_kernel() {
+        fn meet<const THREADS: usize>() {
+            let threads = ComputePool::new(THREADS).unwrap();
+            for _ in 0..3 {
+                while threads.pool().sleeping() < THREADS {
+                    thread::yield_now();
+                }
+                in_job(threads.pool(), |cx| {
+                    let all = Barrier::new(THREADS);
+                    cx.for_each(THREADS, usize::MAX, &|_| _ = all.wait()).unwrap();
+                });
+            }
+        }
+        meet::<32>();
+        meet::<48>();
+    }
+
+    #[test]
+    fn a_kernel_is_not_split_while_there_is_a_job_for_every_thread() {
+        let (threads, work) = (ComputePool::new(2).unwrap(), LONG_LOOP_WORK - 1);
+        let (release, held) = crossbeam_channel::bounded::<()>(0);
+        let (simd, arena) = (Simd::from_environment().unwrap(), &mut Arena::default());
+        assert_eq!(Context::new(simd, threads.pool(), arena).chunks_for(work), 8);
+        threads.pool().spawn(Box::new(move || held.recv().unwrap_or_default()));
+        assert_eq!(in_job(threads.pool(), |cx| cx.chunks_for(LONG_LOOP_WORK - 1)), 1);
+        drop(release);
+    }
+
+    #[test]
+    fn a_long_kernel_takes_on_a_thread_that_comes_free() {
+        let threads = ComputePool::new(2).unwrap();
+        in_job(threads.pool(), |cx| {
+            let (release, held) = crossbeam_channel::bounded(1);
+            let (pool, both) = (cx.pool, Barrier::new(2));
+            pool.spawn(Box::new(move || held.recv().unwrap()));
+            let task = |index| match index {
+                0 => {
+                    release.send(()).unwrap();
+                    while pool.is_saturated() {
+                        thread::yield_now();
+                    }
+                }
+                _ => _ = both.wait(),
+            };
+            cx.for_each(3, usize::MAX, &task).unwrap();
+        });
+    }
 
     #[test]
     fn every_element_is_filled_once() {

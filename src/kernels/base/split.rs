@@ -14,10 +14,8 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use crate::kernels::simd::Denormals;
-use crate::pool::{Backoff, Pool, Shareable, thread_index};
-
-/// Beyond this many threads, some threads have a share in common.
-const MAX_SHARES: usize = 32;
+use crate::pool::{Group, Pool, Shareable, thread_index};
+use crate::sync::Backoff;
 
 pub type Task<'a> = dyn Fn(usize) + Sync + 'a;
 
@@ -27,30 +25,41 @@ pub enum Order {
     Backwards,
 }
 
-pub fn share(pool: &Pool, order: Order, count: u32, task: &Task) {
+/// What a loop's tasks are.
+#[derive(Clone, Copy)]
+pub enum Tasks {
+    /// Chunks of one kernel, which may be in a run that has forked.
+    Chunks(Order, Option<Group>),
+    /// Sequences of kernels. The loop's owner helps with those kernels once no task is left to claim.
+    Branches(Group),
+}
+
+pub fn share(pool: &Pool, tasks: Tasks, count: u32, task: &Task) {
     // SAFETY: this only extends a lifetime. `Split` calls the task for an index that it has
     // claimed and not yet counted as finished, and this function neither returns nor unwinds
     // until every index is finished.
     let task = unsafe { std::mem::transmute::<*const Task<'_>, *const Task<'static>>(task) };
-    let shares = pool.threads().min(MAX_SHARES).min(count as usize) as u64;
+    let shares = pool.threads().min(count as usize) as u64;
     let bound = |share: u64| share * u64::from(count) / shares;
     let unclaimed = |share| Unclaimed(AtomicU64::new(bound(share) << 32 | bound(share + 1)));
     let split = Arc::new(Split {
         task,
-        order,
+        tasks,
         denormals: Denormals::current(),
         shares: (0..shares).map(unclaimed).collect(),
         unfinished: AtomicU32::new(count),
         panic: Mutex::new(None),
     });
-    pool.share(split.clone(), count as usize - 1, || {
-        split.help();
-        // What is left is already running on other threads.
-        let mut backoff = Backoff::default();
-        while split.unfinished.load(Ordering::Acquire) > 0 {
-            backoff.wait();
+    let others = pool.threads() - usize::from(thread_index().is_some());
+    pool.share(&(split.clone() as _), others.min(count as usize - 1));
+    // What is left is already running on other threads.
+    let mut backoff = Backoff::default();
+    while split.unfinished.load(Ordering::Acquire) > 0 {
+        if matches!(tasks, Tasks::Branches(group) if pool.help_within(group)) {
+            backoff = Backoff::default();
         }
-    });
+        backoff.wait();
+    }
     if let Some(payload) = split.panic.lock().take() {
         resume_unwind(payload);
     }
@@ -75,7 +84,7 @@ impl Unclaimed {
 
 struct Split {
     task: *const Task<'static>,
-    order: Order,
+    tasks: Tasks,
     /// The denormal mode of the loop's owner, which the helpers take on.
     denormals: Denormals,
     shares: SmallVec<[Unclaimed; 4]>,
@@ -91,10 +100,11 @@ unsafe impl Sync for Split {}
 impl Shareable for Split {
     fn help(&self) {
         let _mode = self.denormals.enter();
-        let (before, after) = self.shares.split_at(thread_index() % self.shares.len());
+        let (before, after) = self.shares.split_at(thread_index().unwrap_or(0) % self.shares.len());
+        let is_forwards = !matches!(self.tasks, Tasks::Chunks(Order::Backwards, _));
         for (place, share) in after.iter().chain(before).enumerate() {
             let mut finished = 0;
-            while let Some(index) = share.claim((place == 0) == (self.order == Order::Forwards)) {
+            while let Some(index) = share.claim((place == 0) == is_forwards) {
                 // SAFETY: `index` is claimed and unfinished, so `share` still borrows the task.
                 let call = || unsafe { (*self.task)(index as usize) };
                 if let Err(payload) = catch_unwind(AssertUnwindSafe(call)) {
@@ -105,6 +115,13 @@ impl Shareable for Split {
             if finished > 0 {
                 self.unfinished.fetch_sub(finished, Ordering::Release);
             }
+        }
+    }
+
+    fn group(&self) -> Option<Group> {
+        match self.tasks {
+            Tasks::Chunks(_, group) => group,
+            Tasks::Branches(group) => Some(group),
         }
     }
 }

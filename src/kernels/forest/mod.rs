@@ -104,7 +104,7 @@ fn load(setup: &Setup) -> Result<Kernel> {
             file.read_at(0, file.len, |reader| read(file.len, reader))
         };
         let forest = read_into_tensor(&folder, finds_leaves, cx)?;
-        *cell.value.lock() = Some(forest);
+        cell.replace(Some(forest));
         Ok(Outputs::new())
     })
 }
@@ -119,7 +119,7 @@ fn read_into_tensor(folder: &files::Folder, finds_leaves: bool, cx: &Context) ->
 fn infer(args: &Args, run: &dyn Fn(&Forest, &Batch) -> Result<Outputs>) -> Result<Outputs> {
     let input = &args[FOREST.into()];
     let value = match input.opaque() {
-        Some(Handle(cell)) => cell.value.lock().clone(),
+        Some(Handle(cell)) => cell.get(),
         None => Some(input.clone()),
     };
     let value = value.ok_or_else(|| {

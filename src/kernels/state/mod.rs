@@ -1,5 +1,6 @@
 //! Variables, optimizers, tables, tensor arrays and assertions.
 
+mod access;
 mod buckets;
 mod cells;
 mod io;
@@ -11,12 +12,17 @@ mod scatter;
 mod stack;
 mod table;
 mod tensor_array;
+#[cfg(test)]
+mod tests;
+mod update;
 mod variable;
 mod vocabulary;
 
 #[cfg(feature = "text")]
 pub use lookup::read as read_table;
 pub use table::Table;
+#[cfg(test)]
+pub use update::update;
 pub(super) use variable::cell;
 
 use super::base::{ANY, Outputs, Registry, kernel_with_outputs};

@@ -4,7 +4,8 @@ use half::{bf16, f16};
 use num_traits::Float;
 
 use super::rule::Rule;
-use super::variable::{rows, update_in_place};
+use super::update::{Places, update, update_rows};
+use super::variable::rows;
 use crate::error::{Result, bail, ensure};
 use crate::kernels::base::{Args, Context, Outputs, Registry, kernel_with_outputs};
 use crate::tensor::{DType, Element, Tensor};
@@ -114,38 +115,54 @@ impl OptimizerStep<'_> {
     fn apply<T: Element + Float>(&self, cx: &Context) -> Result<()> {
         let (scalars, gradient) = (self.scalars::<T>()?, self.gradient());
         let handles = Vec::from_iter(self.inputs('v'));
-        cx.spend(gradient.len() * handles.len())?;
-        update_in_place(cx, &handles, |values| {
-            let is_alike = |value: &&mut Tensor| {
-                value.dtype() == T::DTYPE && value.shape() == values[0].shape()
-            };
+        let work = gradient.len() * handles.len();
+        cx.spend(work)?;
+        let check = |values: &[&Tensor]| {
+            let is_alike =
+                |value: &&Tensor| value.dtype() == T::DTYPE && value.shape() == values[0].shape();
             ensure!(
                 values.iter().all(is_alike),
                 "the variable, its slots and the gradient must be alike"
             );
-            let places = match self.inputs('i').next() {
-                Some(indices) => {
-                    ensure!(indices.rank() == 1, "the indices must be a vector");
-                    rows(cx, values[0], indices, gradient)?
-                }
-                None => {
-                    ensure!(
-                        values[0].shape() == gradient.shape(),
-                        "the variable has shape {:?}",
-                        values[0].shape()
-                    );
-                    vec![0]
-                }
-            };
-            let len = (gradient.len() / places.len().max(1)).max(1);
-            let mut whole = Vec::from_iter(values.iter_mut().map(|value| value.words_mut::<T>()));
-            for (row, gradient) in places.into_iter().zip(gradient.words().chunks(len)) {
-                let mut slots = Vec::from_iter(
-                    whole.iter_mut().map(|slot| &mut slot[row as usize * len..][..len]),
-                );
-                self.rule.step(self.option, &scalars, &mut slots, gradient);
-            }
             Ok(())
+        };
+        let Some(indices) = self.inputs('i').next() else {
+            let prepare = |values: &[&Tensor]| {
+                let shape = check(values).map(|()| values[0].shape())?;
+                ensure!(shape == gradient.shape(), "the variable has shape {shape:?}");
+                Ok((work, ()))
+            };
+            return update(cx, &handles, prepare, |(), values| {
+                self.step(&scalars, values.iter_mut().map(|value| &mut **value), &[0]);
+                Ok(())
+            });
+        };
+        let find = &mut |values: &[&Tensor]| {
+            check(values)?;
+            ensure!(indices.rank() == 1, "the indices must be a vector");
+            let rows = rows(cx, values[0], indices, gradient)?;
+            Ok(Places { width: gradient.len() / rows.len().max(1), rows })
+        };
+        update_rows(cx, &handles, find, &|mut copies, places| {
+            self.step(&scalars, copies.iter_mut(), places);
+            Ok(copies)
         })
+    }
+
+    /// Applies each equal part of the gradient to the row of the values that its place names.
+    fn step<'v, T: Element + Float>(
+        &self,
+        scalars: &[T],
+        values: impl Iterator<Item = &'v mut Tensor>,
+        places: &[i64],
+    ) {
+        let gradient = self.gradient();
+        let len = (gradient.len() / places.len()).max(1);
+        let mut whole = Vec::from_iter(values.map(|value| value.words_mut::<T>()));
+        for (&row, gradient) in places.iter().zip(gradient.words().chunks(len)) {
+            let mut slots =
+                Vec::from_iter(whole.iter_mut().map(|slot| &mut slot[row as usize * len..][..len]));
+            self.rule.step(self.option, scalars, &mut slots, gradient);
+        }
     }
 }

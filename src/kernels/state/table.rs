@@ -1,5 +1,6 @@
 //! A lookup table's contents. A tensor holds one, so that it is kept and moved as any variable is.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use indexmap::IndexSet;
@@ -27,6 +28,28 @@ pub struct Table {
     charge: Option<Reservation>,
     /// The bytes of the charge that removed entries have left for new ones.
     spare: usize,
+}
+
+/// Entries to insert into a table, or keys to remove from it.
+pub struct TablePatch {
+    keys: IndexSet<Cell>,
+    /// The cells of each key's value, unless the keys are removed.
+    values: Option<Vec<Cell>>,
+    /// The length of the table with the patch.
+    pub len: usize,
+    /// The charge for the entries, which the table must [prepay](Table::prepay) as well.
+    pub charge: Option<Reservation>,
+}
+
+impl TablePatch {
+    pub fn keys(&self) -> usize {
+        self.keys.len()
+    }
+
+    /// The key at a position, and its value unless it is removed.
+    fn entry(&self, at: usize, width: usize) -> (&Cell, Option<&[Cell]>) {
+        (&self.keys[at], self.values.as_ref().map(|values| &values[at * width..][..width]))
+    }
 }
 
 impl Table {
@@ -98,6 +121,18 @@ impl Table {
         }
     }
 
+    /// Whether this many new keys fit without moving the others.
+    pub fn has_room_for(&self, keys: usize) -> bool {
+        self.len() + keys <= self.keys.capacity()
+    }
+
+    /// Makes room for this many new keys, and as many again as it then has.
+    pub fn grow(&mut self, keys: usize) {
+        let more = self.len() + 2 * keys;
+        self.keys.reserve(more);
+        self.values.reserve(more * self.width());
+    }
+
     pub fn footprint(&self) -> usize {
         let entries = self.keys.iter().zip(self.values.chunks(self.width()));
         entries.map(|(key, value)| entry_bytes(key, value)).sum()
@@ -159,6 +194,7 @@ impl Table {
         &self,
         keys: &Tensor,
         default: &Tensor,
+        patch: Option<&TablePatch>,
         afford: impl Fn(usize) -> Result<()>,
     ) -> Result<Tensor> {
         let (shape, width) = (self.shape_for(keys)?, self.width());
@@ -175,10 +211,11 @@ impl Table {
         afford(element_count(&shape)?.saturating_mul(size_of::<Cell>()))?;
         let mut found = Vec::with_capacity(keys.len() * width);
         for (position, key) in keys.into_iter().enumerate() {
-            match self.keys.get_index_of(key) {
-                Some(at) => {
-                    found.extend(self.values[at * width..][..width].iter().map(Cell::as_slice))
-                }
+            let patched =
+                patch.and_then(|patch| Some(patch.entry(patch.keys.get_index_of(key)?, width).1));
+            let own = || self.keys.get_index_of(key).map(|at| &self.values[at * width..][..width]);
+            match patched.unwrap_or_else(own) {
+                Some(value) => found.extend(value.iter().map(Cell::as_slice)),
                 None => found.extend(&defaults[usize::from(is_each) * position * width..][..width]),
             }
         }
@@ -236,6 +273,7 @@ impl Table {
     fn pay(&mut self, bytes: usize, reserve: &dyn Fn(usize) -> Result<Reservation>) -> Result<()> {
         let more = bytes.saturating_sub(self.spare);
         match &self.charge {
+            Some(_) if more == 0 => {}
             Some(charge) => charge.grow(more as u64)?,
             None => self.charge = Some(reserve(more)?),
         }
@@ -244,12 +282,65 @@ impl Table {
     }
 
     pub fn remove(&mut self, keys: &Tensor) -> Result<()> {
+        self.key_cells(keys)?.into_iter().for_each(|key| self.remove_cell(key));
+        Ok(())
+    }
+
+    fn remove_cell(&mut self, key: &[u8]) {
         let width = self.width();
-        for key in self.key_cells(keys)? {
-            if let Some((at, _)) = self.keys.swap_remove_full(key) {
-                self.spare += entry_bytes(key, &self.values[at * width..][..width]);
-                (0..width).rev().for_each(|cell| drop(self.values.swap_remove(at * width + cell)));
-            }
+        if let Some((at, _)) = self.keys.swap_remove_full(key) {
+            self.spare += entry_bytes(key, &self.values[at * width..][..width]);
+            (0..width).rev().for_each(|cell| drop(self.values.swap_remove(at * width + cell)));
+        }
+    }
+
+    /// The patch that inserts the values, or with none removes the keys.
+    pub fn patch(
+        &self,
+        keys: &Tensor,
+        values: Option<&Tensor>,
+        reserve: &dyn Fn(usize) -> Result<Reservation>,
+    ) -> Result<TablePatch> {
+        let mut new = self.emptied();
+        match values {
+            Some(values) => new.insert(keys, values, reserve)?,
+            None => new.keys = self.key_cells(keys)?.into_iter().map(Cell::from_slice).collect(),
+        }
+        let known = new.keys.iter().filter(|key| self.keys.contains(*key)).count();
+        let len = self.len() - known + values.map_or(0, |_| new.len());
+        Ok(TablePatch {
+            values: values.and(Some(new.values)),
+            keys: new.keys,
+            len,
+            charge: new.charge,
+        })
+    }
+
+    /// Pays for this many bytes of entries, so that inserting them cannot fail.
+    pub fn prepay(
+        &mut self,
+        bytes: usize,
+        reserve: &dyn Fn(usize) -> Result<Reservation>,
+    ) -> Result<()> {
+        self.pay(bytes, reserve).map(|()| self.spare += bytes)
+    }
+
+    /// Applies some entries of a patch.
+    pub fn apply(
+        &mut self,
+        patch: &TablePatch,
+        part: Range<usize>,
+        reserve: &dyn Fn(usize) -> Result<Reservation>,
+    ) -> Result<()> {
+        let (width, mut cells) = (self.width(), Vec::new());
+        for (key, value) in part.map(|at| patch.entry(at, width)) {
+            let Some(value) = value else {
+                self.remove_cell(key);
+                continue;
+            };
+            cells.clear();
+            cells.extend(value.iter().map(Cell::as_slice));
+            self.insert_cells(key, &cells, reserve)?;
         }
         Ok(())
     }

@@ -2,14 +2,16 @@
 
 use std::sync::Arc;
 
-use crate::error::{Error, Result, bail, ensure, error};
+use super::access::{Write, read_whole, read_with_patch};
+use super::update::{RowPatch, unset, update, variable};
+use crate::error::{Result, bail, ensure};
 use crate::graph::ResourceUse;
 use crate::kernels::array::{check_indices, gather, slice_updater};
 use crate::kernels::base::{
     Args, Context, Kernel, Operand, Outputs, Registry, Setup, kernel, kernel_with_outputs,
 };
 use crate::kernels::math::{ADD, SUB};
-use crate::tensor::{DType, Tensor, Variable};
+use crate::tensor::{Contents, DType, Tensor, Variable};
 
 pub fn register(ops: &mut Registry) {
     ops.add("VarHandleOp", 0, |setup| {
@@ -20,34 +22,42 @@ pub fn register(ops: &mut Registry) {
     .uses_resource(ResourceUse::DeclaresVariable);
     ops.add("ReadVariableOp", 1, |setup| {
         let dtype = setup.get("dtype")?;
-        kernel(move |args, _| read(&args[0], dtype))
+        kernel(move |args, cx| {
+            let variable = variable(&args[0])?;
+            typed(variable, &*read_whole(cx, variable)?, dtype).cloned()
+        })
     })
     .reads_resource("Identity");
     ops.add("ResourceGather", 2, |setup| {
         let (dtype, batch_dims) = (setup.get("dtype")?, setup.get_or("batch_dims", 0)?);
         ensure!(batch_dims >= 0, "batch_dims must not be negative");
-        kernel(move |args, cx| {
-            gather(cx, &read(&args[0], dtype)?, &args[1], batch_dims, batch_dims)
-        })
+        kernel(move |args, cx| gather_rows(cx, variable(&args[0])?, dtype, &args[1], batch_dims))
     })
     .hints(&["validate_indices"])
     .reads_resource("GatherV2");
-    ops.add_plain("VarIsInitializedOp", 1, |args, _| {
-        Ok(Tensor::scalar(variable(&args[0])?.value.lock().is_some()))
+    ops.add_plain("VarIsInitializedOp", 1, |args, cx| {
+        Ok(Tensor::scalar(read_with_patch(cx, variable(&args[0])?)?.value.is_some()))
     })
     .uses_resource(ResourceUse::Other);
     let build = ops.builder("GatherNd");
     ops.add("ResourceGatherNd", 2, move |setup| {
         let (gather, dtype) = (build(setup)?, setup.get("dtype")?);
-        kernel(move |args, cx| with_value(&gather, read(&args[0], dtype)?, args, cx))
+        kernel(move |args, cx| {
+            let variable = variable(&args[0])?;
+            let contents = read_whole(cx, variable)?;
+            with_value(&gather, typed(variable, &contents, dtype)?.clone(), args, cx)
+        })
     })
     .reads_resource("GatherNd");
     ops.add("ResourceStridedSliceAssign", 5, |setup| {
         let prepare = slice_updater(setup)?;
         kernel_with_outputs(move |args, cx| {
-            update_in_place(cx, &[&args[0]], |values| {
-                prepare(cx, values[0].shape(), args)?.apply(cx, values[0])
-            })?;
+            update(
+                cx,
+                &[&args[0]],
+                |values| prepare(cx, values[0].shape(), args).map(|slice| (slice.len(), slice)),
+                |slice, values| slice.apply(cx, values[0]),
+            )?;
             Ok(Outputs::new())
         })
     })
@@ -56,7 +66,9 @@ pub fn register(ops: &mut Registry) {
     ops.add("VariableShape", 1, |setup| {
         let dtype = setup.get_or("out_type", DType::I32)?;
         kernel(move |args, cx| {
-            let value = snapshot(&args[0])?;
+            let variable = variable(&args[0])?;
+            let contents = read_with_patch(cx, variable)?;
+            let value = contents.value.as_ref().ok_or_else(|| unset(&variable.name))?;
             cx.cast(
                 cx.collect(&[value.rank()], value.shape().iter().map(|&dim| dim as i64))?,
                 dtype,
@@ -71,8 +83,9 @@ pub fn register(ops: &mut Registry) {
         ops.add(name, 2, move |_| {
             kernel_with_outputs(move |args, cx| {
                 let variable = variable(&args[0])?;
-                let mut value = variable.value.lock();
-                let value = value.as_mut().ok_or_else(|| unset(&variable.name))?;
+                let write = Write::begin(cx, &[variable])?;
+                let contents = write.read();
+                let value = contents[0].value.as_ref().ok_or_else(|| unset(&variable.name))?;
                 ensure!(
                     value.shape() == args[1].shape(),
                     "variable {:?} has shape {:?}",
@@ -80,8 +93,8 @@ pub fn register(ops: &mut Registry) {
                     value.shape()
                 );
                 let updated = op.apply(cx, value, &args[1])?;
-                cx.release(std::mem::replace(value, updated));
-                Ok(Outputs::new())
+                drop(contents);
+                write.replace(cx, [updated]).map(|()| Outputs::new())
             })
         })
         .outputs(&[])
@@ -101,62 +114,34 @@ pub fn cell(setup: &Setup) -> Result<Arc<Variable>> {
     setup.variable(setup.get_or("container", "")?, &node.variable().unwrap_or_default())
 }
 
-fn variable(handle: &Tensor) -> Result<&Variable> {
-    handle
-        .opaque()
-        .ok_or_else(|| error!(InvalidArgument, "expected a variable, got {}", handle.summary()))
-}
-
-fn snapshot(handle: &Tensor) -> Result<Tensor> {
-    let Variable { name, value } = variable(handle)?;
-    value.lock().clone().ok_or_else(|| unset(name))
-}
-
-/// TensorFlow gives this code for a read, and for the other ops one of three.
-fn unset(name: &str) -> Error {
-    error!(FailedPrecondition, "variable {name:?} has no value")
-}
-
-fn read(handle: &Tensor, dtype: DType) -> Result<Tensor> {
-    let (name, value) = (&variable(handle)?.name, snapshot(handle)?);
+fn typed<'a>(variable: &Variable, contents: &'a Contents, dtype: DType) -> Result<&'a Tensor> {
+    let name = &variable.name;
+    let value = contents.value.as_ref().ok_or_else(|| unset(name))?;
     ensure!(value.dtype() == dtype, "variable {name:?} holds {}, not {dtype}", value.dtype());
     Ok(value)
 }
 
-/// Lends `update` the values of some variables, each copied first if a reader still holds it.
-/// `update` must not fail once it has changed anything, so it must neither spend nor poll then.
-pub fn update_in_place<T>(
+/// Gathers under the lock, since a write would have to copy a value that was held instead.
+fn gather_rows(
     cx: &Context,
-    handles: &[&Tensor],
-    update: impl FnOnce(&mut [&mut Tensor]) -> Result<T>,
-) -> Result<T> {
-    let variables = handles.iter().map(|handle| variable(handle)).collect::<Result<Vec<_>>>()?;
-    // The variables are locked in the order of their addresses, so that two steps cannot wait for
-    // each other.
-    let mut order = Vec::from_iter(variables.into_iter().enumerate());
-    order.sort_by_key(|(_, variable)| std::ptr::from_ref(*variable));
-    ensure!(
-        order.windows(2).all(|pair| !std::ptr::eq(pair[0].1, pair[1].1)),
-        "it takes one variable twice"
-    );
-    let mut locked = Vec::from_iter(
-        order.into_iter().map(|(at, variable)| (at, &variable.name, variable.value.lock())),
-    );
-    locked.sort_by_key(|(at, ..)| *at);
-    let mut values = Vec::new();
-    for (_, name, value) in &mut locked {
-        let value = value.as_mut().ok_or_else(|| unset(name))?;
-        ensure!(
-            !matches!(value.dtype(), DType::Resource | DType::Variant),
-            "variable {name:?} holds {}",
-            value.dtype()
-        );
-        if !value.is_unique() {
-            *value = cx.copy(value)?;
-        }
-        values.push(value);
+    variable: &Variable,
+    dtype: DType,
+    indices: &Tensor,
+    batch_dims: i64,
+) -> Result<Tensor> {
+    let mut contents = read_with_patch(cx, variable)?;
+    let (value, patch) = (typed(variable, &contents, dtype)?, contents.patch.as_ref());
+    let rows = patch.and_then(|patch| patch.downcast_ref::<RowPatch>());
+    if let Some(rows) = rows.filter(|rows| batch_dims == 0 && rows.can_overlay(value)) {
+        let mut gathered = gather(cx, value, indices, 0, 0)?;
+        rows.overlay(&cx.widen(indices)?.integers()?, &mut gathered)?;
+        return Ok(gathered);
     }
-    update(&mut values)
+    if patch.is_some() {
+        drop(contents);
+        contents = read_whole(cx, variable)?;
+    }
+    gather(cx, typed(variable, &contents, dtype)?, indices, batch_dims, batch_dims)
 }
 
 /// The row of a variable that each row of `updates` is for.
@@ -188,28 +173,33 @@ fn skip_random_numbers(args: &mut Args, cx: &Context) -> Result<Tensor> {
     let &[numbers] = args[2].as_slice::<u64>()? else {
         bail!(InvalidArgument, "the count must be a scalar")
     };
-    update_in_place(cx, &[&args[0]], |values| {
-        let &[low, high, key, ..] = values[0].as_slice::<i64>()? else {
-            bail!(InvalidArgument, "the state must have three elements")
-        };
-        let before = cx.collect(&[3], [low, high, key])?;
-        let counter = u128::from(high as u64) << 64 | u128::from(low as u64);
-        let counter = counter.wrapping_add(numbers.wrapping_mul(256).into());
-        values[0].words_mut()[..2].copy_from_slice(&[counter as u64, (counter >> 64) as u64]);
-        Ok(before)
-    })
+    update(
+        cx,
+        &[&args[0]],
+        |_| Ok((0, ())),
+        |(), values| {
+            let &[low, high, key, ..] = values[0].as_slice::<i64>()? else {
+                bail!(InvalidArgument, "the state must have three elements")
+            };
+            let before = cx.collect(&[3], [low, high, key])?;
+            let counter = u128::from(high as u64) << 64 | u128::from(low as u64);
+            let counter = counter.wrapping_add(numbers.wrapping_mul(256).into());
+            values[0].words_mut()[..2].copy_from_slice(&[counter as u64, (counter >> 64) as u64]);
+            Ok(before)
+        },
+    )
 }
 
 fn assign(setup: &Setup) -> Result<Kernel> {
     let keep_shape = setup.get_or("validate_shape", false)?;
     kernel_with_outputs(move |args, cx| {
-        let (new, Variable { name, value }) = (cx.own(&args[1])?, variable(&args[0])?);
-        let mut value = value.lock();
-        if let Some(old) = &*value {
+        let (new, variable) = (cx.own(&args[1])?, variable(&args[0])?);
+        let write = Write::begin(cx, &[variable])?;
+        if let Some(old) = &write.read()[0].value {
             let fits = old.dtype() == new.dtype() && (!keep_shape || old.shape() == new.shape());
-            ensure!(fits, "variable {name:?} holds {}", old.summary());
+            ensure!(fits, "variable {:?} holds {}", variable.name, old.summary());
         }
-        *value = Some(new);
+        write.replace(cx, [new])?;
         Ok(Outputs::new())
     })
 }

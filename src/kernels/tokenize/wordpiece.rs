@@ -44,7 +44,7 @@ fn build(setup: &Setup) -> Result<Kernel> {
     let gives_splits = setup.choice("output_row_partition_type", &partitions)?;
     kernel_with_outputs(move |args, cx| {
         let words = read(cx, &args[0], 4)?;
-        let tokens = read_table(&args[1], |table| {
+        let tokens = read_table(cx, &args[1], |table| {
             let dtypes = (table.key_dtype, table.value_dtype);
             ensure!(dtypes == (DType::String, DType::I64), "the table must map string to int64");
             ensure!(table.is_filled, FailedPrecondition, "the table has not been initialized");

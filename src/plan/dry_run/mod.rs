@@ -47,7 +47,7 @@ impl Workload {
         let sizes = variables.iter().map(|(name, value)| (name.clone(), bytes_of(value))).collect();
         let cell = |(name, value): (String, Tensor)| {
             let cell = Variable::unassigned(&name);
-            *cell.value.lock() = match value.opaque::<Table>() {
+            cell.contents.write().value = match value.opaque::<Table>() {
                 Some(_) => Table::copy_value(&value, &mut Arena::default()).ok(),
                 None => Some(value),
             };

@@ -3,6 +3,8 @@
 mod constraints;
 mod placed;
 mod placing;
+#[cfg(test)]
+mod tests;
 mod values;
 
 use std::collections::{BTreeMap, BTreeSet};

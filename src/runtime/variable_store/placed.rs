@@ -27,7 +27,7 @@ impl PlacedVariable {
     }
 
     pub fn read(&self) -> Result<Option<Tensor>> {
-        let contents = self.cell.value.lock().clone();
+        let contents = self.cell.get();
         match contents.as_ref().and_then(Tensor::device_buffer) {
             Some(variable) => block_on(variable.clone().fetch()),
             None => Ok(contents),
@@ -40,7 +40,7 @@ impl Drop for PlacedVariable {
         self.lease.end();
         // Programs that were compiled for this device hold the cell for a while yet, so it is
         // emptied now.
-        self.cell.value.lock().take();
+        self.cell.replace(None);
     }
 }
 

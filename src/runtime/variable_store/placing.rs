@@ -123,7 +123,7 @@ impl VariableStore {
         let registration =
             registration.ok_or_else(|| error!(Unavailable, "{} is not serving", device.name()))?;
         let cell = device.resources().variable(handle.container(), name, self.id)?;
-        *cell.value.lock() = contents_for(device, handle, value)?;
+        cell.replace(contents_for(device, handle, value)?);
         Ok(PlacedVariable { registration, cell, lease: Arc::default() })
     }
 }

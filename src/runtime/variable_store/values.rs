@@ -121,7 +121,7 @@ impl VariableStore {
         for ((name, value), copy) in values.into_iter().zip(copies) {
             if let Some(placed) = table.placed(&name) {
                 placed.lease.set_written(true);
-                *placed.cell.value.lock() = copy;
+                placed.cell.replace(copy);
                 if placed.is_intact() {
                     continue;
                 }
@@ -144,7 +144,7 @@ impl VariableStore {
             let copy = contents_for(placed.device(), table.constraints.handle(name), value)?;
             copies.push((placed.cell.clone(), copy));
         }
-        copies.into_iter().for_each(|(cell, copy)| *cell.value.lock() = copy);
+        copies.into_iter().for_each(|(cell, copy)| drop(cell.replace(copy)));
         table.states.retain(
             |_, state| matches!(state, VariableState::OnDevice(placed) if placed.is_intact()),
         );

@@ -4,6 +4,7 @@ mod admission;
 mod builder;
 mod chaos;
 mod control;
+mod cores;
 mod following;
 mod fusion;
 mod handles;

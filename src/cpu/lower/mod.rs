@@ -3,16 +3,20 @@
 //! Lowering also plans memory. Each value's last reader is marked, and may overwrite the value in
 //! place. After that reader the buffer goes back to the arena, and the slot to the next value.
 
+mod forks;
+
 use std::collections::HashMap;
 
 use uuid::Uuid;
 
 use super::custom::take_custom_kernels;
 use super::execute::{Action, CpuProgram, LoweredGraph, Step, Subroutine};
+use super::fork::Fork;
 use super::fuse::{bypass_identities, fuse};
-use super::fused_step::{FusedStep, fused_steps};
-use super::images::{Layers, find_layers};
+use super::fused_step::FusedStep;
 use super::in_place::{copying, read_before_writing, slices_to_copy};
+use super::layers::Layers;
+use super::regions::Regions;
 use super::weights::Lease;
 use super::{CpuBackend, CpuContext};
 use crate::backend::Partition;
@@ -39,16 +43,17 @@ pub fn lower(backend: &CpuBackend, partition: Partition) -> Result<CpuProgram> {
         subroutines: HashMap::new(),
         lease: Lease::new(weights.clone())?,
         steps: Vec::new(),
+        forks: Vec::new(),
         slots: Slots::default(),
     };
     // The arguments arrive in the first slots.
     let parameters = graph.parameters.len();
     let arguments = lowering.slots.take(parameters).into_iter().map(Operand::LastUse).collect();
     let results = lowering.graph(graph, arguments)?.operands;
-    let Lowering { steps, slots, lease, .. } = lowering;
+    let Lowering { steps, forks, slots, lease, .. } = lowering;
     Ok(CpuProgram::new(
         backend,
-        LoweredGraph { steps, parameters, slots: slots.count, results },
+        LoweredGraph { steps, forks, parameters, slots: slots.count, results },
         lease,
     ))
 }
@@ -136,6 +141,7 @@ struct Lowering<'a> {
     subroutines: HashMap<usize, Subroutine>,
     lease: Lease,
     steps: Vec<Step>,
+    forks: Vec<Fork>,
     slots: Slots,
 }
 
@@ -144,18 +150,19 @@ impl Lowering<'_> {
     fn graph(&mut self, mut graph: Graph, arguments: Vec<Operand>) -> Result<Reads> {
         let CpuContext { ops, simd, pool, budget, .. } = self.cpu;
         read_before_writing(ops, &mut graph);
-        let mut kernels = take_custom_kernels(self.cpu, self.device, self.model, &mut graph)?;
+        let custom = take_custom_kernels(self.cpu, self.device, self.model, &mut graph)?;
         bypass_identities(&mut graph);
-        let (mut ahead, mut open) = (HashMap::new(), None);
-        let (mut layers, mut divided) = (HashMap::new(), None);
-        if self.fuses {
+        let fused = self.fuses.then(|| {
             let arena = &mut Arena::for_weights(budget.clone());
             let adopt = &mut |packed| self.lease.adopt(packed);
-            let fused = fuse(&Context::new(*simd, pool, arena), &mut graph, adopt)?;
-            layers = find_layers(&graph, &fused);
-            kernels.extend(fused.into_iter().map(|(id, fused)| (id, fused.kernel)));
-            ahead = fused_steps(&graph, &|id| kernels.contains_key(&id));
+            fuse(&Context::new(*simd, pool, arena), &mut graph, adopt)
+        });
+        let Regions { mut kernels, fused_steps: mut ahead, divided: mut layers, mut forks } =
+            Regions::find(ops, &mut graph, custom, fused.transpose()?);
+        if pool.threads() == 1 {
+            forks.clear();
         }
+        let (mut open, mut divided, mut open_forks) = (None, None, Vec::new());
         let (mut values, copied) = (Values::of(&graph), slices_to_copy(&graph));
         let unread = graph
             .parameters
@@ -165,7 +172,11 @@ impl Lowering<'_> {
         let unread = unread.collect();
         self.release(unread);
 
-        for (id, mut node) in graph.nodes.into_iter().enumerate() {
+        for id in 0..graph.nodes.len() {
+            for region in forks.remove(&id).unwrap_or_default() {
+                open_forks.extend(self.begin_fork(region, &graph, &values));
+            }
+            let mut node = std::mem::replace(&mut graph.nodes[id], Node::join("", Vec::new()));
             if let Some(value) = node.value() {
                 let value = self
                     .lease
@@ -221,6 +232,7 @@ impl Lowering<'_> {
             {
                 self.complete(step, fused_step, &values);
             }
+            self.end_branches(&mut open_forks, id + 1, &values);
         }
         Ok(values.read(&graph.results))
     }
