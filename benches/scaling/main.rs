@@ -33,16 +33,16 @@ const SIZES: [Size; 3] = [
 ];
 
 #[derive(Clone, Copy)]
-pub struct Point {
-    pub calls_per_second: f64,
-    pub p99: Duration,
+struct Point {
+    calls_per_second: f64,
+    p99: Duration,
 }
 
 /// A point for each of [`CALLERS`].
-pub struct Curve {
-    pub function: &'static str,
-    pub threads: usize,
-    pub points: Vec<Point>,
+struct Curve {
+    function: &'static str,
+    threads: usize,
+    points: Vec<Point>,
 }
 
 impl Size {

@@ -59,7 +59,7 @@ fn panel(callers: &[usize], curves: &[Curve], measure: &Measure) -> String {
     svg
 }
 
-pub fn render(callers: &[usize], curves: &[Curve]) -> String {
+pub(crate) fn render(callers: &[usize], curves: &[Curve]) -> String {
     let columns = Vec::from_iter(curves.chunk_by(|a, b| a.function == b.function));
     let (width, height) = (PANEL[0] * columns.len() as f64, LEGEND_HEIGHT + 2.0 * PANEL[1]);
     let mut svg = format!(
