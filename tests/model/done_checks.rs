@@ -52,9 +52,11 @@ fn a_callback_that_is_dropped_as_its_deadline_passes_calls_back_once() {
 
 #[test]
 fn a_callback_that_is_dropped_reports_that_the_device_stopped() {
-    check(|| {
+    let test = || {
         let (done, codes) = callback();
-        thread::spawn(|| drop(done)).join().unwrap();
+        drop(done);
         assert_eq!(*codes.lock(), [Code::Unavailable]);
-    });
+    };
+    // One thread has one schedule.
+    shuttle::check_dfs(test, None);
 }
