@@ -1,19 +1,23 @@
 //! Reads that come in the middle of a write.
 
+use std::any::Any;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::thread;
 
 use super::access::{SHORT_WORK, read_with_patch};
+use super::table::Table;
+use super::update::RowPatch;
 use crate::error::Result;
 use crate::graph::{Attr, Node, Port, encode_dtype};
 use crate::kernels::base::{Context, IsCancelled, Registry};
 use crate::kernels::simd::Simd;
 use crate::pool::ComputePool;
-use crate::tensor::{Arena, DType, Tensor, Variable};
+use crate::tensor::{Arena, DType, Memory, Tensor, Variable};
 
 const ROWS: usize = 20_000;
 const WIDTH: usize = 32;
+const ROUNDS: usize = 8;
 
 /// One variable or table, and the ops on it.
 struct Cell {
@@ -56,25 +60,19 @@ impl Cell {
         Tensor::from_opaque(DType::Resource, self.variable.clone())
     }
 
-    /// Makes writes until `read` has been called with a patch in place, and returns how many that took.
-    /// A reader that holds the contents keeps the patch where it is.
-    fn read_beside_patches(&self, write: impl Fn(usize) + Sync, read: impl Fn()) -> usize {
-        let has_met_patch = AtomicBool::new(false);
+    /// Reads again and again while another thread makes [`ROUNDS`] writes.
+    fn read_beside(&self, write: impl Fn(usize) + Send, read: impl Fn()) {
         thread::scope(|scope| {
-            let writer = scope.spawn(|| {
-                (1..).find(|&round| {
-                    write(round);
-                    has_met_patch.load(SeqCst)
-                })
-            });
-            let has_patch = || self.variable.contents.read().patch.is_some();
+            let writer = scope.spawn(move || (1..=ROUNDS).for_each(write));
             while !writer.is_finished() {
-                let had_patch = has_patch();
                 read();
-                has_met_patch.fetch_or(had_patch && has_patch(), SeqCst);
             }
-            writer.join().unwrap().unwrap()
-        })
+        });
+    }
+
+    /// Leaves the contents as a long write has them before it has copied anything in.
+    fn publish(&self, patch: impl Any + Send + Sync) {
+        self.variable.contents.write().patch = Some(Arc::new(patch));
     }
 }
 
@@ -126,13 +124,13 @@ fn a_gather_sees_all_of_a_long_scatter_or_none() {
     let scatter = |_| {
         cell.run("ResourceScatterAdd", vec![cell.handle(), even.clone(), ones.clone()], |cx| cx);
     };
-    let rounds = cell.read_beside_patches(scatter, || {
+    cell.read_beside(scatter, || {
         let indices = Tensor::from(vec![0, ROWS as i32 - 2, 1]);
         let rows = cell.run("ResourceGather", vec![cell.handle(), indices], |cx| cx);
         let (written, other) = rows.words::<f32>().split_at(2 * WIDTH);
         assert!(written.iter().all(|&it| it == written[0]) && other == [0.0; WIDTH], "{rows}");
     });
-    let expected = (0..ROWS * WIDTH).map(|at| (rounds * (1 - at / WIDTH % 2)) as f32);
+    let expected = (0..ROWS * WIDTH).map(|at| (ROUNDS * (1 - at / WIDTH % 2)) as f32);
     assert!(cell.variable.get().unwrap().words::<f32>().iter().copied().eq(expected));
 }
 
@@ -155,14 +153,45 @@ fn a_lookup_sees_all_of_a_long_insertion_or_removal_or_none() {
             let inputs = vec![table.clone(), vec![0, KEYS - 1, -1].into(), Tensor::scalar(0i64)];
             cell.run("LookupTableFindV2", inputs, |cx| cx).words::<i64>().to_vec()
         };
-        let rounds = cell.read_beside_patches(write, || {
+        cell.read_beside(write, || {
             let found = find();
             assert!(found[0] == found[1] && found[2] == 7, "{found:?}");
             let size = cell.run("LookupTableSizeV2", vec![table.clone()], |cx| cx);
             assert!([1, KEYS + 1].contains(&size.integer().unwrap()), "{size}");
         });
-        let last = if removes { 0 } else { rounds as i64 };
+        let last = if removes { 0 } else { ROUNDS as i64 };
         assert_eq!(find(), [last, last, 7]);
+    }
+}
+
+#[test]
+fn a_handler_gathers_through_a_patch_and_leaves_a_whole_read_to_a_compute_thread() {
+    let cell = Cell::new(Some(filled(&[3, 2], 0.0)));
+    // The patch has single elements, as that of a scatter with two indices does.
+    cell.publish(RowPatch { rows: [5, 0].into(), width: 1, values: vec![7f32, 8.0].into() });
+    let _patching = cell.variable.patching.lock();
+    let inputs = vec![cell.handle(), vec![2, 1, 0].into()];
+    let gathered = cell.run("ResourceGather", inputs, |cx| cx.brief(1000));
+    assert_eq!(gathered.words::<f32>(), [0.0, 7.0, 0.0, 0.0, 8.0, 0.0]);
+    let whole = cell.try_run("ReadVariableOp", vec![cell.handle()], None, |cx| cx.brief(1000));
+    assert!(whole.unwrap_err().message().contains("allowance"));
+}
+
+#[test]
+fn a_handler_looks_up_through_a_patch() {
+    let (cell, memory) = (Cell::new(None), Memory::budget(1 << 20));
+    let table = cell.run("MutableHashTableV2", vec![], |cx| cx);
+    let inputs = vec![table.clone(), vec![1i64, 2].into(), vec![10i64, 20].into()];
+    cell.run("LookupTableInsertV2", inputs, |cx| cx);
+    let (old, keys) = (cell.variable.get().unwrap(), Tensor::from(vec![2i64, 3]));
+    let inserted = Some(Tensor::from(vec![21i64, 31]));
+    for (values, expected, len) in [(inserted, [10i64, 21, 31], 3i64), (None, [10, 0, 0], 1)] {
+        let (old, reserve) = (old.opaque::<Table>().unwrap(), |it| memory.reserve(it as u64));
+        cell.publish(old.patch(&keys, values.as_ref(), &reserve).unwrap());
+        let inputs = vec![table.clone(), vec![1i64, 2, 3].into(), Tensor::scalar(0i64)];
+        let found = cell.run("LookupTableFindV2", inputs, |cx| cx.brief(1000));
+        let size = cell.run("LookupTableSizeV2", vec![table.clone()], |cx| cx.brief(1000));
+        assert_eq!((found, size), (expected.to_vec().into(), Tensor::scalar(len)));
     }
 }
 

@@ -74,9 +74,9 @@ pub fn update<P, T>(
 /// New contents for some rows of a variable. A row is any `width` elements that start at a multiple of
 /// that width.
 pub struct RowPatch {
-    rows: IndexSet<usize>,
-    width: usize,
-    values: Tensor,
+    pub(super) rows: IndexSet<usize>,
+    pub(super) width: usize,
+    pub(super) values: Tensor,
 }
 
 impl RowPatch {
