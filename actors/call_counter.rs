@@ -1,7 +1,7 @@
 //! Counts a runtime's calls, wherever they are, so that a shutdown can wait for them.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 
 use tokio::sync::Notify;
 
@@ -11,6 +11,8 @@ pub struct CallCounter {
     /// The number of calls, plus [`Self::CLOSED`] once no new call may start.
     count: AtomicUsize,
     ended: Notify,
+    /// Whether the runtime has been dropped, for the runs that no gate knows any more.
+    pub is_dropped: AtomicBool,
     /// How many retries each call is allowed.
     pub retries: u32,
     pub host: Host,
@@ -23,7 +25,8 @@ impl CallCounter {
     const CLOSED: usize = 1 << (usize::BITS - 1);
 
     pub fn new(retries: u32, host: Host) -> Arc<Self> {
-        Arc::new(Self { count: AtomicUsize::new(0), ended: Notify::new(), retries, host })
+        let (count, ended, is_dropped) = Default::default();
+        Arc::new(Self { count, ended, is_dropped, retries, host })
     }
 
     /// Counts a call. Returns how many others there are, or `None` if the call may not start.

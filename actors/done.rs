@@ -154,9 +154,9 @@ impl CallHandle {
         self.shared.cancelled.load(Ordering::Acquire)
     }
 
-    /// What the call's handles share, for a prefetch.
-    pub(super) fn state(&self) -> &impl Sized {
-        &*self.shared
+    /// The call's id in a simulation's flow.
+    pub(super) fn simulated_id(&self) -> Option<u128> {
+        self.shared.host.simulated_id()
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {

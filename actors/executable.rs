@@ -10,6 +10,7 @@ use super::device::CompiledPart;
 use super::request::CallRequest;
 use super::run::Run;
 use crate::device::VariableLease;
+use crate::partition::ScriptStep;
 use crate::place::Placement;
 
 pub struct Executable {
@@ -72,8 +73,21 @@ impl Executable {
         (!self.uses.is_empty()).then_some(access)
     }
 
-    pub(super) fn is_outdated(&self) -> bool {
+    pub fn is_outdated(&self) -> bool {
         self.uses.iter().any(|lease| lease.is_over())
+    }
+
+    /// Whether a variable was given up under the runs in flight, whose results then mean nothing.
+    pub(super) fn is_revoked(&self) -> bool {
+        self.uses.iter().any(|lease| lease.is_revoked())
+    }
+
+    /// Whether a run that has started needs no actor again, and no memory but this process's.
+    pub fn can_outlive_crash(&self) -> bool {
+        let [only] = &self.parts[..] else { return false };
+        let is_one_segment =
+            matches!(only.script.steps[..], [ScriptStep::RunSegment { .. }, ScriptStep::Return(_)]);
+        is_one_segment && only.device_shared().device.is_in_process()
     }
 
     /// Starts a run. If a device no longer takes runs, the request goes back to its router.

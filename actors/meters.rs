@@ -9,10 +9,10 @@ use metrics::{Counter, Gauge, Histogram, IntoF64, Label, Unit, counter, gauge, h
 use parking_lot::Mutex;
 
 use super::host::Host;
-use super::simulator::RunEvent;
+use super::simulator::{ModelEvent, ModelLabel, RunEvent};
 use super::supervisor::MembershipWatch;
 use crate::device::{Device, DeviceManager};
-use crate::error::Code;
+use crate::error::{Code, Error};
 
 const CALLS: &str = "tensorcast_calls_total";
 const ERRORS: &str = "tensorcast_errors_total";
@@ -24,6 +24,9 @@ const BATCH_ROWS: &str = "tensorcast_batch_rows";
 const DEVICES: &str = "tensorcast_devices";
 const MEMORY: &str = "tensorcast_device_memory_bytes";
 const RESTARTS: &str = "tensorcast_device_restarts_total";
+const SNAPSHOTS: &str = "tensorcast_snapshots_total";
+const RECOVERIES: &str = "tensorcast_recoveries_total";
+const SAVES: &str = "tensorcast_state_saves_total";
 const MEMORY_INTERVAL: Duration = Duration::from_secs(1);
 
 fn describe() {
@@ -45,6 +48,25 @@ fn describe() {
     metrics::describe_gauge!(DEVICES, "Devices in the runtime, in any state");
     metrics::describe_gauge!(MEMORY, Unit::Bytes, "Memory in use on a device");
     metrics::describe_counter!(RESTARTS, "Restarts of a device after a crash");
+    metrics::describe_counter!(
+        SNAPSHOTS,
+        "Copies of a model's state that were taken off its devices"
+    );
+    metrics::describe_counter!(RECOVERIES, "Attempts to bring a model's state back after a loss");
+    metrics::describe_counter!(SAVES, "Attempts to write a model's state to its folder");
+}
+
+pub fn count_model_event(model: &ModelLabel, event: &ModelEvent) {
+    let with_outcome = |metric, error: &Option<&Error>| {
+        let code = error.map_or("OK", |error| error.code().name());
+        counter!(metric, "model" => model.name.to_string(), "code" => code).increment(1);
+    };
+    match event {
+        ModelEvent::Snapshot => counter!(SNAPSHOTS, "model" => model.name.to_string()).increment(1),
+        ModelEvent::Recovered(error) => with_outcome(RECOVERIES, error),
+        ModelEvent::Saved(error) => with_outcome(SAVES, error),
+        ModelEvent::Swapped | ModelEvent::Compacted | ModelEvent::Recovering => {}
+    }
 }
 
 /// The facade cannot be asked whether there is a recorder, but it converts a value only if there is.

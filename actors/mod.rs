@@ -18,6 +18,7 @@ mod host;
 mod latency_estimator;
 mod meters;
 mod pending_calls;
+mod protection;
 mod request;
 mod run;
 pub mod simulator;
@@ -25,6 +26,7 @@ mod supervision;
 mod supervisor;
 mod system;
 mod system_handle;
+mod write_locks;
 
 pub use admission::{Access, Barrier, Capacity, CapacityWaker};
 pub use batch::{
@@ -36,7 +38,9 @@ pub use executable::Executable;
 pub use host::{Hosting, shut_down, spin_until};
 pub use latency_estimator::LatencyEstimator;
 pub use meters::Meters;
+pub use protection::{Protection, Transaction};
 pub use request::{CallOptions, CallRequest, Router};
 pub use supervision::Supervision;
 pub use system::ActorSystem;
 pub use system_handle::SystemHandle;
+pub use write_locks::{Claim, Footprint, Use, WriteLocks};

@@ -1,4 +1,4 @@
-//! Where calls wait while their function has no device.
+//! Where calls wait while their function has no device, or for a recovery or a snapshot.
 
 use std::sync::Arc;
 use std::task::{Wake, Waker};
@@ -22,7 +22,9 @@ impl SystemHandle {
         mut request: CallRequest,
         deliver: impl FnOnce(CallRequest) -> F,
     ) {
-        let is_new = request.queue_policy != QueuePolicy::Unbounded;
+        // A call that comes back from one wait for another may still hold its first place.
+        let has_waited = std::mem::replace(&mut request.has_been_deferred, true);
+        let is_new = request.queue_policy != QueuePolicy::Unbounded && !has_waited;
         let permit = match self.pending_calls.enter(
             Arc::new(request.call_handle()),
             0,

@@ -12,7 +12,9 @@ use super::done::{CallHandle, CallOutput, Callback, DoneCallback};
 use super::host::{Host, TaskGuard};
 use super::latency_estimator::LatencyEstimator;
 use super::meters::CallMeter;
-use super::simulator::RunEvent;
+use super::protection::Protection;
+use super::simulator::{CallOrigin, ModelLabel, RunEvent};
+use super::write_locks::WriteLock;
 use crate::device::Argument;
 use crate::error::{Error, Result};
 use crate::trace::Trace;
@@ -20,6 +22,8 @@ use crate::trace::Trace;
 /// Chooses an executable for a request: at first, and again whenever a device fails the request.
 pub trait Router: Send + Sync {
     fn route(self: Arc<Self>, request: CallRequest);
+
+    fn model(&self) -> &ModelLabel;
 
     fn latency_estimator(&self) -> &Arc<LatencyEstimator>;
 
@@ -56,17 +60,22 @@ pub struct CallRequest {
     pub(super) is_batch: bool,
     /// Whether the runtime had other callers when the call began.
     pub(super) came_under_load: bool,
+    pub(super) has_been_deferred: bool,
     retries_left: u32,
     alarm: Option<TaskGuard>,
     done: DoneCallback,
     pub(super) keep_alive: Option<KeepAlive>,
+    /// A call that writes keeps its lock through its retries, so no later call overtakes it.
+    pub write_lock: Option<WriteLock>,
+    /// This is set anew for each attempt.
+    pub protection: Protection,
     /// This is declared after `done`, so that a shutdown waits for the callback.
-    _counted: CallGuard,
+    pub(super) counted: CallGuard,
 }
 
 impl CallRequest {
     pub(super) fn new(
-        function: &str,
+        (function, origin): (&str, CallOrigin),
         arguments: Vec<Argument>,
         options: CallOptions,
         callback: Callback,
@@ -74,7 +83,7 @@ impl CallRequest {
         counted: CallGuard,
         meter: Option<Arc<CallMeter>>,
     ) -> Self {
-        let host = counted.0.host.begin_call(function);
+        let host = counted.0.host.begin_call(|| router.model(), function, origin);
         Self {
             arguments,
             keeps_results: options.keeps_results,
@@ -86,8 +95,9 @@ impl CallRequest {
             span: tracing::info_span!("run", id = %host.span_id(), function),
             trace: options.trace,
             router,
-            is_batch: false,
+            is_batch: origin == CallOrigin::Batch,
             came_under_load: false,
+            has_been_deferred: false,
             retries_left: counted.0.retries,
             alarm: None,
             done: DoneCallback::new(
@@ -98,7 +108,9 @@ impl CallRequest {
                 meter,
             ),
             keep_alive: None,
-            _counted: counted,
+            write_lock: None,
+            protection: Protection::None,
+            counted,
         }
     }
 
@@ -106,7 +118,7 @@ impl CallRequest {
         self.done.call_handle()
     }
 
-    pub(super) fn finish(mut self, result: Result<CallOutput>) {
+    pub fn finish(mut self, result: Result<CallOutput>) {
         let _entered = self.span.enter();
         if let Err(error) = &result {
             tracing::debug!(%error, "the run failed");
@@ -114,7 +126,17 @@ impl CallRequest {
         // The arguments are freed first, so that a caller who has its answer sees its handles'
         // memory back.
         self.arguments.clear();
+        (self.protection, self.write_lock) = (Protection::None, None);
         self.done.finish(result);
+    }
+
+    /// Whether the call was under way at a crash, and is still first in its order.
+    pub fn is_interrupted_write(&self) -> bool {
+        self.write_lock.is_some() && self.retries_left < self.counted.0.retries
+    }
+
+    pub fn has_handle_to_restore(&self) -> bool {
+        self.arguments.iter().any(|argument| argument.handle_to_restore().is_some())
     }
 
     pub fn fail(self, error: Error) {
@@ -122,7 +144,8 @@ impl CallRequest {
     }
 
     /// Gives the request to its router again, unless the caller has given up.
-    pub(super) fn reroute(self) {
+    pub fn reroute(mut self) {
+        self.protection = Protection::None;
         match self.call_handle().check() {
             Ok(()) => self.router.clone().route(self),
             Err(error) => self.fail(error),
@@ -130,7 +153,7 @@ impl CallRequest {
     }
 
     /// Reroutes the request after a crash that it may have caused, unless it has no retry left.
-    pub(super) fn retry(mut self, crash: Error) {
+    pub fn retry(mut self, crash: Error) {
         if self.is_batch {
             return self.fail(Error::fatal(crash.message()));
         }

@@ -2,6 +2,7 @@
 
 #![cfg_attr(not(feature = "testkit"), expect(dead_code))]
 
+use std::cell::RefCell;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -38,9 +39,48 @@ pub trait Simulator: Send + Sync {
     /// Fails if a fault has been set for the device at this point.
     fn check_fault(&self, device: &Device, point: FaultPoint) -> Result<()>;
 
-    fn record_run(&self, run: Uuid, function: &Arc<str>, event: RunEvent);
+    fn record_run(&self, call: &CallLabel, event: RunEvent);
+
+    fn record_model(&self, model: &ModelLabel, event: ModelEvent);
 
     fn record_change(&self, device: &Device, change: &DeviceChange);
+}
+
+thread_local! {
+    /// The simulation that this thread is running.
+    pub static CURRENT: RefCell<Option<Arc<dyn Simulator>>> = const { RefCell::new(None) };
+}
+
+/// How a model is named in the metrics and in a simulation's flow.
+#[derive(Clone)]
+pub struct ModelLabel {
+    pub name: Arc<str>,
+    pub version: Option<u64>,
+}
+
+/// Who has asked for a call.
+#[derive(Clone, Copy, PartialEq)]
+pub enum CallOrigin {
+    User,
+    Batch,
+    Replay,
+}
+
+pub struct CallLabel {
+    pub id: Uuid,
+    pub model: ModelLabel,
+    pub function: Arc<str>,
+    pub origin: CallOrigin,
+}
+
+/// Something that has happened to a model or to its state.
+pub enum ModelEvent<'a> {
+    Swapped,
+    Snapshot,
+    Compacted,
+    Recovering,
+    Recovered(Option<&'a Error>),
+    Saved(Option<&'a Error>),
 }
 
 /// A message between the caller's side and a device, or between two devices.
@@ -62,11 +102,20 @@ pub enum FaultPoint<'a> {
 /// A step in the life of a call, for its metrics and for a simulation's flow.
 pub enum RunEvent<'a> {
     Called,
+    /// The call has joined a batch, which in a simulation has this id.
+    Batched(Option<u128>),
     Queued(&'a Device),
     Admitted,
     PartitionStarted(&'a Device),
-    TensorSent { from: &'a Device, to: &'a Device, tensor: &'a Tensor },
-    PartitionEnded { device: &'a Device, error: Option<&'a Error> },
+    TensorSent {
+        from: &'a Device,
+        to: &'a Device,
+        tensor: &'a Tensor,
+    },
+    PartitionEnded {
+        device: &'a Device,
+        error: Option<&'a Error>,
+    },
     Retried(&'a Error),
     Done(Option<&'a Error>),
 }

@@ -2,6 +2,7 @@
 
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread::JoinHandle;
 
 use futures::future::select;
@@ -121,9 +122,16 @@ impl ActorSystem {
         &self.handle
     }
 
-    /// Lets the admitted runs finish, then joins every thread.
-    pub async fn shutdown(&self) {
+    /// Lets the admitted runs finish, does the `last_work` that needs the devices, and then joins
+    /// every thread.
+    pub async fn shutdown(&self, last_work: impl Future<Output = ()>) {
         let _close = CloseOnDrop(self);
+        self.handle.calls.close();
+        let finish = async {
+            self.handle.calls.ended().await;
+            last_work.await;
+        };
+        self.dropped.run_until_cancelled(finish).await;
         self.begin_shutdown();
         self.finished.cancelled().await;
     }
@@ -156,6 +164,7 @@ impl ActorSystem {
     fn close(&self) {
         let reason =
             error!(Cancelled, "the runtime was dropped; use Runtime::shutdown to let calls finish");
+        self.handle.calls.is_dropped.store(true, Relaxed);
         let membership = self.handle.membership.latest();
         self.handle.pending_calls.end(&reason);
         membership.actors.values().for_each(|actor| actor.shared.gate.end(&reason));

@@ -1,9 +1,11 @@
 //! The handle through which the runtime starts calls, changes the devices and runs blocking work.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use actix::Addr;
+use futures::FutureExt;
 use tokio::sync::{broadcast, oneshot};
 
 use super::admission::{Access, Barrier, Capacity, Gate, QueuePolicy};
@@ -14,10 +16,12 @@ use super::events::{DeviceEvent, DeviceEvents};
 use super::host::{DeviceThreads, Host, shut_down};
 use super::meters::{CallMeter, Meters};
 use super::request::{CallOptions, CallRequest, Router};
-use super::simulator::RunEvent;
+use super::simulator::{CallOrigin, RunEvent};
 use super::supervisor::{Add, MembershipWatch, NewDevice, Remove, Supervisor};
 use crate::backend::BackendSpec;
-use crate::device::{Argument, Device, DeviceManager, DeviceSelector, StaticDeviceManager};
+use crate::device::{
+    Argument, Device, DeviceManager, DeviceSelector, Pending, StaticDeviceManager,
+};
 use crate::error::{Error, Result, error};
 
 /// A handle to an [`ActorSystem`](super::ActorSystem). It does not keep the system's threads alive.
@@ -72,17 +76,27 @@ impl SystemHandle {
         access: Access,
         work: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (host, (reply, replied)) = (self.host.clone(), oneshot::channel());
+        let host = self.host.clone();
         // The wait is a task, so that no call is held back for a future that is not being polled.
-        let _task = self.host.spawn_guarded(async move {
+        self.attached(async move {
             let pause = barrier.pause(access, &host).await;
             let work = move || {
                 let _pause = pause;
                 work()
             };
-            drop(reply.send(host.blocking(work).await));
-        });
-        replied.await.map_err(|_| shut_down())?
+            host.blocking(work).await
+        })
+        .await
+    }
+
+    /// Runs a task of the host's, which may use its timers. Dropping the future stops the task.
+    pub async fn attached<T: Send + 'static>(
+        &self,
+        task: impl Future<Output = Result<T>> + Send + 'static,
+    ) -> Result<T> {
+        let (sender, outcome) = oneshot::channel();
+        let _task = self.host.spawn_guarded(task.map(|result| drop(sender.send(result))));
+        outcome.await.map_err(|_| shut_down())?
     }
 
     /// Makes the backends of the devices that `describe` returns, then adds all of them or none.
@@ -163,7 +177,7 @@ impl SystemHandle {
         }
         let meter = meters.map(|meters| CallMeter::of_call(meters, &self.host));
         let mut request = CallRequest::new(
-            function,
+            (function, CallOrigin::User),
             arguments,
             options,
             callback,
@@ -182,10 +196,10 @@ impl SystemHandle {
         call
     }
 
-    /// Makes the request for a batch. Its calls have been accepted already, so nothing refuses it.
-    pub(super) fn batch(
+    /// Makes a request on behalf of calls that have been accepted already, so nothing refuses it.
+    pub(super) fn internal_request(
         &self,
-        function: &str,
+        name: (&str, CallOrigin),
         arguments: Vec<Argument>,
         callback: Callback,
         router: Arc<dyn Router>,
@@ -193,10 +207,51 @@ impl SystemHandle {
     ) -> CallRequest {
         let (options, (counted, _)) = (CallOptions::default(), self.calls.begin());
         let mut request =
-            CallRequest::new(function, arguments, options, callback, router, counted, meter);
-        (request.queue_policy, request.is_batch) = (QueuePolicy::Unbounded, true);
+            CallRequest::new(name, arguments, options, callback, router, counted, meter);
+        request.queue_policy = QueuePolicy::Unbounded;
         request.call_handle().record(RunEvent::Called);
         request
+    }
+
+    /// Makes an earlier call again, to bring back what a crash has taken.
+    pub async fn replay(
+        &self,
+        function: &str,
+        arguments: Vec<Argument>,
+        keeps_results: bool,
+        router: Arc<dyn Router>,
+    ) -> Result<Vec<Argument>> {
+        let (sender, answer) = oneshot::channel();
+        let callback = Box::new(|output| drop(sender.send(output)));
+        let mut request = self.internal_request(
+            (function, CallOrigin::Replay),
+            arguments,
+            callback,
+            router,
+            None,
+        );
+        request.keeps_results = keeps_results;
+        let mut call = request.call_handle().cancel_on_drop();
+        request.reroute();
+        let output = answer.await.map_err(|_| shut_down())?;
+        call.keep_on_drop();
+        Ok(output?.results)
+    }
+
+    /// Starts a task that goes on if the returned future is dropped, so that callers with short
+    /// deadlines cannot keep it from ever ending.
+    pub fn detached<T: Send + 'static, F: Future<Output = Result<T>> + Send + 'static>(
+        &self,
+        task: F,
+    ) -> Pending<T> {
+        let (sender, outcome) = oneshot::channel();
+        self.host.spawn(task.map(|result| drop(sender.send(result))));
+        outcome.map(|outcome| outcome.map_err(|_| shut_down())?).boxed()
+    }
+
+    /// Whether nobody waits any more for the calls in flight, or for work on their behalf.
+    pub fn is_dropped(&self) -> bool {
+        self.calls.is_dropped.load(Relaxed)
     }
 
     /// Fails once the runtime takes no new calls.

@@ -159,13 +159,15 @@ impl Reason {
     }
 }
 
-/// What has failed: the run alone, a link, or a whole device.
+/// What has failed: the run alone, a link, a whole device, or a variable.
 #[derive(Clone, Copy, PartialEq)]
 enum FailureScope {
     Run,
     /// The connection to a device has failed, so the same run may succeed if it is tried again.
     Link,
     Device,
+    /// A variable has to be recovered, after which the same thing may succeed.
+    Variable,
 }
 
 impl Error {
@@ -195,6 +197,15 @@ impl Error {
 
     pub(crate) fn is_interruption(&self) -> bool {
         matches!(self.0.scope, FailureScope::Link)
+    }
+
+    pub(crate) fn recovery_needed() -> Self {
+        let message = "a variable was lost again each time that it had been recovered";
+        Self::with_scope(Code::Unavailable, message.to_owned(), FailureScope::Variable)
+    }
+
+    pub(crate) fn needs_recovery(&self) -> bool {
+        self.0.scope == FailureScope::Variable
     }
 
     /// The kind of failure.

@@ -97,8 +97,8 @@ pub use place::{PlacedNode, Placement};
 pub use pool::ComputePool;
 pub use runtime::{
     Call, DeviceSpec, Devices, Function, FunctionService, Instantiate, Library, LiveModel, Load,
-    Model, ModelInfo, Outputs, Planner, Runtime, RuntimeBuilder, SignatureInfo, TensorSpec,
-    VariableInfo, Variables,
+    Model, ModelInfo, Outputs, Planner, RecoveryStatus, Runtime, RuntimeBuilder, SignatureInfo,
+    TensorSpec, VariableInfo, Variables,
 };
 #[cfg(fuzzing)]
 pub use saved_model::fuzzing;

@@ -39,6 +39,8 @@ type OnPermit = Box<dyn FnOnce(BarrierPermit) + Send>;
 struct BarrierState {
     readers: usize,
     writers: usize,
+    /// How many writes have begun, by runs and from outside them.
+    writes: u64,
     wanted: Option<Access>,
     /// The runs of earlier rounds that conflict with the wanted pause. No new run is held back
     /// until they have ended.
@@ -94,8 +96,21 @@ impl Barrier {
         Some(self.permit(&mut state, access))
     }
 
+    /// A number that is the same at two moments only if nothing was written in between. It is `None`
+    /// while a write is in flight.
+    pub fn version(&self) -> Option<u64> {
+        let state = self.state.lock();
+        (state.writers == 0).then_some(state.writes)
+    }
+
+    /// Notes a write that is no run's. It must be called both before and after the write.
+    pub fn note_write(&self) {
+        self.state.lock().writes += 1;
+    }
+
     fn permit(self: &Arc<Self>, state: &mut BarrierState, access: Access) -> BarrierPermit {
         *state.count(access) += 1;
+        state.writes += u64::from(access == Access::Write);
         BarrierPermit { barrier: self.clone(), access, round: state.round }
     }
 

@@ -20,6 +20,7 @@ use super::admission::{CapacityWaker, CapacityWakers, QueuePolicy};
 use super::host::Host;
 use super::latency_estimator::LatencyEstimator;
 use super::request::{CallRequest, Router};
+use super::simulator::ModelLabel;
 use super::system_handle::SystemHandle;
 use crate::device::Argument;
 use crate::error::{Result, error};
@@ -176,6 +177,10 @@ impl Router for Batcher {
         let queued = QueuedCall { shared: shared.clone(), rows };
         let key = key.into_group();
         self.actor.do_send(Enqueue { request, key, queued, _batcher: self.clone() });
+    }
+
+    fn model(&self) -> &ModelLabel {
+        self.shared.target.model()
     }
 
     fn latency_estimator(&self) -> &Arc<LatencyEstimator> {

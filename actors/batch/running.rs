@@ -9,6 +9,7 @@ use super::rows::{concat, split};
 use crate::actors::admission::QueuePolicy;
 use crate::actors::done::{CallHandle, CallOutput};
 use crate::actors::request::{CallRequest, KeepAlive};
+use crate::actors::simulator::{CallOrigin, RunEvent};
 use crate::device::Argument;
 use crate::error::{Code, Error, Result};
 use crate::rows::RowsPerOutput;
@@ -142,9 +143,11 @@ impl RunningBatch {
             self.finish(result);
         });
         // The batch has no deadline of its own: it stops when the last of its calls has given up.
-        let router = shared.target.clone();
+        let (router, name) = (shared.target.clone(), (&*shared.name, CallOrigin::Batch));
         let batch = spans[0]
-            .in_scope(|| shared.system.batch(&shared.name, arguments, finish, router, meter));
+            .in_scope(|| shared.system.internal_request(name, arguments, finish, router, meter));
+        let batch_id = batch.call_handle().simulated_id();
+        calls.iter().for_each(|call| call.record(RunEvent::Batched(batch_id)));
         spans[1..].iter().for_each(|span| _ = batch.span.follows_from(span));
         let canceller =
             Waker::from(Arc::new(BatchCanceller { _batch: batch.call_handle().cancel_on_drop() }));

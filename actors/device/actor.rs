@@ -40,7 +40,6 @@ impl Handler<Execute> for DeviceActor {
     type Result = ();
 
     fn handle(&mut self, Execute(part): Execute, _: &mut Context<Self>) {
-        part.prefetch();
         self.proceed(part, None);
     }
 }

@@ -16,9 +16,6 @@ pub struct DeviceShared {
     pub pool: Pool,
     pub long_turns: Arc<FairQueue>,
     pub spawner: Spawner,
-    /// Whether the backend is the CPU's, on a real host, so that a compute thread can do what the
-    /// handler would.
-    pub can_hand_off: bool,
     /// The supervisor's host, if the backend might block the device's own thread and so its timers.
     pub outside_timers: Option<Host>,
     /// Tells the supervisor that the device has crashed.

@@ -10,7 +10,10 @@ use uuid::Uuid;
 
 use super::Host;
 use crate::actors::events::DeviceChange;
-use crate::actors::simulator::{FaultPoint, LinkMessage, RunEvent, Simulator};
+use crate::actors::meters::count_model_event;
+use crate::actors::simulator::{
+    CallLabel, CallOrigin, FaultPoint, LinkMessage, ModelEvent, ModelLabel, RunEvent, Simulator,
+};
 use crate::backend::{OpObserver, Turn};
 use crate::device::Device;
 use crate::error::{Error, Result};
@@ -98,6 +101,12 @@ impl Host {
         self.simulator().inspect(|simulator| simulator.record_change(device, change));
     }
 
+    /// Counts the event in the metrics, and adds it to a simulation's flow.
+    pub fn record_model(&self, model: &ModelLabel, event: ModelEvent) {
+        count_model_event(model, &event);
+        self.simulator().inspect(|simulator| simulator.record_model(model, event));
+    }
+
     /// Returns the handler for a panic of the supervisor, which logs the panic. In a simulation it also
     /// fails the test.
     pub fn supervisor_panic_handler(&self) -> impl Fn(Error) + Send + use<> {
@@ -109,10 +118,16 @@ impl Host {
     }
 
     #[inline]
-    pub fn begin_call(&self, function: &str) -> CallHost {
+    pub fn begin_call<'a>(
+        &self,
+        model: impl FnOnce() -> &'a ModelLabel,
+        function: &str,
+        origin: CallOrigin,
+    ) -> CallHost {
         CallHost(self.simulator().map(|simulator| {
-            let (id, function) = (simulator.new_id(), function.into());
-            Box::new(SimulatedCall { simulator: simulator.clone(), id, function })
+            let (id, model, function) = (simulator.new_id(), model().clone(), function.into());
+            let label = CallLabel { id, model, function, origin };
+            Box::new(SimulatedCall { simulator: simulator.clone(), label })
         }))
     }
 }
@@ -141,14 +156,17 @@ pub struct CallHost(Option<Box<SimulatedCall>>);
 
 struct SimulatedCall {
     simulator: Arc<dyn Simulator>,
-    id: Uuid,
-    function: Arc<str>,
+    label: CallLabel,
 }
 
 impl CallHost {
     /// The id for the call's span. A real host draws a new one each time.
     pub fn span_id(&self) -> Uuid {
-        self.0.as_ref().map_or_else(Uuid::new_v4, |call| call.id)
+        self.0.as_ref().map_or_else(Uuid::new_v4, |call| call.label.id)
+    }
+
+    pub fn simulated_id(&self) -> Option<u128> {
+        self.0.as_ref().map(|call| call.label.id.as_u128())
     }
 
     pub fn now(&self) -> Instant {
@@ -158,7 +176,7 @@ impl CallHost {
     #[inline]
     pub fn record(&self, event: RunEvent) {
         if let Some(call) = &self.0 {
-            call.simulator.record_run(call.id, &call.function, event);
+            call.simulator.record_run(&call.label, event);
         }
     }
 }

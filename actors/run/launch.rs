@@ -117,14 +117,16 @@ impl Run {
             unusable => {
                 drop((state, barrier_permit));
                 return match (self.withdraw(), unusable) {
-                    (Some(request), Err(error)) => request.fail(error),
+                    (Some(request), Err(error)) if !request.has_handle_to_restore() => {
+                        request.fail(error)
+                    }
                     (request, _) => request.into_iter().for_each(CallRequest::reroute),
                 };
             }
         };
         request.queue_policy = QueuePolicy::Unbounded;
-        if let Some(timers) =
-            parts.iter().find_map(|compiled| compiled.device_shared().outside_timers.as_ref())
+        let outside = parts.iter().find_map(|it| it.device_shared().outside_timers.as_ref());
+        if let Some(timers) = outside.or(self.is_journaled.then(|| self.device_shared(0).timers()))
         {
             request.set_alarm(timers);
         }
@@ -132,7 +134,7 @@ impl Run {
         (state.is_launched, state.barrier_permit) = (true, barrier_permit);
         drop(state);
         self.call.record(RunEvent::Admitted);
-        if parts.len() > 1 {
+        if parts.len() > 1 || self.is_journaled {
             self.watch_for_cancel();
         }
         let first = self.device_shared(0);
@@ -148,7 +150,7 @@ impl Waiter for Run {
     fn admit(self: Arc<Self>, part_index: usize, permit: Permit) {
         let mut state = self.state.lock();
         let Some(own) = state.parts.get_mut(part_index) else { return drop(state) };
-        own.permit = Some(permit);
+        (own.permit, own.is_open) = (Some(permit), true);
         if part_index + 1 == state.parts.len() {
             return self.pass_barrier(state);
         }
@@ -165,6 +167,7 @@ impl PermitHolder for Run {
     fn evict(self: Arc<Self>, part_index: usize, reason: &Error) {
         match self.withdraw() {
             Some(request) => request.reroute(),
+            None if self.goes_on_after_eviction(part_index, reason) => {}
             None => self.finish_part(part_index, Err(reason.clone())),
         }
     }

@@ -2,7 +2,8 @@
 //!
 //! `launch` takes a permit on each device and sends it a `part`, which follows that device's
 //! script. A segment runs in `turn`s, or is `deferred` to a worker or a plugin. Tensors between
-//! parts meet in the `rendezvous`. The last part to end gives the `outcome`.
+//! parts meet in the `rendezvous`. The last part to end gives the `outcome`, once any
+//! `writes` have been committed or undone.
 
 mod deferred;
 mod launch;
@@ -11,18 +12,22 @@ mod part;
 mod rendezvous;
 mod tracer;
 mod turn;
+mod writes;
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use super::admission::{BarrierPermit, Permit, QueueEntry};
+use super::call_counter::CallCounter;
 use super::device::DeviceShared;
 use super::done::CallHandle;
 use super::executable::Executable;
+use super::host::TaskGuard;
+use super::protection::Protection;
 use super::request::CallRequest;
 use crate::device::Argument;
 use crate::error::{Result, ensure};
@@ -40,6 +45,10 @@ pub struct Run {
     pub keeps_results: bool,
     pub tracer: Option<RunTracer>,
     came_under_load: bool,
+    is_journaled: bool,
+    outlives_crash: bool,
+    /// This is set once the run has outlived its device, whose gate can then no longer end it.
+    orphaned: OnceLock<Arc<CallCounter>>,
     /// Whether some device has begun to compute.
     has_started: AtomicBool,
     has_failed: AtomicBool,
@@ -58,6 +67,8 @@ struct RunState {
     parts: SmallVec<[PartState; 1]>,
     /// The first failure, which is the cause of any others.
     failure: Option<RunFailure>,
+    /// Stops a journaled run whose caller has given up.
+    grace_timer: Option<TaskGuard>,
 }
 
 /// What the run keeps for one of its parts.
@@ -65,8 +76,10 @@ struct RunState {
 struct PartState {
     /// The part's entry in its gate's queue, if it has had to wait.
     queue_entry: Option<Arc<QueueEntry>>,
-    /// The part holds its permit from admission until it ends.
+    /// The part holds its permit from admission until it ends. A journaled run keeps all its permits
+    /// to its own end, so that no variable moves before the run's writes are settled.
     permit: Option<Permit>,
+    is_open: bool,
     /// Tensors that came before the part asked for them, by channel.
     inbox: Vec<VecDeque<Tensor>>,
     parked: Option<ParkedPart>,
@@ -88,6 +101,9 @@ impl Run {
             keeps_results: request.keeps_results,
             tracer: request.trace.clone().map(RunTracer::new),
             came_under_load: request.came_under_load,
+            is_journaled: matches!(request.protection, Protection::Journaled(_)),
+            outlives_crash: matches!(request.protection, Protection::OutlivesCrash),
+            orphaned: OnceLock::new(),
             has_started: AtomicBool::new(false),
             has_failed: AtomicBool::new(false),
             watches_for_cancel: AtomicBool::new(false),
@@ -97,6 +113,7 @@ impl Run {
                 barrier_permit: None,
                 parts,
                 failure: None,
+                grace_timer: None,
             }),
         };
         Arc::new(run).request_permit(0);
@@ -106,10 +123,17 @@ impl Run {
         self.executable.parts[part_index].device_shared()
     }
 
+    fn ensure_no_failure(&self) -> Result<()> {
+        ensure!(!self.has_failed.load(SeqCst), Cancelled, "another part of the run has failed");
+        Ok(())
+    }
+
     /// Fails if the run should go no further.
     pub fn check(&self) -> Result<()> {
-        ensure!(!self.has_failed.load(SeqCst), Cancelled, "another part of the run has failed");
-        self.call.check()
+        self.ensure_no_failure()?;
+        let is_dropped = self.orphaned.get().is_some_and(|calls| calls.is_dropped.load(SeqCst));
+        ensure!(!is_dropped, Cancelled, "the runtime was dropped");
+        if self.needs_grace() { Ok(()) } else { self.call.check() }
     }
 
     /// Marks the run as started, and its variables as written. Each part calls this before it
@@ -117,10 +141,13 @@ impl Run {
     pub fn start(&self) -> Result<()> {
         self.check()?;
         if !self.has_started.load(SeqCst) {
+            // A protected run must not count as started if it is going to compute nothing.
+            let _state = (self.is_journaled || self.outlives_crash).then(|| self.state.lock());
+            self.ensure_no_failure()?;
             self.executable.writes.iter().for_each(|lease| lease.set_written(true));
             self.has_started.store(true, SeqCst);
             // Either this sees a crash, or the crash sees that the run has started.
-            ensure!(!self.has_failed.load(SeqCst), Cancelled, "a device of the run has failed");
+            self.ensure_no_failure()?;
         }
         Ok(())
     }

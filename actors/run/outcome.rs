@@ -4,10 +4,12 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Weak};
 use std::task::{Wake, Waker};
 
+use parking_lot::MutexGuard;
 use smallvec::SmallVec;
 
 use super::{PartState, Run, RunState};
 use crate::actors::done::CallOutput;
+use crate::actors::protection::Protection;
 use crate::actors::request::CallRequest;
 use crate::actors::simulator::RunEvent;
 use crate::device::{Argument, DeviceState, TensorHandle};
@@ -18,6 +20,10 @@ use crate::tensor::Tensor;
 pub(super) enum RunFailure {
     /// A device or a link was lost, so the call may succeed elsewhere.
     Crash(Error),
+    /// A variable was given up because of another call, so the run counts for nothing.
+    Fenced,
+    /// The run was stopped, and a worker may not have heard of that yet.
+    Stopped(Error),
     Other(Error),
 }
 
@@ -31,7 +37,7 @@ impl Wake for StopOnCancel {
         {
             match run.withdraw() {
                 Some(request) => request.fail(error),
-                None => run.stop(RunFailure::Other(error)),
+                None => run.stop_for_caller(error),
             }
         }
     }
@@ -62,7 +68,8 @@ impl Run {
         let outcome = outcome.and_then(|results| results.into_iter().map(to_result).collect());
         // A part that outlived its device reports that, even if it got to its end: what it wrote
         // is gone.
-        self.finish_part(part_index, device.check().and(outcome));
+        let is_alive = if self.is_immune_to_crash() { Ok(()) } else { device.check() };
+        self.finish_part(part_index, is_alive.and(outcome));
     }
 
     /// Stops the run because a tensor did not reach its device.
@@ -72,8 +79,11 @@ impl Run {
 
     /// Records the first failure, and ends the parts that are parked. The other parts stop at their
     /// next check.
-    fn stop(&self, failure: RunFailure) {
-        let mut state = self.state.lock();
+    pub(super) fn stop(&self, failure: RunFailure) {
+        self.stop_with(self.state.lock(), failure);
+    }
+
+    pub(super) fn stop_with(&self, mut state: MutexGuard<RunState>, failure: RunFailure) {
         state.failure.get_or_insert(failure);
         self.has_failed.store(true, SeqCst);
         let parked: Vec<_> = state.parts.iter_mut().filter_map(|part| part.parked.take()).collect();
@@ -81,43 +91,48 @@ impl Run {
         drop(parked);
     }
 
+    pub(super) fn failure_of(&self, part_index: usize, error: &Error) -> RunFailure {
+        let device = &self.device_shared(part_index).device;
+        match (device.state(), device.check()) {
+            _ if self.is_immune_to_crash() && !error.is_fatal() => RunFailure::Other(error.clone()),
+            (DeviceState::Crashed, Err(crash)) => RunFailure::Crash(crash),
+            _ if error.is_interruption() => RunFailure::Crash(error.clone()),
+            _ => RunFailure::Other(error.clone()),
+        }
+    }
+
     pub(super) fn finish_part(&self, index: usize, outcome: Result<Vec<Argument>>) {
-        let is_open =
-            |state: &RunState| state.parts.get(index).is_some_and(|part| part.permit.is_some());
-        let device = &self.device_shared(index).device;
+        let is_open = |state: &RunState| state.parts.get(index).is_some_and(|part| part.is_open);
         if let Err(error) = &outcome
             && is_open(&self.state.lock())
         {
-            self.stop(match (device.state(), device.check()) {
-                (DeviceState::Crashed, Err(crash)) => RunFailure::Crash(crash),
-                _ if error.is_interruption() => RunFailure::Crash(error.clone()),
-                _ => RunFailure::Other(error.clone()),
-            });
+            self.stop(self.failure_of(index, error));
         }
         let mut state = self.state.lock();
         if !is_open(&state) {
             return;
         }
+        let device = &self.device_shared(index).device;
         self.call.record(RunEvent::PartitionEnded { device, error: outcome.as_ref().err() });
         let part_state = &mut state.parts[index];
-        let permit = part_state.permit.take();
-        part_state.results = outcome.unwrap_or_default();
-        let is_last = state.parts.iter().all(|part| part.permit.is_none());
-        let ending = is_last.then(|| (state.request.take(), std::mem::take(&mut state.parts)));
-        let failure = state.failure.clone().filter(|_| is_last);
-        let barrier_permit = state.barrier_permit.take_if(|_| is_last);
+        let permit = part_state.permit.take_if(|_| !self.is_journaled);
+        (part_state.is_open, part_state.results) = (false, outcome.unwrap_or_default());
+        let is_last = state.parts.iter().all(|part| !part.is_open);
+        let Some(mut request) = state.request.take_if(|_| is_last) else { return drop(state) };
+        let (mut parts, failure) = (std::mem::take(&mut state.parts), state.failure.clone());
+        let (barrier_permit, timer) = (state.barrier_permit.take(), state.grace_timer.take());
         drop(state);
+        let failure = self.settle_writes(&mut request, failure);
         // The permits are given back before the callback, so that the callback can make the next
         // call.
-        drop((barrier_permit, permit));
-        if let Some((Some(request), parts)) = ending {
-            self.answer(request, parts, failure);
-        }
+        drop((barrier_permit, permit, timer));
+        parts.iter_mut().for_each(|part| part.permit = None);
+        self.answer(request, parts, failure);
     }
 
     fn answer(
         &self,
-        request: CallRequest,
+        mut request: CallRequest,
         parts: SmallVec<[PartState; 1]>,
         failure: Option<RunFailure>,
     ) {
@@ -131,14 +146,21 @@ impl Run {
         }
         let Some(failure) = failure else {
             let (results, placement) = (self.gather(parts), self.executable.placement.clone());
-            return request.finish(Ok(CallOutput { results, placement }));
+            let output = CallOutput { results, placement };
+            return match std::mem::take(&mut request.protection) {
+                Protection::Journaled(transaction) => transaction.acknowledge(request, output),
+                Protection::None | Protection::OutlivesCrash => request.finish(Ok(output)),
+            };
         };
         drop(parts);
         self.call.set_imminent(false);
         match failure {
-            RunFailure::Other(error) => request.fail(error),
+            RunFailure::Other(error) | RunFailure::Stopped(error) => request.fail(error),
+            RunFailure::Fenced => request.reroute(),
             RunFailure::Crash(_) if !self.has_started.load(SeqCst) => request.reroute(),
-            RunFailure::Crash(crash) if self.executable.is_pure => request.retry(crash),
+            RunFailure::Crash(crash) if self.executable.is_pure || self.is_journaled => {
+                request.retry(crash)
+            }
             RunFailure::Crash(crash) => {
                 request.fail(error!(
                     Unavailable,

@@ -18,7 +18,7 @@ use crate::actors::done::stopped;
 use crate::actors::simulator::{FaultPoint, LinkMessage, RunEvent};
 use crate::backend::{Execution, Program};
 use crate::error::{Result, ensure};
-use crate::kernels::{Operand, prefetch_all};
+use crate::kernels::Operand;
 use crate::partition::{ArgumentSlot, ScriptStep};
 use crate::tensor::Tensor;
 
@@ -87,16 +87,6 @@ impl Part {
 
     pub fn compiled(&self) -> &CompiledPart {
         &self.run().executable.parts[self.part_index]
-    }
-
-    /// Asks for what the caller's core has just written. The atomic operations of a short run would
-    /// otherwise wait for those cache lines one by one, and that takes longer than the run.
-    pub fn prefetch(&self) {
-        prefetch_all(self);
-        prefetch_all(&**self.run());
-        prefetch_all(&self.slots[..self.slots.len().min(4)]);
-        prefetch_all(self.run().call.state());
-        prefetch_all(&*self.compiled().device_shared().gate);
     }
 
     /// Sends the part from the caller to its device.

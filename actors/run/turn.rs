@@ -35,7 +35,7 @@ pub enum HandlerShare {
 impl HandlerShare {
     pub fn of(run: &Run, shared: &DeviceShared) -> Self {
         let is_loaded = run.came_under_load || shared.gate.load() > 1;
-        match shared.can_hand_off && is_loaded && shared.pool.is_responsive() {
+        match shared.device.is_in_process() && is_loaded && shared.pool.is_responsive() {
             true => Self::Least,
             false => Self::Brief,
         }

@@ -83,7 +83,7 @@ impl Incarnation {
         // behind.
         let device = shared.device.clone();
         let free = async move {
-            device.migratables().iter().for_each(|migratable| migratable.release(&device));
+            device.migratables().into_iter().for_each(|migratable| migratable.release(&device));
             // Resources go first, because dropping one may need the backend.
             if let Err(error) = catch_panic(|| drop(resources)) {
                 tracing::error!(%error, "a resource failed as it was dropped");

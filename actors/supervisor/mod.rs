@@ -150,12 +150,12 @@ impl Supervisor {
         let thread = own.unwrap_or_else(|| device_threads.for_device(&device));
         let spawner = hosting.spawner_for(&device, &thread);
         let may_freeze = hosting.may_freeze(backend_spec.is_builtin);
+        device.set_in_process(!may_freeze);
         let shared = DeviceShared {
             gate: Gate::new(*capacity, host.clone(), device.in_flight_counter()),
             device,
             pool: pool.clone(),
             long_turns: Arc::default(),
-            can_hand_off: !may_freeze,
             outside_timers: may_freeze.then(|| host.clone()),
             spawner,
             report_crash: Box::new(move |device, reason| {

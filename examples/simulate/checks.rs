@@ -7,19 +7,10 @@ use tensorcast::device::DeviceName;
 use tensorcast::testkit::{Event, Kind};
 use tensorcast::{Code, Error};
 
-use super::functions::{Shape, Spec};
-use super::play::{History, Record, Tick};
+use super::functions::{Shape, Spec, Write};
+use super::history::{History, Record};
 use super::scenario::{Call, Ending, Fault, Scenario};
-
-type Verdict = Result<(), String>;
-
-macro_rules! require {
-    ($holds:expr, $($violation:tt)+) => {
-        if !$holds {
-            return Err(format!($($violation)+));
-        }
-    };
-}
+use super::tallies::{self, Verdict, require};
 
 pub fn check(scenario: &Scenario, history: &History) -> Verdict {
     let History { log, flow, .. } = history;
@@ -45,15 +36,7 @@ pub fn check(scenario: &Scenario, history: &History) -> Verdict {
             format!("call {:08x} {violation}", start.run.unwrap_or(0) >> 96)
         })?;
     }
-    for (tally, counts) in &log.tallies {
-        match counts {
-            Ok(counts) => check_tally(scenario, history, *tally, counts, [Tick::MAX; 2])?,
-            Err(error) => require!(
-                error.code() == Code::DataLoss && flow.count(Kind::Crashed) > 0,
-                "tally {tally} ends as {error}"
-            ),
-        }
-    }
+    tallies::check(scenario, history)?;
     check_devices(scenario, flow)?;
     log.complaints.first().cloned().map_or(Ok(()), Err)
 }
@@ -61,10 +44,11 @@ pub fn check(scenario: &Scenario, history: &History) -> Verdict {
 /// No device passes its capacity, runs after it has gone, or crashes without a fault to explain it.
 fn check_devices(scenario: &Scenario, flow: &[Event]) -> Verdict {
     let (mut running, mut serving) = (BTreeMap::<_, BTreeSet<_>>::new(), BTreeSet::new());
-    let can_crash = |(_, fault): &(_, Fault)| {
+    let can_crash = |fault: &Fault| {
         matches!(
             fault,
             Fault::Crash(_)
+                | Fault::CrashHome(..)
                 | Fault::Unplug(..)
                 | Fault::Freeze(..)
                 | Fault::Cut(..)
@@ -82,48 +66,13 @@ fn check_devices(scenario: &Scenario, flow: &[Event]) -> Verdict {
         }
         let is_bug = event.error.as_ref().is_some_and(|error| error.message().contains("panicked"));
         require!(
-            !is_bug && (event.kind != Kind::Crashed || scenario.faults.iter().any(can_crash)),
+            !is_bug && (event.kind != Kind::Crashed || scenario.has_fault(can_crash)),
             "nothing explains: {event}"
         );
         require!(runs.len() <= scenario.max_in_flight, "too many runs at once: {event}");
         require!(
             runs.is_empty() || serving.contains(device),
             "a device that has gone has runs: {event}"
-        );
-    }
-    Ok(())
-}
-
-/// Checks a tally that was read between two ticks: no write is in it twice or early, and none that
-/// had been answered is missing.
-fn check_tally(
-    scenario: &Scenario,
-    history: &History,
-    tally: usize,
-    counts: &[i64],
-    [from, to]: [Tick; 2],
-) -> Verdict {
-    for (call, &count) in counts.iter().enumerate() {
-        let is_writer = |record: &&Record| {
-            record.call == call
-                && scenario.functions[scenario.calls[call].function].shape == Shape::Writer(tally)
-        };
-        let writer = history.log.records.iter().find(is_writer).filter(|record| record.began < to);
-        let is_owed = writer.is_some_and(|writer| {
-            let was_answered = writer
-                .outcomes
-                .iter()
-                .any(|(ended, outcome)| outcome.is_ok() && (*ended < from || writer.began == from));
-            was_answered
-                && history
-                    .log
-                    .resets
-                    .iter()
-                    .all(|&(began, ended)| ended < writer.began || to < began)
-        });
-        require!(
-            (i64::from(is_owed)..=i64::from(writer.is_some())).contains(&count),
-            "finds call {call} counted {count} times in tally {tally}"
         );
     }
     Ok(())
@@ -165,8 +114,19 @@ impl Case<'_> {
                 None
             };
         require!(may_be_dropped || given_up.is_none_or(|time| took <= time), "outlived its token");
+        // A journaled run that has begun on one device goes on to the others.
+        let is_journaled = self.scenario.recovers && self.spec.write().is_some();
+        let steps = self
+            .events
+            .iter()
+            .filter(|it| matches!(it.kind, Kind::Admitted | Kind::PartitionStarted));
+        let steps = Vec::from_iter(steps);
+        let is_start = |pair: &&[&&Event]| {
+            pair[1].kind == Kind::PartitionStarted
+                && (pair[0].kind == Kind::Admitted || !is_journaled)
+        };
         let last_start =
-            self.of_kind(Kind::PartitionStarted).last().map(|start| start.at - self.events[0].at);
+            steps.windows(2).rfind(is_start).map(|pair| pair[1].at - self.events[0].at);
         require!(
             [self.call.timeout, given_up, Some(took)]
                 .iter()
@@ -175,31 +135,54 @@ impl Case<'_> {
             "started when nobody was waiting for it"
         );
         require!(
-            self.of_kind(Kind::Retried).len() <= self.scenario.retries as usize,
+            self.of_kind(Kind::Retried).len() <= self.scenario.retries(),
             "was retried too often"
         );
+        for error in &self.record.handle_errors {
+            require!(self.excuses_handle(error), "lost a handle for no good reason: {error}");
+        }
 
-        match (outcomes.first(), self.spec.shape) {
-            (None, _) => Ok(()),
-            (Some((_, Err(error))), _) => {
-                require!(self.excuses(error, done, given_up), "failed for no good reason: {error}");
-                Ok(())
+        match outcomes.first() {
+            Some((_, Err(error))) => {
+                require!(self.excuses(error, done, given_up), "failed for no good reason: {error}")
             }
-            (Some((ended, Ok(answer))), shape) => {
+            Some((_, Ok(answer))) => {
+                let is_right = answer.y.is_none_or(|y| y == self.spec.answer(self.call.x));
                 require!(
-                    answer.y == self.spec.answer(self.call.x) && shape != Shape::Endless,
+                    is_right && self.spec.shape != Shape::Endless,
                     "gave the wrong result {answer:?}"
                 );
-                let Shape::Writer(tally) = shape else { return Ok(()) };
-                check_tally(
-                    self.scenario,
-                    self.history,
-                    tally,
-                    &answer.tally,
-                    [self.record.began, *ended],
-                )
+                let swapped =
+                    self.history.log.swaps.iter().filter(|(ended, _)| *ended < self.record.began);
+                let oldest =
+                    swapped.map(|(_, version)| *version).max().filter(|_| answer.version.is_some());
+                require!(answer.version >= oldest, "ran on a version that had been swapped out");
             }
+            None => {}
         }
+        Ok(())
+    }
+
+    fn excuses_handle(&self, error: &Error) -> bool {
+        let had_fault = |is_it| self.scenario.has_fault(is_it);
+        // Results that depend on state are copied once the call has ended, which a crash may precede.
+        let cannot_be_repeated =
+            matches!(self.spec.shape, Shape::Reader(_) | Shape::Writer(_, Write::Unreplayable));
+        self.history.flow.count(Kind::Crashed) > 0
+            && match error.code() {
+                Code::DataLoss => !self.scenario.recovers || cannot_be_repeated,
+                Code::Aborted => {
+                    had_fault(|it| matches!(it, Fault::FailOp(..) | Fault::FailRun { .. }))
+                }
+                Code::ResourceExhausted => had_fault(|it| matches!(it, Fault::FillMemory(..))),
+                Code::Unavailable if error.message().contains("no retry is left") => true,
+                Code::Unavailable => {
+                    self.lacked_a_device(
+                        self.history.flow.iter().rfind(|it| it.kind == Kind::Fault).unwrap(),
+                    ) || self.history.flow.count(Kind::Crashed) >= 3
+                }
+                _ => false,
+            }
     }
 
     fn excuses(&self, error: &Error, done: &Event, given_up: Option<Duration>) -> bool {
@@ -215,7 +198,10 @@ impl Case<'_> {
                 .filter(|event| event.kind == Kind::Crashed && (from..=done.at).contains(&event.at))
                 .count()
         };
-        let is_writer = matches!(self.spec.shape, Shape::Writer(_));
+        let is_never_retried = self
+            .spec
+            .write()
+            .is_some_and(|it| !self.scenario.recovers || it == Write::Unreplayable);
         match error.code() {
             Code::DeadlineExceeded => self.call.timeout == Some(done.at - start),
             Code::Cancelled => given_up == Some(done.at - start),
@@ -230,7 +216,10 @@ impl Case<'_> {
             }
             Code::ResourceExhausted => self.was_crowded(done),
             Code::DataLoss => {
-                self.record.lost_a_handle || (is_writer && crashes(Duration::ZERO) > 0)
+                let may_lose_handle = self.call.via_handles.is_some() && !self.scenario.recovers;
+                let may_lose_tally =
+                    self.spec.tally().is_some_and(|it| !self.scenario.protects(it));
+                (may_lose_handle || may_lose_tally) && crashes(Duration::ZERO) > 0
             }
             Code::Unavailable if self.lacked_a_device(done) => true,
             Code::Unavailable => {
@@ -239,7 +228,7 @@ impl Case<'_> {
                 let lost_links =
                     errors.filter(|error| error.message().contains("has been cut")).count();
                 let has_no_retry_left =
-                    is_writer || retries.len() == self.scenario.retries as usize;
+                    is_never_retried || retries.len() == self.scenario.retries();
                 // Three crashes while it is compiled are put down to the function.
                 let was_blamed = !error.message().contains("retr")
                     && crashes(start) > 0
@@ -303,31 +292,28 @@ impl Case<'_> {
             } else {
                 0
             };
+        // A batcher has a queue of its own, behind one full batch.
+        let waiting_room = if self.call.waits { self.scenario.max_queued } else { 0 };
         open.len() >= room
+            || matches!(self.spec.shape, Shape::Batched(rows) if open.len() >= rows.max(waiting_room))
     }
 
     /// Whether at some time in the call, no listed device could have run one of its nodes.
     fn lacked_a_device(&self, done: &Event) -> bool {
-        // Where a variable may go was settled by the first function to use it.
-        let first_user = self.scenario.functions.iter().find(|other| {
-            other.shape == self.spec.shape && matches!(other.shape, Shape::Writer(_))
-        });
+        // Where a variable may go was settled by the first function to use it, which may be any of these.
+        let users = self.spec.tally().into_iter().flat_map(|tally| self.scenario.users(tally));
         let need = |spec: &Spec, name: &str| {
             let name: DeviceName = name.parse().unwrap();
             if spec.is_soft { name.address_space() } else { name }
         };
-        let users = self
-            .scenario
-            .functions
-            .iter()
-            .filter(|other| first_user.is_some() && other.shape == self.spec.shape);
         let mut needs: Vec<_> =
             self.spec.route.iter().chain([&""]).map(|name| need(self.spec, name)).collect();
-        needs.extend(
-            first_user
-                .into_iter()
-                .flat_map(|first| users.clone().map(move |user| need(first, user.route[0]))),
-        );
+        for first in users.clone() {
+            needs.extend(users.clone().flat_map(Spec::homes).map(|home| need(first, home)));
+        }
+        if self.spec.write() == Some(Write::Unreplayable) {
+            needs.push("/device:CPU".parse().unwrap());
+        }
         let is_able = |device: &&&DeviceName| {
             !self.scenario.npus_are_limited || device.device_type() == Some("CPU")
         };

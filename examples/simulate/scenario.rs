@@ -5,7 +5,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use tensorcast::testkit::Point;
 
-use super::functions::{Shape, Spec, TALLY_LEN};
+use super::functions::{LIVE_TALLY, Shape, Spec, TALLY_LEN, Write};
 
 pub const HOST: &str = "/job:localhost/replica:0/task:0/device:CPU:0";
 /// The devices that can come and go.
@@ -17,6 +17,8 @@ const OTHERS: [&str; 6] = [
     "/job:worker/replica:0/task:0/device:CPU:0",
     "/job:worker/replica:0/task:0/device:NPU:0",
 ];
+/// The default of `Supervision::retries`.
+const RETRIES: u32 = 3;
 /// Calls and faults begin within this time.
 const SPAN: Duration = Duration::from_millis(100);
 
@@ -32,7 +34,10 @@ pub struct Scenario {
     pub compile_time: Duration,
     pub max_in_flight: usize,
     pub max_queued: usize,
-    pub retries: u32,
+    /// The runtime's default applies if this is `None`.
+    pub retries: Option<u32>,
+    pub recovers: bool,
+    pub journal_limit: u64,
     pub restarts: u32,
     pub backoff: Duration,
     pub health_timeout: Duration,
@@ -68,15 +73,25 @@ pub enum Fault {
     Join(&'static str),
     Drain(&'static str),
     Crash(&'static str),
+    /// Crashes whichever device has this tally then, and perhaps again a moment later.
+    CrashHome(usize, Option<Duration>),
     Unplug(&'static str, Duration),
     Freeze(&'static str, Duration),
     SlowDown(&'static str, Duration),
     FillMemory(&'static str, Duration),
     FailOp(&'static str, Duration),
-    FailRun { device: &'static str, nth: usize, is_fatal: bool },
+    FailRun {
+        device: &'static str,
+        nth: usize,
+        is_fatal: bool,
+    },
     Cut(&'static str, &'static str, Duration),
     Hold(Point, &'static str, Duration),
     ResetVariables,
+    /// Saves a checkpoint, and restores it after a while.
+    SaveAndRestore(Duration),
+    /// Swaps in a new version of the live model, which takes the tally over.
+    Swap,
 }
 
 /// Spread evenly over the orders of magnitude from a thousandth of `longest`.
@@ -102,15 +117,31 @@ impl Scenario {
         // A request must be one that can be met at the start.
         let has_full_device = |name: &&str| !npus_are_limited || name.contains("CPU");
         let able: Vec<_> = present.iter().copied().filter(has_full_device).collect();
-        let functions: Vec<_> = (0..rng.usize(1..5)).map(|_| Spec::draw(rng, &able)).collect();
+        let recovers = rng.u8(..8) > 0;
+        let functions: Vec<_> =
+            (0..rng.usize(1..5)).map(|_| Spec::draw(rng, &able, recovers)).collect();
         let mut calls: Vec<_> =
             (0..rng.usize(1..=TALLY_LEN)).map(|_| Call::draw(rng, &functions, &present)).collect();
+        if rng.u8(..12) == 0 {
+            // A rush on one function, whose calls share a timeout, is what has calls shed.
+            let (timeout, gap) = (up_to(rng, SPAN), up_to(rng, SPAN / 100));
+            for (call, turn) in calls.iter_mut().zip(0..) {
+                (call.function, call.timeout, call.at) = (0, Some(timeout), gap * turn);
+            }
+        }
         calls.sort_by_key(|call| call.at);
         // Each seed leaves out some kinds of fault, so that the others show on their own too.
-        let kinds: Vec<_> = (0..12).filter(|_| rng.u8(..3) > 0).chain([0, 1]).collect();
-        let faults = (0..rng.usize(..14))
+        let kinds: Vec<_> = (0..13).filter(|_| rng.u8(..3) > 0).chain([0, 1]).collect();
+        let mut faults: Vec<_> = (0..rng.usize(..14))
             .map(|_| (moment(rng), Fault::draw(rng, &kinds, &present)))
             .collect();
+        for tally in functions.iter().filter_map(Spec::tally) {
+            let again = rng.bool().then(|| up_to(rng, SPAN / 10));
+            faults.extend(rng.bool().then(|| (moment(rng), Fault::CrashHome(tally, again))));
+        }
+        if functions.iter().any(|spec| spec.tally() == Some(LIVE_TALLY)) {
+            faults.extend((0..rng.usize(1..4)).map(|_| (moment(rng), Fault::Swap)));
+        }
         Self {
             seed,
             devices,
@@ -120,7 +151,9 @@ impl Scenario {
             compile_time: up_to(rng, Duration::from_millis(20)) * rng.u32(..2),
             max_in_flight: rng.usize(1..6),
             max_queued: rng.choice([0, 3, 100, 100]).unwrap(),
-            retries: rng.u32(..4),
+            retries: None,
+            recovers,
+            journal_limit: rng.choice([1, 4 << 10, 12 << 10, 1 << 30]).unwrap(),
             restarts: rng.choice([0, 2, 20, 20]).unwrap(),
             backoff: up_to(rng, SPAN) * rng.u32(..2),
             health_timeout: Duration::from_millis(rng.u64(20..400)),
@@ -129,6 +162,23 @@ impl Scenario {
             calls,
             faults,
         }
+    }
+
+    pub fn retries(&self) -> usize {
+        self.retries.unwrap_or(RETRIES) as usize
+    }
+
+    pub fn has_fault(&self, is_it: fn(&Fault) -> bool) -> bool {
+        self.faults.iter().any(|(_, fault)| is_it(fault))
+    }
+
+    pub fn users(&self, tally: usize) -> impl Iterator<Item = &Spec> + Clone {
+        self.functions.iter().filter(move |spec| spec.tally() == Some(tally))
+    }
+
+    /// Whether no crash may take the tally, and its writers take turns.
+    pub fn protects(&self, tally: usize) -> bool {
+        self.recovers && self.users(tally).all(|spec| spec.write() != Some(Write::Unreplayable))
     }
 }
 
@@ -184,6 +234,7 @@ impl Fault {
                 device,
                 time,
             ),
+            11 => Self::SaveAndRestore(up_to(rng, SPAN)),
             _ => Self::ResetVariables,
         }
     }

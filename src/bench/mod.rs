@@ -3,7 +3,7 @@
 //! A benchmark calls an async function of yours from tokio tasks, so it can measure your handler as
 //! well as a model. Failures are counted by [`Code`](crate::Code), so turn any other error into an
 //! [`Error`](crate::Error::new). The module needs a tokio runtime with timers, and the cargo
-//! feature `bench`.
+//! feature `bench`. In a simulation of the test kit, it measures virtual time.
 //!
 //! ```
 //! use std::time::Duration;
@@ -25,6 +25,7 @@
 //! # }
 //! ```
 
+mod clock;
 mod loops;
 mod plot;
 mod report;
@@ -32,8 +33,9 @@ mod sweep;
 
 use std::fmt;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use clock::Clock;
 use futures::FutureExt;
 use futures::future::{BoxFuture, Either, select};
 use report::Tally;
@@ -157,33 +159,28 @@ impl Benchmark {
 
     async fn phase(&self, offered: OfferedLoad, caller: &CallFn, is_warm_up: bool) -> Report {
         let length = if is_warm_up { self.warm_up } else { self.length };
-        let (tally, start) = (Arc::new(Tally::default()), Instant::now());
+        let (tally, clock) = (Arc::new(Tally::default()), Clock::of_this_thread());
+        let start = clock.now();
+        let elapsed = || clock.now() - start;
         let (rate, mut load) = match offered {
             OfferedLoad::Callers(count) => {
-                (None, loops::closed(count, length, caller, &tally).boxed())
+                (None, loops::closed(count, length, caller, &tally, &clock).boxed())
             }
             OfferedLoad::Rate(rate) => {
-                (Some(rate), loops::open(rate, length, caller, &tally).boxed())
+                (Some(rate), loops::open(rate, length, caller, &tally, &clock).boxed())
             }
         };
         let Some(observe) = &self.observer else {
             load.await;
-            return tally.report(rate, start.elapsed().max(length));
+            return tally.report(rate, elapsed().max(length));
         };
         while let Either::Right(_) =
             select(&mut load, Box::pin(tokio::time::sleep(PROGRESS_INTERVAL))).await
         {
             let (calls, errors) = tally.counts();
-            observe(&Progress {
-                rate,
-                is_warm_up,
-                elapsed: start.elapsed(),
-                length,
-                calls,
-                errors,
-            });
+            observe(&Progress { rate, is_warm_up, elapsed: elapsed(), length, calls, errors });
         }
-        tally.report(rate, start.elapsed().max(length))
+        tally.report(rate, elapsed().max(length))
     }
 }
 

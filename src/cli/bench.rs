@@ -119,6 +119,7 @@ impl Bench {
             true => Some(Profile::measure(&request, length / 3).await?),
             false => None,
         };
+        runtime.save_state().await?;
         if self.json {
             fields["first_result_ms"] = json!(first_result_ms);
             profile.inspect(|profile| fields["profile"] = profile.to_json());

@@ -7,7 +7,7 @@ use clap::Args;
 use tensorcast::{Call, Code, Error, Function, Model, Result, Runtime, Variables};
 
 use crate::inputs::{InputFile, Inputs, NamedTensors};
-use crate::options::ModelOptions;
+use crate::options::{ModelOptions, StateOptions};
 
 #[derive(Args)]
 pub struct FunctionOptions {
@@ -87,6 +87,8 @@ pub struct CallOptions {
     /// Fail a call that takes longer than this, such as 100ms
     #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
     timeout: Option<Duration>,
+    #[command(flatten)]
+    state: StateOptions,
 }
 
 /// A function with its inputs, to call any number of times.
@@ -122,6 +124,9 @@ impl CallOptions {
             let tensors =
                 options.choose(&uncompiled, &inputs).await?.tensors(&uncompiled, &inputs)?;
             load = load.sample_inputs(samples.insert(tensors).clone());
+        }
+        if let Some((folder, interval)) = self.state.persistence() {
+            load = load.persist(folder, interval);
         }
         let model = load.await.map_err(|error| inputs.blame(error))?;
         let chosen = options.choose(&model, &inputs).await?;

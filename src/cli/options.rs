@@ -1,7 +1,8 @@
 //! The flags that several commands share.
 
 use std::num::NonZero;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use bytesize::ByteSize;
 use clap::Args;
@@ -23,6 +24,9 @@ pub struct RuntimeOptions {
     /// Place nodes by the cost model, within every constraint and memory limit
     #[arg(long)]
     pub auto_place: bool,
+    /// Keep nothing to bring variables, tables and handles back after a device's crash
+    #[arg(long)]
+    no_recovery: bool,
     #[cfg(feature = "pjrt")]
     #[command(flatten)]
     plugins: crate::plugins::PluginOptions,
@@ -33,12 +37,15 @@ pub struct RuntimeOptions {
 
 impl RuntimeOptions {
     pub async fn start(&self) -> Result<Runtime> {
-        self.start_from(Runtime::builder()).await
+        self.start_from(Runtime::builder(), false).await
     }
 
-    /// The flags that are given take the place of the builder's options.
-    pub async fn start_from(&self, builder: RuntimeBuilder) -> Result<Runtime> {
-        let mut builder = builder.cpus(self.cpus.get()).auto_place(self.auto_place);
+    /// The flags that are given take the place of the builder's options. A server goes on without
+    /// the workers that are down.
+    #[cfg_attr(not(feature = "remote"), expect(unused_variables))]
+    pub async fn start_from(&self, builder: RuntimeBuilder, is_server: bool) -> Result<Runtime> {
+        let mut builder =
+            builder.cpus(self.cpus.get()).auto_place(self.auto_place).recovery(!self.no_recovery);
         if let Some(threads) = self.threads {
             builder = builder.threads(threads.get());
         }
@@ -49,8 +56,24 @@ impl RuntimeOptions {
         let builder = self.plugins.add_to(builder).await?;
         let runtime = builder.start().await?;
         #[cfg(feature = "remote")]
-        self.remote.connect(&runtime).await?;
+        self.remote.connect(&runtime, is_server).await?;
         Ok(runtime)
+    }
+}
+
+#[derive(Args)]
+pub struct StateOptions {
+    /// Resume the variables and tables from this folder, and save them there at intervals and at the end
+    #[arg(long = "state-dir", value_name = "FOLDER")]
+    state_dir: Option<PathBuf>,
+    /// The time between those saves
+    #[arg(long = "state-interval", value_name = "TIME", default_value = "60s", requires = "state_dir", value_parser = humantime::parse_duration)]
+    state_interval: Duration,
+}
+
+impl StateOptions {
+    pub fn persistence(&self) -> Option<(&Path, Duration)> {
+        Some((self.state_dir.as_deref()?, self.state_interval))
     }
 }
 

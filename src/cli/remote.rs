@@ -1,10 +1,13 @@
 //! The flags that reach workers.
 
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use clap::Args;
-use tensorcast::{Credentials, Result, Runtime};
+use tensorcast::{Code, Credentials, Result, Runtime};
+use tokio::time::sleep;
+
+const REDIAL: Duration = Duration::from_millis(100);
 
 #[derive(Args)]
 #[command(next_help_heading = "Workers")]
@@ -21,6 +24,9 @@ pub struct RemoteOptions {
     /// Give a worker up once it has been silent this long
     #[arg(long, value_name = "TIME", default_value = "4s", value_parser = humantime::parse_duration)]
     patience: Duration,
+    /// Wait this long for the workers that are down; serve then starts without them, and dials on
+    #[arg(long, value_name = "TIME", default_value = "0s", value_parser = humantime::parse_duration)]
+    wait_for_workers: Duration,
 }
 
 impl RemoteOptions {
@@ -32,13 +38,24 @@ impl RemoteOptions {
         self.tls_ca.iter().try_fold(credentials, Credentials::trust)
     }
 
-    pub async fn connect(&self, runtime: &Runtime) -> Result<()> {
+    pub async fn connect(&self, runtime: &Runtime, can_do_without: bool) -> Result<()> {
+        let start = Instant::now();
         for address in &self.connect {
-            runtime
-                .connect(address)
-                .credentials(self.credentials()?)
-                .patience(self.patience)
-                .await?;
+            loop {
+                let connect = runtime
+                    .connect(address)
+                    .credentials(self.credentials()?)
+                    .patience(self.patience);
+                let is_last_try = start.elapsed() >= self.wait_for_workers;
+                match if is_last_try && can_do_without { connect.keep_dialling() } else { connect }
+                    .await
+                {
+                    Err(error) if error.code() == Code::Unavailable && !is_last_try => {
+                        sleep(REDIAL).await
+                    }
+                    outcome => break outcome.map(drop)?,
+                }
+            }
         }
         Ok(())
     }

@@ -52,6 +52,7 @@ impl RunCommand {
             Some(path) => trace::call_and_write(&request, path).await?,
             None => request.call().await?,
         };
+        runtime.save_state().await?;
         if let Some(prefix) = self.save_checkpoint {
             request.variables.save(prefix).await?;
         }

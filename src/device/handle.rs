@@ -1,21 +1,24 @@
 //! Tensors that stay on a device.
 
+use std::any::Any;
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock, Weak};
 
 use futures::executor::block_on;
 use parking_lot::Mutex;
 
-use super::{Device, DeviceManager, DeviceState, Migratable, Registration, StaticDeviceManager};
-use crate::error::{Error, Result, error};
+use super::{
+    Device, DeviceManager, DeviceState, Migratable, Pending, Registration, StaticDeviceManager,
+};
+use crate::error::{Code, Error, Result, bail, error};
 use crate::tensor::{DType, Reservation, Shape, Tensor, element_count};
 
 /// A tensor that lives on a device, and counts against its memory until the last clone is dropped.
 ///
 /// It comes from [`Call::keep_on_device`](crate::Call::keep_on_device) or
 /// [`Devices::put`](crate::Devices::put), and any call takes it as an [`Argument`]. If its device
-/// is removed it moves to another. If its device crashes, every use of it is
-/// [`Code::DataLoss`](crate::Code::DataLoss).
+/// is removed it moves to another. If its device crashes, it is computed again when it is next used.
+/// If it cannot be, every use of it is [`Code::DataLoss`](crate::Code::DataLoss) and says why.
 ///
 /// ```
 /// use tensorcast::Tensor;
@@ -37,14 +40,32 @@ struct HandleInner {
     dtype: DType,
     shape: Shape,
     location: Mutex<TensorLocation>,
+    lineage: OnceLock<Arc<dyn Lineage>>,
+}
+
+/// How a handle's tensor is had again after a crash.
+pub(crate) trait Lineage: Any + Send + Sync {
+    /// Gives the handle a [replacement](TensorHandle::replace_with).
+    fn restore(self: Arc<Self>) -> Pending<()>;
+
+    /// Offers the value, which is in the host's memory on its way to another device.
+    fn keep_copy(&self, tensor: &Tensor);
+}
+
+pub(crate) struct WeakHandle(Weak<HandleInner>);
+
+impl WeakHandle {
+    pub fn upgrade(&self) -> Option<TensorHandle> {
+        self.0.upgrade().map(TensorHandle)
+    }
 }
 
 struct TensorLocation {
     device: Device,
-    /// This is `None` once the device has ended, or the tensor has been spilled.
+    /// This is `None` once the device has ended, or the tensor has been replaced.
     held: Option<HeldTensor>,
-    /// The tensor in the host's memory, if its device had to go and no other had room.
-    spilled: Option<Tensor>,
+    /// The value in the host's memory or on another device, once the device no longer has it.
+    replacement: Option<Argument>,
 }
 
 struct HeldTensor {
@@ -56,12 +77,20 @@ struct HeldTensor {
 impl TensorHandle {
     pub(crate) fn new(device: &Device, tensor: Tensor, from_run: bool) -> Result<Self> {
         let location =
-            Mutex::new(TensorLocation { device: device.clone(), held: None, spilled: None });
+            Mutex::new(TensorLocation { device: device.clone(), held: None, replacement: None });
         let (dtype, shape) = tensor
             .device_buffer()
             .map_or((tensor.dtype(), tensor.shape()), |value| value.dtype_and_shape());
-        let inner = Arc::new(HandleInner { dtype, shape: shape.into(), location });
-        inner.store_on(&mut inner.location.lock(), device, tensor, from_run)?;
+        let lineage = OnceLock::new();
+        let inner = Arc::new(HandleInner { dtype, shape: shape.into(), location, lineage });
+        let mut location = inner.location.lock();
+        match inner.store_on(&mut location, device, tensor.clone(), from_run) {
+            Err(_) if from_run && keeps_memory(device) => {
+                location.replacement = Some(tensor.into())
+            }
+            outcome => outcome?,
+        }
+        drop(location);
         Ok(Self(inner))
     }
 
@@ -77,28 +106,67 @@ impl TensorHandle {
 
     /// The device that holds the tensor now, or held it last.
     pub fn device(&self) -> Device {
-        self.0.location.lock().device.clone()
+        match &*self.0.location.lock() {
+            TensorLocation { replacement: Some(Argument::Handle(other)), .. } => other.device(),
+            TensorLocation { device, .. } => device.clone(),
+        }
     }
 
     /// Brings the value to the caller. Nothing is copied from a device in this process.
     pub async fn fetch(&self) -> Result<Tensor> {
-        // If the worker is lost meanwhile, its loss explains more than the fetch's own error.
-        self.value()?.fetch_to_host().await.or_else(|error| self.value().and(Err(error)))
+        loop {
+            match async { self.value()?.fetch_to_host().await }.await {
+                Ok(tensor) => return Ok(tensor),
+                Err(error) => match self.lineage().filter(|_| self.is_lost()) {
+                    Some(lineage) => lineage.clone().restore().await?,
+                    // If the worker was lost meanwhile, that explains more than the fetch's own error.
+                    None => return self.value().and(Err(error)),
+                },
+            }
+        }
     }
 
-    fn value(&self) -> Result<Tensor> {
-        let TensorLocation { device, held, spilled } = &*self.0.location.lock();
-        if let Some(tensor) = spilled {
-            return Ok(tensor.clone());
+    /// The tensor as its device holds it.
+    pub(crate) fn value(&self) -> Result<Tensor> {
+        let TensorLocation { device, held, replacement } = &*self.0.location.lock();
+        if let Some(replacement) = replacement {
+            return replacement.value();
         }
-        device.check().map_err(|cause| match device.state() {
-            DeviceState::Crashed => {
-                error!(DataLoss, "a handle's tensor is gone, because {}", cause.message())
+        match device.check() {
+            Err(_) if keeps_memory(device) => {}
+            Err(cause) if device.state() == DeviceState::Crashed => {
+                bail!(DataLoss, "a handle's tensor is gone, because {}", cause.message())
             }
-            _ => cause,
-        })?;
+            outcome => outcome?,
+        }
         Ok(held.as_ref().expect("only a device that has ended releases a tensor").tensor.clone())
     }
+
+    /// Whether a crash has taken the tensor.
+    pub(crate) fn is_lost(&self) -> bool {
+        self.value().is_err_and(|error| error.code() == Code::DataLoss)
+    }
+
+    pub(crate) fn lineage(&self) -> Option<&Arc<dyn Lineage>> {
+        self.0.lineage.get()
+    }
+
+    pub(crate) fn set_lineage(&self, lineage: Arc<dyn Lineage>) {
+        self.0.lineage.get_or_init(|| lineage);
+    }
+
+    pub(crate) fn replace_with(&self, value: Argument) {
+        let _dropped_unlocked = self.0.location.lock().replacement.replace(value);
+    }
+
+    pub(crate) fn downgrade(&self) -> WeakHandle {
+        WeakHandle(Arc::downgrade(&self.0))
+    }
+}
+
+/// Whether the device has crashed, and its tensors are in the host's memory all the same.
+fn keeps_memory(device: &Device) -> bool {
+    device.is_in_process() && device.state() == DeviceState::Crashed
 }
 
 impl HandleInner {
@@ -157,6 +225,9 @@ impl Migratable for HandleInner {
         });
         let mut refusal: Error = error!(Unavailable, "no other device is serving");
         for other in &others {
+            if let Some(lineage) = self.lineage.get().filter(|_| !other.is_in_process()) {
+                lineage.keep_copy(&tensor);
+            }
             let moved = block_on(other.upload(tensor.clone())).and_then(|kept| {
                 let mut location = self.location.lock();
                 if location.is_on(from) {
@@ -176,15 +247,18 @@ impl Migratable for HandleInner {
     fn spill_to_host(&self, from: &Device) -> Result<()> {
         if let Some(tensor) = self.fetch_from(from)? {
             let mut location = self.location.lock();
-            (location.held, location.spilled) = (None, Some(tensor));
+            (location.held, location.replacement) = (None, Some(tensor.into()));
         }
         Ok(())
     }
 
-    fn release(&self, from: &Device) {
+    fn release(self: Arc<Self>, from: &Device) {
         let mut location = self.location.lock();
-        if location.device == *from {
-            location.held = None;
+        if location.device == *from
+            && let Some(HeldTensor { tensor, .. }) = location.held.take()
+            && keeps_memory(from)
+        {
+            location.replacement = Some(tensor.into());
         }
     }
 }
@@ -218,6 +292,11 @@ impl Argument {
             Self::Tensor(tensor) => Ok(tensor.clone()),
             Self::Handle(handle) => handle.value(),
         }
+    }
+
+    /// The handle, if a crash has taken its tensor and it has a lineage to restore it from.
+    pub(crate) fn handle_to_restore(&self) -> Option<&TensorHandle> {
+        self.handle().filter(|handle| handle.lineage().is_some() && handle.is_lost())
     }
 
     pub(crate) fn tensor(&self) -> Option<&Tensor> {

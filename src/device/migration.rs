@@ -18,8 +18,8 @@ pub(crate) trait Migratable: Send + Sync {
     /// goes in any case. This may block.
     fn spill_to_host(&self, from: &Device) -> Result<()>;
 
-    /// Frees what it has on a device that has ended.
-    fn release(&self, _from: &Device) {}
+    /// Frees what it has on a device that has ended, or takes it back from the host's memory.
+    fn release(self: Arc<Self>, from: &Device);
 }
 
 #[derive(Default)]
@@ -77,17 +77,29 @@ impl Device {
 #[derive(Default)]
 pub(crate) struct VariableLease {
     is_over: AtomicBool,
+    is_revoked: AtomicBool,
     is_written: AtomicBool,
 }
 
 impl VariableLease {
-    /// A lease cannot end while a run holds the device's permit.
+    /// While a run holds the device's permit, a lease can only be revoked.
     pub fn is_over(&self) -> bool {
         self.is_over.load(SeqCst)
     }
 
     pub fn end(&self) {
         self.is_over.store(true, SeqCst);
+    }
+
+    /// Gives up the value on the device, which may have part of a call's writes. Whatever a run goes
+    /// on to do with it is ignored.
+    pub fn revoke(&self) {
+        self.is_revoked.store(true, SeqCst);
+        self.end();
+    }
+
+    pub fn is_revoked(&self) -> bool {
+        self.is_revoked.load(SeqCst)
     }
 
     /// Whether the variable may differ from its initial value.

@@ -17,7 +17,7 @@ mod store;
 #[cfg(any(feature = "remote", feature = "pjrt"))]
 mod uploads;
 
-pub(crate) use handle::{Argument, TensorHandle};
+pub(crate) use handle::{Argument, Lineage, TensorHandle, WeakHandle};
 pub use info::{DeviceInfo, Locality};
 pub use manager::{DeviceManager, DeviceSelector, StaticDeviceManager};
 pub(crate) use migration::{Migratable, Registration, VariableLease};

@@ -1,7 +1,7 @@
 //! A reference to a device, which stays safe to hold after the device has gone.
 
 use std::fmt;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
@@ -27,6 +27,7 @@ struct DeviceInner {
     lifecycle: Mutex<Lifecycle>,
     migratables: Migratables,
     store: OnceLock<Arc<dyn DeviceStore>>,
+    is_in_process: AtomicBool,
 }
 
 struct Lifecycle {
@@ -90,6 +91,7 @@ impl Device {
             lifecycle: Mutex::new(Lifecycle { state: DeviceState::Serving, end_reason: None }),
             migratables: Migratables::default(),
             store: OnceLock::new(),
+            is_in_process: AtomicBool::new(false),
         }))
     }
 
@@ -182,6 +184,15 @@ impl Device {
     /// Whether this is a plugin's device, which needs a program for each set of shapes.
     pub(crate) fn compiles_shapes(&self) -> bool {
         self.info().is_local() && self.store().is_some()
+    }
+
+    /// Whether this is a real CPU device of this process, whose memory and threads outlast a crash.
+    pub(crate) fn is_in_process(&self) -> bool {
+        self.0.is_in_process.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn set_in_process(&self, is_in_process: bool) {
+        self.0.is_in_process.store(is_in_process, Ordering::Relaxed);
     }
 
     pub(crate) fn is_serving(&self) -> bool {

@@ -167,6 +167,21 @@ impl Resources {
         })
     }
 
+    /// Like [`variable`](Self::variable), but always a new cell, so that a run which still holds an
+    /// earlier one cannot write to it.
+    pub(crate) fn new_variable(
+        &self,
+        container: &str,
+        name: &str,
+        model: Uuid,
+    ) -> Result<Arc<Variable>> {
+        let variable = Variable::unassigned(name);
+        self.with(container, |container| {
+            container.variables.insert((name.to_owned(), model), Arc::downgrade(&variable));
+            variable
+        })
+    }
+
     /// Forgets the variables of models that are gone.
     pub(crate) fn sweep(&self) {
         if let Ok(containers) = &mut *self.containers.lock() {
@@ -177,14 +192,10 @@ impl Resources {
         }
     }
 
-    /// Answers every later use with `reason`, and returns the contents for the caller to drop.
+    /// Answers every later use with `reason`, and returns the contents for the caller to drop. The
+    /// variables are left to their owners.
     pub(crate) fn close(&self, reason: Error) -> impl Send + use<> {
-        let containers = std::mem::replace(&mut *self.containers.lock(), Err(reason));
-        containers
-            .into_iter()
-            .flatten()
-            .map(|(_, mut container)| container.clear())
-            .collect::<Vec<_>>()
+        std::mem::replace(&mut *self.containers.lock(), Err(reason))
     }
 }
 

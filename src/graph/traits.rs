@@ -27,6 +27,12 @@ pub struct OpTraits {
     pub holds_constant: bool,
     /// The op is built in, and is not among those that may be sent to a worker.
     pub stays_on_client: bool,
+    /// The op only adds to a variable, so that its order among others like it matters only for rounding.
+    pub adds_to_variable: bool,
+    /// The op changes some rows of a variable or some entries of a table, and not the whole.
+    pub writes_sparsely: bool,
+    /// The results come from a clock or from a generator that is in no variable.
+    pub is_nondeterministic: bool,
     pub monotonic: Option<Monotonic>,
     pub size_inputs: SizeInputs,
     pub output_shape: OutputShape,

@@ -34,7 +34,7 @@ pub use linalg::TILE_ROWS;
 pub use math::{Activation, ScalarOp};
 pub use nn::{FusedContraction, Fusion};
 pub use rowwise::{FusedRowwise, RowwisePlan, TinyValues};
-pub use simd::{Denormals, Simd, prefetch_all};
+pub use simd::{Denormals, Simd};
 #[cfg(test)]
 pub use state::update;
 pub use state::{Table, is_unsupported_writer};

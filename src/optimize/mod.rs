@@ -2,6 +2,7 @@
 
 mod arithmetic;
 mod fold;
+mod generators;
 mod inline;
 mod legacy;
 mod merge;
@@ -16,6 +17,7 @@ mod xla;
 
 pub use arithmetic::{RewriteStage, rewrite_arithmetic};
 pub use fold::{Folder, Frozen};
+pub use generators::{is_generator, use_generator_variables};
 pub use inline::{Boundary, Inliner};
 pub use options::Optimizer;
 pub use saved::{Saved, saved_variables};

@@ -9,6 +9,8 @@ use crate::graph::{Graph, Node, Port, ResourceUse};
 pub struct Usage {
     pub used: BTreeSet<String>,
     pub written: BTreeSet<String>,
+    /// The variables that are written by additions alone, and never read.
+    pub only_added_to: BTreeSet<String>,
 }
 
 impl Usage {
@@ -20,15 +22,21 @@ impl Usage {
         let returned = |graph: &Graph| {
             graph.results.iter().filter_map(|port| variable(graph, port)).collect::<Vec<_>>()
         };
-        usage.written.extend(returned(graph));
+        let mut observed = BTreeSet::from_iter(returned(graph));
+        usage.written.clone_from(&observed);
         graph.visit(&mut |graph, node| {
             usage.used.extend(node.variable());
-            let only_reads = matches!(node.traits.resource_use, ResourceUse::Reads { .. });
-            if node.op != "Identity" && !only_reads {
-                usage.written.extend(node.inputs.iter().filter_map(|port| variable(graph, port)));
+            let escaping = Vec::from_iter(node.bodies.iter().flat_map(returned));
+            let inputs = node.inputs.iter().filter(|_| node.op != "Identity");
+            let inputs = Vec::from_iter(inputs.filter_map(|port| variable(graph, port)));
+            if !matches!(node.traits.resource_use, ResourceUse::Reads { .. }) {
+                usage.written.extend(inputs.iter().chain(&escaping).cloned());
             }
-            usage.written.extend(node.bodies.iter().flat_map(returned));
+            if !node.traits.adds_to_variable {
+                observed.extend(inputs.into_iter().chain(escaping));
+            }
         });
+        usage.only_added_to = &usage.written - &observed;
         usage
     }
 }

@@ -1,6 +1,7 @@
 //! The options that all of a repository's models share.
 
 use std::fmt;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,6 +20,7 @@ pub struct Options {
     pub warm_up_rounds: usize,
     pub batching: Option<Batching>,
     pub reads_batching_files: bool,
+    pub persistence: Option<(PathBuf, Duration)>,
     pub adjust_load: Arc<dyn Fn(Load) -> Load + Send + Sync>,
 }
 
@@ -41,6 +43,7 @@ impl Default for RepositoryBuilder {
             warm_up_rounds: 1,
             batching: None,
             reads_batching_files: false,
+            persistence: None,
             adjust_load: Arc::new(|load| load),
         };
         Self { models: Vec::new(), options }
@@ -71,7 +74,9 @@ impl RepositoryBuilder {
     /// are checked as they load, so a version without assets waits for only a second.
     ///
     /// A copy that has paused before must be still for twice its longest pause: up to twelve times
-    /// this time with assets, and up to this time without. If every version is renamed into place once it is whole, zero will do.
+    /// this time with assets, and up to this time without.
+    /// If every version is renamed into place once it is whole, zero will do, and then no asset is
+    /// suspected of being cut short.
     pub fn settle_time(mut self, time: Duration) -> Self {
         self.options.settle_time = time;
         self
@@ -109,6 +114,13 @@ impl RepositoryBuilder {
     /// the delay that a batched model would have. It does not by default.
     pub fn per_model_batching(mut self, on: bool) -> Self {
         self.options.reads_batching_files = on;
+        self
+    }
+
+    /// Has each version that writes state [persist](crate::Variables::persist) it in
+    /// `FOLDER/NAME/VERSION`, from when it has been warmed up.
+    pub fn persist(mut self, folder: impl Into<PathBuf>, interval: Duration) -> Self {
+        self.options.persistence = Some((folder.into(), interval));
         self
     }
 

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use crate::error::{Error, Result};
+use crate::saved_model::version_number;
 
 /// How the names of a SavedModel's own files and folders begin.
 const MODEL_ENTRIES: [&str; 5] =
@@ -14,22 +15,18 @@ const MODEL_ENTRIES: [&str; 5] =
 
 /// The path of each version of a model.
 pub fn versions(base_path: &Path) -> Result<BTreeMap<u64, PathBuf>> {
-    let number = |path: &Path| {
-        let name = path.file_name()?.to_str()?;
-        name.parse::<i64>()
-            .ok()
-            .filter(|_| name.bytes().all(|it| it.is_ascii_digit()))
-            .map(|it| it as u64)
-    };
     let list = || {
         let entries = if base_path.metadata()?.is_dir() { Some(entries(base_path)?) } else { None };
         let is_graph = |path: &PathBuf| {
             path.file_stem().is_some_and(|stem| stem == "saved_model") && path.is_file()
         };
         let Some(entries) = entries.filter(|entries| !entries.iter().any(is_graph)) else {
-            return Ok(BTreeMap::from([(number(base_path).unwrap_or(1), base_path.to_owned())]));
+            return Ok(BTreeMap::from([(
+                version_number(base_path).unwrap_or(1),
+                base_path.to_owned(),
+            )]));
         };
-        let numbered = entries.into_iter().filter_map(|path| Some((number(&path)?, path)));
+        let numbered = entries.into_iter().filter_map(|path| Some((version_number(&path)?, path)));
         Ok(numbered.filter(|(_, path)| path.is_dir()).collect())
     };
     list().map_err(|cause| Error::in_file(base_path, cause))
@@ -51,6 +48,8 @@ pub struct Listing {
     /// When a file or a folder last changed in any way.
     changed: Option<SystemTime>,
     pub has_assets: bool,
+    /// Whether the folder itself has changed since all that is in it, as a rename or a `touch` does.
+    pub is_sealed: bool,
 }
 
 impl PartialEq for Listing {
@@ -67,9 +66,11 @@ impl Listing {
             MODEL_ENTRIES.iter().any(|start| name.starts_with(start))
         };
         let (mut listing, mut pending) = (Self::default(), vec![version.to_owned()]);
+        let (mut of_folder, mut of_contents) = (None, None);
         while let Some(path) = pending.pop() {
             let Ok(metadata) = path.metadata() else { continue };
-            listing.changed = listing.changed.max(time_of_change(&metadata));
+            let changed = if path == version { &mut of_folder } else { &mut of_contents };
+            *changed = time_of_change(&metadata).max(*changed);
             if !metadata.is_dir() {
                 listing.has_assets |= path.starts_with(version.join("assets"));
                 listing.files.insert(path, (metadata.len(), metadata.modified().ok()));
@@ -80,7 +81,16 @@ impl Listing {
                 pending.extend(entries(&path).into_iter().flatten());
             }
         }
-        listing
+        Self { changed: of_folder.max(of_contents), is_sealed: of_folder > of_contents, ..listing }
+    }
+
+    /// The paths of the assets within the version, with their lengths.
+    pub fn assets<'a>(&'a self, version: &'a Path) -> impl Iterator<Item = (&'a Path, u64)> {
+        let files = self
+            .files
+            .iter()
+            .filter_map(move |(path, it)| Some((path.strip_prefix(version).ok()?, it.0)));
+        files.filter(|(path, _)| path.starts_with("assets"))
     }
 
     /// The time since anything changed, by the file system's clock.

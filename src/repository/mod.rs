@@ -17,6 +17,7 @@
 //! # }).unwrap();
 //! ```
 
+mod assets;
 mod builder;
 mod config;
 pub(crate) mod config_file;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use parking_lot::RwLock;
 
 use crate::error::{Error, Result, error};
-use crate::runtime::{DEFAULT_SIGNATURE, Function, Model};
+use crate::runtime::{Function, Model};
 
 /// The version that a request asks for.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -66,10 +66,7 @@ impl ServedModel {
 
     /// Like [`Model::default_signature`], with the repository's batching.
     pub fn default_signature(&self) -> Result<Function> {
-        match self.0.model.info().signatures() {
-            [only] => self.signature(only.name()),
-            _ => self.signature(DEFAULT_SIGNATURE),
-        }
+        self.signature(self.0.model.default_signature_name())
     }
 }
 

@@ -60,6 +60,22 @@ impl Stager {
                 .map_err(|it| it.with_reason("a warm-up request failed"))?;
         }
 
+        if let Some((folder, interval)) = &self.options.persistence
+            && functions.values().any(|function| !function.is_pure())
+        {
+            let is_plain =
+                Path::new(&config.name).file_name().is_some_and(|it| *it == *config.name);
+            ensure!(
+                is_plain,
+                "the model's name {:?} cannot be that of a folder for its state",
+                config.name
+            );
+            model
+                .variables()
+                .persist(folder.join(&config.name).join(number.to_string()), *interval)
+                .await?;
+        }
+
         let mut batched = BTreeMap::new();
         if let Some(batching) = self.batching(config, &extra).await? {
             for (name, function) in functions {

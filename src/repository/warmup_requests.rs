@@ -11,6 +11,7 @@ use super::ServedModel;
 use super::inference::{self, Prediction};
 use crate::error::{Error, Result, bail, ensure, error};
 use crate::proto::serving::{ExamplesRequest, PredictionLog, RequestLog};
+use crate::saved_model::matches_stored;
 
 /// TensorFlow Serving's limit.
 const MAX_RECORDS: usize = 1000;
@@ -44,8 +45,9 @@ pub fn read(file: &Path) -> Result<Vec<PredictionLog>> {
 fn next_record(rest: &mut Bytes) -> Option<Bytes> {
     let mut checked = |len: usize| {
         let (data, after) = rest.split_at_checked(len)?;
-        let masked = crc32c::crc32c(data).rotate_right(15).wrapping_add(0xa282_ead8);
-        after.starts_with(&masked.to_le_bytes()).then(|| rest.split_to(len + 4).split_to(len))
+        let is_intact =
+            matches_stored(crc32c::crc32c(data), u32::from_le_bytes(*after.first_chunk()?));
+        is_intact.then(|| rest.split_to(len + 4).split_to(len))
     };
     let len = u64::from_le_bytes(checked(8)?[..].try_into().ok()?);
     checked(len.try_into().ok()?)

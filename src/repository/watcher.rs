@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::time::Instant;
 
+use super::assets::AssetEndings;
 use super::copying::CopyProgress;
 use super::folder;
 use super::served::{Catalog, CatalogEntry};
@@ -21,6 +22,8 @@ pub struct Watcher {
     /// The version that each label leads to now, which may not yet be the configured one.
     labels: BTreeMap<String, u64>,
     statuses: BTreeMap<u64, VersionStatus>,
+    /// The assets of the version that was loaded last.
+    assets: AssetEndings,
     /// The last warning about the folder, which is not repeated at every poll.
     warning: Option<String>,
 }
@@ -36,7 +39,13 @@ struct Candidate {
 
 enum Outcome {
     Loaded,
-    Failed { error: Error, attempts: u32, at: Instant },
+    /// An asset seems to be cut short. The version waits until it changes or its folder is sealed.
+    Doubted(Error),
+    Failed {
+        error: Error,
+        attempts: u32,
+        at: Instant,
+    },
 }
 
 /// How a model stands after its folder has been looked at.
@@ -53,8 +62,8 @@ pub struct Progress {
 
 impl Watcher {
     pub fn new(config: ModelConfig) -> Self {
-        let (candidates, served, labels, statuses, warning) = Default::default();
-        Self { config, candidates, served, labels, statuses, warning }
+        let (candidates, served, labels, statuses, assets, warning) = Default::default();
+        Self { config, candidates, served, labels, statuses, assets, warning }
     }
 
     pub fn configure(&mut self, config: ModelConfig) {
@@ -124,7 +133,7 @@ impl Watcher {
             match outcome {
                 None => progress.is_waiting = true,
                 Some(Outcome::Loaded) => {}
-                Some(Outcome::Failed { error, .. }) => {
+                Some(Outcome::Failed { error, .. } | Outcome::Doubted(error)) => {
                     let may_be_partial =
                         matches!(error.code(), Code::NotFound | Code::DataLoss | Code::Aborted);
                     let has_ended =
@@ -163,6 +172,7 @@ impl Watcher {
             Some(Outcome::Failed { attempts, at, .. }) => {
                 return *attempts <= options.retries && now - *at >= options.retry_interval;
             }
+            Some(Outcome::Doubted(_)) => return listing.is_sealed,
             None => {}
         }
         if copy.has_settled(options.settle_time) {
@@ -181,8 +191,34 @@ impl Watcher {
         false
     }
 
+    /// Fails if an asset seems to be cut short. A user with no settle time vouches for every copy.
+    async fn inspect_assets(&mut self, number: u64, stager: &Stager) -> Result<AssetEndings> {
+        let (earlier, is_trusted) = (self.assets.clone(), stager.options.settle_time.is_zero());
+        // An older version may rightly have the start of a newer one's vocabulary.
+        let is_older = self.served.keys().any(|&served| served > number);
+        let earlier = if is_older { AssetEndings::default() } else { earlier };
+        let Candidate { path, copy, .. } = self.candidate(number);
+        let (path, listing) =
+            (path.clone(), copy.as_ref().map(|it| it.listing.clone()).unwrap_or_default());
+        let inspect = move || {
+            let assets = AssetEndings::of(&path, &listing);
+            assets.doubt(&listing, &earlier).filter(|_| !is_trusted).map_or(Ok(assets), Err)
+        };
+        stager.runtime.system().blocking(inspect).await
+    }
+
     async fn load(&mut self, number: u64, stager: &Stager, catalog: &Catalog) {
         let is_new = !self.served.contains_key(&number);
+        let assets = match self.inspect_assets(number, stager).await {
+            Ok(assets) => assets,
+            Err(doubt) => {
+                tracing::warn!(model = ?self.config.name, version = number, why = ?doubt.message(), "the version is held back");
+                if is_new {
+                    self.set_state(number, VersionState::Waiting, Some(doubt.clone()));
+                }
+                return self.candidate(number).outcome = Some(Outcome::Doubted(doubt));
+            }
+        };
         if is_new {
             self.set_state(number, VersionState::Loading, None);
             self.publish(catalog);
@@ -203,6 +239,7 @@ impl Watcher {
                 tracing::info!(model = ?name, version = number, "serving the version");
                 candidate.outcome = Some(Outcome::Loaded);
                 candidate.copy.iter_mut().for_each(CopyProgress::finish);
+                self.assets = assets;
                 let replaced = self.served.insert(number, model);
                 self.set_state(number, VersionState::Available, None);
                 self.publish(catalog);

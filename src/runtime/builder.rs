@@ -28,6 +28,8 @@ pub struct RuntimeBuilder {
     threads: usize,
     memory_limit: Option<u64>,
     memory_budget: Option<u64>,
+    recovers: bool,
+    journal_limit: Option<u64>,
     auto_place: bool,
     cluster: Cluster,
     pool: Option<ComputePool>,
@@ -49,6 +51,8 @@ impl Default for RuntimeBuilder {
                 .min(ComputePool::MAX_THREADS),
             memory_limit: None,
             memory_budget: None,
+            recovers: true,
+            journal_limit: None,
             auto_place: false,
             cluster: Cluster::new(),
             pool: None,
@@ -86,6 +90,20 @@ impl RuntimeBuilder {
     /// the devices' [limits](Self::memory_limit) add up to more, it is their sum.
     pub fn memory_budget(self, bytes: u64) -> Self {
         Self { memory_budget: Some(bytes), ..self }
+    }
+
+    /// Whether variables, tables and handles are brought back after a crash, which is the default. If
+    /// not, calls that write never wait for each other and nothing is copied, but what a crash takes
+    /// is [`Code::DataLoss`](crate::Code::DataLoss). [`Load::recovery`](crate::Load::recovery) chooses for one model.
+    pub fn recovery(self, on: bool) -> Self {
+        Self { recovers: on, ..self }
+    }
+
+    /// The most bytes of inputs that one model's journal holds, besides those of the calls in flight.
+    /// At the limit, calls that write wait for a snapshot. The default is an eighth of the
+    /// [budget](Self::memory_budget).
+    pub fn journal_limit(self, bytes: u64) -> Self {
+        Self { journal_limit: Some(bytes), ..self }
     }
 
     /// Places each function by the [cost model](crate::plan#automatic-placement): within every
@@ -208,7 +226,9 @@ impl RuntimeBuilder {
     pub(crate) async fn start_with(mut self, hosting: Hosting) -> Result<Runtime> {
         ensure!(self.cpus > 0, "cpus must be at least 1");
         ensure!(self.max_in_flight != Some(0), "max_in_flight must be at least 1");
-        let budget = Memory::budget(self.memory_budget.unwrap_or_else(|| self.default_budget()));
+        let bytes = self.memory_budget.unwrap_or_else(|| self.default_budget());
+        let (budget, journal_limit) =
+            (Memory::budget(bytes), self.journal_limit.unwrap_or(bytes / 8));
         let hardware = HardwareProfiles::new(self.auto_place, self.cluster)?;
         let compute_pool = self.pool.map_or_else(|| ComputePool::new(self.threads), Ok)?;
         let in_flight = self
@@ -248,6 +268,9 @@ impl RuntimeBuilder {
             cpu,
             hardware,
             spool: Arc::default(),
+            recovers: self.recovers,
+            journal_limit,
+            checkpointers: Default::default(),
             #[cfg(feature = "remote")]
             connections: Arc::default(),
         };

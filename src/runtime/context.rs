@@ -22,6 +22,11 @@ pub struct RuntimeContext {
     pub hardware: HardwareProfiles,
     /// Holds the private copies of models' files.
     pub spool: Arc<Spool>,
+    /// Whether a model has recovery on, unless its load says otherwise.
+    pub recovers: bool,
+    /// The most bytes in one model's journal.
+    pub journal_limit: u64,
+    pub checkpointers: super::persist::Checkpointers,
     #[cfg(feature = "remote")]
     pub connections: Arc<super::connect::Connections>,
 }
@@ -41,13 +46,24 @@ impl RuntimeContext {
         set
     }
 
+    /// Whether a worker that might match the pattern is being dialled, and has no device here now.
+    pub fn awaits_worker(&self, pattern: &DeviceName) -> bool {
+        #[cfg(feature = "remote")]
+        return self.connections.awaits(&self.system, pattern);
+        #[cfg(not(feature = "remote"))]
+        {
+            let _ = pattern;
+            false
+        }
+    }
+
     /// Fails if no device matches a target. That is a mistake, which soft placement should not hide.
     pub fn ensure_device_matches(&self, pattern: &DeviceName) -> Result<()> {
         let devices = self.system.snapshot();
         let is_listed = devices.list().iter().any(|device| pattern.matches(device.name()));
         // A runtime with no device at all has shut down, which the caller's next step reports.
         ensure!(
-            is_listed || devices.count() == 0,
+            is_listed || devices.count() == 0 || self.awaits_worker(pattern),
             "no device matches {pattern:?}; the devices are {}",
             devices.names()
         );

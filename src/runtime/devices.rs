@@ -139,14 +139,19 @@ impl Devices {
         self.runtime.system.crash(&self.snapshot().select(&device.into())?, &Error::fatal(cause))
     }
 
-    /// Puts a tensor on a device, for calls to take by its handle.
+    /// Puts a tensor on a device, for calls to take by its handle. With
+    /// [recovery](crate::RuntimeBuilder::recovery) on, the host keeps the tensor too.
     pub async fn put(
         &self,
         device: impl Into<DeviceSelector>,
         tensor: Tensor,
     ) -> Result<TensorHandle> {
         let device = self.snapshot().select(&device.into())?;
-        TensorHandle::new(&device, device.upload(tensor).await?, false)
+        let handle = TensorHandle::new(&device, device.upload(tensor.clone()).await?, false)?;
+        if self.runtime.recovers {
+            super::recovery::protect_upload(&self.runtime, &handle, &tensor);
+        }
+        Ok(handle)
     }
 
     /// The changes from now on. Take a [snapshot](DeviceManager::snapshot) afterwards, and its

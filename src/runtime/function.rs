@@ -9,6 +9,7 @@ use super::info::SignatureInfo;
 use super::interface::Interface;
 use super::live::Versions;
 use super::outputs::Outputs;
+use super::recovery::Recording;
 use super::replicas::ReplicaSet;
 use crate::actors::{CallHandle, CallOptions, CallOutput, Meters, Router};
 use crate::device::Argument;
@@ -76,12 +77,9 @@ impl Function {
         Self::with_meters(interface, replica_set, None)
     }
 
-    pub(super) fn of_model(
-        model: &str,
-        interface: Arc<Interface>,
-        replica_set: Arc<ReplicaSet>,
-    ) -> Self {
-        let meters = Meters::new(model, interface.version, interface.info.name());
+    pub(super) fn of_model(interface: Arc<Interface>, replica_set: Arc<ReplicaSet>) -> Self {
+        let meters =
+            Meters::new(&replica_set.model().name, interface.version, interface.info.name());
         Self::with_meters(interface, replica_set, meters)
     }
 
@@ -116,6 +114,20 @@ impl Function {
     /// without effect.
     pub fn is_pure(&self) -> bool {
         self.with_route(|route| route.replica_set.prepared().ensure_pure().is_ok())
+    }
+
+    /// Whether a call would find the function compiled on devices that answer, with its variables in
+    /// place. If not, and it can be made so, that is begun. This suits a readiness probe.
+    pub fn is_ready(&self) -> bool {
+        self.with_route(|route| route.replica_set.is_ready())
+    }
+
+    /// Waits until the function is compiled with its variables in place, for as long as it lacks a
+    /// device. It fails if a call would for another reason, such as a variable that is lost.
+    pub async fn ready(&self) -> Result<()> {
+        self.clone().until_placed().await;
+        self.with_route(|route| route.replica_set.system().check())?;
+        self.placement().await.map(drop)
     }
 
     /// Prepares a call with the given inputs, by name. Await it, or give it a callback.
@@ -182,27 +194,70 @@ impl Function {
         done: impl FnOnce(Arc<Interface>, Result<CallOutput>) + Send + 'static,
     ) -> CallHandle {
         let name = self.info().name();
-        self.with_route(|Route { interface, output_order, replica_set, router, meters }| {
-            let (interface, order) = (interface.clone(), output_order.clone());
-            let callback = Box::new(|result: Result<CallOutput>| match order {
-                None => done(interface, result),
-                Some(order) => {
-                    let reorder = |CallOutput { results, placement }| {
-                        let results = order.sources.iter().map(|&at| results[at].clone()).collect();
-                        CallOutput { results, placement }
-                    };
-                    done(order.interface.clone(), result.map(reorder))
-                }
-            });
-            replica_set.system().call(
-                name,
-                arguments,
-                options,
-                callback,
-                router.clone(),
-                meters.clone(),
-            )
+        let call = NewCall { name, arguments, options };
+        match &self.0.target {
+            Target::Fixed(route) => route.start(call, done),
+            Target::Live { versions, index } => versions.current.load().start(*index, call, done),
+        }
+    }
+}
+
+/// A call that is about to start.
+pub(super) struct NewCall<'a> {
+    name: &'a str,
+    arguments: Vec<Argument>,
+    options: CallOptions,
+}
+
+impl OutputOrder {
+    pub fn apply(&self, CallOutput { results, placement }: CallOutput) -> CallOutput {
+        CallOutput {
+            results: self.sources.iter().map(|&at| results[at].clone()).collect(),
+            placement,
+        }
+    }
+}
+
+impl Route {
+    pub fn start(
+        &self,
+        call: NewCall,
+        done: impl FnOnce(Arc<Interface>, Result<CallOutput>) + Send + 'static,
+    ) -> CallHandle {
+        let (interface, order) = (self.interface.clone(), self.output_order.clone());
+        self.start_on(self.router.clone(), call, |result| match order {
+            None => done(interface, result),
+            Some(order) => done(order.interface.clone(), result.map(|output| order.apply(output))),
         })
+    }
+
+    /// Starts a call on any router. `done` gets the results in the order of the function that ran.
+    pub fn start_on(
+        &self,
+        router: Arc<dyn Router>,
+        NewCall { name, arguments, options }: NewCall,
+        done: impl FnOnce(Result<CallOutput>) + Send + 'static,
+    ) -> CallHandle {
+        let recording =
+            options.keeps_results.then(|| Recording::begin(&self.replica_set, &arguments));
+        let callback: Box<dyn FnOnce(_) + Send> = match recording.flatten() {
+            None => Box::new(done),
+            Some(recording) => Box::new(|result: Result<CallOutput>| {
+                match &result {
+                    Ok(output) => recording.finish(&output.results),
+                    Err(_) => drop(recording),
+                }
+                done(result)
+            }),
+        };
+        self.replica_set.system().call(
+            name,
+            arguments,
+            options,
+            callback,
+            router,
+            self.meters.clone(),
+        )
     }
 }
 

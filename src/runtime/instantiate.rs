@@ -1,22 +1,23 @@
 //! From a library's function, with attributes and options, to a handle.
 
 use std::collections::BTreeMap;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 
 use futures::future::BoxFuture;
 use prost::Message;
 use tracing::Instrument;
 
+use super::analysis::ModelSource;
+use super::context::RuntimeContext;
 use super::function::Function;
+use super::function_source::FunctionOptions;
 use super::info::TensorSpec;
 use super::interface::Interface;
 use super::library::{EncodedFunctions, Library};
 use super::planning::sample::{Examples, examples};
 use super::prepare::ensure_supported;
-
 use super::replicas::{PreparedFunction, ReplicaSet};
-
-use super::variable_store::VariableStore;
 use crate::builder::Attribute;
 use crate::device::DeviceName;
 use crate::error::{Error, Result, bail, choices, ensure, error};
@@ -165,26 +166,31 @@ impl Instantiate {
         variable_store.runtime.ensure_device_matches(&key.policy.pattern)?;
         let attrs = Attrs::decode(&function.attr, &Attrs::default());
         let function = FunctionRef { name: function.name, attrs };
-        let template =
-            Template { functions: library.functions(), function, key: key.clone(), variable_store };
+        let (runtime, source) = (variable_store.runtime.clone(), variable_store.source.clone());
+        let template = Template {
+            functions: library.functions(),
+            function,
+            key: key.clone(),
+            runtime,
+            source,
+        };
         let prepare = move || {
-            let (interface, graph) = template.import()?;
-            let (variable_store, InstanceKey { policy, optimizer, .. }) =
-                (template.variable_store.clone(), template.key.clone());
-            let reload = Box::new(move || template.import().map(|(_, graph)| graph));
-            let fuses = optimizer.fuses;
-            let workload = variable_store
-                .workload_for_placement(&graph, fuses, &policy, &interface, &examples)?;
-            Ok((
-                interface,
-                PreparedFunction::new(variable_store, &graph, reload, policy, fuses, workload),
-                graph,
-            ))
+            let (interface, mut graph) = template.import()?;
+            let identity = BuildHasherDefault::<DefaultHasher>::new().hash_one(&template.key);
+            let options = FunctionOptions {
+                name: template.function.name.clone(),
+                policy: template.key.policy.clone(),
+                fuses: template.key.optimizer.fuses,
+                reload: Box::new(move || template.import().map(|(_, graph)| graph)),
+            };
+            let mut prepared = PreparedFunction::new(variable_store, &mut graph, options, identity);
+            prepared.plan_for(&graph, &interface, &examples)?;
+            Ok((interface, prepared, graph))
         };
         let (interface, prepared, graph) =
             library.variable_store().runtime.system.blocking(prepare).await?;
-        let replica_set = ReplicaSet::compile(prepared, graph).await?;
-        let function = Function::of_model("library", Arc::new(interface), replica_set);
+        let replica_set = ReplicaSet::compile(prepared, Some(graph)).await?;
+        let function = Function::of_model(Arc::new(interface), replica_set);
         Ok(library.cache(key, function))
     }
 }
@@ -205,7 +211,8 @@ struct Template {
     functions: EncodedFunctions,
     function: FunctionRef,
     key: InstanceKey,
-    variable_store: Arc<VariableStore>,
+    runtime: Arc<RuntimeContext>,
+    source: Option<Arc<ModelSource>>,
 }
 
 impl Template {
@@ -219,16 +226,24 @@ impl Template {
         );
         let library = graph::Library::from_iter(BTreeMap::clone(&self.functions));
         let (interface, arguments) = self.interface(library.signature(name)?)?;
-        let (runtime, optimizer) = (&self.variable_store.runtime, self.key.optimizer);
+        let (runtime, optimizer) = (&self.runtime, self.key.optimizer);
         let (graph, missing) = runtime.import_graph(&library, optimizer, |inliner| {
             inliner.function(&self.function, &arguments)
         })?;
         ensure_supported(&missing)?;
-        let graph = match &self.variable_store.source {
+        let graph = match &self.source {
             Some(source) => source.freeze(graph, optimizer)?,
             None => graph,
         };
         Ok((interface, graph))
+    }
+
+    /// A `VarHandleOp` for a variable: the model's own if it has one.
+    fn handle(&self, name: &str) -> Node {
+        self.source.as_ref().and_then(|source| source.handle(name)).map_or_else(
+            || Node::handle(name),
+            |handle| Node { after: Vec::new(), ..handle.clone() },
+        )
     }
 
     /// Returns the function's interface, and a node for each argument.
@@ -265,7 +280,7 @@ impl Template {
             );
         }
         let argument = |spec: &TensorSpec| match variables.get(&spec.name) {
-            Some(variable) => Ok(self.variable_store.handle(variable)),
+            Some(variable) => Ok(self.handle(variable)),
             None if is_variable(spec) => Err(error!(
                 InvalidArgument,
                 "argument {:?} needs a variable; name one with `variable`", spec.name

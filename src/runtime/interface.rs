@@ -1,6 +1,7 @@
 //! A function's inputs and outputs, by the names that callers use and those that the graph uses.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use super::info::{SignatureInfo, TensorSpec};
 use crate::device::Argument;
@@ -87,6 +88,15 @@ impl Interface {
     pub fn positional(name: &str, inputs: usize, outputs: usize) -> Self {
         let any = TensorSpec { name: String::new(), dtype: None, shape: PartialShape::default() };
         Self::of_function(name, vec![any.clone(); inputs], vec![any; outputs])
+    }
+
+    /// A number that tells the function from the others of its model.
+    pub fn identity(&self) -> u64 {
+        BuildHasherDefault::<DefaultHasher>::new().hash_one((
+            &self.info.name,
+            &self.feeds,
+            &self.fetches,
+        ))
     }
 
     /// The interface between any tensors of the graph, which callers know by those same names.

@@ -1,17 +1,24 @@
 //! A model that can be replaced while it is being called.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use tokio::sync::{Mutex, Notify};
 use tracing::Instrument;
 
-use super::function::{Function, OutputOrder, Route, Target};
+use super::function::{Function, NewCall, OutputOrder, Route, Target};
+use super::handover::{Handover, WriteRouting, Writers, WritersWatch};
 use super::interface::Interface;
 use super::model::Model;
-use crate::actors::Batching;
+use crate::actors::simulator::ModelEvent;
+use crate::actors::{Batching, CallHandle, CallOutput};
 use crate::error::{Result, ensure, error};
+
+/// How long a swap holds back the calls that write.
+const CARRY_LIMIT: Duration = Duration::from_secs(30);
 
 /// A model whose version can be swapped under load. Clones share it.
 ///
@@ -54,6 +61,61 @@ struct BatchedRoute {
 pub(super) struct ModelVersion {
     model: Model,
     pub routes: Vec<Route>,
+    writes: WriteRouting,
+}
+
+impl ModelVersion {
+    fn new(model: Model, routes: Vec<Route>, writers: Writers) -> Arc<Self> {
+        Arc::new(Self { model, routes, writes: WriteRouting::Open(writers) })
+    }
+
+    pub fn start(
+        &self,
+        index: usize,
+        call: NewCall,
+        done: impl FnOnce(Arc<Interface>, Result<CallOutput>) + Send + 'static,
+    ) -> CallHandle {
+        let route = &self.routes[index];
+        match route.replica_set.prepared().writes() {
+            true => self.writes.start((route, index), call, done),
+            false => route.start(call, done),
+        }
+    }
+}
+
+/// Holds back a version's writing calls. If it is dropped before it is released, they go on on that
+/// version.
+struct WriteHold<'a> {
+    versions: &'a Versions,
+    handover: Handover,
+    earlier: WritersWatch,
+}
+
+impl<'a> WriteHold<'a> {
+    fn new(versions: &'a Versions) -> Self {
+        let (old, handover) = (versions.current.load_full(), Handover::default());
+        let WriteRouting::Open(writers) = &old.writes else { unreachable!("swaps take turns") };
+        let (model, routes) = (old.model.clone(), old.routes.clone());
+        let writes = WriteRouting::Held(handover.clone());
+        versions.current.store(Arc::new(ModelVersion { model, routes, writes }));
+        Self { versions, handover, earlier: writers.watch() }
+    }
+
+    fn release(&self, model: Model, routes: Vec<Route>, writers: Writers) {
+        // The version is published first, so that a caller who has an answer from it reads from it.
+        self.versions.current.store(ModelVersion::new(model, routes.clone(), writers.clone()));
+        // Only this method sets it.
+        let _ = self.handover.set((routes, writers));
+    }
+}
+
+impl Drop for WriteHold<'_> {
+    fn drop(&mut self) {
+        if !self.handover.initialized() {
+            let old = self.versions.current.load_full();
+            self.release(old.model.clone(), old.routes.clone(), self.earlier.resume());
+        }
+    }
 }
 
 impl LiveModel {
@@ -63,7 +125,7 @@ impl LiveModel {
         let functions = Vec::from_iter(signatures.flat_map(|it| model.signature(it.name())));
         let routes = functions.iter().map(|function| function.with_route(Route::clone)).collect();
         Self(Arc::new(Versions {
-            current: ArcSwap::from_pointee(ModelVersion { model, routes }),
+            current: ArcSwap::new(ModelVersion::new(model, routes, Writers::default())),
             swapped: Notify::new(),
             signatures: functions.iter().map(|function| function.0.interface.clone()).collect(),
             batched: Mutex::default(),
@@ -104,8 +166,24 @@ impl LiveModel {
     /// [sample inputs](crate::Load::sample_inputs), which must then succeed, or else on
     /// [made-up ones](Function::made_up_inputs). No variable is carried over.
     pub async fn swap(&self, next: Model) -> Result<()> {
-        let path = next.info().path().to_owned();
-        let swapped = self.0.swap(next).instrument(tracing::info_span!("swap", ?path)).await;
+        self.swap_carrying::<String>(next, []).await
+    }
+
+    /// Like [`swap`](Self::swap), and gives `next` the values of these variables and tables of the
+    /// version that is serving. Each goes to the variable of the same name, or else to the one with
+    /// the same key in its checkpoint.
+    ///
+    /// No write of this live model's functions is lost: new calls that write wait while the earlier
+    /// ones end and the values are copied. The swap fails if that takes 30 s. If the old version
+    /// [persists](crate::Variables::persist) its state and `next` does not, `next` takes over the folder.
+    pub async fn swap_carrying<S: Into<String>>(
+        &self,
+        next: Model,
+        variables: impl IntoIterator<Item = S>,
+    ) -> Result<()> {
+        let (path, names) =
+            (next.info().path().to_owned(), variables.into_iter().map(Into::into).collect());
+        let swapped = self.0.swap(next, names).instrument(tracing::info_span!("swap", ?path)).await;
         swapped.map_err(|error| error.within(format_args!("cannot swap in {}", path.display())))
     }
 }
@@ -126,18 +204,22 @@ impl Versions {
         let current = self.current.load_full();
         let route = current.routes[wanted.index].batched(wanted.batching.clone()).await?;
         let routes = [&current.routes[..], &[route]].concat();
-        self.current.store(Arc::new(ModelVersion { model: current.model.clone(), routes }));
+        let (model, writes) = (current.model.clone(), current.writes.clone());
+        self.current.store(Arc::new(ModelVersion { model, routes, writes }));
         batched.push(wanted);
         Ok(current.routes.len())
     }
 
-    async fn swap(&self, model: Model) -> Result<()> {
+    async fn swap(&self, model: Model, carried: BTreeSet<String>) -> Result<()> {
         let (batched, mut routes) = (self.batched.lock().await, Vec::new());
         let functions = self.signatures.iter().map(|interface| counterpart(interface, &model));
         let functions = functions.collect::<Result<Vec<_>>>()?;
-        let old = self.current.load_full();
+        let (old, new_variables) = (self.current.load().model.clone(), model.variables());
+        let (old_variables, new_store) = (old.variables(), new_variables.0.clone());
+        let carried =
+            old_variables.0.blocking(move |store| store.counterparts(carried, &new_store)).await?;
         for ((function, output_order), first) in functions.into_iter().zip(&self.signatures) {
-            function.replicate_like(&old.model.signature(first.info.name())?).await;
+            function.replicate_like(&old.signature(first.info.name())?).await;
             function.warm_up(&model).await?;
             routes.push(Route { output_order, ..function.with_route(Route::clone) });
         }
@@ -145,12 +227,45 @@ impl Versions {
             routes.push(routes[index].batched(batching).await?);
         }
         let system = model.context().runtime().system.clone();
-        self.current.store(Arc::new(ModelVersion { model, routes }));
+        let (old_routes, label) =
+            (self.current.load().routes.clone(), new_variables.0.label.clone());
+        let is_carrying = !carried.is_empty();
+        if is_carrying {
+            let hold = WriteHold::new(self);
+            let (ended, host) = (hold.earlier.ended(), system.host.clone());
+            let (from, to) = (old_variables.clone(), new_variables.clone());
+            let carry = async move {
+                let carry = async {
+                    ended.await;
+                    from.carry(&to, carried).await
+                };
+                host.timeout(CARRY_LIMIT, carry).await.unwrap_or_else(|| {
+                    Err(error!(
+                        DeadlineExceeded,
+                        "the state was still being written or copied after {CARRY_LIMIT:?}"
+                    ))
+                })
+            };
+            system.attached(carry).await?;
+            hold.release(model, routes, Writers::default());
+        } else {
+            self.current.store(ModelVersion::new(model, routes, Writers::default()));
+        }
+        system.host.record_model(&label, ModelEvent::Swapped);
         self.swapped.notify_waiters();
+        if is_carrying {
+            // The folder must follow the state even if this future is dropped.
+            let (old, runtime) = (old_variables.clone(), old_variables.0.runtime.clone());
+            let hand_over = async move {
+                runtime.checkpointers.hand_over(&old, &new_variables).await;
+                Ok(())
+            };
+            let _ = system.detached(hand_over).await;
+        }
         // Freeing the old version takes time, so a loader thread does it. If the runtime has shut
         // down, it happens here instead.
         let free = move || {
-            drop(old);
+            drop((old, old_routes, old_variables));
             Ok(())
         };
         let _ = system.blocking(free).await;

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures::TryFutureExt;
 use futures::future::BoxFuture;
@@ -19,6 +20,7 @@ use super::planning::sample::{Examples, examples};
 
 use super::replicas::ReplicaSet;
 use super::variable_store::VariableStore;
+use crate::actors::simulator::ModelLabel;
 use crate::device::DeviceName;
 use crate::error::{Code, Result, error};
 use crate::files::Snapshot;
@@ -41,6 +43,8 @@ pub struct Load {
     device: Result<DeviceName>,
     is_soft: bool,
     replicas: usize,
+    recovers: bool,
+    persistence: Option<(PathBuf, Duration)>,
     examples: Examples,
 }
 
@@ -58,6 +62,8 @@ fn name_of(path: &Path) -> String {
 impl Load {
     pub(super) fn new(runtime: Arc<RuntimeContext>, path: PathBuf) -> Self {
         Self {
+            recovers: runtime.recovers,
+            persistence: None,
             runtime,
             name: name_of(&path),
             version: None,
@@ -75,7 +81,7 @@ impl Load {
         }
     }
 
-    /// The model's label in the metrics. The default is the name of its folder or file, or for a
+    /// The model's label in the metrics and in a simulation's flow. The default is the name of its folder or file, or for a
     /// numbered version that of the folder above.
     pub fn name(self, name: impl Into<String>) -> Self {
         Self { name: name.into(), ..self }
@@ -158,6 +164,18 @@ impl Load {
         Self { replicas: count, ..self }
     }
 
+    /// Whether the model's variables, tables and handles are brought back after a crash. The default
+    /// is [the runtime's](crate::RuntimeBuilder::recovery), which is on.
+    pub fn recovery(self, on: bool) -> Self {
+        Self { recovers: on, ..self }
+    }
+
+    /// Resumes from the state in this folder, and keeps it up to date. See
+    /// [`Variables::persist`](crate::Variables::persist).
+    pub fn persist(self, folder: impl Into<PathBuf>, interval: Duration) -> Self {
+        Self { persistence: Some((folder.into(), interval)), ..self }
+    }
+
     /// Chooses the optimizations, instead of all of them.
     pub fn optimizer(mut self, optimizer: Optimizer) -> Self {
         self.import.optimizer = optimizer;
@@ -182,7 +200,7 @@ impl Load {
         let (analysed, files) = self.analyse(self.placement_policy()?).await?;
         let model = async {
             let (context, Analysis { mut info, mut signatures, init_op, .. }) = analysed?;
-            info.version = self.version.or(info.version);
+            info.version = context.variable_store.label.version;
             signatures.iter_mut().for_each(|it| it.interface.version = info.version);
             self.ensure_runnable(&signatures, &info)?;
             if let Some(init_op) = init_op {
@@ -194,7 +212,11 @@ impl Load {
         };
         let model = model.await;
         // If a file changed during the load, that replaces any other outcome.
-        self.runtime.system.blocking(|| files.finish(model)).await
+        let model = self.runtime.system.blocking(|| files.finish(model)).await?;
+        if let Some((folder, interval)) = self.persistence {
+            model.variables().persist(folder, interval).await?;
+        }
+        Ok(model)
     }
 
     fn placement_policy(&self) -> Result<Policy> {
@@ -211,16 +233,18 @@ impl Load {
     ) -> Result<(Result<(ModelContext, Analysis)>, Snapshot)> {
         let (runtime, options) = (self.runtime.clone(), self.import.clone());
         let (name, examples) = (Arc::from(self.name.as_str()), self.examples.clone());
+        let (version, recovers) = (self.version, self.recovers);
         let mut files =
             Snapshot::new(runtime.spool.clone(), runtime.cpu.budget.clone(), self.copies_files);
         let analyse = move |files: &mut Snapshot| {
             let analysis = Analysis::of(runtime.clone(), options, files)?;
             let source = analysis.source.clone();
-            let variable_store = VariableStore::new(runtime, Some(source.clone()));
+            let label = ModelLabel { name, version: version.or(analysis.info.version) };
+            let variable_store = VariableStore::new(runtime, Some(source.clone()), label, recovers);
             for graph in analysis.signatures.iter().flat_map(|signature| &signature.graph) {
                 variable_store.declare(graph, &policy, true);
             }
-            Ok((ModelContext { name, source, variable_store, policy, examples }, analysis))
+            Ok((ModelContext { source, variable_store, policy, examples }, analysis))
         };
         self.runtime.system.blocking(move || Ok((analyse(&mut files), files))).await
     }
@@ -264,7 +288,7 @@ impl Load {
                         None => context.compile(interface.clone(), graph.clone()).await?,
                     };
                     compiled.push((graph, replica_set.clone()));
-                    Ok(Function::of_model(&context.name, interface, replica_set))
+                    Ok(Function::of_model(interface, replica_set))
                 }
             };
             functions.insert(name, function);

@@ -11,6 +11,8 @@ mod context;
 mod device_snapshot;
 mod devices;
 mod function;
+mod function_source;
+mod handover;
 mod info;
 mod instantiate;
 mod interface;
@@ -22,9 +24,10 @@ mod model;
 mod model_context;
 mod outputs;
 mod padding;
+mod persist;
 mod planning;
 mod prepare;
-
+mod recovery;
 mod replicas;
 mod service;
 mod variable_store;
@@ -41,6 +44,8 @@ pub use builder::RuntimeBuilder;
 pub use call::Call;
 #[cfg(feature = "remote")]
 pub use connect::Connect;
+#[cfg(all(feature = "remote", feature = "testkit"))]
+pub(crate) use connect::SimulatedWorkers;
 pub use devices::{DeviceSpec, Devices};
 pub use function::Function;
 pub use info::{ModelInfo, SignatureInfo, TensorSpec, VariableInfo};
@@ -56,6 +61,7 @@ pub use outputs::Outputs;
 pub use planning::planner::Planner;
 pub use service::FunctionService;
 use variable_store::VariableStore;
+pub use variable_store::journal::RecoveryStatus;
 pub use variables::Variables;
 #[cfg(feature = "remote")]
 pub(crate) use worker_function::WorkerFunction;
@@ -103,7 +109,11 @@ impl Runtime {
     /// An empty library, for functions that are [written in Rust](crate::builder) or come as
     /// protobufs.
     pub fn new_library(&self) -> Library {
-        Library::new(VariableStore::new(self.devices.runtime.clone(), None), Default::default())
+        let runtime = &self.devices.runtime;
+        Library::new(
+            VariableStore::of_library(runtime.clone(), runtime.recovers),
+            Default::default(),
+        )
     }
 
     /// Connects to a worker at `HOST:PORT`: a stock `tf.distribute.Server` or a [tensorcast
@@ -134,12 +144,18 @@ impl Runtime {
         &self.devices.runtime.system
     }
 
-    /// Refuses new calls, waits for those in flight, and joins the runtime's threads. This affects
-    /// every clone of the runtime.
+    /// Saves now the state of every model that [persists](Variables::persist) it, and returns the
+    /// first error. A [shutdown](Self::shutdown) does this too, but can only log an error.
+    pub async fn save_state(&self) -> crate::error::Result<()> {
+        self.devices.runtime.checkpointers.save_all().await
+    }
+
+    /// Refuses new calls, waits for those in flight, [saves](Self::save_state) the state that
+    /// persists, and joins the runtime's threads. This affects every clone of the runtime.
     ///
     /// To bound the wait, put a timeout around this: dropping the future cancels what is left.
     pub async fn shutdown(self) {
-        self.system.shutdown().await;
+        self.system.shutdown(self.devices.runtime.checkpointers.close_all()).await;
     }
 }
 

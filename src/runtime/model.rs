@@ -63,9 +63,13 @@ impl Model {
 
     /// The function of the model's only signature, or else of `serving_default`.
     pub fn default_signature(&self) -> Result<Function> {
+        self.signature(self.default_signature_name())
+    }
+
+    pub(crate) fn default_signature_name(&self) -> &str {
         match self.info().signatures() {
-            [only] => self.signature(only.name()),
-            _ => self.signature(DEFAULT_SIGNATURE),
+            [only] => only.name(),
+            _ => DEFAULT_SIGNATURE,
         }
     }
 
@@ -98,7 +102,7 @@ impl Model {
         interface.version = self.info().version();
         let interface = Arc::new(interface);
         let replica_set = self.0.context.compile(interface.clone(), graph).await?;
-        Ok(Function::of_model(&self.0.context.name, interface, replica_set))
+        Ok(Function::of_model(interface, replica_set))
     }
 
     pub(super) fn context(&self) -> &ModelContext {

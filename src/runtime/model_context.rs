@@ -5,9 +5,10 @@ use std::sync::Arc;
 use super::analysis::{InitOp, ModelSource};
 use super::context::RuntimeContext;
 use super::function::Function;
+use super::function_source::{FunctionOptions, GraphLoader};
 use super::interface::Interface;
 use super::planning::sample::Examples;
-use super::replicas::{GraphLoader, PreparedFunction, ReplicaSet};
+use super::replicas::{PreparedFunction, ReplicaSet};
 use super::variable_store::VariableStore;
 use crate::device::{DeviceManager, DeviceName};
 use crate::error::Result;
@@ -18,8 +19,6 @@ use crate::place::Policy;
 /// What all the functions of one model are compiled from.
 #[derive(Clone)]
 pub struct ModelContext {
-    /// The model's label in the metrics.
-    pub name: Arc<str>,
     pub source: Arc<ModelSource>,
     pub variable_store: Arc<VariableStore>,
     pub policy: Policy,
@@ -54,19 +53,19 @@ impl ModelContext {
     ) -> Result<Arc<ReplicaSet>> {
         let Self { source, variable_store, policy, examples, .. } = self.clone();
         let prepare = move || {
-            let graph = source.freeze(imported, source.optimizer)?;
-            let fuses = source.optimizer.fuses;
-            let workload = interface.map_or(Ok(None), |interface| {
-                let examples = interface.own_examples(&examples);
-                variable_store.workload_for_placement(&graph, fuses, &policy, &interface, &examples)
-            })?;
-            Ok((
-                PreparedFunction::new(variable_store, &graph, reload, policy, fuses, workload),
-                graph,
-            ))
+            let (mut graph, fuses) =
+                (source.freeze(imported, source.optimizer)?, source.optimizer.fuses);
+            let name = interface.as_ref().map_or("init", |it| it.info.name()).to_owned();
+            let identity = interface.as_ref().map_or(0, |it| it.identity());
+            let options = FunctionOptions { name, reload, policy, fuses };
+            let mut prepared = PreparedFunction::new(variable_store, &mut graph, options, identity);
+            if let Some(interface) = interface {
+                prepared.plan_for(&graph, &interface, &interface.own_examples(&examples))?;
+            }
+            Ok((prepared, graph))
         };
         let (prepared, graph) = self.runtime().system.blocking(prepare).await?;
-        ReplicaSet::compile(prepared, graph).await
+        ReplicaSet::compile(prepared, Some(graph)).await
     }
 
     /// The values that the init op writes become the variables' initial values, so it never runs again.
@@ -95,11 +94,14 @@ impl ModelContext {
     /// The same model with separate variables. They stay in this process, where the assets are.
     fn with_scratch_variables(&self) -> Self {
         let (runtime, mut policy) = (self.runtime(), self.policy.clone());
-        if runtime.system.snapshot().list().iter().any(|device| device.store().is_some()) {
+        if runtime.system.snapshot().list().iter().any(|device| device.store().is_some())
+            || runtime.awaits_worker(&policy.pattern)
+        {
             let pattern = DeviceName::localhost();
             policy = Policy { pattern, is_single_device: true, ..Policy::default() };
         }
-        let variable_store = VariableStore::new(runtime.clone(), Some(self.source.clone()));
+        let (source, label) = (Some(self.source.clone()), self.variable_store.label.clone());
+        let variable_store = VariableStore::without_recovery(runtime.clone(), source, label);
         runtime.cpu.share_user_resources(self.variable_store.id, variable_store.id);
         Self { variable_store, policy, ..self.clone() }
     }

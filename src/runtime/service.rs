@@ -37,7 +37,7 @@ impl Function {
 
     /// Ends once the function has a device, or once a call would fail for another reason than the
     /// lack of one.
-    async fn until_placed(self) {
+    pub(super) async fn until_placed(self) {
         loop {
             let replica_set = self.with_route(|route| route.replica_set.clone());
             let mut changes = replica_set.system().events();

@@ -7,7 +7,7 @@ use bytes::Bytes;
 
 use super::context::RuntimeContext;
 use super::function::Function;
-
+use super::function_source::{FunctionOptions, FunctionSource};
 use super::interface::Interface;
 use super::prepare::ensure_supported;
 use super::replicas::{PreparedFunction, ReplicaSet};
@@ -88,17 +88,27 @@ impl Devices {
         device: &DeviceName,
     ) -> Result<Function> {
         let (runtime, variable_store) =
-            (self.runtime.clone(), VariableStore::new(self.runtime.clone(), None));
+            (self.runtime.clone(), VariableStore::of_library(self.runtime.clone(), false));
         let reload = move || definition.import(&runtime);
         let policy = Policy { pattern: device.clone(), ..Policy::default() };
+        let options = FunctionOptions {
+            name: name.to_owned(),
+            reload: Box::new(reload),
+            policy,
+            fuses: true,
+        };
         let prepare = move || {
-            let graph = reload()?;
-            let prepared =
-                PreparedFunction::new(variable_store, &graph, Box::new(reload), policy, true, None);
-            Ok((prepared.with_hidden_state(), graph))
+            let graph = (options.reload)()?;
+            let mut source = FunctionSource::new(&variable_store.runtime.cpu, &graph, options);
+            // The arguments may be resources, which the runtime does not follow.
+            source.has_hidden_state = true;
+            Ok((
+                PreparedFunction { variable_store, source: Arc::new(source), workload: None },
+                graph,
+            ))
         };
         let (prepared, graph) = self.runtime.system.blocking(prepare).await?;
         let interface = Interface::positional(name, graph.parameters.len(), graph.results.len());
-        Ok(Function::new(Arc::new(interface), ReplicaSet::compile(prepared, graph).await?))
+        Ok(Function::new(Arc::new(interface), ReplicaSet::compile(prepared, Some(graph)).await?))
     }
 }

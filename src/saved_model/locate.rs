@@ -48,7 +48,7 @@ fn in_folder(folder: &Path) -> Result<PathBuf> {
     let entries = folder.read_dir().map_err(|error| Error::in_file(folder, error))?;
     let versions = entries.filter_map(|entry| {
         let entry = entry.ok()?;
-        Some((entry.file_name().to_str()?.parse::<u64>().ok()?, model_in(&entry.path())?))
+        Some((version_number(&entry.path())?, model_in(&entry.path())?))
     });
     versions.max().map(|(_, file)| file).ok_or_else(|| {
         error!(
@@ -57,4 +57,11 @@ fn in_folder(folder: &Path) -> Result<PathBuf> {
             folder.display()
         )
     })
+}
+
+/// The version that a folder's name gives: digits alone, which fit TensorFlow Serving's `int64`.
+pub fn version_number(folder: &Path) -> Option<u64> {
+    let name =
+        folder.file_name()?.to_str().filter(|name| name.bytes().all(|it| it.is_ascii_digit()))?;
+    name.parse::<i64>().ok().map(i64::cast_unsigned)
 }

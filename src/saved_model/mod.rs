@@ -19,7 +19,9 @@ use std::sync::Arc;
 pub use bundle::{Bundle, Part};
 use bytes::Bytes;
 use locate::Format;
+pub use locate::version_number;
 use prost::Message;
+pub use table::matches_stored;
 pub use writer::write_bundle;
 
 use crate::error::{Code, Error, Result, bail, choices, ensure, error};

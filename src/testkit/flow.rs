@@ -17,6 +17,13 @@ const EVENTS_SHOWN: usize = 200;
 pub enum Kind {
     /// A call has begun.
     Called,
+    /// The call has joined the batch that is its event's [`batch`](Event::batch).
+    Batched,
+    /// A batch has begun. The events of its run have the batch's id, and it has no `Done` of its own.
+    BatchStarted,
+    /// The runtime is making an earlier call again, for a variable or a handle that a crash took. The
+    /// events of that run have an id of their own, and it has no `Done`.
+    Replayed,
     /// The call has found a device full, and asks for a place in its queue.
     Queued,
     /// Every device that the call needs has admitted it.
@@ -45,6 +52,18 @@ pub enum Kind {
     Restarted,
     /// A device has used up its restart budget.
     GivenUp,
+    /// A live model has begun to serve the event's version.
+    Swapped,
+    /// A model's variables have been copied off their devices.
+    Snapshot,
+    /// The host has replayed a model's journal on its snapshot, to shorten the journal.
+    Compacted,
+    /// A model's variables are being brought back.
+    Recovering,
+    /// A recovery has ended, with an error if it has to be tried again.
+    Recovered,
+    /// A model's state has been written to the folder in which it persists, or that has failed.
+    Saved,
     /// The test has caused a fault, or ended one.
     Fault,
 }
@@ -59,6 +78,12 @@ pub struct Event {
     pub kind: Kind,
     /// The call's id, which is that of its `run` span.
     pub run: Option<u128>,
+    /// The batch that the call has joined.
+    pub batch: Option<u128>,
+    /// The model's [name](crate::Load::name). A library that belongs to no model is `library`.
+    pub model: Option<Arc<str>>,
+    /// The model's [version](crate::Load::version), if it has one.
+    pub version: Option<u64>,
     /// The name of the call's function.
     pub function: Option<Arc<str>>,
     /// The device on which the event happened. A fault may be for a pattern of devices.
@@ -74,8 +99,9 @@ pub struct Event {
 
 impl Event {
     pub(super) fn new(at: Duration, kind: Kind) -> Self {
-        let (run, function, device, to, bytes, error, note) = Default::default();
-        Self { at, kind, run, function, device, to, bytes, error, note }
+        let (run, batch, model, version, function, device, to, bytes, error, note) =
+            Default::default();
+        Self { at, kind, run, batch, model, version, function, device, to, bytes, error, note }
     }
 }
 
@@ -86,11 +112,15 @@ fn shorten(text: impl fmt::Display) -> String {
 
 impl fmt::Display for Event {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { at, kind, run, function, device, to, bytes, error, note } = self;
+        let Self { at, kind, run, batch, model, version, function, device, to, bytes, error, note } =
+            self;
         write!(f, "{:>5}.{:09}  {:<16}", at.as_secs(), at.subsec_nanos(), format!("{kind:?}"))?;
         let details = [
-            run.zip(function.as_ref())
-                .map(|(run, function)| format!("{:08x} {function:?}", run >> 96)),
+            run.map(|run| format!("{:08x}", run >> 96)),
+            model.as_ref().map(|model| model.escape_debug().to_string()),
+            version.map(|version| format!("v{version}")),
+            function.as_ref().map(|function| format!("{function:?}")),
+            batch.map(|batch| format!("into {:08x}", batch >> 96)),
             device.as_ref().map(shorten),
             to.as_ref().zip(*bytes).map(|(to, bytes)| format!("-> {}, {bytes} bytes", shorten(to))),
             Some(note.clone()).filter(|note| !note.is_empty()),
@@ -107,6 +137,8 @@ pub struct Pattern {
     kind: Kind,
     device: Option<DeviceName>,
     function: Option<String>,
+    model: Option<String>,
+    version: Option<u64>,
     /// `Some(None)` is success.
     outcome: Option<Option<Code>>,
 }
@@ -123,7 +155,7 @@ pub(super) fn devices_named(text: &str) -> DeviceName {
 
 impl From<Kind> for Pattern {
     fn from(kind: Kind) -> Self {
-        Self { kind, device: None, function: None, outcome: None }
+        Self { kind, device: None, function: None, model: None, version: None, outcome: None }
     }
 }
 
@@ -152,6 +184,10 @@ refinements! {
     on(devices: &str) { device: devices_named(devices) }
     /// Matches only the events of calls of this function or signature.
     of(function: &str) { function: function.to_owned() }
+    /// Matches only the events of the model with this [name](crate::Load::name).
+    of_model(model: &str) { model: model.to_owned() }
+    /// Matches only the events of a model that has this [version](crate::Load::version).
+    of_version(version: u64) { version: version }
     /// Matches only events with an error of this code.
     failing(code: Code) { outcome: Some(code) }
     /// Matches only events without an error.
@@ -170,6 +206,8 @@ impl Pattern {
                 .function
                 .as_deref()
                 .is_none_or(|function| event.function.as_deref() == Some(function))
+            && self.model.as_deref().is_none_or(|model| event.model.as_deref() == Some(model))
+            && self.version.is_none_or(|version| event.version == Some(version))
             && self.outcome.is_none_or(|outcome| outcome == event.error.as_ref().map(Error::code))
     }
 }
@@ -179,6 +217,8 @@ impl fmt::Display for Pattern {
         write!(f, "{:?}", self.kind)?;
         let details = [
             self.function.as_ref().map(|function| format!("of {function:?}")),
+            self.model.as_ref().map(|model| format!("of model {model:?}")),
+            self.version.map(|version| format!("of version {version}")),
             self.device.as_ref().map(|device| format!("on {}", shorten(device))),
             self.outcome.map(|outcome| {
                 outcome.map_or("succeeding".to_owned(), |code| format!("failing {code}"))

@@ -9,6 +9,8 @@ mod hardware;
 mod network;
 mod sim;
 mod simulation;
+#[cfg(feature = "remote")]
+mod workers;
 mod world;
 
 pub use flow::{Event, Flow, Kind, Pattern};

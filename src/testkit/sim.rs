@@ -20,7 +20,7 @@ use crate::runtime::{DeviceSpec, Devices};
 /// The clock, the faults and the record of a running [`Simulation`](super::Simulation). Clones refer
 /// to the same one.
 ///
-/// Each fault takes a device's name or a pattern, and applies to all that match now. It panics if
+/// Each fault takes a device's name, a pattern or a worker's address, and applies to all that match now. It panics if
 /// none does. A local name such as `NPU:0` means the one in this process. Faults stay with a name
 /// through restarts, except for a freeze and for filled memory.
 #[derive(Clone)]
@@ -117,13 +117,24 @@ impl Sim {
     /// place of any earlier link. Callers are at `CPU:0`.
     #[track_caller]
     pub fn link(&self, one: &str, other: &str, link: Link) {
-        self.world.network.lock().links.push(([devices_named(one), devices_named(other)], link));
-        self.devices.declare_link(one, other, link);
+        let ends = [self.named(one), self.named(other)];
+        self.devices.declare_link(&ends[0].to_string(), &ends[1].to_string(), link);
+        self.world.network.lock().links.push((ends, link));
+    }
+
+    /// A pattern of devices, or the task of the worker at an address.
+    #[track_caller]
+    fn named(&self, devices: &str) -> DeviceName {
+        #[cfg(feature = "remote")]
+        if let Some(task) = self.world.task_at(devices) {
+            return task;
+        }
+        devices_named(devices)
     }
 
     #[track_caller]
     fn each(&self, devices: &str, what: fmt::Arguments, mut act: impl FnMut(&Device)) {
-        let (pattern, snapshot) = (devices_named(devices), self.devices.snapshot());
+        let (pattern, snapshot) = (self.named(devices), self.devices.snapshot());
         let mut matching = snapshot.list();
         matching.retain(|device| pattern.matches(device.name()));
         assert!(
@@ -220,10 +231,11 @@ impl Sim {
     }
 
     /// Ends every fault above on the devices that match, also on those that have gone. Work that has
-    /// begun keeps its speed, and a device that was given up has to be [added](Self::add) again.
+    /// begun keeps its speed, and a device that was given up has to be [added](Self::add) again,
+    /// unless it is a connected worker's, which rejoins by itself.
     #[track_caller]
     pub fn heal(&self, devices: &str) {
-        let (pattern, mut frozen) = (devices_named(devices), Vec::new());
+        let (pattern, mut frozen) = (self.named(devices), Vec::new());
         for (_, device_state) in
             self.world.device_states.lock().iter_mut().filter(|(name, _)| pattern.matches(name))
         {
@@ -238,14 +250,15 @@ impl Sim {
     /// its health checks, and cannot be restarted.
     #[track_caller]
     pub fn cut(&self, one: &str, other: &str) {
-        self.world.network.lock().cuts.push([devices_named(one), devices_named(other)]);
-        self.world.record_fault(&devices_named(one), format_args!("cut from {other}"));
+        let ends = [self.named(one), self.named(other)];
+        self.world.network.lock().cuts.push(ends);
+        self.world.record_fault(&self.named(one), format_args!("cut from {other}"));
     }
 
     /// Ends the cuts that these two patterns cover.
     #[track_caller]
     pub fn repair(&self, one: &str, other: &str) {
-        let (a, b) = (devices_named(one), devices_named(other));
+        let (a, b) = (self.named(one), self.named(other));
         self.world
             .network
             .lock()
@@ -257,8 +270,8 @@ impl Sim {
     /// Stops runs at a point, on all devices that match now or later.
     #[track_caller]
     pub fn hold(&self, point: Point, devices: &str) -> Hold {
-        self.world.record_fault(&devices_named(devices), format_args!("hold {point:?}"));
-        Hold::new(self.world.clone(), point, devices_named(devices))
+        self.world.record_fault(&self.named(devices), format_args!("hold {point:?}"));
+        Hold::new(self.world.clone(), point, self.named(devices))
     }
 
     /// All that has happened so far.

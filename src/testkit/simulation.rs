@@ -16,6 +16,7 @@ use super::network::host;
 use super::sim::Sim;
 use super::world::World;
 use crate::actors::Hosting;
+use crate::actors::simulator::CURRENT;
 use crate::error::Result;
 use crate::plan::{Cluster, Link};
 use crate::pool::ComputePool;
@@ -33,6 +34,8 @@ pub struct Simulation {
     runtime: RuntimeBuilder,
     cluster: Cluster,
     devices: Vec<SimDevice>,
+    #[cfg(feature = "remote")]
+    workers: Vec<(String, Vec<SimDevice>)>,
     links: Vec<(String, String, Link)>,
     compile_time: Duration,
     time_limit: Duration,
@@ -47,6 +50,8 @@ impl Default for Simulation {
             runtime,
             cluster: Cluster::new(),
             devices,
+            #[cfg(feature = "remote")]
+            workers: Vec::new(),
             links,
             compile_time,
             time_limit: Duration::from_hours(24),
@@ -75,6 +80,17 @@ impl Simulation {
     /// Adds a device to those that the runtime's options make.
     pub fn device(mut self, device: impl Into<SimDevice>) -> Self {
         self.devices.push(device.into());
+        self
+    }
+
+    /// See [`Sim::start_worker`].
+    #[cfg(feature = "remote")]
+    pub fn worker<D: Into<SimDevice>>(
+        mut self,
+        address: &str,
+        devices: impl IntoIterator<Item = D>,
+    ) -> Self {
+        self.workers.push((address.to_owned(), devices.into_iter().map(Into::into).collect()));
         self
     }
 
@@ -154,6 +170,7 @@ impl Simulation {
                 World::new(task_queue.clone(), rng.fork(), self.records, self.compile_time),
                 RefCell::new(None),
             );
+            CURRENT.set(Some(world.clone()));
             let mut executor = Executor::new(task_queue.clone(), world.clock.clone(), rng);
             let main = async {
                 let started = self.start(world.clone(), seed).await;
@@ -175,7 +192,7 @@ impl Simulation {
                 );
             }
             executor.run(world.clock.elapsed() + WIND_DOWN, || task_queue.live() == 0).await;
-            drop(executor);
+            drop((executor, CURRENT.take()));
             outcome.take().expect("the test has ended")
         }))
     }
@@ -188,6 +205,12 @@ impl Simulation {
             own.and_then(|own| own.memory).into_iter().fold(builder, RuntimeBuilder::memory_limit);
         let runtime = builder.start_with(Hosting::Simulated(world.clone())).await?;
         let sim = Sim { world, devices: runtime.devices().clone(), seed };
+        #[cfg(feature = "remote")]
+        {
+            sim.devices
+                .simulate_workers(super::workers::Dialler { world: sim.world.clone(), seed });
+            self.workers.iter().for_each(|(address, it)| sim.start_worker(address, it.clone()));
+        }
         own.inspect(|&own| sim.set_speed(&host(), own.simulated_speed()));
         self.cluster.links().for_each(|([one, other], link)| sim.link(one, other, link));
         self.links.iter().for_each(|(one, other, link)| sim.link(one, other, *link));

@@ -19,7 +19,10 @@ use super::faults::SimDeviceState;
 use super::flow::{Event, Kind};
 use super::network::{self, Network};
 use crate::actors::DeviceChange;
-use crate::actors::simulator::{FaultPoint, LinkMessage, LocalTask, RunEvent, Simulator};
+use crate::actors::simulator::{
+    CallLabel, CallOrigin, FaultPoint, LinkMessage, LocalTask, ModelEvent, ModelLabel, RunEvent,
+    Simulator,
+};
 use crate::device::{Device, DeviceName};
 use crate::error::{Result, ensure};
 
@@ -31,6 +34,9 @@ pub struct World {
     pub clock: Arc<Clock>,
     pub network: Mutex<Network>,
     pub device_states: Mutex<BTreeMap<DeviceName, SimDeviceState>>,
+    /// The workers that have been started, by address.
+    #[cfg(feature = "remote")]
+    pub workers: Mutex<BTreeMap<String, super::workers::SimWorker>>,
     /// The flow, or `None` if nothing is recorded.
     pub events: Option<Mutex<Vec<Event>>>,
     /// This is notified when the network changes.
@@ -54,6 +60,8 @@ impl World {
             clock,
             network,
             device_states,
+            #[cfg(feature = "remote")]
+            workers: Mutex::default(),
             events,
             changed,
             recorded,
@@ -157,9 +165,15 @@ impl Simulator for World {
         self.with_device_state(device.name(), |device_state| device_state.faults.check_fault(point))
     }
 
-    fn record_run(&self, run: Uuid, function: &Arc<str>, run_event: RunEvent) {
+    fn record_run(&self, call: &CallLabel, run_event: RunEvent) {
         let (kind, device, error) = match run_event {
-            RunEvent::Called => (Kind::Called, None, None),
+            RunEvent::Called => match call.origin {
+                CallOrigin::User => (Kind::Called, None, None),
+                CallOrigin::Batch => (Kind::BatchStarted, None, None),
+                CallOrigin::Replay => (Kind::Replayed, None, None),
+            },
+            RunEvent::Done(_) if call.origin != CallOrigin::User => return,
+            RunEvent::Batched(_) => (Kind::Batched, None, None),
             RunEvent::Queued(device) => (Kind::Queued, Some(device), None),
             RunEvent::Admitted => (Kind::Admitted, None, None),
             RunEvent::PartitionStarted(device) => (Kind::PartitionStarted, Some(device), None),
@@ -171,12 +185,32 @@ impl Simulator for World {
             RunEvent::Done(error) => (Kind::Done, None, error),
         };
         self.record(kind, |event| {
-            (event.run, event.function) = (Some(run.as_u128()), Some(function.clone()));
+            (event.run, event.function) = (Some(call.id.as_u128()), Some(call.function.clone()));
+            (event.model, event.version) = (Some(call.model.name.clone()), call.model.version);
             (event.device, event.error) =
                 (device.map(|device| device.name().clone()), error.cloned());
-            if let RunEvent::TensorSent { to, tensor, .. } = run_event {
-                (event.to, event.bytes) = (Some(to.name().clone()), Some(tensor.footprint()));
+            match run_event {
+                RunEvent::TensorSent { to, tensor, .. } => {
+                    (event.to, event.bytes) = (Some(to.name().clone()), Some(tensor.footprint()))
+                }
+                RunEvent::Batched(batch) => event.batch = batch,
+                _ => {}
             }
+        });
+    }
+
+    fn record_model(&self, model: &ModelLabel, model_event: ModelEvent) {
+        let (kind, error) = match model_event {
+            ModelEvent::Swapped => (Kind::Swapped, None),
+            ModelEvent::Snapshot => (Kind::Snapshot, None),
+            ModelEvent::Compacted => (Kind::Compacted, None),
+            ModelEvent::Recovering => (Kind::Recovering, None),
+            ModelEvent::Recovered(error) => (Kind::Recovered, error),
+            ModelEvent::Saved(error) => (Kind::Saved, error),
+        };
+        self.record(kind, |event| {
+            (event.model, event.version) = (Some(model.name.clone()), model.version);
+            event.error = error.cloned();
         });
     }
 

@@ -424,3 +424,16 @@ fn a_trace_has_a_row_for_each_device_and_a_profile_counts_each_op() {
     assert_eq!([runs("MatMul+Tanh"), runs("Softmax"), runs("MatMul")], [5.0, 3.0, 3.0]);
     assert!(shell.run(&format!("bench {call} --seconds 0.01 --profile"), 0).contains("Softmax"));
 }
+
+#[test]
+fn a_state_folder_carries_variables_from_run_to_run() {
+    let shell = Shell::new();
+    shell.write("one.json", r#"{"amount": 1}"#);
+    for _ in 0..2 {
+        shell.run("run toolbox --signature add --inputs one.json --state-dir kept", 0);
+    }
+    assert_eq!(shell.json("run toolbox --signature count --json --state-dir kept")["count"], 12);
+    assert!(
+        shell.run("run toolbox --signature count --state-dir one.json", 1).contains("one.json")
+    );
+}

@@ -41,6 +41,10 @@ pub mod host {
 
         pub fn record(&self, _: super::simulator::RunEvent) {}
 
+        pub fn simulated_id(&self) -> Option<u128> {
+            None
+        }
+
         pub async fn sleep_until(&self, _: Instant) {
             pending().await
         }

@@ -125,9 +125,12 @@ impl Serve {
             .compute_threads()
             .into_iter()
             .fold(builder, |it, threads| it.threads(threads));
-        let start = async { models.start(&self.runtime.start_from(builder).await?).await };
-        let repository: Repository = tokio::select! {
-            repository = start => repository?,
+        let start = async {
+            let runtime = self.runtime.start_from(builder, true).await?;
+            models.start(&runtime).await.map(|repository| (runtime, repository))
+        };
+        let (runtime, repository): (_, Repository) = tokio::select! {
+            started = start => started?,
             () = stop.next() => return Ok(String::new()),
         };
 
@@ -158,6 +161,7 @@ impl Serve {
         api.drain();
         stopping.cancel();
         stop.drain(tokio::time::timeout(self.drain_timeout, served)).await;
+        runtime.save_state().await?;
         Ok(String::new())
     }
 }

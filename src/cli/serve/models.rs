@@ -10,7 +10,7 @@ use tensorcast::repository::{BatchingParameters, ModelConfig, Repository};
 use tensorcast::{Batching, Code, Error, Load, Result, Runtime};
 
 use super::values::{Switch, given, invalid};
-use crate::options::device_pattern;
+use crate::options::{StateOptions, device_pattern};
 
 #[derive(Args)]
 #[command(next_help_heading = "Models", rename_all = "snake_case")]
@@ -60,6 +60,8 @@ pub struct ModelFlags {
     /// Let the models' symbolic links lead to anything in this folder; may be repeated
     #[arg(long = "allow-links-into", value_name = "FOLDER")]
     allow_links_into: Vec<PathBuf>,
+    #[command(flatten)]
+    state: StateOptions,
     #[command(flatten)]
     batching: BatchingFlags,
 }
@@ -189,6 +191,9 @@ impl Models {
             .load_with(self.load_options(runtime));
         let builder =
             self.batching.iter().fold(builder, |it, (batching, _)| it.batching(batching.clone()));
+        let persistence = flags.state.persistence().into_iter();
+        let builder =
+            persistence.fold(builder, |it, (folder, interval)| it.persist(folder, interval));
         let repository = builder.start(runtime).await?;
         if let Some(model) = flags.model.as_ref().filter(|_| !repository.is_ready()) {
             let message = format!(

@@ -157,7 +157,7 @@ impl Op {
     /// The op's kernel continues one sequence of numbers if the attribute `seed` or `seed2` is set.
     pub fn draws_random_numbers(&mut self) -> &mut Self {
         self.is_random = true;
-        self.reads_state()
+        self.nondeterministic()
     }
 
     /// Whether a second kernel for the node would repeat the first one's numbers.

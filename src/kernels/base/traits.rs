@@ -91,6 +91,21 @@ impl Op {
         self.reads_state()
     }
 
+    pub fn adds_to_variable(&mut self, adds: bool) -> &mut Self {
+        self.traits.adds_to_variable = adds;
+        self
+    }
+
+    pub fn writes_sparsely(&mut self, is_sparse: bool) -> &mut Self {
+        self.traits.writes_sparsely = is_sparse;
+        self
+    }
+
+    pub fn nondeterministic(&mut self) -> &mut Self {
+        self.traits.is_nondeterministic = true;
+        self.reads_state()
+    }
+
     /// The op only reads a variable or table, as the op `on_value` reads a constant.
     pub fn reads_resource(&mut self, on_value: &'static str) -> &mut Self {
         self.reads_resource_at(0, on_value)

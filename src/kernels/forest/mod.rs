@@ -110,8 +110,8 @@ fn load(setup: &Setup) -> Result<Kernel> {
 }
 
 fn read_into_tensor(folder: &files::Folder, finds_leaves: bool, cx: &Context) -> Result<Tensor> {
-    // This is more work than a brief `Turn` allows, since even a small file may be slow to arrive.
-    cx.spend(1 << 20)?;
+    // Even a small file may be slow to arrive.
+    cx.may_block()?;
     let (forest, _charge) = Forest::read(folder, finds_leaves, cx)?;
     Ok(Tensor::from_opaque(DType::Resource, Arc::new(Loaded { forest, _charge })))
 }

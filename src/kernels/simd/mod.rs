@@ -162,14 +162,6 @@ pub fn prefetch<T>(at: *const T) {
     let _ = at;
 }
 
-/// Asks for every cache line of a value, so that the misses overlap.
-#[inline]
-pub fn prefetch_all<T: ?Sized>(value: &T) {
-    let (start, size) = (std::ptr::from_ref(value).cast::<u8>(), size_of_val(value));
-    let offsets = (0..size).step_by(64).chain(size.checked_sub(1));
-    offsets.for_each(|offset| prefetch(start.wrapping_add(offset)));
-}
-
 /// Clamps a vector and keeps NaN, which the instruction sets' own `min` and `max` disagree on.
 #[inline(always)]
 pub fn clamp<I: Isa>(isa: I, x: I::F32, (low, high): (f32, f32)) -> I::F32 {

@@ -47,7 +47,7 @@ pub fn register(ops: &mut Registry) {
         let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
         cx.collect(&[], [now.as_secs_f64()])
     })
-    .reads_state();
+    .nondeterministic();
     ops.add("ReadFile", 1, |setup| {
         let Ok(assets) = setup.get::<&Tensor>(Node::ASSETS).cloned() else {
             bail!(Unimplemented, "only a loaded model can read files")
@@ -57,7 +57,7 @@ pub fn register(ops: &mut Registry) {
             let assets = assets.ok_or_else(|| error!(Internal, "the node has no assets"))?;
             let file = assets.get(only_string(&args[0])?)?;
             // Even a small file may be slow to arrive, so it is never read in a handler.
-            cx.spend(1 << 20)?;
+            cx.may_block()?;
             cx.afford(file.len as usize)?;
             cx.collect(&[], [file.read_all()?])
         })

@@ -106,7 +106,8 @@ pub fn register(ops: &mut Registry) {
         })
         .outputs(&[])
         .with_effects()
-        .uses_resource(ResourceUse::Other);
+        .uses_resource(ResourceUse::Other)
+        .writes_sparsely(matches!(name, "LookupTableInsertV2" | "LookupTableRemoveV2"));
     }
     ops.add("InitializeTableFromTextFileV2", 2, from_text_file)
         .outputs(&[])

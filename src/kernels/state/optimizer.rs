@@ -64,7 +64,8 @@ pub fn register(ops: &mut Registry) {
         })
         .hints(&["use_locking"])
         .outputs(&[])
-        .writes_variables(layout.matches('v').count());
+        .writes_variables(layout.matches('v').count())
+        .writes_sparsely(layout.contains('i'));
     }
 }
 

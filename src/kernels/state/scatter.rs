@@ -55,6 +55,8 @@ pub fn register(ops: &mut Registry) {
         .hints(&["use_locking"])
         .outputs(&[])
         .writes_variables(1)
+        .writes_sparsely(true)
+        .adds_to_variable(matches!(merge, Some(Merge::Add | Merge::Subtract)))
         .fixed_shape();
     }
 }

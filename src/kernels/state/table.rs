@@ -88,6 +88,12 @@ impl Table {
         })
     }
 
+    /// Whether the two tables could hold each other's entries.
+    pub fn is_of_the_kind_of(&self, other: &Self) -> bool {
+        let kind = |it: &Self| (it.key_dtype, it.value_dtype, it.is_mutable, it.buckets.is_some());
+        kind(self) == kind(other) && self.value_shape == other.value_shape
+    }
+
     pub fn emptied(&self) -> Self {
         let (keys, values) = Default::default();
         let (value_shape, buckets) = (self.value_shape.clone(), self.buckets.clone());

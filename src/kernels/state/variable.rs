@@ -62,7 +62,8 @@ pub fn register(ops: &mut Registry) {
         })
     })
     .outputs(&[])
-    .writes_variables(1);
+    .writes_variables(1)
+    .writes_sparsely(true);
     ops.add("VariableShape", 1, |setup| {
         let dtype = setup.get_or("out_type", DType::I32)?;
         kernel(move |args, cx| {
@@ -98,7 +99,8 @@ pub fn register(ops: &mut Registry) {
             })
         })
         .outputs(&[])
-        .writes_variables(1);
+        .writes_variables(1)
+        .adds_to_variable(true);
     }
 }
 

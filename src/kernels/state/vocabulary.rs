@@ -54,9 +54,9 @@ impl Vocabulary {
         ensure!(!table.is_mutable, "only a HashTable can be filled from a file");
         let assets = self.assets.opaque::<Assets>();
         let file = assets.ok_or_else(|| error!(Internal, "the node has no assets"))?.get(name)?;
-        // This is more work than a brief `Turn` allows, since even a small file may be slow to
-        // arrive.
-        cx.spend((1 << 20) + file.len as usize)?;
+        // Even a small file may be slow to arrive.
+        cx.may_block()?;
+        cx.spend(file.len as usize)?;
         file.read_at(0, file.len, |reader| self.read_lines(BufReader::new(reader), table, cx))
     }
 

@@ -98,7 +98,7 @@ fn describe(source: &ModelSource, model: &MetaGraph, signatures: &[ImportedFunct
     let (path, assets) = (source.files.path(), model.assets().unwrap_or_default());
     ModelInfo {
         path: path.to_owned(),
-        version: path.parent().and_then(|folder| folder.file_name()?.to_str()?.parse().ok()),
+        version: path.parent().and_then(crate::saved_model::version_number),
         assets: assets.iter().flat_map(|asset| source.files.asset(&asset.filename)).collect(),
         signature_defs: signature_defs
             .into_iter()

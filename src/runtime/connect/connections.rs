@@ -1,11 +1,12 @@
 //! Which worker has which task's name.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 
+use super::simulated::SimulatedWorkers;
 use crate::actors::SystemHandle;
 use crate::device::{Device, DeviceManager, DeviceName};
 use crate::error::{Result, bail, choices, ensure, error};
@@ -19,6 +20,8 @@ pub type DisconnectRequest = oneshot::Sender<Result<()>>;
 pub struct Connections {
     cluster: Arc<ClusterState>,
     tasks: Mutex<BTreeMap<DeviceName, Connection>>,
+    /// What stands in for the network in a simulation.
+    pub simulated: OnceLock<Box<dyn SimulatedWorkers>>,
 }
 
 struct Connection {
@@ -28,6 +31,12 @@ struct Connection {
 }
 
 impl Connections {
+    /// Whether a task that the pattern names is reserved, and has no device now.
+    pub fn awaits(&self, system: &SystemHandle, pattern: &DeviceName) -> bool {
+        let is_wanted = |task: &&DeviceName| pattern.is_compatible_with(task);
+        self.tasks.lock().keys().filter(is_wanted).any(|task| listed(system, task).is_empty())
+    }
+
     pub async fn disconnect(&self, address: &str) -> Result<()> {
         let (address, (reply, outcome)): (Address, _) = (address.parse()?, oneshot::channel());
         {

@@ -2,6 +2,7 @@
 
 mod connections;
 mod monitor;
+mod simulated;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,6 +11,9 @@ pub use connections::Connections;
 use connections::{TaskReservation, listed};
 use futures::future::BoxFuture;
 use monitor::WorkerMonitor;
+use simulated::SimulatedMonitor;
+#[cfg(feature = "testkit")]
+pub use simulated::SimulatedWorkers;
 use tokio::sync::{mpsc, oneshot};
 
 use super::context::RuntimeContext;
@@ -27,6 +31,7 @@ pub struct Connect {
     task: Option<(String, u32)>,
     credentials: Credentials,
     patience: Duration,
+    keeps_dialling: bool,
 }
 
 impl Connect {
@@ -37,6 +42,7 @@ impl Connect {
             task: None,
             credentials: Credentials::new(),
             patience: Duration::from_secs(4),
+            keeps_dialling: false,
         }
     }
 
@@ -51,20 +57,45 @@ impl Connect {
         Self { credentials, ..self }
     }
 
-    /// The longest that the worker may be silent before it is given up, with all its state. A busy
+    /// The longest that the worker may be silent before it is given up. A busy
     /// worker is not silent. The default is 4 s.
     pub fn patience(self, patience: Duration) -> Self {
         Self { patience, ..self }
     }
 
+    /// If the worker is down, gives no devices instead of an error, and dials it in the background
+    /// until it comes or is [disconnected](crate::Runtime::disconnect). A model can be loaded for its
+    /// task meanwhile, and [`Function::ready`](crate::Function::ready) waits for it.
+    pub fn keep_dialling(self) -> Self {
+        Self { keeps_dialling: true, ..self }
+    }
+
     async fn run(self) -> Result<Vec<Device>> {
-        let Self { runtime, address, task, credentials, patience } = self;
+        let Self { runtime, address, task, credentials, patience, keeps_dialling } = self;
         let (system, connections) = (runtime.system.clone(), runtime.connections.clone());
-        ensure!(!system.host.is_simulated(), Unimplemented, "a simulation has no real network");
         ensure!(patience >= Duration::from_millis(10), "the patience must be at least 10 ms");
         let (address, (disconnect, disconnects)): (Address, _) =
             (address.parse()?, mpsc::unbounded_channel());
         let reservation = TaskReservation::take(connections, &system, task, &address, disconnect)?;
+        let name = address.to_string();
+        let unless_down = |error: Error| {
+            if !keeps_dialling || error.code() != Code::Unavailable {
+                return Err(error);
+            }
+            tracing::warn!(
+                address = name,
+                cause = error.message(),
+                "a worker is down, and is dialled until it comes"
+            );
+            Ok(())
+        };
+        if system.host.is_simulated() {
+            let monitor = SimulatedMonitor { runtime, address, reservation };
+            let devices =
+                monitor.dial().await.or_else(|it| unless_down(it).map(|()| Vec::new()))?;
+            system.host.spawn(monitor.run(devices.is_empty(), disconnects));
+            return Ok(devices);
+        }
         let (task, cluster, crashing) =
             (reservation.task.clone(), reservation.cluster(), system.clone());
         let on_loss = {
@@ -84,7 +115,8 @@ impl Connect {
             silence_timeout: patience,
             on_loss,
         })?;
-        let session = endpoint.open().await?;
+        let session =
+            endpoint.open().await.map(Some).or_else(|it| unless_down(it).map(|()| None))?;
         // The monitor adds the devices, so that they are monitored even if this future is dropped.
         let (reply, joined) = oneshot::channel();
         system.host.spawn(WorkerMonitor { system: system.clone(), endpoint, reservation }.run(

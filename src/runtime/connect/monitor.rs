@@ -14,8 +14,8 @@ use crate::device::{Device, DeviceName};
 use crate::error::{Code, Result};
 use crate::remote::{Endpoint, Session};
 
-const FIRST_BACKOFF: Duration = Duration::from_millis(20);
-const LONGEST_BACKOFF: Duration = Duration::from_secs(1);
+pub const FIRST_BACKOFF: Duration = Duration::from_millis(20);
+pub const LONGEST_BACKOFF: Duration = Duration::from_secs(1);
 
 /// Looks after one worker, on the supervisor's thread. The supervisor restarts the worker's devices
 /// if the worker is soon back. If the devices have been given up by then, the monitor adds them
@@ -27,19 +27,22 @@ pub struct WorkerMonitor {
 }
 
 impl WorkerMonitor {
+    /// Without a `session`, the worker is down to begin with.
     pub async fn run(
         self,
-        session: Arc<Session>,
+        mut session: Option<Arc<Session>>,
         joined: oneshot::Sender<Result<Vec<Device>>>,
         mut disconnects: mpsc::UnboundedReceiver<DisconnectRequest>,
     ) {
-        let devices = self.add_missing(&session, None).await;
+        let devices = match &session {
+            Some(session) => self.add_missing(session, None).await,
+            None => Ok(Vec::new()),
+        };
         if devices.is_err() {
             drop(self);
             return drop(joined.send(devices));
         }
         drop(joined.send(devices));
-        let mut session = Some(session);
         loop {
             let request = match session.clone() {
                 Some(open) => self.watch_session(&open, &mut disconnects).await,
@@ -94,11 +97,17 @@ impl WorkerMonitor {
     }
 
     async fn redial(&self) -> Arc<Session> {
-        let mut backoff = FIRST_BACKOFF;
+        let (mut backoff, mut has_warned) = (FIRST_BACKOFF, false);
         loop {
             self.system.host.sleep(backoff).await;
             match self.endpoint.open().await {
                 Ok(session) => return session,
+                Err(error)
+                    if error.code() != Code::Unavailable
+                        && !std::mem::replace(&mut has_warned, true) =>
+                {
+                    tracing::warn!(%error, task = %self.reservation.task, "the worker answers, but cannot be used")
+                }
                 Err(error) => {
                     tracing::debug!(%error, task = %self.reservation.task, "the worker is not back")
                 }

@@ -133,7 +133,8 @@ impl Probe {
         definition: FunctionBuilder,
         input: Tensor,
     ) -> Result<Self> {
-        let library = Library::new(VariableStore::new(runtime.clone(), None), Default::default());
+        let library =
+            Library::new(VariableStore::of_library(runtime.clone(), false), Default::default());
         library.add(definition.finish()?)?;
         let probe = library.instantiate("probe").device(device.info().full_name());
         let function = probe.soft_placement(false).single_device().await?;

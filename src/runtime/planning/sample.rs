@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use crate::error::Result;
 use crate::graph::Graph;
-use crate::optimize::Usage;
-use crate::place::Policy;
+use crate::optimize::{Usage, is_generator};
 use crate::plan::{Sample, Value, Workload};
 use crate::runtime::info::TensorSpec;
 use crate::runtime::interface::{Interface, position};
+use crate::runtime::replicas::PreparedFunction;
 use crate::runtime::variable_store::VariableStore;
 use crate::tensor::{DType, Tensor};
 
@@ -66,23 +66,24 @@ impl Interface {
     }
 }
 
-impl VariableStore {
-    /// The workload for automatic placement, or `None` if the rules alone place the function. This may block.
-    pub fn workload_for_placement(
-        &self,
+impl PreparedFunction {
+    /// Gives the function its workload, unless the rules alone are to place it. This may block.
+    pub fn plan_for(
+        &mut self,
         graph: &Graph,
-        fuses: bool,
-        policy: &Policy,
         interface: &Interface,
         examples: &[(String, Tensor)],
-    ) -> Result<Option<Workload>> {
-        if !self.runtime.hardware.places_automatically || policy.is_single_device {
-            return Ok(None);
+    ) -> Result<()> {
+        let store = &self.variable_store;
+        if store.runtime.hardware.places_automatically && !self.policy.is_single_device {
+            let (arguments, _assumptions) = interface.sample(examples)?;
+            self.workload = Some(store.workload(graph, self.fuses, arguments));
         }
-        let (arguments, _assumptions) = interface.sample(examples)?;
-        Ok(Some(self.workload(graph, fuses, arguments)))
+        Ok(())
     }
+}
 
+impl VariableStore {
     /// Makes a dry run of a graph that has its weights. This may block.
     pub fn workload(&self, graph: &Graph, fuses: bool, arguments: Vec<Value>) -> Workload {
         let used = Usage::of(graph).used;
@@ -90,6 +91,9 @@ impl VariableStore {
         let values = || self.with_initial_values(self.snapshot()?);
         let mut variables = if used.is_empty() { Vec::new() } else { values().unwrap_or_default() };
         variables.retain(|(name, _)| used.contains(name));
+        let generators = used.iter().filter(|name| is_generator(name));
+        variables
+            .extend(generators.filter_map(|it| Some((it.clone(), self.read_initial(it).ok()??))));
         Workload::of(&self.runtime.cpu, graph, fuses, Sample { arguments, variables })
     }
 }

@@ -17,7 +17,7 @@ use crate::actors::Executable;
 use crate::device::{Device, DeviceName};
 use crate::place::Assignment;
 
-pub use prepared::{GraphLoader, PreparedFunction};
+pub use prepared::PreparedFunction;
 pub use set::ReplicaSet;
 
 /// The function as it is compiled for one target.

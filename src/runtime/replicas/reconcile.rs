@@ -10,6 +10,7 @@ use crate::error::{Code, Error, Result};
 use crate::graph::Graph;
 use crate::place::Placer;
 use crate::runtime::device_snapshot::DeviceSnapshot;
+use crate::runtime::recovery::Fallback;
 use crate::runtime::variable_store::VariableLocations;
 
 /// A function is blamed after this many crashes in a row while it was compiled for one target. It is then
@@ -58,6 +59,10 @@ async fn place_and_compile(
                 }
                 _ => error,
             });
+        if placed.as_ref().is_err_and(Error::needs_recovery) {
+            function.variable_store.recover(Fallback::Host).await?;
+            continue;
+        }
         let Some((diff, variables)) = placed? else {
             if old.usable().next().is_some() {
                 return Ok(());
@@ -126,7 +131,17 @@ async fn place(
         if must_wait {
             return Ok(None);
         }
-        let variables = function.variable_store.place_variables(&function.usage.used, &snapshot)?;
+        let variables =
+            match function.variable_store.place_variables(&function.usage.used, &snapshot) {
+                // A recovery that waits for the function's devices gives the very bits that they gave.
+                Err(error) if error.needs_recovery() => {
+                    let graph = &function.stripped_graph;
+                    let fits = |placer: Placer| placer.place(graph, placer.targets(graph)?[0]);
+                    let placed = snapshot.solve(&function.policy, &Default::default(), fits)?;
+                    return if placed.is_some() { Err(error) } else { Ok(None) };
+                }
+                variables => variables?,
+            };
         let Some(variables) = variables else { return Ok(None) };
         let diff = |placer: Placer| match function.workload.as_ref().zip(cluster.as_ref()) {
             // Stateful kernels would lose their state if they moved.
@@ -152,10 +167,9 @@ async fn place(
 
 /// Whether some replica's devices are only draining, and so may serve again with its kernels' state.
 fn may_resume(replicas: &Replicas) -> bool {
-    replicas
-        .list
-        .iter()
-        .any(|replica| replica.assignment().devices.iter().all(|device| device.check().is_ok()))
+    let is_alive =
+        |replica: &Replica| replica.assignment().devices.iter().all(|it| it.check().is_ok());
+    replicas.list.iter().any(|replica| is_alive(replica) && !replica.executable.is_outdated())
 }
 
 fn max_crashes(function: &PreparedFunction) -> u32 {

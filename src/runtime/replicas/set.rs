@@ -6,22 +6,27 @@ use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use futures::FutureExt;
-use futures::future::{BoxFuture, Shared};
+use futures::future::{BoxFuture, OptionFuture, Shared};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use super::reconcile::reconcile;
 use super::{PreparedFunction, Replica, Replicas};
+use crate::actors::simulator::ModelLabel;
 use crate::actors::{
-    BatchTarget, CallRequest, CapacityWaker, Executable, LatencyEstimator, Router, SystemHandle,
-    shut_down,
+    BatchTarget, CallRequest, CapacityWaker, Claim, Executable, LatencyEstimator, Router,
+    SystemHandle, shut_down,
 };
-use crate::error::Result;
+use crate::device::{Argument, DeviceName};
+use crate::error::{Code, Result};
 use crate::graph::Graph;
 use crate::place::Placement;
 
 /// How often a call that waits for a new replica checks whether a stalled replica answers again.
 const STALL_POLL: Duration = Duration::from_millis(2);
+/// How long a write that a crash has cut short waits for a worker that is being dialled, if it has no other
+/// device.
+const WORKER_WAIT: Duration = Duration::from_secs(30);
 
 type SharedOutcome = Shared<BoxFuture<'static, Result<()>>>;
 
@@ -50,12 +55,18 @@ pub struct ReplicaSet {
 }
 
 impl ReplicaSet {
-    /// Compiles the first replica. `graph` is the function's graph with its weights.
-    pub async fn compile(prepared: PreparedFunction, graph: Graph) -> Result<Arc<Self>> {
+    /// Compiles the first replica. A caller that has the `graph` with its weights passes it.
+    pub async fn compile(prepared: PreparedFunction, graph: Option<Graph>) -> Result<Arc<Self>> {
         let prepared = Arc::new(prepared);
-        let (replicas, outcome) =
-            reconcile(&prepared, &Replicas::default(), false, Some(graph)).await;
-        outcome?;
+        let (replicas, outcome) = reconcile(&prepared, &Replicas::default(), false, graph).await;
+        match outcome {
+            // The function gets its first replica when the worker has come.
+            Err(error)
+                if error.code() == Code::InvalidArgument
+                    && prepared.awaits_worker()
+                    && prepared.policy.pattern != DeviceName::default() => {}
+            outcome => outcome?,
+        }
         Ok(Arc::new(Self {
             prepared,
             replicas: ArcSwap::from_pointee(replicas),
@@ -108,6 +119,19 @@ impl ReplicaSet {
 
     pub fn has_usable_replica(&self) -> bool {
         self.replicas.load().usable().next().is_some()
+    }
+
+    /// Whether some replica's devices all answer. If none's do, another is compiled if it can be.
+    pub fn is_ready(self: &Arc<Self>) -> bool {
+        if self.system().check().is_err() {
+            return false;
+        }
+        let replicas = self.replicas.load();
+        let is_ready = replicas.usable().any(|replica| !replica.executable.is_stalled());
+        if !is_ready && (!self.has_usable_replica() || self.needs_responsive_replica(&replicas)) {
+            drop(self.start_reconcile(true));
+        }
+        is_ready
     }
 
     /// Whether a replica that calls would go to passes the test. This is also true if there is no
@@ -183,12 +207,17 @@ impl ReplicaSet {
         if is_due && !self.is_reconciling.load(Relaxed) {
             drop(self.start_reconcile(wants_more));
         }
-        replica.executable.submit(request);
+        if let Some(request) = self.prepared.protect(request, &replica.executable) {
+            replica.executable.submit(request);
+        }
         None
     }
 
     async fn submit_when_ready(self: Arc<Self>, mut request: CallRequest) {
+        let (system, host) = (self.system(), &self.system().host);
+        let give_up = host.now() + WORKER_WAIT;
         loop {
+            let epoch = system.epoch();
             let outcome = match self.needs_responsive_replica(&self.replicas.load()) {
                 true => {
                     self.wait_for_responsive_replica().await;
@@ -200,7 +229,18 @@ impl ReplicaSet {
             let Some(refused) = self.submit(request) else { return };
             match outcome {
                 Ok(()) => request = refused,
-                Err(error) => return refused.fail(error),
+                Err(error) => {
+                    let has_changed = system.epoch() > epoch;
+                    let may_wait = error.code() == Code::Unavailable
+                        && refused.is_interrupted_write()
+                        && (has_changed || self.prepared.awaits_worker());
+                    let left = give_up.checked_duration_since(host.now()).filter(|_| may_wait);
+                    let changed = left.map(|left| host.timeout(left, system.change_after(epoch)));
+                    match OptionFuture::from(changed).await {
+                        Some(Some(Ok(()))) => request = refused,
+                        _ => return refused.fail(error),
+                    }
+                }
             }
         }
     }
@@ -249,11 +289,27 @@ impl ReplicaSet {
     }
 }
 
+async fn restore_handles(request: CallRequest) {
+    let lost = request.arguments.iter().filter_map(Argument::handle_to_restore);
+    for lineage in Vec::from_iter(lost.filter_map(|handle| handle.lineage().cloned())) {
+        if let Err(error) = lineage.restore().await {
+            return request.fail(error);
+        }
+    }
+    request.reroute();
+}
+
 impl Router for ReplicaSet {
     fn route(self: Arc<Self>, request: CallRequest) {
-        if let Some(request) = self.submit(request) {
+        if request.has_handle_to_restore() {
+            self.system().defer(request, restore_handles);
+        } else if let Some(request) = self.submit(request) {
             self.system().defer(request, |request| self.clone().submit_when_ready(request));
         }
+    }
+
+    fn model(&self) -> &ModelLabel {
+        &self.prepared.variable_store.label
     }
 
     fn latency_estimator(&self) -> &Arc<LatencyEstimator> {
@@ -261,7 +317,12 @@ impl Router for ReplicaSet {
     }
 
     fn has_room(&self, waker: &CapacityWaker) -> bool {
-        self.any_executable(|executable| executable.has_room(waker))
+        let journal =
+            self.prepared.variable_store.journal.as_ref().filter(|_| self.prepared.writes());
+        // Only an ordered claim waits for others like it, and the gates count those that do not wait.
+        let claim = || Claim { footprint: self.prepared.footprint.clone(), is_ordered: true };
+        journal.is_none_or(|it| self.system().has_room_at(&it.locks, &claim(), waker))
+            && self.any_executable(|executable| executable.has_room(waker))
     }
 
     fn avoids_a_replica(&self) -> bool {

@@ -13,9 +13,10 @@ use crate::place::{Placer, Policy, variable_users};
 use crate::runtime::device_snapshot::{DeviceSnapshot, VariableDevices};
 use crate::tensor::{PartialShape, Tensor};
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct VariableConstraints(BTreeMap<String, VariableConstraint>);
 
+#[derive(Clone)]
 struct VariableConstraint {
     handle: Node,
     /// The policy of the first function that uses the variable.
@@ -24,6 +25,7 @@ struct VariableConstraint {
 }
 
 /// A node that takes a variable.
+#[derive(Clone)]
 struct VariableUser {
     node: Node,
     /// All the variables that the node takes.
@@ -92,6 +94,12 @@ impl VariableConstraints {
             !handle.is_some_and(Node::is_table) || value.opaque::<Table>().is_some(),
             "{name:?} is a table, which only a function or a checkpoint can fill"
         );
+        if let Some((table, handle)) = value.opaque::<Table>().zip(handle) {
+            ensure!(
+                Table::of(handle).is_ok_and(|empty| empty.is_of_the_kind_of(table)),
+                "{name:?} is not a table of the same kind, with the same types and shape"
+            );
+        }
         let attrs = handle.map(|handle| &handle.attrs);
         let dtype = attrs.and_then(|attrs| attrs.get("dtype").ok()).or(initial.map(Tensor::dtype));
         let shape = attrs

@@ -1,8 +1,11 @@
 //! The variables of one model or library: where each lives, how it moves, and whether it is lost.
 
 mod constraints;
+pub mod journal;
+mod loss;
 mod placed;
 mod placing;
+mod standby;
 #[cfg(test)]
 mod tests;
 mod values;
@@ -16,15 +19,20 @@ use uuid::Uuid;
 use super::analysis::ModelSource;
 use super::context::RuntimeContext;
 use crate::actors::Barrier;
-use crate::device::{Device, DeviceState};
-use crate::error::{Error, Result, choices, ensure, error};
+use crate::actors::simulator::ModelLabel;
+use crate::device::Device;
+use crate::error::{Error, Result, bail, choices, ensure};
 use crate::graph::{Graph, Node};
+use crate::optimize::is_generator;
 use crate::place::Policy;
 use crate::tensor::{Memory, Tensor};
 use constraints::VariableConstraints;
+use journal::Journal;
 use placed::PlacedVariable;
 
+pub use loss::Losses;
 pub use placing::VariableLocations;
+pub use standby::Standby;
 pub use values::{VariableValues, is_same_value};
 
 /// Owns the variables of one model or library. Its methods may block, so they must not run on an
@@ -35,7 +43,10 @@ pub struct VariableStore {
     pub runtime: Arc<RuntimeContext>,
     /// The model whose checkpoint has the initial values.
     pub source: Option<Arc<ModelSource>>,
+    pub label: ModelLabel,
     pub barrier: Arc<Barrier>,
+    /// This is `None` if recovery is off.
+    pub journal: Option<Journal>,
     table: Mutex<VariableTable>,
 }
 
@@ -53,6 +64,10 @@ enum VariableState {
     /// The variable has been set, or its device had to go. It gets a device when a function next
     /// needs it.
     OnHost(Option<Tensor>),
+    /// The device has crashed, but the value is in the host's memory, where runs may still be writing it.
+    Stranded(PlacedVariable),
+    /// The value has to come from the journal, because of this.
+    Stale(Error),
     Lost(Error),
 }
 
@@ -64,31 +79,39 @@ impl VariableTable {
             None
         }
     }
-
-    /// Updates the variables whose device has ended. Those that were never written start again from
-    /// their initial values, and the rest are lost.
-    fn mark_lost(&mut self) {
-        self.states.retain(|name, state| {
-            let VariableState::OnDevice(placed) = state else { return true };
-            let Err(cause) = placed.device().check() else { return true };
-            let is_written = placed.lease.is_written();
-            *state = VariableState::Lost(match placed.device().state() {
-                DeviceState::Crashed => error!(
-                    DataLoss,
-                    "variable {name:?} is gone, because {}; set or reset it",
-                    cause.message()
-                ),
-                _ => cause,
-            });
-            is_written
-        });
-    }
 }
 
 impl VariableStore {
-    pub fn new(runtime: Arc<RuntimeContext>, source: Option<Arc<ModelSource>>) -> Arc<Self> {
-        let (barrier, table) = Default::default();
-        Arc::new(Self { id: Uuid::new_v4(), runtime, source, barrier, table })
+    pub fn new(
+        runtime: Arc<RuntimeContext>,
+        source: Option<Arc<ModelSource>>,
+        label: ModelLabel,
+        recovers: bool,
+    ) -> Arc<Self> {
+        let ((barrier, table), id) = (Default::default(), Uuid::new_v4());
+        let journal = recovers.then(|| Journal::new(runtime.journal_limit));
+        Arc::new(Self { id, runtime, source, label, barrier, journal, table })
+    }
+
+    pub fn without_recovery(
+        runtime: Arc<RuntimeContext>,
+        source: Option<Arc<ModelSource>>,
+        label: ModelLabel,
+    ) -> Arc<Self> {
+        Self::new(runtime, source, label, false)
+    }
+
+    pub fn of_library(runtime: Arc<RuntimeContext>, recovers: bool) -> Arc<Self> {
+        Self::new(runtime, None, ModelLabel { name: "library".into(), version: None }, recovers)
+    }
+
+    /// Runs one of the store's methods on a thread that may block.
+    pub async fn blocking<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Self) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let store = self.clone();
+        self.runtime.system.blocking(move || work(&store)).await
     }
 
     /// The budget that values count against while they are on no device.
@@ -130,6 +153,14 @@ impl VariableStore {
         Ok(())
     }
 
+    /// Adds the variables of a function's random ops. Those that exist already go on as they are.
+    pub fn define_generators(&self, generators: Vec<(String, Tensor)>) {
+        let mut table = self.table.lock();
+        for (name, state) in generators {
+            table.initial.entry(name).or_insert(state);
+        }
+    }
+
     fn initial(&self, table: &VariableTable, name: &str) -> Result<Option<Tensor>> {
         table.initial.get(name).map_or_else(|| self.saved_value(name), |it| Ok(Some(it.clone())))
     }
@@ -149,17 +180,10 @@ impl VariableStore {
         self.source.as_ref()?.handle(name)
     }
 
-    /// A `VarHandleOp` for a variable: the model's own if it has one.
-    pub fn handle(&self, name: &str) -> Node {
-        self.saved_handle(name).map_or_else(
-            || Node::handle(name),
-            |handle| Node { after: Vec::new(), ..handle.clone() },
-        )
-    }
-
     fn known<'a>(&'a self, table: &'a VariableTable) -> BTreeSet<&'a String> {
         let saved = self.source.iter().flat_map(|source| source.saved_names());
-        saved.chain(table.initial.keys()).chain(table.constraints.names()).collect()
+        let names = saved.chain(table.initial.keys()).chain(table.constraints.names());
+        names.filter(|name| !is_generator(name)).collect()
     }
 
     pub fn names(&self) -> Vec<String> {
@@ -177,6 +201,34 @@ impl VariableStore {
             choices(self.known(table))
         );
         Ok(())
+    }
+
+    /// For each of these variables, the one of another store that has its name, or else its key in a
+    /// checkpoint. A table's name differs from one export to the next.
+    pub fn counterparts(
+        &self,
+        names: BTreeSet<String>,
+        other: &Self,
+    ) -> Result<BTreeMap<String, String>> {
+        let key =
+            |store: &Self, name: &str| Some(store.source.as_ref()?.saved(name)?.key()?.to_vec());
+        let (others, mut found) = (other.names(), BTreeMap::new());
+        for name in names {
+            self.ensure_known(&self.table.lock(), &name)?;
+            let has_its_key =
+                |it: &&String| key(self, &name).is_some_and(|own| Some(own) == key(other, it));
+            let same =
+                others.iter().find(|it| **it == name).or_else(|| others.iter().find(has_its_key));
+            let Some(same) = same else {
+                bail!(
+                    NotFound,
+                    "it has no variable {name:?}; its variables are {}",
+                    choices(&others)
+                )
+            };
+            found.insert(name, same.clone());
+        }
+        Ok(found)
     }
 
     pub fn device_of(&self, name: &str) -> Result<Option<Device>> {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use futures::executor::block_on;
 
-use crate::device::{Device, Registration, VariableLease};
+use crate::device::{Device, Pending, Registration, VariableLease};
 use crate::error::Result;
 use crate::graph::Node;
 use crate::kernels::Table;
@@ -14,6 +14,8 @@ pub struct PlacedVariable {
     pub registration: Registration,
     pub cell: Arc<Variable>,
     pub lease: Arc<VariableLease>,
+    /// The size of the value that the variable was last given from the host.
+    pub bytes: u64,
 }
 
 impl PlacedVariable {
@@ -21,17 +23,22 @@ impl PlacedVariable {
         self.registration.device()
     }
 
-    /// Whether the variable's device has neither crashed nor been removed.
+    /// Whether the variable's device has neither crashed nor been removed, and its value still counts.
     pub fn is_intact(&self) -> bool {
-        self.device().check().is_ok()
+        self.device().check().is_ok() && !self.lease.is_revoked()
+    }
+
+    /// Starts to bring the value to the host.
+    pub fn fetch(&self) -> Pending<Option<Tensor>> {
+        let contents = self.cell.get();
+        match contents.as_ref().and_then(Tensor::device_buffer) {
+            Some(variable) => variable.clone().fetch(),
+            None => Box::pin(std::future::ready(Ok(contents))),
+        }
     }
 
     pub fn read(&self) -> Result<Option<Tensor>> {
-        let contents = self.cell.get();
-        match contents.as_ref().and_then(Tensor::device_buffer) {
-            Some(variable) => block_on(variable.clone().fetch()),
-            None => Ok(contents),
-        }
+        block_on(self.fetch())
     }
 }
 
@@ -42,6 +49,11 @@ impl Drop for PlacedVariable {
         // emptied now.
         self.cell.replace(None);
     }
+}
+
+/// The memory of a tensor or a table.
+pub fn bytes_of(value: &Tensor) -> u64 {
+    value.opaque().map_or_else(|| value.footprint(), Table::footprint) as u64
 }
 
 /// Makes what a variable's cell on that device must hold for the variable to have this value.

@@ -3,12 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::placed::{PlacedVariable, contents_for};
+use super::placed::{PlacedVariable, bytes_of, contents_for};
 use super::{VariableState, VariableStore, VariableTable};
-use crate::device::{Device, Migratable, StaticDeviceManager, VariableLease};
+use crate::device::{Device, DeviceState, Migratable, StaticDeviceManager, VariableLease};
 use crate::error::{Error, Result, error};
 use crate::graph::Node;
 use crate::runtime::device_snapshot::{DeviceSnapshot, VariableDevices};
+use crate::runtime::recovery::Fallback;
 use crate::tensor::Tensor;
 
 /// Where a function's variables are.
@@ -20,7 +21,7 @@ pub struct VariableLocations {
 
 impl VariableStore {
     /// Gives a device to each of the variables that has none. Returns `None` if the caller must ask
-    /// again after the next change of devices.
+    /// again after the next change of devices. An error may ask for a recovery first.
     pub fn place_variables(
         self: &Arc<Self>,
         names: &BTreeSet<String>,
@@ -31,7 +32,7 @@ impl VariableStore {
             return Ok(Some(locations));
         }
         let mut table = self.table.lock();
-        table.mark_lost();
+        self.mark_lost(&mut table);
         let mut unplaced = BTreeSet::new();
         for name in table.constraints.with_colocated(names) {
             match table.states.get(&name) {
@@ -39,6 +40,9 @@ impl VariableStore {
                     return Err(loss.clone());
                 }
                 Some(VariableState::Lost(_)) => {}
+                Some(VariableState::Stranded(_) | VariableState::Stale(_)) => {
+                    return Err(Error::recovery_needed());
+                }
                 // A variable must be in one place, and a drain may yet fail.
                 Some(VariableState::OnDevice(placed))
                     if !snapshot.serving.contains(placed.device()) =>
@@ -88,7 +92,7 @@ impl VariableStore {
         table: &mut VariableTable,
         devices: &VariableDevices,
     ) -> Result<(), (Device, Error)> {
-        let mut prepared = Vec::new();
+        let (mut prepared, mut copies) = (Vec::new(), BTreeMap::new());
         for (name, device) in devices {
             let (value, is_written) = match table.states.get(name) {
                 Some(VariableState::OnDevice(placed)) => {
@@ -100,6 +104,11 @@ impl VariableStore {
                 _ => (self.initial(table, name), false),
             };
             let placed = value.and_then(|value| {
+                // From now on the host's memory no longer has the value.
+                let is_tracked = self.journal.as_ref().is_none_or(|it| it.log().tracks(name));
+                if is_written && !is_tracked && !device.is_in_process() {
+                    copies.insert(name.clone(), self.copy_for_journal(value.clone())?);
+                }
                 self.place_on(device, table.constraints.handle(name), name, value)
             });
             let placed = placed.map_err(|error| {
@@ -108,6 +117,7 @@ impl VariableStore {
             placed.lease.set_written(is_written);
             prepared.push((name.clone(), VariableState::OnDevice(placed)));
         }
+        self.journal.as_ref().inspect(|journal| journal.log().set(copies));
         table.states.extend(prepared);
         Ok(())
     }
@@ -122,9 +132,11 @@ impl VariableStore {
         let registration = device.register(Arc::downgrade(self) as _, false);
         let registration =
             registration.ok_or_else(|| error!(Unavailable, "{} is not serving", device.name()))?;
-        let cell = device.resources().variable(handle.container(), name, self.id)?;
-        cell.replace(contents_for(device, handle, value)?);
-        Ok(PlacedVariable { registration, cell, lease: Arc::default() })
+        let bytes = value.as_ref().map_or(0, bytes_of);
+        let contents = contents_for(device, handle, value)?;
+        let cell = device.resources().new_variable(handle.container(), name, self.id)?;
+        cell.replace(contents);
+        Ok(PlacedVariable { registration, cell, lease: Arc::default(), bytes })
     }
 }
 
@@ -134,7 +146,7 @@ impl Migratable for VariableStore {
             (self.table.lock(), DeviceSnapshot::of(&self.runtime), None);
         snapshot.exclude(from);
         loop {
-            table.mark_lost();
+            self.mark_lost(&mut table);
             let is_here =
                 |name: &&String| table.placed(name).is_some_and(|placed| placed.device() == from);
             let names: BTreeSet<_> = table.states.keys().filter(is_here).cloned().collect();
@@ -156,7 +168,7 @@ impl Migratable for VariableStore {
 
     fn spill_to_host(&self, from: &Device) -> Result<()> {
         let (mut table, mut outcome) = (self.table.lock(), Ok(()));
-        table.mark_lost();
+        self.mark_lost(&mut table);
         table.states.retain(|name, state| {
             let VariableState::OnDevice(placed) = state else { return true };
             if placed.device() != from {
@@ -176,5 +188,13 @@ impl Migratable for VariableStore {
             true
         });
         outcome
+    }
+
+    fn release(self: Arc<Self>, from: &Device) {
+        let has_changed = self.mark_lost(&mut self.table.lock());
+        // The next call need not wait for the whole recovery, if that has begun by itself.
+        if has_changed && self.journal.is_some() && from.state() == DeviceState::Crashed {
+            drop(self.recover(Fallback::None));
+        }
     }
 }

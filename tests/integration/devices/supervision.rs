@@ -200,7 +200,7 @@ async fn a_crash_reloads_unwritten_variables_and_never_resets_written_ones() {
     model.signature("add").unwrap().call([("amount", Tensor::scalar(1i64))]).await.unwrap();
     for _ in 0..2 {
         crash().await;
-        assert_fails(count().await, Code::DataLoss, &["power cut", "set or reset"]);
+        assert_eq!(scalar(&count().await.unwrap()["count"]), 11);
         assert_eq!(sum_below(&model, 4).await.unwrap(), 6);
     }
 }

@@ -2,7 +2,6 @@
 
 use std::sync::atomic::AtomicBool;
 
-use tensorcast::Code;
 use tensorcast::device::DeviceState;
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
@@ -116,5 +115,29 @@ async fn a_counter_that_is_drained_from_device_to_device_loses_nothing() {
     callers.finish().await;
     assert_eq!(apply(&function, 0).await.unwrap(), successes.load(SeqCst) as i64);
     devices.crash(&variables.device("count").await.unwrap().unwrap(), "chaos").unwrap();
-    assert_fails(apply(&function, 0).await, Code::DataLoss, &["chaos"]);
+    assert_eq!(apply(&function, 0).await.unwrap(), successes.load(SeqCst) as i64);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_counter_whose_device_keeps_crashing_counts_every_call_once() {
+    for target in ["/device:CPU", "/device:NPU"] {
+        let builder = cpus(2).factory(Fake::new("NPU").boards(2)).max_in_flight(8);
+        let supervision = eager().restart_budget(1, Default::default()).retries(1000);
+        let runtime = builder.supervision(supervision).start().await.unwrap();
+        let (library, tickets) = (runtime.new_library(), Arc::new(AtomicUsize::new(0)));
+        let function = define(&library, "count", counter).device(target).await.unwrap();
+        let (increment, counted) = (function.clone(), tickets.clone());
+        let mut callers = Callers::start(move |_| {
+            let (call, counted) = (call(&increment, 1), counted.clone());
+            async move { _ = counted.fetch_add(call.await.map(|_| 1).unwrap(), SeqCst) }
+        });
+        for _ in 0..CHANGES / 10 {
+            function.ready().await.unwrap();
+            let home = library.variables().device("count").await.unwrap().unwrap();
+            callers.progress().await;
+            runtime.devices().crash(&home, "chaos").unwrap();
+        }
+        callers.finish().await;
+        assert_eq!(apply(&function, 0).await.unwrap(), tickets.load(SeqCst) as i64);
+    }
 }

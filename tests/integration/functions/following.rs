@@ -151,10 +151,10 @@ async fn a_removal_fails_if_the_state_fits_nowhere_else() {
 }
 
 #[tokio::test]
-async fn a_pure_run_is_retried_after_a_crash_and_one_that_may_have_written_is_not() {
-    for writes in [false, true] {
+async fn a_run_is_retried_after_a_crash_unless_it_may_have_written_without_recovery() {
+    for (writes, recovers) in [(false, false), (true, false), (true, true)] {
         let held = Hold::new();
-        let runtime = held.start(cpus(3)).await;
+        let runtime = held.start(cpus(3).recovery(recovers)).await;
         let function = unary(&runtime, |f, x| {
             let x = f.on("CPU:1", |f| hold(f, x));
             f.on("CPU:2", |f| if writes { counter(f, x) } else { f.add(x, x) })
@@ -163,16 +163,16 @@ async fn a_pure_run_is_retried_after_a_crash_and_one_that_may_have_written_is_no
         held.latch.reached().await;
         runtime.devices().crash("CPU:1", "a drill").unwrap();
         held.latch.open();
-        if writes {
+        if writes && !recovers {
             assert_fails(
                 running.await,
                 Code::Unavailable,
                 &["CPU:1 crashed", "a drill", "may have written", "not retried"],
             );
         } else {
-            assert_eq!(scalar(&running.await.unwrap()[0]), -8);
+            assert_eq!(scalar(&running.await.unwrap()[0]), if writes { -4 } else { -8 });
         }
-        assert_eq!(held.runs(), 2 - usize::from(writes));
+        assert_eq!(held.runs(), 2 - usize::from(writes && !recovers));
     }
 }
 
@@ -194,8 +194,8 @@ async fn a_call_that_causes_crashes_is_retried_only_so_often() {
 }
 
 #[tokio::test]
-async fn written_state_that_a_crash_took_is_lost_until_it_is_set_or_reset() {
-    let runtime = cpus(3).start().await.unwrap();
+async fn without_recovery_written_state_that_a_crash_took_is_lost_until_it_is_set_or_reset() {
+    let runtime = cpus(3).recovery(false).start().await.unwrap();
     let (library, mut events) = (runtime.new_library(), runtime.devices().events());
     let count = define(&library, "count", counter).device("CPU:1").await.unwrap();
     let other = define(&library, "other", |f, x| {
@@ -215,7 +215,7 @@ async fn written_state_that_a_crash_took_is_lost_until_it_is_set_or_reset() {
         assert_fails(
             apply(&count, 1).await,
             Code::DataLoss,
-            &["\"count\"", "CPU:1 crashed", "set or reset"],
+            &["\"count\"", "CPU:1 crashed", "recovery off", "set or reset"],
         );
         assert_fails(variables.get("count").await, Code::DataLoss, &["a drill"]);
     }
@@ -234,7 +234,7 @@ async fn a_variable_that_moved_is_still_known_to_be_written() {
     apply(&function, 1).await.unwrap();
     runtime.devices().remove("CPU:1").await.unwrap();
     runtime.devices().crash("CPU:0", "a drill").unwrap();
-    assert_fails(apply(&function, 1).await, Code::DataLoss, &["CPU:0 crashed"]);
+    assert_eq!(apply(&function, 1).await.unwrap(), 2);
 }
 
 #[tokio::test]

@@ -85,13 +85,13 @@ async fn a_result_that_is_kept_during_a_drain_moves_too() {
 }
 
 #[tokio::test]
-async fn a_crash_takes_the_handles_on_its_device() {
+async fn a_handle_on_a_cpu_device_outlives_a_crash() {
     let runtime = cpus(2).start().await.unwrap();
     let function = unary(&runtime, |f, x| negate(f, "n", x)).await.unwrap();
     let handle = runtime.devices().put("CPU:1", large(1)).await.unwrap();
     runtime.devices().crash("CPU:1", "a drill").unwrap();
-    assert_fails(handle.fetch().await, Code::DataLoss, &["CPU:1 crashed", "a drill"]);
-    assert_fails(function.call_positional([&handle]).await, Code::DataLoss, &["CPU:1 crashed"]);
+    assert_eq!(handle.fetch().await.unwrap(), large(1));
+    assert_eq!(function.call_positional([&handle]).await.unwrap()[0], large(-1));
     runtime.shutdown().await;
     assert_eq!(handle.device().memory().used(), 0);
 }

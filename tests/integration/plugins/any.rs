@@ -134,7 +134,7 @@ async fn results_stay_on_the_device_and_move_when_it_is_removed() {
     assert_eq!((short(&handle.device()), plugin.stats().buffers), ("XLA:1".to_owned(), 1));
     assert_eq!(handle.fetch().await.unwrap(), row(|at| 8.0 * at));
     devices.crash("XLA:1", "a drill").unwrap();
-    assert_fails(handle.fetch().await, Code::DataLoss, &["a drill"]);
+    assert_eq!(handle.fetch().await.unwrap(), row(|at| 8.0 * at));
 }
 
 #[tokio::test]

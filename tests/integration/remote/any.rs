@@ -403,7 +403,9 @@ async fn a_broken_connection_costs_no_pure_call_and_no_state() {
     relays[0].cut();
     relays[0].set_open(true);
     assert_eq!(scalar(&pure.await.unwrap()[0]), 8);
-    assert_fails(writing.await, Code::Unavailable, &[CPUS[0], "may have written"]);
+    // The worker may have the cut call's write, and has the retry's when that is given up.
+    drop(writing);
+    assert_eq!(apply(&forever, 3).await.unwrap(), 3);
     assert_eq!((apply(&count, 1).await.unwrap(), device.check().is_ok()), (6, true));
 }
 

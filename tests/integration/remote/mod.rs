@@ -1,4 +1,4 @@
-//! Devices on workers. `any` and `processes` run against stock workers too, from `tests/stock/run`.
+//! Devices on workers. `any`, `processes` and `recovery` run against stock workers too, from `tests/stock/run`.
 
 mod any;
 mod guards;
@@ -6,6 +6,8 @@ mod mock;
 mod ours;
 #[cfg(all(unix, feature = "cli"))]
 mod processes;
+#[cfg(all(unix, feature = "cli"))]
+mod recovery;
 mod relay;
 
 use std::time::Duration;

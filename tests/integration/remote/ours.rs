@@ -104,7 +104,7 @@ fn handles_and_connections_leave_nothing_behind_on_either_side() {
 }
 
 #[tokio::test]
-async fn a_silent_worker_is_given_up_and_its_state_is_never_silently_reset() {
+async fn a_silent_worker_is_given_up_and_its_state_is_there_when_it_is_back() {
     let (served, client) = (Served::start().await, runtime().await);
     let relay = Relay::to(served.address()).await;
     client.connect(&relay.address).patience(Duration::from_secs(1)).await.unwrap();
@@ -120,19 +120,21 @@ async fn a_silent_worker_is_given_up_and_its_state_is_never_silently_reset() {
         Code::DeadlineExceeded,
         &[],
     );
-    assert_fails(apply(&count, 1).await, Code::Unavailable, &["not responded", "may have written"]);
+    let writing = begin(call(&count, 10));
     next_change(&mut events, |change| matches!(change, DeviceChange::GivenUp)).await;
     assert_fails(apply(&double, 1).await, Code::Unavailable, &[WORKERS]);
 
     relay.set_open(true);
     next_change(&mut events, is_back).await;
     assert_eq!(apply(&double, 1).await.unwrap(), 2);
-    assert_fails(handle.fetch().await, Code::DataLoss, &[&relay.address]);
-    assert_fails(double.call_positional([handle]).await, Code::DataLoss, &["gone"]);
-    assert_fails(apply(&count, 1).await, Code::DataLoss, &["\"count\""]);
+    assert_eq!(scalar(&writing.await.unwrap()[0]), 15);
+    assert_eq!(double.call_positional([&handle]).await.unwrap()[0], large(2));
+    assert_eq!(handle.fetch().await.unwrap(), large(1));
+    drop(handle);
+    assert_eq!(apply(&count, 1).await.unwrap(), 16);
     library.variables().reset().await.unwrap();
     assert_eq!(apply(&count, 1).await.unwrap(), 1);
-    assert_eq!(served.holdings()[..2], [1, 1]);
+    until("the replay's variable should go", || served.holdings()[..2] == [1, 1]).await;
 }
 
 #[tokio::test]

@@ -15,13 +15,13 @@ use crate::support::*;
 
 const TENSORCAST: &str = env!("CARGO_BIN_EXE_tensorcast");
 
-struct Process {
+pub struct Process {
     child: Child,
-    address: String,
+    pub address: String,
 }
 
 impl Process {
-    async fn start(address: &str) -> Self {
+    pub async fn start(address: &str) -> Self {
         let mut command =
             Command::new(std::env::var("STOCK_PYTHON").unwrap_or(TENSORCAST.to_owned()));
         match command.get_program() == TENSORCAST {
@@ -43,7 +43,7 @@ impl Process {
         Self { child, address: address.await.unwrap() }
     }
 
-    fn signal(&self, name: &str) {
+    pub fn signal(&self, name: &str) {
         shell(&format!("kill -{name} {}", self.child.id()));
     }
 }
@@ -119,7 +119,7 @@ async fn pure_calls_survive_a_kill_a_freeze_a_restart_and_a_newcomer() {
     load.reaches(&[1]).await;
     let _first = Process::start(&address).await;
     load.reaches(&[0, 1]).await;
-    assert_fails(handle.fetch().await, Code::DataLoss, &[&address]);
+    assert_eq!(handle.fetch().await.unwrap(), large(1));
 
     let (pinned, mut events) = (doubler(&client, TASKS[1]).await, client.devices().events());
     second.signal("STOP");

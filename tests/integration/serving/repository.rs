@@ -115,6 +115,58 @@ fn a_copy_that_stalls_with_its_file_open_is_waited_for() {
 }
 
 #[test]
+fn a_copy_that_stalls_inside_an_asset_that_it_has_closed_is_waited_for() {
+    simulate(async |sim, runtime, base| {
+        publish(base, 3);
+        let repository = start(&runtime, ModelConfig::new("shop", base)).await;
+        let cuts = [(4, 0, "empty"), (5, 20, "inside a line"), (6, 28, "the start of the last")];
+        for (version, cut, why) in cuts {
+            publish(base, version);
+            let file = base.join(version.to_string()).join(shop::VOCABULARY);
+            let whole = fs::read(&file).unwrap();
+            fs::write(&file, &whole[..cut]).unwrap();
+            sim.sleep(200 * SECOND).await;
+            assert_eq!(answering(&repository, Version::Latest).await, version - 1);
+            let status = repository.status("shop").unwrap().remove(0);
+            assert_eq!(status.state, VersionState::Waiting);
+            assert_fails(
+                status.error.map_or(Ok(()), Err),
+                Code::DataLoss,
+                &[shop::VOCABULARY, why],
+            );
+
+            shop::append(&file, &whole[cut..]);
+            sim.sleep(70 * SECOND).await;
+            assert_eq!(answering(&repository, Version::Latest).await, version);
+        }
+    });
+}
+
+#[cfg(unix)]
+#[test]
+fn an_asset_that_only_seems_cut_short_is_served_once_its_folder_is_touched() {
+    use std::os::unix::fs::MetadataExt;
+
+    simulate(async |sim, runtime, base| {
+        publish(base, 1);
+        let repository = start(&runtime, ModelConfig::new("shop", base)).await;
+        publish(base, 2);
+        let (folder, file) = (base.join("2"), base.join("2").join(shop::VOCABULARY));
+        fs::write(&file, fs::read_to_string(&file).unwrap().trim_end()).unwrap();
+        sim.sleep(70 * SECOND).await;
+        assert_eq!(answering(&repository, Version::Latest).await, 1);
+        // The file system's clock is coarse.
+        let changed =
+            |path: &Path| path.metadata().map(|it| (it.ctime(), it.ctime_nsec())).unwrap();
+        while changed(&folder) <= changed(&file) {
+            fs::File::open(&folder).unwrap().set_modified(std::time::SystemTime::now()).unwrap();
+        }
+        sim.sleep(3 * SECOND).await;
+        assert_eq!(answering(&repository, Version::Latest).await, 2);
+    });
+}
+
+#[test]
 fn a_bad_version_leaves_the_old_one_serving_until_it_is_mended() {
     simulate(async |sim, runtime, base| {
         publish(base, 1);

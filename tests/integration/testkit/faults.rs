@@ -42,9 +42,11 @@ fn a_crash_at_any_point_of_a_pure_run_is_survived() {
 }
 
 #[test]
-fn a_write_whose_answer_is_lost_is_not_repeated_and_one_that_never_started_is_not_lost() {
+fn without_recovery_a_write_whose_answer_is_lost_is_not_repeated_and_one_that_never_started_is_not_lost()
+ {
     for point in [Point::Start, Point::Finish] {
-        Simulation::new().device("NPU:0").run(async |sim, runtime| {
+        let simulation = Simulation::new().runtime(Runtime::builder().recovery(false));
+        simulation.device("NPU:0").run(async |sim, runtime| {
             let function = unary(&runtime, counter).await.unwrap();
             let hold = sim.hold(point, "NPU:0");
             let running = sim.spawn(call(&function, 1));

@@ -5,6 +5,9 @@ mod conformance;
 mod faults;
 mod found;
 mod kit;
+mod lineage;
+mod recovery;
+mod services;
 mod spreading;
 
 /// The modules of `examples/simulate`.
@@ -12,8 +15,11 @@ mod spreading;
 mod simulator {
     pub mod checks;
     pub mod functions;
+    pub mod history;
     pub mod play;
     pub mod scenario;
+    pub mod stage;
+    pub mod tallies;
 }
 
 use std::time::Duration;
