@@ -170,7 +170,7 @@ impl LiveModel {
     }
 
     /// Like [`swap`](Self::swap), and gives `next` the values of these variables and tables of the
-    /// version that is serving. Each goes to the variable of the same name, or else to the one with
+    /// version that is serving, which [`Variables::names`](crate::Variables::names) lists. Each goes to the variable of the same name, or else to the one with
     /// the same key in its checkpoint.
     ///
     /// No write of this live model's functions is lost: new calls that write wait while the earlier

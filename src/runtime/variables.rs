@@ -30,6 +30,14 @@ const MAX_RECOVERIES: usize = 16;
 pub struct Variables(pub(super) Arc<VariableStore>);
 
 impl Variables {
+    /// The names of the variables and tables that can change, which leaves out the constants.
+    pub async fn names(&self) -> Result<Vec<String>> {
+        let names = |store: &VariableStore| {
+            Ok(store.names().into_iter().filter(|it| !store.is_frozen(it)).collect())
+        };
+        self.0.blocking(names).await
+    }
+
     /// The present value. Later writes do not change it.
     pub async fn get(&self, name: &str) -> Result<Tensor> {
         self.with_recovery(|| {

@@ -158,7 +158,7 @@ fn calls_that_fit_in_memory_only_alone_still_succeed() {
         let _other = occupy(&sim, &runtime).await;
         let outcomes = join_all((0..8).map(|x| send(&function, &[x; 1000]))).await;
         (0..).zip(outcomes).for_each(|(x, outcome)| assert_eq!(values(outcome), [10 * x; 1000]));
-        assert!(sim.flow().count(Kind::Done.failing(Code::ResourceExhausted)) > 0);
+        assert!(sim.flow().count(Kind::PartitionEnded.failing(Code::ResourceExhausted)) > 0);
     });
 }
 

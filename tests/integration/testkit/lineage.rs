@@ -26,7 +26,8 @@ fn a_session_is_computed_again_from_at_most_64_calls() {
         f.output("a", b);
         f.output("b", next);
         library.add(f.finish().unwrap()).unwrap();
-        let step = library.instantiate("step").await.unwrap();
+        let step =
+            library.instantiate("step").device("/device:NPU").soft_placement(false).await.unwrap();
         let first = runtime.devices().put("NPU:0", large(0)).await.unwrap();
         let (mut state, mut expected, mut replayed) =
             (vec![Argument::from(first), large(1).into()], [0, 1], 0);

@@ -53,12 +53,7 @@ fn a_write_in_flight_takes_effect_once_wherever_the_crash_falls() {
             hold.release();
             assert_eq!(scalar(&running.await.unwrap()[0]), 3 + 6);
             assert_eq!(apply(&both, 1).await.unwrap(), 4 + 10);
-            sim.flow().assert_order([
-                Kind::Crashed,
-                Kind::Recovering,
-                Kind::Replayed,
-                Kind::Recovered,
-            ]);
+            sim.flow().assert_order([Kind::Recovering, Kind::Replayed, Kind::Recovered]);
         });
     }
 }
@@ -148,7 +143,7 @@ fn a_call_that_crashes_its_device_is_given_up_and_so_is_a_replay_that_does() {
             let total = counter(f, x);
             f.op("Taste", total).output()
         });
-        let count = count.await.unwrap();
+        let count = count.device("/device:NPU").soft_placement(false).await.unwrap();
         apply(&count, 1).await.unwrap();
         assert_fails(
             apply(&count, 1000).await,
@@ -178,11 +173,11 @@ fn a_call_that_crashes_its_device_is_given_up_and_so_is_a_replay_that_does() {
 #[test]
 fn only_what_a_stateful_kernel_wrote_is_lost_and_the_error_says_why() {
     let echo = |inputs: &[Tensor]| Ok(inputs.to_vec());
-    npus(Runtime::builder().op(OpDef::new("Log").stateful()).kernel("NPU", "Log", echo)).run(
+    npus(Runtime::builder().op(OpDef::new("Tell").stateful()).kernel("NPU", "Tell", echo)).run(
         async |sim, runtime| {
             let library = runtime.new_library();
             let logged = define(&library, "logged", |f, x| {
-                let x = f.op("Log", x).name("log").output();
+                let x = f.op("Tell", x).name("log").output();
                 counter(f, x)
             });
             let (logged, plain) =

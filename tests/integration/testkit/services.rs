@@ -69,10 +69,11 @@ fn events_name_their_model_and_version_and_show_batches_and_swaps() {
             Kind::Swapped.of_model("a").of_version(2),
             Kind::BatchStarted.of_version(2),
         ]);
+        // The first call finds the device idle, and goes alone.
         let batch = flow.iter().find(|event| event.kind == Kind::BatchStarted).unwrap().run;
         assert_eq!(
             flow.iter().filter(|event| event.kind == Kind::Batched && event.batch == batch).count(),
-            3
+            2
         );
         assert_eq!(flow[before..].iter().filter(|event| event.kind == Kind::Done).count(), 3);
     });
@@ -82,16 +83,12 @@ async fn learner(runtime: &Runtime) -> Model {
     runtime.load(fixture("models/learner")).await.unwrap()
 }
 
-fn written(model: &Model) -> Vec<String> {
-    let variables = model.info().variables().iter().filter(|it| it.is_written());
-    variables.map(|it| it.spec().name().to_owned()).collect()
-}
-
 #[test]
 fn a_swap_carries_state_over_without_losing_a_write() {
     Simulation::new().device("NPU:0").compile_time(MS).run_seeds(0..3, async |sim, runtime| {
         let live = LiveModel::new(learner(&runtime).await);
-        let (step, names) = (live.signature("train").unwrap(), written(&live.current()));
+        let (step, names) =
+            (live.signature("train").unwrap(), live.current().variables().names().await.unwrap());
         assert_fails(
             live.swap_carrying(learner(&runtime).await, ["wieghts"]).await,
             Code::NotFound,
@@ -155,7 +152,12 @@ fn state_that_persists_is_saved_at_intervals_when_dropped_and_at_shutdown() {
         step(&model, 2).await;
         drop(model);
         let live = LiveModel::new(load(&runtime).await.unwrap());
-        live.swap_carrying(learner(&runtime).await, written(&live.current())).await.unwrap();
+        live.swap_carrying(
+            learner(&runtime).await,
+            live.current().variables().names().await.unwrap(),
+        )
+        .await
+        .unwrap();
         step(&live.current(), 4).await;
         sim.crash("NPU:0");
         runtime.shutdown().await;
