@@ -137,8 +137,9 @@ impl Subject<'_> {
 }
 
 async fn cost(name: &str, work: &Work, mut worker: Option<Worker>) -> Result<()> {
-    let (on, off) =
-        (work.start(worker.as_ref(), true).await?, work.start(worker.as_ref(), false).await?);
+    let start = Instant::now();
+    let (on, load_time) = (work.start(worker.as_ref(), true).await?, start.elapsed());
+    let off = work.start(worker.as_ref(), false).await?;
     let mut calls = [0, 0];
     for turn in 0..TURNS + 4 {
         let made = [on.calls_in(TURN).await?, off.calls_in(TURN).await?];
@@ -156,7 +157,10 @@ async fn cost(name: &str, work: &Work, mut worker: Option<Worker>) -> Result<()>
         let start = Instant::now();
         worker.restart();
         on.call().await?;
-        println!("  the next call after a kill and a restart took {:.0?}", start.elapsed());
+        println!(
+            "  the next call after a kill and a restart took {:.1?}, and the first load {load_time:.1?}",
+            start.elapsed()
+        );
     }
     Ok(())
 }

@@ -66,6 +66,10 @@ struct FunctionsPage;
 #[doc = include_str!("../docs/plugins.md")]
 struct PluginsPage;
 
+#[cfg(all(doctest, feature = "testkit"))]
+#[doc = include_str!("../docs/recovery.md")]
+struct RecoveryPage;
+
 #[cfg(all(doctest, feature = "remote"))]
 #[doc = include_str!("../docs/remote.md")]
 struct RemotePage;

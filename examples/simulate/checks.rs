@@ -286,6 +286,19 @@ impl Case<'_> {
                 })
                 .map(|event| event.run),
         );
+        // One that is journaled by value holds it until its values have been copied.
+        let is_being_copied = |event: &&Event| {
+            let function = event
+                .function
+                .as_ref()
+                .and_then(|name| name.strip_prefix('f')?.parse::<usize>().ok());
+            event.kind == Kind::PartitionEnded
+                && done.at - event.at <= self.scenario.compile_time
+                && function.is_some_and(|it| {
+                    self.scenario.functions[it].write() == Some(Write::StirByValue)
+                })
+        };
+        open.extend(before().filter(is_being_copied).map(|event| event.run));
         let room = self.scenario.max_in_flight
             + if self.call.waits && self.call.timeout.is_none() {
                 self.scenario.max_queued

@@ -85,7 +85,7 @@ impl TensorHandle {
         let inner = Arc::new(HandleInner { dtype, shape: shape.into(), location, lineage });
         let mut location = inner.location.lock();
         match inner.store_on(&mut location, device, tensor.clone(), from_run) {
-            Err(_) if from_run && keeps_memory(device) => {
+            Err(_) if from_run && device.has_crashed_in_process() => {
                 location.replacement = Some(tensor.into())
             }
             outcome => outcome?,
@@ -133,7 +133,7 @@ impl TensorHandle {
             return replacement.value();
         }
         match device.check() {
-            Err(_) if keeps_memory(device) => {}
+            Err(_) if device.has_crashed_in_process() => {}
             Err(cause) if device.state() == DeviceState::Crashed => {
                 bail!(DataLoss, "a handle's tensor is gone, because {}", cause.message())
             }
@@ -162,11 +162,6 @@ impl TensorHandle {
     pub(crate) fn downgrade(&self) -> WeakHandle {
         WeakHandle(Arc::downgrade(&self.0))
     }
-}
-
-/// Whether the device has crashed, and its tensors are in the host's memory all the same.
-fn keeps_memory(device: &Device) -> bool {
-    device.is_in_process() && device.state() == DeviceState::Crashed
 }
 
 impl HandleInner {
@@ -256,7 +251,7 @@ impl Migratable for HandleInner {
         let mut location = self.location.lock();
         if location.device == *from
             && let Some(HeldTensor { tensor, .. }) = location.held.take()
-            && keeps_memory(from)
+            && from.has_crashed_in_process()
         {
             location.replacement = Some(tensor.into());
         }

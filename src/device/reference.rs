@@ -191,6 +191,11 @@ impl Device {
         self.0.is_in_process.load(Ordering::Relaxed)
     }
 
+    /// Whether the device has crashed, and its values are in the host's memory all the same.
+    pub(crate) fn has_crashed_in_process(&self) -> bool {
+        self.is_in_process() && self.state() == DeviceState::Crashed
+    }
+
     pub(crate) fn set_in_process(&self, is_in_process: bool) {
         self.0.is_in_process.store(is_in_process, Ordering::Relaxed);
     }

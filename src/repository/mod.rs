@@ -105,8 +105,8 @@ impl Repository {
         self.shared.catalog.status(name)
     }
 
-    /// Whether some model has a version to serve, or no model is listed. One model that is added or
-    /// emptied should not take the others out of service.
+    /// Whether some model has a version to serve that is not waiting for a worker, or no model is listed.
+    /// One model that is added or emptied should not take the others out of service.
     pub fn is_ready(&self) -> bool {
         self.shared.catalog.is_ready()
     }

@@ -64,6 +64,11 @@ impl ServedModel {
         self.0.functions.get(name).cloned().map_or_else(|| self.0.model.signature(name), Ok)
     }
 
+    fn awaits_worker(&self) -> bool {
+        let signatures = self.0.model.info().signatures().iter();
+        signatures.flat_map(|it| self.0.model.signature(it.name())).all(|it| it.awaits_worker())
+    }
+
     /// Like [`Model::default_signature`], with the repository's batching.
     pub fn default_signature(&self) -> Result<Function> {
         self.signature(self.0.model.default_signature_name())
@@ -170,6 +175,7 @@ impl Catalog {
 
     pub fn is_ready(&self) -> bool {
         let catalog = self.0.read();
-        catalog.is_empty() || catalog.values().any(|entry| !entry.served.is_empty())
+        let mut served = catalog.values().flat_map(|entry| entry.served.values());
+        catalog.is_empty() || served.any(|model| !model.awaits_worker())
     }
 }

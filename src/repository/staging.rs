@@ -51,7 +51,7 @@ impl Stager {
             }
         }
         let extra = path.join("assets.extra");
-        if self.options.warm_up_rounds > 0 {
+        if self.options.warm_up_rounds > 0 && !functions.values().any(Function::awaits_worker) {
             let unmetered = functions.iter().map(|(name, it)| (name.clone(), it.unmetered()));
             let unmetered =
                 ServedModel::new(&config.name, number, model.clone(), unmetered.collect());

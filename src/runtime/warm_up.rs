@@ -16,6 +16,11 @@ impl Function {
         self.with_route(|route| Self::new(route.interface.clone(), route.replica_set.clone()))
     }
 
+    /// Whether the function cannot be called until a worker that is being dialled has come.
+    pub(crate) fn awaits_worker(&self) -> bool {
+        self.with_route(|route| route.replica_set.prepared().awaits_worker()) && !self.is_ready()
+    }
+
     /// Compiles the function for as many devices as `old` is on.
     pub(crate) async fn replicate_like(&self, old: &Self) {
         let replicas = old.with_route(|route| route.replica_set.replicas());
@@ -25,7 +30,7 @@ impl Function {
     /// Calls a function of `model` once, unless it writes state. The call must succeed if the model
     /// has sample inputs.
     pub(crate) async fn warm_up(&self, model: &Model) -> Result<()> {
-        if !self.is_pure() {
+        if !self.is_pure() || self.awaits_worker() {
             return Ok(());
         }
         let interface = &self.0.interface;

@@ -195,7 +195,10 @@ impl Models {
         let builder =
             persistence.fold(builder, |it, (folder, interval)| it.persist(folder, interval));
         let repository = builder.start(runtime).await?;
-        if let Some(model) = flags.model.as_ref().filter(|_| !repository.is_ready()) {
+        let has_no_version = || {
+            repository.names().iter().all(|name| repository.get(name, &Default::default()).is_err())
+        };
+        if let Some(model) = flags.model.as_ref().filter(|_| has_no_version()) {
             let message = format!(
                 "{} has no saved_model.pb, in itself or in a numbered version folder",
                 model.display()

@@ -7,6 +7,7 @@ use indexmap::IndexSet;
 use super::access::{Each, Reading, SHORT_WORK, Write, has_room_for};
 use crate::error::{Error, Result, ensure, error};
 use crate::kernels::base::Context;
+use crate::kernels::simd::prefetch;
 use crate::tensor::{DType, Tensor, Variable, with_word};
 
 /// A long write gets a copy of the value if the value is at most this many times its work. A smaller
@@ -14,6 +15,9 @@ use crate::tensor::{DType, Tensor, Variable, with_word};
 const MAX_COPY_RATIO: usize = 8;
 /// The work of finding a row, besides that of its elements.
 const ROW_WORK: usize = 50;
+const CACHE_LINE: usize = 64;
+/// The processor fetches the rest of a longer row by itself.
+const MAX_PREFETCH: usize = 512;
 
 pub fn variable(handle: &Tensor) -> Result<&Variable> {
     handle
@@ -139,11 +143,14 @@ pub fn update_rows(
     let write = begin(cx, handles)?;
     let contents = write.read();
     let old = values(&write, &contents)?;
-    let (Places { rows: mut places, width }, mut rows) = (find(&old)?, IndexSet::new());
+    let Places { rows: mut places, width } = find(&old)?;
     if places.is_empty() || width == 0 {
         return Ok(());
     }
+    let mut rows = IndexSet::with_capacity(places.len().min(old[0].len() / width));
     for place in &mut places {
+        // The rows of a large table are far apart, and their cache misses overlap the hashing.
+        old.iter().for_each(|value| prefetch_row(value, *place, width));
         *place = usize::try_from(*place).map_or(-1, |row| rows.insert_full(row).0 as i64);
     }
     let copies = old.into_iter().map(|value| copy_rows(cx, value, &rows, width));
@@ -173,6 +180,14 @@ pub fn update_rows(
         let values = locked.iter_mut().flat_map(|contents| &mut contents.value);
         patches.zip(values).try_for_each(|(patch, value)| patch.apply(0..count, value))
     }
+}
+
+fn prefetch_row(value: &Tensor, row: i64, width: usize) {
+    let (Some(size), Ok(row)) = (value.dtype().size(), usize::try_from(row)) else { return };
+    let (Ok(bytes), len) = (value.raw(), width * size) else { return };
+    let start = bytes.as_ptr().wrapping_add(row * len);
+    let offsets = (0..len.min(MAX_PREFETCH)).step_by(CACHE_LINE).chain([len.min(MAX_PREFETCH) - 1]);
+    offsets.for_each(|offset| prefetch(start.wrapping_add(offset)));
 }
 
 fn copy_rows(cx: &Context, value: &Tensor, rows: &IndexSet<usize>, width: usize) -> Result<Tensor> {

@@ -4,6 +4,7 @@ use std::pin::pin;
 use std::sync::Arc;
 
 use futures::StreamExt;
+use futures::future::OptionFuture;
 use tokio::select;
 use tokio::sync::mpsc;
 
@@ -68,12 +69,14 @@ impl SimulatedMonitor {
                 }
                 event = events.next() => {
                     let Some(event) = event else { return };
-                    let is_given_up = matches!(event.change, DeviceChange::GivenUp) && task.matches(event.device.name());
+                    let is_given_up = matches!(event.change, DeviceChange::GivenUp)
+                        && task.matches(event.device.name());
                     if next_dial.is_none() && (is_given_up || event.missed > 0) {
-                        (backoff, next_dial) = (FIRST_BACKOFF, Some(system.host.now() + FIRST_BACKOFF));
+                        backoff = FIRST_BACKOFF;
+                        next_dial = Some(system.host.now() + backoff);
                     }
                 }
-                () = system.host.sleep_until(next_dial.unwrap_or_else(|| system.host.now())), if next_dial.is_some() => {
+                Some(()) = OptionFuture::from(next_dial.map(|it| system.host.sleep_until(it))) => {
                     backoff = LONGEST_BACKOFF.min(2 * backoff);
                     next_dial = self.dial().await.err().map(|_| system.host.now() + backoff);
                 }

@@ -15,11 +15,11 @@ use crate::runtime::function_source::FunctionSource;
 use crate::tensor::{Reservation, Tensor};
 
 /// A snapshot is due when the calls since the last have taken this many times as long as it will.
-const CALLS_PER_SNAPSHOT: u32 = 25;
+const CALLS_PER_SNAPSHOT: u32 = 50;
 /// The same ratio while the host keeps the snapshot up to date, which only rounding can make drift.
 const CALLS_PER_RESYNC: u32 = 200;
 /// A shorter journal is too quick to replay to be worth a snapshot.
-const SHORT_TIME: Duration = Duration::from_millis(100);
+const SHORT_TIME: Duration = Duration::from_millis(200);
 const SHORT_BYTES: u64 = 4 << 20;
 /// What it is taken to cost to fetch a byte, until a snapshot has been timed.
 const NANOS_PER_BYTE: u64 = 2;

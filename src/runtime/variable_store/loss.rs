@@ -26,24 +26,26 @@ impl VariableStore {
     /// Updates the variables whose device has ended or whose lease was revoked, and returns whether
     /// there were any.
     pub(super) fn mark_lost(&self, table: &mut VariableTable) -> bool {
-        let is_lost = |_: &String, state: &mut VariableState| matches!(state, VariableState::OnDevice(placed) if !placed.is_intact());
+        let is_lost = |_: &String, state: &mut VariableState| match state {
+            VariableState::OnDevice(placed) => !placed.is_intact(),
+            _ => false,
+        };
         let lost = Vec::from_iter(table.states.extract_if(.., is_lost));
         let has_changed = !lost.is_empty();
         for (name, state) in lost {
             let VariableState::OnDevice(placed) = state else { continue };
-            let state = match placed.device() {
-                device
-                    if self.journal.is_some()
-                        && device.is_in_process()
-                        && device.state() == DeviceState::Crashed =>
-                {
-                    Some(VariableState::Stranded(placed))
-                }
-                _ => self.after_loss(&name, placed),
+            let state = match self.is_stranded(&placed) {
+                true => Some(VariableState::Stranded(placed)),
+                false => self.after_loss(&name, placed),
             };
             table.states.extend(state.map(|state| (name, state)));
         }
         has_changed
+    }
+
+    /// Whether the variable's device has crashed, and its cell still has the value.
+    pub(super) fn is_stranded(&self, placed: &PlacedVariable) -> bool {
+        self.journal.is_some() && placed.device().has_crashed_in_process()
     }
 
     /// Returns `None` for a variable that was never written, which starts from its initial value.
@@ -68,7 +70,7 @@ impl VariableStore {
                 VariableState::Lost(data_loss(name, &cause, reason))
             }
             _ if log.tracks(name) => VariableState::Stale(cause),
-            _ if device.is_in_process() && device.state() == DeviceState::Crashed => {
+            _ if self.is_stranded(&placed) => {
                 let mut value = placed.cell.replace(None);
                 // The only copy is kept even if the budget has no room for it.
                 value.iter_mut().for_each(|value| drop(value.charge_to(self.budget())));
@@ -114,7 +116,9 @@ impl VariableStore {
                     has_stale = true;
                     return true;
                 }
-                (_, Some(saved)) => {
+                (gap, Some(saved)) => {
+                    // The writes of a failed call are gone.
+                    gap.inspect(|_| self.barrier.note_write());
                     log.close_gap(name);
                     let SavedValue::Value(value) = saved else { return false };
                     VariableState::OnHost(value)

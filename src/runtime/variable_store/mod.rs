@@ -71,6 +71,12 @@ enum VariableState {
     Lost(Error),
 }
 
+impl VariableState {
+    fn placement(&self) -> Option<&PlacedVariable> {
+        if let Self::OnDevice(placed) | Self::Stranded(placed) = self { Some(placed) } else { None }
+    }
+}
+
 impl VariableTable {
     fn placed(&self, name: &str) -> Option<&PlacedVariable> {
         if let Some(VariableState::OnDevice(placed)) = self.states.get(name) {

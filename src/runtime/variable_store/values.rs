@@ -181,7 +181,7 @@ impl VariableStore {
     pub fn reset(&self, mut initial: VariableValues) -> Result<()> {
         let (mut table, mut values) = (self.table.lock(), VariableValues::new());
         for name in table.states.keys().filter(|name| !is_generator(name)) {
-            let value = match table.placed(name) {
+            let value = match table.states[name].placement() {
                 Some(_) => initial.remove(name).map_or_else(|| self.initial(&table, name), Ok)?,
                 None => None,
             };
@@ -196,9 +196,15 @@ impl VariableStore {
         values: VariableValues,
         are_initial: bool,
     ) -> Result<()> {
+        // Runs may still be using a stranded variable's cell, so that is written and not given up.
+        let holds_value = |placed: &PlacedVariable| placed.is_intact() || self.is_stranded(placed);
         let (mut contents, mut copies) = (Vec::new(), BTreeMap::new());
         for (name, value) in &values {
-            let placed = table.placed(name).filter(|placed| placed.is_intact());
+            let placed = table
+                .states
+                .get(name)
+                .and_then(VariableState::placement)
+                .filter(|it| holds_value(it));
             let upload = |placed: &PlacedVariable| {
                 contents_for(placed.device(), table.constraints.handle(name), value.clone())
             };
@@ -228,13 +234,15 @@ impl VariableStore {
         }
         self.barrier.note_write();
         for ((name, value), contents) in values.into_iter().zip(contents) {
-            if let Some((VariableState::OnDevice(placed), contents)) =
-                table.states.get_mut(&name).zip(contents)
+            if let Some((
+                VariableState::OnDevice(placed) | VariableState::Stranded(placed),
+                contents,
+            )) = table.states.get_mut(&name).zip(contents)
             {
                 placed.lease.set_written(true);
                 placed.bytes = value.as_ref().map_or(0, bytes_of);
                 placed.cell.replace(contents);
-                if placed.is_intact() {
+                if holds_value(placed) {
                     continue;
                 }
             }

@@ -107,12 +107,12 @@ fn a_swap_carries_state_over_without_losing_a_write() {
         hold.reached().await;
         let meanwhile = async {
             sim.sleep(1000 * MS).await;
-            train(1)
+            Some(train(1))
         };
         let (swapped, second) = tokio::join!(biased; live.swap_carrying(next, &names), meanwhile);
         assert_fails(swapped, Code::DeadlineExceeded, &[]);
         hold.release();
-        tokio::join!(biased; first, second);
+        tokio::join!(biased; first, second.unwrap());
 
         let next = learner(&runtime).await;
         sim.slow_down("NPU:0", 200.0);
