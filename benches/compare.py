@@ -2,19 +2,26 @@
 
     compare.py --bin target/release/tensorcast CASE_DIR...
 
-Each engine runs in a process of its own, in alternating rounds; its best round counts. Every
-engine's result is checked against expected.npz before it is timed. make_cases.py writes the cases.
-The peers:
+Each engine runs in a process of its own, in alternating rounds; its best round counts. A float32
+engine's result is checked against expected.npz before it is timed. An engine's `error` is its largest
+relative distance from an output there. The make_*.py scripts write the cases. The peers:
 
     tf-c       libtensorflow through its C API, as the `tensorflow` crate calls it
     tf-python  the loaded signature, called from Python
     ort        onnxruntime, where the case has a model.onnx
+    openvino   OpenVINO in float32, from that model.onnx or else from the SavedModel
+
+and, to set against `--precision`:
+
+    openvino-bf16  OpenVINO's default on a processor with bfloat16 instructions
+    ort-int8       onnxruntime's dynamic quantization of the matrix products
 
 `first ms` runs from the start of the process to its first result, less the interpreter's start.
 """
 
 import argparse
 import ctypes
+import functools
 import importlib.util
 import json
 import os
@@ -34,7 +41,8 @@ Arrays = dict[str, np.ndarray]
 Figures = dict[str, float]
 Call = Callable[[], object]
 Job = dict[str, Any]
-PEERS = ("tf-c", "tf-python", "ort")
+PEERS = ("tf-c", "tf-python", "ort", "openvino")
+REDUCED = ("openvino-bf16", "ort-int8")
 TF_DTYPES = {"float32": 1, "float64": 2, "int32": 3, "uint8": 4, "int64": 9, "bool": 10}
 
 
@@ -126,18 +134,56 @@ def tf_python(folder: Path, inputs: Arrays, job: Job) -> tuple[Call, list[np.nda
     return call, [first[name].numpy() for name in job["fetches"]]
 
 
-def ort(folder: Path, inputs: Arrays, job: Job) -> tuple[Call, list[np.ndarray]]:
+def ort(folder: Path, inputs: Arrays, job: Job, int8: bool = False) -> tuple[Call, list[np.ndarray]]:
     import onnxruntime
 
+    path = folder / ("model.int8.onnx" if int8 else "model.onnx")
+    if not path.exists():
+        from onnxruntime.quantization import quantize_dynamic
+
+        quantize_dynamic(folder / "model.onnx", path, ["MatMul", "Gemm", "LSTM"], per_channel=True)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = job["threads"]
-    session = onnxruntime.InferenceSession(str(folder / "model.onnx"), options)
+    session = onnxruntime.InferenceSession(str(path), options)
     names = list(job["fetches"])
 
     def call() -> list[np.ndarray]:
         return session.run(names, inputs)
 
     return call, call()
+
+
+def openvino(folder: Path, inputs: Arrays, job: Job, precision: str = "f32") -> tuple[Call, list[np.ndarray]]:
+    import openvino
+
+    core, onnx = openvino.Core(), folder / "model.onnx"
+    model = core.read_model(onnx if onnx.exists() else folder / "model")
+    model.reshape({name: list(array.shape) for name, array in inputs.items()})
+    settings = {"INFERENCE_PRECISION_HINT": precision, "INFERENCE_NUM_THREADS": job["threads"]}
+    request = core.compile_model(model, "CPU", settings).create_infer_request()
+    request.infer(inputs)
+    return lambda: request.infer(share_outputs=True), [request.get_tensor(name).data for name in job["fetches"]]
+
+
+ENGINES: dict[str, Callable[[Path, Arrays, Job], tuple[Call, list[np.ndarray]]]] = {
+    "tf-c": tf_c,
+    "tf-python": tf_python,
+    "ort": ort,
+    "openvino": openvino,
+    "openvino-bf16": functools.partial(openvino, precision="bf16"),
+    "ort-int8": functools.partial(ort, int8=True),
+}
+
+
+def error(results: Arrays, folder: Path) -> float:
+    """Generated tokens can differ even in number, which counts as infinitely far."""
+
+    def distance(got: np.ndarray, wanted: np.ndarray) -> float:
+        if got.shape != wanted.shape:
+            return float("inf")
+        return float(np.linalg.norm(got.astype(np.float64) - wanted) / np.linalg.norm(wanted))
+
+    return max(distance(results[name], wanted) for name, wanted in np.load(folder / "expected.npz").items())
 
 
 def time_calls(call: Call, seconds: float, concurrency: int) -> Figures:
@@ -170,12 +216,20 @@ def child(job: Job) -> None:
     folder = Path(job["folder"])
     inputs = dict(np.load(folder / "inputs.npz"))
     start = time.perf_counter()
-    call, first = {"tf-c": tf_c, "tf-python": tf_python, "ort": ort}[job["engine"]](folder, inputs, job)
+    call, first = ENGINES[job["engine"]](folder, inputs, job)
     first_result_ms = (time.perf_counter() - start) * 1e3
-    expected = np.load(folder / "expected.npz")
-    for name, result in zip(job["fetches"], first):
-        np.testing.assert_allclose(result, expected[name], rtol=1e-2, atol=1e-3)
-    print(json.dumps(time_calls(call, job["seconds"], job["concurrency"]) | {"first_result_ms": first_result_ms}))
+    results = dict(zip(job["fetches"], first))
+    if job["engine"] not in REDUCED:
+        check(results, folder, rtol=1e-2, atol=1e-3)
+    figures = {"first_result_ms": first_result_ms, "error": error(results, folder)}
+    print(json.dumps(time_calls(call, job["seconds"], job["concurrency"]) | figures))
+
+
+def check(results: Arrays, folder: Path, rtol: float, atol: float) -> None:
+    """A case may allow more than these tolerances."""
+    case = json.loads((folder / "case.json").read_text())
+    for name, wanted in np.load(folder / "expected.npz").items():
+        np.testing.assert_allclose(results[name], wanted, max(rtol, case.get("rtol", 0)), max(atol, case.get("atol", 0)))
 
 
 def describe(folders: list[str], threads: int) -> None:
@@ -217,54 +271,29 @@ def command_for(engine: str, job: Job, args: argparse.Namespace) -> list[str]:
     if engine != "tensorcast":
         settings = {"engine": engine, "threads": args.threads, "seconds": args.seconds, "concurrency": args.concurrency}
         return [sys.executable, __file__, "--child", json.dumps(job | settings)]
-    return [
-        args.bin,
-        "bench",
-        f"{job['folder']}/model",
-        "--signature",
-        job["signature"],
-        "--inputs",
-        f"{job['folder']}/inputs.npz",
-        "--cpus",
-        str(job["cpus"]),
-        "--threads",
-        str(args.threads),
-        "--seconds",
-        str(args.seconds),
-        "--concurrency",
-        str(args.concurrency),
-        "--json",
-    ]
+    load = ["--seconds", str(args.seconds), "--concurrency", str(args.concurrency)]
+    return [args.bin, "bench", *our_flags(job, args), *load, "--json"]
 
 
-def check_ours(job: Job, binary: str) -> None:
-    folder = Path(job["folder"])
+def our_flags(job: Job, args: argparse.Namespace) -> list[str]:
+    model = [f"{job['folder']}/model", "--signature", job["signature"], "--inputs", f"{job['folder']}/inputs.npz"]
+    return [*model, "--cpus", str(job["cpus"]), "--threads", str(args.threads), "--precision", args.precision]
+
+
+def our_error(job: Job, args: argparse.Namespace) -> float:
     with tempfile.TemporaryDirectory() as scratch:
-        outputs = Path(scratch, "outputs.npz")
-        subprocess.run(
-            [
-                binary,
-                "run",
-                folder / "model",
-                "--signature",
-                job["signature"],
-                "--inputs",
-                folder / "inputs.npz",
-                "--outputs",
-                outputs,
-            ],
-            check=True,
-        )
-        got = np.load(outputs)
-        for name, wanted in np.load(folder / "expected.npz").items():
-            np.testing.assert_allclose(got[name], wanted, rtol=1e-4, atol=2e-4)
+        subprocess.run([args.bin, "run", *our_flags(job, args), "--outputs", f"{scratch}/out.npz"], check=True)
+        results = dict(np.load(f"{scratch}/out.npz"))
+    if args.precision == "f32":
+        check(results, Path(job["folder"]), rtol=1e-4, atol=2e-4)
+    return error(results, Path(job["folder"]))
 
 
 def compare(job: Job, args: argparse.Namespace) -> dict[str, Figures]:
     has_onnx = Path(job["folder"], "model.onnx").exists()
-    engines = ["tensorcast"] * bool(args.bin) + [p for p in args.peers.split(",") if p != "ort" or has_onnx]
-    if args.bin:
-        check_ours(job, args.bin)
+    peers = [peer for peer in args.peers.split(",") if peer and (has_onnx or not peer.startswith("ort"))]
+    engines = ["tensorcast"] * bool(args.bin) + peers
+    ours = {"error": our_error(job, args)} if args.bin else {}
     best: dict[str, Figures] = {}
     for _ in range(args.rounds):
         for engine in engines:
@@ -272,7 +301,7 @@ def compare(job: Job, args: argparse.Namespace) -> dict[str, Figures]:
             if figures is None:
                 print(f"{job['folder']}: {engine} failed", file=sys.stderr)
             elif engine not in best or figures["calls_per_second"] > best[engine]["calls_per_second"]:
-                best[engine] = figures
+                best[engine] = ours | figures
     return best
 
 
@@ -281,6 +310,7 @@ def main() -> None:
     parser.add_argument("cases", nargs="*")
     parser.add_argument("--bin", help="the tensorcast binary; without it, only the peers run")
     parser.add_argument("--peers", default=",".join(PEERS))
+    parser.add_argument("--precision", default="f32", help="passed on to tensorcast")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--concurrency", type=int, default=1)
     parser.add_argument("--seconds", type=float, default=2)
@@ -303,14 +333,14 @@ def main() -> None:
     results = {Path(job["folder"]).name: compare(job, args) for job in json.loads(described.stdout)}
     if args.json:
         return print(json.dumps(results))
-    print(f"{'case':<14}{'engine':<12}{'p50 us':>12}{'calls/s':>12}{'first ms':>10}{'RSS MB':>8}{'our speed-up':>14}")
+    print(f"{'case':<26}{'engine':<14}{'p50 us':>12}{'calls/s':>12}{'first ms':>10}{'RSS MB':>8}{'error':>9}  our speed-up")
     for case, engines in results.items():
         ours = engines.get("tensorcast")
         for engine, f in engines.items():
             ratio = f"{ours['calls_per_second'] / f['calls_per_second']:.2f}x" if ours and f is not ours else ""
             print(
-                f"{case:<14}{engine:<12}{f['p50_us']:>12.1f}{f['calls_per_second']:>12.1f}"
-                f"{f['first_result_ms']:>10.0f}{f['peak_rss_mb']:>8.0f}{ratio:>14}"
+                f"{case:<26}{engine:<14}{f['p50_us']:>12.1f}{f['calls_per_second']:>12.1f}"
+                f"{f['first_result_ms']:>10.0f}{f['peak_rss_mb']:>8.0f}{f['error']:>9.1e}{ratio:>14}"
             )
 
 

@@ -94,9 +94,9 @@ pub use kernels::run_forest;
 #[cfg(all(fuzzing, feature = "text"))]
 pub use kernels::run_tokenizer;
 pub use num_complex::Complex;
-pub use optimize::Optimizer;
 #[cfg(all(fuzzing, feature = "stablehlo"))]
 pub use optimize::translate_stablehlo;
+pub use optimize::{Optimizer, Precision};
 pub use place::{PlacedNode, Placement};
 pub use pool::ComputePool;
 pub use runtime::{

@@ -7,7 +7,7 @@ use tensorcast::device::DeviceName;
 use tensorcast::testkit::{Event, Kind};
 use tensorcast::{Code, Error};
 
-use super::functions::{Shape, Spec, Write};
+use super::functions::{LIVE_TALLY, Shape, Spec, Write};
 use super::history::{History, Record};
 use super::scenario::{Call, Ending, Fault, Scenario};
 use super::tallies::{self, Verdict, require};
@@ -250,7 +250,12 @@ impl Case<'_> {
         let starts = earlier().filter(|event| event.kind == Kind::Called);
         let peers = starts.zip(&log.records).filter(|(start, record)| {
             let call = &self.scenario.calls[record.call];
-            start.run != done.run && call.function == self.call.function && call.timeout.is_some()
+            // Every function of the live model is its one signature.
+            let is_live =
+                |function: usize| self.scenario.functions[function].tally() == Some(LIVE_TALLY);
+            let is_same = call.function == self.call.function
+                || [call.function, self.call.function].map(is_live) == [true; 2];
+            start.run != done.run && is_same && call.timeout.is_some()
         });
         let times = Vec::from_iter(peers.map(|(start, _)| {
             let end = earlier().find(|event| event.kind == Kind::Done && event.run == start.run);

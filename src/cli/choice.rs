@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
-use tensorcast::{Call, Code, Error, Function, Model, Result, Runtime, Variables};
+use tensorcast::{Call, Code, Error, Function, Load, Model, Result, Runtime, Variables};
 
 use crate::inputs::{InputFile, Inputs, NamedTensors};
 use crate::options::{ModelOptions, StateOptions};
@@ -31,6 +31,13 @@ pub enum ChosenFunction {
 }
 
 impl ChosenFunction {
+    pub fn function(self, model: &Model) -> Result<Function> {
+        match self {
+            Self::Signature(name) => model.signature(&name),
+            Self::Subgraph(function) => Ok(function),
+        }
+    }
+
     /// Returns the inputs as the function takes them. A signature that is missing has no inputs.
     pub fn tensors(&self, model: &Model, inputs: &Inputs<'_>) -> Result<NamedTensors> {
         let info = match self {
@@ -56,6 +63,16 @@ impl FunctionOptions {
         };
         let cause = format!(r#"its "signature_name" is {name:?}, but {flag}; leave one out"#);
         Err(inputs.locate(Error::new(Code::InvalidArgument, cause)))
+    }
+
+    /// Begins a load that compiles no more than is called.
+    pub fn load(&self, runtime: &Runtime, inputs: &Inputs<'_>) -> Result<Load> {
+        let load = self.model.load(runtime);
+        Ok(match (self.signature(inputs)?, &self.fetch) {
+            (Some(name), _) => load.signatures([name]),
+            (None, None) => load,
+            (None, Some(_)) => load.no_signatures(),
+        })
     }
 
     pub async fn choose(&self, model: &Model, inputs: &Inputs<'_>) -> Result<ChosenFunction> {
@@ -111,13 +128,8 @@ impl CallOptions {
     /// With `is_sized`, the inputs are also the samples for automatic placement.
     pub async fn prepare(&self, runtime: &Runtime, is_sized: bool) -> Result<Request> {
         let (options, file) = (&self.function, self.function.read_inputs()?);
-        let (inputs, mut load) = (file.parse()?, options.model.load(runtime));
-        load = match (options.signature(&inputs)?, &options.fetch) {
-            (Some(name), _) => load.signatures([name]),
-            (None, None) => load,
-            (None, Some(_)) => load.no_signatures(),
-        };
-        let mut samples = None;
+        let inputs = file.parse()?;
+        let (mut load, mut samples) = (options.load(runtime, &inputs)?, None);
         if is_sized {
             // JSON has no dtypes, so only the model can tell what the inputs are.
             let uncompiled = options.model.load(runtime).no_signatures().copy_files(false).await?;
@@ -131,10 +143,7 @@ impl CallOptions {
         let model = load.await.map_err(|error| inputs.blame(error))?;
         let chosen = options.choose(&model, &inputs).await?;
         let inputs = samples.map_or_else(|| chosen.tensors(&model, &inputs), Ok)?;
-        let function = match chosen {
-            ChosenFunction::Signature(name) => model.signature(&name)?,
-            ChosenFunction::Subgraph(function) => function,
-        };
+        let function = chosen.function(&model)?;
         Ok(Request { function, inputs, variables: model.variables(), timeout: self.timeout })
     }
 }

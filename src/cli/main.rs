@@ -13,6 +13,7 @@ mod page;
 mod plan;
 #[cfg(feature = "pjrt")]
 mod plugins;
+mod precision;
 #[cfg(feature = "remote")]
 mod remote;
 mod report;
@@ -57,6 +58,8 @@ enum Command {
     Devices(devices::Devices),
     /// Measure a model's throughput and latency
     Bench(bench::Bench),
+    /// Show the error, speed and memory of bf16 and int8 beside f32, on your own inputs
+    Precision(precision::PrecisionCommand),
     /// Predict where a model would run, how fast and in how much memory, without running it
     Plan(plan::PlanCommand),
     /// Serve models over TensorFlow Serving's REST and gRPC APIs, with its flags
@@ -103,6 +106,7 @@ fn main() -> ExitCode {
             Command::Inspect(inspect) => inspect.execute().await,
             Command::Devices(devices) => devices.execute().await,
             Command::Bench(bench) => bench.execute(started).await,
+            Command::Precision(precision) => precision.execute().await,
             Command::Plan(plan) => plan.execute().await,
             Command::Serve(serve) => serve.execute().await,
             #[cfg(feature = "remote")]

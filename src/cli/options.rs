@@ -7,7 +7,7 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use clap::Args;
 use tensorcast::device::DeviceName;
-use tensorcast::{Load, Result, Runtime, RuntimeBuilder};
+use tensorcast::{Load, Precision, Result, Runtime, RuntimeBuilder};
 
 #[derive(Args)]
 #[command(next_help_heading = "Runtime")]
@@ -90,6 +90,9 @@ pub struct ModelOptions {
     /// Let the model's symbolic links lead to anything in this folder; may be repeated
     #[arg(long, value_name = "FOLDER")]
     allow_links_into: Vec<PathBuf>,
+    /// The number format of layers with weights: f32, or bf16 or int8 for speed at some error
+    #[arg(long, value_name = "FORMAT", default_value_t, value_parser = precision)]
+    pub precision: Precision,
     /// Where nodes that name no device run, such as CPU:1; calls spread over all that match
     #[arg(long, value_name = "NAME", value_parser = device_pattern)]
     pub device: Option<String>,
@@ -102,12 +105,19 @@ pub fn device_pattern(text: &str) -> Result<String, String> {
     text.parse::<DeviceName>().map(|_| text.to_owned()).map_err(|error| error.message().to_owned())
 }
 
+pub fn precision(text: &str) -> Result<Precision, String> {
+    text.parse().map_err(|error: tensorcast::Error| error.message().to_owned())
+}
+
 impl ModelOptions {
     /// Begins a load without the placement options.
     pub fn open(&self, runtime: &Runtime) -> Load {
         let load = self.tags.iter().fold(runtime.load(&self.model), |load, tags| load.tags(tags));
         let load = self.allow_links_into.iter().fold(load, Load::allow_links_into);
-        self.checkpoint.iter().fold(load, |load, prefix| load.checkpoint(prefix))
+        self.checkpoint
+            .iter()
+            .fold(load, |load, prefix| load.checkpoint(prefix))
+            .precision(self.precision)
     }
 
     pub fn load(&self, runtime: &Runtime) -> Load {

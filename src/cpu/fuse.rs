@@ -2,34 +2,26 @@
 
 use std::collections::HashMap;
 
+use super::attention::fuse_products;
+use super::rewrite::{Fused, GET_ITEM, Readers, bypass_identities, remove};
 use crate::error::Result;
 use crate::graph::{Graph, Node, NodeId, Port, RowRule};
-use crate::kernels::{Activation, Context, FusedContraction, Fusion, Kernel, Setup};
-use crate::tensor::Tensor;
-
-const GET_ITEM: &str = "TensorListGetItem";
+use crate::kernels::{Activation, Context, FusedContraction, Fusion, Registry, Setup, Weights};
+use crate::tensor::{DType, Tensor};
 
 /// Takes a kernel's final weights, and returns the shared copy to keep.
 type Adopt<'a> = dyn FnMut(Tensor) -> Result<Tensor> + 'a;
 
-/// The kernel of a matrix multiplication or convolution, and the nodes that it stands for.
-pub struct Fused {
-    pub kernel: Kernel,
-    pub product: NodeId,
-    /// Whether the first input is a batch of images, which the kernel keeps apart.
-    pub is_convolution: bool,
-    /// Whether the first input is a matrix, whose rows the kernel keeps apart.
-    pub keeps_rows_apart: bool,
-    /// The other nodes whose work the kernel does.
-    pub absorbed: Vec<NodeId>,
-    /// The constant that the kernel has packed, and the bytes that the packed form takes.
-    pub weights: (NodeId, usize),
-}
-
 /// Rewrites `graph` and returns the kernels of its fused nodes, which get labels such as
 /// `Conv2D+BiasAdd+Relu`. The graph must have no `Identity`, and gets none.
-pub fn fuse(cx: &Context, graph: &mut Graph, adopt: &mut Adopt) -> Result<HashMap<NodeId, Fused>> {
-    let mut fuser = Fuser { readers: readers(graph), graph, kernels: HashMap::new() };
+pub fn fuse(
+    cx: &Context,
+    ops: &Registry,
+    graph: &mut Graph,
+    adopt: &mut Adopt,
+) -> Result<HashMap<NodeId, Fused>> {
+    let kernels = fuse_products(ops, graph);
+    let mut fuser = Fuser { readers: Readers::of(graph), graph, kernels };
     // Where two contractions meet in a sum, the later one takes the sum, so it goes first.
     for id in (0..fuser.graph.nodes.len()).rev() {
         fuser.fuse_contraction(cx, id, adopt)?;
@@ -37,51 +29,6 @@ pub fn fuse(cx: &Context, graph: &mut Graph, adopt: &mut Adopt) -> Result<HashMa
     let kernels = fuser.kernels;
     bypass_identities(graph);
     Ok(kernels)
-}
-
-fn remove(graph: &mut Graph, id: NodeId) -> Node {
-    std::mem::replace(&mut graph.nodes[id], Node::join("", Vec::new()))
-}
-
-/// Steps run in the graph's order, so the control edges that identities carry are kept anyway.
-pub fn bypass_identities(graph: &mut Graph) {
-    for id in 0..graph.nodes.len() {
-        graph.nodes[id].inputs =
-            graph.nodes[id].inputs.iter().map(|&port| graph.source(port)).collect();
-    }
-    graph.results = graph.results.iter().map(|&port| graph.source(port)).collect();
-    for id in 0..graph.nodes.len() {
-        if graph.nodes[id].op == "Identity" {
-            remove(graph, id);
-        }
-    }
-}
-
-/// How many inputs and results read some output of a node, and the last node that does.
-#[derive(Clone, Copy, Default)]
-struct Readers {
-    count: usize,
-    last: Option<NodeId>,
-    /// Whether any reader takes an output other than the first.
-    beyond_first: bool,
-    /// Whether any reader does more than get an item of the node's list.
-    may_change: bool,
-}
-
-fn readers(graph: &Graph) -> Vec<Readers> {
-    let mut readers = vec![Readers::default(); graph.nodes.len()];
-    let inputs = graph
-        .nodes
-        .iter()
-        .enumerate()
-        .flat_map(|(id, node)| node.inputs.iter().map(move |port| (port, Some(id))));
-    for (port, last) in inputs.chain(graph.results.iter().map(|port| (port, None))) {
-        let known = &mut readers[port.node];
-        (known.count, known.last) = (known.count + 1, last);
-        known.beyond_first |= port.index > 0;
-        known.may_change |= last.is_some_and(|id: NodeId| !graph.nodes[id].runs(GET_ITEM));
-    }
-    readers
 }
 
 struct Fuser<'a> {
@@ -105,12 +52,13 @@ impl Fuser<'_> {
         let node = &self.graph.nodes[id];
         let source = node.inputs.get(FusedContraction::WEIGHTS).filter(|_| node.label.is_none());
         let Some(&source) = source else { return Ok(()) };
-        let Some(weights) = self.graph.constant(source).cloned() else { return Ok(()) };
-        let Some(mut product) = FusedContraction::parse(&Setup::new(node), &weights) else {
-            return Ok(());
-        };
+        let Some((weights, constant)) = self.weights(source) else { return Ok(()) };
+        let is_narrow = constant != source.node;
+        let dtype = if is_narrow { DType::F32 } else { weights.values.dtype() };
+        let product = FusedContraction::parse(&Setup::new(node), dtype, weights.values.shape());
+        let Some(mut product) = product else { return Ok(()) };
         let chain =
-            if product.has_channels_last() { self.chain(id, &product) } else { Chain::default() };
+            if product.takes_epilogue() { self.chain(id, &product) } else { Chain::default() };
 
         let mut node = remove(self.graph, id);
         let pad = node.inputs[0].node;
@@ -130,10 +78,7 @@ impl Fuser<'_> {
         }
         // The unpacked weights are freed as soon as their last reader has packed them.
         node.inputs[FusedContraction::WEIGHTS] = node.inputs[0];
-        self.readers[source.node].count -= 1;
-        if self.readers[source.node].count == 0 {
-            remove(self.graph, source.node);
-        }
+        self.stop_reading(source.node, &mut absorbed);
 
         // A residual exists only by the time of its sum, so the kernel then runs there.
         let home = chain.sum.map_or(id, |(sum, _)| sum);
@@ -164,11 +109,36 @@ impl Fuser<'_> {
                 is_convolution,
                 keeps_rows_apart,
                 absorbed,
-                weights: (source.node, kept),
+                weights: Some((constant, kept)),
             },
         );
         self.graph.nodes[home] = node;
         Ok(())
+    }
+
+    /// The constant weights that a port has or is widened from, and the node of their values.
+    fn weights(&self, port: Port) -> Option<(Weights, NodeId)> {
+        let node = &self.graph.nodes[port.node];
+        match node.inputs[..] {
+            [] => Some((Weights { values: node.value()?.clone(), scales: None }, port.node)),
+            _ if !node.is_narrow_weights() || node.label.is_some() => None,
+            [narrow] => self.weights(narrow),
+            [wide, scales, ..] => {
+                let ((weights, constant), scales) =
+                    (self.weights(wide)?, self.graph.constant(scales)?);
+                Some((Weights { scales: Some(scales.clone()), ..weights }, constant))
+            }
+        }
+    }
+
+    /// Counts one reader less of some weights, and removes their nodes after the last.
+    fn stop_reading(&mut self, id: NodeId, absorbed: &mut Vec<NodeId>) {
+        self.readers[id].count -= 1;
+        if self.readers[id].count == 0 {
+            let inputs = remove(self.graph, id).inputs;
+            absorbed.extend((!inputs.is_empty()).then_some(id));
+            inputs.iter().for_each(|port| self.stop_reading(port.node, absorbed));
+        }
     }
 
     /// The list and the index of an item, if the list is a parameter that is only ever read.
@@ -182,20 +152,9 @@ impl Fuser<'_> {
             .then_some([list, index])
     }
 
-    /// The one node that reads `id`, and the input through which it reads.
-    fn sole_reader(&self, id: NodeId) -> Option<(NodeId, usize)> {
-        let reader = self.readers[id].last.filter(|reader| {
-            self.readers[id].count == 1 && self.graph.nodes[*reader].label.is_none()
-        })?;
-        Some((
-            reader,
-            self.graph.nodes[reader].inputs.iter().position(|&port| port == Port::first(id))?,
-        ))
-    }
-
     fn chain(&self, mut current: NodeId, product: &FusedContraction) -> Chain {
         let (mut chain, mut rank, mut reshaped) = (Chain::default(), product.rank, false);
-        while let Some((id, operand)) = self.sole_reader(current) {
+        while let Some((id, operand)) = self.readers[current].sole(self.graph, current) {
             let node = &self.graph.nodes[id];
             let input = Port::first(std::mem::replace(&mut current, id));
             if let Some(new_rank) =

@@ -3,7 +3,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::fuse::Fused;
+use super::rewrite::Fused;
 use crate::graph::{Graph, Node, NodeId, Port, RowRule};
 use crate::tensor::Tensor;
 
@@ -87,7 +87,7 @@ fn find(
         let mut reach = if kind.consumes_input { last_reader(input) } else { 0 };
         for (id, node) in graph.nodes.iter().enumerate().skip(first) {
             let layer = layer_at(id);
-            weights += layer.map_or(0, |layer| layer.weights.1);
+            weights += layer.and_then(|layer| layer.weights).map_or(0, |(_, bytes)| bytes);
             if node.is_plumbing() {
                 continue;
             }

@@ -1,5 +1,6 @@
 //! The CPU backend: fuses a graph, packs its weights, and lays it out as a list of steps.
 
+mod attention;
 mod branches;
 mod custom;
 mod execute;
@@ -7,11 +8,14 @@ mod factory;
 mod fork;
 mod fuse;
 mod fused_step;
+mod halves;
 mod images;
 mod in_place;
 mod layers;
 mod lower;
 mod regions;
+mod rewrite;
+mod sizes;
 #[cfg(test)]
 mod trials;
 mod weights;
@@ -21,8 +25,10 @@ use std::sync::Arc;
 
 pub use custom::{mark_custom, user_kernel};
 pub use factory::{CpuFactory, largest_cache};
-pub use fuse::{Fused, bypass_identities, fuse};
+pub use fuse::fuse;
+pub use halves::widen_halves;
 use parking_lot::Mutex;
+pub use rewrite::{Fused, bypass_identities};
 use uuid::Uuid;
 use weights::{DeviceWeights, SharedWeights};
 

@@ -4,9 +4,10 @@ use std::collections::{HashMap, HashSet};
 
 use super::branches::{Arrangement, arrange};
 use super::fork::Division;
-use super::fuse::Fused;
 use super::fused_step::{FusedStep, fused_steps};
 use super::layers::{Layers, convolution_layers, dense_layers};
+use super::rewrite::Fused;
+use super::sizes::fuse_sizes;
 use crate::graph::{Graph, NodeId};
 use crate::kernels::{Kernel, Registry};
 
@@ -42,6 +43,7 @@ impl Regions {
         let (fuses, mut fused) = (fused.is_some(), fused.unwrap_or_default());
         let mut found = Self::default();
         if fuses {
+            found.kernels = fuse_sizes(graph);
             found.find_sequences(graph, &custom, &fused, &HashSet::new());
         }
         let steps = found.fused_steps.iter().map(|(&first, step)| (first, step.last));
@@ -53,6 +55,7 @@ impl Regions {
         {
             graph.reorder(&order);
             (custom, fused) = (renumbered(custom, &order), renumbered(fused, &order));
+            found.kernels = renumbered(found.kernels, &order);
             cuts.extend(forks.iter().flatten());
             for cuts in forks {
                 let is_custom =
@@ -70,7 +73,7 @@ impl Regions {
         for (division, first, last) in Vec::from_iter(rows.chain(images)) {
             found.add_fork(Region { division, cuts: vec![first, last + 1], is_promising: false });
         }
-        found.kernels = custom;
+        found.kernels.extend(custom);
         found.kernels.extend(fused.into_iter().map(|(id, fused)| (id, fused.kernel)));
         found
     }

@@ -35,7 +35,7 @@ pub use tensor_proto::decoded_bytes;
 pub use tensor_proto::encode_as_values;
 pub use traits::{BufferUse, Monotonic, OpTraits, OutputShape, ResourceUse, SizeInputs};
 
-use crate::tensor::Tensor;
+use crate::tensor::{DType, Tensor};
 
 /// A node's position in [`Graph::nodes`].
 pub type NodeId = usize;
@@ -97,6 +97,11 @@ impl Node {
     /// The attribute that says why import could not rewrite a node into ops that run. No file can
     /// set it.
     pub const REFUSAL: &str = "_refusal";
+    /// The attribute of the `Cast` and the `Mul` that widen a product's constant weights. They are not
+    /// folded, and the product may round its other operand to the weights' dtype. No file can set it.
+    pub const NARROW_WEIGHTS: &str = "_narrow_weights";
+    /// The attribute of a `Cast` from `f32` to `f32`, with the dtype that it rounds to on the way.
+    pub const THROUGH: &str = "_through";
     /// The attributes that a dense table's two inputs become.
     pub const RESERVED_KEYS: [&'static str; 2] = ["_empty_key", "_deleted_key"];
 
@@ -130,6 +135,13 @@ impl Node {
     pub fn constant(name: impl Into<String>, value: Tensor) -> Self {
         let mut node = Self::new(name, "Const", &[]);
         node.attrs.set("value", Attr::Tensor(value));
+        node
+    }
+
+    pub fn cast(name: impl Into<String>, input: Port, from: DType, to: DType) -> Self {
+        let mut node = Self::new(name, "Cast", &[input]);
+        node.attrs.set("SrcT", Attr::Type(encode_dtype(from)));
+        node.attrs.set("DstT", Attr::Type(encode_dtype(to)));
         node
     }
 
@@ -192,6 +204,10 @@ impl Node {
             Some(Attr::Tensor(value)) if self.op == "Const" => Some(value),
             _ => None,
         }
+    }
+
+    pub fn is_narrow_weights(&self) -> bool {
+        self.attrs.raw(Self::NARROW_WEIGHTS).is_some()
     }
 
     pub fn is_table(&self) -> bool {

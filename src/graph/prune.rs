@@ -43,6 +43,18 @@ impl Graph {
         self.renumber(&new_ids);
     }
 
+    /// Moves each of the last nodes to just before the older node that `places` gives for it. Returns
+    /// the former position of each node.
+    pub fn insert_last(&mut self, places: &[NodeId]) -> Vec<NodeId> {
+        let (older, mut order) =
+            (self.nodes.len() - places.len(), Vec::from_iter(0..self.nodes.len()));
+        order.sort_by_key(|&id| {
+            id.checked_sub(older).map_or((id, true), |new| (places[new], false))
+        });
+        self.reorder(&order);
+        order
+    }
+
     fn renumber(&mut self, new_ids: &[NodeId]) {
         let edges = self.nodes.iter_mut().flat_map(Node::sources_mut);
         let results = self.results.iter_mut().map(|port| &mut port.node);

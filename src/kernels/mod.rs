@@ -21,18 +21,20 @@ mod text;
 #[cfg(feature = "text")]
 mod tokenize;
 
-pub use array::{List, list, list_footprint};
+pub use array::{List, list, list_footprint, reshape};
 pub use base::{
     Args, Carries, Context, DryRun, Evaluator, IsCancelled, Kernel, Loop, Op, Operand, Registry,
-    Setup, Tally, Variables, resolve_axis,
+    Setup, Tally, Variables, kernel, resolve_axis,
 };
 #[cfg(fuzzing)]
 pub use forest::fuzzing::run_forest;
 #[cfg(test)]
 pub use forest::tests::fixture as forest_fixture;
-pub use linalg::TILE_ROWS;
-pub use math::{Activation, ScalarOp};
-pub use nn::{FusedContraction, Fusion};
+pub use linalg::{
+    Attention, Axes, BatchedProduct, MatMul, Quantized, ScoreStep, TILE_ROWS, quantize,
+};
+pub use math::{Activation, Binary, ScalarOp};
+pub use nn::{FusedContraction, Fusion, Weights};
 pub use rowwise::{FusedRowwise, RowwisePlan, TinyValues};
 pub use simd::{Denormals, Simd};
 #[cfg(test)]

@@ -15,6 +15,8 @@ use crate::tensor::{Arena, DType, Memory, Tensor};
 const WORK_PER_NODE: usize = 4 << 20;
 const WORK_PER_GRAPH: usize = 64 << 20;
 const PASSES: usize = 8;
+/// Bytes may each hold two weights, which take many ops to unpack and to scale.
+const PASSES_OVER_BYTES: usize = 192;
 
 /// Gives the value of a variable that nothing writes, or `None` for any other.
 pub type Frozen<'a> = dyn Fn(&str) -> Result<Option<Tensor>> + 'a;
@@ -30,6 +32,8 @@ pub struct Folder<'a> {
     has_custom_kernel: &'a dyn Fn(&Node) -> bool,
     values: HashMap<String, Option<Tensor>>,
     work_left: usize,
+    /// The most elements that a fold may make from fewer.
+    most_made: usize,
 }
 
 /// What became of a node.
@@ -44,6 +48,51 @@ enum Outputs {
     Replaced(Ports),
 }
 
+/// Frees a constant once all its readers have been folded, so that a chain of folds over a model's
+/// weights does not keep every step.
+struct Unread {
+    /// The reads of each value of the old graph.
+    old: HashMap<Port, usize>,
+    /// For each node of the new graph, its readers there and those still to come.
+    new: Vec<usize>,
+}
+
+impl Unread {
+    fn of(graph: &Graph) -> Self {
+        let mut old = HashMap::new();
+        for &port in graph.nodes.iter().flat_map(|node| &node.inputs).chain(&graph.results) {
+            *old.entry(port).or_default() += 1;
+        }
+        Self { old, new: Vec::new() }
+    }
+
+    /// Notes that a node with these inputs and outputs has become the nodes from `first` on.
+    fn pass(
+        &mut self,
+        graph: &mut Graph,
+        first: NodeId,
+        inputs: &[Port],
+        outputs: impl Iterator<Item = Port>,
+        moved: &dyn Fn(Port) -> Port,
+    ) {
+        self.new.resize(graph.nodes.len(), 0);
+        graph.nodes[first..]
+            .iter()
+            .flat_map(|node| &node.inputs)
+            .for_each(|it| self.new[it.node] += 1);
+        for (output, reads) in outputs.filter_map(|output| self.old.remove_entry(&output)) {
+            self.new[moved(output).node] += reads;
+        }
+        for input in inputs {
+            self.new[input.node] -= 1;
+            let node = &mut graph.nodes[input.node];
+            if self.new[input.node] == 0 && node.value().is_some_and(|it| it.len() >= 1 << 12) {
+                node.attrs.set("value", Attr::Tensor(Tensor::default()));
+            }
+        }
+    }
+}
+
 impl<'a> Folder<'a> {
     pub fn new(
         ops: &'a Registry,
@@ -55,7 +104,19 @@ impl<'a> Folder<'a> {
         has_custom_kernel: &'a dyn Fn(&Node) -> bool,
     ) -> Self {
         let (values, work_left) = (HashMap::new(), WORK_PER_GRAPH);
-        Self { ops, simd, pool, budget, frozen, options, has_custom_kernel, values, work_left }
+        let most_made = WORK_PER_NODE;
+        Self {
+            ops,
+            simd,
+            pool,
+            budget,
+            frozen,
+            options,
+            has_custom_kernel,
+            values,
+            work_left,
+            most_made,
+        }
     }
 
     /// Returns an equivalent graph, pruned. This fails only if a variable cannot be read.
@@ -70,10 +131,14 @@ impl<'a> Folder<'a> {
         let waits = |moved: &[Moved], nodes: &[NodeId]| {
             nodes.iter().filter_map(|&node| moved[node].wait).collect()
         };
-        for mut node in old.nodes {
+        let mut unread = Unread::of(&old);
+        for (id, mut node) in old.nodes.into_iter().enumerate() {
             node.inputs.iter_mut().for_each(|input| *input = port(&moved, *input));
             node.after = waits(&moved, &node.after);
+            let (inputs, outputs, known) = (node.inputs.clone(), node.outputs, graph.nodes.len());
             moved.push(self.rewrite(&mut graph, &mut cse, node)?);
+            let outputs = (0..outputs).map(|index| Port { node: id, index });
+            unread.pass(&mut graph, known, &inputs, outputs, &|old| port(&moved, old));
         }
         graph.parameters =
             old.parameters.iter().map(|&node| port(&moved, Port::first(node)).node).collect();
@@ -138,7 +203,12 @@ impl<'a> Folder<'a> {
         };
         if !self.values.contains_key(&name) {
             let value = (self.frozen)(&name)?;
-            self.work_left += PASSES * value.as_ref().map_or(0, Tensor::len);
+            let len = value.as_ref().map_or(0, Tensor::len);
+            if value.as_ref().is_some_and(|value| matches!(value.dtype(), DType::I8 | DType::U8)) {
+                self.work_left += PASSES_OVER_BYTES * len;
+                self.most_made = self.most_made.max(2 * len);
+            }
+            self.work_left += PASSES * len;
             self.values.insert(name.clone(), value);
         }
         let Some(value) = self.values[&name].clone().filter(|value| {
@@ -173,13 +243,13 @@ impl<'a> Folder<'a> {
         if inputs.iter().any(|input| input.dtype() == DType::String) {
             return None;
         }
-        if !self.options.folds || (self.has_custom_kernel)(node) {
+        if !self.options.folds || node.is_narrow_weights() || (self.has_custom_kernel)(node) {
             return None;
         }
         let distinct: HashSet<_> =
             node.inputs.iter().copied().zip(inputs.iter().map(|input| input.len())).collect();
         let given: usize = distinct.into_iter().map(|(_, len)| len).sum();
-        let allowance = WORK_PER_NODE + PASSES * given;
+        let allowance = WORK_PER_NODE + PASSES * (given + self.most_made - WORK_PER_NODE);
         let arena = || Arena::for_weights(self.budget.clone());
         let mut evaluator = Evaluator::new(self.ops, self.simd, self.pool, arena())
             .with_allowance(allowance.min(self.work_left));
@@ -191,7 +261,7 @@ impl<'a> Folder<'a> {
         let made: usize = outputs.iter().map(Tensor::len).sum();
         // A tensor list is no constant that another backend could take.
         let is_plain = outputs.iter().all(|output| output.dtype() != DType::Variant);
-        (is_plain && made <= given.max(WORK_PER_NODE)).then_some(outputs)
+        (is_plain && made <= given.max(self.most_made)).then_some(outputs)
     }
 
     /// Moves constants and variable handles into the bodies, where they can be folded and packed.

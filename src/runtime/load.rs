@@ -25,7 +25,7 @@ use crate::device::DeviceName;
 use crate::error::{Code, Result, error};
 use crate::files::Snapshot;
 use crate::graph::Graph;
-use crate::optimize::Optimizer;
+use crate::optimize::{Optimizer, Precision};
 use crate::place::Policy;
 use crate::saved_model::Location;
 use crate::tensor::Tensor;
@@ -71,6 +71,7 @@ impl Load {
                 location: Location { path, ..Location::default() },
                 has_constant_variables: true,
                 optimizer: Optimizer::all(),
+                precision: Precision::default(),
             },
             copies_files: true,
             signatures: None,
@@ -174,6 +175,13 @@ impl Load {
     /// [`Variables::persist`](crate::Variables::persist).
     pub fn persist(self, folder: impl Into<PathBuf>, interval: Duration) -> Self {
         Self { persistence: Some((folder.into(), interval)), ..self }
+    }
+
+    /// Trades accuracy for speed and memory in the layers with constant weights. The default is
+    /// [`Precision::Float32`], which gives TensorFlow's answers.
+    pub fn precision(mut self, precision: Precision) -> Self {
+        self.import.precision = precision;
+        self
     }
 
     /// Chooses the optimizations, instead of all of them.

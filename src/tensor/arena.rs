@@ -69,10 +69,12 @@ impl Arena {
     #[inline]
     pub fn allocate(&mut self, dtype: DType, shape: &[usize]) -> Result<Tensor> {
         Tensor::allocate(dtype, shape, |len| {
-            let fits = |spare: &Arc<Block>| {
-                (len.max(1)..=len * MAX_SLACK + 64).contains(&spare.buffer.room_for(dtype))
+            // A buffer of the same size comes first, or small requests would take those of large ones.
+            let latest = |most: usize| {
+                let sizes = len.max(1)..=most + 64;
+                self.spares.iter().rposition(|spare| sizes.contains(&spare.buffer.room_for(dtype)))
             };
-            let Some(index) = self.spares.iter().rposition(fits) else {
+            let Some(index) = latest(len + len / 8).or_else(|| latest(len * MAX_SLACK)) else {
                 self.drop_outgrown(dtype, len);
                 let charge = Some(self.reserve(len * dtype.footprint())?);
                 return Ok(Arc::new(Block { buffer: (self.new_buffer)(dtype, len)?, charge }));
@@ -96,7 +98,7 @@ impl Arena {
     /// each just too small. The larger buffer that is about to be made can serve in their place.
     fn drop_outgrown(&mut self, dtype: DType, len: usize) {
         let outgrown =
-            |spare: &Arc<Block>| (len / 2 + 1..len).contains(&spare.buffer.room_for(dtype));
+            |spare: &Arc<Block>| (len - len / 4..len).contains(&spare.buffer.room_for(dtype));
         self.stale -= self.spares[..self.stale].iter().filter(|spare| outgrown(spare)).count();
         self.spares.retain(|spare| !outgrown(spare));
     }

@@ -75,8 +75,7 @@ impl Buffer {
     /// go back to the system when the buffer is dropped, whereas an allocator would keep them.
     pub(super) fn mapped(dtype: DType, len: usize) -> Result<Self> {
         let bytes = mappable_size(dtype).map_or(0, |size| (len * size).next_multiple_of(8));
-        let map = || MmapOptions::new().len(bytes).populate().map_anon().ok();
-        let pages = (bytes >= MIN_MAPPED_BYTES).then(map).flatten();
+        let pages = (bytes >= MIN_MAPPED_BYTES).then(|| map(bytes)).flatten();
         pages.map_or_else(|| Self::zeroed(dtype, len), |pages| Ok(Self::Mapped(pages)))
     }
 
@@ -106,6 +105,22 @@ impl Buffer {
     pub(super) fn len(&self, dtype: DType) -> usize {
         if let Self::Strings(strings) = self { strings.len() } else { self.room_for(dtype) }
     }
+}
+
+/// Asks for huge pages, which take less time to get and to read through.
+#[cfg(target_os = "linux")]
+fn map(bytes: usize) -> Option<MmapMut> {
+    let pages = MmapOptions::new().len(bytes).map_anon().ok()?;
+    // A kernel that knows neither gives ordinary pages as they are touched.
+    for advice in [memmap2::Advice::HugePage, memmap2::Advice::PopulateWrite] {
+        drop(pages.advise(advice));
+    }
+    Some(pages)
+}
+
+#[cfg(not(target_os = "linux"))]
+fn map(bytes: usize) -> Option<MmapMut> {
+    MmapOptions::new().len(bytes).map_anon().ok()
 }
 
 fn mappable_size(dtype: DType) -> Option<usize> {

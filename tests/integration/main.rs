@@ -28,6 +28,7 @@ mod pipelines;
 mod plan;
 #[cfg(feature = "pjrt")]
 mod plugins;
+mod products;
 mod quantized;
 #[cfg(feature = "remote")]
 mod remote;

@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use clap::Args;
 use tensorcast::repository::{BatchingParameters, ModelConfig, Repository};
-use tensorcast::{Batching, Code, Error, Load, Result, Runtime};
+use tensorcast::{Batching, Code, Error, Load, Precision, Result, Runtime};
 
 use super::values::{Switch, given, invalid};
-use crate::options::{StateOptions, device_pattern};
+use crate::options::{StateOptions, device_pattern, precision};
 
 #[derive(Args)]
 #[command(next_help_heading = "Models", rename_all = "snake_case")]
@@ -54,6 +54,9 @@ pub struct ModelFlags {
     /// How many times they are run
     #[arg(long, value_name = "N", default_value = "1")]
     num_request_iterations_for_warmup: usize,
+    /// The number format of layers with weights: f32, or bf16 or int8 for speed at some error
+    #[arg(long, visible_alias = "mixed_precision", value_name = "FORMAT", default_value_t, value_parser = served_precision)]
+    precision: Precision,
     /// Where nodes that name no device run, such as /job:worker; calls spread over all that match
     #[arg(long, value_name = "NAME", value_parser = device_pattern)]
     device: Option<String>,
@@ -64,6 +67,11 @@ pub struct ModelFlags {
     state: StateOptions,
     #[command(flatten)]
     batching: BatchingFlags,
+}
+
+/// TensorFlow Serving takes an empty value for its default.
+fn served_precision(text: &str) -> Result<Precision, String> {
+    if text.is_empty() { Ok(Precision::default()) } else { precision(text) }
 }
 
 #[derive(Args)]
@@ -216,11 +224,16 @@ impl Models {
         let devices = runtime.devices().list();
         let replicas =
             if devices.iter().all(|it| it.info().is_local()) { 1 } else { devices.len() };
+        let precision = self.flags.precision;
         move |load| {
             let load =
                 tags.iter().fold(load, |load, tags| load.tags(tags.split(',').map(str::trim)));
             let load = device.iter().fold(load, |load, pattern| load.device(pattern));
-            allowed.iter().fold(load, Load::allow_links_into).replicas(replicas)
+            allowed
+                .iter()
+                .fold(load, Load::allow_links_into)
+                .replicas(replicas)
+                .precision(precision)
         }
     }
 

@@ -30,8 +30,7 @@ const IGNORED: [(&str, &str); 13] = [
 ];
 
 /// Each flag, and why it cannot be honoured.
-const REFUSED: [(&str, &str); 6] = [
-    ("mixed_precision", "a model runs in the dtypes that it was exported with"),
+const REFUSED: [(&str, &str); 5] = [
     (
         "platform_config_file",
         "give its batching as --batching_parameters_file, and its threads as --threads",

@@ -12,11 +12,13 @@ use uuid::Uuid;
 use super::custom::take_custom_kernels;
 use super::execute::{Action, CpuProgram, LoweredGraph, Step, Subroutine};
 use super::fork::Fork;
-use super::fuse::{bypass_identities, fuse};
+use super::fuse::fuse;
 use super::fused_step::FusedStep;
+use super::halves::widen_halves;
 use super::in_place::{copying, read_before_writing, slices_to_copy};
 use super::layers::Layers;
 use super::regions::Regions;
+use super::rewrite::bypass_identities;
 use super::weights::Lease;
 use super::{CpuBackend, CpuContext};
 use crate::backend::Partition;
@@ -149,13 +151,16 @@ impl Lowering<'_> {
     /// Emits a graph and returns the reads of its results.
     fn graph(&mut self, mut graph: Graph, arguments: Vec<Operand>) -> Result<Reads> {
         let CpuContext { ops, simd, pool, budget, .. } = self.cpu;
+        if self.fuses {
+            widen_halves(&mut graph, &|node| !self.cpu.custom.has_any(node))?;
+        }
         read_before_writing(ops, &mut graph);
         let custom = take_custom_kernels(self.cpu, self.device, self.model, &mut graph)?;
         bypass_identities(&mut graph);
         let fused = self.fuses.then(|| {
             let arena = &mut Arena::for_weights(budget.clone());
             let adopt = &mut |packed| self.lease.adopt(packed);
-            fuse(&Context::new(*simd, pool, arena), &mut graph, adopt)
+            fuse(&Context::new(*simd, pool, arena), ops, &mut graph, adopt)
         });
         let Regions { mut kernels, fused_steps: mut ahead, divided: mut layers, mut forks } =
             Regions::find(ops, &mut graph, custom, fused.transpose()?);

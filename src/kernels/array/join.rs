@@ -52,6 +52,11 @@ pub fn stack(cx: &Context, parts: &[&Tensor], axis: i64) -> Result<Tensor> {
     }
     let axis = resolve_axis(axis, shape.len() + 1)?;
     shape.insert(axis, parts.len());
+    if let [only] = parts
+        && only.dtype() != DType::Variant
+    {
+        return Tensor::clone(only).reshape(shape);
+    }
     interleave(cx, parts, &shape, axis)
 }
 

@@ -31,6 +31,7 @@ pub use pad::pad_with_zeros;
 pub use read_ahead::read_ahead;
 pub use rows::{Merge, check_indices, flat_index, indices_where, offsets, row_shape, tally, zeros};
 pub use scatter::{ignores_bad_indices, nd_places};
+pub use shape::reshape;
 pub use slice::{slice_updater, split};
 pub use strided::{broadcast_to, strided, transpose};
 #[cfg(feature = "pjrt")]

@@ -147,12 +147,14 @@ fn pad_rows<T: Element>(
             };
             let before = margins[last][0];
             out[before * block..][..len].clone_from_slice(from);
+            if let Border::Constant(_) = border {
+                out[..before * block].fill(value.clone());
+                out[before * block + len..].fill(value.clone());
+                continue;
+            }
             for index in (0..before).chain(before + x.shape()[last]..shape[last]) {
-                let to = &mut out[index * block..][..block];
-                match source(last, index) {
-                    Some(mirrored) => to.clone_from_slice(&from[mirrored * block..][..block]),
-                    None => to.fill(value.clone()),
-                }
+                let mirrored = source(last, index).expect("every place has a mirror image");
+                out[index * block..][..block].clone_from_slice(&from[mirrored * block..][..block]);
             }
         }
     })

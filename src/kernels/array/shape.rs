@@ -51,7 +51,7 @@ pub fn register(ops: &mut Registry) {
     ops.add_plain("Rank", 1, |args, _| Ok(Tensor::scalar(args[0].rank() as i32)))
         .reads_only_shapes()
         .keeps_rows_apart(RowRule::Rank);
-    ops.add_plain("Reshape", 2, reshape)
+    ops.add_plain("Reshape", 2, |args, _| reshape(args, &args[1].integers()?))
         .keeps_rows_apart(RowRule::Reshape)
         .takes_sizes(SizeInputs::At(1))
         .uses_buffer(BufferUse::Reshapes);
@@ -87,8 +87,8 @@ fn shapes(setup: &Setup) -> Result<Kernel> {
     })
 }
 
-fn reshape(args: &mut Args, _: &Context) -> Result<Tensor> {
-    let wanted = args[1].integers()?;
+/// Gives the first input another shape, in which one size may be -1.
+pub fn reshape(args: &mut Args, wanted: &[i64]) -> Result<Tensor> {
     let mut open = None;
     let mut shape = Shape::new();
     for (axis, &size) in wanted.iter().enumerate() {

@@ -240,7 +240,7 @@ impl<'a> Context<'a> {
             return Ok(tensor);
         }
         let mut converted = self.allocate(dtype, tensor.shape())?;
-        if self.writes(&tensor) {
+        if !self.convert_vectors(&tensor, &mut converted)? && self.writes(&tensor) {
             convert(&tensor, &mut converted)?;
         }
         self.release(tensor);

@@ -2,15 +2,18 @@
 
 mod args;
 mod cancellation;
+mod cast;
 mod context;
 mod dry_run;
 mod evaluator;
 mod number;
 mod parallel;
 mod registry;
+mod scratch;
 mod sort;
 mod split;
 mod traits;
+mod tuner;
 mod walk;
 
 pub use args::{Args, Operand};
@@ -29,6 +32,7 @@ pub use registry::{
 };
 pub use sort::sort_by;
 pub use split::Order;
+pub use tuner::Tuner;
 pub use walk::{Walk, broadcast_shape, strides_of};
 
 use crate::error::{Result, ensure, error};

@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use super::cancellation::WORK_BETWEEN_POLLS;
 use super::split::{Order, Task, Tasks, share};
-use super::{Context, DryRun};
+use super::{Context, DryRun, Tuner};
 use crate::error::Result;
 use crate::pool::Group;
 
@@ -16,6 +16,8 @@ pub(super) const MIN_CHUNK_WORK: usize = 12_000;
 const CHUNKS_PER_THREAD: usize = 4;
 /// A loop this long has chunks even if every thread is busy, since one may come free meanwhile.
 const LONG_LOOP_WORK: usize = 1 << 22;
+/// A longer loop always gains by help.
+const MAX_TUNED_WORK: usize = 1 << 17;
 
 impl Context<'_> {
     pub fn threads(&self) -> usize {
@@ -53,8 +55,33 @@ impl Context<'_> {
         self.for_each_in(Order::Forwards, count, work, task)
     }
 
-    /// Like [`Self::for_each`], with the order in which each thread goes through its share.
-    pub fn for_each_in(&self, order: Order, count: usize, work: usize, task: &Task) -> Result<()> {
+    /// Like [`Self::for_each`], with the order in which each thread goes through its share, for a loop
+    /// that is run many times over. It stays on this thread if the tuner finds that quicker.
+    pub fn for_each_tuned(
+        &self,
+        tuner: &Tuner,
+        order: Order,
+        count: usize,
+        work: usize,
+        task: &Task,
+    ) -> Result<()> {
+        if work > MAX_TUNED_WORK || self.is_dry_run() || self.chunks_for(work) == 1 {
+            return self.for_each_in(order, count, work, task);
+        }
+        tuner.run(|is_alone| {
+            if !is_alone {
+                return self.for_each_in(order, count, work, task);
+            }
+            self.spend(work)?;
+            match order {
+                Order::Forwards => (0..count).for_each(task),
+                Order::Backwards => (0..count).rev().for_each(task),
+            }
+            self.cancellation.check()
+        })
+    }
+
+    fn for_each_in(&self, order: Order, count: usize, work: usize, task: &Task) -> Result<()> {
         if let Some(dry_run) = self.dry_run {
             return self.dry_run(dry_run, work, usize::MAX, &mut || (0..count).for_each(task));
         }

@@ -1,5 +1,7 @@
 //! Applies a function of matrices to each member of a batch.
 
+use parking_lot::Mutex;
+
 use super::matrix::Matrix;
 use crate::error::{Result, bail, ensure};
 use crate::kernels::base::{Context, Outputs, Progress, Walk, broadcast_shape, same_dtype};
@@ -8,7 +10,8 @@ use crate::tensor::{DType, Shape, Tensor};
 /// How many copies of its inputs and results a function may hold at once.
 const COPIES: usize = 6;
 
-type Function<'a, const N: usize> = dyn Fn([Matrix; N], &Progress) -> Result<Vec<Matrix>> + 'a;
+type Function<'a, const N: usize> =
+    dyn Fn([Matrix; N], &Progress) -> Result<Vec<Matrix>> + Sync + 'a;
 
 /// The batch shape, and the rows and columns.
 pub fn matrices(x: &Tensor) -> Result<(&[usize], [usize; 2])> {
@@ -48,33 +51,48 @@ pub fn for_each_matrix<const N: usize>(
         let count: usize = batch.iter().product();
         let all = layouts.iter().map(|(_, size)| &size[..]).chain(shapes.iter().copied());
         let elements: usize = all.map(|shape| shape.iter().product::<usize>()).sum();
-        cx.spend(
-            count.saturating_mul(elements.saturating_mul(passes + COPIES).saturating_add(200)),
-        )?;
-        let _scratch = cx.reserve(elements.saturating_mul(COPIES * size_of::<f64>()))?;
+        let work =
+            count.saturating_mul(elements.saturating_mul(passes + COPIES).saturating_add(200));
+        let chunks = if cx.has_room_to_spare() { cx.chunks_for(work).min(count) } else { 1 };
+        let at_once = chunks.min(cx.threads() + 1) * COPIES;
+        let _scratch = cx.reserve(elements.saturating_mul(at_once * size_of::<f64>()))?;
         let doubles = inputs.map(|input| cx.cast(input.clone(), DType::F64));
         let doubles = doubles.into_iter().collect::<Result<Vec<_>>>()?;
         let walk = Walk::broadcast(&batch, layouts.map(|(batch, _)| batch));
-        let progress = cx.progress();
-        for index in 0..count {
-            progress.advance(elements * COPIES + 200)?;
+        let operands = |index: usize| {
             let mut members = [0; N];
             walk.for_each_run(index, 1, |offsets, _| members = offsets);
-            let operands = std::array::from_fn(|input| {
+            std::array::from_fn(|input| {
                 let [rows, columns] = layouts[input].1;
-                let start = members[input] as usize * rows * columns;
-                Matrix {
-                    rows,
-                    columns,
-                    values: doubles[input].words()[start..][..rows * columns].into(),
+                let values = &doubles[input].words()[members[input] as usize * rows * columns..];
+                Matrix { rows, columns, values: values[..rows * columns].into() }
+            })
+        };
+
+        // Each chunk has its members, its share of every output, and how it ended.
+        let mut rests =
+            Vec::from_iter(outputs.iter_mut().map(|it| (it.len() / count, it.words_mut::<f64>())));
+        let chunks = Vec::from_iter((0..chunks).map(|chunk| {
+            let members = chunk * count / chunks..(chunk + 1) * count / chunks;
+            let shares =
+                rests.iter_mut().flat_map(|(len, rest)| rest.split_off_mut(..*len * members.len()));
+            Mutex::new((Vec::from_iter(shares), members, Ok(())))
+        }));
+        let cancellation = &cx.cancellation;
+        cx.for_each(chunks.len(), work, &|chunk| {
+            let ((shares, members, outcome), progress) =
+                (&mut *chunks[chunk].lock(), cancellation.progress());
+            *outcome = members.try_for_each(|index| {
+                progress.advance(elements * COPIES + 200)?;
+                for (share, Matrix { values, .. }) in
+                    shares.iter_mut().zip(f(operands(index), &progress)?)
+                {
+                    share.split_off_mut(..values.len()).expect("it fits").copy_from_slice(&values);
                 }
+                Ok(())
             });
-            let results = f(operands, &progress)?;
-            for (output, Matrix { values, .. }) in outputs.iter_mut().zip(results) {
-                let len = output.len() / count;
-                output.words_mut()[index * len..][..len].copy_from_slice(&values);
-            }
-        }
+        })?;
+        chunks.into_iter().try_for_each(|chunk| chunk.into_inner().2)?;
     }
     outputs.into_iter().map(|output| cx.cast(output, dtype)).collect()
 }

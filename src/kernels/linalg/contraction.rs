@@ -2,7 +2,7 @@
 
 use super::{Batch, ElementRun, Epilogue, Matrices, Packed, Rows, multiply};
 use crate::error::{Result, error};
-use crate::kernels::base::{Context, same_dtype};
+use crate::kernels::base::Context;
 use crate::tensor::Tensor;
 
 /// An equation that is a plain matrix multiplication once its axes are flattened, as dense layers
@@ -56,12 +56,16 @@ impl Contraction {
         });
         let rows =
             rows.ok_or_else(|| error!(InvalidArgument, "the equation does not fit these shapes"))?;
-        same_dtype(left, &packed.data)?;
-        epilogue.produce(cx, left.dtype(), &[rows, columns].concat(), |out, epilogue| {
-            let run = [ElementRun { offset: 0, len: shared.iter().product() }];
-            let left = Rows::matrix(left, rows.iter().product(), &run);
-            multiply(cx, &left, packed, Batch::Stacked(&[(0, 0)]), out, epilogue)
-        })
+        epilogue.produce(
+            cx,
+            packed.result_dtype(left)?,
+            &[rows, columns].concat(),
+            |out, epilogue| {
+                let run = [ElementRun { offset: 0, len: shared.iter().product() }];
+                let left = Rows::matrix(left, rows.iter().product(), &run);
+                multiply(cx, &left, packed, Batch::SINGLE, out, epilogue)
+            },
+        )
     }
 
     pub fn pack(&self, cx: &Context, right: &Tensor) -> Result<Packed> {

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use smallvec::SmallVec;
 
-use super::{Batch, ElementRun, Epilogue, Matrices, Packed, Rows, multiply};
+use super::{Axes, Batch, BatchedProduct, ElementRun, Epilogue, Matrices, Packed, Rows, multiply};
 use crate::error::{Result, bail, ensure};
 use crate::graph::RowRule;
 use crate::kernels::array::transpose;
@@ -66,11 +66,21 @@ impl MatMul {
         if left.dtype().is_complex() {
             return self.apply_complex(cx, left, right);
         }
-        let packed = self.pack(cx, &*cx.widen(right)?)?;
-        let out =
-            self.apply_packed(cx, &*cx.widen(left)?, right.shape(), &packed, Epilogue::default())?;
+        let (dtype, left, right) = (left.dtype(), &*cx.widen(left)?, &*cx.widen(right)?);
+        if let Some(out) = self.batched.then(|| self.as_batched().apply(cx, left, right)).flatten()
+        {
+            return cx.cast(out?, dtype);
+        }
+        let packed = self.pack(cx, right)?;
+        let out = self.apply_packed(cx, left, right.shape(), &packed, Epilogue::default())?;
         cx.release(packed.data);
-        cx.cast(out, left.dtype())
+        cx.cast(out, dtype)
+    }
+
+    pub fn as_batched(&self) -> BatchedProduct {
+        let [left, right, result] = [self.transpose_left, self.transpose_right, false]
+            .map(|is_transposed| Axes::Natural { is_transposed });
+        BatchedProduct { left, right, result, broadcasts: true }
     }
 
     fn apply_complex(&self, cx: &Context, left: &Tensor, right: &Tensor) -> Result<Tensor> {
@@ -118,7 +128,7 @@ impl MatMul {
         right: &Packed,
         epilogue: Epilogue,
     ) -> Result<Tensor> {
-        same_dtype(left, &right.data)?;
+        let dtype = right.result_dtype(left)?;
         let (left_batch, rows, depth) = self.split(left.shape(), self.transpose_left)?;
         let (right_batch, right_depth, columns) = self.split(right_shape, self.transpose_right)?;
         ensure!(
@@ -127,7 +137,7 @@ impl MatMul {
         );
         let batch = broadcast_shape(left_batch, right_batch)?;
         let shape: Shape = batch.iter().copied().chain([rows, columns]).collect();
-        epilogue.produce(cx, left.dtype(), &shape, |out, epilogue| {
+        epilogue.produce(cx, dtype, &shape, |out, epilogue| {
             let mut left = Cow::Borrowed(left);
             if self.transpose_left {
                 let last = left.rank() - 1;

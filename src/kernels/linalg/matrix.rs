@@ -3,7 +3,7 @@
 use std::ops::{Index, IndexMut};
 
 use crate::error::Result;
-use crate::kernels::base::Progress;
+use crate::kernels::base::{Number, Progress};
 
 #[derive(Clone)]
 pub struct Matrix {
@@ -15,7 +15,8 @@ pub struct Matrix {
 
 impl Matrix {
     pub fn from_fn(rows: usize, columns: usize, f: impl Fn(usize, usize) -> f64) -> Self {
-        let values = (0..rows * columns).map(|at| f(at / columns, at % columns)).collect();
+        let mut values = Vec::with_capacity(rows * columns);
+        (0..rows).for_each(|row| values.extend((0..columns).map(|column| f(row, column))));
         Self { rows, columns, values }
     }
 
@@ -83,11 +84,28 @@ impl IndexMut<(usize, usize)> for Matrix {
     }
 }
 
-pub fn dot(left: &[f64], right: &[f64]) -> f64 {
-    left.iter().zip(right).fold(0.0, |sum, (a, b)| sum + a * b)
+/// Keeps several sums, so that the loop can be vectorized.
+#[inline(always)]
+pub fn dot<T: Number>(left: &[T], right: &[T]) -> T {
+    const WAYS: usize = 16;
+    let len = left.len().min(right.len());
+    let ((left, left_rest), (right, right_rest)) =
+        (left[..len].as_chunks::<WAYS>(), right[..len].as_chunks::<WAYS>());
+    let rest = left_rest.iter().zip(right_rest).fold(T::ZERO, |sum, (a, b)| sum.plus(a.times(*b)));
+    if left.is_empty() {
+        return rest;
+    }
+    let mut sums = [T::ZERO; WAYS];
+    for (a, b) in left.iter().zip(right) {
+        for (way, sum) in sums.iter_mut().enumerate() {
+            *sum = sum.plus(a[way].times(b[way]));
+        }
+    }
+    sums.into_iter().fold(rest, T::plus)
 }
 
 /// `target -= factor * source`
+#[inline(always)]
 pub fn subtract(target: &mut [f64], factor: f64, source: &[f64]) {
     target.iter_mut().zip(source).for_each(|(target, source)| *target -= factor * source);
 }

@@ -1,15 +1,13 @@
 //! Decompositions with orthogonal factors: QR, singular values and symmetric eigenvalues.
 
 use super::batched::{for_each_matrix, matrices, side};
-use super::matrix::{Matrix, dot, subtract};
+use super::matrix::Matrix;
+use super::reflect::{Loops, Reflection};
+use super::spectral::{PASSES, Svd, eigen};
 use crate::error::{Result, ensure};
 use crate::graph::RowRule;
-use crate::kernels::base::{COMPLEX, Kernel, Progress, Registry, Setup, kernel_with_outputs};
+use crate::kernels::base::{COMPLEX, Kernel, Registry, Setup, kernel_with_outputs};
 use crate::tensor::Tensor;
-
-/// Jacobi's method takes about ten sweeps, and passes this often over a matrix for each row.
-pub const JACOBI_PASSES: usize = 20;
-const MAX_SWEEPS: usize = 60;
 
 pub fn register(ops: &mut Registry) {
     ops.add("Qr", 1, qr).outputs(&["q", "r"]).keeps_rows_apart(RowRule::MATRICES);
@@ -24,15 +22,15 @@ fn qr(setup: &Setup) -> Result<Kernel> {
     let full = setup.get_or("full_matrices", false)?;
     kernel_with_outputs(move |args, cx| {
         let (_, [rows, columns]) = matrices(&args[0])?;
-        let rank = rows.min(columns);
+        let (rank, simd) = (rows.min(columns), cx.simd);
         let inner = if full { rows } else { rank };
         for_each_matrix(
             cx,
             [&args[0]],
             &[&[rows, inner], &[inner, columns]],
-            2 * rank,
+            rank / 2,
             &|[a], progress| {
-                Ok(householder(a.transposed(), inner, progress)?
+                Ok(householder(Loops { simd, progress }, a.transposed(), inner)?
                     .map(|factor| factor.transposed())
                     .into())
             },
@@ -45,19 +43,21 @@ fn svd(setup: &Setup) -> Result<Kernel> {
         (setup.get_or("compute_uv", true)?, setup.get_or("full_matrices", false)?);
     kernel_with_outputs(move |args, cx| {
         let (_, [rows, columns]) = matrices(&args[0])?;
-        let rank = rows.min(columns);
+        let (rank, simd) = (rows.min(columns), cx.simd);
         let [left, right] = [rows, columns].map(|len| [len, if full { len } else { rank }]);
         let shapes: &[&[usize]] = if with_vectors { &[&[rank], &left, &right] } else { &[&[rank]] };
         let mut outputs =
-            for_each_matrix(cx, [&args[0]], shapes, rank * JACOBI_PASSES, &|[a], progress| {
+            for_each_matrix(cx, [&args[0]], shapes, rank * PASSES, &|[a], progress| {
                 if !a.is_finite() {
                     let unknown = |shape: &&[usize]| {
                         Matrix::from_fn(1, shape.iter().product(), |_, _| f64::NAN)
                     };
                     return Ok(shapes.iter().map(unknown).collect());
                 }
-                let Svd { values, left, right } = Svd::of(&a, full && with_vectors, progress)?;
-                Ok(vec![Matrix::vector(values), left.transposed(), right.transposed()])
+                let Svd { values, vectors } =
+                    Svd::of(Loops { simd, progress }, &a, with_vectors, full)?;
+                let vectors = vectors.iter().flatten().map(Matrix::transposed);
+                Ok([Matrix::vector(values)].into_iter().chain(vectors).collect())
             })?;
         outputs.resize(3, Tensor::zeros(args[0].dtype(), [])?);
         Ok(outputs)
@@ -67,149 +67,46 @@ fn svd(setup: &Setup) -> Result<Kernel> {
 fn eigenvalues(setup: &Setup) -> Result<Kernel> {
     let with_vectors = setup.get_or("compute_v", true)?;
     kernel_with_outputs(move |args, cx| {
-        let n = side(&args[0])?;
+        let (n, simd) = (side(&args[0])?, cx.simd);
         let shapes: &[&[usize]] = if with_vectors { &[&[n], &[n, n]] } else { &[&[n]] };
-        let mut outputs =
-            for_each_matrix(cx, [&args[0]], shapes, n * JACOBI_PASSES, &|[a], progress| {
-                let a = Matrix::from_fn(n, n, |row, column| a[(row.max(column), row.min(column))]);
-                ensure!(a.is_finite(), "the matrix holds NaN or infinity");
-                // Once the matrix is shifted until no eigenvalue is negative, its singular vectors
-                // are its eigenvectors.
-                let (mut shifted, _) = normalized(a.clone());
-                let shift = dot(&shifted.values, &shifted.values).sqrt();
-                (0..n).for_each(|at| shifted[(at, at)] += shift);
-                let vectors = orthogonalize(&mut shifted, progress)?;
-                let images = vectors.times(&a, progress)?;
-                let values = Vec::from_iter((0..n).map(|at| dot(vectors.row(at), images.row(at))));
-                let order = ascending(&values);
-                Ok(vec![
-                    Matrix::vector(order.iter().map(|&at| values[at])),
-                    vectors.with_rows(&order).transposed(),
-                ])
-            })?;
+        let mut outputs = for_each_matrix(cx, [&args[0]], shapes, n * PASSES, &|[a], progress| {
+            let a = Matrix::from_fn(n, n, |row, column| a[(row.max(column), row.min(column))]);
+            ensure!(a.is_finite(), "the matrix holds NaN or infinity");
+            let (values, vectors) = eigen(Loops { simd, progress }, a, with_vectors)?;
+            Ok([Matrix::vector(values)]
+                .into_iter()
+                .chain(vectors.map(|it| it.transposed()))
+                .collect())
+        })?;
         outputs.resize(2, Tensor::zeros(args[0].dtype(), [])?);
         Ok(outputs)
     })
 }
 
 /// The shortest of the best solutions. Singular values below `cutoff` of the largest count as zero.
-pub fn shortest_solution(
-    a: &Matrix,
-    b: &Matrix,
-    cutoff: f64,
-    progress: &Progress,
-) -> Result<Matrix> {
-    if !a.is_finite() {
+pub fn shortest_solution(loops: Loops, a: &Matrix, b: &Matrix, cutoff: f64) -> Result<Matrix> {
+    let decomposition = a.is_finite().then(|| Svd::of(loops, a, true, false)).transpose()?;
+    let Some(Svd { values, vectors: Some([left, right]) }) = decomposition else {
         return Ok(Matrix::from_fn(a.columns, b.columns, |_, _| f64::NAN));
-    }
-    let Svd { values, left, right } = Svd::of(a, false, progress)?;
-    let mut weights = left.times(b, progress)?;
+    };
+    let mut weights = left.times(b, loops.progress)?;
     for (row, &value) in values.iter().enumerate() {
         let inverse = if value > cutoff * values[0] { value.recip() } else { 0.0 };
         weights.row_mut(row).iter_mut().for_each(|weight| *weight *= inverse);
     }
-    right.transposed().times(&weights, progress)
+    right.transposed().times(&weights, loops.progress)
 }
 
 /// The first `count` columns of Q and rows of R. Both results and `a` are transposed.
-fn householder(mut a: Matrix, count: usize, progress: &Progress) -> Result<[Matrix; 2]> {
-    let reflect = |matrix: &mut Matrix, step: usize, normal: &[f64]| -> Result<()> {
-        let scale = 2.0 / dot(normal, normal);
-        for row in step..matrix.rows {
-            progress.advance(2 * normal.len())?;
-            let row = &mut matrix.row_mut(row)[step..];
-            subtract(row, scale * dot(row, normal), normal);
-        }
-        Ok(())
-    };
-    let mut normals = Vec::new();
+fn householder(loops: Loops, mut a: Matrix, count: usize) -> Result<[Matrix; 2]> {
+    let mut reflections = Vec::new();
     for step in 0..a.rows.min(a.columns) {
-        let mut normal = a.row(step)[step..].to_vec();
-        if dot(&normal[1..], &normal[1..]) <= f64::MIN_POSITIVE {
-            continue;
-        }
-        let length = dot(&normal, &normal).sqrt();
-        normal[0] += if normal[0] < 0.0 { -length } else { length };
-        reflect(&mut a, step, &normal)?;
-        normals.push((step, normal));
+        let reflection;
+        (reflection, a[(step, step)]) = Reflection::onto_first(step, a.row(step)[step..].to_vec());
+        reflection.iter().try_for_each(|it| it.of_rows(loops, &mut a, step + 1))?;
+        reflections.extend(reflection);
     }
-    let mut q = Matrix::identity(count, a.columns);
-    normals.iter().rev().try_for_each(|(step, normal)| reflect(&mut q, *step, normal))?;
-    Ok([
-        q,
-        Matrix::from_fn(
-            a.rows,
-            count,
-            |row, column| if column > row { 0.0 } else { a[(row, column)] },
-        ),
-    ])
-}
-
-/// The singular values from the largest down, with their vectors as rows.
-struct Svd {
-    values: Vec<f64>,
-    left: Matrix,
-    right: Matrix,
-}
-
-impl Svd {
-    fn of(a: &Matrix, full: bool, progress: &Progress) -> Result<Self> {
-        let is_tall = a.rows > a.columns;
-        let (mut wide, scale) = normalized(a.transposed_if(is_tall));
-        let rotation = orthogonalize(&mut wide, progress)?;
-        let lengths =
-            Vec::from_iter((0..wide.rows).map(|at| dot(wide.row(at), wide.row(at)).sqrt()));
-        let mut order = ascending(&lengths);
-        order.reverse();
-        // Reflections find unit vectors even for the rows that vanished, and those beyond them.
-        let count = if full { wide.columns } else { wide.rows };
-        let [mut long, r] = householder(wide.with_rows(&order), count, progress)?;
-        for at in (0..wide.rows).filter(|&at| r[(at, at)] < 0.0) {
-            long.row_mut(at).iter_mut().for_each(|value| *value = -*value);
-        }
-        let short = rotation.with_rows(&order);
-        let (left, right) = if is_tall { (long, short) } else { (short, long) };
-        Ok(Self { values: order.iter().map(|&at| lengths[at] * scale).collect(), left, right })
-    }
-}
-
-/// The matrix divided by its largest magnitude, which keeps squares in range, and that divisor.
-fn normalized(mut a: Matrix) -> (Matrix, f64) {
-    let scale = a.values.iter().fold(f64::MIN_POSITIVE, |most, value| most.max(value.abs()));
-    a.values.iter_mut().for_each(|value| *value /= scale);
-    (a, scale)
-}
-
-fn ascending(values: &[f64]) -> Vec<usize> {
-    let mut order = Vec::from_iter(0..values.len());
-    order.sort_by(|&a, &b| values[a].total_cmp(&values[b]));
-    order
-}
-
-/// Jacobi's method: rotates pairs of rows until all are orthogonal, and gives the whole rotation.
-fn orthogonalize(a: &mut Matrix, progress: &Progress) -> Result<Matrix> {
-    let (n, tolerance) = (a.rows, f64::EPSILON * (a.columns as f64).sqrt());
-    let mut rotation = Matrix::identity(n, n);
-    for _ in 0..MAX_SWEEPS {
-        let mut settled = true;
-        for pair in (0..n).flat_map(|first| (first + 1..n).map(move |second| [first, second])) {
-            progress.advance(4 * a.columns + 50)?;
-            let [x, y] = pair.map(|row| a.row(row));
-            let (xx, yy, xy) = (dot(x, x), dot(y, y), dot(x, y));
-            if xy.abs() <= tolerance * (xx * yy).sqrt() || xx * yy < f64::MIN_POSITIVE {
-                continue;
-            }
-            settled = false;
-            let (sin, cos) = ((2.0 * xy / (yy - xx)).atan() / 2.0).sin_cos();
-            for [x, y] in [a.rows_mut(pair), rotation.rows_mut(pair)] {
-                for (x, y) in x.iter_mut().zip(y) {
-                    (*x, *y) = (cos * *x - sin * *y, sin * *x + cos * *y);
-                }
-            }
-        }
-        if settled {
-            break;
-        }
-    }
-    Ok(rotation)
+    let upper = |row, column| if column > row { 0.0 } else { a[(row, column)] };
+    let q = Reflection::product(loops, &reflections, count, a.columns)?;
+    Ok([q, Matrix::from_fn(a.rows, count, upper)])
 }

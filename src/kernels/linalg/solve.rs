@@ -2,7 +2,9 @@
 
 use super::batched::{for_each_matrix, matrices, side};
 use super::matrix::{Matrix, dot, subtract};
-use super::orthogonal::{JACOBI_PASSES, shortest_solution};
+use super::orthogonal::shortest_solution;
+use super::reflect::Loops;
+use super::spectral::PASSES;
 use crate::error::{Result, bail, ensure, error};
 use crate::graph::RowRule;
 use crate::kernels::base::{
@@ -102,7 +104,7 @@ fn solve_each(
     cx: &Context,
     args: &Args,
     passes: usize,
-    solve: &dyn Fn(Matrix, Matrix, &Progress) -> Result<Matrix>,
+    solve: &(dyn Fn(Matrix, Matrix, &Progress) -> Result<Matrix> + Sync),
 ) -> Result<Outputs> {
     let ([equations, unknowns], [rows, columns]) = (matrices(&args[0])?.1, matrices(&args[1])?.1);
     ensure!(equations == rows, "the matrix has {equations} rows, but the right side has {rows}");
@@ -140,7 +142,7 @@ fn least_squares(setup: &Setup) -> Result<Kernel> {
             bail!(InvalidArgument, "l2_regularizer must be a scalar that is not negative")
         };
         let (_, [rows, columns]) = matrices(&args[0])?;
-        let rank = rows.min(columns);
+        let (rank, simd) = (rows.min(columns), cx.simd);
         if fast {
             return solve_each(cx, args, rank, &|a, b, progress| {
                 normal_equations(&a, b, penalty, progress)
@@ -149,8 +151,8 @@ fn least_squares(setup: &Setup) -> Result<Kernel> {
         // As in TensorFlow, this method ignores the regularizer.
         let epsilon =
             if args[0].dtype() == DType::F64 { f64::EPSILON } else { f32::EPSILON.into() };
-        solve_each(cx, args, rank * JACOBI_PASSES, &|a, b, progress| {
-            shortest_solution(&a, &b, epsilon * rank as f64, progress)
+        solve_each(cx, args, rank * PASSES, &|a, b, progress| {
+            shortest_solution(Loops { simd, progress }, &a, &b, epsilon * rank as f64)
         })
     })
 }

@@ -3,11 +3,13 @@
 // Constant indices are what lets the compiler keep the arrays of sums in registers.
 #![allow(clippy::needless_range_loop)]
 
-use rten_simd::ops::{BitOps, NumOps};
-use rten_simd::{Isa, SimdOp};
+use rten_simd::ops::{BitOps, NumOps, ToFloat};
+use rten_simd::{Isa, Simd as _};
 
 use super::ChannelTerms;
-use crate::kernels::simd::{Simd, clamp, load_first, store_first};
+use crate::kernels::simd::{
+    Dot, DotOp, Method, Simd, Sums, Vector, clamp, load_first, store_first, widest_tile,
+};
 
 /// Rows in a full tile.
 pub const ROWS: usize = 6;
@@ -22,9 +24,31 @@ pub struct ElementRun {
     pub len: usize,
 }
 
-/// Some left rows times one panel of the right operand, over a part of the depth.
+/// A quantized row stands for `scale * (integers - zero)`.
+#[derive(Clone, Copy, Default, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub struct RowScale {
+    pub scale: f32,
+    pub zero: i32,
+}
+
+/// What turns a strip's sums of integers into its results.
+#[derive(Clone, Copy)]
+pub struct Scales<'a> {
+    pub rows: &'a [RowScale],
+    /// For each column of the panels, the sum of its integers.
+    pub totals: *const i32,
+    /// The same for its scale. Without scales, the results are integers.
+    pub columns: Option<*const f32>,
+}
+
+/// Some left rows times one panel of the right operand, over a part of the depth. All distances are in
+/// [words](crate::kernels::simd::Dot), but a run's length is in rows of the panel.
 #[derive(Clone, Copy)]
 pub struct Strip<'a> {
+    pub method: Method,
+    /// Only the integer methods have these. They never `resume`.
+    pub scales: Option<Scales<'a>>,
     pub left: *const f32,
     /// Where each row starts in `left`.
     pub rows: &'a [usize],
@@ -58,108 +82,153 @@ pub fn within(floats: &[f32], start: usize, len: usize) -> &[f32] {
         .unwrap_or(&floats[..0])
 }
 
-impl Strip<'_> {
+impl<'a> Strip<'a> {
+    /// A plain product of `f32`, which overwrites `columns` in each row of `out`.
+    pub fn plain(
+        (left, rows, runs): (*const f32, &'a [usize], &'a [ElementRun]),
+        (panel, width): (*const f32, usize),
+        (out, stride, columns): (*mut f32, usize, usize),
+    ) -> Self {
+        Self {
+            method: Method::F32,
+            scales: None,
+            left,
+            rows,
+            runs,
+            panel,
+            width,
+            per_panel: 0,
+            out,
+            stride,
+            columns,
+            resume: false,
+            terms: ChannelTerms::default(),
+            residual: None,
+            clamp: None,
+            ahead: &[],
+        }
+    }
+
     /// How many panels of `width` a strip of so many rows may span, if they are whole. Few rows are
     /// bound by reading the panels, and several streams arrive faster than one.
     pub fn span(rows: usize, width: usize, lanes: usize) -> usize {
-        if rows <= 2 && spans_panel(width / lanes, lanes) { 4 / rows } else { 1 }
+        if rows <= 2 && width == widest_tile(lanes) * lanes { 4 / rows } else { 1 }
     }
 
     /// # Safety
-    /// Every pointer must be valid over the extent that its field describes, `width` must be one,
-    /// two or four vectors, `columns` must be at most that or else a whole [span](Self::span), and no
-    /// other thread may touch this part of `out`.
-    pub unsafe fn compute(&self, simd: Simd, lanes: usize) {
+    /// Every pointer must be valid over the extent that its field describes, and no other thread may
+    /// touch this part of `out`. `width` must be that of the widest tile, or one or two vectors if the
+    /// method has narrow tiles. `columns` must be at most that, or else a whole [span](Self::span).
+    pub unsafe fn compute(&self, simd: Simd) {
+        let (method, lanes) = (self.method, simd.lanes());
         if self.columns > self.width {
             return match (self.rows.len(), self.width == 2 * lanes) {
-                (1, true) => simd.run(Tiles::<1, 8, 2>(self, 0)),
-                (1, false) => simd.run(Tiles::<1, 16, 4>(self, 0)),
-                (_, true) => simd.run(Tiles::<2, 4, 2>(self, 0)),
-                (_, false) => simd.run(Tiles::<2, 8, 4>(self, 0)),
+                (1, true) => method.run(simd, Tiles::<1, 8, 2>(self, 0)),
+                (1, false) => method.run(simd, Tiles::<1, 16, 4>(self, 0)),
+                (_, true) => method.run(simd, Tiles::<2, 4, 2>(self, 0)),
+                (_, false) => method.run(simd, Tiles::<2, 8, 4>(self, 0)),
             };
         }
         let whole = self.rows.len() / ROWS * ROWS;
+        let columns = if method.has_narrow_tiles(lanes) { self.columns } else { self.width };
         for rows in [0..whole, whole..self.rows.len()] {
             macro_rules! by_rows {
                 ($vectors:literal) => {
                     match rows.len() {
                         0 => {}
-                        1 => simd.run(Tiles::<1, $vectors, $vectors>(self, rows.start)),
-                        2 => simd.run(Tiles::<2, $vectors, $vectors>(self, rows.start)),
-                        3 => simd.run(Tiles::<3, $vectors, $vectors>(self, rows.start)),
-                        4 => simd.run(Tiles::<4, $vectors, $vectors>(self, rows.start)),
-                        5 => simd.run(Tiles::<5, $vectors, $vectors>(self, rows.start)),
-                        _ => simd.run(Tiles::<ROWS, $vectors, $vectors>(self, rows.start)),
+                        1 => method.run(simd, Tiles::<1, $vectors, $vectors>(self, rows.start)),
+                        2 => method.run(simd, Tiles::<2, $vectors, $vectors>(self, rows.start)),
+                        3 => method.run(simd, Tiles::<3, $vectors, $vectors>(self, rows.start)),
+                        4 => method.run(simd, Tiles::<4, $vectors, $vectors>(self, rows.start)),
+                        5 => method.run(simd, Tiles::<5, $vectors, $vectors>(self, rows.start)),
+                        _ => method.run(simd, Tiles::<ROWS, $vectors, $vectors>(self, rows.start)),
                     }
                 };
             }
-            match self.columns {
-                columns if columns <= lanes => by_rows!(1),
+            match columns {
+                _ if columns <= lanes => by_rows!(1),
                 _ if self.width == 2 * lanes => by_rows!(2),
-                columns if columns <= 2 * lanes && !spans_panel(2, lanes) => by_rows!(2),
+                _ if columns <= 2 * lanes && widest_tile(lanes) > 2 => by_rows!(2),
                 _ => by_rows!(4),
             }
         }
     }
 }
 
-/// Whether tiles of so many vectors are used only on panels of their own width, which is then a
-/// constant. They are the widest tiles of AVX2, and of the others.
-#[inline(always)]
-fn spans_panel(vectors: usize, lanes: usize) -> bool {
-    vectors == 4 || (vectors, lanes) == (2, 8)
+const fn lanes_of<D: Dot>() -> usize {
+    size_of::<Vector<D>>() / size_of::<f32>()
 }
 
 /// The whole tiles from some row on, of `R` rows by `V` vectors, of which each panel has `P`. Made
 /// only by [`Strip::compute`], whose caller vouches for the pointers.
 struct Tiles<'a, const R: usize, const V: usize, const P: usize>(&'a Strip<'a>, usize);
 
-impl<const R: usize, const V: usize, const P: usize> SimdOp for Tiles<'_, R, V, P> {
-    type Output = ();
-
+impl<const R: usize, const V: usize, const P: usize> DotOp for Tiles<'_, R, V, P> {
     #[inline(always)]
-    fn eval<I: Isa>(self, isa: I) {
-        let (Self(strip, first), ops) = (self, isa.f32());
+    fn eval<D: Dot>(self, dot: D) {
+        // The tiles that are never chosen are not compiled. Tests check the widest on every machine.
+        if const {
+            let widest = widest_tile(lanes_of::<D>());
+            P == widest || (V == P && D::HAS_NARROW_TILES && (P < widest || cfg!(test)))
+        } {
+            self.each(dot)
+        } else {
+            unreachable!("the method has no such tile")
+        }
+    }
+}
+
+impl<const R: usize, const V: usize, const P: usize> Tiles<'_, R, V, P> {
+    #[inline(always)]
+    fn each<D: Dot>(self, dot: D) {
+        let (Self(strip, first), ops) = (self, dot.isa().f32());
         let tiles = strip.rows[first..].as_chunks::<R>().0;
         // The prefetches are spread over the tiles, so that no load has to wait behind them.
         let mut ahead = (strip.ahead.as_ptr(), 0);
         if first == 0 && !strip.ahead.is_empty() {
-            let iterations = strip.runs.iter().map(|run| run.len / 4).sum::<usize>() * tiles.len();
-            let pace = (strip.ahead.len() as u32 / (iterations as u32).max(1)) as usize;
-            ahead.1 = pace.min(lines::<I, V>(isa) * LINE);
+            let steps = strip.runs.iter().map(|run| run.len * D::PARTS / 4).sum::<usize>();
+            let pace = (strip.ahead.len() as u32 / ((steps * tiles.len()) as u32).max(1)) as usize;
+            ahead.1 = pace.min(lines::<D, V>() * LINE);
         }
         for (index, rows) in tiles.iter().enumerate() {
-            let offset = (first + index * R) * strip.stride;
+            let row = first + index * R;
             // The output and the residual arrive in the cache while the sums are made.
             for start in [Some(strip.out.cast_const()), strip.residual].into_iter().flatten() {
-                for row in 0..R {
-                    for line in 0..lines::<I, V>(isa) {
-                        ops.prefetch(start.wrapping_add(offset + row * strip.stride + line * LINE));
+                for row in row..row + R {
+                    for line in 0..lines::<D, V>() {
+                        ops.prefetch(start.wrapping_add(row * strip.stride + line * LINE));
                     }
                 }
             }
+            // The next tile's rows may be in another core's cache.
+            let below = strip.rows.get(row + R).map_or(0, |next| next.wrapping_sub(rows[0]));
             // SAFETY: see `Strip::compute`. It chose `V` vectors that lie within the panel's width.
             unsafe {
-                finish(isa, strip, offset, accumulate::<I, R, V, P>(isa, strip, rows, &mut ahead))
+                finish(
+                    dot,
+                    strip,
+                    row,
+                    accumulate::<D, R, V, P>(dot, strip, rows, below, &mut ahead),
+                )
             }
         }
     }
 }
 
-/// The cache lines across a tile. As many are fetched ahead for every four steps of the depth.
-#[inline(always)]
-fn lines<I: Isa, const V: usize>(isa: I) -> usize {
-    (V * isa.f32().len()).div_ceil(LINE)
+/// The cache lines across a tile. As many are fetched ahead for every four multiply-adds of a sum.
+const fn lines<D: Dot, const V: usize>() -> usize {
+    (V * lanes_of::<D>()).div_ceil(LINE)
 }
 
 #[inline(always)]
-unsafe fn accumulate<I: Isa, const R: usize, const V: usize, const P: usize>(
-    isa: I,
+unsafe fn accumulate<D: Dot, const R: usize, const V: usize, const P: usize>(
+    dot: D,
     strip: &Strip,
     rows: &[usize; R],
+    below: usize,
     (ahead, pace): &mut (*const f32, usize),
-) -> [[I::F32; V]; R] {
-    let ops = isa.f32();
+) -> [[Vector<D>; V]; R] {
+    let ops = dot.isa().f32();
     // A small tile keeps several sets of sums, or each addition would wait for the one before.
     let ways = const {
         if R * V <= 2 {
@@ -172,54 +241,62 @@ unsafe fn accumulate<I: Isa, const R: usize, const V: usize, const P: usize>(
     };
     let mut sums = [[[ops.zero(); V]; R]; 4];
     let mut panel = strip.panel;
-    let width = if spans_panel(P, ops.len()) { P * ops.len() } else { strip.width };
+    let width =
+        if const { P == widest_tile(lanes_of::<D>()) } { P * ops.len() } else { strip.width };
     for run in strip.runs {
         let mut left = [strip.left; R];
         for row in 0..R {
             left[row] = strip.left.wrapping_add(rows[row] + run.offset);
         }
         macro_rules! step {
-            ($way:expr, $k:expr) => {
+            ($way:expr, $k:expr, $part:expr) => {
                 // SAFETY: `$k` is within the run, and the panel has a row for each step.
                 unsafe {
                     let mut right = [ops.zero(); V];
                     for vector in 0..V {
-                        right[vector] = ops.load_ptr(
-                            panel.add(vector / P * strip.per_panel + vector % P * ops.len()),
-                        );
+                        let at = panel.add(vector / P * strip.per_panel + vector % P * ops.len());
+                        right[vector] = dot.right(ops.load_ptr(at), $part);
                     }
                     for row in 0..R {
-                        let value = ops.splat(*left[row].add($k));
+                        let value = dot.left(left[row].add($k * D::LEFT_WORDS), $part);
                         for vector in 0..V {
                             sums[$way][row][vector] =
-                                ops.mul_add(value, right[vector], sums[$way][row][vector]);
+                                dot.mul_add(value, right[vector], sums[$way][row][vector]);
                         }
                     }
-                    panel = panel.add(width);
+                    if $part + 1 == D::PARTS {
+                        panel = panel.add(width);
+                    }
                 }
             };
         }
-        for _ in 0..run.len / 4 {
-            for line in 0..if V == P { lines::<I, V>(isa) } else { 0 } {
+        let unrolled = 4 / D::PARTS;
+        for _ in 0..run.len / unrolled {
+            for line in 0..if V == P { lines::<D, V>() } else { 0 } {
                 ops.prefetch(ahead.wrapping_add(line * LINE));
             }
             *ahead = ahead.wrapping_add(*pace);
-            step!(0, 0);
-            step!(1 % ways, 1);
-            step!(2 % ways, 2);
-            step!(3 % ways, 3);
+            for row in 0..if R == ROWS && V == 4 { R } else { 0 } {
+                ops.prefetch(left[row].wrapping_add(below));
+            }
+            step!(0, 0, 0);
+            step!(1 % ways, 1 / D::PARTS, 1 % D::PARTS);
+            step!(2 % ways, 2 / D::PARTS, 2 % D::PARTS);
+            step!(3 % ways, 3 / D::PARTS, 3 % D::PARTS);
             for row in 0..R {
-                left[row] = left[row].wrapping_add(4);
+                left[row] = left[row].wrapping_add(unrolled * D::LEFT_WORDS);
             }
         }
-        for k in 0..run.len % 4 {
-            step!(0, k);
+        for k in 0..run.len % unrolled {
+            for part in 0..D::PARTS {
+                step!(0, k, part);
+            }
         }
     }
     for way in 1..ways {
         for row in 0..R {
             for vector in 0..V {
-                sums[0][row][vector] = ops.add(sums[0][row][vector], sums[way][row][vector]);
+                sums[0][row][vector] = dot.add(sums[0][row][vector], sums[way][row][vector]);
             }
         }
     }
@@ -227,57 +304,96 @@ unsafe fn accumulate<I: Isa, const R: usize, const V: usize, const P: usize>(
 }
 
 #[inline(always)]
-unsafe fn finish<I: Isa, const R: usize, const V: usize>(
-    isa: I,
+unsafe fn finish<D: Dot, const R: usize, const V: usize>(
+    dot: D,
     strip: &Strip,
-    offset: usize,
-    sums: [[I::F32; V]; R],
+    row: usize,
+    mut sums: [[Vector<D>; V]; R],
 ) {
-    // A full tile gets its own copy, in which every count is a constant and no mask is needed.
-    let full = V * isa.f32().len();
+    let (full, offset) = (V * lanes_of::<D>(), row * strip.stride);
     // SAFETY: the caller's promise, for the same number of columns either way.
     unsafe {
-        if V > 4 || strip.columns == full {
-            store(isa, strip, offset, sums, full);
+        if const { matches!(D::SUMS, Sums::Integers) }
+            && let Some(scales) = &strip.scales
+        {
+            dequantize(dot.isa(), scales, row, &mut sums);
+        }
+        // A full tile gets its own copy, in which every count is a constant and no mask is needed.
+        if const { V > 4 } || strip.columns == full {
+            store(dot, strip, offset, sums, full);
         } else {
-            store(isa, strip, offset, sums, strip.columns);
+            store(dot, strip, offset, sums, strip.columns);
+        }
+    }
+}
+
+/// # Safety
+/// The scales must cover `V` vectors of columns.
+#[inline(always)]
+unsafe fn dequantize<I: Isa, const R: usize, const V: usize>(
+    isa: I,
+    scales: &Scales,
+    first: usize,
+    sums: &mut [[I::F32; V]; R],
+) {
+    let (floats, integers, rows) = (isa.f32(), isa.i32(), &scales.rows[first..][..R]);
+    for vector in 0..V {
+        let at = vector * floats.len();
+        // SAFETY: the caller's promise.
+        let totals = unsafe { integers.load_ptr(scales.totals.add(at)) };
+        for row in 0..R {
+            let excess = integers.mul(totals, integers.splat(rows[row].zero));
+            let exact = integers.sub(sums[row][vector].reinterpret_cast(), excess);
+            sums[row][vector] = exact.reinterpret_cast();
+        }
+        let Some(columns) = scales.columns else { continue };
+        // SAFETY: the caller's promise.
+        let columns = unsafe { floats.load_ptr(columns.add(at)) };
+        for row in 0..R {
+            let sum = integers.to_float(sums[row][vector].reinterpret_cast());
+            sums[row][vector] = floats.mul(floats.mul(sum, columns), floats.splat(rows[row].scale));
         }
     }
 }
 
 #[inline(always)]
-unsafe fn store<I: Isa, const R: usize, const V: usize>(
-    isa: I,
+unsafe fn store<D: Dot, const R: usize, const V: usize>(
+    dot: D,
     strip: &Strip,
     offset: usize,
-    mut sums: [[I::F32; V]; R],
+    mut sums: [[Vector<D>; V]; R],
     columns: usize,
 ) {
-    let (ops, out) = (isa.f32(), strip.out.wrapping_add(offset));
+    let (isa, out) = (dot.isa(), strip.out.wrapping_add(offset));
+    let (ops, lanes) = (isa.f32(), lanes_of::<D>());
     let place = |row: usize, vector: usize| {
-        (row * strip.stride + vector * ops.len(), columns.saturating_sub(vector * ops.len()))
+        (row * strip.stride + vector * lanes, columns.saturating_sub(vector * lanes))
     };
     macro_rules! add {
-        ($term:expr) => {
+        ($by:ident, $term:expr) => {
             if let Some(term) = $term {
                 for row in 0..R {
                     for vector in 0..V {
                         let (at, count) = place(row, vector);
                         // SAFETY: only the lanes that lie within the strip's columns are read.
                         let value = unsafe { load_first(isa, term.wrapping_add(at), count) };
-                        sums[row][vector] = ops.add(sums[row][vector], value);
+                        sums[row][vector] = $by.add(sums[row][vector], value);
                     }
                 }
             }
         };
     }
-    add!(strip.resume.then_some(out.cast_const()));
-    // SAFETY: the terms are those of the strip's columns.
-    unsafe { strip.terms.apply_to_tile(isa, &mut sums, columns) };
-    add!(strip.residual.map(|residual| residual.wrapping_add(offset)));
-    if let Some(bounds) = strip.clamp {
-        for sum in sums.as_flattened_mut() {
-            *sum = clamp(isa, *sum, bounds);
+    if const { !matches!(D::SUMS, Sums::Integers) } {
+        add!(dot, strip.resume.then_some(out.cast_const()));
+    }
+    if const { !matches!(D::SUMS, Sums::Doubles) } {
+        // SAFETY: the terms are those of the strip's columns.
+        unsafe { strip.terms.apply_to_tile(isa, &mut sums, columns) };
+        add!(ops, strip.residual.map(|residual| residual.wrapping_add(offset)));
+        if let Some(bounds) = strip.clamp {
+            for sum in sums.as_flattened_mut() {
+                *sum = clamp(isa, *sum, bounds);
+            }
         }
     }
     for row in 0..R {
@@ -286,61 +402,5 @@ unsafe fn store<I: Isa, const R: usize, const V: usize>(
             // SAFETY: only the lanes that lie within the strip's columns are written.
             unsafe { store_first(isa, sums[row][vector], out.wrapping_add(at), count) };
         }
-    }
-}
-
-/// Dot products of four left rows with `C` packed columns, vectorized along the depth.
-pub struct Dots<'a, const C: usize> {
-    pub rows: [&'a [f32]; 4],
-    pub runs: &'a [ElementRun],
-    pub columns: [&'a [f32]; C],
-}
-
-impl<const C: usize> SimdOp for Dots<'_, C> {
-    type Output = [[f32; C]; 4];
-
-    #[inline(always)]
-    fn eval<I: Isa>(self, isa: I) -> Self::Output {
-        let ops = isa.f32();
-        let mut sums = [[ops.zero(); C]; 4];
-        let mut depth = 0;
-        for run in self.runs {
-            let (mut rows, mut columns) = (self.rows, self.columns);
-            for row in &mut rows {
-                *row = &row[run.offset..][..run.len];
-            }
-            for column in &mut columns {
-                *column = &column[depth..][..run.len];
-            }
-            macro_rules! step {
-                ($k:expr, $count:expr) => {
-                    for (sums, row) in sums.iter_mut().zip(rows) {
-                        for (sum, column) in sums.iter_mut().zip(columns) {
-                            // SAFETY: both slices are as long as the run, and `$k + $count` is
-                            // within it.
-                            unsafe {
-                                let a = load_first(isa, row.as_ptr().add($k), $count);
-                                let b = load_first(isa, column.as_ptr().add($k), $count);
-                                *sum = ops.mul_add(a, b, *sum);
-                            }
-                        }
-                    }
-                };
-            }
-            let mut k = 0;
-            while k + ops.len() <= run.len {
-                step!(k, ops.len());
-                k += ops.len();
-            }
-            if k < run.len {
-                step!(k, run.len - k);
-            }
-            depth += run.len;
-        }
-        let mut totals = [[0.0; C]; 4];
-        for (total, sum) in totals.as_flattened_mut().iter_mut().zip(sums.as_flattened()) {
-            *total = ops.sum(*sum);
-        }
-        totals
     }
 }

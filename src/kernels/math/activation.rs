@@ -27,6 +27,10 @@ impl Activation {
             "LeakyRelu" => {
                 Some(Self::Leaky(node.attrs.optional("alpha").ok()?.unwrap_or(DEFAULT_LEAK)))
             }
+            "Cast" => match node.attrs.get(Node::THROUGH).ok()? {
+                DType::F16 => Some(Self::Function(Simd::round_to_f16)),
+                _ => Some(Self::Function(Simd::round_to_bf16)),
+            },
             op => Unary::named(op).map(|function| Self::Function(function.single)),
         }
     }

@@ -227,6 +227,13 @@ fn pass<T: Number>(
         simd.vectorize::<T>(
             #[inline(always)]
             || {
+                // Pairs are the parts of complex numbers, and too short for a loop of their own.
+                if (inner, len) == (1, 2) {
+                    for (out, &[a, b]) in out.iter_mut().zip(values[2 * first..].as_chunks().0) {
+                        *out = f(f(start, a), b);
+                    }
+                    return;
+                }
                 if inner == 1 {
                     for (out, index) in out.iter_mut().zip(first..) {
                         *out = reduce_row(block(index), start, &f);

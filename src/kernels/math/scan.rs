@@ -7,6 +7,7 @@ use crate::graph::{RowRule, SizeInputs};
 use crate::kernels::base::{
     COMPLEX, Context, Kernel, Number, Registry, Setup, around_axis, kernel, resolve_axis, with_wide,
 };
+use crate::kernels::simd::Simd;
 use crate::tensor::{DType, Shape, Tensor};
 
 pub fn register(ops: &mut Registry) {
@@ -84,6 +85,35 @@ fn log_add_exp(a: f64, b: f64) -> f64 {
     if high.is_infinite() { high } else { high + (low - high).exp().ln_1p() }
 }
 
+const LANES: usize = 64;
+
+/// Finds the best value a vector at a time, and then where it first is. NaN is never the best.
+fn first_extreme<T: Number>(simd: Simd, row: &[T], worst: T, better: Ordering) -> usize {
+    let (blocks, rest) = row.as_chunks::<LANES>();
+    let (mut lanes, mut skipped) = ([worst; LANES], 0);
+    let keep =
+        |best: T, value: T| if value.partial_cmp(&best) == Some(better) { value } else { best };
+    let mut best = worst;
+    simd.vectorize::<T>(
+        #[inline(always)]
+        || {
+            for block in blocks {
+                let pairs = lanes.iter_mut().zip(block);
+                match better {
+                    Ordering::Greater => pairs.for_each(|(a, &b)| *a = if b > *a { b } else { *a }),
+                    _ => pairs.for_each(|(a, &b)| *a = if b < *a { b } else { *a }),
+                }
+            }
+            best = lanes.iter().chain(rest).copied().fold(worst, keep);
+            let lacks =
+                |block: &&[T; LANES]| block.iter().fold(true, |all, &it| all & (it != best));
+            skipped = LANES * blocks.iter().take_while(lacks).count();
+        },
+    );
+    let place = row[skipped..].iter().position(|&value| value == best && value != worst);
+    place.map_or(0, |place| skipped + place)
+}
+
 fn arg_extreme(setup: &Setup, better: Ordering) -> Result<Kernel> {
     fn typed<T: Number>(
         cx: &Context,
@@ -94,8 +124,13 @@ fn arg_extreme(setup: &Setup, better: Ordering) -> Result<Kernel> {
         better: Ordering,
     ) -> Result<()> {
         let worst = if better == Ordering::Greater { T::LOWEST } else { T::HIGHEST };
+        let simd = cx.simd;
         cx.fill(y, 1, len, &|start, y| {
             for (y, at) in y.iter_mut().zip(start..) {
+                if inner == 1 && len >= 4 * LANES {
+                    *y = first_extreme(simd, &x[at * len..][..len], worst, better) as i64;
+                    continue;
+                }
                 let values =
                     x[at / inner * len * inner + at % inner..].iter().step_by(inner).take(len);
                 let keep_best = |best: (T, i64), (&value, index): (&T, i64)| {

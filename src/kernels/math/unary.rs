@@ -2,6 +2,7 @@
 
 use rten_vecmath as vector;
 
+use super::Activation;
 use super::complex::{self, Double};
 use super::special::{Erf, Erfc, Sigmoid, Tanh, VectorFunction};
 use crate::error::{Result, bail};
@@ -178,6 +179,9 @@ pub fn register(ops: &mut Registry) {
             && from.real().size() > to.real().size()
         {
             bail!(Unimplemented, "Truncate=true is not supported");
+        }
+        if let Some(rounding) = Activation::of(setup.node) {
+            return kernel(move |args, cx| rounding.apply_to(cx, args.take(0)));
         }
         if from != to && (from.size().is_none() || to.size().is_none()) {
             bail!(Unimplemented, "a cast from {from} to {to} is not supported");

@@ -59,6 +59,7 @@ pub struct Conv {
 }
 
 /// A filter in the form that its kernel reads.
+#[expect(clippy::large_enum_variant, reason = "a kernel has one, and seldom moves it")]
 pub enum Filter {
     Dense(DenseFilter),
     /// The filter as it was given. Each output channel reads one input channel.
@@ -66,17 +67,10 @@ pub enum Filter {
 }
 
 impl Filter {
-    fn data(&self) -> &Tensor {
+    fn check_dtype(&self, x: &Tensor) -> Result<()> {
         match self {
-            Self::Dense(filter) => &filter.packed.data,
-            Self::Channelwise(data) => data,
-        }
-    }
-
-    pub fn data_mut(&mut self) -> &mut Tensor {
-        match self {
-            Self::Dense(filter) => &mut filter.packed.data,
-            Self::Channelwise(data) => data,
+            Self::Dense(filter) => filter.packed.result_dtype(x).map(drop),
+            Self::Channelwise(data) => same_dtype(x, data),
         }
     }
 }
@@ -139,7 +133,7 @@ impl Conv {
         epilogue: Epilogue,
     ) -> Result<Tensor> {
         self.window.data_format.run(cx, &*cx.widen(self.images(args))?, |x| {
-            same_dtype(x, filter.data())?;
+            filter.check_dtype(x)?;
             if let (Kind::Transposed, Filter::Dense(DenseFilter { packed, .. })) =
                 (self.kind, filter)
             {

@@ -45,7 +45,7 @@ pub struct Dense<'a> {
 impl Dense<'_> {
     /// The direct method also takes over if another has no room or no answer.
     pub fn apply(&self, cx: &Context, out: &mut Tensor, epilogue: Epilogue) -> Result<()> {
-        if self.apply_faster(cx, out, epilogue).unwrap_or(false) {
+        if self.filter.packed.is_f32() && self.apply_faster(cx, out, epilogue).unwrap_or(false) {
             return Ok(());
         }
         self.direct(cx, self.axes, &self.filter.packed, out, epilogue)
@@ -147,9 +147,8 @@ impl Dense<'_> {
             })?;
             let mut sums = cx.allocate(DType::F32, &[pixels.len(), outputs])?;
             let run = [ElementRun { offset: 0, len: depth }];
-            let (left, single) = (Rows::matrix(&windows, pixels.len(), &run), &[(0, 0)]);
-            let filter = &self.filter.packed;
-            multiply(cx, &left, filter, Batch::Stacked(single), &mut sums, Epilogue::default())?;
+            let (left, filter) = (Rows::matrix(&windows, pixels.len(), &run), &self.filter.packed);
+            multiply(cx, &left, filter, Batch::SINGLE, &mut sums, Epilogue::default())?;
             for (pixel, sums) in pixels.iter().zip(sums.words::<f32>().chunks(outputs)) {
                 let results = &mut out.words_mut()[pixel * outputs..][..outputs];
                 results.copy_from_slice(sums);

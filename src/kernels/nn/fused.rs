@@ -1,6 +1,7 @@
 //! Matrix multiplications and convolutions whose weights are constant: packed once, with the
 //! arithmetic after them in their epilogue.
 
+use std::ops::Range;
 use std::sync::OnceLock;
 
 use super::affine::Affine;
@@ -10,13 +11,42 @@ use super::window::{DataFormat, Padding};
 use crate::error::Result;
 use crate::kernels::array::read_ahead;
 use crate::kernels::base::{Args, Context, Kernel, Setup, dims, kernel};
-use crate::kernels::linalg::{ChannelTerms, Contraction, Epilogue, MatMul};
-use crate::kernels::math::Activation;
-use crate::tensor::{DType, Tensor};
+use crate::kernels::linalg::{ChannelTerms, Contraction, Epilogue, MatMul, Packed};
+use crate::kernels::math::{Activation, MUL};
+use crate::kernels::simd::Method;
+use crate::tensor::{DType, Shape, Tensor};
 
-/// A matrix multiplication or convolution with constant `f32` weights.
+/// Weights of `float16` that are fewer than this stay in the cache as `f32` too, and are quicker so.
+const MIN_HALF_WEIGHTS: usize = 1 << 15;
+
+/// Constant weights. Values of 16 bits, and values with scales, stand for weights of `f32`.
+#[derive(Clone)]
+pub struct Weights {
+    pub values: Tensor,
+    /// The factor of each output channel of values of `i8`, in a shape that broadcasts against them.
+    pub scales: Option<Tensor>,
+}
+
+impl Weights {
+    fn widen(self, cx: &Context) -> Result<Self> {
+        let values = cx.cast(self.values, DType::F32)?;
+        let scaled = self.scales.map(|scales| MUL.apply(cx, &values, &scales));
+        Ok(Self { values: scaled.unwrap_or(Ok(values))?, scales: None })
+    }
+
+    fn scale(&self, cx: &Context, packed: Packed) -> Result<Packed> {
+        match &self.scales {
+            Some(scales) => packed.with_scales(cx, scales.words()),
+            None => Ok(packed),
+        }
+    }
+}
+
+/// A matrix multiplication or convolution with constant weights.
 pub struct FusedContraction {
     op: Operation,
+    dtype: DType,
+    shape: Shape,
     /// The size of the result's last axis.
     pub channels: usize,
     /// The least rank that the result can have.
@@ -50,51 +80,108 @@ impl FusedContraction {
     /// Which input holds the weights. The fused kernel does not read it.
     pub const WEIGHTS: usize = 1;
 
-    pub fn parse(setup: &Setup, weights: &Tensor) -> Option<Self> {
-        let plain = |name| {
-            setup
-                .node
-                .attrs
-                .optional(name)
-                .is_ok_and(|dtype| dtype.is_none_or(|dtype: DType| dtype == DType::F32))
+    /// Parses a node whose right operand has this dtype and shape.
+    pub fn parse(setup: &Setup, dtype: DType, shape: &[usize]) -> Option<Self> {
+        let is = |name, wanted: DType| {
+            setup.node.attrs.optional(name).is_ok_and(|dtype| dtype.unwrap_or(wanted) == wanted)
         };
-        if weights.dtype() != DType::F32
-            || weights.is_empty()
-            || !["Ta", "Tout"].into_iter().all(plain)
-        {
+        let is_supported = match dtype {
+            DType::F32 | DType::F64 => is("Ta", dtype) && is("Tout", dtype),
+            DType::I8 => {
+                setup.node.op == "BatchMatMulV3"
+                    && shape.len() == 2
+                    && is("Ta", dtype)
+                    && is("Tout", DType::I32)
+            }
+            _ => false,
+        };
+        if !is_supported || shape.contains(&0) {
             return None;
         }
+        let (op, channels, rank) = Self::parse_operation(setup, shape)?;
+        // Only the first run of a convolution can pack it by groups, which it does from `f32`.
+        let is_packable = dtype == DType::F32 || !matches!(op, Operation::Conv(_));
+        is_packable.then(|| Self { op, dtype, shape: shape.into(), channels, rank })
+    }
+
+    fn parse_operation(setup: &Setup, shape: &[usize]) -> Option<(Operation, usize, usize)> {
         if setup.node.op == "Einsum" {
-            let contraction = Contraction::of(setup.get("equation").ok()?, weights.rank())?;
-            let columns = &weights.shape()[contraction.depth..];
+            let contraction = Contraction::of(setup.get("equation").ok()?, shape.len())?;
+            let columns = &shape[contraction.depth..];
             let (op, channels) = (
                 Operation::Einsum { contraction, has_one_axis: columns.len() == 1 },
                 columns.iter().product(),
             );
-            return Some(Self { op, channels, rank: contraction.kept_axes + columns.len() });
+            return Some((op, channels, contraction.kept_axes + columns.len()));
         }
         if MatMul::implements(&setup.node.op) {
             let matmul = MatMul::parse(setup).ok()?;
-            let (.., channels) = matmul.split(weights.shape(), matmul.transpose_right).ok()?;
-            let op = Operation::MatMul { matmul, is_one_matrix: weights.rank() == 2 };
-            return Some(Self { op, channels, rank: weights.rank() });
+            let (.., channels) = matmul.split(shape, matmul.transpose_right).ok()?;
+            let op = Operation::MatMul { matmul, is_one_matrix: shape.len() == 2 };
+            return Some((op, channels, shape.len()));
         }
-        let (conv, [.., inputs, outputs]) = (Conv::parse(setup)?, dims::<4>(weights).ok()?);
+        let (conv, [.., inputs, outputs]) =
+            (Conv::parse(setup)?, <[usize; 4]>::try_from(shape).ok()?);
         let channels = match conv.kind {
             Kind::Dense => outputs,
             Kind::Depthwise => inputs * outputs,
             Kind::Transposed => inputs,
         };
-        Some(Self { op: Operation::Conv(conv), channels, rank: 4 })
+        Some((Operation::Conv(conv), channels, 4))
     }
 
-    /// Whether [`Self::channels`] is the last axis, as any [`Fusion`] needs.
-    pub fn has_channels_last(&self) -> bool {
-        match self.op {
-            Operation::MatMul { .. } => true,
-            Operation::Einsum { has_one_axis, .. } => has_one_axis,
-            Operation::Conv(conv) => conv.window.data_format == DataFormat::Nhwc,
-        }
+    /// The axes of the weights that number the output channels, if narrower weights would be worth
+    /// their error. They are the first or the last.
+    pub fn narrowable_axes(&self) -> Option<Range<usize>> {
+        let (rank, depth) = (self.shape.len(), self.depth());
+        let axes = match self.op {
+            Operation::MatMul { matmul, .. }
+                if self.shape[..rank - 2].iter().all(|&size| size == 1) =>
+            {
+                if matmul.transpose_right { 0..rank - 1 } else { rank - 1..rank }
+            }
+            Operation::Einsum { contraction, .. } => contraction.depth..rank,
+            // A window's runs must be of whole words. This also spares the layer that reads the image.
+            Operation::Conv(Conv { kind: Kind::Dense, .. }) if self.shape[2].is_multiple_of(4) => {
+                3..4
+            }
+            _ => return None,
+        };
+        (self.dtype == DType::F32 && depth >= 16 && self.channels >= 16).then_some(axes)
+    }
+
+    /// How many terms each result has.
+    pub fn depth(&self) -> usize {
+        self.shape.iter().product::<usize>() / self.channels
+    }
+
+    /// Whether the weights should be packed as narrow as they are.
+    fn stays_narrow(&self, cx: &Context, Weights { values, scales }: &Weights) -> bool {
+        // Winograd's method gains more than widening in registers does.
+        let has_window = matches!(self.op, Operation::Conv(_)) && self.shape[..2] != [1, 1];
+        let has_dot_product = Method::available(cx.simd, DType::BF16).next() == Some(Method::Bf16);
+        self.narrowable_axes().is_some_and(|axes| match (values.dtype(), scales) {
+            (DType::I8, Some(scales)) => {
+                let mut sizes = scales.shape().iter().rev().chain(std::iter::repeat(&1));
+                let is_per_channel = |axis: usize| {
+                    sizes.next() == Some(if axes.contains(&axis) { &self.shape[axis] } else { &1 })
+                };
+                (0..self.shape.len()).rev().all(is_per_channel)
+            }
+            (DType::BF16, None) if has_dot_product => true,
+            (DType::BF16 | DType::F16, None) => !has_window && values.len() >= MIN_HALF_WEIGHTS,
+            _ => false,
+        })
+    }
+
+    /// Whether the results are `f32` and [`Self::channels`] is their last axis, as any [`Fusion`] needs.
+    pub fn takes_epilogue(&self) -> bool {
+        self.dtype == DType::F32
+            && match self.op {
+                Operation::MatMul { .. } => true,
+                Operation::Einsum { has_one_axis, .. } => has_one_axis,
+                Operation::Conv(conv) => conv.window.data_format == DataFormat::Nhwc,
+            }
     }
 
     /// Whether the op treats each row of its first input by itself. Such a kernel, if it has no
@@ -134,17 +221,20 @@ impl FusedContraction {
     pub fn fuse(
         self,
         cx: &Context,
-        weights: Tensor,
+        weights: Weights,
         fusion: Fusion,
         adopt: &mut dyn FnMut(Tensor) -> Result<Tensor>,
     ) -> Result<Kernel> {
+        let is_as_stored = self.dtype != DType::F32 || self.stays_narrow(cx, &weights);
+        let (weights, shape) =
+            (if is_as_stored { weights } else { weights.widen(cx)? }, self.shape);
         let terms = adopt(fusion.affine.into_matrix(self.channels)?)?;
         let tail =
             EpilogueParts { terms, residual: fusion.residual, activation: fusion.activation };
         match self.op {
             Operation::MatMul { matmul, .. } => {
-                let (shape, mut packed) = (weights.shape().to_vec(), matmul.pack(cx, &weights)?);
-                packed.data = adopt(packed.data)?;
+                let mut packed = weights.scale(cx, matmul.pack(cx, &weights.values)?)?;
+                packed.share(adopt)?;
                 kernel(move |args, cx| {
                     let apply = |x: &Tensor| {
                         matmul.apply_packed(cx, x, &shape, &packed, tail.epilogue(args))
@@ -156,17 +246,22 @@ impl FusedContraction {
                 })
             }
             Operation::Einsum { contraction, .. } => {
-                let (shape, mut packed) =
-                    (weights.shape().to_vec(), contraction.pack(cx, &weights)?);
-                packed.data = adopt(packed.data)?;
+                let mut packed = weights.scale(cx, contraction.pack(cx, &weights.values)?)?;
+                packed.share(adopt)?;
                 kernel(move |args, cx| {
                     contraction.apply(cx, &args[0], &shape, &packed, tail.epilogue(args))
                 })
             }
             Operation::Conv(conv) => {
-                let (shape, mut filter) = (dims(&weights)?, conv.prepare(cx, &weights, 1)?);
-                let data = filter.data_mut();
-                *data = adopt(std::mem::take(data))?;
+                let shape = dims(&weights.values)?;
+                let filter = match conv.prepare(cx, &weights.values, 1)? {
+                    Filter::Channelwise(data) => Filter::Channelwise(adopt(data)?),
+                    Filter::Dense(DenseFilter { packed, .. }) => {
+                        let mut packed = weights.scale(cx, packed)?;
+                        packed.share(adopt)?;
+                        Filter::Dense(packed.into())
+                    }
+                };
                 // Only an input shows that a convolution is grouped, so its first run packs again.
                 let grouped = OnceLock::new();
                 kernel(move |args, cx| {

@@ -33,7 +33,7 @@ mod window;
 mod winograd;
 
 pub use floats::{doubles, float_scalar};
-pub use fused::{FusedContraction, Fusion};
+pub use fused::{FusedContraction, Fusion, Weights};
 pub use normalize::{DEFAULT_EPSILON, channel_axis};
 pub use resample::Resampling;
 

@@ -39,7 +39,7 @@ pub fn apply(
         let mut windows = cx.allocate(x.dtype(), &[pixels, taps_down, taps_across, channels])?;
         if pixels > 0 {
             let run = [ElementRun { offset: 0, len: depth }];
-            let (left, single) = (Rows::matrix(x, pixels, &run), Batch::Stacked(&[(0, 0)]));
+            let (left, single) = (Rows::matrix(x, pixels, &run), Batch::SINGLE);
             multiply(cx, &left, filter, single, &mut windows, Epilogue::default())?;
         }
         let simd = cx.simd;

@@ -15,9 +15,7 @@ use super::points::{FromPoints, OUTPUTS, POINTS, PointPtr, SIDE, TransformFilter
 use super::window::Axis;
 use crate::error::Result;
 use crate::kernels::base::{Context, Loop, Shared};
-use crate::kernels::linalg::{
-    ChannelTerms, ElementRun, Epilogue, Packed, Strip, TILE_ROWS, within,
-};
+use crate::kernels::linalg::{ElementRun, Epilogue, Packed, Strip, TILE_ROWS, within};
 use crate::kernels::simd::Simd;
 use crate::tensor::{DType, Tensor};
 
@@ -206,28 +204,22 @@ impl<'a> Winograd<'a> {
             let quarter = self.depth * width / 4;
             for point in 0..POINTS {
                 let ahead = next + point / 4 * per_tap + point % 4 * quarter;
+                let runs = [ElementRun { offset: 0, len }];
                 let strip = Strip {
-                    left: left.at(part * POINTS + point),
-                    rows: &rows[..tiles],
-                    runs: &[ElementRun { offset: 0, len }],
-                    panel: filter.at(point),
-                    width,
-                    per_panel: 0,
-                    out: sums.at(point),
-                    stride: width,
-                    columns: used.next_multiple_of(lanes),
                     resume: part > 0,
-                    terms: ChannelTerms::default(),
-                    residual: None,
-                    clamp: None,
                     ahead: within(
                         self.filter,
                         panel * 9 * per_tap + first * width + ahead,
                         quarter,
                     ),
+                    ..Strip::plain(
+                        (left.at(part * POINTS + point), &rows[..tiles], &runs),
+                        (filter.at(point), width),
+                        (sums.at(point), width, used.next_multiple_of(lanes)),
+                    )
                 };
                 // SAFETY: the caller's promise, and the slicing above.
-                unsafe { strip.compute(self.simd, lanes) };
+                unsafe { strip.compute(self.simd) };
             }
         }
         sums

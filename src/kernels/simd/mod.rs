@@ -1,11 +1,19 @@
 //! Instruction sets, chosen at run time.
 #![allow(unsafe_code)]
 
+mod convert;
 mod denormals;
+mod dot;
+#[cfg(target_arch = "aarch64")]
+mod neon;
+mod portable;
 mod transpose;
 mod wide;
+#[cfg(target_arch = "x86_64")]
+mod x86;
 
 pub use denormals::{Denormals, DenormalsGuard};
+pub use dot::{Dot, DotOp, Method, Sums, Vector};
 #[cfg(target_arch = "aarch64")]
 use rten_simd::isa::ArmNeonIsa;
 use rten_simd::isa::GenericIsa;
@@ -70,20 +78,23 @@ impl Simd {
     }
 
     /// `f32`s in one vector.
+    #[inline]
     pub fn lanes(self) -> usize {
-        struct Lanes;
-        impl SimdOp for Lanes {
-            type Output = usize;
-            fn eval<I: Isa>(self, isa: I) -> usize {
-                isa.f32().len()
-            }
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(isa) => isa.f32().len(),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(isa) => isa.f32().len(),
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon(isa) => isa.f32().len(),
+            Self::Portable => GenericIsa::new().f32().len(),
         }
-        self.run(Lanes)
     }
 
-    /// How many vector registers there are to hold a matrix tile.
-    pub fn registers(self) -> usize {
-        if matches!(self.name(), "avx512" | "neon") { 32 } else { 16 }
+    /// The vectors across the widest matrix tile, whose six rows take three quarters of the registers.
+    #[inline]
+    pub fn tile_vectors(self) -> usize {
+        widest_tile(self.lanes())
     }
 
     /// Runs `op` compiled for this instruction set. Its `eval` must be `#[inline(always)]`.
@@ -149,6 +160,11 @@ impl Simd {
         }
         self.run(Map(function, values));
     }
+}
+
+/// As [`Simd::tile_vectors`]. AVX-512 and NEON have 32 registers, and the others 16.
+pub const fn widest_tile(lanes: usize) -> usize {
+    if lanes == 16 || cfg!(target_arch = "aarch64") { 4 } else { 2 }
 }
 
 /// Asks for a cache line, which need not exist.

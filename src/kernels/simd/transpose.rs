@@ -14,10 +14,13 @@ impl Simd {
         to_stride: usize,
         [rows, columns]: [usize; 2],
     ) {
+        // A last square overlaps the one before, which is quicker than a part of one.
+        let within = |at: usize, len: usize| at.min(len.saturating_sub(SIDE));
         // Two squares down use the whole of each cache line that is read.
         for band in (0..rows).step_by(2 * SIDE) {
             for column in (0..columns).step_by(SIDE) {
                 for row in (band..rows.min(band + 2 * SIDE)).step_by(SIDE) {
+                    let (row, column) = (within(row, rows), within(column, columns));
                     let (from, to) =
                         (&from[column * from_stride + row..], &mut to[row * to_stride + column..]);
                     match (self, [(rows - row).min(SIDE), (columns - column).min(SIDE)]) {

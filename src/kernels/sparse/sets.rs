@@ -1,11 +1,13 @@
 //! Operations on sets, each of which is a row of a dense or sparse tensor.
 
-use std::collections::BTreeMap;
+use std::cmp::Ordering;
 
 use super::entries::{SORT_WORK, Sparse};
 use crate::error::{Result, bail, ensure};
 use crate::kernels::array::{flat_index, tally};
-use crate::kernels::base::{Args, Context, Registry, kernel, kernel_with_outputs, same_dtype};
+use crate::kernels::base::{
+    Args, Context, Registry, kernel, kernel_with_outputs, same_dtype, sort_by,
+};
 use crate::tensor::{DType, Element, Shape, Tensor, element_count};
 
 /// Whether a value is kept, given whether each of the two sets has it.
@@ -66,8 +68,10 @@ fn outer(shape: &[usize]) -> Result<Shape> {
 impl Sets {
     fn dense(cx: &Context, x: &Tensor) -> Result<Self> {
         let shape = outer(x.shape())?;
-        let rows = (0..x.len()).map(|at| (at / x.shape()[shape.len()]) as i64);
-        Ok(Self { rows: cx.collect(&[x.len()], rows)?, shape, values: x.clone() })
+        let mut rows = cx.allocate(DType::I64, &[x.len()])?;
+        let sets = rows.words_mut::<i64>().chunks_mut(x.shape()[shape.len()].max(1));
+        sets.zip(0..).for_each(|(set, row)| set.fill(row));
+        Ok(Self { rows, shape, values: x.clone() })
     }
 
     fn sparse(cx: &Context, args: &Args, first: usize, validates: bool) -> Result<Self> {
@@ -89,46 +93,82 @@ fn combine(cx: &Context, sets @ [a, b]: [&Sets; 2], rule: Rule) -> Result<Sparse
     same_dtype(&a.values, &b.values)?;
     ensure!(a.shape == b.shape, "the sets must differ in the last axis alone");
     let result = match a.values.dtype() {
-        DType::String => typed(cx, sets, sets.map(|set| set.values.words::<Vec<u8>>()), rule)?,
+        DType::String => {
+            let values = sets.map(|set| set.values.words::<Vec<u8>>());
+            typed(cx, sets, &|side, at| &values[side][at], &Vec::clone, rule)?
+        }
         dtype if dtype.is_integer() && dtype != DType::U64 => {
             let [left, right] = sets.map(|set| cx.cast(set.values.clone(), DType::I64));
-            typed::<i64>(cx, sets, [left?.words(), right?.words()], rule)?
+            let wide = [left?, right?];
+            let values = wide.each_ref().map(Tensor::words::<i64>);
+            typed(cx, sets, &|side, at| values[side][at], &|key| key, rule)?
         }
         dtype => bail!(Unimplemented, "dtype {dtype} is not supported by this op"),
     };
     Ok(Sparse { values: cx.cast(result.values, a.values.dtype())?, ..result })
 }
 
-fn typed<T: Element + Ord>(
+/// Sorts each set by the `key` of each side's values, and merges the two sides.
+fn typed<K: Copy + Ord, T: Element>(
     cx: &Context,
     sets: [&Sets; 2],
-    values: [&[T]; 2],
+    key: &impl Fn(usize, usize) -> K,
+    value: &impl Fn(K) -> T,
     rule: Rule,
 ) -> Result<Sparse> {
-    let (last, total) = (sets[0].shape.len(), values[0].len() + values[1].len());
+    let (last, total) = (sets[0].shape.len(), sets[0].rows.len() + sets[1].rows.len());
     cx.spend(total.saturating_mul(SORT_WORK))?;
-    let _scratch = cx.reserve(total.saturating_mul(96))?;
-    let mut members = BTreeMap::<(usize, &T), [bool; 2]>::new();
-    let progress = cx.progress();
-    for side in 0..2 {
-        for (&row, value) in sets[side].rows.words::<i64>().iter().zip(values[side]) {
-            progress.advance(SORT_WORK)?;
-            members.entry((row as usize, value)).or_default()[side] = true;
+    let _scratch = cx.reserve(total.saturating_mul(3 * size_of::<(i64, K)>()))?;
+    let (progress, mut sides) = (cx.progress(), [Vec::new(), Vec::new()]);
+    for (side, sorted) in sides.iter_mut().enumerate() {
+        let rows = sets[side].rows.words::<i64>();
+        if !rows.is_sorted() {
+            sorted.extend(rows.iter().enumerate().map(|(at, &row)| (row, key(side, at))));
+            sort_by(&progress, sorted, &Ord::cmp)?;
+            sorted.dedup();
+            continue;
+        }
+        let (mut keys, mut first) = (Vec::new(), 0);
+        for set in rows.chunk_by(i64::eq) {
+            keys.extend((first..first + set.len()).map(|at| key(side, at)));
+            sort_by(&progress, &mut keys, &Ord::cmp)?;
+            keys.dedup();
+            sorted.extend(keys.drain(..).map(|key| (set[0], key)));
+            first += set.len();
         }
     }
-    members.retain(|_, sides| rule(*sides));
+    let ([a, b], [mut i, mut j], mut members) = (sides, [0; 2], Vec::new());
+    let [keeps_first, keeps_both, keeps_second] =
+        [[true, false], [true; 2], [false, true]].map(rule);
+    while i < a.len() && j < b.len() {
+        let order = a[i].cmp(&b[j]);
+        match order {
+            Ordering::Less if keeps_first => members.push(a[i]),
+            Ordering::Equal if keeps_both => members.push(a[i]),
+            Ordering::Greater if keeps_second => members.push(b[j]),
+            _ => {}
+        }
+        (i, j) = (i + usize::from(order.is_le()), j + usize::from(order.is_ge()));
+    }
+    members.extend(
+        a[i..].iter().filter(|_| keeps_first).chain(b[j..].iter().filter(|_| keeps_second)),
+    );
+
     let mut shape: Shape = sets[0].shape.iter().copied().chain([0]).collect();
     let mut indices = cx.allocate(DType::I64, &[members.len(), shape.len()])?;
-    let (mut previous, mut count) = (0, 0);
-    for (index, &(mut row, _)) in
-        indices.words_mut::<i64>().chunks_mut(last + 1).zip(members.keys())
-    {
-        (previous, count) = (row, if row == previous { count + 1 } else { 1 });
-        (index[last], shape[last]) = (count as i64 - 1, shape[last].max(count));
+    let (mut places, mut index) =
+        (indices.words_mut::<i64>().chunks_mut(last + 1), vec![0; last + 1]);
+    for set in members.chunk_by(|a, b| a.0 == b.0) {
+        let mut row = set[0].0 as usize;
         for axis in (0..last).rev() {
             (row, index[axis]) = (row / shape[axis], (row % shape[axis]) as i64);
         }
+        for (at, place) in (0..set.len()).zip(&mut places) {
+            index[last] = at as i64;
+            place.iter_mut().zip(&index).for_each(|(to, from)| *to = *from);
+        }
+        shape[last] = shape[last].max(set.len());
     }
-    let values = cx.collect(&[members.len()], members.keys().map(|&(_, value)| value.clone()))?;
+    let values = cx.collect(&[members.len()], members.iter().map(|&(_, key)| value(key)))?;
     Ok(Sparse { indices, values, shape })
 }

@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use crate::cpu::{CpuContext, Fused, bypass_identities, fuse, mark_custom};
+use crate::cpu::{CpuContext, Fused, bypass_identities, fuse, mark_custom, widen_halves};
 use crate::error::{Result, bail};
 use crate::graph::{Flow, Graph, Node, NodeId, Port};
 use crate::kernels::{Context, DryRun, Kernel, Table, Variables, list_footprint};
@@ -15,6 +15,8 @@ pub struct Stage {
     pub graph: Graph,
     pub steps: Vec<Option<StagedNode>>,
     pub tasks: Vec<TaskId>,
+    /// The task of each node that the graph had before any was added.
+    original_tasks: Vec<TaskId>,
     pub reads: HashMap<Port, usize>,
 }
 
@@ -58,20 +60,23 @@ pub fn bytes_of(tensor: &Tensor) -> u64 {
 
 impl Stager<'_> {
     pub fn stage(&mut self, original: &Graph) -> (Stage, Frame) {
-        let (tasks, mut bodies) = self.add_tasks(original);
-        let (mut graph, mut fused) = self.fuse(original);
+        let (original_tasks, mut bodies) = self.add_tasks(original);
+        let (unfused, origins) = &self.widen(original);
+        let tasks = Vec::from_iter(origins.iter().map(|&origin| original_tasks[origin]));
+        let (mut graph, mut fused) = self.fuse(unfused);
         let mut steps = Vec::new();
         for (id, node) in graph.nodes.iter().enumerate() {
             let step = match (fused.remove(&id), Flow::of(&node.op)) {
-                (Some(fused), _) => Some(self.absorb(original, &tasks, fused, node.label())),
+                (Some(fused), _) => Some(self.absorb(unfused, &tasks, fused, node.label())),
                 _ if node.is_plumbing() => None,
                 (_, Some(flow)) => {
-                    let action = NodeAction::Flow(flow, bodies.remove(&id).unwrap_or_default());
+                    let action =
+                        NodeAction::Flow(flow, bodies.remove(&origins[id]).unwrap_or_default());
                     Some(StagedNode { task: tasks[id], action })
                 }
                 (_, None) => {
                     let action = NodeAction::Call {
-                        kernel: self.kernel(&original.nodes[id], tasks[id]),
+                        kernel: self.kernel(&unfused.nodes[id], tasks[id]),
                         packed: None,
                     };
                     Some(StagedNode { task: tasks[id], action })
@@ -79,7 +84,7 @@ impl Stager<'_> {
             };
             if let Some(StagedNode { task, .. }) = step {
                 for input in &node.inputs {
-                    self.hold(original, &tasks, input.node, task, None);
+                    self.hold(unfused, &tasks, input.node, task, None);
                 }
                 if let Some(name) = node.variable() {
                     let bytes = self.variable_bytes.get(&name).copied().unwrap_or(0);
@@ -95,11 +100,11 @@ impl Stager<'_> {
         graph.nodes.iter_mut().for_each(|node| node.bodies.clear());
         let is_scheduled = |&task: &TaskId| self.workload.tasks[task].is_scheduled();
         let frame = Frame {
-            tasks: tasks.iter().copied().filter(is_scheduled).collect(),
-            results: values(original, &tasks, &original.results).collect(),
+            tasks: original_tasks.iter().copied().filter(is_scheduled).collect(),
+            results: values(original, &original_tasks, &original.results).collect(),
             runs: 0.0,
         };
-        (Stage { graph, steps, tasks, reads }, frame)
+        (Stage { graph, steps, tasks, original_tasks, reads }, frame)
     }
 
     fn add_tasks(&mut self, graph: &Graph) -> (Vec<TaskId>, HashMap<NodeId, Vec<Stage>>) {
@@ -135,10 +140,20 @@ impl Stager<'_> {
         (tasks, stages)
     }
 
+    /// Returns the graph as the backend would fuse it, and the original of each node.
+    fn widen(&self, original: &Graph) -> (Graph, Vec<NodeId>) {
+        let (mut graph, is_builtin) =
+            (original.clone(), |node: &Node| !self.cpu.custom.has_any(node));
+        match self.fuses.then(|| widen_halves(&mut graph, &is_builtin)) {
+            Some(Ok(origins)) => (graph, origins),
+            _ => (original.clone(), Vec::from_iter(0..original.nodes.len())),
+        }
+    }
+
     /// Fuses the graph without packing its weights. A graph that cannot be fused cannot be compiled
     /// either, and its kernels will say why.
     fn fuse(&self, original: &Graph) -> (Graph, HashMap<NodeId, Fused>) {
-        let CpuContext { simd, pool, custom, .. } = self.cpu;
+        let CpuContext { ops, simd, pool, custom, .. } = self.cpu;
         let mut graph = original.clone();
         for node in graph.nodes.iter_mut().filter(|node| custom.has_any(node)) {
             mark_custom(node);
@@ -146,24 +161,27 @@ impl Stager<'_> {
         bypass_identities(&mut graph);
         let (mut fused, arena, dry) = (graph.clone(), &mut Arena::default(), DryRun::new(true));
         let cx = Context::new(*simd, pool, arena).with_dry_run(&dry);
-        match self.fuses.then(|| fuse(&cx, &mut fused, &mut Ok)) {
+        match self.fuses.then(|| fuse(&cx, ops, &mut fused, &mut Ok)) {
             Some(Ok(kernels)) => (fused, kernels),
             _ => (graph, HashMap::new()),
         }
     }
 
     fn absorb(&mut self, original: &Graph, tasks: &[TaskId], fused: Fused, op: &str) -> StagedNode {
-        let Fused { kernel, product, absorbed, weights: (constant, bytes), .. } = fused;
+        let Fused { kernel, product, absorbed, weights, .. } = fused;
         let (task, mut latest) = (tasks[product], tasks[product]);
         self.workload.tasks[task].op = op.to_owned();
-        for member in absorbed.into_iter().map(|node| tasks[node]) {
+        for member in absorbed.into_iter().map(|node| tasks[node]).filter(|&it| it != task) {
             let own = &mut self.workload.tasks[member];
             // Only a sum has two inputs to choose from, and it follows the chain directly.
             let along = own.inputs.iter().find(|input| input.node == latest).or(own.inputs.first());
             (own.role, own.borrows, latest) = (Role::Absorbed(task), along.copied(), member);
         }
-        self.hold(original, tasks, constant, task, Some(bytes as u64));
-        StagedNode { task, action: NodeAction::Call { kernel: Ok(kernel), packed: Some(bytes) } }
+        if let Some((constant, bytes)) = weights {
+            self.hold(original, tasks, constant, task, Some(bytes as u64));
+        }
+        let packed = weights.map(|(_, bytes)| bytes);
+        StagedNode { task, action: NodeAction::Call { kernel: Ok(kernel), packed } }
     }
 
     fn kernel(&mut self, node: &Node, task: TaskId) -> Result<Kernel> {
@@ -218,10 +236,11 @@ fn carried(bodies: &[Graph], stages: &[Stage]) -> Vec<(Port, TaskId)> {
     let (loop_body, mut edges) = (&bodies[1], Vec::new());
     for (body, stage) in bodies.iter().zip(stages) {
         let variables: HashMap<_, _> = body.parameters.iter().zip(0..).collect();
-        for (node, &reader) in body.nodes.iter().zip(&stage.tasks) {
+        for (node, &reader) in body.nodes.iter().zip(&stage.original_tasks) {
             let read = node.inputs.iter().filter_map(|input| variables.get(&input.node));
             for &index in read.filter(|&&index| !loop_body.passes_through(index)) {
-                let made = values(loop_body, &stages[1].tasks, &loop_body.results[index..=index]);
+                let made =
+                    values(loop_body, &stages[1].original_tasks, &loop_body.results[index..=index]);
                 edges.extend(made.map(|port| (port, reader)));
             }
         }

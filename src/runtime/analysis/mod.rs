@@ -11,7 +11,7 @@ use super::context::RuntimeContext;
 use super::info::{ModelInfo, TensorSpec, VariableInfo};
 use crate::error::Result;
 use crate::files::Snapshot;
-use crate::optimize::{Optimizer, Saved, Usage};
+use crate::optimize::{Optimizer, Precision, Saved, Usage};
 use crate::saved_model::{Location, MetaGraph, ModelFiles};
 use crate::tensor::PartialShape;
 
@@ -24,6 +24,7 @@ pub struct ImportOptions {
     pub location: Location,
     pub has_constant_variables: bool,
     pub optimizer: Optimizer,
+    pub precision: Precision,
 }
 
 /// A model's signatures and init op as graphs without weights, and the source of those weights.
@@ -40,12 +41,16 @@ impl Analysis {
         options: ImportOptions,
         snapshot: &mut Snapshot,
     ) -> Result<Self> {
-        let ImportOptions { location, has_constant_variables, optimizer } = options;
+        let ImportOptions { location, has_constant_variables, optimizer, precision } = options;
         let (files, model) =
             ModelFiles::open(location, &runtime.cpu.ops.asset_readers(), snapshot)?;
         let path = files.path().to_owned();
-        Self::of_model(ModelSource::new(runtime, optimizer, files), &model, has_constant_variables)
-            .map_err(|error| error.within(path.display()))
+        Self::of_model(
+            ModelSource::new(runtime, optimizer, precision, files),
+            &model,
+            has_constant_variables,
+        )
+        .map_err(|error| error.within(path.display()))
     }
 
     fn of_model(

@@ -5,9 +5,11 @@ use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 
+use crate::cpu::CpuContext;
 use crate::error::{Result, choices, ensure, error};
 use crate::graph::{Graph, Library, Node};
-use crate::optimize::{Optimizer, Saved, Usage};
+use crate::kernels::Context;
+use crate::optimize::{Narrower, Optimizer, Precision, Saved, Usage};
 use crate::runtime::context::RuntimeContext;
 use crate::saved_model::{Bundle, ModelFiles};
 use crate::tensor::{Arena, Reservation, Tensor};
@@ -16,6 +18,7 @@ use crate::tensor::{Arena, Reservation, Tensor};
 pub struct ModelSource {
     pub(super) runtime: Arc<RuntimeContext>,
     pub optimizer: Optimizer,
+    pub precision: Precision,
     pub(super) files: ModelFiles,
     pub(super) saved: BTreeMap<String, Saved>,
     /// The variables that live on a device. The other saved variables are constants.
@@ -38,10 +41,21 @@ impl ModelSource {
     pub(super) fn new(
         runtime: Arc<RuntimeContext>,
         optimizer: Optimizer,
+        precision: Precision,
         files: ModelFiles,
     ) -> Self {
         let (saved, written, initialized, uninitialized, reservations) = Default::default();
-        Self { runtime, optimizer, files, saved, written, initialized, uninitialized, reservations }
+        Self {
+            runtime,
+            optimizer,
+            precision,
+            files,
+            saved,
+            written,
+            initialized,
+            uninitialized,
+            reservations,
+        }
     }
 
     /// Reads the weights that an imported graph needs, and folds them in.
@@ -54,9 +68,26 @@ impl ModelSource {
             "no signature writes {}, so they count as constants and cannot be written; load the model with `constant_variables(false)`",
             choices(frozen)
         );
-        self.runtime.fold(graph, optimizer, &|name| {
-            self.is_frozen(name).then(|| self.read(name)).transpose()
-        })
+        let frozen = &|name: &str| self.is_frozen(name).then(|| self.read(name)).transpose();
+        if self.precision == Precision::Float32 {
+            return self.runtime.fold(graph, optimizer, frozen);
+        }
+        self.narrow(self.runtime.fold(self.narrow(graph)?, optimizer, frozen)?)
+    }
+
+    fn narrow(&self, mut graph: Graph) -> Result<Graph> {
+        let CpuContext { ops, simd, pool, custom, budget, .. } = &*self.runtime.cpu;
+        let arena = &mut Arena::for_weights(budget.clone());
+        let narrower = Narrower {
+            cx: &Context::new(*simd, pool, arena),
+            precision: self.precision,
+            is_frozen: &|name| self.is_frozen(name),
+            read: &|name| self.read(name),
+            has_custom_kernel: &|node| custom.has_any(node),
+        };
+        narrower.narrow(&mut graph)?;
+        graph.visit_mut(&mut |node| ops.resolve(node));
+        Ok(graph)
     }
 
     /// Copies the model's functions out of the graph file, so that they do not keep the whole file

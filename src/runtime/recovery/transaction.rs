@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::lineage;
 use crate::actors::{CallOutput, CallRequest, Claim, Executable, Protection, Transaction};
-use crate::device::{Argument, VariableLease};
+use crate::device::{Argument, TensorHandle, VariableLease};
 use crate::error::{Code, Error, Result};
 use crate::runtime::function_source::{FunctionSource, Redo};
 use crate::runtime::replicas::PreparedFunction;
@@ -158,12 +158,17 @@ struct CallTransaction {
 
 impl CallTransaction {
     /// Journals the values that the call has written, or else undoes it. This blocks.
-    fn commit_values(&self) -> Result<()> {
+    fn commit_values(&self, results: &[Argument]) -> Result<()> {
         let written = &self.function.usage.written;
         let copied = self.store.copy_off_devices(written);
+        // Once the call has been committed, nothing could make its results again.
+        let has_lost_result =
+            results.iter().filter_map(Argument::handle).any(TensorHandle::is_lost);
         let mut log = self.store.own_journal().log();
         let error = match copied {
-            _ if self.leases.iter().any(|lease| lease.is_over()) => Error::recovery_needed(),
+            _ if has_lost_result || self.leases.iter().any(|lease| lease.is_over()) => {
+                Error::recovery_needed()
+            }
             Ok(values) => {
                 log.set(values);
                 return Ok(());
@@ -212,7 +217,7 @@ impl Transaction for CallTransaction {
             return request.finish(Ok(output));
         }
         self.store.runtime.system.host.clone().spawn_blocking(move || {
-            let outcome = self.commit_values();
+            let outcome = self.commit_values(&output.results);
             drop(self);
             match outcome {
                 Ok(()) => request.finish(Ok(output)),

@@ -31,8 +31,8 @@ const MS: Duration = Duration::from_millis(1);
 
 #[test]
 fn the_simulator_finds_no_violation() {
-    // The last is one of the few in which a call is refused because it would be late.
-    for scenario in (0..200).chain([101_570]).map(Scenario::draw) {
+    // The last two are rare: a result is lost before its commit, and a call is refused as late.
+    for scenario in (0..200).chain([62_214, 294_825]).map(Scenario::draw) {
         assert_eq!(
             checks::check(&scenario, &play::play(&scenario)),
             Ok(()),
