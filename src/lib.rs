@@ -96,13 +96,13 @@ pub use kernels::run_tokenizer;
 pub use num_complex::Complex;
 #[cfg(all(fuzzing, feature = "stablehlo"))]
 pub use optimize::translate_stablehlo;
-pub use optimize::{Optimizer, Precision};
+pub use optimize::{NumericCheck, Optimizer, Precision};
 pub use place::{PlacedNode, Placement};
 pub use pool::ComputePool;
 pub use runtime::{
     Call, DeviceSpec, Devices, Function, FunctionService, Instantiate, Library, LiveModel, Load,
-    Model, ModelInfo, Outputs, Planner, RecoveryStatus, Runtime, RuntimeBuilder, SignatureInfo,
-    TensorSpec, VariableInfo, Variables,
+    Model, ModelInfo, NodeInfo, Outputs, Planner, RecoveryStatus, Runtime, RuntimeBuilder,
+    SignatureInfo, TensorSpec, VariableInfo, Variables,
 };
 #[cfg(fuzzing)]
 pub use saved_model::fuzzing;

@@ -203,10 +203,11 @@ impl BatchActor {
             members.sort_by_key(|member| Reverse(length(member)));
             key.length = members.first().and_then(length);
         }
-        let layout = self.layout(&key, &members, context);
+        let (shared, compiles_shapes) = (self.shared.clone(), self.shared.target.compiles_shapes());
+        let layout = self.layout(&key, &members, compiles_shapes, context);
         self.in_flight += 1;
         let keep_alive = Arc::new(InFlightGuard(context.address()));
-        RunningBatch { shared: self.shared.clone(), key, layout, members, keep_alive }.launch();
+        RunningBatch { shared, key, layout, members, compiles_shapes, keep_alive }.launch();
     }
 
     /// Returns how a batch's results are split, or `None` if its calls must run one by one, as they
@@ -215,13 +216,14 @@ impl BatchActor {
         &mut self,
         key: &BatchKey,
         members: &[BatchMember],
+        compiles_shapes: bool,
         context: &Context<Self>,
     ) -> Option<Arc<RowsPerOutput>> {
         let (prover, example) = match (&self.independence, self.proofs.get(key), members) {
             (RowIndependence::Assumed(layout), ..) => return Some(layout.clone()),
             (_, Some(proof), _) => return proof.clone(),
             (RowIndependence::Proof(prover), _, [first, ..])
-                if !self.is_proving && !self.shared.runs_as_it_is(members) =>
+                if !self.is_proving && !self.shared.runs_as_it_is(members, compiles_shapes) =>
             {
                 (prover.clone(), &first.request)
             }

@@ -48,6 +48,9 @@ pub trait BatchTarget: Router {
     fn is_idle(&self, waker: &CapacityWaker) -> bool;
 
     fn replicas(&self) -> usize;
+
+    /// Whether some replica needs a program for each set of shapes.
+    fn compiles_shapes(&self) -> bool;
 }
 
 /// What a batcher needs to know about its function.

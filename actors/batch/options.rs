@@ -92,6 +92,8 @@ impl Batching {
 
     /// Fills each batch up to the next of these numbers of rows, or else to its maximum, with
     /// copies of a row. A device that compiles a program for each shape then needs few programs.
+    ///
+    /// By default the sizes are the powers of two on such a device, and any number elsewhere.
     pub fn allowed_sizes(self, rows: impl IntoIterator<Item = usize>) -> Self {
         let mut allowed_rows = Vec::from_iter(rows);
         allowed_rows.sort_unstable();
@@ -99,11 +101,12 @@ impl Batching {
     }
 
     /// The rows of the run for a batch whose calls have `rows` in all.
-    pub(super) fn rows_to_run(&self, rows: usize) -> usize {
-        if self.allowed_rows.is_empty() {
-            return rows;
-        }
-        let next = self.allowed_rows.iter().find(|&&allowed| allowed >= rows);
-        next.map_or(self.max_rows, |&allowed| allowed.min(self.max_rows))
+    pub(crate) fn rows_to_run(&self, rows: usize, compiles_shapes: bool) -> usize {
+        let next = match self.allowed_rows[..] {
+            [] if compiles_shapes => rows.checked_next_power_of_two(),
+            [] => Some(rows),
+            _ => self.allowed_rows.iter().copied().find(|&allowed| allowed >= rows),
+        };
+        next.map_or(self.max_rows, |allowed| allowed.min(self.max_rows))
     }
 }

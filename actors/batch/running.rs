@@ -43,10 +43,10 @@ impl BatchMember {
 
 impl BatcherShared {
     /// Whether there is nothing to join, and no row to add.
-    pub(super) fn runs_as_it_is(&self, members: &[BatchMember]) -> bool {
+    pub(super) fn runs_as_it_is(&self, members: &[BatchMember], compiles_shapes: bool) -> bool {
         match members {
             [] => true,
-            [only] => self.options.rows_to_run(only.rows) == only.rows,
+            [only] => self.options.rows_to_run(only.rows, compiles_shapes) == only.rows,
             _ => false,
         }
     }
@@ -58,6 +58,8 @@ pub struct RunningBatch {
     /// How the results are split. Without a layout, the calls run one by one.
     pub layout: Option<Arc<RowsPerOutput>>,
     pub members: Vec<BatchMember>,
+    /// What the target said as the batch was launched.
+    pub compiles_shapes: bool,
     pub keep_alive: KeepAlive,
 }
 
@@ -84,7 +86,7 @@ impl RunningBatch {
     pub fn launch(mut self) {
         let has_ended = |member: &mut BatchMember| member.request.call_handle().check().is_err();
         self.members.extract_if(.., has_ended).for_each(|member| member.request.reroute());
-        if self.shared.runs_as_it_is(&self.members) || self.layout.is_none() {
+        if self.shared.runs_as_it_is(&self.members, self.compiles_shapes) || self.layout.is_none() {
             return self.run_separately(None);
         }
         let host = self.shared.host.clone();
@@ -116,7 +118,7 @@ impl RunningBatch {
 
     fn run(self) {
         let rows = self.rows();
-        let rows_to_run = self.shared.options.rows_to_run(rows);
+        let rows_to_run = self.shared.options.rows_to_run(rows, self.compiles_shapes);
         let join = |(input, &has_rows): (usize, &bool)| {
             if !has_rows {
                 return Ok(self.members[0].request.arguments[input].clone());
@@ -176,7 +178,8 @@ impl RunningBatch {
                 let members = self.members.split_off(self.members.len() / 2);
                 let (shared, key, layout) =
                     (self.shared.clone(), self.key.clone(), self.layout.clone());
-                let second = Self { shared, key, layout, members, keep_alive: self.keep_alive };
+                let Self { compiles_shapes, keep_alive, .. } = self;
+                let second = Self { shared, key, layout, members, compiles_shapes, keep_alive };
                 return Self { keep_alive: Arc::new(SecondHalf(Some(second))), ..self }.launch();
             }
         };
@@ -200,7 +203,7 @@ impl RunningBatch {
     /// Returns, for each output, each call's part of that output.
     fn split_results(&self, results: &[Argument]) -> Result<Vec<Vec<Tensor>>> {
         let shares = self.layout.iter().flat_map(|layout| layout.iter());
-        let rows = self.shared.options.rows_to_run(self.rows());
+        let rows = self.shared.options.rows_to_run(self.rows(), self.compiles_shapes);
         let parts = |(output, (whole, share)): (usize, (&Tensor, &Option<usize>))| {
             let parts = match share {
                 Some(share) => {

@@ -54,6 +54,10 @@ impl Incarnation {
         host: &Host,
     ) -> Self {
         let (shared, (_dropped, actor_dropped)) = (Arc::new(shared), oneshot::channel());
+        let weak = Arc::downgrade(&shared);
+        shared.device.on_crash(Box::new(move |cause| {
+            weak.upgrade().inspect(|shared| shared.crash(cause));
+        }));
         let guard = ActorGuard { shared: shared.clone(), _dropped };
         let address = shared
             .spawner

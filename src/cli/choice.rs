@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
-use tensorcast::{Call, Code, Error, Function, Load, Model, Result, Runtime, Variables};
+use tensorcast::{Call, Code, Error, Function, Load, Model, ModelInfo, Result, Runtime, Variables};
 
 use crate::inputs::{InputFile, Inputs, NamedTensors};
 use crate::options::{ModelOptions, StateOptions};
@@ -16,12 +16,16 @@ pub struct FunctionOptions {
     /// The signature to call [default: the request's signature_name, serving_default, or the only one]
     #[arg(long, value_name = "NAME")]
     signature: Option<String>,
-    /// Compute these tensors of the graph instead; the inputs then name the tensors that they feed
-    #[arg(long, value_name = "A,B", value_delimiter = ',', conflicts_with = "signature")]
+    /// Compute these tensors instead of the outputs; `inspect --nodes` lists their names
+    #[arg(long, value_name = "A,B", value_delimiter = ',')]
     fetch: Option<Vec<String>>,
     /// The inputs, as .npz, .npy or JSON
     #[arg(long, value_name = "FILE")]
     inputs: Option<PathBuf>,
+}
+
+pub fn default_signature(model: &ModelInfo) -> &str {
+    if let [only] = model.signatures() { only.name() } else { "serving_default" }
 }
 
 /// A function that may not have been compiled.
@@ -56,12 +60,12 @@ impl FunctionOptions {
     /// Returns the signature that the flag or the file names.
     fn signature<'a>(&'a self, inputs: &'a Inputs<'_>) -> Result<Option<&'a str>> {
         let Some(name) = inputs.signature_name() else { return Ok(self.signature.as_deref()) };
-        let flag = match (&self.signature, &self.fetch) {
-            (Some(other), _) if other != name => format!("--signature is {other:?}"),
-            (_, Some(_)) => "--fetch calls no signature".to_owned(),
-            _ => return Ok(Some(name)),
+        let Some(other) = self.signature.as_ref().filter(|other| *other != name) else {
+            return Ok(Some(name));
         };
-        let cause = format!(r#"its "signature_name" is {name:?}, but {flag}; leave one out"#);
+        let cause = format!(
+            r#"its "signature_name" is {name:?}, but --signature is {other:?}; leave one out"#
+        );
         Err(inputs.locate(Error::new(Code::InvalidArgument, cause)))
     }
 
@@ -69,30 +73,34 @@ impl FunctionOptions {
     pub fn load(&self, runtime: &Runtime, inputs: &Inputs<'_>) -> Result<Load> {
         let load = self.model.load(runtime);
         Ok(match (self.signature(inputs)?, &self.fetch) {
-            (Some(name), _) => load.signatures([name]),
+            (_, Some(_)) => load.no_signatures(),
+            (Some(name), None) => load.signatures([name]),
             (None, None) => load,
-            (None, Some(_)) => load.no_signatures(),
         })
     }
 
     pub async fn choose(&self, model: &Model, inputs: &Inputs<'_>) -> Result<ChosenFunction> {
         let (named, signatures) = (self.signature(inputs)?, model.info().signatures());
+        let default = default_signature(model.info());
         let Some(fetches) = &self.fetch else {
-            let only = if let [only] = signatures { only.name() } else { "serving_default" };
-            return Ok(ChosenFunction::Signature(named.unwrap_or(only).to_owned()));
+            return Ok(ChosenFunction::Signature(named.unwrap_or(default).to_owned()));
         };
+        if let Some(signature) = named {
+            return model.fetch(signature, fetches).await.map(ChosenFunction::Subgraph);
+        }
         if let Some(feeds) = inputs.names()? {
             // The key `inputs` or `instances` belongs to a TensorFlow Serving request, unless the
-            // graph has a tensor of that name.
+            // graph has a tensor of that name. Without a file, the inputs may yet be made up.
             let may_be_request = feeds == ["inputs"] || feeds == ["instances"];
             match model.subgraph(feeds, fetches).await {
                 Err(error) if may_be_request && error.code() == Code::NotFound => {}
+                Err(error) if self.inputs.is_none() && error.code() == Code::InvalidArgument => {}
                 outcome => return outcome.map(ChosenFunction::Subgraph),
             }
         }
-        // An input without a name can only be for a frozen graph's placeholder.
-        let placeholders = signatures.iter().take(1).flat_map(|whole| whole.inputs());
-        let feeds = Vec::from_iter(placeholders.map(|spec| spec.name()));
+        // Inputs without names are for the default signature, or for a frozen graph's placeholders.
+        let specs = signatures.iter().filter(|it| it.name() == default).flat_map(|it| it.inputs());
+        let feeds = Vec::from_iter(specs.map(|spec| spec.name()));
         model.subgraph(feeds, fetches).await.map(ChosenFunction::Subgraph)
     }
 }

@@ -15,6 +15,10 @@ pub struct Devices {
     /// Print JSON
     #[arg(long)]
     json: bool,
+    /// Run the conformance suite on this device instead, such as GPU:0
+    #[cfg(feature = "testkit")]
+    #[arg(long, value_name = "NAME", conflicts_with = "json")]
+    check: Option<String>,
     #[command(flatten)]
     runtime: RuntimeOptions,
 }
@@ -22,6 +26,15 @@ pub struct Devices {
 impl Devices {
     pub async fn execute(self) -> Result<String> {
         let runtime = self.runtime.start().await?;
+        #[cfg(feature = "testkit")]
+        if let Some(device) = &self.check {
+            let report = tensorcast::testkit::conformance::run(&runtime, device.as_str()).await?;
+            let failure = || format!("{device} does not conform:\n{report}");
+            return match report.passed() {
+                true => Ok(report.to_string()),
+                false => Err(tensorcast::Error::new(tensorcast::Code::Internal, failure())),
+            };
+        }
         let (physical, logical) =
             (runtime.devices().physical().await?, runtime.devices().list_info());
         Ok(if self.json {

@@ -1,4 +1,4 @@
-//! The file of `--inputs`.
+//! The files of `--inputs` and `--expect`.
 
 use std::fs;
 use std::io::Cursor;
@@ -48,6 +48,52 @@ impl InputFile {
             Ok(Contents::Json(bytes))
         };
         Ok(Self { path: path.to_owned(), contents: contents.map_err(|it| in_file(path, it))? })
+    }
+
+    /// Reads the file as some of a function's outputs. JSON may also be a reply of TensorFlow Serving.
+    pub fn into_outputs(mut self, signature: &SignatureInfo) -> Result<NamedTensors> {
+        let specs = signature.outputs();
+        let find = |name: &str| {
+            let bare = |name: &'_ str| name.strip_suffix(":0").unwrap_or(name).to_owned();
+            specs.iter().find(|spec| bare(spec.name()) == bare(name))
+        };
+        let names = Vec::from_iter(specs.iter().map(TensorSpec::name));
+        let refuse = |cause: &str| {
+            Error::new(Code::InvalidArgument, format!("{cause}; the outputs are {names:?}"))
+        };
+        // A reply has the form of a request, under another key.
+        if let Contents::Json(text) = &mut self.contents {
+            for (key, request) in [("outputs", "inputs"), ("predictions", "instances")] {
+                let (whole, quoted) = (String::from_utf8_lossy(text), format!("{key:?}"));
+                let first = whole
+                    .trim_start_matches(|it: char| it.is_whitespace() || "\u{feff}{".contains(it));
+                if first.starts_with(&quoted) && find(key).is_none() {
+                    *text = whole.replacen(&quoted, &format!("{request:?}"), 1).into();
+                }
+            }
+        }
+        let arrays = match (self.parse()?.contents, specs) {
+            (Contents::Npz(arrays), _) => Ok(arrays),
+            (Contents::Npy(array), [only]) => Ok(vec![(only.name().to_owned(), array)]),
+            (Contents::Npy(_), _) => Err(refuse("it holds one array without a name")),
+            (Contents::Json(request), _) => {
+                let is_form = |name: &str| matches!(name, "inputs" | "instances");
+                let given = request.input_names().ok().flatten().unwrap_or_default();
+                match given.iter().find(|name| find(name).is_none() && !is_form(name)) {
+                    Some(name) => Err(refuse(&format!("there is no output {name:?}"))),
+                    None => request.inputs(specs),
+                }
+            }
+        };
+        let known = |(name, array): (String, _)| match find(&name) {
+            Some(spec) => Ok((spec.name().to_owned(), array)),
+            None => Err(refuse(&format!("there is no output {name:?}"))),
+        };
+        let arrays = arrays.and_then(|arrays| match arrays.is_empty() {
+            true => Err(refuse("it holds no array")),
+            false => arrays.into_iter().map(known).collect(),
+        });
+        arrays.map_err(|error| in_file(&self.path, error))
     }
 
     pub fn parse(&self) -> Result<Inputs<'_>> {

@@ -4,6 +4,7 @@ mod bench;
 mod choice;
 mod device_usage;
 mod devices;
+mod expect;
 mod files;
 mod inputs;
 mod inspect;
@@ -84,11 +85,18 @@ fn main() -> ExitCode {
             .with_span_events(FmtSpan::CLOSE)
             .with_writer(io::stderr)
             .init();
-    } else if let Command::Serve(_) = command {
-        // A server tells of its versions and its failures, but not of each call.
-        let notices =
-            ["tensorcast::repository", "tensorcast::serve"].map(|target| (target, Level::INFO));
-        let filter = Targets::new().with_targets(notices).with_default(Level::WARN);
+    } else {
+        let filter = match command {
+            // A server tells of its versions and its failures, but not of each call.
+            Command::Serve(_) => {
+                let notices = ["tensorcast::repository", "tensorcast::serve"];
+                Targets::new()
+                    .with_targets(notices.map(|it| (it, Level::INFO)))
+                    .with_default(Level::WARN)
+            }
+            // Nothing else would show that a plugin has left work to the host.
+            _ => Targets::new().with_target("tensorcast::pjrt", Level::WARN),
+        };
         tracing_subscriber::fmt()
             .with_target(false)
             .with_writer(io::stderr)

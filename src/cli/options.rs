@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use bytesize::ByteSize;
-use clap::Args;
+use clap::{Args, ValueEnum};
 use tensorcast::device::DeviceName;
-use tensorcast::{Load, Precision, Result, Runtime, RuntimeBuilder};
+use tensorcast::{Load, NumericCheck, Optimizer, Precision, Result, Runtime, RuntimeBuilder};
 
 #[derive(Args)]
 #[command(next_help_heading = "Runtime")]
@@ -90,15 +90,27 @@ pub struct ModelOptions {
     /// Let the model's symbolic links lead to anything in this folder; may be repeated
     #[arg(long, value_name = "FOLDER")]
     allow_links_into: Vec<PathBuf>,
-    /// The number format of layers with weights: f32, or bf16 or int8 for speed at some error
+    /// The number format of layers with weights: f32, or for speed at some error bf16, int8 or (on a GPU) tf32
     #[arg(long, value_name = "FORMAT", default_value_t, value_parser = precision)]
     pub precision: Precision,
+    /// Run each node as it was exported, with no folding, merging, inlining, rewriting or fusion
+    #[arg(long)]
+    no_optimize: bool,
+    /// Fail at the first node that gives NaN or infinity, and name it; with =nan, infinity passes
+    #[arg(long, value_name = "WHAT", num_args = 0..=1, require_equals = true, default_missing_value = "all")]
+    check_numerics: Option<Numerics>,
     /// Where nodes that name no device run, such as CPU:1; calls spread over all that match
     #[arg(long, value_name = "NAME", value_parser = device_pattern)]
     pub device: Option<String>,
     /// Fail if a node cannot run on a device that it asks for, instead of using another
     #[arg(long)]
     pub strict_placement: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Numerics {
+    All,
+    Nan,
 }
 
 pub fn device_pattern(text: &str) -> Result<String, String> {
@@ -114,6 +126,12 @@ impl ModelOptions {
     pub fn open(&self, runtime: &Runtime) -> Load {
         let load = self.tags.iter().fold(runtime.load(&self.model), |load, tags| load.tags(tags));
         let load = self.allow_links_into.iter().fold(load, Load::allow_links_into);
+        let load = match self.check_numerics {
+            Some(Numerics::All) => load.check_numerics(NumericCheck::NotFinite),
+            Some(Numerics::Nan) => load.check_numerics(NumericCheck::Nan),
+            None => load,
+        };
+        let load = if self.no_optimize { load.optimizer(Optimizer::none()) } else { load };
         self.checkpoint
             .iter()
             .fold(load, |load, prefix| load.checkpoint(prefix))

@@ -75,9 +75,24 @@ fn as_html(table: &Table) -> String {
     format!("<h2>{title}</h2>\n<div class=\"scroll\"><table>\n{head}{body}</table></div>\n")
 }
 
-/// Draws an op's box, with a label if there is room and the details in a tooltip. The colour
-/// depends on the op's name.
-fn draw(op: &PlannedOp, [x, y, width, height]: [f64; 4], label: &str) -> String {
+/// The scope of a node, without the scopes that TensorFlow's own functions add to a layer's.
+fn layer(name: &str) -> &str {
+    let is_inner = |part: &str| {
+        let stem = part.trim_end_matches(|it: char| it.is_ascii_digit() || it == '_');
+        matches!(stem, "Tensordot" | "einsum" | "batchnorm" | "moments" | "Gelu" | "XlaCallModule")
+    };
+    let mut scope = name.rsplit_once('/').map_or("", |(scope, _)| scope);
+    while is_inner(scope.rsplit('/').next().unwrap_or_default()) {
+        scope = scope.rsplit_once('/').map_or("", |(outer, _)| outer);
+    }
+    if scope.is_empty() { name } else { scope }
+}
+
+/// Draws an op's box, with its layer and its op as far as there is room, and the details in a tooltip.
+/// The colour depends on the op.
+fn draw(op: &PlannedOp, [x, y, width, height]: [f64; 4]) -> String {
+    /// The advance of the labels' monospaced font.
+    const CHARACTER: f64 = 6.1;
     let family = op.op.split('+').next().unwrap_or_default();
     let hue = family.bytes().fold(0, |hue, byte| (hue * 31 + usize::from(byte)) % 359);
     let details = [
@@ -88,16 +103,20 @@ fn draw(op: &PlannedOp, [x, y, width, height]: [f64; 4], label: &str) -> String 
         format!("runs: {}", table::count(op.runs)),
     ];
     let details = details.map(|line| escaped(&line)).join("\n");
-    let room = ((width - 6.0) / 6.6) as usize;
-    let label = match label.chars().count() {
-        count if count <= room => label.to_owned(),
-        _ if room >= 6 => label.chars().take(room - 1).chain(['…']).collect(),
-        _ => String::new(),
+    let room = ((width - 8.0) / CHARACTER) as usize;
+    let ops: String = match op.op.chars().count() {
+        count if count <= room => op.op.clone(),
+        _ => op.op.chars().take(room.saturating_sub(1)).chain(['…']).collect(),
     };
+    let place = format!(r#"x="{x:.2}" y="{y}" width="{width:.2}" height="{height}""#);
+    // An inner drawing clips its text, whatever the font.
+    let labels = (room >= 6).then(|| {
+        let layer = text(4.0, height / 2.0 - 3.0, "start", &shortened(layer(&op.name), room));
+        format!("<svg {place}>{layer}{}</svg>", text(4.0, height / 2.0 + 10.0, "start", &ops))
+    });
     format!(
-        "<g class=\"op\"><title>{details}</title><rect x=\"{x:.2}\" y=\"{y}\" width=\"{width:.2}\" \
-         height=\"{height}\" fill=\"hsl({hue} 60% 72%)\"/>{}</g>\n",
-        text(x + 4.0, y + height / 2.0 + 4.0, "start", &label)
+        "<g class=\"op\"><title>{details}</title><rect {place} fill=\"hsl({hue} 60% 72%)\"/>{}</g>\n",
+        labels.unwrap_or_default()
     )
 }
 
@@ -150,7 +169,7 @@ fn timeline(plan: &Plan) -> String {
     ops.sort_by_key(|op| std::cmp::Reverse(op.duration));
     for op in ops.into_iter().take(MAX_OPS) {
         let (x, y, width) = (x(op.start), y(Some(op.device)), x(op.duration) - left);
-        svg += &draw(op, [x, y, width, 28.0], &op.op);
+        svg += &draw(op, [x, y, width, 28.0]);
         if op.is_critical {
             svg += &rectangle("critical", [x, y + 29.0, width, 3.0]);
         }
@@ -173,8 +192,8 @@ fn timeline(plan: &Plan) -> String {
 /// Draws the graph. Each op is one level below the lowest of its inputs, or lower if that level is
 /// crowded.
 fn graph(plan: &Plan) -> String {
-    const BOX: [f64; 2] = [160.0, 20.0];
-    const CELL: [f64; 2] = [172.0, 34.0];
+    const BOX: [f64; 2] = [166.0, 32.0];
+    const CELL: [f64; 2] = [178.0, 46.0];
     let ops = &plan.ops[..plan.ops.len().min(MAX_OPS)];
     let used = (0..plan.devices.len()).filter(|&device| ops.iter().any(|op| op.device == device));
     let columns = (6 / used.count().max(1)).max(2);
@@ -227,7 +246,7 @@ fn graph(plan: &Plan) -> String {
     }
     for (index, op) in ops.iter().enumerate() {
         let (x, y) = corner(index);
-        svg += &draw(op, [x, y, BOX[0], BOX[1]], &op.op);
+        svg += &draw(op, [x, y, BOX[0], BOX[1]]);
     }
     format!(
         "<svg width=\"{right}\" height=\"{height}\" role=\"img\" aria-label=\"Graph\">\n{svg}</svg>"

@@ -7,7 +7,7 @@ use clap::error::ErrorKind;
 use clap::{Args, CommandFactory};
 use tensorcast::backend::DeviceFactory;
 use tensorcast::device::DeviceOptions;
-use tensorcast::pjrt::{Plugin, Setting};
+use tensorcast::pjrt::{LoadPlugin, Plugin, Setting};
 use tensorcast::{Result, RuntimeBuilder};
 
 #[derive(Args)]
@@ -22,6 +22,9 @@ pub struct PluginOptions {
     /// The memory limit of each plugin's device [default: its free memory, less a reserve]
     #[arg(long, value_name = "SIZE", requires = "plugin")]
     plugin_memory_limit: Option<ByteSize>,
+    /// Write each program that a plugin is given to this folder, as StableHLO text
+    #[arg(long, value_name = "FOLDER", requires = "plugin")]
+    plugin_dump: Option<PathBuf>,
 }
 
 #[derive(Clone)]
@@ -66,7 +69,10 @@ impl PluginOptions {
         }
         for (device_type, path) in &self.plugin {
             let own = self.plugin_option.iter().filter(|option| option.device_type == *device_type);
-            let load = Plugin::load(device_type, path);
+            let load = self
+                .plugin_dump
+                .iter()
+                .fold(Plugin::load(device_type, path), LoadPlugin::dump_programs);
             let plugin = own
                 .fold(load, |load, ClientOption { name, value, .. }| {
                     load.option(name, value.clone())

@@ -1,11 +1,13 @@
 //! `tensorcast run`.
 
+use std::io::Write;
 use std::path::PathBuf;
 
 use clap::Args;
 use tensorcast::{Placement, Result, Tensor, json};
 
 use crate::choice::CallOptions;
+use crate::expect::ExpectOptions;
 use crate::files::{OutputFile, print, write_reply, write_text};
 use crate::options::RuntimeOptions;
 use crate::trace;
@@ -20,6 +22,8 @@ pub struct RunCommand {
     /// Print the results in full, as JSON
     #[arg(long, conflicts_with = "outputs")]
     json: bool,
+    #[command(flatten)]
+    expect: ExpectOptions,
     /// After the call, save the variables as a checkpoint with this prefix
     #[arg(long, value_name = "PREFIX")]
     save_checkpoint: Option<PathBuf>,
@@ -44,6 +48,7 @@ impl RunCommand {
     pub async fn execute(self) -> Result<String> {
         let runtime = self.runtime.start().await?;
         let request = self.call.prepare(&runtime, self.runtime.auto_place).await?;
+        let expected = self.expect.read(request.function.info())?;
         if let Some(path) = &self.log_placement {
             let counts = op_counts(&request.function.placement().await?);
             write_text(path, &format!("{counts}\n"))?;
@@ -55,6 +60,12 @@ impl RunCommand {
         runtime.save_state().await?;
         if let Some(prefix) = self.save_checkpoint {
             request.variables.save(prefix).await?;
+        }
+        if let Some(expected) = expected {
+            self.outputs.iter().try_for_each(|file| file.write(&outputs))?;
+            let (report, failure) = self.expect.compare(&outputs, &expected)?;
+            print(|stdout| stdout.write_all(report.as_bytes()))?;
+            return failure.map_or(Ok(String::new()), Err);
         }
         let show = |(name, tensor): (&str, &Tensor)| {
             format!("{}: {} {:?}\n{tensor}\n", name.escape_debug(), tensor.dtype(), tensor.shape())

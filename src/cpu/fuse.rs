@@ -181,6 +181,9 @@ impl Fuser<'_> {
                 && !reshaped
             {
                 (chain.fusion.residual, chain.sum) = (true, Some((id, node.inputs[1 - operand])));
+            } else if node.op == "Cast" {
+                // A rounding is followed by more arithmetic, whose fused step takes it at no cost.
+                break;
             } else if let Some(activation) = Activation::of(node) {
                 chain.fusion.activation = Some(activation);
                 chain.absorbed.push((id, input));

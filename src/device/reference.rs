@@ -28,7 +28,10 @@ struct DeviceInner {
     migratables: Migratables,
     store: OnceLock<Arc<dyn DeviceStore>>,
     is_in_process: AtomicBool,
+    crash: OnceLock<Box<Crash>>,
 }
+
+type Crash = dyn Fn(&Error) + Send + Sync;
 
 struct Lifecycle {
     state: DeviceState,
@@ -92,6 +95,7 @@ impl Device {
             migratables: Migratables::default(),
             store: OnceLock::new(),
             is_in_process: AtomicBool::new(false),
+            crash: OnceLock::new(),
         }))
     }
 
@@ -160,6 +164,17 @@ impl Device {
             *current = Lifecycle { state, end_reason: Some(reason.clone()) };
         }
         first
+    }
+
+    /// Sets what [`crash`](Self::crash) does, once the device has an actor.
+    pub(crate) fn on_crash(&self, crash: Box<Crash>) {
+        self.0.crash.get_or_init(|| crash);
+    }
+
+    /// Ends the incarnation as crashed, for a backend that learns of a loss outside its own runs.
+    #[cfg_attr(not(feature = "pjrt"), expect(dead_code))]
+    pub(crate) fn crash(&self, cause: &Error) {
+        self.0.crash.get().inspect(|crash| crash(cause));
     }
 
     /// The counter behind [`DeviceStatus::in_flight`], which the device's gate keeps up to date.

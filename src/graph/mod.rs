@@ -100,6 +100,8 @@ impl Node {
     /// The attribute of the `Cast` and the `Mul` that widen a product's constant weights. They are not
     /// folded, and the product may round its other operand to the weights' dtype. No file can set it.
     pub const NARROW_WEIGHTS: &str = "_narrow_weights";
+    /// The attribute of a product whose `f32` operands a plugin may round, to `bf16` or to `tf32`.
+    pub const PRECISION: &str = "_precision";
     /// The attribute of a `Cast` from `f32` to `f32`, with the dtype that it rounds to on the way.
     pub const THROUGH: &str = "_through";
     /// The attributes that a dense table's two inputs become.

@@ -102,10 +102,7 @@ impl Signature {
             (known == name).then_some(start..end)
         })
     }
-}
 
-#[cfg_attr(not(feature = "remote"), expect(dead_code))]
-impl Signature {
     /// Sets the attributes that describe the inputs, from the inputs' `DataType`s.
     pub fn describe_inputs(self, attrs: &mut Attrs, mut dtypes: &[i32]) -> Result<()> {
         let inputs = self.inputs.split(',').filter(|input| !input.is_empty()).map(Types::parse);

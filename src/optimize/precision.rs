@@ -12,7 +12,7 @@ use std::str::FromStr;
 
 use crate::error::{Error, Result, bail};
 use crate::graph::{Attr, Graph, Node, NodeId, Port, encode_dtype};
-use crate::kernels::{Context, FusedContraction, Quantized, Setup, Weights, quantize};
+use crate::kernels::{Context, FusedContraction, MatMul, Quantized, Setup, Weights, quantize};
 use crate::tensor::{DType, PartialShape, Shape, Tensor, element_count};
 
 /// A layer with fewer weights gains next to nothing.
@@ -30,7 +30,9 @@ const MAX_COARSENESS: f32 = 0.15;
 /// and outputs.
 ///
 /// ```
-/// assert_eq!("bf16".parse(), Ok(tensorcast::Precision::Bfloat16));
+/// use tensorcast::Precision;
+///
+/// assert_eq!("bf16".parse::<Precision>().unwrap(), Precision::Bfloat16);
 /// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -38,6 +40,9 @@ pub enum Precision {
     /// The model runs as it was exported, and gives TensorFlow's answers.
     #[default]
     Float32,
+    /// A plugin's device may round operands to 11 significant bits, as NVIDIA's tensor cores do. On a
+    /// CPU this is the same as [`Float32`](Self::Float32).
+    TensorFloat32,
     /// Weights and activations are rounded to 8 significant bits.
     Bfloat16,
     /// Weights are rounded to 255 levels for each channel, and activations for each row.
@@ -50,9 +55,10 @@ impl FromStr for Precision {
     fn from_str(text: &str) -> Result<Self> {
         Ok(match text.to_ascii_lowercase().as_str() {
             "f32" | "fp32" | "float32" => Self::Float32,
+            "tf32" => Self::TensorFloat32,
             "bf16" | "bfloat16" => Self::Bfloat16,
             "i8" | "int8" => Self::Int8,
-            _ => bail!(InvalidArgument, "{text:?} is not a precision; use f32, bf16 or int8"),
+            _ => bail!(InvalidArgument, "{text:?} is not a precision; use f32, tf32, bf16 or int8"),
         })
     }
 }
@@ -61,9 +67,28 @@ impl fmt::Display for Precision {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
             Self::Float32 => "f32",
+            Self::TensorFloat32 => "tf32",
             Self::Bfloat16 => "bf16",
             Self::Int8 => "int8",
         })
+    }
+}
+
+/// Lets a plugin multiply by narrow weights in `bfloat16`, and compute other products in TF32.
+pub fn relax_products(graph: &mut Graph) {
+    for id in 0..graph.nodes.len() {
+        let node = &graph.nodes[id];
+        let is_product = MatMul::implements(&node.op)
+            || matches!(
+                &*node.op,
+                "Einsum" | "Conv2D" | "Conv3D" | "Conv2DBackpropInput" | "Conv3DBackpropInputV2"
+            );
+        if let Some(weights) = node.inputs.get(FusedContraction::WEIGHTS).filter(|_| is_product) {
+            let format =
+                if graph.nodes[weights.node].is_narrow_weights() { "bf16" } else { "tf32" };
+            graph.nodes[id].attrs.set(Node::PRECISION, Attr::Bytes(format.into()));
+        }
+        graph.nodes[id].bodies.iter_mut().for_each(relax_products);
     }
 }
 

@@ -3,6 +3,7 @@
 use std::sync::{Arc, Weak};
 
 use futures::FutureExt;
+use futures::executor::block_on;
 use futures::future::ready;
 use tracing::Instrument;
 
@@ -29,8 +30,13 @@ pub struct PluginBackend {
 impl Backend for PluginBackend {
     fn compile(&self, partition: Partition) -> Result<Arc<dyn Program>> {
         let engine = self.engine.clone();
-        let block = Block::new(&engine, partition.graph, &mut 0)?;
+        let block = block_on(engine.health.explain(Block::new(&engine, partition.graph, &mut 0)))?;
         Ok(Arc::new(PluginProgram { engine, block, cache: Arc::default() }))
+    }
+
+    fn check_health(&self) -> Result<()> {
+        self.engine.health.clone().check_in_background(&self.engine.launcher);
+        Ok(())
     }
 }
 
@@ -60,7 +66,8 @@ impl Execution for PluginExecution {
         deferral.results.set(Some(CallerWatch::of(|caller| {
             let run = SegmentRun { engine: engine.clone(), cache: cache.clone(), caller };
             let run = run.segment(block.clone(), arguments, deferral.keeps_results);
-            engine.launcher.run(run.in_current_span())
+            let health = engine.health.clone();
+            engine.launcher.run(async move { health.explain(run.await).await }.in_current_span())
         })));
         Ok(None)
     }
@@ -81,7 +88,10 @@ impl DeviceStore for PluginStore {
             return ready(Ok(tensor)).boxed();
         };
         let launcher = engine.launcher.clone();
-        launcher.run(async move { Ok(RunValue::Device(engine.upload(&tensor)?).into_tensor()) })
+        launcher.run(async move {
+            let array = engine.health.explain(engine.upload(&tensor)).await?;
+            Ok(RunValue::Device(array).into_tensor())
+        })
     }
 
     fn create(&self, handle: &Node, _: Option<Tensor>) -> Pending<Tensor> {

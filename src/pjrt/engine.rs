@@ -1,6 +1,8 @@
 //! One incarnation of a plugin's device: its arrays and programs, within its memory limit.
 
 use std::any::Any;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -8,6 +10,7 @@ use futures::FutureExt;
 use tokio::sync::Semaphore;
 
 use super::ffi::{Buffer, Executable, PjrtDevice, Type};
+use super::health::Health;
 use super::host::Host;
 use super::thread::ThreadSpawner;
 use crate::device::{Device, DeviceBuffer, Pending, Uploads};
@@ -22,6 +25,7 @@ pub const MAX_EXECUTIONS: usize = 4;
 #[derive(Default)]
 pub struct Counters {
     pub compilations: AtomicU64,
+    pub failed_compilations: AtomicU64,
     pub executions: AtomicU64,
     pub weight_uploads: AtomicU64,
     pub host_ops: AtomicU64,
@@ -29,6 +33,7 @@ pub struct Counters {
 
 pub struct Engine {
     pub hardware: PjrtDevice,
+    pub health: Arc<Health>,
     pub platform: String,
     pub incarnation: u64,
     pub host: Arc<Host>,
@@ -41,6 +46,8 @@ pub struct Engine {
     pub execution_permits: Semaphore,
     pub counters: Arc<Counters>,
     pub cache_size: usize,
+    /// The folder that each module is written to.
+    pub dump: Option<PathBuf>,
     pub weights: Uploads<DeviceArray>,
 }
 
@@ -50,6 +57,7 @@ pub struct DeviceArray {
     pub array_type: Type,
     incarnation: u64,
     fetcher: ThreadSpawner,
+    health: Arc<Health>,
     _charge: Reservation,
 }
 
@@ -85,7 +93,8 @@ impl Engine {
 
     fn array(&self, buffer: Buffer, array_type: Type, _charge: Reservation) -> Arc<DeviceArray> {
         let (incarnation, fetcher) = (self.incarnation, self.fetcher.clone());
-        Arc::new(DeviceArray { buffer, array_type, incarnation, fetcher, _charge })
+        let health = self.health.clone();
+        Arc::new(DeviceArray { buffer, array_type, incarnation, fetcher, health, _charge })
     }
 
     pub fn place(&self, operand: &RunValue) -> Result<Arc<DeviceArray>> {
@@ -100,9 +109,17 @@ impl Engine {
         let _span = tracing::info_span!("compile", platform = self.platform, bytes = module.len())
             .entered();
         self.counters.compilations.fetch_add(1, Relaxed);
-        let executable = self.hardware.compile(module);
-        let executable =
-            executable.map_err(|error| error.within("the plugin cannot compile it"))?;
+        if let Some(folder) = &self.dump {
+            let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(module);
+            let path = folder.join(format!("{hash:016x}.mlir"));
+            if let Err(error) = std::fs::write(&path, module) {
+                tracing::warn!(%error, "cannot write {}", path.display());
+            }
+        }
+        let executable = self.hardware.compile(module).map_err(|error| {
+            self.counters.failed_compilations.fetch_add(1, Relaxed);
+            error.within("the plugin cannot compile it")
+        })?;
         Ok(CompiledProgram {
             scratch: executable.scratch_bytes().unwrap_or(0),
             executable,
@@ -110,23 +127,29 @@ impl Engine {
         })
     }
 
-    pub async fn execute(
+    /// Starts a program. Its results can be asked for at once, but mean nothing until the future has
+    /// succeeded.
+    pub fn launch(
         &self,
         program: &CompiledProgram,
         arguments: &[Arc<DeviceArray>],
-    ) -> Result<Vec<Arc<DeviceArray>>> {
+    ) -> Result<(Vec<Arc<DeviceArray>>, Pending<()>)> {
         let (memory, types) = (&self.host.memory, &program.results);
-        let _scratch = memory.reserve(program.scratch)?;
+        let scratch = memory.reserve(program.scratch)?;
         let charges = types.iter().map(|result| memory.reserve(result.bytes()?));
         let charges = charges.collect::<Result<Vec<_>>>()?;
         self.counters.executions.fetch_add(1, Relaxed);
         let arguments = Vec::from_iter(arguments.iter().map(|argument| &argument.buffer));
         let (buffers, done) = program.executable.execute(&arguments).map_err(loss)?;
-        done.await.map_err(loss)?;
         let made = buffers.iter().map(Buffer::array_type).collect::<Result<Vec<_>>>()?;
         ensure!(made == *types, "the program gave {made:?}, where {types:?} were declared");
         let results = buffers.into_iter().zip(made).zip(charges);
-        Ok(results.map(|((buffer, made), charge)| self.array(buffer, made, charge)).collect())
+        let results = results.map(|((buffer, made), charge)| self.array(buffer, made, charge));
+        let done = done.map(move |outcome| {
+            drop(scratch);
+            outcome.map_err(loss)
+        });
+        Ok((results.collect(), done.boxed()))
     }
 }
 
@@ -153,7 +176,10 @@ impl DeviceBuffer for DeviceArray {
     }
 
     fn fetch(self: Arc<Self>) -> Pending<Option<Tensor>> {
-        self.fetcher.clone().run(RunValue::Device(self).into_host().map(|tensor| tensor.map(Some)))
+        let (fetcher, health) = (self.fetcher.clone(), self.health.clone());
+        fetcher.run(async move {
+            health.explain(RunValue::Device(self).into_host().await).await.map(Some)
+        })
     }
 }
 

@@ -7,6 +7,8 @@ mod block;
 mod cluster;
 mod engine;
 mod ffi;
+mod gpu;
+mod health;
 mod host;
 mod lower;
 mod plugin;

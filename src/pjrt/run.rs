@@ -5,11 +5,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use futures::FutureExt;
-use futures::future::{BoxFuture, try_join_all};
+use futures::future::{BoxFuture, join, join_all, try_join_all};
 
 use super::block::{Block, Frame};
 use super::cluster::{ClusterCache, CompiledCluster};
 use super::engine::{Engine, RunValue};
+use super::ffi::Type;
 use super::lower::{Feed, ValueSource, is_size_like, stack_items};
 use super::thread::CallerWatch;
 use crate::error::{Error, Result, bail, ensure};
@@ -22,6 +23,25 @@ pub struct SegmentRun {
     pub caller: CallerWatch,
 }
 
+/// Which of a block's results the host will want.
+#[derive(Clone, Copy)]
+enum Fetch {
+    All,
+    /// A later segment may need small integers on the host to know its shapes.
+    Sizes,
+    Nothing,
+}
+
+impl Fetch {
+    fn includes(self, Type { dtype, shape }: &Type) -> bool {
+        match self {
+            Self::All => true,
+            Self::Sizes => is_size_like(*dtype, shape),
+            Self::Nothing => false,
+        }
+    }
+}
+
 impl SegmentRun {
     pub async fn segment(
         self,
@@ -29,11 +49,13 @@ impl SegmentRun {
         arguments: Vec<Tensor>,
         keeps_results: bool,
     ) -> Result<Vec<Tensor>> {
-        let results = self.block(&block, arguments.into_iter().map(RunValue::of).collect()).await?;
+        let (arguments, fetch) = (
+            arguments.into_iter().map(RunValue::of).collect(),
+            if keeps_results { Fetch::Sizes } else { Fetch::All },
+        );
+        let results = self.block(&block, arguments, fetch).await?;
         let present = |result: RunValue| async move {
-            let (dtype, shape) = result.dtype_and_shape();
-            // A later segment may need small integer results on the host to know its shapes.
-            let stays = keeps_results && !is_size_like(dtype, shape);
+            let stays = !fetch.includes(&result.array_type());
             if stays { Ok(result.into_tensor()) } else { result.into_host().await }
         };
         try_join_all(results.into_iter().map(present)).await
@@ -43,6 +65,7 @@ impl SegmentRun {
         &'a self,
         block: &'a Arc<Block>,
         arguments: Vec<RunValue>,
+        fetch: Fetch,
     ) -> BoxFuture<'a, Result<Vec<RunValue>>> {
         let graph = &block.graph;
         let run = async move {
@@ -55,8 +78,14 @@ impl SegmentRun {
                 self.caller.check()?;
                 let cluster =
                     self.cache.cluster(&self.engine, &self.caller, block, next, &frame).await?;
-                self.execute(&cluster, &mut frame).await?;
                 next = cluster.trace.end;
+                // A result that a later node reads stays, since that node may run on the device.
+                let is_wanted = |port: Port, array_type: &Type| {
+                    next == graph.nodes.len()
+                        && graph.results.contains(&port)
+                        && fetch.includes(array_type)
+                };
+                self.execute(&cluster, &mut frame, &is_wanted).await?;
                 if cluster.trace.is_stuck {
                     self.run_alone(block, next, &mut frame).await?;
                     next += 1;
@@ -68,10 +97,12 @@ impl SegmentRun {
         run.boxed()
     }
 
+    /// The copies of the wanted values are asked for with the program, so the host waits only once.
     async fn execute(
         &self,
         CompiledCluster { trace, program }: &CompiledCluster,
         frame: &mut Frame,
+        is_wanted: &(dyn Fn(Port, &Type) -> bool + Sync),
     ) -> Result<()> {
         let (engine, mut results) = (&self.engine, Vec::new());
         if let Some(program) = program {
@@ -83,9 +114,27 @@ impl SegmentRun {
                 Feed::Items(port) => engine.upload(&stack_items(&frame[port])?),
             };
             let arguments = trace.feeds.iter().map(feed).collect::<Result<Vec<_>>>()?;
-            results.extend(
-                engine.execute(program, &arguments).await?.into_iter().map(RunValue::Device),
-            );
+            let (arrays, done) = engine.launch(program, &arguments)?;
+            let mut wanted = vec![false; arrays.len()];
+            for (port, source) in &trace.values {
+                match *source {
+                    ValueSource::Result(at) => {
+                        wanted[at] = is_wanted(*port, &arrays[at].array_type)
+                    }
+                    ValueSource::List(ref recipe) => {
+                        recipe.items.into_iter().for_each(|at| wanted[at] = true)
+                    }
+                    ValueSource::Fixed(_) | ValueSource::Live(_) => {}
+                }
+            }
+            wanted.last_mut().into_iter().for_each(|fault| *fault |= !trace.checks.is_empty());
+            let copy = |(array, is_wanted)| async move {
+                let value = RunValue::Device(array);
+                if is_wanted { value.into_host().await.map(RunValue::Host) } else { Ok(value) }
+            };
+            let (copies, done) =
+                join(join_all(arrays.into_iter().zip(wanted).map(copy)), done).await;
+            results = done.and_then(|()| copies.into_iter().collect())?;
         }
         if let Some(fault) = results.pop_if(|_| !trace.checks.is_empty())
             && let Some(message) = trace.checks.get(fault.into_host().await?.integer()? as usize)
@@ -156,16 +205,16 @@ impl SegmentRun {
                 flow.choose(&values.remove(0).into_host().await?, bodies.len()).map_err(locate)?
             }
             Flow::While => loop {
-                let predicate = self.block(&bodies[0], values.clone()).await?.remove(0);
+                let predicate = self.block(&bodies[0], values.clone(), Fetch::All).await?.remove(0);
                 if !is_true(&predicate.into_host().await?).map_err(locate)? {
                     return Ok(values);
                 }
-                values = self.block(&bodies[1], values).await?;
+                values = self.block(&bodies[1], values, Fetch::Nothing).await?;
                 // Short programs end without waiting, and other runs share this thread.
                 tokio::task::yield_now().await;
             },
         };
-        self.block(&bodies[body], values).await
+        self.block(&bodies[body], values, Fetch::Nothing).await
     }
 }
 

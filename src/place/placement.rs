@@ -126,7 +126,7 @@ pub struct Placement(Arc<(Arc<Graph>, Assignment)>);
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct PlacedNode<'a> {
-    /// The node's name in its function. Other functions may have nodes of that name too.
+    /// The node's name. In a model it is one that [`Model::fetch`](crate::Model::fetch) takes.
     pub name: &'a str,
     /// TensorFlow's name for the op.
     pub op: &'a str,

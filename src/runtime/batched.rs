@@ -6,6 +6,7 @@ use super::function::{Function, Route, Target};
 use super::info::TensorSpec;
 use super::interface::Interface;
 use super::padding::verified_padding;
+use super::replicas::MakeUp;
 use crate::actors::{BatchedFunction, Batcher, Batching, Prover, RowIndependence};
 use crate::cpu::user_kernel;
 use crate::device::DeviceManager;
@@ -20,7 +21,8 @@ impl Function {
     /// batches, so make one and hand it out.
     ///
     /// This fails with [`Code::FailedPrecondition`] for a function that writes state, or that cannot
-    /// be proved to treat each row by itself. The proof reads the weights once more.
+    /// be proved to treat each row by itself. The proof reads the weights once more. On a plugin's device,
+    /// this also compiles each [size](Batching::allowed_sizes) of batch.
     pub async fn batched(&self, batching: Batching) -> Result<Self> {
         let interface = self.0.interface.clone();
         let target = match &self.0.target {
@@ -49,6 +51,18 @@ impl Route {
         let function = self.for_batcher(interface.clone(), &batching).await;
         let function =
             function.map_err(|it| interface.locate(it.within("the function cannot be batched")))?;
+        // The sizes of any other open axis cannot be foreseen.
+        let is_foreseen = |input: &TensorSpec| {
+            input.shape.dims().is_some_and(|dims| dims.iter().skip(1).all(Option::is_some))
+        };
+        if interface.info.inputs.iter().all(is_foreseen) {
+            let next = |&rows: &usize| {
+                (rows < batching.max_rows).then(|| batching.rows_to_run(rows + 1, true))
+            };
+            let (sizes, interface) = (std::iter::successors(next(&0), next), interface.clone());
+            let inputs: Arc<MakeUp> = Arc::new(move |rows| interface.make_up(rows));
+            self.replica_set.compile_ahead(sizes.collect(), inputs).await;
+        }
         Ok(Self {
             router: Batcher::start(self.replica_set.system(), batching, function),
             ..self.clone()

@@ -130,6 +130,23 @@ impl fmt::Display for TensorSpec {
     }
 }
 
+/// A node of a signature, from [`Model::nodes`](super::Model::nodes).
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct NodeInfo {
+    /// The name to give to [`Model::fetch`](super::Model::fetch).
+    pub name: String,
+    /// TensorFlow's name for the op.
+    pub op: String,
+    /// The tensors that it reads: other nodes' outputs, or the signature's inputs. In a loop or a branch,
+    /// an argument has its position for a name, as in `#2`.
+    pub inputs: Vec<String>,
+    /// The number of its outputs.
+    pub outputs: usize,
+    /// The loop, branch or call that it is in.
+    pub within: Option<String>,
+}
+
 /// A variable of a model.
 #[derive(Clone, Debug)]
 pub struct VariableInfo {

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use super::info::{SignatureInfo, TensorSpec};
+use super::inside::Selection;
 use crate::device::Argument;
 use crate::error::{Error, Result, bail, choices, ensure, error};
 use crate::graph::{
@@ -24,12 +25,14 @@ pub struct Interface {
     /// The number of the model's version.
     pub version: Option<u64>,
     /// The graph's name for each input and output.
-    feeds: Vec<String>,
+    pub feeds: Vec<String>,
     fetches: Vec<String>,
     /// Each input that names the same tensor as an earlier one, after that one.
     pub aliases: Vec<[usize; 2]>,
     /// For each input, the value that it has if a call leaves it out.
     pub defaults: Vec<Option<Tensor>>,
+    /// For a function between values inside a signature. `feeds` and `fetches` are then the signature's.
+    pub selection: Option<Selection>,
 }
 
 impl Interface {
@@ -62,6 +65,7 @@ impl Interface {
         Ok(Self {
             info,
             version: None,
+            selection: None,
             aliases: aliases(&feeds),
             feeds,
             fetches,
@@ -77,6 +81,7 @@ impl Interface {
         Self {
             info,
             version: None,
+            selection: None,
             feeds: Vec::new(),
             fetches: Vec::new(),
             aliases: Vec::new(),
@@ -131,6 +136,7 @@ impl Interface {
         Self {
             info,
             version: None,
+            selection: None,
             defaults: vec![None; feeds.len()],
             aliases: aliases(&feeds),
             feeds,

@@ -25,7 +25,7 @@ use crate::device::DeviceName;
 use crate::error::{Code, Result, error};
 use crate::files::Snapshot;
 use crate::graph::Graph;
-use crate::optimize::{Optimizer, Precision};
+use crate::optimize::{NumericCheck, Optimizer, Precision};
 use crate::place::Policy;
 use crate::saved_model::Location;
 use crate::tensor::Tensor;
@@ -46,6 +46,7 @@ pub struct Load {
     recovers: bool,
     persistence: Option<(PathBuf, Duration)>,
     examples: Examples,
+    numeric_check: Option<NumericCheck>,
 }
 
 /// The last part of a path that is neither a version number nor a SavedModel's file.
@@ -79,6 +80,7 @@ impl Load {
             is_soft: true,
             replicas: 1,
             examples: Examples::default(),
+            numeric_check: None,
         }
     }
 
@@ -190,6 +192,12 @@ impl Load {
         self
     }
 
+    /// Fails a call at the first node whose result holds such a value, with an error that names the node.
+    /// Calls are several times slower, since no ops are fused.
+    pub fn check_numerics(self, check: NumericCheck) -> Self {
+        Self { numeric_check: Some(check), ..self }
+    }
+
     /// Typical inputs, for [automatic placement](crate::RuntimeBuilder::auto_place) to size the
     /// work by. Each signature uses those whose name, dtype and shape fit it. For any other input,
     /// each size that is left open counts as 1. A [swap](crate::LiveModel::swap) tries the model on
@@ -241,7 +249,7 @@ impl Load {
     ) -> Result<(Result<(ModelContext, Analysis)>, Snapshot)> {
         let (runtime, options) = (self.runtime.clone(), self.import.clone());
         let (name, examples) = (Arc::from(self.name.as_str()), self.examples.clone());
-        let (version, recovers) = (self.version, self.recovers);
+        let Self { version, recovers, numeric_check, .. } = *self;
         let mut files =
             Snapshot::new(runtime.spool.clone(), runtime.cpu.budget.clone(), self.copies_files);
         let analyse = move |files: &mut Snapshot| {
@@ -252,7 +260,7 @@ impl Load {
             for graph in analysis.signatures.iter().flat_map(|signature| &signature.graph) {
                 variable_store.declare(graph, &policy, true);
             }
-            Ok((ModelContext { source, variable_store, policy, examples }, analysis))
+            Ok((ModelContext { source, variable_store, policy, examples, numeric_check }, analysis))
         };
         self.runtime.system.blocking(move || Ok((analyse(&mut files), files))).await
     }

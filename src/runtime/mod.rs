@@ -14,6 +14,7 @@ mod function;
 mod function_source;
 mod handover;
 mod info;
+mod inside;
 mod instantiate;
 mod interface;
 mod library;
@@ -48,7 +49,7 @@ pub use connect::Connect;
 pub(crate) use connect::SimulatedWorkers;
 pub use devices::{DeviceSpec, Devices};
 pub use function::Function;
-pub use info::{ModelInfo, SignatureInfo, TensorSpec, VariableInfo};
+pub use info::{ModelInfo, NodeInfo, SignatureInfo, TensorSpec, VariableInfo};
 pub use instantiate::Instantiate;
 #[cfg(feature = "json")]
 pub(crate) use interface::input_position;

@@ -13,7 +13,7 @@ use super::variable_store::VariableStore;
 use crate::device::{DeviceManager, DeviceName};
 use crate::error::Result;
 use crate::graph::Graph;
-use crate::optimize::Usage;
+use crate::optimize::{NumericCheck, Usage, add_checks};
 use crate::place::Policy;
 
 /// What all the functions of one model are compiled from.
@@ -23,6 +23,25 @@ pub struct ModelContext {
     pub variable_store: Arc<VariableStore>,
     pub policy: Policy,
     pub examples: Examples,
+    pub numeric_check: Option<NumericCheck>,
+}
+
+/// Folds the weights into an imported graph, and makes it the function that the interface describes.
+fn final_graph(
+    source: &ModelSource,
+    imported: Graph,
+    interface: &Interface,
+    check: Option<NumericCheck>,
+) -> Result<Graph> {
+    let (mut graph, ops) = (source.freeze(imported, source.optimizer)?, source.ops());
+    if let Some(selection) = &interface.selection {
+        selection.apply(ops, &mut graph)?;
+    }
+    if let Some(check) = check {
+        let inputs = Vec::from_iter(interface.info.inputs.iter().map(|it| (it.name(), it.dtype())));
+        add_checks(ops, &mut graph, &inputs, check);
+    }
+    Ok(graph)
 }
 
 impl ModelContext {
@@ -37,8 +56,9 @@ impl ModelContext {
         imported: Graph,
     ) -> Result<Arc<ReplicaSet>> {
         let reload = {
-            let (source, interface) = (self.source.clone(), interface.clone());
-            move || source.freeze(source.import_again(&interface)?, source.optimizer)
+            let (source, interface, check) =
+                (self.source.clone(), interface.clone(), self.numeric_check);
+            move || final_graph(&source, source.import_again(&interface)?, &interface, check)
         };
         let compiled = self.compile_with(imported, Box::new(reload), Some(interface.clone()));
         compiled.await.map_err(|error| interface.locate(error))
@@ -51,13 +71,15 @@ impl ModelContext {
         reload: GraphLoader,
         interface: Option<Arc<Interface>>,
     ) -> Result<Arc<ReplicaSet>> {
-        let Self { source, variable_store, policy, examples, .. } = self.clone();
+        let Self { source, variable_store, policy, examples, numeric_check } = self.clone();
         let prepare = move || {
-            let (mut graph, fuses) =
-                (source.freeze(imported, source.optimizer)?, source.optimizer.fuses);
+            let mut graph = match &interface {
+                Some(interface) => final_graph(&source, imported, interface, numeric_check),
+                None => source.freeze(imported, source.optimizer),
+            }?;
             let name = interface.as_ref().map_or("init", |it| it.info.name()).to_owned();
             let identity = interface.as_ref().map_or(0, |it| it.identity());
-            let options = FunctionOptions { name, reload, policy, fuses };
+            let options = FunctionOptions { name, reload, policy, fuses: source.optimizer.fuses };
             let mut prepared = PreparedFunction::new(variable_store, &mut graph, options, identity);
             if let Some(interface) = interface {
                 prepared.plan_for(&graph, &interface, &interface.own_examples(&examples))?;

@@ -11,6 +11,7 @@ mod forests;
 mod functions;
 #[cfg(all(feature = "cli", feature = "pjrt", feature = "remote"))]
 mod help;
+mod inside;
 #[cfg(feature = "stablehlo")]
 mod jax;
 #[cfg(feature = "json")]

@@ -5,13 +5,47 @@ use parking_lot::Mutex;
 use super::matrix::Matrix;
 use crate::error::{Result, bail, ensure};
 use crate::kernels::base::{Context, Outputs, Progress, Walk, broadcast_shape, same_dtype};
+use crate::kernels::simd::Simd;
 use crate::tensor::{DType, Shape, Tensor};
 
 /// How many copies of its inputs and results a function may hold at once.
 const COPIES: usize = 6;
 
-type Function<'a, const N: usize> =
-    dyn Fn([Matrix; N], &Progress) -> Result<Vec<Matrix>> + Sync + 'a;
+/// One matrix of this much work has its loops shared among the threads.
+const MIN_SHARED_WORK: usize = 1 << 22;
+
+type Function<'a, const N: usize> = dyn Fn([Matrix; N], Loops) -> Result<Vec<Matrix>> + Sync + 'a;
+type Task<'a> = dyn Fn(usize) + Sync + 'a;
+type Share<'a> = dyn Fn(usize, usize, &Task) -> Result<()> + 'a;
+
+/// What the loops of a function of matrices run with.
+#[derive(Clone, Copy)]
+pub struct Loops<'a> {
+    pub simd: Simd,
+    pub progress: &'a Progress<'a>,
+    /// [`Context::for_each`], unless the threads have other matrices.
+    pub share: Option<&'a Share<'a>>,
+}
+
+impl Loops<'_> {
+    /// Runs a loop of that much arithmetic, compiled for the instruction set.
+    #[inline(always)]
+    pub fn run(self, arithmetic: usize, body: impl FnOnce()) -> Result<()> {
+        self.progress.advance(arithmetic / 4 + 20)?;
+        self.simd.vectorize::<f32>(body);
+        Ok(())
+    }
+
+    /// Like [`Context::for_each`].
+    pub fn for_each(self, count: usize, work: usize, task: &Task) -> Result<()> {
+        match self.share {
+            Some(share) => share(count, work, task),
+            None => (0..count).try_for_each(|index| {
+                self.progress.advance(work / count + 20).map(|()| task(index))
+            }),
+        }
+    }
+}
 
 /// The batch shape, and the rows and columns.
 pub fn matrices(x: &Tensor) -> Result<(&[usize], [usize; 2])> {
@@ -78,20 +112,25 @@ pub fn for_each_matrix<const N: usize>(
                 rests.iter_mut().flat_map(|(len, rest)| rest.split_off_mut(..*len * members.len()));
             Mutex::new((Vec::from_iter(shares), members, Ok(())))
         }));
-        let cancellation = &cx.cancellation;
-        cx.for_each(chunks.len(), work, &|chunk| {
+        let (cancellation, simd) = (&cx.cancellation, cx.simd);
+        let run = |chunk: usize, share: Option<&Share>| {
             let ((shares, members, outcome), progress) =
-                (&mut *chunks[chunk].lock(), cancellation.progress());
+                (&mut *chunks[chunk].lock(), &cancellation.progress());
             *outcome = members.try_for_each(|index| {
                 progress.advance(elements * COPIES + 200)?;
-                for (share, Matrix { values, .. }) in
-                    shares.iter_mut().zip(f(operands(index), &progress)?)
-                {
+                let results = f(operands(index), Loops { simd, progress, share })?;
+                for (share, Matrix { values, .. }) in shares.iter_mut().zip(results) {
                     share.split_off_mut(..values.len()).expect("it fits").copy_from_slice(&values);
                 }
                 Ok(())
             });
-        })?;
+        };
+        if count == 1 && work >= MIN_SHARED_WORK && !cx.is_dry_run() {
+            cx.spend(work)?;
+            run(0, Some(&|count, work, task| cx.for_each(count, work, task)));
+        } else {
+            cx.for_each(chunks.len(), work, &|chunk| run(chunk, None))?;
+        }
         chunks.into_iter().try_for_each(|chunk| chunk.into_inner().2)?;
     }
     outputs.into_iter().map(|output| cx.cast(output, dtype)).collect()

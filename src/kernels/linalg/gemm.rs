@@ -8,7 +8,7 @@ use super::pack::{Packed, Packing};
 use super::rows::{Batch, Rows, merged, row_count, row_start};
 use super::{ElementRun, Epilogue, narrow};
 use crate::error::Result;
-use crate::kernels::base::{Context, Number, with_wide};
+use crate::kernels::base::{Context, Loop, Number, with_wide};
 use crate::kernels::simd::Method;
 use crate::tensor::{DType, Tensor};
 
@@ -61,6 +61,10 @@ fn plainly<T: Number>(
 ) -> Result<()> {
     let (rows, depth, columns) = (row_count(left.grid), right.depth, right.columns);
     let (elements, weights) = (left.data.words::<T>(), right.data.words::<T>());
+    // A tile of `f32` gets through about 12 terms in the time that one of 32 bits takes here.
+    let operations = 2.0 * out.len() as f64 * depth as f64;
+    let slowness = 3.0 * size_of::<T>() as f64;
+    cx.announce(|| (Loop::Gemm, slowness * (operations + 200.0 * out.len() as f64), operations));
     cx.fill(out, 1, depth + 40, &|start, out| {
         for (out, at) in out.iter_mut().zip(start..) {
             let (line, column) = (at / columns, at % columns);

@@ -47,8 +47,27 @@ impl Matrix {
         Self::from_fn(order.len(), self.columns, |row, column| self[(order[row], column)])
     }
 
+    /// The same elements at the top left of a matrix of zeros that is at least as large.
+    pub fn resized(&self, rows: usize, columns: usize) -> Self {
+        let mut larger = Self { rows, columns, values: vec![0.0; rows * columns] };
+        for row in 0..self.rows {
+            larger.row_mut(row)[..self.columns].copy_from_slice(self.row(row));
+        }
+        larger
+    }
+
     pub fn transposed(&self) -> Self {
-        Self::from_fn(self.columns, self.rows, |row, column| self[(column, row)])
+        // Going by squares uses each cache line of both matrices whole.
+        const SIDE: usize = 8;
+        let (rows, columns) = (self.columns, self.rows);
+        let mut values = vec![0.0; self.values.len()];
+        for first in (0..columns).step_by(SIDE) {
+            for (row, to) in values.chunks_exact_mut(columns).enumerate() {
+                let from = self.values[first * rows + row..].iter().step_by(rows);
+                to[first..].iter_mut().take(SIDE).zip(from).for_each(|(to, from)| *to = *from);
+            }
+        }
+        Self { rows, columns, values }
     }
 
     pub fn transposed_if(&self, transpose: bool) -> Self {

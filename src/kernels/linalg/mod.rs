@@ -2,6 +2,7 @@
 //! too, through [`multiply`].
 
 mod attention;
+mod banded;
 mod batched;
 mod blocks;
 mod channel_terms;

@@ -1,8 +1,8 @@
 //! Decompositions with orthogonal factors: QR, singular values and symmetric eigenvalues.
 
-use super::batched::{for_each_matrix, matrices, side};
+use super::batched::{Loops, for_each_matrix, matrices, side};
 use super::matrix::Matrix;
-use super::reflect::{Loops, Reflection};
+use super::reflect::Reflection;
 use super::spectral::{PASSES, Svd, eigen};
 use crate::error::{Result, ensure};
 use crate::graph::RowRule;
@@ -22,15 +22,15 @@ fn qr(setup: &Setup) -> Result<Kernel> {
     let full = setup.get_or("full_matrices", false)?;
     kernel_with_outputs(move |args, cx| {
         let (_, [rows, columns]) = matrices(&args[0])?;
-        let (rank, simd) = (rows.min(columns), cx.simd);
+        let rank = rows.min(columns);
         let inner = if full { rows } else { rank };
         for_each_matrix(
             cx,
             [&args[0]],
             &[&[rows, inner], &[inner, columns]],
             rank / 2,
-            &|[a], progress| {
-                Ok(householder(Loops { simd, progress }, a.transposed(), inner)?
+            &|[a], loops| {
+                Ok(householder(loops, a.transposed(), inner)?
                     .map(|factor| factor.transposed())
                     .into())
             },
@@ -43,22 +43,19 @@ fn svd(setup: &Setup) -> Result<Kernel> {
         (setup.get_or("compute_uv", true)?, setup.get_or("full_matrices", false)?);
     kernel_with_outputs(move |args, cx| {
         let (_, [rows, columns]) = matrices(&args[0])?;
-        let (rank, simd) = (rows.min(columns), cx.simd);
+        let rank = rows.min(columns);
         let [left, right] = [rows, columns].map(|len| [len, if full { len } else { rank }]);
         let shapes: &[&[usize]] = if with_vectors { &[&[rank], &left, &right] } else { &[&[rank]] };
-        let mut outputs =
-            for_each_matrix(cx, [&args[0]], shapes, rank * PASSES, &|[a], progress| {
-                if !a.is_finite() {
-                    let unknown = |shape: &&[usize]| {
-                        Matrix::from_fn(1, shape.iter().product(), |_, _| f64::NAN)
-                    };
-                    return Ok(shapes.iter().map(unknown).collect());
-                }
-                let Svd { values, vectors } =
-                    Svd::of(Loops { simd, progress }, &a, with_vectors, full)?;
-                let vectors = vectors.iter().flatten().map(Matrix::transposed);
-                Ok([Matrix::vector(values)].into_iter().chain(vectors).collect())
-            })?;
+        let mut outputs = for_each_matrix(cx, [&args[0]], shapes, rank * PASSES, &|[a], loops| {
+            if !a.is_finite() {
+                let unknown =
+                    |shape: &&[usize]| Matrix::from_fn(1, shape.iter().product(), |_, _| f64::NAN);
+                return Ok(shapes.iter().map(unknown).collect());
+            }
+            let Svd { values, vectors } = Svd::of(loops, &a, with_vectors, full)?;
+            let vectors = vectors.iter().flatten().map(Matrix::transposed);
+            Ok([Matrix::vector(values)].into_iter().chain(vectors).collect())
+        })?;
         outputs.resize(3, Tensor::zeros(args[0].dtype(), [])?);
         Ok(outputs)
     })
@@ -67,12 +64,12 @@ fn svd(setup: &Setup) -> Result<Kernel> {
 fn eigenvalues(setup: &Setup) -> Result<Kernel> {
     let with_vectors = setup.get_or("compute_v", true)?;
     kernel_with_outputs(move |args, cx| {
-        let (n, simd) = (side(&args[0])?, cx.simd);
+        let n = side(&args[0])?;
         let shapes: &[&[usize]] = if with_vectors { &[&[n], &[n, n]] } else { &[&[n]] };
-        let mut outputs = for_each_matrix(cx, [&args[0]], shapes, n * PASSES, &|[a], progress| {
+        let mut outputs = for_each_matrix(cx, [&args[0]], shapes, n * PASSES, &|[a], loops| {
             let a = Matrix::from_fn(n, n, |row, column| a[(row.max(column), row.min(column))]);
             ensure!(a.is_finite(), "the matrix holds NaN or infinity");
-            let (values, vectors) = eigen(Loops { simd, progress }, a, with_vectors)?;
+            let (values, vectors) = eigen(loops, a, with_vectors)?;
             Ok([Matrix::vector(values)]
                 .into_iter()
                 .chain(vectors.map(|it| it.transposed()))
@@ -99,13 +96,7 @@ pub fn shortest_solution(loops: Loops, a: &Matrix, b: &Matrix, cutoff: f64) -> R
 
 /// The first `count` columns of Q and rows of R. Both results and `a` are transposed.
 fn householder(loops: Loops, mut a: Matrix, count: usize) -> Result<[Matrix; 2]> {
-    let mut reflections = Vec::new();
-    for step in 0..a.rows.min(a.columns) {
-        let reflection;
-        (reflection, a[(step, step)]) = Reflection::onto_first(step, a.row(step)[step..].to_vec());
-        reflection.iter().try_for_each(|it| it.of_rows(loops, &mut a, step + 1))?;
-        reflections.extend(reflection);
-    }
+    let reflections = Reflection::triangulate(loops, &mut a)?;
     let upper = |row, column| if column > row { 0.0 } else { a[(row, column)] };
     let q = Reflection::product(loops, &reflections, count, a.columns)?;
     Ok([q, Matrix::from_fn(a.rows, count, upper)])

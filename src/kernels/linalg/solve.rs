@@ -1,9 +1,8 @@
 //! Triangular factors, and the solutions, inverses and determinants that they give.
 
-use super::batched::{for_each_matrix, matrices, side};
+use super::batched::{Loops, for_each_matrix, matrices, side};
 use super::matrix::{Matrix, dot, subtract};
 use super::orthogonal::shortest_solution;
-use super::reflect::Loops;
 use super::spectral::PASSES;
 use crate::error::{Result, bail, ensure, error};
 use crate::graph::RowRule;
@@ -18,7 +17,7 @@ pub fn register(ops: &mut Registry) {
             let n = side(&args[0])?;
             let failed =
                 || Matrix::from_fn(n, n, |row, column| if column > row { 0.0 } else { f64::NAN });
-            for_each_matrix(cx, [&args[0]], &[&[n, n]], n / 8, &|[a], progress| {
+            for_each_matrix(cx, [&args[0]], &[&[n, n]], n / 8, &|[a], Loops { progress, .. }| {
                 Ok(vec![cholesky(a, progress)?.unwrap_or_else(failed)])
             })
         })
@@ -27,21 +26,33 @@ pub fn register(ops: &mut Registry) {
     ops.add("Lu", 1, lu).outputs(&["lu", "p"]).keeps_rows_apart(RowRule::MATRICES);
     ops.add("MatrixDeterminant", 1, |_| {
         kernel_with_outputs(|args, cx| {
-            for_each_matrix(cx, [&args[0]], &[&[]], side(&args[0])? / 2, &|[a], progress| {
-                let [sign, log] = Lu::of(a, progress)?.log_determinant();
-                Ok(vec![Matrix::vector([sign * log.exp()])])
-            })
+            for_each_matrix(
+                cx,
+                [&args[0]],
+                &[&[]],
+                side(&args[0])? / 2,
+                &|[a], Loops { progress, .. }| {
+                    let [sign, log] = Lu::of(a, progress)?.log_determinant();
+                    Ok(vec![Matrix::vector([sign * log.exp()])])
+                },
+            )
         })
     })
     .keeps_rows_apart(RowRule::MATRICES);
     ops.add("LogMatrixDeterminant", 1, |_| {
         kernel_with_outputs(|args, cx| {
-            for_each_matrix(cx, [&args[0]], &[&[], &[]], side(&args[0])? / 2, &|[a], progress| {
-                Ok(Lu::of(a, progress)?
-                    .log_determinant()
-                    .map(|value| Matrix::vector([value]))
-                    .into())
-            })
+            for_each_matrix(
+                cx,
+                [&args[0]],
+                &[&[], &[]],
+                side(&args[0])? / 2,
+                &|[a], Loops { progress, .. }| {
+                    Ok(Lu::of(a, progress)?
+                        .log_determinant()
+                        .map(|value| Matrix::vector([value]))
+                        .into())
+                },
+            )
         })
     })
     .outputs(&["sign", "log_abs_determinant"])
@@ -50,7 +61,7 @@ pub fn register(ops: &mut Registry) {
         let adjoint = setup.get_or("adjoint", false)?;
         kernel_with_outputs(move |args, cx| {
             let n = side(&args[0])?;
-            for_each_matrix(cx, [&args[0]], &[&[n, n]], n, &|[a], progress| {
+            for_each_matrix(cx, [&args[0]], &[&[n, n]], n, &|[a], Loops { progress, .. }| {
                 let lu = Lu::invertible(a.transposed_if(adjoint), progress)?;
                 Ok(vec![lu.solve(&Matrix::identity(n, n), progress)?])
             })
@@ -61,7 +72,7 @@ pub fn register(ops: &mut Registry) {
         let adjoint = setup.get_or("adjoint", false)?;
         kernel_with_outputs(move |args, cx| {
             same_batches(args)?;
-            solve_each(cx, args, side(&args[0])?, &|a, b, progress| {
+            solve_each(cx, args, side(&args[0])?, &|a, b, Loops { progress, .. }| {
                 Lu::invertible(a.transposed_if(adjoint), progress)?.solve(&b, progress)
             })
         })
@@ -71,7 +82,7 @@ pub fn register(ops: &mut Registry) {
         let (lower, adjoint) = (setup.get_or("lower", true)?, setup.get_or("adjoint", false)?);
         let triangle = if lower == adjoint { Triangle::Upper } else { Triangle::Lower };
         kernel_with_outputs(move |args, cx| {
-            solve_each(cx, args, side(&args[0])?, &|a, b, progress| {
+            solve_each(cx, args, side(&args[0])?, &|a, b, Loops { progress, .. }| {
                 triangle.solve(&a.transposed_if(adjoint), b, progress)
             })
         })
@@ -104,17 +115,13 @@ fn solve_each(
     cx: &Context,
     args: &Args,
     passes: usize,
-    solve: &(dyn Fn(Matrix, Matrix, &Progress) -> Result<Matrix> + Sync),
+    solve: &(dyn Fn(Matrix, Matrix, Loops) -> Result<Matrix> + Sync),
 ) -> Result<Outputs> {
     let ([equations, unknowns], [rows, columns]) = (matrices(&args[0])?.1, matrices(&args[1])?.1);
     ensure!(equations == rows, "the matrix has {equations} rows, but the right side has {rows}");
-    for_each_matrix(
-        cx,
-        [&args[0], &args[1]],
-        &[&[unknowns, columns]],
-        passes,
-        &|[a, b], progress| Ok(vec![solve(a, b, progress)?]),
-    )
+    for_each_matrix(cx, [&args[0], &args[1]], &[&[unknowns, columns]], passes, &|[a, b], loops| {
+        Ok(vec![solve(a, b, loops)?])
+    })
 }
 
 fn lu(setup: &Setup) -> Result<Kernel> {
@@ -122,10 +129,11 @@ fn lu(setup: &Setup) -> Result<Kernel> {
     kernel_with_outputs(move |args, cx| {
         // The input is cast to doubles, so that the indices are not rounded on their way out.
         let (x, n) = (cx.cast(args[0].clone(), DType::F64)?, side(&args[0])?);
-        let outputs = for_each_matrix(cx, [&x], &[&[n, n], &[n]], n / 4, &|[a], progress| {
-            let Lu { factors, order, .. } = Lu::invertible(a, progress)?;
-            Ok(vec![factors, Matrix::vector(order.into_iter().map(|row| row as f64))])
-        })?;
+        let outputs =
+            for_each_matrix(cx, [&x], &[&[n, n], &[n]], n / 4, &|[a], Loops { progress, .. }| {
+                let Lu { factors, order, .. } = Lu::invertible(a, progress)?;
+                Ok(vec![factors, Matrix::vector(order.into_iter().map(|row| row as f64))])
+            })?;
         outputs
             .into_iter()
             .zip([args[0].dtype(), index_type])
@@ -142,17 +150,17 @@ fn least_squares(setup: &Setup) -> Result<Kernel> {
             bail!(InvalidArgument, "l2_regularizer must be a scalar that is not negative")
         };
         let (_, [rows, columns]) = matrices(&args[0])?;
-        let (rank, simd) = (rows.min(columns), cx.simd);
+        let rank = rows.min(columns);
         if fast {
-            return solve_each(cx, args, rank, &|a, b, progress| {
+            return solve_each(cx, args, rank, &|a, b, Loops { progress, .. }| {
                 normal_equations(&a, b, penalty, progress)
             });
         }
         // As in TensorFlow, this method ignores the regularizer.
         let epsilon =
             if args[0].dtype() == DType::F64 { f64::EPSILON } else { f32::EPSILON.into() };
-        solve_each(cx, args, rank * PASSES, &|a, b, progress| {
-            shortest_solution(Loops { simd, progress }, &a, &b, epsilon * rank as f64)
+        solve_each(cx, args, rank * PASSES, &|a, b, loops| {
+            shortest_solution(loops, &a, &b, epsilon * rank as f64)
         })
     })
 }

@@ -1,8 +1,10 @@
 //! Symmetric eigenvalues and singular values: reflections reduce the matrix to two diagonals, and the
 //! implicit QR method with Wilkinson's shift reduces those to one.
 
-use super::matrix::{Matrix, dot, subtract};
-use super::reflect::{Loops, Reflection, Rotation};
+use super::banded::{Reduced, bidiagonal, tridiagonal};
+use super::batched::Loops;
+use super::matrix::Matrix;
+use super::reflect::{Reflection, Rotated, Rotation};
 use crate::error::{Result, ensure};
 
 /// About how often either method passes over a matrix for each of its rows.
@@ -12,17 +14,11 @@ const MAX_SWEEPS_PER_VALUE: usize = 60;
 
 /// The eigenvalues from the least up, and perhaps their vectors as rows.
 pub fn eigen(loops: Loops, a: Matrix, with_vectors: bool) -> Result<(Vec<f64>, Option<Matrix>)> {
-    let ((mut a, scale), mut reflections) = (normalized(a), Vec::new());
-    let (n, mut beside) = (a.rows, Vec::new());
-    for step in 1..n {
-        let (reflection, image) = Reflection::onto_first(step, a.row(step - 1)[step..].to_vec());
-        beside.push(image);
-        reflection.iter().try_for_each(|it| reflect_both_sides(loops, it, &mut a))?;
-        reflections.extend(reflection);
-    }
-    let mut vectors =
-        with_vectors.then(|| Reflection::product(loops, &reflections, n, n)).transpose()?;
-    let mut bands = Bands::new(Vec::from_iter((0..n).map(|at| a[(at, at)])), beside);
+    let (n, (a, scale)) = (a.rows, normalized(a));
+    let Reduced { diagonal, beside, reflections: [reflections, _] } = tridiagonal(loops, a)?;
+    let vectors = with_vectors.then(|| Reflection::product(loops, &reflections, n, n));
+    let (mut vectors, mut bands) =
+        (vectors.transpose()?.map(Rotated::new), Bands::new(diagonal, beside));
     while let Some([low, high]) = bands.unreduced()? {
         let Bands { diagonal: d, beside: e, .. } = &mut bands;
         let (mut x, mut bulge) = (d[low] - nearer_root(d[high - 1], e[high - 1], d[high]), e[low]);
@@ -37,34 +33,12 @@ pub fn eigen(loops: Loops, a: Matrix, with_vectors: bool) -> Result<(Vec<f64>, O
                 (bulge, e[at + 1]) = rotation.of(0.0, e[at + 1]);
             }
             x = e[at];
-            rotation.of_rows(loops, &mut vectors, [at, at + 1])?;
+            Rotated::rotate(&mut vectors, loops, rotation, [at, at + 1])?;
         }
     }
     let order = ascending(&bands.diagonal);
     let values = order.iter().map(|&at| bands.diagonal[at] * scale).collect();
-    Ok((values, vectors.map(|vectors| vectors.with_rows(&order))))
-}
-
-/// Reflects the rows and the columns of a symmetric matrix, by an update of rank two.
-fn reflect_both_sides(loops: Loops, reflection: &Reflection, a: &mut Matrix) -> Result<()> {
-    let (&Reflection { first, ref normal, scale }, n) = (reflection, a.columns);
-    let (rows, mut image) = (&mut a.values[first * n..], vec![0.0; normal.len()]);
-    loops.run(
-        3 * normal.len().pow(2),
-        #[inline(always)]
-        || {
-            for (image, row) in image.iter_mut().zip(rows.chunks_exact(n)) {
-                *image = scale * dot(&row[first..], normal);
-            }
-            let along = scale / 2.0 * dot(&image, normal);
-            subtract(&mut image, along, normal);
-            for ((row, &v), &w) in rows.chunks_exact_mut(n).zip(normal).zip(&image) {
-                for ((value, &x), &y) in row[first..].iter_mut().zip(normal).zip(&image) {
-                    *value -= v * y + w * x;
-                }
-            }
-        },
-    )
+    Ok((values, vectors.map(|vectors| vectors.finish(loops, &order)).transpose()?))
 }
 
 /// The singular values from the largest down, with their vectors as rows.
@@ -80,40 +54,36 @@ impl Svd {
         let is_tall = a.rows > a.columns;
         let (mut wide, scale) = normalized(a.transposed_if(is_tall));
         let (n, len) = (wide.rows, wide.columns);
-        let (mut diagonal, mut beside, mut of_long, mut of_short) = Default::default();
-        let keep = |(reflection, image), values: &mut Vec<f64>, all: &mut Vec<Reflection>| {
-            values.push(image);
-            all.extend::<Option<_>>(reflection);
-        };
-        for step in 0..n {
-            let across = Reflection::onto_first(step, wide.row(step)[step..].to_vec());
-            across.0.iter().try_for_each(|it| it.of_rows(loops, &mut wide, step + 1))?;
-            keep(across, &mut diagonal, &mut of_long);
-            if step + 1 < n {
-                let column = (step + 1..n).map(|row| wide[(row, step)]);
-                let down = Reflection::onto_first(step + 1, column.collect());
-                down.0.iter().try_for_each(|it| it.of_columns(loops, &mut wide, step + 1))?;
-                keep(down, &mut beside, &mut of_short);
-            }
+        // The short side is rotated many times over, so the long side is reflected away first.
+        let narrowing = (len > n).then(|| Reflection::triangulate(loops, &mut wide)).transpose()?;
+        if narrowing.is_some() {
+            wide = Matrix::from_fn(n, n, |i, j| if j > i { 0.0 } else { wide[(i, j)] });
         }
-        let product = |all: &Vec<_>, count, len| {
-            with_vectors.then(|| Reflection::product(loops, all, count, len)).transpose()
-        };
-        let mut long = product(&of_long, if full { len } else { n }, len)?;
-        let (mut short, mut bands) = (product(&of_short, n, n)?, Bands::new(diagonal, beside));
+        let Reduced { diagonal, beside, reflections } = bidiagonal(loops, wide)?;
+        let [long, short] = reflections.map(|all| {
+            with_vectors.then(|| Reflection::product(loops, &all, n, n).map(Rotated::new))
+        });
+        let (mut long, mut short) = (long.transpose()?, short.transpose()?);
+        let mut bands = Bands::new(diagonal, beside);
         while let Some(block) = bands.unreduced()? {
             bands.sweep_bidiagonal(loops, block, &mut long, &mut short)?;
         }
 
         let magnitudes = Vec::from_iter(bands.diagonal.iter().map(|value| -value.abs()));
         let order = ascending(&magnitudes);
-        let vectors = long.zip(short).map(|(mut long, short)| {
-            for at in (0..n).filter(|&at| bands.diagonal[at] < 0.0) {
-                long.row_mut(at).iter_mut().for_each(|value| *value = -*value);
+        let finish = |(long, short): (Rotated, Rotated)| -> Result<_> {
+            let (mut long, short) = (long.finish(loops, &order)?, short.finish(loops, &order)?);
+            for row in (0..n).filter(|&row| bands.diagonal[order[row]] < 0.0) {
+                long.row_mut(row).iter_mut().for_each(|value| *value = -*value);
             }
-            let long = long.with_rows(&Vec::from_iter(order.iter().copied().chain(n..long.rows)));
-            if is_tall { [long, short.with_rows(&order)] } else { [short.with_rows(&order), long] }
-        });
+            if let Some(narrowing) = narrowing {
+                long = long.resized(if full { len } else { n }, len);
+                (n..long.rows).for_each(|at| long[(at, at)] = 1.0);
+                Reflection::undo(loops, &narrowing, &mut long)?;
+            }
+            Ok(if is_tall { [long, short] } else { [short, long] })
+        };
+        let vectors = long.zip(short).map(finish).transpose()?;
         Ok(Self { values: order.iter().map(|&at| -magnitudes[at] * scale).collect(), vectors })
     }
 }
@@ -153,8 +123,8 @@ impl Bands {
         &mut self,
         loops: Loops,
         [low, high]: [usize; 2],
-        left: &mut Option<Matrix>,
-        right: &mut Option<Matrix>,
+        left: &mut Option<Rotated>,
+        right: &mut Option<Rotated>,
     ) -> Result<()> {
         let Self { diagonal: d, beside: e, negligible, .. } = self;
         // A zero on the diagonal would stop the sweep, so its row or column is cleared instead.
@@ -173,7 +143,7 @@ impl Bands {
                 let rotation;
                 (rotation, d[at]) = Rotation::onto_first(d[at], stray);
                 next.into_iter().for_each(|next| (e[next], stray) = rotation.of(e[next], 0.0));
-                rotation.of_rows(loops, vectors, [at, zero])?;
+                Rotated::rotate(vectors, loops, rotation, [at, zero])?;
             }
             return Ok(());
         }
@@ -188,13 +158,13 @@ impl Bands {
             }
             ((x, e[at]), (bulge, d[at + 1])) =
                 (rotation.of(d[at], e[at]), rotation.of(0.0, d[at + 1]));
-            rotation.of_rows(loops, right, [at, at + 1])?;
+            Rotated::rotate(right, loops, rotation, [at, at + 1])?;
             (rotation, d[at]) = Rotation::onto_first(x, bulge);
             (x, d[at + 1]) = rotation.of(e[at], d[at + 1]);
             if at + 1 < high {
                 (bulge, e[at + 1]) = rotation.of(0.0, e[at + 1]);
             }
-            rotation.of_rows(loops, left, [at, at + 1])?;
+            Rotated::rotate(left, loops, rotation, [at, at + 1])?;
         }
         e[high - 1] = x;
         Ok(())
@@ -224,6 +194,7 @@ fn ascending(values: &[f64]) -> Vec<usize> {
 mod tests {
     use super::*;
     use crate::kernels::base::for_each_context;
+    use crate::kernels::linalg::matrix::dot;
 
     /// Full, sparse, graded and of low rank by turns, so that blocks split and diagonals have zeros.
     fn matrix(rng: &mut fastrand::Rng, case: usize, rows: usize, columns: usize) -> Matrix {
@@ -258,9 +229,9 @@ mod tests {
     fn the_factors_are_orthonormal_and_make_up_the_matrix() {
         for_each_context(|cx| {
             let (rng, progress) = (&mut fastrand::Rng::with_seed(5), &cx.progress());
-            let loops = Loops { simd: cx.simd, progress };
-            for case in 0..100 {
-                let (rows, columns) = (rng.usize(1..24), rng.usize(1..24));
+            let loops = Loops { simd: cx.simd, progress, share: None };
+            for case in 0..60 {
+                let (rows, columns) = (rng.usize(1..24 + case / 2), rng.usize(1..24 + case / 2));
                 let a = matrix(rng, case, rows, columns);
                 let Svd { values, vectors } = Svd::of(loops, &a, true, case % 2 == 0).unwrap();
                 assert!(values.is_sorted_by(|a, b| a >= b && *b >= 0.0));

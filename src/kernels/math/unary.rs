@@ -7,7 +7,7 @@ use super::complex::{self, Double};
 use super::special::{Erf, Erfc, Sigmoid, Tanh, VectorFunction};
 use crate::error::{Result, bail};
 use crate::graph::Monotonic;
-use crate::kernels::base::{COMPLEX, Context, Registry, flushed, kernel};
+use crate::kernels::base::{COMPLEX, Context, Loop, Registry, flushed, kernel};
 use crate::kernels::simd::Simd;
 use crate::tensor::{DType, Element, Tensor};
 
@@ -46,6 +46,8 @@ macro_rules! plain {
     };
 }
 
+const SCALAR_WORK: usize = 16;
+
 /// A function that is left to the standard library.
 macro_rules! scalar {
     ($method:ident) => {
@@ -55,7 +57,7 @@ macro_rules! scalar {
             integer: None,
             complex: None,
             monotonic: None,
-            work: 16,
+            work: SCALAR_WORK,
         }
     };
 }
@@ -218,11 +220,15 @@ impl Unary {
         }
         let (dtype, simd, x) = (x.dtype(), cx.simd, cx.widen_owned(x)?);
         macro_rules! each {
-            ($type:ty, $f:expr) => {
+            ($type:ty, $f:expr) => {{
+                announce_calls(cx, &x, self.work);
                 map::<$type>(cx, x, 4 * self.work, &|values| {
                     values.iter_mut().for_each(|x| *x = $f((*x).into()) as $type)
                 })
-            };
+            }};
+        }
+        if x.dtype() == DType::F32 && self.work == SCALAR_WORK {
+            announce_calls(cx, &x, self.work);
         }
         let y = match (x.dtype(), self.integer) {
             (DType::F32, _) => map(cx, x, self.work, &|values| (self.single)(simd, values)),
@@ -234,6 +240,12 @@ impl Unary {
         };
         cx.cast(y?, dtype)
     }
+}
+
+/// A call for each element takes far longer than the vector loops that plans are calibrated on.
+fn announce_calls(cx: &Context, x: &Tensor, work: usize) {
+    let per_element = if work == 1 { 40 } else { 240 };
+    cx.announce(|| (Loop::Elements, (per_element * x.len()) as f64, 0.0));
 }
 
 pub fn map<T: Element + Copy>(

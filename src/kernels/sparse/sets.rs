@@ -95,25 +95,27 @@ fn combine(cx: &Context, sets @ [a, b]: [&Sets; 2], rule: Rule) -> Result<Sparse
     let result = match a.values.dtype() {
         DType::String => {
             let values = sets.map(|set| set.values.words::<Vec<u8>>());
-            typed(cx, sets, &|side, at| &values[side][at], &Vec::clone, rule)?
+            typed(cx, sets, &|side, at| &values[side][at], &Vec::clone, &|_| None, rule)?
         }
         dtype if dtype.is_integer() && dtype != DType::U64 => {
             let [left, right] = sets.map(|set| cx.cast(set.values.clone(), DType::I64));
             let wide = [left?, right?];
             let values = wide.each_ref().map(Tensor::words::<i64>);
-            typed(cx, sets, &|side, at| values[side][at], &|key| key, rule)?
+            typed(cx, sets, &|side, at| values[side][at], &|key| key, &|key| Some(key as u8), rule)?
         }
         dtype => bail!(Unimplemented, "dtype {dtype} is not supported by this op"),
     };
     Ok(Sparse { values: cx.cast(result.values, a.values.dtype())?, ..result })
 }
 
-/// Sorts each set by the `key` of each side's values, and merges the two sides.
+/// Sorts each set by the `key` of each side's values, and merges the two sides. A key with a cheap
+/// `hash` is mostly sorted only once, however often it is repeated.
 fn typed<K: Copy + Ord, T: Element>(
     cx: &Context,
     sets: [&Sets; 2],
     key: &impl Fn(usize, usize) -> K,
     value: &impl Fn(K) -> T,
+    hash: &impl Fn(K) -> Option<u8>,
     rule: Rule,
 ) -> Result<Sparse> {
     let (last, total) = (sets[0].shape.len(), sets[0].rows.len() + sets[1].rows.len());
@@ -130,7 +132,15 @@ fn typed<K: Copy + Ord, T: Element>(
         }
         let (mut keys, mut first) = (Vec::new(), 0);
         for set in rows.chunk_by(i64::eq) {
-            keys.extend((first..first + set.len()).map(|at| key(side, at)));
+            let all = (first..first + set.len()).map(|at| key(side, at));
+            if set.len() < 256 {
+                keys.extend(all);
+            } else {
+                let mut latest = [None; 256];
+                keys.extend(all.filter(|&key| {
+                    hash(key).is_none_or(|at| latest[usize::from(at)].replace(key) != Some(key))
+                }));
+            }
             sort_by(&progress, &mut keys, &Ord::cmp)?;
             keys.dedup();
             sorted.extend(keys.drain(..).map(|key| (set[0], key)));

@@ -30,12 +30,23 @@ impl<T> Versioned<T> {
 #[repr(C)]
 pub struct ApiHeader {
     pub size: usize,
-    extensions: Object,
+    pub extensions: *const Extension,
     version_size: usize,
     version_extensions: Object,
     pub major: c_int,
     pub minor: c_int,
 }
+
+/// The start of each of a table's extensions.
+#[repr(C)]
+pub struct Extension {
+    size: usize,
+    pub kind: c_int,
+    pub next: *const Extension,
+}
+
+/// The kind of the extension for a GPU's custom calls.
+pub const GPU_EXTENSION: c_int = 0;
 
 /// The arguments of one function of the table.
 pub trait Call: Default {

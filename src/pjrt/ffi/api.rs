@@ -20,6 +20,8 @@ type Function = unsafe extern "C" fn(Object) -> Object;
 pub struct Api {
     functions: &'static [Option<Function>],
     pub minor: i32,
+    /// Whether this is XLA's own plugin for GPUs, of any vendor.
+    pub is_xla_gpu: bool,
 }
 
 impl Api {
@@ -67,7 +69,7 @@ impl Api {
             "its GetPjrtApi gives no table"
         );
         // SAFETY: the size covers the header.
-        let ApiHeader { major, minor, .. } = *unsafe { &*table };
+        let ApiHeader { major, minor, extensions, .. } = *unsafe { &*table };
         ensure!(
             major == 0 && minor >= OLDEST_MINOR,
             Unimplemented,
@@ -81,7 +83,12 @@ impl Api {
         );
         // SAFETY: the size covers `count` functions, and null is a valid `Option<Function>`.
         let functions = unsafe { std::slice::from_raw_parts(table.add(1).cast(), count) };
-        Ok(Self { functions, minor })
+        // SAFETY: the extensions are a list that ends in null, and lasts as long as the table.
+        let is_xla_gpu = unsafe {
+            std::iter::successors(extensions.as_ref(), |extension| extension.next.as_ref())
+                .any(|extension| extension.kind == GPU_EXTENSION)
+        };
+        Ok(Self { functions, minor, is_xla_gpu })
     }
 
     fn function<T: Call>(&self) -> Result<Function> {

@@ -4,12 +4,35 @@ use super::array::Array;
 use super::module::list;
 use super::rules::{Op, Rules};
 use crate::error::Result;
+use crate::graph::Node;
 use crate::pjrt::ffi::Type;
 use crate::tensor::{DType, Shape};
 
-/// Without this attribute, a GPU or a TPU rounds the operands to fewer bits.
-pub const FULL_PRECISION: &str =
-    "precision_config = [#stablehlo<precision HIGHEST>, #stablehlo<precision HIGHEST>]";
+/// How exactly a product multiplies.
+#[derive(Clone, Copy)]
+pub struct Exactness {
+    /// The dtype that its operands are given in.
+    pub dtype: DType,
+    level: &'static str,
+}
+
+impl Exactness {
+    /// Below `HIGHEST`, a GPU or a TPU rounds `f32` operands to fewer bits.
+    pub fn of(op: &Op) -> Result<Self> {
+        Ok(match (op.outputs[0].dtype, op.attr(Node::PRECISION, "")?) {
+            (DType::F32, "bf16") => Self { dtype: DType::BF16, level: "DEFAULT" },
+            (DType::F32, "tf32") => Self { dtype: DType::F32, level: "HIGH" },
+            (dtype, _) => Self { dtype, level: "HIGHEST" },
+        })
+    }
+
+    pub fn attribute(self) -> String {
+        format!(
+            "precision_config = [{}]",
+            list([self.level; 2].map(|it| format!("#stablehlo<precision {it}>")))
+        )
+    }
+}
 
 pub const RULES: Rules = &[
     (&["MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3"], |op| {
@@ -82,7 +105,7 @@ impl<'m> Term<'m> {
         Self { array: array.reshape(&shape), labels }
     }
 
-    fn contract(self, other: Self, output: &[Label]) -> Self {
+    fn contract(self, other: Self, output: &[Label], exactness: Exactness) -> Self {
         let shared = self.labels.iter().copied().filter(|label| other.labels.contains(label));
         let (batch, depth): (Vec<_>, Vec<_>) = shared.partition(|label| output.contains(label));
         let size = |term: &Self, label: Label| (label, term.array.shape()[term.axis(label)]);
@@ -98,8 +121,11 @@ impl<'m> Term<'m> {
                 numbers.push(format!("{side}_{role}_dimensions = [{axes}]"));
             }
         }
-        let attributes =
-            format!("dot_dimension_numbers = #stablehlo.dot<{}>, {FULL_PRECISION}", list(numbers));
+        let attributes = format!(
+            "dot_dimension_numbers = #stablehlo.dot<{}>, {}",
+            list(numbers),
+            exactness.attribute()
+        );
         let (labels, shape) = axes.into_iter().unzip();
         let result = Type { dtype: accumulator(self.array.dtype()), shape };
         Self {
@@ -116,9 +142,9 @@ impl<'m> Term<'m> {
 
 fn einsum<'m>(op: &Op<'_, 'm>, equation: &str) -> Result<Vec<Array<'m>>> {
     let (inputs, output) = equation.split_once("->").unwrap_or_default();
-    let output = labels(output, op.shape().len());
+    let (output, exactness) = (labels(output, op.shape().len()), Exactness::of(op)?);
     let term = |index, subscripts| {
-        op.input(index).map(|x| Term::new(x.convert(op.outputs[0].dtype), subscripts))
+        op.input(index).map(|x| Term::new(x.convert(exactness.dtype), subscripts))
     };
     let result = match inputs.split_once(',') {
         None => term(0, inputs)?.sum(|_, label| !output.contains(&label)),
@@ -128,7 +154,7 @@ fn einsum<'m>(op: &Op<'_, 'm>, equation: &str) -> Result<Vec<Array<'m>>> {
             let (left, right) = (term(0, left)?, term(1, right)?);
             let left = left.sum(|_, label| is_alone(label, &right));
             let right = right.sum(|_, label| is_alone(label, &left));
-            left.contract(right, &output)
+            left.contract(right, &output, exactness)
         }
     };
     let present = output.iter().filter(|label| result.labels.contains(label));

@@ -97,7 +97,7 @@ fn strided_slice<'m>(op: &Op<'_, 'm>) -> Result<Vec<Array<'m>>> {
 }
 
 /// Gathers the positions along an axis that `indices` lists.
-fn take<'m>(x: Array<'m>, axis: usize, indices: Array<'m>) -> Array<'m> {
+pub fn take<'m>(x: Array<'m>, axis: usize, indices: Array<'m>) -> Array<'m> {
     let (mut shape, mut sizes) = (x.shape(), x.shape());
     (shape[axis], sizes[axis]) = (indices.count(), 1);
     let others = list((0..x.rank()).filter(|&other| other != axis));

@@ -23,5 +23,5 @@ mod windows;
 pub use lists::stack_items;
 pub use rules::supports;
 pub use trace::{Feed, TraceResult, ValueSource};
-pub use tracer::cluster;
+pub use tracer::{cluster, least_module};
 pub use value::is_size_like;

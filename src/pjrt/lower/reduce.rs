@@ -2,9 +2,10 @@
 
 use super::array::Array;
 use super::elementwise::along_channels;
+use super::indexing::take;
 use super::rules::{Op, Rules};
 use super::windows::{WindowAxis, reduce_window};
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::kernels::DEFAULT_EPSILON;
 use crate::pjrt::ffi::Type;
 use crate::tensor::DType;
@@ -72,17 +73,18 @@ fn cumulative<'m>(op: &Op<'_, 'm>, combine: &str) -> Result<Vec<Array<'m>>> {
 /// Ties go to the lower index, and NaN counts as the largest unless only one element is wanted.
 fn top_k<'m>(op: &Op<'_, 'm>) -> Result<Vec<Array<'m>>> {
     let x = op.wide(0)?;
-    let (module, axis) = (x.module, x.rank() - 1);
-    let pair = [x, module.iota(DType::I64, &x.shape(), axis)];
-    let scalars = [0, 0, 1, 1].map(|index| Type::new(pair[index].dtype(), &[]));
-    let precedes = module.region(&scalars, |scalars| {
-        let (a, b) = (scalars[0], scalars[1]);
-        let (nan, number) = if op.shape()[axis] == 1 { (b, a) } else { (a, b) };
-        Ok(vec![a.compare("GT", b) | (nan.is_nan() & !number.is_nan())])
-    })?;
-    let attributes = format!("dimension = {axis} : i64, is_stable = true");
-    let sorted = module.emit("sort", &pair, &[precedes], &attributes, &pair.map(Array::array_type));
-    Ok(sorted.into_iter().map(|all| all.slice(axis, 0, op.shape()[axis])).collect())
+    let (module, [len, k]) = (x.module, [&x.shape()[..], op.shape()].map(|it| it[it.len() - 1]));
+    ensure!(i32::try_from(len).is_ok(), Unimplemented, "its rows are too long");
+    let (rows, mut keys) = (x.count() / len, x.reshape(&[x.count() / len, len]));
+    // `top_k` goes by the bits, which tell the zeros apart and put a negative NaN lowest.
+    if x.dtype().is_float() {
+        let nan = keys.like(f64::NAN.copysign(if k == 1 { -1.0 } else { 1.0 }));
+        keys = keys.is_nan().select(nan, keys.compare("EQ", 0.0).select(keys.like(0.0), keys));
+    }
+    let results = [x.dtype(), DType::I32].map(|dtype| Type::new(dtype, &[rows, k]));
+    let indices = module.emit("chlo.top_k", &[keys], &[], &format!("k = {k} : i64"), &results)[1];
+    let starts = module.iota(DType::I64, &[rows, k], 0) * len as f64;
+    Ok(vec![take(x.reshape(&[x.count()]), 0, starts + indices.convert(DType::I64)), indices])
 }
 
 fn softmax<'m>(op: &Op<'_, 'm>) -> Result<Vec<Array<'m>>> {

@@ -2,6 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
+use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -38,19 +39,26 @@ pub struct Tracer<'m> {
     pub depth: Cell<usize>,
 }
 
-/// Lowers a block from one node on, as far as it can.
+/// A module that any working plugin compiles.
+pub fn least_module() -> Lowered {
+    let module = Module::default();
+    let x = module.parameter(Type::new(DType::F32, &[2]));
+    module.finish(&[x + x])
+}
+
+/// Lowers some nodes of a block, as far as it can. With none, the first has to run by itself.
 pub fn cluster(
     host: &Host,
     block: &Block,
-    start: NodeId,
+    Range { start, end: limit }: Range<NodeId>,
     frame: &Frame,
 ) -> Result<(TraceResult, Option<Lowered>)> {
     let module = &Module::default();
     let (trace, parameters, fault, depth) = Default::default();
     let tracer = Tracer { module, frame, host, trace, parameters, fault, depth };
     let mut values: Values = frame.keys().map(|&port| (port, Value::Live(port))).collect();
-    let (nodes, mut end, mut is_stuck) = (&block.graph.nodes, start, false);
-    while end < nodes.len() {
+    let (nodes, mut end, mut is_stuck) = (&block.graph.nodes, start, limit == start);
+    while end < limit {
         let (fault, checks) = (tracer.fault.get(), tracer.trace.borrow().checks.len());
         if let Err(reason) = tracer.step(block, end, &mut values) {
             tracing::debug!(%reason, "{} is not lowered", nodes[end].describe());

@@ -1,7 +1,7 @@
 //! Rules for convolutions and pooling, in two and three dimensions.
 
 use super::array::Array;
-use super::contractions::{FULL_PRECISION, accumulator};
+use super::contractions::{Exactness, accumulator};
 use super::module::{integers, list};
 use super::rules::{Op, Rules};
 use crate::error::{Result, ensure};
@@ -91,7 +91,9 @@ fn convolution<'m>(
     spacing: &[usize],
     groups: usize,
 ) -> Result<Vec<Array<'m>>> {
-    let spatial = list(0..window_axes.len());
+    ensure!(images.dtype().is_float(), Unimplemented, "a GPU has no convolution of integers");
+    let (spatial, exactness) = (list(0..window_axes.len()), Exactness::of(op)?);
+    let [images, filter] = [images, filter].map(|operand| operand.convert(exactness.dtype));
     let layout = if op.is_channels_first()? {
         format!("[b, f, {spatial}]")
     } else {
@@ -100,11 +102,12 @@ fn convolution<'m>(
     let attributes = format!(
         "dimension_numbers = #stablehlo.conv<{layout}x[{spatial}, {filter_ends}]->{layout}>, \
          window_strides = {}, {}, lhs_dilation = {}, rhs_dilation = {}, \
-         feature_group_count = {groups} : i64, batch_group_count = 1 : i64, {FULL_PRECISION}",
+         feature_group_count = {groups} : i64, batch_group_count = 1 : i64, {}",
         integers(window_axes.iter().map(|window_axis| window_axis.stride)),
         padding(window_axes),
         integers(spacing),
         integers(window_axes.iter().map(|window_axis| window_axis.dilation)),
+        exactness.attribute(),
     );
     let result = Type::new(accumulator(images.dtype()), op.shape());
     Ok(vec![images.module.op("convolution", &[images, filter], &attributes, result)])

@@ -8,8 +8,10 @@ use bytes::Bytes;
 use crate::cpu::CpuContext;
 use crate::error::{Result, choices, ensure, error};
 use crate::graph::{Graph, Library, Node};
-use crate::kernels::Context;
-use crate::optimize::{Narrower, Optimizer, Precision, Saved, Usage};
+use crate::kernels::{Context, Registry};
+use crate::optimize::{
+    Narrower, Optimizer, Precision, Saved, Usage, make_names_unique, relax_products,
+};
 use crate::runtime::context::RuntimeContext;
 use crate::saved_model::{Bundle, ModelFiles};
 use crate::tensor::{Arena, Reservation, Tensor};
@@ -69,10 +71,17 @@ impl ModelSource {
             choices(frozen)
         );
         let frozen = &|name: &str| self.is_frozen(name).then(|| self.read(name)).transpose();
-        if self.precision == Precision::Float32 {
-            return self.runtime.fold(graph, optimizer, frozen);
+        let mut graph = match self.precision {
+            Precision::Float32 | Precision::TensorFloat32 => {
+                self.runtime.fold(graph, optimizer, frozen)
+            }
+            _ => self.narrow(self.runtime.fold(self.narrow(graph)?, optimizer, frozen)?),
+        }?;
+        if self.precision != Precision::Float32 {
+            relax_products(&mut graph);
         }
-        self.narrow(self.runtime.fold(self.narrow(graph)?, optimizer, frozen)?)
+        make_names_unique(&mut graph);
+        Ok(graph)
     }
 
     fn narrow(&self, mut graph: Graph) -> Result<Graph> {
@@ -98,6 +107,10 @@ impl ModelSource {
         entries
             .map(|entry| entry.map(|(name, bytes)| (name, Bytes::copy_from_slice(&bytes))))
             .collect()
+    }
+
+    pub fn ops(&self) -> &Registry {
+        &self.runtime.cpu.ops
     }
 
     pub fn is_frozen(&self, variable: &str) -> bool {

@@ -4,6 +4,7 @@
 //! or the load change, `reconcile` brings the replicas up to date: `diff` places the
 //! [`PreparedFunction`] to find which replicas to keep and which to add, and `compile` builds the new one.
 
+mod ahead;
 mod compile;
 mod diff;
 mod prepared;
@@ -14,9 +15,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::actors::Executable;
-use crate::device::{Device, DeviceName};
+use crate::device::{CPU, Device, DeviceName};
 use crate::place::Assignment;
 
+pub use ahead::MakeUp;
 pub use prepared::PreparedFunction;
 pub use set::ReplicaSet;
 
@@ -31,6 +33,12 @@ struct Replica {
 impl Replica {
     fn assignment(&self) -> &Assignment {
         self.executable.placement.assignment()
+    }
+
+    /// Whether it uses a plugin's device, here or on a worker.
+    fn compiles_shapes(&self) -> bool {
+        let mut devices = self.assignment().devices.iter();
+        devices.any(|device| device.store().is_some() && device.info().device_type() != CPU)
     }
 }
 

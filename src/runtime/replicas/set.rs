@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use futures::FutureExt;
-use futures::future::{BoxFuture, OptionFuture, Shared};
+use futures::future::{BoxFuture, OptionFuture, Shared, join_all};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
+use super::ahead::{BatchSizes, MakeUp};
 use super::reconcile::reconcile;
 use super::{PreparedFunction, Replica, Replicas};
 use crate::actors::simulator::ModelLabel;
@@ -52,6 +53,7 @@ pub struct ReplicaSet {
     reconciliation: Mutex<Option<SharedOutcome>>,
     is_reconciling: AtomicBool,
     latency_estimator: Arc<LatencyEstimator>,
+    batch_sizes: BatchSizes,
 }
 
 impl ReplicaSet {
@@ -76,6 +78,7 @@ impl ReplicaSet {
             reconciliation: Default::default(),
             is_reconciling: Default::default(),
             latency_estimator: Default::default(),
+            batch_sizes: Default::default(),
         }))
     }
 
@@ -115,6 +118,18 @@ impl ReplicaSet {
     pub async fn keep_replicas(self: &Arc<Self>, count: usize) {
         self.min_replicas.store(count, Relaxed);
         self.grow_to(count).await;
+    }
+
+    /// Has every replica, now and later, compile these numbers of rows if it needs to.
+    pub async fn compile_ahead(&self, sizes: Vec<usize>, inputs: Arc<MakeUp>) {
+        self.batch_sizes.add(sizes.into_iter(), &inputs);
+        self.compile_sizes(&self.replicas.load_full().list).await;
+    }
+
+    async fn compile_sizes(&self, replicas: &[Replica]) {
+        let label = (self.model(), &self.prepared.name[..]);
+        join_all(replicas.iter().map(|it| self.batch_sizes.compile(self.system(), label, it)))
+            .await;
     }
 
     pub fn has_usable_replica(&self) -> bool {
@@ -280,9 +295,20 @@ impl ReplicaSet {
             let current = replica_set.replicas.load_full();
             let (replicas, outcome) =
                 reconcile(&replica_set.prepared, &current, wants_more, None).await;
+            let is_new = |it: &&Replica| {
+                current.list.iter().all(|old| !Arc::ptr_eq(&old.executable, &it.executable))
+            };
+            let mut new = Vec::from_iter(replicas.list.iter().filter(is_new).cloned());
+            new.retain(Replica::compiles_shapes);
+            // While an old replica takes the calls, none has to wait for a new one's programs.
+            if current.usable().any(|replica| !replica.executable.is_stalled()) {
+                replica_set.compile_sizes(&std::mem::take(&mut new)).await;
+            }
             replica_set.replicas.store(Arc::new(replicas));
             replica_set.is_reconciling.store(false, Relaxed);
             drop(sender.send(outcome));
+            drop(current);
+            replica_set.compile_sizes(&new).await;
         });
         let outcome = outcome.map(|outcome| outcome.map_err(|_| shut_down())?).boxed().shared();
         Reconciliation { outcome: latest.insert(outcome).clone(), is_new: true }
@@ -340,5 +366,9 @@ impl BatchTarget for ReplicaSet {
 
     fn replicas(&self) -> usize {
         self.replicas.load().list.len()
+    }
+
+    fn compiles_shapes(&self) -> bool {
+        self.replicas.load().list.iter().any(Replica::compiles_shapes)
     }
 }

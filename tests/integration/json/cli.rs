@@ -24,7 +24,7 @@ fn every_command_obeys_the_files_signature_name() {
     for command in ["run toolbox", "bench toolbox", "plan toolbox --cluster c.toml"] {
         for (flags, mentions) in [
             ("in --signature spin", ["\"pick\"", "\"spin\""]),
-            ("in --fetch y", ["\"pick\"", "--fetch"]),
+            ("in --fetch z", ["\"pick\"", "no node \"z\""]),
             ("absent", ["absent: \"signature_name\"", "no signature \"pik\""]),
         ] {
             let message = shell.run(&format!("{command} --inputs {flags}"), 1);

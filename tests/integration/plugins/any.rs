@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use tensorcast::device::DeviceOptions;
-use tensorcast::{Code, DeviceSpec};
+use tensorcast::{Batching, Code, DeviceSpec};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
@@ -51,6 +51,30 @@ async fn the_cache_keeps_the_shapes_that_were_used_last() {
         }
         assert_eq!(plugin.stats().compilations, compilations, "at length {len}");
     }
+}
+
+#[tokio::test]
+async fn batches_have_a_few_sizes_which_are_compiled_ahead() {
+    let graph = r#"
+        node { name: "x" op: "Placeholder" attr { key: "dtype" value { type: DT_FLOAT } }
+               attr { key: "shape" value { shape { dim { size: -1 } dim { size: 2 } } } } }
+        node { name: "y" op: "AddV2" input: ["x", "x"] }"#;
+    let ((runtime, plugin), folder) = (start(load()).await, tempfile::tempdir().unwrap());
+    let path = folder.path().join("double.pbtxt");
+    std::fs::write(&path, graph).unwrap();
+    let double = runtime.load(path).device("XLA:0").await.unwrap().default_signature().unwrap();
+    let batched = double.batched(Batching::up_to(48)).await.unwrap();
+    // Those are 1, 2, 4, 8, 16, 32 and 48 rows.
+    assert_eq!(plugin.stats().compilations, 7);
+    let rows = |count: usize, value| Tensor::from_vec([count, 2], vec![value; 2 * count]).unwrap();
+    for most in 1..=48 {
+        let calls = (1..=most).map(|count| batched.call_positional([rows(count, count as f32)]));
+        for (outputs, count) in futures::future::try_join_all(calls).await.unwrap().iter().zip(1..)
+        {
+            assert_eq!(outputs["y"], rows(count, 2.0 * count as f32));
+        }
+    }
+    assert_eq!(plugin.stats().compilations, 7);
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]

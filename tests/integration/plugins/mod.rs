@@ -24,10 +24,9 @@ fn path() -> PathBuf {
     std::env::var_os("TENSORCAST_PLUGIN").map_or_else(toy_path, PathBuf::from)
 }
 
-/// Several tests have a client at once, so none may take most of a GPU's memory for itself.
 fn load() -> LoadPlugin {
-    let load = Plugin::load("XLA", path());
-    if path().to_string_lossy().contains("cuda") { load.option("preallocate", false) } else { load }
+    let dump = std::env::var_os("TENSORCAST_PLUGIN_DUMP");
+    dump.into_iter().fold(Plugin::load("XLA", path()), LoadPlugin::dump_programs)
 }
 
 async fn start(load: LoadPlugin) -> (Runtime, Plugin) {

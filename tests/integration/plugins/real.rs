@@ -1,6 +1,6 @@
 //! What needs a real compiler. `tests/pjrt/run` runs these.
 
-use tensorcast::Code;
+use tensorcast::{Code, Precision};
 
 use super::*;
 use crate::functions::{apply, unary};
@@ -23,6 +23,7 @@ async fn every_op_gives_tensorflows_answers() {
     let (runtime, plugin) = start(load()).await;
     let failures = crate::ops::replay_on(&runtime, "XLA:0").await;
     println!("{:?}", plugin.stats());
+    assert_eq!(plugin.stats().failed_compilations, 0);
     assert!(failures.is_empty(), "{} failures:\n{}", failures.len(), failures.join("\n"));
 }
 
@@ -36,6 +37,30 @@ async fn a_keras_model_is_one_program() {
     compare(&outputs["scores"], &case["scores"], 1e-6).unwrap();
     assert_eq!(crate::functions::devices_of(outputs.placement()), ["XLA:0"]);
     assert_eq!((plugin.stats().executions, plugin.stats().host_ops), (1, 0));
+}
+
+#[tokio::test]
+#[ignore = "needs a real plugin"]
+async fn the_precision_reaches_the_plugin() {
+    let case = arrays(in_project("examples/digits/held_out.npz"));
+    for (precision, mention) in [
+        (Precision::Float32, "precision HIGHEST>"),
+        (Precision::TensorFloat32, "precision HIGH>"),
+        (Precision::Bfloat16, "xbf16>) ->"),
+        (Precision::Int8, "xi8>"),
+    ] {
+        let folder = tempfile::tempdir().unwrap();
+        let (runtime, plugin) = start(load().dump_programs(folder.path())).await;
+        let load = runtime.load(in_project("examples/digits/model")).precision(precision);
+        let classify = load.device("XLA:0").await.unwrap().default_signature().unwrap();
+        let outputs = classify.call([("pixels", case["pixels"].clone())]).await.unwrap();
+        let digits = outputs["digit"].as_slice::<i64>().unwrap();
+        let right = digits.iter().zip(case["label"].as_slice::<i64>().unwrap());
+        assert!(right.filter(|(digit, label)| digit == label).count() >= 353, "{precision}");
+        let program = std::fs::read_dir(folder.path()).unwrap().next().unwrap().unwrap().path();
+        assert!(std::fs::read_to_string(program).unwrap().contains(mention), "{precision}");
+        assert_eq!((plugin.stats().executions, plugin.stats().host_ops), (1, 0));
+    }
 }
 
 #[tokio::test]
@@ -96,5 +121,5 @@ async fn jax_exports_give_tensorflows_answers() {
     let (runtime, plugin) = start(load()).await;
     let failures = crate::jax::replay_on(&runtime, "XLA:0", tensorcast::Optimizer::all()).await;
     assert!(failures.is_empty(), "{} failures:\n{}", failures.len(), failures.join("\n"));
-    assert!(plugin.stats().executions > 80);
+    assert!(plugin.stats().executions > 80 && plugin.stats().failed_compilations == 0);
 }

@@ -1,8 +1,9 @@
 //! What only a plugin of our own can be made to do.
 
-use tensorcast::Code;
+use futures::StreamExt;
 use tensorcast::backend::DeviceFactory;
 use tensorcast::device::MemoryInfo;
+use tensorcast::{Code, DeviceChange, DeviceEvents};
 
 use super::*;
 use crate::functions::{begin, device_of, unary};
@@ -54,14 +55,6 @@ async fn devices_have_the_plugins_attributes_and_memory() {
 async fn a_plugins_error_fails_its_run_and_a_lost_device_is_restarted() {
     let (runtime, plugin) = start(toy()).await;
     let device = runtime.devices().lookup("XLA:0").unwrap();
-    let hyperbolic = function(&runtime, |f, x| f.op("Tanh", x).output()).await.unwrap();
-    let outcome = hyperbolic.call_positional([row(|at| at)]).await;
-    assert_fails(
-        outcome,
-        Code::Unimplemented,
-        &["XLA:0", "cannot compile", "the toy lacks stablehlo.tanh"],
-    );
-
     let function = function(&runtime, weighted).await.unwrap();
     assert_fails(
         function.call_positional([row(|_| -13.0)]).await,
@@ -78,6 +71,60 @@ async fn a_plugins_error_fails_its_run_and_a_lost_device_is_restarted() {
     drop(function.call_positional([row(|_| -14.0)]).await);
     assert_fails(device.check(), Code::Unavailable, &["crashed", "fallen off the bus"]);
     check_weighted(&function, 1.0).await;
+}
+
+#[tokio::test]
+async fn a_node_that_cannot_be_compiled_runs_on_the_host_unless_none_can() {
+    let mixed = |f: &mut FunctionBuilder, x: Value<f32>| {
+        let before = weighted(f, x);
+        let root = f.op("Sqrt", before).output();
+        double(f, root)
+    };
+    let (runtime, plugin) = start(toy()).await;
+    let call =
+        async |runtime| function(runtime, mixed).await?.call_positional([row(|at| at + 1.0)]).await;
+    let outputs = call(&runtime).await.unwrap();
+    assert_eq!(outputs["y"], row(|at| 2.0 * (at + 1.0)));
+    assert!(plugin.stats().host_ops == 1 && plugin.stats().executions >= 2, "{:?}", plugin.stats());
+
+    let (broken, _) = start(toy().option("no_compiler", true)).await;
+    assert_fails(call(&broken).await, Code::NotFound, &["XLA:0", "cannot compile", "no assembler"]);
+}
+
+async fn until_given_up(mut events: DeviceEvents) {
+    while let Some(event) = events.next().await {
+        if matches!(event.change, DeviceChange::GivenUp) {
+            return assert_eq!(crate::functions::short(&event.device), "XLA:0");
+        }
+    }
+    panic!("the device was never given up");
+}
+
+#[tokio::test]
+async fn a_dead_card_fails_no_pure_call_and_is_given_up() {
+    let (runtime, _) = start(toy()).await;
+    let (function, events) =
+        (function(&runtime, weighted).await.unwrap(), runtime.devices().events());
+    assert_eq!(check_weighted(&function, 1.0).await, "XLA:0");
+    let calls = (-30..30).map(|x| x as f32).filter(|x| ![-13.0, -14.0, -15.0, -17.0].contains(x));
+    futures::future::join_all(calls.map(|x| check_weighted(&function, x))).await;
+    until_given_up(events).await;
+    assert_ne!(check_weighted(&function, 1.0).await, "XLA:0");
+}
+
+#[tokio::test]
+async fn a_card_that_dies_between_calls_is_found_by_a_fetch_or_a_health_check() {
+    for is_fetched in [true, false] {
+        let (runtime, _) = start(toy()).await;
+        let (double, events) =
+            (function(&runtime, double).await.unwrap(), runtime.devices().events());
+        let kept = double.call_positional([row(|_| -17.0)]).keep_on_device().await.unwrap();
+        if is_fetched {
+            assert_eq!(kept["y"].fetch().await.unwrap(), row(|_| -34.0));
+        }
+        until_given_up(events).await;
+        assert_eq!(kept["y"].fetch().await.unwrap(), row(|_| -34.0));
+    }
 }
 
 async fn assert_refused(load: LoadPlugin, code: Code, mentions: &[&str]) {
@@ -130,6 +177,28 @@ async fn load_a_spoilt_table() {
         }
         Err(_) => assert_refused(toy(), Code::FailedPrecondition, &["20 functions"]).await,
     }
+}
+
+#[tokio::test]
+#[ignore = "the toy makes its table once, so the next test runs this alone"]
+async fn load_as_a_gpu() {
+    let describe = async |load: LoadPlugin| {
+        let plugin = load.await.unwrap();
+        let options = plugin.physical_devices().unwrap()[0].details()["platform_version"].clone();
+        (options, plugin.memory(0).unwrap())
+    };
+    let (options, _) = describe(toy()).await;
+    assert_eq!(options, "preallocate=false memory_fraction=0.9");
+    let (options, _) =
+        describe(toy().option("memory_fraction", 1).option("preallocate", true)).await;
+    assert_eq!(options, "memory_fraction=1.0 preallocate=true");
+    let (_, memory) = describe(toy().option("memory_fraction", 0.25)).await;
+    assert_eq!(memory, MemoryInfo::new(1 << 20, 4 << 20));
+}
+
+#[test]
+fn a_gpu_takes_memory_as_it_needs_it_and_reports_the_cards_total() {
+    run_alone("plugins::toy::load_as_a_gpu", ("TOY_GPU", "1"));
 }
 
 #[test]

@@ -3,13 +3,16 @@
 //! It shares no definitions with tensorcast. An argument struct is read as machine words, numbered
 //! from the first field after the common header, as `pjrt_c_api.h` lays them out.
 //!
-//! `TOY_VERSION=1.0` and `TOY_FUNCTIONS=20` spoil its table. The client option `fail` refuses the
-//! client. A first element of -13 fails a run through its event, one of -14 loses the device, and
-//! one of -15 holds the run until the next compilation for its device.
+//! `TOY_VERSION=1.0` and `TOY_FUNCTIONS=20` spoil its table, and with `TOY_GPU` it passes for XLA's
+//! plugin for GPUs. The client option `fail` refuses the client, and `no_compiler` every program.
+//!
+//! A first element of -13 fails a run through its event, one of -14 loses the device, and one of -15 holds
+//! the run until the next compilation for its device. One of -16 kills the first device as a card dies:
+//! that run and all its later copies fail with `INTERNAL`. One of -17 does so just after the run.
 
 mod program;
 
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Condvar, Mutex, OnceLock};
 
 use program::Program;
@@ -29,9 +32,24 @@ struct Client {
 
 struct Device {
     id: usize,
-    in_use: Arc<AtomicUsize>,
+    card: Arc<Card>,
     compilations: Arc<(Mutex<usize>, Condvar)>,
     attributes: Vec<[usize; 7]>,
+}
+
+#[derive(Default)]
+struct Card {
+    in_use: AtomicUsize,
+    is_dead: AtomicBool,
+}
+
+impl Card {
+    fn check(&self) -> Outcome {
+        match self.is_dead.load(SeqCst) {
+            true => Err(Error(13, "the toy's card has died".to_owned())),
+            false => Ok(()),
+        }
+    }
 }
 
 type Executable = (Program, &'static Device);
@@ -39,19 +57,19 @@ type Executable = (Program, &'static Device);
 struct Buffer {
     dims: Vec<usize>,
     values: Vec<f32>,
-    in_use: Arc<AtomicUsize>,
+    card: Arc<Card>,
 }
 
 impl Buffer {
-    fn give(dims: &[usize], values: Vec<f32>, in_use: &Arc<AtomicUsize>) -> usize {
-        in_use.fetch_add(size_of_val(&values[..]), SeqCst);
-        give(Self { dims: dims.to_vec(), values, in_use: in_use.clone() })
+    fn give(dims: &[usize], values: Vec<f32>, card: &Arc<Card>) -> usize {
+        card.in_use.fetch_add(size_of_val(&values[..]), SeqCst);
+        give(Self { dims: dims.to_vec(), values, card: card.clone() })
     }
 }
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        self.in_use.fetch_sub(size_of_val(&self.values[..]), SeqCst);
+        self.card.in_use.fetch_sub(size_of_val(&self.values[..]), SeqCst);
     }
 }
 
@@ -123,7 +141,7 @@ fn create_client(options: &[[usize; 7]]) -> Result<usize, Error> {
             named("is_toy", 4, 1, 1),
             named("of_a_later_kind", 99, 0, 1),
         ];
-        Device { id, in_use: Arc::default(), compilations: Arc::default(), attributes }
+        Device { id, card: Arc::default(), compilations: Arc::default(), attributes }
     };
     let address = give(Client { devices: [0, 1].map(device), list: [0; 2], options });
     let client = object::<Client>(address);
@@ -132,14 +150,15 @@ fn create_client(options: &[[usize; 7]]) -> Result<usize, Error> {
 }
 
 fn execute(words: &mut [usize]) {
-    let (program, Device { in_use, compilations, .. }) = object::<Executable>(words[0]);
+    let (program, Device { id, card, compilations, .. }) = object::<Executable>(words[0]);
     let arguments = items::<usize>(*object(words[2]), words[4]).iter();
     let arguments = Vec::from_iter(arguments.map(|&buffer| &*object::<Buffer>(buffer)));
     let results = program.run(arguments.iter().map(|buffer| buffer.values.clone()).collect());
     for (output, values) in items(*object(words[5]), results.len()).iter_mut().zip(results) {
-        *output = Buffer::give(&arguments[0].dims, values, in_use);
+        *output = Buffer::give(&arguments[0].dims, values, card);
     }
     let (first, compilations) = (arguments[0].values[0], compilations.clone());
+    let (card, is_mortal) = (card.clone(), *id == 0);
     let before = *compilations.0.lock().unwrap();
     *object(words[6]) = event(move || match first {
         -13.0 => Err(Error(13, "the toy has tripped".to_owned())),
@@ -149,7 +168,11 @@ fn execute(words: &mut [usize]) {
             drop(changed.wait_while(count.lock().unwrap(), |count| *count == before));
             Ok(())
         }
-        _ => Ok(()),
+        -16.0 | -17.0 if is_mortal => {
+            card.is_dead.store(true, SeqCst);
+            if first == -16.0 { card.check() } else { Ok(()) }
+        }
+        _ => card.check(),
     });
 }
 
@@ -180,6 +203,9 @@ fn serve(function: usize, words: &mut [usize]) -> Outcome {
             }
         }
         20 => {
+            if object::<Client>(words[0]).options.contains("no_compiler") {
+                return Err(Error(5, "the toy has no assembler".to_owned()));
+            }
             let module = text(&items(words[1], 4)[2..]);
             let program =
                 Program::parse(module).map_err(|op| Error(12, format!("the toy lacks {op}")))?;
@@ -193,7 +219,7 @@ fn serve(function: usize, words: &mut [usize]) -> Outcome {
         22 if words[2] as u32 as usize == F32 => {
             let dims = items::<usize>(words[3], words[4]);
             let values = items(words[1], dims.iter().product()).to_vec();
-            words[12] = Buffer::give(dims, values, &object::<Device>(words[8]).in_use);
+            words[12] = Buffer::give(dims, values, &object::<Device>(words[8]).card);
             words[11] = event(|| Ok(()));
         }
         23 => words[1] = object::<Device>(words[0]).id,
@@ -205,7 +231,7 @@ fn serve(function: usize, words: &mut [usize]) -> Outcome {
         29 | 51 => words[1] = words[0],
         34 => {
             (words[1], words[8], words[9]) =
-                (object::<Device>(words[0]).in_use.load(SeqCst), MEMORY, 1)
+                (object::<Device>(words[0]).card.in_use.load(SeqCst), MEMORY, 1)
         }
         44 => words[1] = object::<Executable>(words[0]).0.results.len(),
         50 => destroy::<Executable>(words[0]),
@@ -217,11 +243,11 @@ fn serve(function: usize, words: &mut [usize]) -> Outcome {
             lend(&mut words[1..], &buffer.dims);
         }
         70 => {
-            let (values, to, bytes) =
-                (object::<Buffer>(words[0]).values.clone(), words[2], words[3]);
+            let Buffer { values, card, .. } = object(words[0]);
+            let (values, card, to, bytes) = (values.clone(), card.clone(), words[2], words[3]);
             words[4] = event(move || {
                 items(to, bytes / 4).copy_from_slice(&values);
-                Ok(())
+                card.check()
             });
         }
         _ => return Err(Error(12, format!("the toy lacks function {function}"))),
@@ -244,6 +270,10 @@ pub extern "C" fn GetPjrtApi() -> *const usize {
         let [major, minor] = [0, 1].map(|at| version.split('.').nth(at).unwrap().parse::<usize>().unwrap());
         let mut table = vec![8 * (5 + functions.parse::<usize>().unwrap()), 0, 24, 0, major | minor << 32];
         table.resize(5 + 73, 0);
+        if std::env::var_os("TOY_GPU").is_some() {
+            // Two extensions, of which the second is that for a GPU's custom calls.
+            table[1] = give([24, 4, give([24usize, 0, 0])]);
+        }
         macro_rules! provide {
             ($($index:literal)+) => { $(table[5 + $index] = function::<$index> as *const () as usize;)+ };
         }
