@@ -229,7 +229,9 @@ def check(results: Arrays, folder: Path, rtol: float, atol: float) -> None:
     """A case may allow more than these tolerances."""
     case = json.loads((folder / "case.json").read_text())
     for name, wanted in np.load(folder / "expected.npz").items():
-        np.testing.assert_allclose(results[name], wanted, max(rtol, case.get("rtol", 0)), max(atol, case.get("atol", 0)))
+        np.testing.assert_allclose(
+            results[name], wanted, max(rtol, case.get("rtol", 0)), max(atol, case.get("atol", 0))
+        )
 
 
 def describe(folders: list[str], threads: int) -> None:
@@ -333,7 +335,9 @@ def main() -> None:
     results = {Path(job["folder"]).name: compare(job, args) for job in json.loads(described.stdout)}
     if args.json:
         return print(json.dumps(results))
-    print(f"{'case':<26}{'engine':<14}{'p50 us':>12}{'calls/s':>12}{'first ms':>10}{'RSS MB':>8}{'error':>9}  our speed-up")
+    print(
+        f"{'case':<26}{'engine':<14}{'p50 us':>12}{'calls/s':>12}{'first ms':>10}{'RSS MB':>8}{'error':>9}  our speed-up"
+    )
     for case, engines in results.items():
         ours = engines.get("tensorcast")
         for engine, f in engines.items():

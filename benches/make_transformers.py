@@ -1,7 +1,7 @@
 """Writes cases for compare.py from Hugging Face transformers, with trained weights (1.7 GB).
 
-    pip install -r requirements-transformers.txt
-    python make_transformers.py OUTDIR [name ...]
+pip install -r requirements-transformers.txt
+python make_transformers.py OUTDIR [name ...]
 """
 
 import contextlib
@@ -24,8 +24,10 @@ import transformers as hf
 from safetensors.numpy import load_file
 
 Arrays = dict[str, np.ndarray]
-PASSAGE = ("The ferry left the harbor an hour late because fog had settled over the bay. Most passengers stayed "
-           "inside, drinking coffee and reading, while a few stood at the rail and watched the lights of the town fade.")
+PASSAGE = (
+    "The ferry left the harbor an hour late because fog had settled over the bay. Most passengers stayed "
+    "inside, drinking coffee and reading, while a few stood at the rail and watched the lights of the town fade."
+)
 
 
 class Weights(dict[str, np.ndarray]):
@@ -40,8 +42,9 @@ class Weights(dict[str, np.ndarray]):
 
 def pretrained(cls: Any, name: str) -> Any:
     """transformers 4.57 iterates over the open weights file, which is not iterable."""
-    with mock.patch("transformers.modeling_tf_utils.safe_open",
-                    lambda path, **_: contextlib.nullcontext(Weights(load_file(path)))):
+    with mock.patch(
+        "transformers.modeling_tf_utils.safe_open", lambda path, **_: contextlib.nullcontext(Weights(load_file(path)))
+    ):
         return cls.from_pretrained(name)
 
 
@@ -84,12 +87,22 @@ def generator(cls: Any, name: str, prompt: str, jit: bool, path: Path) -> Arrays
 
 
 GENERATORS = {
-    "distilgpt2_generate": (hf.TFGPT2LMHeadModel, "distilbert/distilgpt2",
-                            "Near noon the wind rose and the sky cleared, so the captain told the passengers"),
-    "t5_small_generate": (hf.TFT5ForConditionalGeneration, "google-t5/t5-small", f"translate English to German: {PASSAGE}"),
+    "distilgpt2_generate": (
+        hf.TFGPT2LMHeadModel,
+        "distilbert/distilgpt2",
+        "Near noon the wind rose and the sky cleared, so the captain told the passengers",
+    ),
+    "t5_small_generate": (
+        hf.TFT5ForConditionalGeneration,
+        "google-t5/t5-small",
+        f"translate English to German: {PASSAGE}",
+    ),
 }
 CASES: dict[str, Callable[[Path], Arrays]] = {"distilbert_sst2": distilbert, "vit_base": vit} | {
-    name + "_jit" * jit: functools.partial(generator, *how, jit) for name, how in GENERATORS.items() for jit in (False, True)}
+    name + "_jit" * jit: functools.partial(generator, *how, jit)
+    for name, how in GENERATORS.items()
+    for jit in (False, True)
+}
 
 
 def main() -> None:

@@ -223,7 +223,7 @@ impl Op {
             // Types and `N` describe the inputs, which the kernel sees for itself.
             let accounted_for = (read.contains(&name) && CodedType::of_attr(attr).is_some())
                 || describes_types(attr)?
-                || [Node::NARROW_WEIGHTS, "N"].contains(&name)
+                || [Node::NARROW_WEIGHTS, Node::PRECISION, "N"].contains(&name)
                 || self.hints.contains(&name)
                 || read.contains(&name);
             ensure!(accounted_for, Unimplemented, "attribute {name:?} is not supported");

@@ -1,16 +1,11 @@
 //! Reduces a matrix to two diagonals by reflections, with one pass over it for each row.
-// Constant indices are what lets the compiler make vectors of the arrays.
-#![allow(clippy::needless_range_loop)]
 
 use super::batched::Loops;
+use super::lanes::{Lanes, lanes, lanes_mut};
 use super::matrix::{Matrix, dot, subtract};
 use super::reflect::Reflection;
 use crate::error::Result;
 
-/// Rows are padded to whole groups of this many, so that no loop has a remainder.
-const LANES: usize = 8;
-
-#[derive(Default)]
 pub struct Reduced {
     pub diagonal: Vec<f64>,
     pub beside: Vec<f64>,
@@ -18,39 +13,27 @@ pub struct Reduced {
     pub reflections: [Vec<Reflection>; 2],
 }
 
-fn padded(a: Matrix) -> Matrix {
-    a.resized(a.rows, a.columns.next_multiple_of(LANES))
+impl Reduced {
+    fn with_capacity(n: usize) -> Self {
+        let reflections = [(); 2].map(|()| Vec::with_capacity(n));
+        Self { diagonal: Vec::with_capacity(n), beside: Vec::with_capacity(n), reflections }
+    }
 }
 
-/// The normal among zeros, and the scale.
-fn spread(reflection: &Option<Reflection>, len: usize) -> (Vec<f64>, f64) {
-    let mut all = vec![0.0; len];
-    let Some(Reflection { first, normal, scale }) = reflection else { return (all, 0.0) };
+/// Writes the normal among zeros, and returns the scale.
+fn spread(reflection: &Option<Reflection>, all: &mut [f64]) -> f64 {
+    all.fill(0.0);
+    let Some(Reflection { first, normal, scale }) = reflection else { return 0.0 };
     all[*first..][..normal.len()].copy_from_slice(normal);
-    (all, *scale)
-}
-
-/// The groups from that of one element on.
-#[inline(always)]
-fn groups(values: &[f64], from: usize) -> &[[f64; LANES]] {
-    &values.as_chunks().0[from / LANES..]
-}
-
-#[inline(always)]
-fn groups_mut(values: &mut [f64], from: usize) -> &mut [[f64; LANES]] {
-    &mut values.as_chunks_mut().0[from / LANES..]
-}
-
-#[inline(always)]
-fn total(sums: [f64; LANES]) -> f64 {
-    ((sums[0] + sums[4]) + (sums[2] + sums[6])) + ((sums[1] + sums[5]) + (sums[3] + sums[7]))
+    *scale
 }
 
 /// Only the upper triangle is kept up to date. Each step's update, `a - v w' - w v'`, is made as the
 /// next step reads the rows.
 pub fn tridiagonal(loops: Loops, a: Matrix) -> Result<Reduced> {
-    let (n, mut a, mut reduced) = (a.rows, padded(a), Reduced::default());
-    let (width, mut v, mut w) = (a.columns, vec![0.0; a.columns], vec![0.0; a.columns]);
+    let (n, mut a) = (a.rows, a.padded());
+    let (mut reduced, mut vectors) = (Reduced::with_capacity(n), Matrix::zeros(4, a.columns));
+    let [mut v, mut w, mut normal, mut image] = vectors.rows_mut([0, 1, 2, 3]);
     for step in 0..n {
         let row = &mut a.row_mut(step)[step..n];
         subtract(row, v[step], &w[step..]);
@@ -60,98 +43,84 @@ pub fn tridiagonal(loops: Loops, a: Matrix) -> Result<Reduced> {
             break;
         }
         let (reflection, beside) = Reflection::onto_first(step + 1, row[1..].to_vec());
-        let ((normal, scale), mut image) = (spread(&reflection, width), vec![0.0; width]);
+        let scale = spread(&reflection, normal);
         loops.run(
             2 * (n - step).pow(2),
             #[inline(always)]
             || {
+                image.fill(0.0);
                 for at in step + 1..n {
-                    let (own, mut sums) = ([v[at], w[at]], [0.0; LANES]);
-                    let vectors =
-                        groups(&v, at).iter().zip(groups(&w, at)).zip(groups(&normal, at));
-                    let targets = groups_mut(a.row_mut(at), at).iter_mut();
-                    // The group on the diagonal has both triangles, so it stands for no other row.
-                    let mut mirrored = 0.0;
-                    for ((row, image), ((&v, &w), &u)) in
-                        targets.zip(groups_mut(&mut image, at)).zip(vectors)
-                    {
-                        let (mut x, mut y) = (*row, *image);
-                        for lane in 0..LANES {
-                            x[lane] -= own[0] * w[lane] + own[1] * v[lane];
-                            sums[lane] += x[lane] * u[lane];
-                            y[lane] += mirrored * x[lane];
-                        }
-                        (*row, *image, mirrored) = (x, y, normal[at]);
+                    let (own, mut sums) = ([v[at], w[at]], Lanes::ZERO);
+                    let vectors = lanes(v, at).iter().zip(lanes(w, at)).zip(lanes(normal, at));
+                    let targets = lanes_mut(a.row_mut(at), at).iter_mut().zip(lanes_mut(image, at));
+                    // The lanes on the diagonal have both triangles, so they stand for no other row.
+                    let (mut mirrored, factor) = (0.0, -normal[at]);
+                    for ((row, image), ((&v, &w), &u)) in targets.zip(vectors) {
+                        let x = row.less(own[0], w).less(own[1], v);
+                        (*row, *image) = (x, image.less(mirrored, x));
+                        (sums, mirrored) = (sums.plus(x, u), factor);
                     }
-                    image[at] += total(sums);
+                    image[at] += sums.total();
                 }
                 image.iter_mut().for_each(|value| *value *= scale);
-                let along = scale / 2.0 * dot(&image, &normal);
-                subtract(&mut image, along, &normal);
+                let along = scale / 2.0 * dot(image, normal);
+                subtract(image, along, normal);
             },
         )?;
-        (v, w) = (normal, image);
+        (v, w, normal, image) = (normal, image, v, w);
         reduced.beside.push(beside);
         reduced.reflections[0].extend(reflection);
     }
     Ok(reduced)
 }
 
-/// The matrix has no more rows than columns. Each step's update of the columns, `a - v w'`, is made as
-/// the next step reads the rows.
+/// The matrix is square. Each step's update of the columns, `a - v w'`, is made as the next step reads
+/// the rows.
 pub fn bidiagonal(loops: Loops, a: Matrix) -> Result<Reduced> {
-    let (n, len, mut a, mut reduced) = (a.rows, a.columns, padded(a), Reduced::default());
-    let (width, mut v, mut w) = (a.columns, vec![0.0; n], vec![0.0; a.columns]);
+    let (n, mut a) = (a.rows, a.padded());
+    let (mut reduced, mut vectors) = (Reduced::with_capacity(n), Matrix::zeros(4, a.columns));
+    let [v, mut w, normal, mut image] = vectors.rows_mut([0, 1, 2, 3]);
     for step in 0..n {
-        let row = &mut a.row_mut(step)[step..len];
+        let row = &mut a.row_mut(step)[step..n];
         subtract(row, v[step], &w[step..]);
         let (across, diagonal) = Reflection::onto_first(step, row.to_vec());
-        let (normal, scale) = spread(&across, width);
+        let scale = spread(&across, normal);
         reduced.diagonal.push(diagonal);
         reduced.reflections[0].extend(across);
         if step + 1 == n {
             break;
         }
-        // The sum of the rows below, each times its element in the step's column.
-        let mut image = vec![0.0; width];
         loops.run(
-            4 * (n - step) * (width - step),
+            4 * (n - step).pow(2),
             #[inline(always)]
             || {
-                for at in step + 1..n {
-                    let (row, own, mut sums) = (a.row_mut(at), v[at], [0.0; LANES]);
-                    let vectors = groups(&w, step).iter().zip(groups(&normal, step));
-                    for (row, (&w, &u)) in groups_mut(row, step).iter_mut().zip(vectors) {
-                        let mut x = *row;
-                        for lane in 0..LANES {
-                            x[lane] -= own * w[lane];
-                            sums[lane] += x[lane] * u[lane];
-                        }
-                        *row = x;
+                // The image is the sum of the rows below, each times its element in the step's column.
+                image.fill(0.0);
+                for (at, &own) in (step + 1..n).zip(&v[step + 1..]) {
+                    let (row, mut sums) = (a.row_mut(at), Lanes::ZERO);
+                    let vectors = lanes(w, step).iter().zip(lanes(normal, step));
+                    for (row, (&w, &u)) in lanes_mut(row, step).iter_mut().zip(vectors) {
+                        *row = row.less(own, w);
+                        sums = sums.plus(*row, u);
                     }
-                    let along = scale * total(sums);
-                    let weight = row[step] - along * normal[step];
-                    let targets =
-                        groups_mut(row, step).iter_mut().zip(groups_mut(&mut image, step));
-                    for ((row, image), &u) in targets.zip(groups(&normal, step)) {
-                        let (mut x, mut y) = (*row, *image);
-                        for lane in 0..LANES {
-                            x[lane] -= along * u[lane];
-                            y[lane] += weight * x[lane];
-                        }
-                        (*row, *image) = (x, y);
+                    let along = scale * sums.total();
+                    let weight = along * normal[step] - row[step];
+                    let targets = lanes_mut(row, step).iter_mut().zip(lanes_mut(image, step));
+                    for ((row, image), &u) in targets.zip(lanes(normal, step)) {
+                        let x = row.less(along, u);
+                        (*row, *image) = (x, image.less(weight, x));
                     }
                 }
             },
         )?;
         let column = (step + 1..n).map(|row| a[(row, step)]);
         let (down, beside) = Reflection::onto_first(step + 1, column.collect());
-        let (normal, scale) = spread(&down, n);
+        let scale = spread(&down, v);
         // The normal is the column, but for its first element.
-        subtract(&mut image, beside, a.row(step + 1));
+        subtract(image, beside, a.row(step + 1));
         image[..=step].fill(0.0);
         image.iter_mut().for_each(|value| *value *= scale);
-        (v, w) = (normal, image);
+        (w, image) = (image, w);
         reduced.beside.push(beside);
         reduced.reflections[1].extend(down);
     }

@@ -2,6 +2,7 @@
 
 use std::ops::{Index, IndexMut};
 
+use super::lanes::LANES;
 use crate::error::Result;
 use crate::kernels::base::{Number, Progress};
 
@@ -18,6 +19,10 @@ impl Matrix {
         let mut values = Vec::with_capacity(rows * columns);
         (0..rows).for_each(|row| values.extend((0..columns).map(|column| f(row, column))));
         Self { rows, columns, values }
+    }
+
+    pub fn zeros(rows: usize, columns: usize) -> Self {
+        Self { rows, columns, values: vec![0.0; rows * columns] }
     }
 
     pub fn identity(rows: usize, columns: usize) -> Self {
@@ -37,8 +42,8 @@ impl Matrix {
         &mut self.values[row * self.columns..][..self.columns]
     }
 
-    /// Borrows two different rows at once.
-    pub fn rows_mut(&mut self, rows: [usize; 2]) -> [&mut [f64]; 2] {
+    /// Borrows different rows at once.
+    pub fn rows_mut<const N: usize>(&mut self, rows: [usize; N]) -> [&mut [f64]; N] {
         let ranges = rows.map(|row| row * self.columns..(row + 1) * self.columns);
         self.values.get_disjoint_mut(ranges).expect("the rows differ")
     }
@@ -49,11 +54,19 @@ impl Matrix {
 
     /// The same elements at the top left of a matrix of zeros that is at least as large.
     pub fn resized(&self, rows: usize, columns: usize) -> Self {
-        let mut larger = Self { rows, columns, values: vec![0.0; rows * columns] };
+        let mut larger = Self::zeros(rows, columns);
         for row in 0..self.rows {
             larger.row_mut(row)[..self.columns].copy_from_slice(self.row(row));
         }
         larger
+    }
+
+    /// Adds columns of zeros, up to a whole number of [`LANES`].
+    pub fn padded(self) -> Self {
+        match self.columns.next_multiple_of(LANES) {
+            columns if columns == self.columns => self,
+            columns => self.resized(self.rows, columns),
+        }
     }
 
     pub fn transposed(&self) -> Self {

@@ -14,6 +14,7 @@ mod epilogue;
 mod gemm;
 #[cfg(test)]
 mod gemm_tests;
+mod lanes;
 mod matmul;
 mod matrix;
 mod narrow;
@@ -21,6 +22,7 @@ mod orthogonal;
 mod pack;
 mod quantize;
 mod reflect;
+mod rotate;
 mod rows;
 mod small;
 mod solve;

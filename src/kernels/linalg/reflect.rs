@@ -1,19 +1,20 @@
-//! Householder reflections and Givens rotations, from which the orthogonal decompositions are made.
+//! Householder reflections.
+// Constant indices are what lets the compiler keep the arrays in registers.
+#![allow(clippy::needless_range_loop)]
+
+use std::array::from_fn;
 
 use parking_lot::Mutex;
 
 use super::batched::Loops;
+use super::lanes::{LANES, Lanes, lanes, lanes_mut};
 use super::matrix::{Matrix, dot, subtract};
 use crate::error::Result;
 
 /// The elements of the reflections that are applied to a row in one go. They stay in L2.
-const BLOCK: usize = 1 << 15;
-/// The rows in one task.
-const GROUP: usize = 8;
-/// The columns that a sequence of rotations goes through at a time, in registers.
-const STRIP: usize = 32;
-/// How many rotations are put off for each row.
-const PENDING: usize = 16;
+const CACHED: usize = 1 << 16;
+/// The rows that are reflected together, and the reflections of a [`Block`].
+const TILE: usize = 4;
 
 /// `x - scale * normal * (normal · x)`, on the elements from `first` on.
 pub struct Reflection {
@@ -45,22 +46,38 @@ impl Reflection {
         (rows, width): (&mut [f64], usize),
         is_upper: bool,
     ) -> Result<()> {
+        if rows.len() <= width || width < 4 * LANES {
+            return loops.run(
+                2 * rows.len() * all.len(),
+                #[inline(always)]
+                || {
+                    for row in rows.chunks_exact_mut(width) {
+                        for Self { first, normal, scale } in all {
+                            let row = &mut row[*first..];
+                            subtract(row, scale * dot(row, normal), normal);
+                        }
+                    }
+                },
+            );
+        }
         let (simd, len) = (loops.simd, rows.len());
-        let groups = Vec::from_iter(rows.chunks_mut(GROUP * width).map(Mutex::new));
-        all.chunks(BLOCK.div_ceil(width)).try_for_each(|block| {
-            loops.for_each(groups.len(), len * block.len() / 4, &|task| {
-                // The rows at the two ends differ most in their work.
-                let group = if task % 2 == 0 { task / 2 } else { groups.len() - 1 - task / 2 };
-                let rows = &mut **groups[group].lock();
+        let tiles = Vec::from_iter(rows.chunks_mut(TILE * width).map(Mutex::new));
+        all.chunks(CACHED.div_ceil(width).next_multiple_of(TILE)).try_for_each(|some| {
+            let blocks = Vec::from_iter(some.chunks(TILE).map(|few| Block::new(few, width)));
+            let top = blocks.iter().map(|it| it.first / TILE).min().filter(|_| is_upper);
+            let tiles = &tiles[top.unwrap_or(0).min(tiles.len())..];
+            loops.for_each(tiles.len(), len * some.len() / 8, &|tile| {
+                let rows = &mut **tiles[tile].lock();
                 simd.vectorize::<f32>(
                     #[inline(always)]
                     || {
-                        for (row, at) in rows.chunks_exact_mut(width).zip(group * GROUP..) {
-                            for Self { first, normal, scale } in block {
-                                if !is_upper || at >= *first {
-                                    let row = &mut row[*first..][..normal.len()];
-                                    subtract(row, scale * dot(row, normal), normal);
-                                }
+                        for block in &blocks {
+                            if rows.len() == TILE * width {
+                                block.reflect::<TILE>(rows);
+                                continue;
+                            }
+                            for row in rows.chunks_exact_mut(width) {
+                                block.reflect::<1>(row);
                             }
                         }
                     },
@@ -72,8 +89,9 @@ impl Reflection {
     /// Reflects the rows of a matrix until it is lower triangular, and returns the reflections. What is
     /// left above the diagonal means nothing.
     pub fn triangulate(loops: Loops, a: &mut Matrix) -> Result<Vec<Self>> {
-        let (mut all, width, steps) = (Vec::new(), a.columns, a.rows.min(a.columns));
-        let panel = BLOCK.div_ceil(width.max(1)).min(2 * GROUP);
+        let (width, steps) = (a.columns, a.rows.min(a.columns));
+        let mut all = Vec::with_capacity(steps);
+        let panel = if steps <= 32 * TILE { TILE } else { 2 * TILE };
         for top in (0..steps).step_by(panel) {
             let (earlier, end) = (all.len(), steps.min(top + panel));
             for step in top..end {
@@ -103,103 +121,65 @@ impl Reflection {
     }
 }
 
-#[derive(Clone, Copy)]
-pub struct Rotation {
-    pub cos: f64,
-    pub sin: f64,
+/// A few reflections that rows go through in two passes, instead of two for each.
+struct Block {
+    /// The normals as rows, from the column `first` on. Zeros stand for any that the block lacks.
+    normals: Matrix,
+    first: usize,
+    scales: [f64; TILE],
+    /// The product of each normal with each earlier one.
+    overlaps: [[f64; TILE]; TILE],
 }
 
-impl Rotation {
-    /// The rotation that leaves a pair only its first element, and that element.
-    pub fn onto_first(x: f64, y: f64) -> (Self, f64) {
-        match (x * x + y * y).sqrt() {
-            0.0 => (Self { cos: 1.0, sin: 0.0 }, x),
-            length => (Self { cos: x / length, sin: y / length }, length),
+impl Block {
+    fn new(all: &[&Reflection], width: usize) -> Self {
+        let first = all.iter().map(|it| it.first).min().unwrap_or(0);
+        let (mut normals, mut scales) = (Matrix::zeros(TILE, width - first), [0.0; TILE]);
+        for (at, it) in all.iter().enumerate() {
+            normals.row_mut(at)[it.first - first..].copy_from_slice(&it.normal);
+            scales[at] = it.scale;
         }
+        let overlap = |i, j| if j < i { dot(normals.row(i), normals.row(j)) } else { 0.0 };
+        Self { overlaps: from_fn(|i| from_fn(|j| overlap(i, j))), normals, first, scales }
     }
 
     #[inline(always)]
-    pub fn of(self, x: f64, y: f64) -> (f64, f64) {
-        (self.cos * x + self.sin * y, self.cos * y - self.sin * x)
-    }
-}
-
-/// A matrix whose rows are being rotated. Rotations are put off, so that many can go through a strip of
-/// columns while that is in the cache.
-pub struct Rotated {
-    strips: Vec<Mutex<Vec<[f64; STRIP]>>>,
-    size: [usize; 2],
-    pending: Vec<(Rotation, [usize; 2])>,
-}
-
-impl Rotated {
-    pub fn new(matrix: Matrix) -> Self {
-        let strip = |first: usize| {
-            let part = |row: usize| {
-                let (mut part, len) = ([0.0; STRIP], STRIP.min(matrix.columns - first));
-                part[..len].copy_from_slice(&matrix.row(row)[first..][..len]);
-                part
-            };
-            Mutex::new((0..matrix.rows).map(part).collect())
-        };
-        let strips = (0..matrix.columns).step_by(STRIP).map(strip).collect();
-        Self { strips, size: [matrix.rows, matrix.columns], pending: Vec::new() }
-    }
-
-    /// Rotates two rows, if there are vectors to keep.
-    pub fn rotate(
-        vectors: &mut Option<Self>,
-        loops: Loops,
-        rotation: Rotation,
-        rows: [usize; 2],
-    ) -> Result<()> {
-        loops.progress.advance(20)?;
-        let Some(vectors) = vectors else { return Ok(()) };
-        vectors.pending.push((rotation, rows));
-        if vectors.pending.len() < PENDING * vectors.size[0] {
-            Ok(())
-        } else {
-            vectors.flush(loops)
-        }
-    }
-
-    fn flush(&mut self, loops: Loops) -> Result<()> {
-        let (Self { strips, pending, .. }, simd) = (&*self, loops.simd);
-        loops.for_each(strips.len(), strips.len() * pending.len() * STRIP / 8, &|strip| {
-            let strip = &mut strips[strip].lock()[..];
-            simd.vectorize::<f32>(
-                #[inline(always)]
-                || {
-                    // In a sweep, the second row of one rotation is the first of the next.
-                    let (mut held, mut x) = (0, strip[0]);
-                    for &(rotation, [first, second]) in pending {
-                        if first != held {
-                            strip[held] = x;
-                            x = strip[first];
-                        }
-                        let (y, mut done) = (strip[second], [0.0; STRIP]);
-                        for at in 0..STRIP {
-                            (done[at], x[at]) = rotation.of(x[at], y[at]);
-                        }
-                        (strip[first], held) = (done, second);
-                    }
-                    strip[held] = x;
-                },
-            )
-        })?;
-        self.pending.clear();
-        Ok(())
-    }
-
-    /// The matrix, with its rows in this order.
-    pub fn finish(mut self, loops: Loops, order: &[usize]) -> Result<Matrix> {
-        self.flush(loops)?;
-        let (columns, mut values) = (self.size[1], Vec::with_capacity(self.size.iter().product()));
-        for &row in order {
-            for (strip, first) in self.strips.iter_mut().zip((0..).step_by(STRIP)) {
-                values.extend_from_slice(&strip.get_mut()[row][..STRIP.min(columns - first)]);
+    fn reflect<const ROWS: usize>(&self, rows: &mut [f64]) {
+        let (odd, mut rows) =
+            (self.normals.columns % LANES, rows.chunks_exact_mut(rows.len() / ROWS));
+        let mut rows: [_; ROWS] =
+            from_fn(|_| rows.next().expect("there are so many")[self.first..].split_at_mut(odd));
+        let heads: [_; TILE] = from_fn(|at| &self.normals.row(at)[..odd]);
+        let count = self.normals.columns / LANES;
+        let normals: [_; TILE] = from_fn(|at| &lanes(&self.normals.row(at)[odd..], 0)[..count]);
+        let mut sums = [[Lanes::ZERO; TILE]; ROWS];
+        let bodies: [_; ROWS] = from_fn(|row| &lanes(rows[row].1, 0)[..count]);
+        for group in 0..count {
+            let normals: [_; TILE] = from_fn(|at| normals[at][group]);
+            for row in 0..ROWS {
+                let x = bodies[row][group];
+                sums[row] = from_fn(|at| sums[row][at].plus(x, normals[at]));
             }
         }
-        Ok(Matrix { rows: order.len(), columns, values })
+        // Each reflection meets the row as the earlier ones have left it.
+        let mut factors = [[0.0; TILE]; ROWS];
+        for (((head, _), sums), factors) in rows.iter_mut().zip(sums).zip(&mut factors) {
+            for at in 0..TILE {
+                let earlier = dot(&factors[..at], &self.overlaps[at]);
+                factors[at] = self.scales[at] * (sums[at].total() + dot(head, heads[at]) - earlier);
+            }
+            (0..TILE).for_each(|at| subtract(head, factors[at], heads[at]));
+        }
+        let bodies = rows.map(|(_, body)| &mut lanes_mut(body, 0)[..count]);
+        for group in 0..count {
+            let normals: [_; TILE] = from_fn(|at| normals[at][group]);
+            for row in 0..ROWS {
+                let mut x = bodies[row][group];
+                for at in 0..TILE {
+                    x = x.less(factors[row][at], normals[at]);
+                }
+                bodies[row][group] = x;
+            }
+        }
     }
 }

@@ -4,7 +4,8 @@
 use super::banded::{Reduced, bidiagonal, tridiagonal};
 use super::batched::Loops;
 use super::matrix::Matrix;
-use super::reflect::{Reflection, Rotated, Rotation};
+use super::reflect::Reflection;
+use super::rotate::{Rotated, Rotation};
 use crate::error::{Result, ensure};
 
 /// About how often either method passes over a matrix for each of its rows.

@@ -24,13 +24,15 @@ const COPIED_FLOATS: usize = 1 << 18;
 pub struct DenseFilter {
     /// One matrix for each group.
     pub packed: Packed,
+    /// Whether the weights were `float16`.
+    pub is_half: bool,
     /// The first call that is large enough for Winograd's method makes the error check.
-    error_check: OnceLock<ErrorCheck>,
+    pub error_check: OnceLock<ErrorCheck>,
 }
 
 impl From<Packed> for DenseFilter {
     fn from(packed: Packed) -> Self {
-        Self { packed, error_check: OnceLock::new() }
+        Self { packed, is_half: false, error_check: OnceLock::new() }
     }
 }
 
@@ -107,7 +109,8 @@ impl Dense<'_> {
             _ if cx.is_dry_run() => Vec::new(),
             Some(error_check) => error_check.failures(cx, self.x, self.axes, tile)?,
             None => {
-                let error_check = ErrorCheck::new(cx, &self.filter.packed, self.inputs)?;
+                let error_check =
+                    ErrorCheck::new(cx, &self.filter.packed, self.inputs, self.filter.is_half)?;
                 self.filter
                     .error_check
                     .get_or_init(|| error_check)

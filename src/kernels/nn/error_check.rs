@@ -24,6 +24,8 @@ const SMALL: f32 = 1.0 / 64.0;
 const MAX_RATIO: f32 = 1024.0;
 /// These bits of the mantissa are zero in every integer up to 16,384, and in its halves and quarters.
 const LOW_BITS: u32 = (1 << 10) - 1;
+/// The same for weights that were `float16`, which have few bits anyway, and integers up to 32.
+const LOW_BITS_OF_HALVES: u32 = (1 << 19) - 1;
 /// Below this, a window's squares may have underflowed.
 const MIN_SQUARES: f32 = 1e-30;
 /// What the check costs for each pixel, in multiply-adds of vectors.
@@ -39,7 +41,8 @@ pub struct ErrorCheck {
 
 impl ErrorCheck {
     /// `filter` is one `f32` matrix, whose rows go through `inputs` channels for each tap.
-    pub fn new(cx: &Context, filter: &Packed, inputs: usize) -> Result<Self> {
+    pub fn new(cx: &Context, filter: &Packed, inputs: usize, is_half: bool) -> Result<Self> {
+        let low_bits = if is_half { LOW_BITS_OF_HALVES } else { LOW_BITS };
         cx.spend(filter.data.len())?;
         let (width, mut scales, mut worst) = (filter.width(), vec![0.0; inputs], 0.0f32);
         cx.simd.vectorize::<f32>(
@@ -53,7 +56,7 @@ impl ErrorCheck {
                 let largest = scales.iter().copied().fold(f32::MIN_POSITIVE, f32::max);
                 scales.iter_mut().for_each(|scale| *scale /= largest);
                 for (panel, peaks) in filter.panels().zip(&peaks) {
-                    worst = worst.max(squared_shortfall(panel, peaks, &scales));
+                    worst = worst.max(squared_shortfall(panel, peaks, &scales, low_bits));
                 }
             },
         );
@@ -201,7 +204,7 @@ fn add_channel_sizes(panel: &[f32], width: usize, sizes: &mut [f32]) -> Vec<f32>
 
 /// The largest `‖d‖₂²` of a panel's columns. Channels and columns of zeros add no error.
 #[inline(always)]
-fn squared_shortfall(panel: &[f32], peaks: &[f32], scales: &[f32]) -> f32 {
+fn squared_shortfall(panel: &[f32], peaks: &[f32], scales: &[f32], low_bits: u32) -> f32 {
     let rows = || panel.chunks(peaks.len()).zip(scales.iter().cycle()).filter(|(_, it)| **it > 0.0);
     let (mut factors, mut shortfalls) = (vec![0.0f32; peaks.len()], vec![0.0f32; peaks.len()]);
     for (row, scale) in rows() {
@@ -216,7 +219,7 @@ fn squared_shortfall(panel: &[f32], peaks: &[f32], scales: &[f32]) -> f32 {
         let (scale, columns) = (scale.recip(), peaks.iter().zip(&factors));
         for ((sum, weight), (peak, factor)) in shortfalls.iter_mut().zip(row).zip(columns) {
             let size = weight.abs() * peak * scale * factor;
-            let size = if weight.to_bits() & LOW_BITS == 0 { 0.0 } else { size };
+            let size = if weight.to_bits() & low_bits == 0 { 0.0 } else { size };
             *sum += if size < 1.0 { (1.0 - size).powi(2) } else { 0.0 };
         }
     }
