@@ -113,7 +113,7 @@ def main() -> None:
         inputs = CASES[name](folder / "model")
         model = tf.saved_model.load(str(folder / "model"))
         outputs = model.signatures["serving_default"](**{key: tf.constant(array) for key, array in inputs.items()})
-        np.savez(folder / "inputs.npz", **inputs)
+        np.savez(folder / "inputs.npz", allow_pickle=False, **inputs)
         np.savez(folder / "expected.npz", **{key: value.numpy() for key, value in outputs.items()})
         spec = dict(model="model", signature="serving_default", fetch=None, rtol=1e-4, atol=1e-4, about=name)
         (folder / "case.json").write_text(json.dumps(spec, indent=2) + "\n")

@@ -1,4 +1,4 @@
-"""The tokenizers that tests/differential/tokenizers.py and benches/tokenizers.py try.
+"""The tokenizers that tests/differential/text_ops.py and benches/tokenizer_speed.py try.
 
 Each entry builds a tokenizer with a real vocabulary, keeps what must be saved on `module`, and gives a
 function from a vector of strings to any structure of tensors and ragged tensors.

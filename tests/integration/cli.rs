@@ -378,7 +378,7 @@ fn a_plan_is_a_table_or_json_and_a_page_keeps_names_as_text() {
     );
     let page = fs::read_to_string(shell.path().join("p.html")).unwrap();
     assert!(page.contains("&lt;script&gt;alert(&#39;&amp;&#39;)") && !page.contains("<script"));
-    assert_eq!(page.matches("<svg").count(), 2);
+    assert_eq!(page.matches(r#"role="img""#).count(), 2);
 
     // On the first card it crosses a link of 10 µs twice, and takes 2 µs to start and 5 µs to run.
     let plan = shell.json("plan odd.pbtxt --cluster c.toml --inputs x.json --json");

@@ -57,10 +57,12 @@ async fn a_node_in_a_loop_gives_its_last_value() {
 #[tokio::test]
 async fn a_fetch_runs_only_the_writes_that_it_needs() {
     let (_runtime, model) = toolbox().await;
-    let before = model.fetch("add", ["before"]).await.unwrap();
+    let nodes = model.nodes("add").await.unwrap();
+    let read = &nodes.iter().find(|node| node.op == "ReadVariableOp").unwrap().name;
+    let before = model.fetch("add", [read]).await.unwrap();
     assert!(before.is_pure());
     let outputs = before.call([("amount", Tensor::scalar(3i64))]).await.unwrap();
-    assert_eq!(scalar(&outputs["before"]), 10);
+    assert_eq!(scalar(&outputs[read.as_str()]), 10);
     assert_eq!(scalar(&model.variables().get("count").await.unwrap()), 10);
 }
 

@@ -39,7 +39,8 @@ def time_in_jax(program: Path, inputs: Path, seconds: float) -> float:
         kind = tuple(map(int, sizes.split("x")[:-1])), jax.numpy.dtype(DTYPES[element])
         at = next((at for at, array in enumerate(given) if (array.shape, array.dtype) == kind), None)
         arguments.append(jax.device_put(numpy.zeros(*kind), device) if at is None else given.pop(at))
-    times, end = [], time.perf_counter() + seconds
+    times: list[float] = []
+    end = time.perf_counter() + seconds
     while len(times) < 5 or time.perf_counter() < end:
         start = time.perf_counter()
         jax.device_get(executable.execute(jax.device_put(arguments, device)))

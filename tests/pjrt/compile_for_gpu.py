@@ -58,7 +58,7 @@ def struct(*fields: int) -> Words:
 
 def lend(text: bytes) -> tuple[int, int]:
     """The address and the length of bytes that the caller keeps alive."""
-    return ctypes.cast(text, ctypes.c_void_p).value or 0, len(text)
+    return ctypes.cast(ctypes.c_char_p(text), ctypes.c_void_p).value or 0, len(text)
 
 
 class Compiler:

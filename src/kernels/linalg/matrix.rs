@@ -6,6 +6,10 @@ use super::lanes::LANES;
 use crate::error::Result;
 use crate::kernels::base::{Number, Progress};
 
+/// A sum of squares that is no larger may have lost terms to underflow. In a
+/// [normalized](Matrix::normalized) matrix it is negligible.
+pub const TINY_SQUARES: f64 = 1e-280;
+
 #[derive(Clone)]
 pub struct Matrix {
     pub rows: usize,
@@ -59,6 +63,15 @@ impl Matrix {
             larger.row_mut(row)[..self.columns].copy_from_slice(self.row(row));
         }
         larger
+    }
+
+    /// The matrix divided by its largest finite magnitude, which keeps squares in range, and that divisor.
+    pub fn normalized(mut self) -> (Self, f64) {
+        let sizes =
+            self.values.iter().map(|value| if value.is_finite() { value.abs() } else { 0.0 });
+        let scale = sizes.fold(f64::MIN_POSITIVE, f64::max);
+        self.values.iter_mut().for_each(|value| *value /= scale);
+        (self, scale)
     }
 
     /// Adds columns of zeros, up to a whole number of [`LANES`].

@@ -95,9 +95,10 @@ pub fn shortest_solution(loops: Loops, a: &Matrix, b: &Matrix, cutoff: f64) -> R
 }
 
 /// The first `count` columns of Q and rows of R. Both results and `a` are transposed.
-fn householder(loops: Loops, mut a: Matrix, count: usize) -> Result<[Matrix; 2]> {
+fn householder(loops: Loops, a: Matrix, count: usize) -> Result<[Matrix; 2]> {
+    let (mut a, scale) = a.normalized();
     let reflections = Reflection::triangulate(loops, &mut a)?;
-    let upper = |row, column| if column > row { 0.0 } else { a[(row, column)] };
+    let upper = |row, column| if column > row { 0.0 } else { a[(row, column)] * scale };
     let q = Reflection::product(loops, &reflections, count, a.columns)?;
     Ok([q, Matrix::from_fn(a.rows, count, upper)])
 }

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use super::batched::Loops;
 use super::lanes::{LANES, Lanes, lanes, lanes_mut};
-use super::matrix::{Matrix, dot, subtract};
+use super::matrix::{Matrix, TINY_SQUARES, dot, subtract};
 use crate::error::Result;
 
 /// The elements of the reflections that are applied to a row in one go. They stay in L2.
@@ -28,7 +28,7 @@ impl Reflection {
     /// element.
     pub fn onto_first(first: usize, mut normal: Vec<f64>) -> (Option<Self>, f64) {
         let (head, tail) = (normal[0], dot(&normal[1..], &normal[1..]));
-        if tail <= f64::MIN_POSITIVE {
+        if tail <= TINY_SQUARES {
             return (None, head);
         }
         let length = (head * head + tail).sqrt();

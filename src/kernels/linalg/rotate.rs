@@ -3,7 +3,7 @@
 use parking_lot::Mutex;
 
 use super::batched::Loops;
-use super::matrix::Matrix;
+use super::matrix::{Matrix, TINY_SQUARES};
 use crate::error::Result;
 
 /// The columns that a sequence of rotations goes through at a time, in registers.
@@ -20,7 +20,8 @@ pub struct Rotation {
 impl Rotation {
     /// The rotation that leaves a pair only its first element, and that element.
     pub fn onto_first(x: f64, y: f64) -> (Self, f64) {
-        match (x * x + y * y).sqrt() {
+        let squares = x * x + y * y;
+        match if squares > TINY_SQUARES { squares.sqrt() } else { x.hypot(y) } {
             0.0 => (Self { cos: 1.0, sin: 0.0 }, x),
             length => (Self { cos: x / length, sin: y / length }, length),
         }

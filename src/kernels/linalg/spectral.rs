@@ -15,7 +15,7 @@ const MAX_SWEEPS_PER_VALUE: usize = 60;
 
 /// The eigenvalues from the least up, and perhaps their vectors as rows.
 pub fn eigen(loops: Loops, a: Matrix, with_vectors: bool) -> Result<(Vec<f64>, Option<Matrix>)> {
-    let (n, (a, scale)) = (a.rows, normalized(a));
+    let (n, (a, scale)) = (a.rows, a.normalized());
     let Reduced { diagonal, beside, reflections: [reflections, _] } = tridiagonal(loops, a)?;
     let vectors = with_vectors.then(|| Reflection::product(loops, &reflections, n, n));
     let (mut vectors, mut bands) =
@@ -53,7 +53,7 @@ impl Svd {
     /// With `full`, the longer vectors are completed to a basis.
     pub fn of(loops: Loops, a: &Matrix, with_vectors: bool, full: bool) -> Result<Self> {
         let is_tall = a.rows > a.columns;
-        let (mut wide, scale) = normalized(a.transposed_if(is_tall));
+        let (mut wide, scale) = a.transposed_if(is_tall).normalized();
         let (n, len) = (wide.rows, wide.columns);
         // The short side is rotated many times over, so the long side is reflected away first.
         let narrowing = (len > n).then(|| Reflection::triangulate(loops, &mut wide)).transpose()?;
@@ -176,13 +176,6 @@ impl Bands {
 fn nearer_root(a: f64, b: f64, c: f64) -> f64 {
     let half = (a - c) / 2.0;
     c - b * b / (half + (half * half + b * b).sqrt().copysign(half))
-}
-
-/// The matrix divided by its largest magnitude, which keeps squares in range, and that divisor.
-fn normalized(mut a: Matrix) -> (Matrix, f64) {
-    let scale = a.values.iter().fold(f64::MIN_POSITIVE, |most, value| most.max(value.abs()));
-    a.values.iter_mut().for_each(|value| *value /= scale);
-    (a, scale)
 }
 
 fn ascending(values: &[f64]) -> Vec<usize> {

@@ -91,6 +91,11 @@ async fn a_node_that_cannot_be_compiled_runs_on_the_host_unless_none_can() {
     assert_fails(call(&broken).await, Code::NotFound, &["XLA:0", "cannot compile", "no assembler"]);
 }
 
+/// The other tests' runtimes restart a device for ever.
+async fn with_usual_supervision() -> Runtime {
+    Runtime::builder().threads(2).factory(toy().await.unwrap()).start().await.unwrap()
+}
+
 async fn until_given_up(mut events: DeviceEvents) {
     while let Some(event) = events.next().await {
         if matches!(event.change, DeviceChange::GivenUp) {
@@ -102,7 +107,7 @@ async fn until_given_up(mut events: DeviceEvents) {
 
 #[tokio::test]
 async fn a_dead_card_fails_no_pure_call_and_is_given_up() {
-    let (runtime, _) = start(toy()).await;
+    let runtime = with_usual_supervision().await;
     let (function, events) =
         (function(&runtime, weighted).await.unwrap(), runtime.devices().events());
     assert_eq!(check_weighted(&function, 1.0).await, "XLA:0");
@@ -115,7 +120,7 @@ async fn a_dead_card_fails_no_pure_call_and_is_given_up() {
 #[tokio::test]
 async fn a_card_that_dies_between_calls_is_found_by_a_fetch_or_a_health_check() {
     for is_fetched in [true, false] {
-        let (runtime, _) = start(toy()).await;
+        let runtime = with_usual_supervision().await;
         let (double, events) =
             (function(&runtime, double).await.unwrap(), runtime.devices().events());
         let kept = double.call_positional([row(|_| -17.0)]).keep_on_device().await.unwrap();

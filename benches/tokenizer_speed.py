@@ -1,6 +1,6 @@
 """Times each tokenizer of text/table.py against tensorflow-text, and on strings that grow.
 
-    python tokenizers.py --bin path/to/tensorcast [--seconds 0.2] [NAME ...]
+    python tokenizer_speed.py --bin path/to/tensorcast [--seconds 0.2] [NAME ...]
 
 Both runtimes run the same SavedModel on one thread. The first columns are TensorFlow's median time over
 tensorcast's, so more than 1 is faster. The last is the most that tensorcast's time for each byte grows when

@@ -1,6 +1,6 @@
 """Compares each tokenizer of benches/text/table.py with tensorflow-text, on generated strings.
 
-    python tokenizers.py --bin path/to/tensorcast [--count 10000] [--seed 0] [NAME ...]
+    python text_ops.py --bin path/to/tensorcast [--count 10000] [--seed 0] [NAME ...]
 
 It needs the packages in benches/requirements-addons.txt, and downloads vocabularies from Hugging Face.
 """
