@@ -58,7 +58,10 @@ impl fmt::Display for DeviceEvent {
             DeviceChange::Draining => "is draining",
             DeviceChange::Resumed => "serves on",
             DeviceChange::Removed => "was removed",
-            DeviceChange::Crashed(cause) => return write!(f, "crashed: {}", cause.message()),
+            DeviceChange::Crashed(cause) => {
+                let (cause, own) = (cause.message(), format!("{} crashed: ", self.device.name()));
+                return write!(f, "crashed: {}", cause.strip_prefix(&own).unwrap_or(cause));
+            }
             DeviceChange::Restarted => "restarted",
             DeviceChange::GivenUp => "was given up",
         })

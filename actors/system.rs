@@ -4,7 +4,9 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread::JoinHandle;
+use std::time::Duration;
 
+use futures::FutureExt;
 use futures::future::select;
 use parking_lot::Mutex;
 use tokio::sync::{broadcast, oneshot};
@@ -22,6 +24,9 @@ use super::supervisor::{
 use super::system_handle::SystemHandle;
 use crate::error::{Result, error};
 use crate::pool::{ComputePool, is_runtime_thread};
+
+/// How long a drop lets the calls in flight hold up its last work.
+const DROP_GRACE: Duration = Duration::from_secs(5);
 
 pub struct ActorSystem {
     handle: SystemHandle,
@@ -134,6 +139,29 @@ impl ActorSystem {
         self.dropped.run_until_cancelled(finish).await;
         self.begin_shutdown();
         self.finished.cancelled().await;
+    }
+
+    /// Does the `last_work` that needs the devices, for a runtime that is being dropped. This blocks, but
+    /// gives up on calls that do not end. In a simulation, a drop plays the death of the process.
+    pub fn finish_blocking(&self, last_work: impl Future<Output = ()> + Send + 'static) {
+        let SystemHandle { host, calls, .. } = self.handle.clone();
+        if host.is_simulated() || is_runtime_thread() || self.handle.is_dropped() {
+            return;
+        }
+        calls.close();
+        let (system, timer) = (self.handle.clone(), host.clone());
+        let give_up = async move {
+            let _ = system.attached(async move { timer.sleep(DROP_GRACE).map(Ok).await }).await;
+            if calls.ended().now_or_never().is_some() {
+                std::future::pending::<()>().await;
+            }
+            tracing::error!(
+                "the runtime was dropped during a long call, before its state was saved"
+            );
+        };
+        let work = async { _ = select(pin!(last_work), pin!(give_up)).await };
+        // The work logs its own failures.
+        let _ = host.spawn_thread("tc-save", work).map(JoinHandle::join);
     }
 
     /// Draining and joining block, and may be asked for by one of the threads to be joined, so

@@ -15,7 +15,7 @@ use super::{Batcher, BatcherShared, QueuedCall, RowIndependence};
 use crate::actors::admission::CapacityWaker;
 use crate::actors::host::{TaskGuard, one_way};
 use crate::actors::request::CallRequest;
-use crate::error::Result;
+use crate::error::{Code, Result};
 use crate::rows::RowsPerOutput;
 
 /// The cache of proofs is cleared when it has this many.
@@ -316,7 +316,9 @@ impl Handler<ProofFinished> for BatchActor {
     type Result = ();
 
     fn handle(&mut self, ProofFinished { key, proof }: ProofFinished, _: &mut Context<Self>) {
+        // The proof is aborted if its example is invalid, which that call's own error says.
         if let Err(error) = &proof
+            && error.code() != Code::Aborted
             && !std::mem::replace(&mut self.has_warned, true)
         {
             tracing::warn!(function = self.shared.name, %error, "some calls cannot be batched");

@@ -10,8 +10,9 @@ use crate::choice::FunctionOptions;
 use crate::options::RuntimeOptions;
 use crate::table::{self, Table};
 
-/// How long each precision is timed for, after its first call.
-const TIMING: Duration = Duration::from_millis(500);
+/// How often and for how long each precision is timed, after its first call.
+const ROUNDS: usize = 4;
+const ROUND: Duration = Duration::from_millis(100);
 
 #[derive(Args)]
 #[command(mut_arg("precision", |it| it.help("Compare only this format with f32 [default: both bf16 and int8]").hide_default_value(true)))]
@@ -25,7 +26,7 @@ pub struct PrecisionCommand {
     runtime: RuntimeOptions,
 }
 
-/// A model's first outputs at one precision, its median time, and the memory that it holds.
+/// A model's first outputs at one precision, the median time of its best round, and the memory that it holds.
 struct Trial {
     precision: Precision,
     outputs: Outputs,
@@ -84,33 +85,36 @@ fn equal_share<T: PartialEq>(a: &[T], b: &[T]) -> Option<f64> {
 
 impl PrecisionCommand {
     pub async fn execute(self) -> Result<String> {
-        let (runtime, file) = (self.runtime.start().await?, self.function.read_inputs()?);
+        let file = self.function.read_inputs()?;
         let reduced = match self.function.model.precision {
             Precision::Float32 => vec![Precision::Bfloat16, Precision::Int8],
             chosen => vec![chosen],
         };
-        let mut trials = Vec::new();
+        let (mut trials, mut calls) = (Vec::new(), Vec::new());
         for precision in [Precision::Float32].into_iter().chain(reduced) {
-            let inputs = file.parse()?;
+            // In one runtime, the models would share the weights that they leave alone.
+            let (runtime, inputs) = (self.runtime.start().await?, file.parse()?);
             let load = self.function.load(&runtime, &inputs)?.precision(precision);
-            let before = memory_used(&runtime);
             let model = load.await.map_err(|error| inputs.blame(error))?;
             let chosen = self.function.choose(&model, &inputs).await?;
             let (tensors, function) = (chosen.tensors(&model, &inputs)?, chosen.function(&model)?);
-            let bytes = memory_used(&runtime).saturating_sub(before);
-            let call =
-                || function.call(tensors.iter().map(|(name, tensor)| (name, tensor.clone())));
-            let (outputs, mut times) = (call().await?, Vec::new());
-            while times.iter().sum::<Duration>() < TIMING && times.len() < 1000 {
-                let start = Instant::now();
-                call().await?;
-                times.push(start.elapsed());
-            }
-            times.sort();
-            // The model stays, so that the next one's memory is not offset by this one's release.
-            trials.push((Trial { precision, outputs, time: times[times.len() / 2], bytes }, model));
+            let (bytes, call) = (memory_used(&runtime), move || function.call(tensors.clone()));
+            trials.push(Trial { precision, outputs: call().await?, time: Duration::MAX, bytes });
+            calls.push((call, runtime));
         }
-        let trials = Vec::from_iter(trials.into_iter().map(|(trial, _)| trial));
+        // The precisions take turns, so that other work on the machine does not slow one alone.
+        for _ in 0..ROUNDS {
+            for (trial, (call, _)) in trials.iter_mut().zip(&calls) {
+                let (mut times, end) = (Vec::new(), Instant::now() + ROUND);
+                while times.is_empty() || Instant::now() < end {
+                    let start = Instant::now();
+                    call().await?;
+                    times.push(start.elapsed());
+                }
+                times.sort();
+                trial.time = trial.time.min(times[times.len() / 2]);
+            }
+        }
         if self.json { as_json(&trials).map(|it| format!("{it:#}\n")) } else { as_text(&trials) }
     }
 }

@@ -8,7 +8,7 @@ use crate::tensor::DType;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum NumericCheck {
-    /// NaN and the infinities. An infinite scalar constant, such as the bound of a clip, passes.
+    /// NaN and the infinities.
     NotFinite,
     /// NaN alone, for a model that masks with infinities.
     Nan,
@@ -78,11 +78,11 @@ impl Checker<'_> {
 
     fn may_fail(self, node: &Node, is_outermost: bool) -> bool {
         match node.value().filter(|value| value.dtype().is_float()) {
+            // Such a scalar is meant, as the bound of a clip or as JAX's filler for a bad index.
+            Some(value) if value.len() == 1 => false,
             // Checking weights in each call would keep them from being packed.
-            Some(value) => value.cast(DType::F32).is_ok_and(|values| {
-                let is_bad = |x: &f32| x.is_nan() || (x.is_infinite() && value.len() > 1);
-                values.words::<f32>().iter().any(is_bad)
-            }),
+            Some(value) => (value.cast(DType::F32))
+                .is_ok_and(|values| values.words::<f32>().iter().any(|x| !x.is_finite())),
             None if node.op == Node::PARAMETER => is_outermost,
             None => !node.is_plumbing() && !node.is_narrow_weights(),
         }

@@ -6,6 +6,7 @@ use std::num::NonZero;
 use std::sync::Arc;
 
 use super::context::RuntimeContext;
+use super::persist::SaveOnDrop;
 use super::planning::calibrate::HardwareProfiles;
 use super::{Devices, Runtime};
 use crate::actors::{ActorSystem, Capacity, Hosting, Supervision};
@@ -281,7 +282,8 @@ impl RuntimeBuilder {
             NotFound,
             "a runtime needs a CPU device, and the options for CPU leave none"
         );
-        Ok(Runtime { system: Arc::new(system), devices })
+        let owner = SaveOnDrop { system, context: devices.runtime.clone() };
+        Ok(Runtime { owner: Arc::new(owner), devices })
     }
 }
 

@@ -22,7 +22,7 @@ use super::replicas::ReplicaSet;
 use super::variable_store::VariableStore;
 use crate::actors::simulator::ModelLabel;
 use crate::device::DeviceName;
-use crate::error::{Code, Result, error};
+use crate::error::{Code, Result, ensure, error};
 use crate::files::Snapshot;
 use crate::graph::Graph;
 use crate::optimize::{NumericCheck, Optimizer, Precision};
@@ -213,6 +213,11 @@ impl Load {
 /// The stages of a load.
 impl Load {
     async fn run(self) -> Result<Model> {
+        let ImportOptions { precision, optimizer, .. } = self.import;
+        ensure!(
+            optimizer.folds || matches!(precision, Precision::Float32 | Precision::TensorFloat32),
+            "the precision {precision} finds its weights by constant folding, so it needs the optimizer"
+        );
         let (analysed, files) = self.analyse(self.placement_policy()?).await?;
         let model = async {
             let (context, Analysis { mut info, mut signatures, init_op, .. }) = analysed?;

@@ -59,6 +59,7 @@ pub use live::LiveModel;
 pub use load::Load;
 pub use model::Model;
 pub use outputs::Outputs;
+use persist::SaveOnDrop;
 pub use planning::planner::Planner;
 pub use service::FunctionService;
 use variable_store::VariableStore;
@@ -67,7 +68,7 @@ pub use variables::Variables;
 #[cfg(feature = "remote")]
 pub(crate) use worker_function::WorkerFunction;
 
-use crate::actors::{ActorSystem, SystemHandle};
+use crate::actors::SystemHandle;
 
 /// A supervisor, its device actors and the compute threads, all on threads of the runtime's own.
 ///
@@ -89,7 +90,7 @@ use crate::actors::{ActorSystem, SystemHandle};
 /// ```
 #[derive(Clone)]
 pub struct Runtime {
-    system: Arc<ActorSystem>,
+    owner: Arc<SaveOnDrop>,
     devices: Devices,
 }
 
@@ -156,7 +157,7 @@ impl Runtime {
     ///
     /// To bound the wait, put a timeout around this: dropping the future cancels what is left.
     pub async fn shutdown(self) {
-        self.system.shutdown(self.devices.runtime.checkpointers.close_all()).await;
+        self.owner.system.shutdown(self.devices.runtime.checkpointers.close_all()).await;
     }
 }
 

@@ -7,14 +7,17 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use super::context::RuntimeContext;
 use super::variable_store::VariableStore;
 use super::variables::Variables;
-use crate::actors::SystemHandle;
 use crate::actors::simulator::ModelEvent;
+use crate::actors::{ActorSystem, SystemHandle};
 use crate::error::{Error, Result, ensure, error};
 
 const PREFIX: &str = "state";
 const LOCK_FILE: &str = "lock";
+/// Stands in a folder during its first save, to tell data that was cut short from data that has lost its index.
+const FIRST_SAVE_FILE: &str = "first-save";
 /// How soon a model that has been dropped is noticed, saved and freed.
 const POLL: Duration = Duration::from_millis(250);
 /// A model that has just been dropped may still be held by its last call. A load that wants its folder
@@ -24,6 +27,21 @@ const RELEASE_MILLIS: u32 = 100;
 /// A runtime's checkpointers. Each is owned by its task.
 #[derive(Default)]
 pub struct Checkpointers(Mutex<Vec<Weak<Checkpointer>>>);
+
+/// Owns a runtime's threads, and saves the state that persists before it stops them.
+pub struct SaveOnDrop {
+    pub system: ActorSystem,
+    pub context: Arc<RuntimeContext>,
+}
+
+impl Drop for SaveOnDrop {
+    fn drop(&mut self) {
+        if !self.context.checkpointers.all().is_empty() {
+            let context = self.context.clone();
+            self.system.finish_blocking(async move { context.checkpointers.close_all().await });
+        }
+    }
+}
 
 struct Checkpointer {
     folder: PathBuf,
@@ -82,8 +100,7 @@ impl Checkpointers {
             system.attached(earlier.close_once_dropped(system.clone())).await?;
         }
         let (prefix, to_lock) = (folder.join(PREFIX), folder.clone());
-        let index = prefix.with_extension("index");
-        let open = move || Ok((lock(&to_lock)?, index.try_exists().map_err(Error::from_io)?));
+        let open = move || Ok((lock(&to_lock)?, has_checkpoint(&to_lock)?));
         let (_lock, has_checkpoint) = system.blocking(open).await?;
         if has_checkpoint {
             variables.restore(prefix).await?;
@@ -137,7 +154,44 @@ fn lock(folder: &Path) -> Result<File> {
     }
 }
 
+fn has_index(folder: &Path) -> Result<bool> {
+    folder.join(PREFIX).with_extension("index").try_exists().map_err(Error::from_io)
+}
+
+/// Refuses a checkpoint that has lost its index, since starting afresh would overwrite its data.
+fn has_checkpoint(folder: &Path) -> Result<bool> {
+    if has_index(folder)? {
+        return Ok(true);
+    }
+    if !folder.join(FIRST_SAVE_FILE).exists() {
+        for file in fs::read_dir(folder).map_err(Error::from_io)? {
+            let name = file.map_err(Error::from_io)?.file_name();
+            ensure!(
+                !name.to_string_lossy().starts_with(&format!("{PREFIX}.data-")),
+                DataLoss,
+                "it has {} but no {PREFIX}.index; put that back, or empty the folder to start afresh",
+                name.display()
+            );
+        }
+    }
+    Ok(false)
+}
+
 impl Active {
+    async fn write(&self, folder: &Path) -> Result<()> {
+        let system = &self.variables.0.runtime.system;
+        let (to_mark, marker) = (folder.to_owned(), folder.join(FIRST_SAVE_FILE));
+        let mark = move || match has_index(&to_mark)? {
+            true => Ok(()),
+            false => fs::create_dir_all(&to_mark)
+                .and_then(|()| fs::write(to_mark.join(FIRST_SAVE_FILE), ""))
+                .map_err(Error::from_io),
+        };
+        system.blocking(mark).await?;
+        self.variables.save(folder.join(PREFIX)).await?;
+        system.blocking(move || fs::remove_file(marker).or(Ok(()))).await
+    }
+
     /// Writes a checkpoint, unless nothing has changed since the last.
     async fn save(&mut self, folder: &Path) -> Result<()> {
         let store = &self.variables.0;
@@ -145,7 +199,7 @@ impl Active {
         if version.is_some() && version == self.saved {
             return Ok(());
         }
-        let outcome = self.variables.save(folder.join(PREFIX)).await;
+        let outcome = self.write(folder).await;
         let outcome = outcome
             .map_err(|it| it.within(format_args!("cannot save the state in {}", folder.display())));
         store

@@ -82,8 +82,8 @@ impl Variables {
     ///
     /// If the folder has a checkpoint, that is [restored](Self::restore) now. From then on, one is
     /// saved whenever `interval` has passed and something was written, when the model is dropped, and
-    /// at the runtime's [shutdown](crate::Runtime::shutdown). A process that is killed loses the writes
-    /// since the last. While the model is in use, no other model or process can take the folder.
+    /// when the runtime is [shut down](crate::Runtime::shutdown) or dropped. A process that is killed loses
+    /// the writes since the last. While the model is in use, no other model or process can take the folder.
     pub async fn persist(&self, folder: impl Into<PathBuf>, interval: Duration) -> Result<()> {
         self.0.runtime.checkpointers.start(self.clone(), folder.into(), interval).await
     }

@@ -68,7 +68,7 @@ impl Bundle {
                 end <= shard.len,
                 DataLoss,
                 "{}: the file is truncated: it has {} bytes, fewer than its \
-                 index describes; copy or export the model again",
+                 index describes; copy or save it again",
                 shard.path.display(),
                 shard.len
             );
@@ -236,7 +236,7 @@ impl Bundle {
             ensure!(
                 matches_stored(checksum, entry.crc32c),
                 DataLoss,
-                "the data fails its checksum; copy or export the model again"
+                "the data fails its checksum; copy or save it again"
             );
             Ok(tensor)
         })

@@ -78,6 +78,14 @@ impl Network {
         self.cuts.iter().any(|cut| joins(cut, ends))
     }
 
+    /// A line for each hold that is in place, since a test that hangs is often waiting on one.
+    pub fn describe_holds(&self) -> String {
+        let line = |HoldState { point, devices, stopped }: &HoldState| {
+            format!("a hold at {point:?} on {devices} has stopped {stopped} messages\n")
+        };
+        self.holds.values().map(line).collect()
+    }
+
     fn arrival(&mut self, ends: &Pair, bytes: usize, now: Duration) -> Duration {
         let Some((_, link)) = self.links.iter().rfind(|(pair, _)| joins(pair, ends)) else {
             return now;

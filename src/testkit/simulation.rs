@@ -185,8 +185,9 @@ impl Simulation {
             if !executor.run(self.time_limit, || outcome.borrow().is_some()).await {
                 let flow =
                     Flow(world.events.iter().flat_map(|events| events.lock().clone()).collect());
+                let holds = world.network.lock().describe_holds();
                 panic!(
-                    "the test has hung: it is still waiting after {:?}\n{}",
+                    "the test has hung: it is still waiting after {:?}\n{holds}{}",
                     self.time_limit,
                     flow.excerpt(|_, _| false)
                 );

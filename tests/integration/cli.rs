@@ -436,4 +436,10 @@ fn a_state_folder_carries_variables_from_run_to_run() {
     assert!(
         shell.run("run toolbox --signature count --state-dir one.json", 1).contains("one.json")
     );
+    // Data without its index is a loss, unless the very first save was cut short.
+    let count = "run toolbox --signature count --json --state-dir kept";
+    std::fs::remove_file(shell.path().join("kept/state.index")).unwrap();
+    assert!(shell.run(count, 1).contains("but no state.index"));
+    shell.write("kept/first-save", "");
+    assert_eq!(shell.json(count)["count"], 10);
 }

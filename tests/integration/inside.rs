@@ -78,11 +78,15 @@ async fn a_wrong_fetch_says_what_there_is() {
     assert_eq!(outputs.unwrap()["mul"].as_slice::<f32>().unwrap(), [2.0, 4.0, 6.0]);
 }
 
-/// `tanh(log(x))`, which hides an infinity.
+/// `tanh(log(x))`, which hides an infinity, with a NaN that is never chosen.
 const HIDDEN: &str = r#"
     node { name: "x" op: "Placeholder" attr { key: "dtype" value { type: DT_FLOAT } } }
     node { name: "logarithm" op: "Log" input: "x" attr { key: "T" value { type: DT_FLOAT } } }
-    node { name: "y" op: "Tanh" input: "logarithm" attr { key: "T" value { type: DT_FLOAT } } }"#;
+    node { name: "filler" op: "Const" attr { key: "dtype" value { type: DT_FLOAT } }
+           attr { key: "value" value { tensor { dtype: DT_FLOAT float_val: nan } } } }
+    node { name: "is_number" op: "Equal" input: ["x", "x"] }
+    node { name: "chosen" op: "SelectV2" input: ["is_number", "logarithm", "filler"] }
+    node { name: "y" op: "Tanh" input: "chosen" attr { key: "T" value { type: DT_FLOAT } } }"#;
 
 #[tokio::test]
 async fn a_check_names_the_first_node_that_is_not_finite() {
@@ -148,6 +152,8 @@ mod command {
             );
         }
         assert!(shell.run("inspect toolbox --nodes --signature spin", 0).contains("NotEqual"));
+        let message = shell.run("run toolbox --inputs in.json --no-optimize --precision int8", 1);
+        assert!(message.contains("needs the optimizer"), "{message}");
         shell.write("in.json", r#"{"x": [[1, 3e38, 1]], "shift": 0}"#);
         assert!(shell.run("run toolbox --inputs in.json --check-numerics", 1).contains("\"mul\""));
         shell.run("run toolbox --inputs in.json --check-numerics=nan", 0);

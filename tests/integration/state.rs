@@ -231,3 +231,18 @@ async fn a_tf1_loop_with_a_sparse_input_runs_across_two_devices() {
     };
     assert_eq!(["Square", "Sub", "Neg"].map(device_of), [Some(1), Some(1), Some(0)]);
 }
+
+#[tokio::test]
+async fn a_program_that_only_drops_its_runtime_keeps_the_state_that_persists() {
+    let (folder, never) = (tempfile::tempdir().unwrap(), std::time::Duration::from_secs(1 << 20));
+    for steps in [3, 6, 9] {
+        let runtime = Runtime::builder().threads(1).start().await.unwrap();
+        let load = runtime.load(fixture("models/learner")).persist(folder.path(), never);
+        let model = load.await.unwrap();
+        train(&model.signature("train").unwrap(), 3).await;
+        assert_eq!(seen(&model).await, [7, steps]);
+        if steps == 6 {
+            drop(runtime);
+        }
+    }
+}

@@ -102,8 +102,8 @@ impl Rotated {
                             x = strip[first];
                         }
                         let (y, mut done) = (strip[second], [0.0; STRIP]);
-                        for at in 0..STRIP {
-                            (done[at], x.0[at]) = rotation.of(x.0[at], y.0[at]);
+                        for (at, done) in done.iter_mut().enumerate() {
+                            (*done, x.0[at]) = rotation.of(x.0[at], y.0[at]);
                         }
                         (strip[first], held) = (Part(done), second);
                     }

@@ -3,6 +3,8 @@
 // Constant indices are what lets the compiler keep the arrays of sums in registers.
 #![allow(clippy::needless_range_loop)]
 
+use std::hint::black_box;
+
 use rten_simd::ops::{BitOps, NumOps, ToFloat};
 use rten_simd::{Isa, Simd as _};
 
@@ -320,9 +322,10 @@ unsafe fn finish<D: Dot, const R: usize, const V: usize>(
         }
         // A full tile gets its own copy, in which every count is a constant and no mask is needed.
         if const { V > 4 } || strip.columns == full {
-            store(dot, strip, offset, sums, full);
+            store::<D, R, V, true>(dot, strip, offset, sums);
         } else {
-            store(dot, strip, offset, sums, strip.columns);
+            // These sums are a copy, since masked loops may leave them in memory.
+            store::<D, R, V, false>(dot, strip, offset, black_box(sums));
         }
     }
 }
@@ -357,13 +360,13 @@ unsafe fn dequantize<I: Isa, const R: usize, const V: usize>(
 }
 
 #[inline(always)]
-unsafe fn store<D: Dot, const R: usize, const V: usize>(
+unsafe fn store<D: Dot, const R: usize, const V: usize, const IS_FULL: bool>(
     dot: D,
     strip: &Strip,
     offset: usize,
     mut sums: [[Vector<D>; V]; R],
-    columns: usize,
 ) {
+    let columns = if IS_FULL { V * lanes_of::<D>() } else { strip.columns };
     let (isa, out) = (dot.isa(), strip.out.wrapping_add(offset));
     let (ops, lanes) = (isa.f32(), lanes_of::<D>());
     let place = |row: usize, vector: usize| {

@@ -180,6 +180,12 @@ fn a_test_that_hangs_or_misnames_a_device_is_told_so() {
             .run(async |sim, _runtime| drop(sim.next(Kind::Crashed).await))
     };
     assert!(panic_message(hang).contains("has hung"));
+    let misspelt = || {
+        Simulation::new().run(async |sim, _runtime| {
+            sim.hold(tensorcast::testkit::Point::Finish, "NUP:0").reached().await
+        })
+    };
+    assert!(panic_message(misspelt).contains("NUP:0 has stopped 0 messages"));
     assert!(
         panic_message(|| Simulation::new().run(async |sim, _runtime| sim.crash("NPU:3")))
             .contains("no device matches \"NPU:3\"")
