@@ -87,23 +87,25 @@ fn copy_rows(
         group: &Group,
         out: &mut [T],
     ) -> Result<()> {
-        cx.fill(out, width, 2, &|start, out| {
-            let mut rows = out.chunks_exact_mut(width);
+        cx.fill(out, width, 2, &|start, mut out| {
             let (mut index, mut skip) = (start / width / per_group, start / width % per_group);
-            while rows.len() > 0 {
+            while !out.is_empty() {
                 let (first, picks) = group(index);
-                // Rows of a large table are seldom cached, and their waits can overlap.
-                for &pick in picks[skip..].iter().take(rows.len().min(256)).filter(|_| width > 1) {
-                    let row = from.as_ptr().wrapping_add((first + pick as usize) * width);
-                    [row, row.wrapping_add(width - 1)].into_iter().for_each(prefetch);
-                }
-                let pairs = picks[skip..]
-                    .iter()
-                    .map(|&pick| (first + pick as usize) * width)
-                    .zip(&mut rows);
-                match width {
-                    1 => pairs.for_each(|(at, to)| to[0].clone_from(&from[at])),
-                    _ => pairs.for_each(|(at, to)| to.clone_from_slice(&from[at..at + width])),
+                let (from, picks) = (&from[first * width..], &picks[skip..]);
+                let rows;
+                (rows, out) = out.split_at_mut(out.len().min(picks.len() * width));
+                if width == 1 {
+                    let pairs = rows.iter_mut().zip(picks);
+                    pairs.for_each(|(to, &pick)| to.clone_from(&from[pick as usize]));
+                } else {
+                    // Rows of a large table are seldom cached, and their waits can overlap.
+                    for &pick in picks.iter().take((rows.len() / width).min(256)) {
+                        let row = from.as_ptr().wrapping_add(pick as usize * width);
+                        [row, row.wrapping_add(width - 1)].into_iter().for_each(prefetch);
+                    }
+                    for (to, &pick) in rows.chunks_exact_mut(width).zip(picks) {
+                        to.clone_from_slice(&from[pick as usize * width..][..width]);
+                    }
                 }
                 (index, skip) = (index + 1, 0);
             }

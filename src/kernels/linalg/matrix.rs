@@ -67,9 +67,10 @@ impl Matrix {
 
     /// The matrix divided by its largest finite magnitude, which keeps squares in range, and that divisor.
     pub fn normalized(mut self) -> (Self, f64) {
-        let sizes =
-            self.values.iter().map(|value| if value.is_finite() { value.abs() } else { 0.0 });
-        let scale = sizes.fold(f64::MIN_POSITIVE, f64::max);
+        // Magnitudes are ordered as their bits are, and integers are quicker to compare.
+        let sizes = self.values.iter().map(|value| value.abs().to_bits());
+        let finite = sizes.map(|size| if size < f64::INFINITY.to_bits() { size } else { 0 });
+        let scale = f64::from_bits(finite.fold(f64::MIN_POSITIVE.to_bits(), u64::max));
         self.values.iter_mut().for_each(|value| *value /= scale);
         (self, scale)
     }

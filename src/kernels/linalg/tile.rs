@@ -254,6 +254,11 @@ unsafe fn accumulate<D: Dot, const R: usize, const V: usize, const P: usize>(
             ($way:expr, $k:expr, $part:expr) => {
                 // SAFETY: `$k` is within the run, and the panel has a row for each step.
                 unsafe {
+                    // Without this barrier, the compiler widens words early or keeps them for their
+                    // next part, in registers that the sums need.
+                    if const { D::PARTS > 1 && R > 2 } {
+                        black_box(());
+                    }
                     let mut right = [ops.zero(); V];
                     for vector in 0..V {
                         let at = panel.add(vector / P * strip.per_panel + vector % P * ops.len());

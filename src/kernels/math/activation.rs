@@ -39,9 +39,11 @@ impl Activation {
         match self {
             Self::Clamp(low, high) => simd.vectorize::<f32>(
                 #[inline(always)]
-                || {
+                move || {
+                    // `f32::clamp` has an assertion that keeps the loop from being vectorized.
                     for x in values {
-                        *x = x.clamp(low, high);
+                        let raised = if *x < low { low } else { *x };
+                        *x = if raised > high { high } else { raised };
                     }
                 },
             ),

@@ -24,15 +24,15 @@ const COPIED_FLOATS: usize = 1 << 18;
 pub struct DenseFilter {
     /// One matrix for each group.
     pub packed: Packed,
-    /// Whether the weights were `float16`.
-    pub is_half: bool,
+    /// The dtype that the weights came in.
+    pub stored: DType,
     /// The first call that is large enough for Winograd's method makes the error check.
     pub error_check: OnceLock<ErrorCheck>,
 }
 
 impl From<Packed> for DenseFilter {
     fn from(packed: Packed) -> Self {
-        Self { packed, is_half: false, error_check: OnceLock::new() }
+        Self { packed, stored: DType::F32, error_check: OnceLock::new() }
     }
 }
 
@@ -110,7 +110,7 @@ impl Dense<'_> {
             Some(error_check) => error_check.failures(cx, self.x, self.axes, tile)?,
             None => {
                 let error_check =
-                    ErrorCheck::new(cx, &self.filter.packed, self.inputs, self.filter.is_half)?;
+                    ErrorCheck::new(cx, &self.filter.packed, self.inputs, self.filter.stored)?;
                 self.filter
                     .error_check
                     .get_or_init(|| error_check)

@@ -26,6 +26,8 @@ const MAX_RATIO: f32 = 1024.0;
 const LOW_BITS: u32 = (1 << 10) - 1;
 /// The same for weights that were `float16`, which have few bits anyway, and integers up to 32.
 const LOW_BITS_OF_HALVES: u32 = (1 << 19) - 1;
+/// The same for `bfloat16`, and integers up to 8.
+const LOW_BITS_OF_BFLOAT16: u32 = (1 << 21) - 1;
 /// Below this, a window's squares may have underflowed.
 const MIN_SQUARES: f32 = 1e-30;
 /// What the check costs for each pixel, in multiply-adds of vectors.
@@ -41,8 +43,12 @@ pub struct ErrorCheck {
 
 impl ErrorCheck {
     /// `filter` is one `f32` matrix, whose rows go through `inputs` channels for each tap.
-    pub fn new(cx: &Context, filter: &Packed, inputs: usize, is_half: bool) -> Result<Self> {
-        let low_bits = if is_half { LOW_BITS_OF_HALVES } else { LOW_BITS };
+    pub fn new(cx: &Context, filter: &Packed, inputs: usize, stored: DType) -> Result<Self> {
+        let low_bits = match stored {
+            DType::F16 => LOW_BITS_OF_HALVES,
+            DType::BF16 => LOW_BITS_OF_BFLOAT16,
+            _ => LOW_BITS,
+        };
         cx.spend(filter.data.len())?;
         let (width, mut scales, mut worst) = (filter.width(), vec![0.0; inputs], 0.0f32);
         cx.simd.vectorize::<f32>(

@@ -225,7 +225,7 @@ impl FusedContraction {
         fusion: Fusion,
         adopt: &mut dyn FnMut(Tensor) -> Result<Tensor>,
     ) -> Result<Kernel> {
-        let is_half = weights.values.dtype() == DType::F16;
+        let stored = weights.values.dtype();
         let is_as_stored = self.dtype != DType::F32 || self.stays_narrow(cx, &weights);
         let (weights, shape) =
             (if is_as_stored { weights } else { weights.widen(cx)? }, self.shape);
@@ -260,7 +260,7 @@ impl FusedContraction {
                     Filter::Dense(DenseFilter { packed, .. }) => {
                         let mut packed = weights.scale(cx, packed)?;
                         packed.share(adopt)?;
-                        Filter::Dense(DenseFilter { is_half, ..packed.into() })
+                        Filter::Dense(DenseFilter { stored, ..packed.into() })
                     }
                 };
                 // Only an input shows that a convolution is grouped, so its first run packs again.
