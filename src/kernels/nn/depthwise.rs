@@ -105,7 +105,14 @@ impl<const TAPS: usize, const STRIDE: usize> SimdOp for Tiles<'_, TAPS, STRIDE> 
                     pixels[at] = if x < across.input { pixel } else { zeros };
                 }
             }
+            // No earlier output has read the next tile's lowest pixels, and another core may hold them.
+            let lowest = table.last().map_or(zeros, |pixels| pixels[TAPS / 2]);
+            let mut ahead = lowest.wrapping_add(PIXELS * STRIDE * channels);
             for channel in (0..channels).step_by(lanes) {
+                for line in 0..(PIXELS * STRIDE * lanes).div_ceil(16) {
+                    isa.f32().prefetch(ahead.wrapping_add(16 * line));
+                }
+                ahead = ahead.wrapping_add(PIXELS * STRIDE * lanes);
                 // The last vector overlaps the one before, so that it needs no mask.
                 let channel = channel.min(channels - lanes);
                 // SAFETY: every pointer is to a whole pixel's channels, which this vector is among.
