@@ -212,5 +212,5 @@ fn one_command_shows_the_error_of_each_precision() {
         text.contains("relative error") && text.contains("int8") && !text.contains("bf16"),
         "{text}"
     );
-    assert!(shell.run("run products --precision int4", 2).contains("use f32, bf16 or int8"));
+    assert!(shell.run("run products --precision int4", 2).contains("use f32, tf32, bf16 or int8"));
 }
