@@ -14,8 +14,10 @@ use tensorcast::builder::FunctionBuilder;
 use tensorcast::{Call, DType, Function, Result, Runtime, Tensor, Variables, npy};
 
 const WORKERS: &str = "/job:worker";
-const TURN: Duration = Duration::from_millis(500);
-const TURNS: usize = 20;
+/// Short turns, so that both copies see the same changes in the machine's speed.
+const TURN: Duration = Duration::from_millis(100);
+const TURNS: usize = 100;
+const WARM_UP_TURNS: usize = 20;
 /// A table of 1 GB, of which each call changes `BATCH` rows.
 const TABLE: [usize; 2] = [4_000_000, 64];
 const BATCH: usize = 256;
@@ -141,9 +143,11 @@ async fn cost(name: &str, work: &Work, mut worker: Option<Worker>) -> Result<()>
     let (on, load_time) = (work.start(worker.as_ref(), true).await?, start.elapsed());
     let off = work.start(worker.as_ref(), false).await?;
     let mut calls = [0, 0];
-    for turn in 0..TURNS + 4 {
+    for turn in 0..WARM_UP_TURNS + TURNS {
         let made = [on.calls_in(TURN).await?, off.calls_in(TURN).await?];
-        calls = if turn < 4 { calls } else { [calls[0] + made[0], calls[1] + made[1]] };
+        if turn >= WARM_UP_TURNS {
+            calls = [calls[0] + made[0], calls[1] + made[1]];
+        }
     }
     let [with, without] = calls.map(|calls| 1e6 * TURN.as_secs_f64() * TURNS as f64 / calls as f64);
     let (place, status) =

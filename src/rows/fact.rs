@@ -230,7 +230,7 @@ impl Fact {
             let nothing = Tensor::from_opaque(DType::Variant, Arc::new(()));
             return Tensor::from_variants(&self.shape, vec![nothing; self.len()]);
         }
-        let mut zeros = Tensor::zeros(self.dtype, &self.shape)?;
+        let mut zeros = Tensor::stand_in(self.dtype, &self.shape)?;
         if self.dtype == DType::String {
             zeros.words_mut().fill(b"0".to_vec());
         }

@@ -229,7 +229,8 @@ impl<'a> Walker<'a> {
     }
 
     fn call(&self, node: &Node, inputs: Vec<Tensor>, is_real: bool) -> Result<Vec<Tensor>> {
-        let (arena, dry_run) = (Arena::new(self.cpu.budget.clone()), DryRun::new(!is_real));
+        let (arena, dry_run) =
+            (Arena::for_dry_runs(self.cpu.budget.clone()), DryRun::new(!is_real));
         let mut evaluator =
             self.cpu.evaluator(arena).with_allowance(WORK_PER_KERNEL).with_dry_run(&dry_run);
         let outputs = match self.cpu.ops.find(&node.op)?.is_declared {

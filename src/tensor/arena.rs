@@ -36,13 +36,18 @@ impl Default for Arena {
 
 impl Arena {
     pub fn new(memory: Memory) -> Self {
-        Self { memory, new_buffer: Buffer::zeroed, spares: Vec::new(), stale: 0 }
+        Self { memory, new_buffer: Buffer::for_result, spares: Vec::new(), stale: 0 }
     }
 
     /// Returns an arena for tensors that last as long as a model does, and whose memory then goes
     /// back to the system.
     pub fn for_weights(memory: Memory) -> Self {
         Self { new_buffer: Buffer::mapped, ..Self::new(memory) }
+    }
+
+    /// Returns an arena for tensors that are made for their shapes, and may be as large as weights.
+    pub fn for_dry_runs(memory: Memory) -> Self {
+        Self { new_buffer: Buffer::untouched, ..Self::new(memory) }
     }
 
     /// Reserves memory, and gives up the spare buffers before failing.
@@ -173,6 +178,11 @@ impl Tensor {
     /// Returns zeros that are counted before they are made, as [`Arena::for_weights`] makes them.
     pub(crate) fn zeroed_weights(dtype: DType, shape: &[usize], memory: &Memory) -> Result<Self> {
         Arena::for_weights(memory.clone()).allocate(dtype, shape)
+    }
+
+    /// Returns zeros that are not counted, as [`Arena::for_dry_runs`] makes them.
+    pub(crate) fn stand_in(dtype: DType, shape: &[usize]) -> Result<Self> {
+        Self::allocate(dtype, shape, |len| Buffer::untouched(dtype, len).map(Block::uncharged))
     }
 
     /// Counts what could not be counted ahead: the contents of strings, and a converted copy.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bytemuck::allocation::{cast_vec, pod_collect_to_vec, try_zeroed_vec};
 use half::{bf16, f16};
-use memmap2::{MmapMut, MmapOptions};
+use memmap2::MmapMut;
 use num_complex::Complex;
 
 use super::{DType, Reservation};
@@ -17,6 +17,8 @@ pub(super) type Inline = [u64; 3];
 const CACHE_LINE: usize = 64;
 /// A smaller buffer would waste too much of its last page.
 const MIN_MAPPED_BYTES: usize = 64 << 10;
+/// glibc reuses the memory of a smaller buffer, and maps new pages for each one of this size.
+const MIN_HUGE_RESULT_BYTES: usize = 32 << 20;
 
 #[derive(Clone)]
 pub(super) enum Storage {
@@ -71,13 +73,40 @@ impl Buffer {
         buffer.map_err(|()| error!(ResourceExhausted, "cannot allocate {len} {dtype} elements"))
     }
 
+    /// Like [`Self::zeroed`], for a buffer that a kernel is about to fill.
+    pub(super) fn for_result(dtype: DType, len: usize) -> Result<Self> {
+        match len * dtype.footprint() >= MIN_HUGE_RESULT_BYTES {
+            true => Self::untouched(dtype, len).inspect(|it| it.ask_for_huge_pages(false)),
+            false => Self::zeroed(dtype, len),
+        }
+    }
+
     /// Like [`Self::zeroed`], for a buffer that lasts. A large buffer gets pages of its own, which
     /// go back to the system when the buffer is dropped, whereas an allocator would keep them.
     pub(super) fn mapped(dtype: DType, len: usize) -> Result<Self> {
+        Self::untouched(dtype, len).inspect(|it| it.ask_for_huge_pages(true))
+    }
+
+    /// Like [`Self::mapped`], but a page takes no memory until it is written.
+    pub(super) fn untouched(dtype: DType, len: usize) -> Result<Self> {
         let bytes = mappable_size(dtype).map_or(0, |size| (len * size).next_multiple_of(8));
-        let pages = (bytes >= MIN_MAPPED_BYTES).then(|| map(bytes)).flatten();
+        let pages = (bytes >= MIN_MAPPED_BYTES).then(|| MmapMut::map_anon(bytes).ok()).flatten();
         pages.map_or_else(|| Self::zeroed(dtype, len), |pages| Ok(Self::Mapped(pages)))
     }
+
+    /// Huge pages take less time to get and to find. A kernel that does not know the advice gives
+    /// ordinary pages as they are touched.
+    #[cfg(target_os = "linux")]
+    fn ask_for_huge_pages(&self, at_once: bool) {
+        let Self::Mapped(pages) = self else { return };
+        drop(pages.advise(memmap2::Advice::HugePage));
+        if at_once {
+            drop(pages.advise(memmap2::Advice::PopulateWrite));
+        }
+    }
+
+    #[cfg(not(target_os = "linux"))]
+    fn ask_for_huge_pages(&self, _at_once: bool) {}
 
     /// The first element on a cache line, where vector loads never straddle two lines.
     pub(super) fn aligned_start(&self) -> usize {
@@ -105,22 +134,6 @@ impl Buffer {
     pub(super) fn len(&self, dtype: DType) -> usize {
         if let Self::Strings(strings) = self { strings.len() } else { self.room_for(dtype) }
     }
-}
-
-/// Asks for huge pages, which take less time to get and to read through.
-#[cfg(target_os = "linux")]
-fn map(bytes: usize) -> Option<MmapMut> {
-    let pages = MmapOptions::new().len(bytes).map_anon().ok()?;
-    // A kernel that knows neither gives ordinary pages as they are touched.
-    for advice in [memmap2::Advice::HugePage, memmap2::Advice::PopulateWrite] {
-        drop(pages.advise(advice));
-    }
-    Some(pages)
-}
-
-#[cfg(not(target_os = "linux"))]
-fn map(bytes: usize) -> Option<MmapMut> {
-    MmapOptions::new().len(bytes).map_anon().ok()
 }
 
 fn mappable_size(dtype: DType) -> Option<usize> {
