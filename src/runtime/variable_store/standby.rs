@@ -101,16 +101,22 @@ impl Standby {
             let emptied = names.into_iter().map(|name| (name, SavedValue::Value(None)));
             let _freed_unlocked = journal.log().advance(emptied.collect(), 0);
         }
-        let start = store.runtime.system.host.now();
-        if let Err(error) =
-            entries.iter().try_for_each(|entry| self.apply(store, entry, &mut values))
-        {
+        let (host, mut device_time) = (&store.runtime.system.host, Duration::ZERO);
+        let start = host.now();
+        let outcome = entries.iter().try_for_each(|entry| {
+            // A call's thread may be waiting for this core, and upkeep that is well ahead can wait.
+            if in_place && host.now() - start < device_time / 2 {
+                std::thread::yield_now();
+            }
+            device_time += entry.took;
+            self.apply(store, entry, &mut values)
+        });
+        if let Err(error) = outcome {
             let reason = format!("its journal failed to replay ({})", error.message());
             let _freed_unlocked = in_place.then(|| journal.log().give_up(reason));
             return Err(error);
         }
-        self.lag += store.runtime.system.host.now() - start;
-        self.lag = self.lag.saturating_sub(entries.iter().map(|entry| entry.took).sum());
+        self.lag = (self.lag + (host.now() - start)).saturating_sub(device_time);
         let values = values.into_iter().map(|(name, value)| (name, SavedValue::Value(value)));
         let mut log = journal.log();
         log.is_standby_slow |= self.lag > MAX_LAG;
