@@ -81,6 +81,7 @@ def main() -> None:
         a = rng.normal(size=shape).astype(np.float32)
         export_function(out / f"eigh_{name}", eigh, a=a + np.swapaxes(a, -1, -2))
         export_function(out / f"svd_{name}", svd, a=a)
+    export_function(out / "svd_tall", svd, a=rng.normal(size=(4000, 128)).astype(np.float32))
     for name, size, values in [("rows", (1000, 100), 300), ("long", (2, 200_000), 10**6), ("few", (100, 2000), 50)]:
         sets = {side: rng.integers(0, values, size) for side in "ab"}
         export_function(out / f"sets_{name}", lambda a, b: tf.sets.intersection(a, b).values, **sets)
