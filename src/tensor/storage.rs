@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bytemuck::allocation::{cast_vec, pod_collect_to_vec, try_zeroed_vec};
 use half::{bf16, f16};
-use memmap2::{MmapMut, MmapOptions};
+use memmap2::MmapMut;
 use num_complex::Complex;
 
 use super::{DType, Reservation};
@@ -75,37 +75,38 @@ impl Buffer {
 
     /// Like [`Self::zeroed`], for a buffer that a kernel is about to fill.
     pub(super) fn for_result(dtype: DType, len: usize) -> Result<Self> {
-        if len * dtype.footprint() < MIN_HUGE_RESULT_BYTES {
-            return Self::zeroed(dtype, len);
+        match len * dtype.footprint() >= MIN_HUGE_RESULT_BYTES {
+            true => Self::untouched(dtype, len).inspect(|it| it.ask_for_huge_pages(false)),
+            false => Self::zeroed(dtype, len),
         }
-        let buffer = Self::untouched(dtype, len)?;
-        // Huge pages take fewer faults. A system without them gives ordinary pages.
-        #[cfg(target_os = "linux")]
-        if let Self::Mapped(pages) = &buffer {
-            drop(pages.advise(memmap2::Advice::HugePage));
-        }
-        Ok(buffer)
     }
 
     /// Like [`Self::zeroed`], for a buffer that lasts. A large buffer gets pages of its own, which
     /// go back to the system when the buffer is dropped, whereas an allocator would keep them.
-    ///
-    /// They are not huge pages, which double the time of a cold start on a virtual machine that
-    /// gives its free memory back to the host.
     pub(super) fn mapped(dtype: DType, len: usize) -> Result<Self> {
-        Self::map(dtype, len, MmapOptions::new().populate())
+        Self::untouched(dtype, len).inspect(|it| it.ask_for_huge_pages(true))
     }
 
     /// Like [`Self::mapped`], but a page takes no memory until it is written.
     pub(super) fn untouched(dtype: DType, len: usize) -> Result<Self> {
-        Self::map(dtype, len, &mut MmapOptions::new())
+        let bytes = mappable_size(dtype).map_or(0, |size| (len * size).next_multiple_of(8));
+        let pages = (bytes >= MIN_MAPPED_BYTES).then(|| MmapMut::map_anon(bytes).ok()).flatten();
+        pages.map_or_else(|| Self::zeroed(dtype, len), |pages| Ok(Self::Mapped(pages)))
     }
 
-    fn map(dtype: DType, len: usize, options: &mut MmapOptions) -> Result<Self> {
-        let bytes = mappable_size(dtype).map_or(0, |size| (len * size).next_multiple_of(8));
-        let pages = (bytes >= MIN_MAPPED_BYTES).then(|| options.len(bytes).map_anon().ok());
-        pages.flatten().map_or_else(|| Self::zeroed(dtype, len), |pages| Ok(Self::Mapped(pages)))
+    /// Huge pages take less time to get and to find. A kernel that does not know the advice gives
+    /// ordinary pages as they are touched.
+    #[cfg(target_os = "linux")]
+    fn ask_for_huge_pages(&self, at_once: bool) {
+        let Self::Mapped(pages) = self else { return };
+        drop(pages.advise(memmap2::Advice::HugePage));
+        if at_once {
+            drop(pages.advise(memmap2::Advice::PopulateWrite));
+        }
     }
+
+    #[cfg(not(target_os = "linux"))]
+    fn ask_for_huge_pages(&self, _at_once: bool) {}
 
     /// The first element on a cache line, where vector loads never straddle two lines.
     pub(super) fn aligned_start(&self) -> usize {
